@@ -1,0 +1,1 @@
+"""Feed PyTorch from files as they are."""

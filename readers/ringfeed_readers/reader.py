@@ -1,0 +1,176 @@
+"""What a format implements: give a schema, list splits, yield record batches from a split."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from .errors import skipping
+from .files import File
+from .memory import Bytes
+
+CHUNK_BYTES = 2 << 20
+MAX_RECORD_BYTES = 256 << 20
+SAMPLE_BYTES = 32 << 20
+SAMPLE_FILES = 128
+_ASSUMED_COMPRESSION_RATIO = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `read` was asked for, whatever the format."""
+
+    files: tuple[File, ...]
+    columns: tuple[str, ...] | None = None  # None is all of them
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)  # from `schema=`
+    skip_errors: bool = False
+    max_record_bytes: int = MAX_RECORD_BYTES
+    sample_bytes: int = SAMPLE_BYTES
+
+    def sample_files(self) -> list[File]:
+        """The files that settle the schema: all, or an even spread. Never a pipe."""
+        files = [file for file in self.files if file.size]
+        if len(files) <= SAMPLE_FILES:
+            return files
+        return [files[i * (len(files) - 1) // (SAMPLE_FILES - 1)] for i in range(SAMPLE_FILES)]
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A part of a file that can be read without the rest.
+
+    `start` and `stop` are in a unit of the reader's choice: bytes, rows or row groups.
+    """
+
+    file: File
+    start: int
+    stop: int
+    size: int  # about how many bytes its rows take; ranks are balanced by it
+    # Any cut of start..stop into ranges gives the same rows. Each range becomes one chunk.
+    divisible: bool = False
+    # Divisible, and `read` only returns views of a mapped file, so reading twice costs nothing.
+    mapped: bool = False
+    # Set by the caller of `read`: how large a chunk should be, and whether a pipe that has run
+    # dry should give what it has.
+    chunk_bytes: int = CHUNK_BYTES
+    eager: bool = False
+
+    @classmethod
+    def whole(cls, file: File, *, divisible: bool = False) -> "Split":
+        """All of a file, in bytes. It is divisible only if the file is seekable too."""
+        stored = file.size or 0
+        size = stored * _ASSUMED_COMPRESSION_RATIO if file.compression else stored
+        return cls(file, 0, stored, size, divisible and file.is_seekable)
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """Whole records, not yet decoded. Any worker can decode them."""
+
+    file: File
+    offset: int  # of `data`, in the decompressed file
+    data: Bytes
+    line: int | None = None  # of the first record, where known
+    context: Any = None  # small and picklable, such as the file's header
+
+
+class Reader(ABC):
+    """A format. Its options are keyword arguments of `__init__`, and it must be picklable.
+
+    >>> class Words(Reader):
+    ...     def schema(self):
+    ...         return pa.schema({"word": pa.string()})
+    ...     def read(self, split, schema):
+    ...         with open(split.file.path) as text:
+    ...             yield pa.record_batch({"word": text.read().split()})
+
+    The same split must always give the same batches: shuffling and resuming rely on it.
+    """
+
+    suffixes: ClassVar[tuple[str, ...]] = ()  # lower case, with the dot
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @abstractmethod
+    def schema(self) -> pa.Schema:
+        """The files' columns. Those that `source.columns` doesn't name may be left out."""
+
+    def splits(self) -> list[Split]:
+        """The data's parts, in file order. With many files, this must not open them."""
+        return [Split.whole(file) for file in self.source.files]
+
+    @abstractmethod
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """The split's rows. The caller picks, orders and casts the columns to match `schema`."""
+
+    def chunks(
+        self, split: Split, schema: pa.Schema | None, first: int
+    ) -> Iterator[pa.RecordBatch | Frame]:
+        """The chunks of a split that isn't divisible, from number `first` on."""
+        parts = (part for batch in self.read(split, schema) for part in _cut(batch, split))
+        return islice(parts, first, None)
+
+    def count(self, split: Split) -> list[int] | None:
+        """The rows in each of the split's chunks, if metadata tells."""
+        return None
+
+    def max_open(self) -> int:
+        """How many splits a shuffle may hold open at once, given the memory that each takes."""
+        return 16
+
+
+def _cut(batch: pa.RecordBatch, split: Split) -> Iterator[pa.RecordBatch]:
+    parts = max(1, min(len(batch), batch.nbytes // split.chunk_bytes))
+    for part in range(parts):
+        yield batch[len(batch) * part // parts : len(batch) * (part + 1) // parts]
+
+
+class FramedReader(Reader):
+    """A format whose records are cheap to find and dear to decode, so all workers share that."""
+
+    @abstractmethod
+    def frames(self, split: Split) -> Iterator[Frame]:
+        """The split's records, about `split.chunk_bytes` at a time."""
+
+    @abstractmethod
+    def infer(self, frames: Iterable[Frame]) -> pa.Schema:
+        """The schema of a sample. A format with fixed columns leaves `frames` unread."""
+
+    @abstractmethod
+    def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        """A frame's rows. The batch may be a view of `frame.data`."""
+
+    def schema(self) -> pa.Schema:
+        return self.infer(self._sample())
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        return (self.decode(frame, schema) for frame in self.frames(split))
+
+    def chunks(self, split: Split, schema: pa.Schema | None, first: int) -> Iterator[Frame]:
+        return islice(self.frames(split), first, None)
+
+    def max_open(self) -> int:
+        plain = all(file.is_seekable and not file.is_remote for file in self.source.files)
+        return 128 if plain else 16
+
+    def _sample(self) -> Iterator[Frame]:
+        """The start of each sampled file. Small files go first, and leave the rest their share."""
+        files = self.source.sample_files()
+        left, shares = self.source.sample_bytes, {}
+        for done, file in enumerate(sorted(files, key=lambda file: file.size or 0)):
+            shares[file.path] = max(1, left // (len(files) - done))
+            left -= min(shares[file.path], Split.whole(file).size)
+        for file in files:
+            share = shares[file.path]
+            split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
+            frames = []
+            with skipping(self.source.skip_errors):
+                for frame in self.frames(split):
+                    frames.append(frame)
+                    if frame.offset + len(frame.data) >= share:
+                        break
+            yield from frames
