@@ -1,0 +1,94 @@
+"""A reader with its schema settled: what the loader's read tasks call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from .errors import skipping
+from .paths import find_files
+from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
+from .registry import registry
+from .schemas import conform, settle
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Files, their reader, and the one schema that every batch of theirs is given."""
+
+    format: str
+    reader: Reader
+    options: Mapping[str, Any]  # the format's own
+    schema: pa.Schema | None  # None until a pipe's first chunk has come
+
+    @property
+    def source(self) -> Source:
+        return self.reader.source
+
+    def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
+        """The chunks of a split that isn't divisible, each to be given to `decode`."""
+        return self.reader.chunks(split, self.schema, first)
+
+    def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
+        """A chunk's rows, in the settled schema."""
+        if isinstance(chunk, Frame):
+            assert isinstance(self.reader, FramedReader)
+            chunk = self.reader.decode(chunk, self.schema)
+        return conform(chunk, self.schema, split.file)
+
+    def read(self, split: Split) -> Iterator[pa.RecordBatch]:
+        """All the rows of any split, in the settled schema."""
+        return (self.decode(batch, split) for batch in self.reader.read(split, self.schema))
+
+    def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
+        """A pipe's schema, from its first chunk."""
+        if not isinstance(chunk, Frame):
+            return settle(chunk.schema, self.source)
+        assert isinstance(self.reader, FramedReader)
+        with skipping(self.source.skip_errors):  # the chunk's damage is counted when it is decoded
+            return settle(self.reader.infer([chunk]), self.source)
+        return settle(self.reader.infer([]), self.source)
+
+
+def open_scan(
+    paths: Any,
+    format: str | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    schema: pa.Schema | Mapping[str, Any] | None = None,
+    skip_errors: bool = False,
+    compression: str | None = "infer",
+    filesystem: Any = None,
+    file_creation_timeout: float = 0,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    sample_bytes: int = SAMPLE_BYTES,
+    **options: Any,
+) -> Scan:
+    """Find the files, make their reader and settle the schema. A pipe is not opened."""
+    format, files = find_files(
+        paths,
+        format,
+        compression=compression,
+        filesystem=filesystem,
+        creation_timeout=file_creation_timeout,
+    )
+    source = Source(
+        tuple(files),
+        None if columns is None else tuple(columns),
+        {} if schema is None else {field.name: field.type for field in pa.schema(schema)},
+        skip_errors,
+        max_record_bytes,
+        sample_bytes,
+    )
+    return scan_source(format, source, options)
+
+
+def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
+    """As `open_scan`, for files that are already found."""
+    reader = registry.create(format, source, **options)
+    if any(file.is_pipe for file in source.files) and not source.sample_files():
+        return Scan(format, reader, options, None)
+    with skipping(source.skip_errors) as skipped:  # damage is counted when its turn comes
+        return Scan(format, reader, options, settle(reader.schema(), source))
+    raise skipped[-1]
