@@ -35,7 +35,7 @@ class Scan:
         if isinstance(chunk, Frame):
             assert isinstance(self.reader, FramedReader)
             chunk = self.reader.decode(chunk, self.schema)
-        return conform(chunk, self.schema, split.file)
+        return conform(chunk, self.schema, split.file, selected=self.source.columns is not None)
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""

@@ -1,0 +1,223 @@
+"""The common type of two types, and casts that never change a value."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_NARROW = (pa.string(), pa.binary())
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+class Misfit(Exception):
+    """A column, or a member of one, can't take a type."""
+
+    def __init__(self, column: str, cause: str) -> None:
+        super().__init__(column, cause)
+        self.column, self.cause = column, cause
+
+
+def keyed(fields: Iterable[pa.Field]) -> dict[tuple[str, int], pa.Field]:
+    """Fields by name and occurrence, since Arrow lets two of them share a name."""
+    seen: Counter[str] = Counter()
+    result = {}
+    for field in fields:
+        result[field.name, seen[field.name]] = field
+        seen[field.name] += 1
+    return result
+
+
+def common_fields(a: Iterable[pa.Field], b: Iterable[pa.Field], prefix: str = "") -> list[pa.Field]:
+    """The fields of both, matched by name. One that either side lacks is nullable."""
+    left, right = keyed(a), keyed(b)
+    return [
+        _common_field(left[key], right[key], prefix + key[0])
+        if key in left and key in right
+        else field.with_nullable(True)
+        for key, field in (left | right).items()
+    ]
+
+
+def _common_field(a: pa.Field, b: pa.Field, column: str) -> pa.Field:
+    common = common_type(a.type, b.type, column)
+    return pa.field(a.name, common, a.nullable or b.nullable, a.metadata)
+
+
+def common_type(a: pa.DataType, b: pa.DataType, column: str = "") -> pa.DataType:
+    """The type for a column that is `a` in one place and `b` in another.
+
+    >>> common_type(pa.list_(pa.int32()), pa.large_list(pa.float32()))
+    LargeListType(large_list<item: double>)
+    """
+    if a == b or types.is_null(b):
+        return a
+    if types.is_null(a):
+        return b
+    if types.is_dictionary(a) and types.is_dictionary(b):
+        values = common_type(a.value_type, b.value_type, column)
+        return pa.dictionary(common_type(a.index_type, b.index_type), values)
+    if _plain(a) != a or _plain(b) != b:
+        return common_type(_plain(a), _plain(b), column)
+    if types.is_struct(a) and types.is_struct(b):
+        return pa.struct(common_fields(a, b, column + "."))
+    if types.is_map(a) and types.is_map(b):
+        keys = _common_field(a.key_field, b.key_field, column)
+        return pa.map_(keys, _common_field(a.item_field, b.item_field, column))
+    if isinstance(a, _LISTS) and isinstance(b, _LISTS):
+        item = _common_field(a.value_field, b.value_field, column)
+        if any(isinstance(t, pa.LargeListType | pa.LargeListViewType) for t in (a, b)):
+            return pa.large_list(item)
+        size = getattr(a, "list_size", -1)
+        return pa.list_(item, size if size == getattr(b, "list_size", -1) else -1)
+    if a in _TEXT and b in _TEXT:
+        return pa.large_string()
+    if a in _TEXT + _BYTES and b in _TEXT + _BYTES:
+        return pa.binary() if a in _NARROW and b in _NARROW else pa.large_binary()
+    for one, other in ((a, b), (b, a)):
+        if types.is_integer(one) and types.is_floating(other):
+            return pa.float64()
+        if types.is_uint64(one) and types.is_integer(other):
+            return one  # no integer type holds both, and a negative value is refused when read
+    try:
+        pair = [pa.schema({"": a}), pa.schema({"": b})]
+        return pa.unify_schemas(pair, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        raise Misfit(column, f"is {a} in one place and {b} in another") from None
+
+
+def _plain(type: pa.DataType) -> pa.DataType:
+    if types.is_dictionary(type):
+        return type.value_type
+    return type.storage_type if isinstance(type, pa.BaseExtensionType) else type
+
+
+def cast(array: pa.Array, field: pa.Field, column: str, unknown: list[str]) -> pa.Array:
+    """The same values in the field's type. Struct members that it lacks are added to `unknown`."""
+    if not field.nullable and array.null_count:
+        raise Misfit(column, "is declared never null, but is null or absent here")
+    try:
+        return _cast(array, field.type, column, unknown)
+    except pa.ArrowException as error:
+        raise Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
+
+
+def _cast(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
+    have = array.type
+    if have == to:
+        return array
+    if isinstance(to, pa.BaseExtensionType):
+        if isinstance(have, pa.BaseExtensionType):  # the same storage would mean something else
+            raise Misfit(column, f"is {to}, but is {have} here")
+        return pa.ExtensionArray.from_storage(to, _cast(array, to.storage_type, column, unknown))
+    if isinstance(have, pa.BaseExtensionType):
+        return _cast(array.storage, to, column, unknown)
+    if array.null_count == len(array):
+        return pa.nulls(len(array), to)
+    if types.is_dictionary(to):
+        if not types.is_dictionary(have):
+            array = array.dictionary_encode()
+        values = _cast(array.dictionary, to.value_type, column, unknown)
+        indices = array.indices.cast(to.index_type)
+        return pa.DictionaryArray.from_arrays(indices, values, ordered=to.ordered)
+    if types.is_dictionary(have):
+        return _cast(array.dictionary_decode(), to, column, unknown)
+    if types.is_struct(have) and types.is_struct(to):
+        return _cast_struct(array, to, column, unknown)
+    if types.is_map(have) and types.is_map(to):
+        entries = array.view(pa.list_(have.field(0)))
+        renamed = pa.struct([to.key_field.with_name(have.key_field.name),
+                             to.item_field.with_name(have.item_field.name)])  # fmt: skip
+        return _cast(entries, pa.list_(have.field(0).with_type(renamed)), column, unknown).view(to)
+    if isinstance(have, _LISTS) and isinstance(to, _LISTS):
+        return _cast_list(array, to, column, unknown)
+    return _cast_values(array, to, column)
+
+
+def _cast_struct(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
+    members = dict(zip(keyed(array.type), range(array.type.num_fields), strict=True))
+    flat, children = array.flatten(), []
+    for key, field in keyed(to).items():
+        child = flat[members.pop(key)] if key in members else pa.nulls(len(array))
+        if child.null_count == array.null_count:  # null only where the struct itself is
+            field = field.with_nullable(True)
+        children.append(cast(child, field, f"{column}.{field.name}", unknown))
+    unknown += [f"{column}.{name}" for name, _ in members]
+    return pa.Array.from_buffers(to, len(array), [_validity(array)], children=children)
+
+
+def _cast_list(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
+    values = cast(array.flatten(), to.value_field, column, unknown)
+    lengths = array.value_lengths().fill_null(0).to_numpy()
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    if isinstance(to, pa.ListType | pa.ListViewType):
+        if len(values) >= 2**31:
+            raise Misfit(column, f"is {to}, but has too many values here")
+        offsets = offsets.astype(np.int32)
+    buffers = [_validity(array), pa.py_buffer(offsets)]
+    if isinstance(to, pa.ListViewType | pa.LargeListViewType):
+        buffers.append(pa.py_buffer(np.diff(offsets)))
+    if types.is_fixed_size_list(to):
+        ragged = pa.large_list(to.value_field)
+        return pa.Array.from_buffers(ragged, len(array), buffers, children=[values]).cast(to)
+    return pa.Array.from_buffers(to, len(array), buffers, children=[values])
+
+
+def _validity(array: pa.Array) -> pa.Buffer | None:
+    return array.is_valid().buffers()[1] if array.null_count else None
+
+
+def _cast_values(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
+    """Arrow's safe cast still rounds floats and turns "007" into 7, so the way back is checked."""
+    have = array.type
+    if (types.is_integer(have) and types.is_integer(to)) or {have, to} <= {*_TEXT, *_BYTES}:
+        return array.cast(to)
+    result = array.cast(to)
+    back = result.cast(have, safe=False)
+    if back.equals(array):
+        return result
+    import pyarrow.compute as pc
+
+    if types.is_floating(have):
+        array, back = array.cast(pa.float64()), back.cast(pa.float64())
+    changed = pc.not_equal(array, back)
+    if types.is_floating(have):
+        changed = pc.and_not(changed, pc.and_(pc.is_nan(array), pc.is_nan(back)))
+    if values := array.filter(changed):
+        raise Misfit(column, f"is {to}, but holds {str(values[0])[:80]!r} ({have})")
+    return result
+
+
+def spell(type: pa.DataType) -> str:
+    """A type as Python code, for a message that says what to pass.
+
+    >>> spell(pa.list_(pa.float32(), 3))
+    'pa.list_(pa.float32(), 3)'
+    """
+    if types.is_struct(type):
+        return f"pa.struct({{{', '.join(f'{f.name!r}: {spell(f.type)}' for f in type)}}})"
+    if types.is_map(type):
+        return f"pa.map_({spell(type.key_type)}, {spell(type.item_type)})"
+    if types.is_fixed_size_list(type):
+        return f"pa.list_({spell(type.value_type)}, {type.list_size})"
+    if isinstance(type, _LISTS):
+        return f"pa.{'list_' if types.is_list(type) else 'large_list'}({spell(type.value_type)})"
+    if types.is_timestamp(type):
+        return f"pa.timestamp({type.unit!r}{f', {type.tz!r}' if type.tz else ''})"
+    if types.is_decimal(type):
+        return f"pa.decimal{type.bit_width}({type.precision}, {type.scale})"
+    if types.is_floating(type):
+        return f"pa.float{type.bit_width}()"
+    if types.is_dictionary(type):
+        return f"pa.dictionary({spell(type.index_type)}, {spell(type.value_type)})"
+    name = "bool_" if types.is_boolean(type) else str(type)
+    return f"pa.{name}()" if name.isidentifier() else f"<{name}>"
