@@ -1,6 +1,6 @@
 """Cutting a stream into frames of whole records. A format says only where a record ends."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeAlias
 
@@ -42,7 +42,7 @@ def cut_frames(
     eager: bool = False,
     read_size: int | None = None,
     open_stream: Callable[[], Stream] | None = None,
-) -> Iterator[Frame]:
+) -> Generator[Frame, None, None]:
     """Frames of about `target` bytes, whose ends depend on the data and never on read sizes.
 
     With `eager`, every read ends a frame if it can, so a slow pipe's records don't wait.

@@ -1,0 +1,148 @@
+// UTF-8 validation, as strict as Python's: no overlong form, surrogate or value past U+10FFFF.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace ringfeed::utf8 {
+
+// The offset of the first sequence that is ill-formed or cut short, or `size` if there is none.
+inline size_t first_invalid(const uint8_t* data, size_t size) {
+  size_t at = 0;
+  while (at < size) {
+    if (size - at >= 8) {
+      uint64_t word;
+      std::memcpy(&word, data + at, 8);
+      if (!(word & 0x8080808080808080)) {
+        at += 8;
+        continue;
+      }
+    }
+    const uint8_t lead = data[at];
+    if (lead < 0x80) {
+      ++at;
+      continue;
+    }
+    const size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+    if (lead < 0xC2 || lead > 0xF4 || size - at < length) return at;
+    const uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+    const uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+    if (data[at + 1] < low || data[at + 1] > high) return at;
+    for (size_t i = 2; i < length; ++i) {
+      if ((data[at + i] & 0xC0) != 0x80) return at;
+    }
+    at += length;
+  }
+  return size;
+}
+
+inline bool is_valid_portable(const uint8_t* data, size_t size) {
+  return first_invalid(data, size) == size;
+}
+
+#if defined(__x86_64__)
+
+// Keiser and Lemire's lookup method. Each way in which two adjacent bytes can be wrong has a bit.
+// Three nibbles each give the ways that they allow, and a way that all three allow is a fault.
+namespace detail {
+
+enum : uint8_t {
+  kUnfinished = 1,   // a lead, then no continuation
+  kStray = 2,        // ASCII, then a continuation
+  kOverlong2 = 4,    // C0 or C1
+  kOverlong3 = 8,    // E0 80..9F
+  kSurrogate = 16,   // ED A0..BF
+  kF8x = 32,         // F0 80..8F is overlong, and F5..FF 80..8F too large
+  kTooLarge = 64,    // F4..FF 90..BF
+  kContinued = 128,  // two continuations: right exactly in a sequence's third and fourth bytes
+};
+
+struct Tables {
+  uint8_t first_high[16], first_low[16], second_high[16];
+};
+
+constexpr Tables make_tables() {
+  Tables tables{};
+  for (int n = 0; n < 16; ++n) {
+    const bool ascii = n < 8, lead = n >= 0xC;
+    tables.first_high[n] = (ascii ? kStray : lead ? kUnfinished : kContinued) |
+                           (n == 0xC ? kOverlong2 : 0) | (n == 0xE ? kOverlong3 | kSurrogate : 0) |
+                           (n == 0xF ? kF8x | kTooLarge : 0);
+    tables.first_low[n] = kUnfinished | kStray | kContinued | (n < 2 ? kOverlong2 : 0) |
+                          (n == 0 ? kOverlong3 : 0) | (n == 0xD ? kSurrogate : 0) |
+                          (n == 0 || n > 4 ? kF8x : 0) | (n >= 4 ? kTooLarge : 0);
+    tables.second_high[n] = ascii || lead ? kUnfinished
+                                          : kStray | kContinued | kOverlong2 |
+                                                (n < 0xA ? kOverlong3 : kSurrogate) |
+                                                (n == 8 ? kF8x : kTooLarge);
+  }
+  return tables;
+}
+
+inline constexpr Tables kTables = make_tables();
+
+__attribute__((target("avx2"))) inline __m256i load(const uint8_t* at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
+
+__attribute__((target("avx2"))) inline __m256i look_up(const uint8_t* table, __m256i bytes) {
+  const __m128i row = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(row), bytes & _mm256_set1_epi8(0x0F));
+}
+
+// Not zero if any of 32 bytes is wrong, given the three bytes before `at`, which it reads too.
+__attribute__((target("avx2"))) inline __m256i faults(const uint8_t* at) {
+  const __m256i first = load(at - 1);
+  const __m256i pairs = look_up(kTables.first_high, _mm256_srli_epi16(first, 4)) &
+                        look_up(kTables.first_low, first) &
+                        look_up(kTables.second_high, _mm256_srli_epi16(load(at), 4));
+  const __m256i third = _mm256_subs_epu8(load(at - 2), _mm256_set1_epi8(0xE0 - 0x80));
+  const __m256i fourth = _mm256_subs_epu8(load(at - 3), _mm256_set1_epi8(0xF0 - 0x80));
+  return pairs ^ ((third | fourth) & _mm256_set1_epi8(static_cast<char>(kContinued)));
+}
+
+// As `faults`, for a block at either end. Zeros stand outside the data, and expose a cut sequence.
+__attribute__((target("avx2"))) inline __m256i edge_faults(const uint8_t* data, size_t size,
+                                                           size_t at) {
+  uint8_t padded[3 + 32] = {};
+  const size_t before = at ? 3 : 0, after = size - at < 32 ? size - at : 32;
+  std::memcpy(padded + 3 - before, data + at - before, before + after);
+  return faults(padded + 3);
+}
+
+}  // namespace detail
+
+__attribute__((target("avx2"))) inline bool is_valid_avx2(const uint8_t* data, size_t size) {
+  using namespace detail;
+  if (!size) return true;
+  __m256i found = edge_faults(data, size, 0);
+  if (size >= 32) {
+    size_t at = 32;
+    for (; size - at >= 128; at += 128) {
+      const uint8_t* block = data + at;
+      const __m256i any =
+          load(block - 3) | load(block) | load(block + 32) | load(block + 64) | load(block + 96);
+      if (!_mm256_movemask_epi8(any)) continue;
+      for (size_t i = 0; i < 128; i += 32) found |= faults(block + i);
+    }
+    for (; size - at >= 32; at += 32) found |= faults(data + at);
+    found |= edge_faults(data, size, at);
+  }
+  return _mm256_testz_si256(found, found);
+}
+
+#endif
+
+inline bool is_valid(const uint8_t* data, size_t size) {
+#if defined(__x86_64__)
+  if (size >= 16 && __builtin_cpu_supports("avx2")) return is_valid_avx2(data, size);
+#endif
+  return is_valid_portable(data, size);
+}
+
+}  // namespace ringfeed::utf8

@@ -1,0 +1,30 @@
+import numpy as np
+import numpy.typing as npt
+
+from .memory import Bytes
+
+def find(data: Bytes, delimiter: int, start: int = 0) -> int:
+    """The offset of the first delimiter at or past `start`, or `len(data)`."""
+
+def last_end(data: Bytes, delimiter: int) -> int:
+    """The offset just past the last delimiter, or 0."""
+
+def find_long(data: Bytes, delimiter: int, limit: int) -> int:
+    """The offset of the first line of over `limit` bytes, or `len(data)`."""
+
+def count(data: Bytes, delimiter: int, portable: bool = False) -> int:
+    """The number of delimiters."""
+
+def split(
+    data: Bytes,
+    delimiter: int,
+    strip_cr: bool,
+    validate: bool,
+    offsets: npt.NDArray[np.int32],
+    values: Bytes,
+    portable: bool = False,
+) -> tuple[int, list[tuple[int, int]]]:
+    """Fill a column. Gives its rows, and each invalid line's index and first bad byte's offset."""
+
+def is_utf8(data: Bytes, portable: bool = False) -> bool:
+    """Whether Python's strict decoder would take the data."""
