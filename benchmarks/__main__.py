@@ -1,0 +1,125 @@
+"""Run ringfeed and its peers in turns, and print a Markdown table for each workload."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from . import report, trial
+from .common import WORKERS
+from .peers import PEERS
+from .report import Result
+from .trial import CHECK, RINGFEED, TrialError
+from .workloads import WORKLOADS, Workload
+
+
+def main() -> int:
+    options = _parse()
+    setting = report.machine() | {
+        "Method": f"{WORKERS} workers, data at scale {options.scale:g}, "
+        f"medians of {options.rounds} rounds of at least {options.seconds:g} s"
+    }
+    print(*(f"- {key}: {value}" for key, value in setting.items()), "", sep="\n", flush=True)
+    results = []
+    for name in options.workloads or WORKLOADS:
+        results.append(_compare(WORKLOADS[name], options))
+        print(report.section(results[-1]), flush=True)
+        if options.json:
+            document = {"setting": setting, "results": [asdict(result) for result in results]}
+            options.json.write_text(json.dumps(document, indent=2) + "\n")
+    return int(any(result.failed for result in results))
+
+
+def _compare(workload: Workload, options: argparse.Namespace) -> Result:
+    result = Result(workload.name)
+    if reason := _missing(workload.needs):
+        result.skipped["the workload"] = reason
+        return result
+    obstacles = {RINGFEED: _unreadable(workload)}
+    for name in options.peers:
+        if workload.name in PEERS[name].workloads:
+            obstacles[name] = _missing(PEERS[name].workloads[workload.name])
+    result.skipped = {name: reason for name, reason in obstacles.items() if reason}
+    contenders = [name for name in obstacles if name not in result.skipped]
+    if contenders:
+        _progress(f"{workload.name}: preparing the data in {options.data}")
+        workload.write(options.data, options.scale)
+
+    turns = [CHECK] * (RINGFEED in contenders) + contenders * options.rounds
+    for turn in turns:
+        name = RINGFEED if turn == CHECK else turn
+        if name in result.failed:
+            continue
+        _progress(f"{workload.name}: {turn}")
+        try:
+            outcome = trial.run(turn, workload, options.data, options.seconds)
+        except TrialError as error:
+            _progress(str(error))
+            result.failed[name] = str(error).strip().splitlines()[-1]
+            result.rounds.pop(name, None)
+            continue
+        if turn == CHECK:
+            result.checked_rows = outcome["rows"]
+        else:
+            result.rounds.setdefault(name, []).append(outcome)
+    return result
+
+
+def _unreadable(workload: Workload) -> str | None:
+    import ringfeed
+
+    if workload.format in ringfeed.registry.names():
+        return None
+    return f"its registry has no format {workload.format!r}"
+
+
+def _missing(modules: Iterable[str]) -> str | None:
+    for module in modules:
+        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+            return f"{module} isn't installed (pip install -r benchmarks/requirements.txt)"
+    return None
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
+    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 7 GB)")
+    add("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
+    add("--seconds", type=float, default=4.0, help="least time measured in a turn (default: 4)")
+    add(
+        "--peers",
+        nargs="*",
+        choices=list(PEERS),
+        default=list(PEERS),
+        metavar="PEER",
+        help=f"none for ringfeed alone (default: {' '.join(PEERS)})",
+    )
+    add(
+        "--data",
+        type=Path,
+        default=Path(__file__).parent / "data",
+        metavar="DIR",
+        help="where the data is kept (default: benchmarks/data)",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write every round's figures here")
+    options = parser.parse_args()
+    for name in options.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"unknown workload {name!r}. Known: {', '.join(WORKLOADS)}")
+    for name in ("scale", "rounds", "seconds"):
+        if not 0 < getattr(options, name) < math.inf:
+            parser.error(f"--{name} must be a positive number")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,53 @@
+"""A digest of an epoch's rows that doesn't depend on where its batches end."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Checksum:
+    rows: int
+    digest: int
+
+
+def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
+    """Covers names, types, shapes, values, which values share a row and, if asked, row order."""
+    rows = digest = 0
+    for batch in batches:
+        columns = batch if isinstance(batch, dict) else batch.to_pydict()
+        count = len(next(iter(columns.values())))
+        hashes = np.arange(rows, rows + count, dtype=np.uint64) * np.uint64(ordered)
+        for name in sorted(columns):
+            kind, words = _words(columns[name])
+            hashes = _mix(hashes + np.uint64(zlib.crc32(f"{name} {kind}".encode())))
+            for word in words.T:
+                hashes = _mix(hashes ^ word)
+        rows += count
+        digest = (digest + int(hashes.sum())) % 2**64
+    return Checksum(rows, digest)
+
+
+def _words(column: Any) -> tuple[str, np.ndarray]:
+    """The column's type, and a few uint64 for each row that stand for its value."""
+    if isinstance(column, list) and isinstance(column[0], str):
+        return "text", _crcs(map(str.encode, column))
+    values = np.ascontiguousarray(column)
+    kind, flat = f"{values.dtype} {values.shape[1:]}", values.reshape(len(values), -1)
+    if flat.shape[1] > 64:
+        return kind, _crcs(flat)
+    return kind, flat.view(f"u{flat.itemsize}").astype(np.uint64)
+
+
+def _crcs(rows: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(zlib.crc32, rows), np.uint64)[:, None]
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer. It isn't linear, so changes to two rows don't cancel in a sum."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,99 @@
+"""The timing rule, the same for every contender.
+
+One epoch warms up, and whole epochs are then timed until `seconds` have passed. A contender whose
+first epoch outlasts twice that is timed on this part of it, from its first batch on. Memory is
+sampled afterwards, because reading it slows the processes that are read.
+"""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from . import tree
+from .common import Epoch
+
+SAMPLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Measurement:
+    rows_per_second: float
+    cpu_seconds_per_million_rows: float
+    own_cpu_microseconds_per_batch: float
+    first_batch_seconds: float
+    peak_bytes: int
+    peak_bytes_without_files: int
+    whole_epochs: bool
+
+
+def measure(epoch: Epoch, seconds: float) -> Measurement:
+    start = time.perf_counter()
+    batches = iter(epoch())
+    consume(next(batches))
+    first_batch_seconds = time.perf_counter() - start
+
+    lap = _Lap()
+    whole_epochs = lap.run(batches, limit=2 * seconds)
+    if whole_epochs:
+        lap = _Lap()
+        while not lap.batches or lap.elapsed() < seconds:
+            lap.run(epoch())
+    elapsed = lap.elapsed()
+    own_cpu = time.process_time() - lap.own_cpu
+    cpu = tree.cpu_seconds() - lap.cpu
+
+    peak, without_files = _peak_memory(epoch() if whole_epochs else batches, limit=seconds)
+    return Measurement(
+        rows_per_second=lap.rows / elapsed,
+        cpu_seconds_per_million_rows=cpu / lap.rows * 1e6,
+        own_cpu_microseconds_per_batch=own_cpu / lap.batches * 1e6,
+        first_batch_seconds=first_batch_seconds,
+        peak_bytes=peak,
+        peak_bytes_without_files=without_files,
+        whole_epochs=whole_epochs,
+    )
+
+
+def consume(batch: Any) -> int:
+    """Count a batch's rows. Every page of its images is touched, as a copy to a GPU would."""
+    if not isinstance(batch, dict):
+        return len(batch)
+    if "image" in batch:
+        batch["image"].reshape(-1)[::4096].sum()
+    return len(next(iter(batch.values())))
+
+
+class _Lap:
+    """What has been consumed since its creation, and the clocks at that moment."""
+
+    def __init__(self) -> None:
+        self.rows = self.batches = 0
+        self.cpu = tree.cpu_seconds()
+        self.own_cpu = time.process_time()
+        self._start = time.perf_counter()
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+    def run(self, batches: Iterable[Any], limit: float | None = None) -> bool:
+        """Consume batches, and say whether they ended within the limit."""
+        for rows in map(consume, batches):
+            self.rows += rows
+            self.batches += 1
+            if limit is not None and self.elapsed() > limit:
+                return False
+        return True
+
+
+def _peak_memory(batches: Iterable[Any], limit: float) -> tuple[int, int]:
+    samples = [tree.memory()]
+    start = sampled = time.perf_counter()
+    for _ in map(consume, batches):
+        if time.perf_counter() - sampled > SAMPLE_SECONDS:
+            samples.append(tree.memory())
+            sampled = time.perf_counter()
+            if sampled - start > limit:
+                break
+    samples.append(tree.memory())
+    return max(total for total, _ in samples), max(unmapped for _, unmapped in samples)

@@ -1,0 +1,97 @@
+"""What each job must deliver from a shard, worked out without ringfeed."""
+
+import functools
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from .common import DENSE, SPARSE, decode
+
+Batches = Iterator[dict[str, Any]]
+
+_CLICK = np.dtype([("label", "i8"), ("dense", "f4", len(DENSE)), ("sparse", "i8", len(SPARSE))])
+
+# tf.train.Example's wire layout, so that protobuf alone can parse one.
+_EXAMPLE = """
+name: "example.proto"
+message_type { name: "Floats" field { name: "value" number: 1 label: 3 type: TYPE_FLOAT } }
+message_type { name: "Ints" field { name: "value" number: 1 label: 3 type: TYPE_INT64 } }
+message_type { name: "Feature" field { name: "floats" number: 2 type_name: "Floats" }
+                               field { name: "ints" number: 3 type_name: "Ints" } }
+message_type { name: "Entry" field { name: "key" number: 1 type: TYPE_STRING }
+                             field { name: "value" number: 2 type_name: "Feature" } }
+message_type { name: "Features" field { name: "entries" number: 1 label: 3 type_name: "Entry" } }
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+
+
+def lines(path: str) -> Batches:
+    yield {"text": Path(path).read_bytes().decode().removesuffix("\n").split("\n")}
+
+
+def docs_jsonl(path: str) -> Batches:
+    with open(path, "rb") as file:
+        documents = [json.loads(line) for line in file]
+    yield {key: [document[key] for document in documents] for key in documents[0]}
+
+
+def clicks_csv(path: str) -> Batches:
+    yield _fields(np.loadtxt(path, _CLICK, delimiter=",", skiprows=1, ndmin=1))
+
+
+def clicks_parquet(path: str) -> Batches:
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches():
+        yield {
+            "label": batch["label"].to_numpy(),
+            "dense": np.column_stack([batch[name].to_numpy() for name in DENSE]),
+            "sparse": np.column_stack([batch[name].to_numpy() for name in SPARSE]),
+        }
+
+
+def clicks_tfrecord(path: str) -> Batches:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
+    example = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+    @functools.cache  # a shard repeats its rows, and parsing them all would take minutes
+    def parse(payload: bytes) -> bytes:
+        found = {entry.key: entry.value for entry in example.FromString(payload).features.entries}
+        dense = [found[name].floats.value[0] for name in DENSE]
+        sparse = [found[name].ints.value[0] for name in SPARSE]
+        return np.array((found["label"].ints.value[0], dense, sparse), _CLICK).tobytes()
+
+    rows = bytearray()
+    with open(path, "rb") as file:
+        while header := file.read(12):
+            rows += parse(file.read(int.from_bytes(header[:8], "little")))
+            file.read(4)
+    yield _fields(np.frombuffer(rows, _CLICK))
+
+
+def tensors_arrow(path: str) -> Batches:
+    with pa.ipc.open_file(path) as file:
+        for index in range(file.num_record_batches):
+            yield {"image": 255 - file.get_batch(index)["image"].to_numpy_ndarray()}
+
+
+def images_tar(path: str) -> Batches:
+    samples: dict[str, dict[str, bytes]] = {}
+    with tarfile.open(path) as archive:
+        for member in archive:
+            key, _, extension = member.name.partition(".")
+            if content := archive.extractfile(member):
+                samples.setdefault(key, {})[extension] = content.read()
+    for sample in samples.values():
+        yield {"image": decode(sample["jpg"])[None], "label": [int(sample["cls"])]}
+
+
+def _fields(clicks: np.ndarray) -> dict[str, Any]:
+    return {name: clicks[name] for name in ("label", "dense", "sparse")}

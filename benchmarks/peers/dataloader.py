@@ -1,0 +1,33 @@
+"""PyTorch's DataLoader over shards, set up for speed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ..common import WORKERS, Epoch
+
+Read = Callable[[str], Iterator[Any]]
+
+
+class _Shards(IterableDataset):
+    def __init__(self, files: list[str], read: Read) -> None:
+        self.files, self.read = files, read
+
+    def __iter__(self) -> Iterator[Any]:
+        pa.set_cpu_count(1)  # the workers already fill the cores
+        worker = get_worker_info()
+        for path in self.files[worker.id :: worker.num_workers]:
+            yield from self.read(path)
+
+
+def over_shards(files: list[str], read: Read, batch_size: int | None) -> Epoch:
+    loader = DataLoader(
+        _Shards(files, read),
+        batch_size,
+        num_workers=WORKERS,
+        prefetch_factor=4,
+        persistent_workers=True,
+    )
+    return lambda: loader
