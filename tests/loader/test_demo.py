@@ -1,0 +1,33 @@
+import math
+import os
+import re
+import subprocess
+import sys
+
+
+def ringfeed(*arguments, python_options=(), **environment):
+    command = [sys.executable, *python_options, "-m", "ringfeed.cli", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_the_demo_learns_and_removes_its_files(tmp_path):
+    done = ringfeed("demo", "--rows", "100001", "--epochs", "3", TMPDIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr
+    first, second, third = map(float, re.findall(r"loss (\S+)", done.stdout))
+    assert first > second > third
+    assert third < 0.85 * math.log(2)  # far better than a coin, so labels stayed with their rows
+    assert "100,001 shuffled rows" in done.stdout
+    assert not list(tmp_path.glob("ringfeed-demo-*"))
+
+
+def test_help_lists_the_demo_without_importing_torch():
+    done = ringfeed("--help", python_options=["-X", "importtime"])
+    assert done.returncode == 0
+    assert "demo" in done.stdout
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_a_bad_size_is_a_usage_error():
+    done = ringfeed("demo", "--rows", "0")
+    assert done.returncode == 2
+    assert "--rows: expected a whole number above 0" in done.stderr
