@@ -37,7 +37,9 @@ class Registry:
         def add(creator: _C) -> _C:
             creators = self._creators().setdefault(name.lower(), [])
             for index, other in enumerate(creators):
-                if other is creator or (_is_top_level(creator) and _title(other) == _title(creator)):
+                if other is creator or (
+                    _is_top_level(creator) and _title(other) == _title(creator)
+                ):
                     creators[index] = creator
                     return creator
             creators.insert(0 if first else len(creators), creator)
