@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "train a small click model on generated Parquet files"
     demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument("--rows", type=_positive, default=1_000_000, help="default: %(default)s")
+    demo.add_argument("--rows", type=_positive, default=400_000, help="default: %(default)s")
     demo.add_argument("--epochs", type=_positive, default=4, help="default: %(default)s")
     demo.set_defaults(run=_demo)
     return parser

@@ -27,7 +27,7 @@ def run(rows: int, epochs: int) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # the model is tiny, and the workers need the other cores
     model = ClickModel().to(device or "cpu")
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
 
     with tempfile.TemporaryDirectory(prefix="ringfeed-demo-") as folder:
         print(f"Writing {rows:,} clicks as Parquet to {folder}", flush=True)
@@ -67,6 +67,8 @@ class ClickModel(nn.Module):
         self.ids = nn.ModuleList(nn.Embedding(VOCABULARY, width) for _ in IDS)
         self.tags = nn.EmbeddingBag(VOCABULARY, width, mode="sum", include_last_offset=True)
         self.score = nn.Linear(len(DENSE) + (len(IDS) + 1) * width, 1)
+        for table in (*self.ids.parameters(), self.tags.weight):
+            nn.init.normal_(table, std=0.01)  # the default's noise takes many steps to unlearn
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         ids = [embed(batch["ids"][:, column]) for column, embed in enumerate(self.ids)]

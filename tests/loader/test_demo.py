@@ -11,12 +11,12 @@ def ringfeed(*arguments, python_options=(), **environment):
 
 
 def test_the_demo_learns_and_removes_its_files(tmp_path):
-    done = ringfeed("demo", "--rows", "100001", "--epochs", "3", TMPDIR=str(tmp_path))
+    done = ringfeed("demo", "--rows", "150001", "--epochs", "3", TMPDIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     first, second, third = map(float, re.findall(r"loss (\S+)", done.stdout))
     assert first > second > third
     assert third < 0.85 * math.log(2)  # far better than a coin, so labels stayed with their rows
-    assert "100,001 shuffled rows" in done.stdout
+    assert "150,001 shuffled rows" in done.stdout
     assert not list(tmp_path.glob("ringfeed-demo-*"))
 
 
