@@ -14,6 +14,11 @@
 
 namespace ringfeed::lines {
 
+using utf8::Simd;
+
+// Lines are validated, then copied, a piece at a time, so that they stay in the first-level cache.
+inline constexpr size_t kPiece = 8 << 10;
+
 // The offset of the first delimiter at or past `from`, or `size`.
 inline size_t find(const uint8_t* data, size_t size, uint8_t delimiter, size_t from) {
   if (from >= size) return size;
@@ -58,7 +63,11 @@ struct Rules {
   uint8_t delimiter;
   bool strip_cr;  // drop one CR before each delimiter
   bool validate;  // leave out lines that aren't UTF-8
-  bool portable;  // use no vector path
+  Simd widest;
+};
+
+struct TooManyLines : std::length_error {
+  TooManyLines() : length_error("there are more lines than offsets") {}
 };
 
 // A column being filled. `offsets[rows]` is always the number of value bytes.
@@ -69,7 +78,7 @@ struct Column {
   size_t rows = 0;
 
   void append(const uint8_t* line, size_t size) {
-    if (rows == max_rows) throw std::length_error("there are more lines than offsets");
+    if (rows == max_rows) throw TooManyLines();
     std::memcpy(values + offsets[rows], line, size);
     offsets[rows + 1] = offsets[rows] + static_cast<int32_t>(size);
     ++rows;
@@ -77,72 +86,97 @@ struct Column {
 };
 
 #if defined(__x86_64__)
-#define RINGFEED_LINES_AVX2 __attribute__((target("avx2,bmi,popcnt")))
 
-inline bool has_avx2() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-         __builtin_cpu_supports("popcnt");
-}
+// Work on 64 bytes. `matches` has a bit for each that equals the delimiter.
+struct Avx2 {
+  __attribute__((target("avx2"))) static uint64_t matches(const uint8_t* at, uint8_t delimiter) {
+    const __m256i wanted = _mm256_set1_epi8(static_cast<char>(delimiter));
+    const auto* half = reinterpret_cast<const __m256i*>(at);
+    const uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(half), wanted));
+    const uint32_t high =
+        _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(half + 1), wanted));
+    return low | uint64_t{high} << 32;
+  }
+  __attribute__((target("avx2"))) static void copy(uint8_t* to, const uint8_t* from) {
+    const auto* source = reinterpret_cast<const __m256i*>(from);
+    auto* target = reinterpret_cast<__m256i*>(to);
+    _mm256_storeu_si256(target, _mm256_loadu_si256(source));
+    _mm256_storeu_si256(target + 1, _mm256_loadu_si256(source + 1));
+  }
+};
 
-// One bit for each of 64 bytes that equals the delimiter.
-RINGFEED_LINES_AVX2 inline uint64_t matches(const uint8_t* at, __m256i delimiter) {
-  const auto* halves = reinterpret_cast<const __m256i*>(at);
-  const uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(halves), delimiter));
-  const uint32_t high =
-      _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(halves + 1), delimiter));
-  return low | uint64_t{high} << 32;
-}
+struct Avx512 {
+  __attribute__((target("avx512bw"))) static uint64_t matches(const uint8_t* at,
+                                                              uint8_t delimiter) {
+    const __m512i wanted = _mm512_set1_epi8(static_cast<char>(delimiter));
+    return _mm512_cmpeq_epi8_mask(_mm512_loadu_si512(at), wanted);
+  }
+  __attribute__((target("avx512bw"))) static void copy(uint8_t* to, const uint8_t* from) {
+    _mm512_storeu_si512(to, _mm512_loadu_si512(from));
+  }
+};
 
-RINGFEED_LINES_AVX2 inline void copy64(uint8_t* to, const uint8_t* from) {
-  const auto* source = reinterpret_cast<const __m256i*>(from);
-  auto* target = reinterpret_cast<__m256i*>(to);
-  _mm256_storeu_si256(target, _mm256_loadu_si256(source));
-  _mm256_storeu_si256(target + 1, _mm256_loadu_si256(source + 1));
-}
-
-RINGFEED_LINES_AVX2 inline size_t count_avx2(const uint8_t* data, size_t size, uint8_t delimiter) {
-  const __m256i wanted = _mm256_set1_epi8(static_cast<char>(delimiter));
-  size_t total = 0, at = 0;
-  for (; size - at >= 64; at += 64) total += _mm_popcnt_u64(matches(data + at, wanted));
-  return total + count_portable(data + at, size - at, delimiter);
+// The address may lie past a buffer's end, where a prefetch is harmless but a pointer is undefined.
+inline void prefetch(const uint8_t* buffer, size_t at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(buffer) + at));
 }
 
 // Appends lines until the data's or the offsets' end is near, and returns the bytes consumed.
 // Each block is copied whole, and what follows a delimiter is copied again over it. A block
 // without one takes the same steps to no effect, so that line lengths cause no mispredictions.
-RINGFEED_LINES_AVX2 inline size_t append_avx2(const uint8_t* data, size_t size, Rules rules,
-                                              Column& column) {
-  const __m256i wanted = _mm256_set1_epi8(static_cast<char>(rules.delimiter));
+template <typename Block, bool kStripCr>
+__attribute__((target("bmi"), always_inline)) inline size_t append_blocks(
+    const uint8_t* data, size_t size, uint8_t delimiter, Column& column) {
   int32_t* const offsets = column.offsets;
   uint8_t* const values = column.values;
-  const size_t max_rows = column.max_rows, strip_cr = rules.strip_cr;
+  const size_t max_rows = column.max_rows;
   size_t rows = column.rows, at = 0;
   size_t shift = offsets[rows];  // data[i] goes to values[i + shift], in modular arithmetic
   for (; size - at >= 128 && max_rows - rows >= 64; at += 64) {
-    uint64_t mask = matches(data + at, wanted);
-    copy64(values + (at + shift), data + at);
+    prefetch(data, at + kPiece);
+    prefetch(values, at + shift + kPiece);
+    uint64_t mask = Block::matches(data + at, delimiter);
+    Block::copy(values + (at + shift), data + at);
     do {
       const size_t found = mask != 0, end = at + _tzcnt_u64(mask);
-      shift -= found & strip_cr & (data[end - (end > 0)] == '\r');
+      if (kStripCr) shift -= found & (data[end - (end > 0)] == '\r');
       offsets[rows + 1] = static_cast<int32_t>(end + shift);
-      copy64(values + (end + shift), data + end + found);
+      Block::copy(values + (end + shift), data + end + found);
       rows += found;
       shift -= found;
-      mask = _blsr_u64(mask);
+      mask &= mask - 1;
     } while (mask);
   }
   column.rows = rows;
-  return last_end(data, at, rules.delimiter);
+  return last_end(data, at, delimiter);
 }
 
-#undef RINGFEED_LINES_AVX2
+__attribute__((target("avx2,bmi"))) inline size_t append_avx2(const uint8_t* data, size_t size,
+                                                              Rules rules, Column& column) {
+  return rules.strip_cr ? append_blocks<Avx2, true>(data, size, rules.delimiter, column)
+                        : append_blocks<Avx2, false>(data, size, rules.delimiter, column);
+}
+
+__attribute__((target("avx512bw,bmi"))) inline size_t append_avx512(
+    const uint8_t* data, size_t size, Rules rules, Column& column) {
+  return rules.strip_cr ? append_blocks<Avx512, true>(data, size, rules.delimiter, column)
+                        : append_blocks<Avx512, false>(data, size, rules.delimiter, column);
+}
+
+__attribute__((target("avx2,popcnt"))) inline size_t count_avx2(const uint8_t* data, size_t size,
+                                                                uint8_t delimiter) {
+  size_t total = 0, at = 0;
+  for (; size - at >= 64; at += 64) total += _mm_popcnt_u64(Avx2::matches(data + at, delimiter));
+  return total + count_portable(data + at, size - at, delimiter);
+}
+
 #endif
 
 // The number of delimiters.
 inline size_t count(const uint8_t* data, size_t size, uint8_t delimiter,
-                    [[maybe_unused]] bool portable = false) {
+                    [[maybe_unused]] Simd widest = Simd::kAvx512) {
 #if defined(__x86_64__)
-  if (!portable && has_avx2()) return count_avx2(data, size, delimiter);
+  if (utf8::usable(widest) != Simd::kPortable) return count_avx2(data, size, delimiter);
 #endif
   return count_portable(data, size, delimiter);
 }
@@ -152,22 +186,29 @@ using Invalid = std::vector<std::pair<size_t, size_t>>;
 
 // Fills `column`, whose `values` has room for `size` bytes. The last line needs no delimiter.
 inline Invalid split(const uint8_t* data, size_t size, Rules rules, Column& column) {
-  constexpr size_t kPiece = 12 << 10;  // still in the first-level cache when it is copied
   if (size > std::numeric_limits<int32_t>::max()) throw std::length_error("over 2 GiB of lines");
-  const auto is_valid = rules.portable ? utf8::is_valid_portable : utf8::is_valid;
+  const Simd simd = utf8::usable(rules.widest);
+  const auto is_valid = [&](size_t from, size_t to) {
+    return utf8::is_valid(data + from, to - from, simd);
+  };
   Invalid invalid;
   column.offsets[0] = 0;
   for (size_t at = 0; at < size;) {
     const size_t stop = std::min(size, find(data, size, rules.delimiter, at + kPiece) + 1);
     // A valid piece has valid lines only if the delimiter can't be part of a character.
-    const bool clean = !rules.validate || (rules.delimiter < 0x80 && is_valid(data + at, stop - at));
+    const bool clean = !rules.validate || (rules.delimiter < 0x80 && is_valid(at, stop));
 #if defined(__x86_64__)
-    if (clean && !rules.portable && has_avx2()) at += append_avx2(data + at, stop - at, rules, column);
+    if (clean && simd != Simd::kPortable) {
+      Rules here = rules;  // most text has no CR, and ruling that out is cheaper than stripping
+      here.strip_cr = rules.strip_cr && find(data, stop, '\r', at) < stop;
+      const auto append = simd == Simd::kAvx512 ? append_avx512 : append_avx2;
+      at += append(data + at, stop - at, here, column);
+    }
 #endif
     while (at < stop) {
       const size_t end = find(data, stop, rules.delimiter, at);
       const bool cr = rules.strip_cr && end < stop && end > at && data[end - 1] == '\r';
-      if (clean || is_valid(data + at, end - at)) {
+      if (clean || is_valid(at, end)) {
         column.append(data + at, end - at - cr);
       } else {
         const size_t fault = at + utf8::first_invalid(data + at, end - at);

@@ -16,6 +16,11 @@ using Data = const Array<const uint8_t>&;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 NB_MODULE(_lines, m) {
+  nb::enum_<utf8::Simd>(m, "Simd")
+      .value("PORTABLE", utf8::Simd::kPortable)
+      .value("AVX2", utf8::Simd::kAvx2)
+      .value("AVX512", utf8::Simd::kAvx512);
+  nb::exception<lines::TooManyLines>(m, "TooManyLines", PyExc_ValueError);
   m.def(
       "find",
       [](Data data, uint8_t delimiter, size_t start) {
@@ -36,28 +41,28 @@ NB_MODULE(_lines, m) {
       "data"_a, "delimiter"_a, "limit"_a, Unlocked());
   m.def(
       "count",
-      [](Data data, uint8_t delimiter, bool portable) {
-        return lines::count(data.data(), data.size(), delimiter, portable);
+      [](Data data, uint8_t delimiter, utf8::Simd widest) {
+        return lines::count(data.data(), data.size(), delimiter, widest);
       },
-      "data"_a, "delimiter"_a, "portable"_a = false, Unlocked());
+      "data"_a, "delimiter"_a, "widest"_a = utf8::Simd::kAvx512, Unlocked());
   m.def(
       "split",
       [](Data data, uint8_t delimiter, bool strip_cr, bool validate, const Array<int32_t>& offsets,
-         const Array<uint8_t>& values, bool portable) {
+         const Array<uint8_t>& values, utf8::Simd widest) {
         if (!offsets.size() || values.size() < data.size()) {
           throw std::length_error("the column's buffers are too small");
         }
         lines::Column column{offsets.data(), offsets.size() - 1, values.data()};
-        const lines::Rules rules{delimiter, strip_cr, validate, portable};
+        const lines::Rules rules{delimiter, strip_cr, validate, widest};
         auto invalid = lines::split(data.data(), data.size(), rules, column);
         return std::make_pair(column.rows, std::move(invalid));
       },
       "data"_a, "delimiter"_a, "strip_cr"_a, "validate"_a, "offsets"_a.noconvert(),
-      "values"_a.noconvert(), "portable"_a = false, Unlocked());
+      "values"_a.noconvert(), "widest"_a = utf8::Simd::kAvx512, Unlocked());
   m.def(
       "is_utf8",
-      [](Data data, bool portable) {
-        return (portable ? utf8::is_valid_portable : utf8::is_valid)(data.data(), data.size());
+      [](Data data, utf8::Simd widest) {
+        return utf8::is_valid(data.data(), data.size(), widest);
       },
-      "data"_a, "portable"_a = false, Unlocked());
+      "data"_a, "widest"_a = utf8::Simd::kAvx512, Unlocked());
 }

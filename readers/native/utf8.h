@@ -11,6 +11,19 @@
 
 namespace ringfeed::utf8 {
 
+// The widest instructions that a kernel may use. The processor may allow less.
+enum class Simd { kPortable, kAvx2, kAvx512 };
+
+inline Simd usable([[maybe_unused]] Simd widest) {
+#if defined(__x86_64__)
+  if (widest == Simd::kPortable || !__builtin_cpu_supports("avx2")) return Simd::kPortable;
+  if (!__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("popcnt")) return Simd::kPortable;
+  return __builtin_cpu_supports("avx512bw") ? widest : Simd::kAvx2;
+#else
+  return Simd::kPortable;
+#endif
+}
+
 // The offset of the first sequence that is ill-formed or cut short, or `size` if there is none.
 inline size_t first_invalid(const uint8_t* data, size_t size) {
   size_t at = 0;
@@ -39,10 +52,6 @@ inline size_t first_invalid(const uint8_t* data, size_t size) {
     at += length;
   }
   return size;
-}
-
-inline bool is_valid_portable(const uint8_t* data, size_t size) {
-  return first_invalid(data, size) == size;
 }
 
 #if defined(__x86_64__)
@@ -115,7 +124,47 @@ __attribute__((target("avx2"))) inline __m256i edge_faults(const uint8_t* data, 
   return faults(padded + 3);
 }
 
+__attribute__((target("avx512bw"))) inline __m512i look_up(const uint8_t* table, __m512i bytes) {
+  const __m128i row = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  const __m512i rows = _mm512_maskz_broadcast_i32x4(0xFFFF, row);
+  return _mm512_shuffle_epi8(rows, bytes & _mm512_set1_epi8(0x0F));
+}
+
+// As `faults`, for 64 bytes that follow those of `before`.
+__attribute__((target("avx512bw"))) inline __m512i faults(__m512i before, __m512i bytes) {
+  const __m512i lanes_before = _mm512_maskz_alignr_epi64(0xFF, bytes, before, 6);
+  const __m512i first = _mm512_alignr_epi8(bytes, lanes_before, 15);
+  const __m512i pairs = look_up(kTables.first_high, _mm512_srli_epi16(first, 4)) &
+                        look_up(kTables.first_low, first) &
+                        look_up(kTables.second_high, _mm512_srli_epi16(bytes, 4));
+  const __m512i third =
+      _mm512_subs_epu8(_mm512_alignr_epi8(bytes, lanes_before, 14), _mm512_set1_epi8(0xE0 - 0x80));
+  const __m512i fourth =
+      _mm512_subs_epu8(_mm512_alignr_epi8(bytes, lanes_before, 13), _mm512_set1_epi8(0xF0 - 0x80));
+  return pairs ^ ((third | fourth) & _mm512_set1_epi8(static_cast<char>(kContinued)));
+}
+
 }  // namespace detail
+
+__attribute__((target("avx512bw"))) inline bool is_valid_avx512(const uint8_t* data, size_t size) {
+  __m512i found = _mm512_setzero_si512(), before = found;
+  size_t at = 0;
+  for (; size - at >= 256; at += 256) {
+    __m512i blocks[4], any = before;
+    for (int i = 0; i < 4; ++i) any |= blocks[i] = _mm512_loadu_si512(data + at + 64 * i);
+    if (_mm512_movepi8_mask(any)) {
+      for (int i = 0; i < 4; ++i) found |= detail::faults(i ? blocks[i - 1] : before, blocks[i]);
+    }
+    before = blocks[3];
+  }
+  for (; at <= size; at += 64) {  // the last block ends in zeros, which expose a cut sequence
+    const uint64_t inside = size - at >= 64 ? ~uint64_t{0} : (uint64_t{1} << (size - at)) - 1;
+    const __m512i bytes = _mm512_maskz_loadu_epi8(inside, data + at);
+    found |= detail::faults(before, bytes);
+    before = bytes;
+  }
+  return !_mm512_test_epi8_mask(found, found);
+}
 
 __attribute__((target("avx2"))) inline bool is_valid_avx2(const uint8_t* data, size_t size) {
   using namespace detail;
@@ -138,11 +187,14 @@ __attribute__((target("avx2"))) inline bool is_valid_avx2(const uint8_t* data, s
 
 #endif
 
-inline bool is_valid(const uint8_t* data, size_t size) {
+inline bool is_valid(const uint8_t* data, size_t size,
+                     [[maybe_unused]] Simd widest = Simd::kAvx512) {
 #if defined(__x86_64__)
-  if (size >= 16 && __builtin_cpu_supports("avx2")) return is_valid_avx2(data, size);
+  const Simd simd = size < 16 ? Simd::kPortable : usable(widest);
+  if (simd == Simd::kAvx512) return is_valid_avx512(data, size);
+  if (simd == Simd::kAvx2) return is_valid_avx2(data, size);
 #endif
-  return is_valid_portable(data, size);
+  return first_invalid(data, size) == size;
 }
 
 }  // namespace ringfeed::utf8

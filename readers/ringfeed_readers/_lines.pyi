@@ -1,7 +1,19 @@
+from enum import Enum
+
 import numpy as np
 import numpy.typing as npt
 
 from .memory import Bytes
+
+class Simd(Enum):
+    """The widest instructions that a kernel may use. The processor may allow less."""
+
+    PORTABLE = 0
+    AVX2 = 1
+    AVX512 = 2
+
+class TooManyLines(ValueError):
+    """`split` ran out of offsets."""
 
 def find(data: Bytes, delimiter: int, start: int = 0) -> int:
     """The offset of the first delimiter at or past `start`, or `len(data)`."""
@@ -12,7 +24,7 @@ def last_end(data: Bytes, delimiter: int) -> int:
 def find_long(data: Bytes, delimiter: int, limit: int) -> int:
     """The offset of the first line of over `limit` bytes, or `len(data)`."""
 
-def count(data: Bytes, delimiter: int, portable: bool = False) -> int:
+def count(data: Bytes, delimiter: int, widest: Simd = ...) -> int:
     """The number of delimiters."""
 
 def split(
@@ -22,9 +34,9 @@ def split(
     validate: bool,
     offsets: npt.NDArray[np.int32],
     values: Bytes,
-    portable: bool = False,
+    widest: Simd = ...,
 ) -> tuple[int, list[tuple[int, int]]]:
     """Fill a column. Gives its rows, and each invalid line's index and first bad byte's offset."""
 
-def is_utf8(data: Bytes, portable: bool = False) -> bool:
+def is_utf8(data: Bytes, widest: Simd = ...) -> bool:
     """Whether Python's strict decoder would take the data."""

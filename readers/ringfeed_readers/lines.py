@@ -19,6 +19,7 @@ from .reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
 from .transcoding import Transcoded
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
+_SAMPLE_BYTES = 16 << 10
 
 
 class TextLineRecordReader:
@@ -122,7 +123,8 @@ class LinesFormat(FramedReader):
         self._transcodes = self.encoding not in (None, "utf-8", "utf-8-sig")
         self._strips_cr = self.encoding is not None and self.delimiter == LF
         self._strips_bom = self._strips_cr or self.encoding == "utf-8-sig"
-        self._schema = pa.schema({"text": pa.binary() if encoding is None else pa.string()})
+        self._type = pa.binary() if encoding is None else pa.string()
+        self._schema = pa.schema({"text": self._type})
         if self._transcodes and self.delimiter > 0x7F:
             raise ValueError(
                 f"With encoding={encoding!r} the delimiter must be an ASCII character, not "
@@ -153,17 +155,25 @@ class LinesFormat(FramedReader):
         if len(frame.data) > _MAX_COLUMN_BYTES:
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
             raise ReadError(frame.file.path, cause, frame.offset, remedy="Check delimiter=.")
-        offsets, values = _column_buffers(frame.data, self.delimiter)
-        validate = self.encoding is not None
-        rows, invalid = _lines.split(
-            frame.data, self.delimiter, self._strips_cr, validate, offsets.view(np.int32), values
-        )
+        try:
+            column, invalid = self._split(frame.data, _likely_rows(frame.data, self.delimiter))
+        except _lines.TooManyLines:
+            column, invalid = self._split(frame.data, _lines.count(frame.data, self.delimiter) + 1)
         for index, position in invalid:
             damaged(self._undecodable(frame, index, position))
-        used = offsets[: 4 * (rows + 1)]
-        buffers = [None, pa.py_buffer(used), pa.py_buffer(values[: used.view(np.int32)[-1]])]
-        column = pa.Array.from_buffers(self._schema.field(0).type, rows, buffers, null_count=0)
         return pa.RecordBatch.from_arrays([column], schema=self._schema)
+
+    def _split(self, data: Bytes, max_rows: int) -> tuple[pa.Array, list[tuple[int, int]]]:
+        """The column, its offsets and values aligned in one allocation, and the lines left out."""
+        head = -(-4 * (max_rows + 1) // 64) * 64
+        memory = allocate(head + len(data))
+        offsets, values = memory[:head].view(np.int32), memory[head:]
+        validate = self.encoding is not None
+        rows, invalid = _lines.split(
+            data, self.delimiter, self._strips_cr, validate, offsets, values
+        )
+        buffers = [None, pa.py_buffer(offsets[: rows + 1]), pa.py_buffer(values[: offsets[rows]])]
+        return pa.Array.from_buffers(self._type, rows, buffers, null_count=0), invalid
 
     def _undecodable(self, frame: Frame, index: int, position: int) -> ReadError:
         line = None
@@ -180,12 +190,10 @@ class LinesFormat(FramedReader):
         return ReadError(frame.file.path, cause, frame.offset + position, line, remedy)
 
 
-def _column_buffers(data: Bytes, delimiter: int) -> tuple[Bytes, Bytes]:
-    """Room for the offsets and the values of the data's lines, aligned, in one allocation."""
-    most_rows = _lines.count(data, delimiter) + 1
-    head = -(-4 * (most_rows + 1) // 64) * 64
-    memory = allocate(head + len(data))
-    return memory[:head], memory[head:]
+def _likely_rows(data: Bytes, delimiter: int) -> int:
+    """Half as many again as the first lines suggest. Slack costs less than a full count."""
+    sample = data[:_SAMPLE_BYTES]
+    return 64 + 3 * _lines.count(sample, delimiter) * len(data) // (2 * len(sample) or 1)
 
 
 def _one_byte(delimiter: bytes | str) -> int:

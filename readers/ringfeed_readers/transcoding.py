@@ -45,8 +45,10 @@ class Transcoded:
         self._stream.close()
 
     def _read_text(self) -> str:
-        file, count = self._file, self._stream.readinto(self._raw)
-        if not count and file.is_seekable and self._offset < (file.size or 0):
+        file = self._file
+        left = (file.size or 0) - self._offset if file.is_seekable else None
+        count = 0 if left == 0 else self._stream.readinto(self._raw[:left])
+        if left and not count:
             raise shrank(file, self._offset)
         try:
             text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
