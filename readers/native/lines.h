@@ -184,15 +184,15 @@ inline size_t count(const uint8_t* data, size_t size, uint8_t delimiter,
 // Of each line that isn't UTF-8: its index among all the lines, and its first bad byte's offset.
 using Invalid = std::vector<std::pair<size_t, size_t>>;
 
-// Fills `column`, whose `values` has room for `size` bytes. The last line needs no delimiter.
+// Appends to `column`, which has room for `size` more bytes. The last line needs no delimiter.
 inline Invalid split(const uint8_t* data, size_t size, Rules rules, Column& column) {
-  if (size > std::numeric_limits<int32_t>::max()) throw std::length_error("over 2 GiB of lines");
+  const size_t first_row = column.rows, used = column.offsets[first_row];
+  if (used + size > std::numeric_limits<int32_t>::max()) throw std::length_error("over 2 GiB");
   const Simd simd = utf8::usable(rules.widest);
   const auto is_valid = [&](size_t from, size_t to) {
     return utf8::is_valid(data + from, to - from, simd);
   };
   Invalid invalid;
-  column.offsets[0] = 0;
   for (size_t at = 0; at < size;) {
     const size_t stop = std::min(size, find(data, size, rules.delimiter, at + kPiece) + 1);
     // A valid piece has valid lines only if the delimiter can't be part of a character.
@@ -212,7 +212,7 @@ inline Invalid split(const uint8_t* data, size_t size, Rules rules, Column& colu
         column.append(data + at, end - at - cr);
       } else {
         const size_t fault = at + utf8::first_invalid(data + at, end - at);
-        invalid.emplace_back(column.rows + invalid.size(), fault);
+        invalid.emplace_back(column.rows - first_row + invalid.size(), fault);
       }
       at = end + 1;
     }

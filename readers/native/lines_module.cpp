@@ -48,17 +48,19 @@ NB_MODULE(_lines, m) {
   m.def(
       "split",
       [](Data data, uint8_t delimiter, bool strip_cr, bool validate, const Array<int32_t>& offsets,
-         const Array<uint8_t>& values, utf8::Simd widest) {
-        if (!offsets.size() || values.size() < data.size()) {
-          throw std::length_error("the column's buffers are too small");
+         const Array<uint8_t>& values, size_t rows, utf8::Simd widest) {
+        if (rows >= offsets.size()) throw std::length_error("the offsets are too few");
+        if (!rows) offsets(0) = 0;
+        if (offsets(rows) < 0 || values.size() < offsets(rows) + data.size()) {
+          throw std::length_error("the values have too little room");
         }
-        lines::Column column{offsets.data(), offsets.size() - 1, values.data()};
+        lines::Column column{offsets.data(), offsets.size() - 1, values.data(), rows};
         const lines::Rules rules{delimiter, strip_cr, validate, widest};
         auto invalid = lines::split(data.data(), data.size(), rules, column);
         return std::make_pair(column.rows, std::move(invalid));
       },
       "data"_a, "delimiter"_a, "strip_cr"_a, "validate"_a, "offsets"_a.noconvert(),
-      "values"_a.noconvert(), "widest"_a = utf8::Simd::kAvx512, Unlocked());
+      "values"_a.noconvert(), "rows"_a = 0, "widest"_a = utf8::Simd::kAvx512, Unlocked());
   m.def(
       "is_utf8",
       [](Data data, utf8::Simd widest) {

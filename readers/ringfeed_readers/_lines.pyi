@@ -34,9 +34,10 @@ def split(
     validate: bool,
     offsets: npt.NDArray[np.int32],
     values: Bytes,
+    rows: int = 0,
     widest: Simd = ...,
 ) -> tuple[int, list[tuple[int, int]]]:
-    """Fill a column. Gives its rows, and each invalid line's index and first bad byte's offset."""
+    """Append after `rows`. Gives the new total, and each invalid line's index and bad byte."""
 
 def is_utf8(data: Bytes, widest: Simd = ...) -> bool:
     """Whether Python's strict decoder would take the data."""

@@ -13,6 +13,8 @@ from .reader import CHUNK_BYTES, Frame, Split
 
 LF = ord("\n")
 BOM = b"\xef\xbb\xbf"
+PIECE_BYTES = 256 << 10
+PIECE_OVERHANG = 16 << 10
 
 _OVERHANG = 4 << 10  # read past a range in the hope that its last line ends there
 _MAX_RECOUNT = 1 << 30  # an error doesn't wait for more than this to be read again
@@ -35,15 +37,48 @@ def line_frames(
     if open_stream or not split.file.is_seekable:
         yield from _stream_frames(split, delimiter, max_record_bytes, read_size, open_stream)
         return
+    for part in byte_ranges(split):
+        offset, data = _read_range(
+            split.file, part.start, part.stop, delimiter, max_record_bytes, read_size
+        )
+        yield from _short_lines(Frame(split.file, offset, data), delimiter, max_record_bytes)
+
+
+def byte_ranges(split: Split) -> Iterator[Split]:
+    """A seekable file's split, in even parts of under twice `chunk_bytes`."""
     size = split.stop - split.start
-    parts = max(1, size // split.chunk_bytes)
+    parts = max(1, size // split.chunk_bytes) if size else 0
     for part in range(parts):
         start, stop = (split.start + size * n // parts for n in (part, part + 1))
-        if start < stop:
-            offset, data = _read_range(
-                split.file, start, stop, delimiter, max_record_bytes, read_size
-            )
-            yield from _short_lines(Frame(split.file, offset, data), delimiter, max_record_bytes)
+        yield replace(split, start=start, stop=stop)
+
+
+def line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
+    """A byte range's lines, a few at a time through one buffer, which so stays in the cache.
+
+    Each piece is overwritten by the next. Together they take at most `PIECE_OVERHANG` more than
+    the range, which must be larger than `PIECE_BYTES`. None says that lines are too long for this.
+    """
+    file, buffer = split.file, allocate(PIECE_BYTES)
+    assert file.size is not None
+    base, held = max(0, split.start - 1), 0  # the buffer holds the file's bytes from `base`
+    reach = min(split.stop + PIECE_OVERHANG, file.size)
+    with closing(file.open(base)) as stream:
+        while True:
+            data = buffer[: reach - base]
+            _read_exactly(file, stream, base + held, data[held:], None)
+            first = _lines.find(data, delimiter) + 1 if base < split.start else 0
+            last = _lines.find(data, delimiter, split.stop - 1 - base)
+            if last < len(data) or base + len(data) == file.size:
+                yield data[first : last + 1]
+                return
+            end = _lines.last_end(data, delimiter)
+            held = len(data) - end
+            if base + len(data) == reach or max(first, held) > PIECE_OVERHANG:
+                yield None
+                return
+            yield data[first:end]
+            buffer[:held], base = data[end:], base + end
 
 
 def without_bom(frame: Frame) -> Frame:

@@ -13,7 +13,17 @@ from . import _lines
 from .errors import ReadError, damaged
 from .files import File
 from .framing import READ_SIZE, cut_frames
-from .line_framing import LF, LineCut, line_frames, line_number, without_bom
+from .line_framing import (
+    LF,
+    PIECE_BYTES,
+    PIECE_OVERHANG,
+    LineCut,
+    byte_ranges,
+    line_frames,
+    line_number,
+    line_pieces,
+    without_bom,
+)
 from .memory import Bytes, allocate
 from .reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
 from .transcoding import Transcoded
@@ -123,8 +133,7 @@ class LinesFormat(FramedReader):
         self._transcodes = self.encoding not in (None, "utf-8", "utf-8-sig")
         self._strips_cr = self.encoding is not None and self.delimiter == LF
         self._strips_bom = self._strips_cr or self.encoding == "utf-8-sig"
-        self._type = pa.binary() if encoding is None else pa.string()
-        self._schema = pa.schema({"text": self._type})
+        self._schema = pa.schema({"text": pa.binary() if encoding is None else pa.string()})
         if self._transcodes and self.delimiter > 0x7F:
             raise ValueError(
                 f"With encoding={encoding!r} the delimiter must be an ASCII character, not "
@@ -149,31 +158,61 @@ class LinesFormat(FramedReader):
             split, self.delimiter, limit, read_size=self.read_size, open_stream=open_stream
         )
 
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        local = split.file.is_seekable and not split.file.is_remote
+        if not local or self._transcodes or self.buffer_capacity or self.read_size:
+            yield from super().read(split, schema)
+            return
+        for part in byte_ranges(split):
+            batch = self._read_in_pieces(part)
+            yield from super().read(part, schema) if batch is None else [batch]
+
+    def _read_in_pieces(self, split: Split) -> pa.RecordBatch | None:
+        """A range's rows, without a frame in between. None leaves what is unusual to frames."""
+        room = split.stop - split.start + PIECE_OVERHANG
+        if not 2 * PIECE_BYTES < room < _MAX_COLUMN_BYTES:
+            return None
+        if self.source.max_record_bytes < PIECE_BYTES:
+            return None
+        column = None
+        for piece in line_pieces(split, self.delimiter):
+            if piece is None:
+                return None
+            if column is None:
+                column = _Column(_likely_rows(piece, self.delimiter, room), room)
+                if self._strips_bom and not split.start:
+                    piece = without_bom(Frame(split.file, 0, piece)).data
+            try:
+                if self._append(column, piece):
+                    return None
+            except _lines.TooManyLines:
+                return None
+        return column.batch(self._schema) if column else None
+
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self._strips_bom:
             frame = without_bom(frame)
         if len(frame.data) > _MAX_COLUMN_BYTES:
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
             raise ReadError(frame.file.path, cause, frame.offset, remedy="Check delimiter=.")
+        data = frame.data
         try:
-            column, invalid = self._split(frame.data, _likely_rows(frame.data, self.delimiter))
+            column = _Column(_likely_rows(data, self.delimiter, len(data)), len(data))
+            invalid = self._append(column, data)
         except _lines.TooManyLines:
-            column, invalid = self._split(frame.data, _lines.count(frame.data, self.delimiter) + 1)
+            column = _Column(_lines.count(data, self.delimiter) + 1, len(data))
+            invalid = self._append(column, data)
         for index, position in invalid:
             damaged(self._undecodable(frame, index, position))
-        return pa.RecordBatch.from_arrays([column], schema=self._schema)
+        return column.batch(self._schema)
 
-    def _split(self, data: Bytes, max_rows: int) -> tuple[pa.Array, list[tuple[int, int]]]:
-        """The column, its offsets and values aligned in one allocation, and the lines left out."""
-        head = -(-4 * (max_rows + 1) // 64) * 64
-        memory = allocate(head + len(data))
-        offsets, values = memory[:head].view(np.int32), memory[head:]
-        validate = self.encoding is not None
-        rows, invalid = _lines.split(
-            data, self.delimiter, self._strips_cr, validate, offsets, values
+    def _append(self, column: "_Column", data: Bytes) -> list[tuple[int, int]]:
+        """Gives the index, and the first bad byte's offset, of each line that is left out."""
+        rules = self.delimiter, self._strips_cr, self.encoding is not None
+        column.rows, invalid = _lines.split(
+            data, *rules, column.offsets, column.values, column.rows
         )
-        buffers = [None, pa.py_buffer(offsets[: rows + 1]), pa.py_buffer(values[: offsets[rows]])]
-        return pa.Array.from_buffers(self._type, rows, buffers, null_count=0), invalid
+        return invalid
 
     def _undecodable(self, frame: Frame, index: int, position: int) -> ReadError:
         line = None
@@ -190,10 +229,25 @@ class LinesFormat(FramedReader):
         return ReadError(frame.file.path, cause, frame.offset + position, line, remedy)
 
 
-def _likely_rows(data: Bytes, delimiter: int) -> int:
-    """Half as many again as the first lines suggest. Slack costs less than a full count."""
+class _Column:
+    """A string column being filled. Its offsets and values are aligned, in one allocation."""
+
+    def __init__(self, max_rows: int, max_bytes: int) -> None:
+        head = -(-4 * (max_rows + 1) // 64) * 64
+        memory = allocate(head + max_bytes)
+        self.offsets, self.values, self.rows = memory[:head].view(np.int32), memory[head:], 0
+
+    def batch(self, schema: pa.Schema) -> pa.RecordBatch:
+        offsets = self.offsets[: self.rows + 1]
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.values[: offsets[-1]])]
+        column = pa.Array.from_buffers(schema.types[0], self.rows, buffers, null_count=0)
+        return pa.RecordBatch.from_arrays([column], schema=schema)
+
+
+def _likely_rows(data: Bytes, delimiter: int, size: int) -> int:
+    """The lines that `size` bytes like these hold, and half again: cheaper than a full count."""
     sample = data[:_SAMPLE_BYTES]
-    return 64 + 3 * _lines.count(sample, delimiter) * len(data) // (2 * len(sample) or 1)
+    return 64 + 3 * _lines.count(sample, delimiter) * size // (2 * len(sample) or 1)
 
 
 def _one_byte(delimiter: bytes | str) -> int:

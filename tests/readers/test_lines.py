@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from ringfeed_readers import line_framing, lines
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.files import File
 from ringfeed_readers.line_framing import LineCut, line_frames
@@ -134,6 +135,33 @@ def test_no_size_changes_the_rows(either, seed):
         read_size=rng.choice([None, 333, 1 << 16]),
     )
     assert rows == text_lines(data)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_large_ranges_give_the_same_rows_through_the_small_buffer(stored, monkeypatch, seed):
+    for module in (lines, line_framing):
+        monkeypatch.setattr(module, "PIECE_BYTES", 256)
+        monkeypatch.setattr(module, "PIECE_OVERHANG", 64)
+    rng = random.Random(seed)
+    pieces = [b"\n", b"\r\n", "é".encode(), BOM, b"word " * 3, b"long " * 70, b"\n" * 900]
+    weights = [5, 2, 5, 1, 5, rng.choice([0, 0.05]), rng.choice([0, 0.01])]
+    data = rng.choice([b"", BOM]) + b"".join(rng.choices(pieces, weights, k=1500))
+    file = stored(data)
+    for _ in range(25):
+        cuts = sorted([rng.randrange(5), *rng.choices(range(len(data)), k=4)])
+        assert read(file, cuts) == text_lines(data), cuts
+
+
+def test_a_large_range_is_read_once_and_its_faults_are_found(stored, bytes_read):
+    good = BOM + "é line\r\n".encode() * 100_000
+    assert read(stored(good), [500_001]) == ["é line"] * 100_000
+    assert sum(bytes_read) < 1.1 * len(good)
+    with pytest.raises(ReadError, match="line 100001: "):
+        read(stored(good + b"\xff\n" + good))
+    file = stored(good)
+    os.truncate(file.path, 700_000)
+    with pytest.raises(ReadError, match="shrunk"):
+        read(file)
 
 
 def test_a_line_longer_than_any_buffer_is_one_row(either):

@@ -70,7 +70,7 @@ def test_split_agrees_with_bytes_split_and_stays_in_its_buffers(seed, widest):
     offsets = np.full(len(expected) + 1 + 100, -7, np.int32)
     values = np.full(len(data) + 200, 7, np.uint8)
     rows, invalid = _lines.split(
-        array(data), delimiter, strip_cr, validate, offsets[:-100], values[:-200], widest
+        array(data), delimiter, strip_cr, validate, offsets[:-100], values[:-200], 0, widest
     )
     assert [values[a:b].tobytes() for a, b in itertools.pairwise(offsets[: rows + 1])] == expected
     assert invalid == faults
@@ -82,4 +82,4 @@ def test_split_agrees_with_bytes_split_and_stays_in_its_buffers(seed, widest):
 def test_split_refuses_buffers_that_are_too_small(offsets, values, widest):
     buffers = np.zeros(offsets, np.int32), np.zeros(values, np.uint8)
     with pytest.raises(ValueError):
-        _lines.split(array(b"a\n" * 500), 10, True, True, *buffers, widest)
+        _lines.split(array(b"a\n" * 500), 10, True, True, *buffers, 0, widest)
