@@ -13,7 +13,7 @@ from .reader import CHUNK_BYTES, Frame, Split
 
 LF = ord("\n")
 BOM = b"\xef\xbb\xbf"
-PIECE_BYTES = 256 << 10
+PIECE_BYTES = 512 << 10
 PIECE_OVERHANG = 16 << 10
 
 _OVERHANG = 4 << 10  # read past a range in the hope that its last line ends there

@@ -153,10 +153,10 @@ def test_large_ranges_give_the_same_rows_through_the_small_buffer(stored, monkey
 
 
 def test_a_large_range_is_read_once_and_its_faults_are_found(stored, bytes_read):
-    good = BOM + "é line\r\n".encode() * 100_000
-    assert read(stored(good), [500_001]) == ["é line"] * 100_000
+    good = BOM + "é line\r\n".encode() * 250_000
+    assert read(stored(good), [1_100_001]) == ["é line"] * 250_000
     assert sum(bytes_read) < 1.1 * len(good)
-    with pytest.raises(ReadError, match="line 100001: "):
+    with pytest.raises(ReadError, match="line 250001: "):
         read(stored(good + b"\xff\n" + good))
     file = stored(good)
     os.truncate(file.path, 700_000)
