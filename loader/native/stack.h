@@ -8,8 +8,9 @@
 
 namespace ringfeed::stack {
 
-// A tile of the output stays in the first-level cache while each column passes over it.
-constexpr int kTileRows = 128;
+// A tile of the output stays in cache while each column passes over it. Shorter tiles read the
+// columns in runs too short for the processor's prefetcher.
+constexpr int kTileRows = 512;
 constexpr int kGroup = 4;  // columns transposed together
 
 struct Level {
@@ -67,20 +68,6 @@ inline int64_t list_start(const Column& column, int64_t row) {
   }
 }
 
-template <class Offset>
-bool steps_by_one(const Level& rows, int64_t first, int count) {
-  const uint8_t* offsets = rows.data + (rows.offset + first) * sizeof(Offset);
-  Offset odd = 0;
-  for (int i = 0; i < count; ++i) odd |= load<Offset>(offsets, i + 1) - load<Offset>(offsets, i) - 1;
-  return odd == 0;
-}
-
-inline bool one_value_each(const Column& column, int64_t first, int count) {
-  if (column.wrap == Wrap::kList) return steps_by_one<uint32_t>(column.rows, first, count);
-  if (column.wrap == Wrap::kLargeList) return steps_by_one<uint64_t>(column.rows, first, count);
-  return true;
-}
-
 inline void check_span(int64_t start, int64_t end, int64_t length) {
   if (start < 0 || end < start || end > length) {
     throw std::invalid_argument("a list's offsets point outside its values");
@@ -99,48 +86,102 @@ auto with_word(int64_t width, Use use) {
   }
 }
 
-// One column's part of a tile, as plain values of the output's type.
+// One column's part of a tile, as plain values of the output's type. Missing rows hold anything.
 class Strip {
  public:
   const void* values = nullptr;
 
-  template <class Word>
   std::optional<Failure> read(const Column& column, int64_t width, Converter convert,
-                              const void* fill, int64_t first, int count) {
+                              bool has_fill, int64_t first, int count) {
     missing_count_ = 0;
-    const bool packed = column.code == 'b' || column.code == 'n';
-    if (!packed && one_value_each(column, first, count)) {
-      view(column, width, first, count);
-    } else {
+    if (!read_quickly(column, width, first, count)) {
       const int row = with_word(width, [&](auto word) {
         return pick<decltype(word)>(column, first, count);
       });
       if (row >= 0) return Failure{Fault::kLong, 0, first + row};
     }
-    for (int i = 0; !fill && i < missing_count_; ++i) {
+    for (int i = 0; !has_fill && i < missing_count_; ++i) {
       const int64_t row = first + missing_[i];
       const bool null = (column.wrap == Wrap::kNone && column.code == 'n') ||
                         !is_valid(column.rows, row);
       if (!column.masked || !null) return Failure{Fault::kMissing, 0, row};
     }
+    if (!convert) return std::nullopt;
+    // What lies under a null is arbitrary, and must not count as a misfit.
     if (missing_count_ && values != raw_) values = std::memcpy(raw_, values, count * width);
-    uint8_t* own = raw_;
-    if (convert) {
-      // What lies under a null is arbitrary, and must not count as a misfit.
-      with_word(width, [&](auto zero) { put(raw_, zero); });
-      const int row = convert(values, converted_, count);
-      if (row >= 0) return Failure{Fault::kMisfit, 0, first + row};
-      values = own = converted_;
-    }
-    put(own, fill ? load<Word>(fill, 0) : Word());
+    with_word(width, [&](auto zero) { put(raw_, 1, zero); });
+    const int row = convert(values, converted_, count);
+    if (row >= 0) return Failure{Fault::kMisfit, 0, first + row};
+    values = converted_;
     return std::nullopt;
   }
 
+  // Writes `word` at each missing row, where rows are `stride` words apart.
+  template <class Word>
+  void put(void* to, int64_t stride, Word word) const {
+    for (int i = 0, count = missing_count_; i < count; ++i) store(to, missing_[i] * stride, word);
+  }
+
  private:
+  // False for the forms that only `pick` reads.
+  bool read_quickly(const Column& column, int64_t width, int64_t first, int count) {
+    if (column.code == 'b' || column.code == 'n') return false;
+    if (column.wrap == Wrap::kList) return read_lists<uint32_t>(column, width, first, count);
+    if (column.wrap == Wrap::kLargeList) return read_lists<uint64_t>(column, width, first, count);
+    view(column, width, first, count);
+    return true;
+  }
+
+  template <class Offset>
+  bool read_lists(const Column& column, int64_t width, int64_t first, int count) {
+    const uint8_t* offsets = column.rows.data + (column.rows.offset + first) * sizeof(Offset);
+    auto size = [=](int i) { return load<Offset>(offsets, i + 1) - load<Offset>(offsets, i); };
+    Offset sizes = 0;
+    for (int i = 0; i < count; ++i) sizes |= size(i);
+    if (sizes > 1) return false;
+    // No step is over one, so every offset lies between these two.
+    const int64_t start = list_start(column, first), end = list_start(column, first + count);
+    check_span(start, end, column.values.length);
+    if (end - start == count) {
+      view(column, width, first, count);
+      return true;
+    }
+    // An empty list copies the value after it, so there must be one.
+    if (end == column.values.length || column.values.validity) return false;
+    int found = 0;
+    Offset under_nulls = 0;
+    for (int at = 0; at < count; at += 64) {
+      uint64_t nulls = null_bits(column.rows, first + at, std::min(64, count - at));
+      for (; nulls; nulls &= nulls - 1) {
+        const int row = missing_[found++] = at + __builtin_ctzll(nulls);
+        under_nulls |= size(row);
+      }
+    }
+    if (under_nulls) return false;
+    if (found != count - (end - start)) {
+      found = 0;
+      for (int i = 0; i < count; ++i) {
+        missing_[found] = i;
+        found += 1 - size(i);
+      }
+    }
+    missing_count_ = found;
+    const uint8_t* items = column.values.data + column.values.offset * width;
+    with_word(width, [raw = raw_, items, offsets, count](auto word) {
+#pragma GCC unroll 8
+      for (int i = 0; i < count; ++i) {
+        store(raw, i, load<decltype(word)>(items, load<Offset>(offsets, i)));
+      }
+    });
+    values = raw_;
+    return true;
+  }
+
   void view(const Column& column, int64_t width, int64_t first, int count) {
     const int64_t start = list_start(column, first);
     check_span(0, start, column.values.length - count);
     values = column.values.data + (column.values.offset + start) * width;
+    if (!column.values.validity && !column.rows.validity) return;
     int found = 0;
     for (int at = 0; at < count; at += 64) {
       const int size = std::min(64, count - at);
@@ -162,7 +203,6 @@ class Strip {
       const int64_t start = end;
       end = list_start(column, first + i + 1);
       check_span(start, end, items.length);
-      // Missing rows fall at random, so this loop selects where it could branch.
       const int64_t size = (end - start) * is_valid(column.rows, first + i);
       if (size > 1) return i;
       bool present = false;
@@ -178,11 +218,6 @@ class Strip {
     }
     missing_count_ = found;
     return -1;
-  }
-
-  template <class Word>
-  void put(void* to, Word word) const {
-    for (int i = 0, count = missing_count_; i < count; ++i) store(to, missing_[i], word);
   }
 
   alignas(64) uint8_t raw_[kTileRows * 8], converted_[kTileRows * 8];
@@ -230,6 +265,7 @@ std::optional<Failure> stack_words(const std::vector<Column>& columns, int64_t r
     converters.push_back(from == code ? nullptr : converter(from, code));
     widths.push_back(width_of(from));
   }
+  const Word filler = fill ? load<Word>(fill, 0) : Word();
   Strip strips[kGroup];
   for (int64_t first = 0; first < rows; first += kTileRows) {
     const int count = std::min<int64_t>(kTileRows, rows - first);
@@ -237,7 +273,7 @@ std::optional<Failure> stack_words(const std::vector<Column>& columns, int64_t r
       const int group = std::min<int64_t>(kGroup, stride - left);
       for (int64_t c = left; c < left + group; ++c) {
         auto failure =
-            strips[c - left].read<Word>(columns[c], widths[c], converters[c], fill, first, count);
+            strips[c - left].read(columns[c], widths[c], converters[c], fill, first, count);
         if (failure) return Failure{failure->fault, c, failure->row};
       }
       uint8_t* corner = out + (first * stride + left) * sizeof(Word);
@@ -247,6 +283,7 @@ std::optional<Failure> stack_words(const std::vector<Column>& columns, int64_t r
         case 3: transpose<Word, 3>(strips, count, corner, stride); break;
         default: transpose<Word, kGroup>(strips, count, corner, stride);
       }
+      for (int c = 0; c < group; ++c) strips[c].put(corner + c * sizeof(Word), stride, filler);
     }
   }
   return std::nullopt;

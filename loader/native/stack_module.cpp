@@ -83,7 +83,8 @@ std::optional<std::tuple<int, int64_t, int64_t>> stack_batch(
   std::vector<Column> columns;
   for (const int64_t i : indices) {
     if (i < 0 || i >= batch.n_children) throw std::out_of_range("no such column");
-    columns.push_back(column_of(*schema.children[i], *batch.children[i], masked.at(columns.size())));
+    const bool is_masked = masked.at(columns.size());
+    columns.push_back(column_of(*schema.children[i], *batch.children[i], is_masked));
   }
   const void* filler = fill ? fill->c_str() : nullptr;
   nb::gil_scoped_release released;

@@ -44,11 +44,11 @@ class Columns:
         self._schema, self._hidden = schema, hidden
         self._paths: dict[str, list[tuple[int, ...]]] = {}
         self._leaves: list[tuple[str, tuple[int, ...]]] = []
+        parents = tuple(f"{name}." for name in hidden)
         for index, field in enumerate(schema):
             for name, path, is_leaf in _members(field.name, (index,), field.type):
-                if not any(name == each or name.startswith(f"{each}.") for each in hidden) or (
-                    len(path) == 1 and name not in hidden
-                ):
+                is_inside = len(path) > 1 and name.startswith(parents)
+                if name not in hidden and not is_inside:
                     self._paths.setdefault(name, []).append(path)
                     if is_leaf:
                         self._leaves.append((name, path))

@@ -31,6 +31,7 @@ class Layout:
 
     def __init__(
         self,
+        schema: pa.Schema,
         keys: Sequence[str],
         ids: Ids,
         stacks: Mapping[str, Stacker],
@@ -46,13 +47,22 @@ class Layout:
             *(Values(column, each, column.path in masked) for column, each in wanted.items()),
             *pads.values(),
         ]
-        self._exported = sorted({index for each in stacks.values() for index in each.sources})
-        places = {index: place for place, index in enumerate(self._exported)}
+        self._sources = sorted({index for each in stacks.values() for index in each.sources})
+        # Selecting a column costs about a third as much as exporting it.
+        self._selects = len(self._sources) * 4 < len(schema) * 3
+        exported = self._sources if self._selects else range(len(schema))
+        places = {index: place for place, index in enumerate(exported)}
         self._stacks = [(each, [places[i] for i in each.sources]) for each in stacks.values()]
+        self._nested = [(place, item) for place, item in enumerate(self._items) if item.levels]
         self._dense = [
-            *((key, Dense(each.number, (each.width,))) for key, each in stacks.items()),
-            *((key, Dense(BOOL)) for key in self._masks),
+            (place, key, item.dense)
+            for place, (item, each) in enumerate(zip(self._items, wanted.values(), strict=False))
+            if not item.levels
+            for key in each
         ]
+        rest = {key: Dense(each.number, (each.width,)) for key, each in stacks.items()}
+        rest |= dict.fromkeys(self._masks, Dense(BOOL))
+        self._dense += [(place, key, rest[key]) for place, key in enumerate(rest, len(self._items))]
         self._names = [*(column.name for column in wanted), *pads, *stacks, *self._masks]
         self._in_order: dict[str, Output] = {key: [] for key in keys}
         self.is_rowwise = all(item.is_rowwise for item in self._items)
@@ -60,7 +70,9 @@ class Layout:
     def prepare(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         arrays = [item.prepare(batch) for item in self._items]
         # One export serves every stack, and no Python runs for each of their columns.
-        exported = batch.select(self._exported).__arrow_c_array__() if self._exported else None
+        exported = None
+        if self._sources:
+            exported = (batch.select(self._sources) if self._selects else batch).__arrow_c_array__()
         arrays += [each.stack(batch, exported, places) for each, places in self._stacks]
         arrays += [prepare_mask(batch, column) for column in self._masks.values()]
         return pa.RecordBatch.from_arrays(arrays, self._names)
@@ -68,14 +80,14 @@ class Layout:
     def finish(self, prepared: pa.RecordBatch) -> dict[str, Output]:
         out = self._in_order.copy()
         spans: Spans = []
-        arrays = map(prepared.column, range(len(self._names)))
-        for item in self._items:
-            item.finish(next(arrays), out, spans)
-        for key, dense in self._dense:
-            out[key] = dense.finish(next(arrays), key, spans)
+        for place, item in self._nested:
+            item.finish(prepared.column(place), out, spans)
+        for place, key, dense in self._dense:
+            out[key] = dense.finish(prepared.column(place), key, spans)
         # Two keys may name one column, and two columns may share a buffer.
         covered = 0
-        for start, end, key in sorted(spans):
+        spans.sort()
+        for start, end, key in spans:
             if start < covered:
                 out[key] = out[key].copy()
             else:

@@ -31,18 +31,18 @@ class Dense:
 
     def __init__(self, number: Number, shape: tuple[int, ...] = ()) -> None:
         self.number, self.shape, self.size = number, shape, math.prod(shape)
-        self._dtype, self._width = number.dtype, number.dtype.itemsize
+        self._dtype, self._item_size = number.dtype, number.dtype.itemsize * self.size
 
     def finish(self, array: pa.Array, key: str, spans: Spans) -> Array:
-        count, first = len(array), array.offset * self.size
-        if self.shape:
-            array = array.values
-            first += array.offset
-        if count and self.size:
-            data, start = array.buffers()[1], first * self._width
+        count = len(array)
+        if size := count * self._item_size:
+            data, start = array.buffers()[-1], array.offset * self._item_size
+            # Items that end where the buffer does leave no room for an offset in the child.
+            if self.shape and start + size != data.size:
+                start += array.values.offset * self._dtype.itemsize
             out: Array = np.ndarray((count, *self.shape), self._dtype, data, start)
             start += data.address
-            spans.append((start, start + out.nbytes, key))
+            spans.append((start, start + size, key))
         else:
             out = np.empty((count, *self.shape), self._dtype)
         return out.view(BFloat16) if self.number is BFLOAT16 else out
@@ -66,7 +66,7 @@ class _Items:
                 f"tensors: column {column.name!r} holds {column.leaf}, which a tensor can't. "
                 + remedy
             )
-        self.column, self._dense = column, Dense(number, column.item_shape)
+        self.column, self.dense = column, Dense(number, column.item_shape)
         self.levels = column.depth + column.is_text  # a string is a list of bytes
 
     def _assemble(self, parts: Parts, fill: bytes) -> pa.Array:
@@ -79,7 +79,7 @@ class _Items:
         return parts.leaf if parts.null_leaves is None else parts.leaf.fill_null("")
 
     def _numbers(self, parts: Parts, fill: bytes) -> pa.Array:
-        column, dense, leaf = self.column, self._dense, parts.leaf
+        column, dense, leaf = self.column, self.dense, parts.leaf
         number = dense.number
         values = bits_of(leaf, 1) if number is BOOL else view(leaf, number.dtype)
         if parts.null_leaves is not None:
@@ -127,7 +127,7 @@ class Values(_Items):
                     f"'{column.name}:{keys[key]}'. Its indices are {', '.join(map(str, known))}."
                 )
         self._as_list = column.is_text and column.depth not in self._offset_keys.values()
-        self._is_ready = column.type == self._dense.number.stored
+        self._is_ready = column.type == self.dense.number.stored
         self.is_rowwise = not column.depth and not self._offset_keys
 
     def prepare(self, batch: pa.RecordBatch) -> pa.Array:
@@ -145,7 +145,7 @@ class Values(_Items):
                 f"tensors: column {column.name!r} has a null inside a row, which the mask "
                 f"'{column.name}:2' can't show. Fill it: {self._how_to_fill()}."
             )
-        return self._assemble(parts, bytes(self._dense.number.dtype.itemsize))
+        return self._assemble(parts, bytes(self.dense.number.dtype.itemsize))
 
     def _how_to_fill(self) -> str:
         column = self.column
@@ -156,13 +156,11 @@ class Values(_Items):
         return f"Stack([{column.name!r}], fill=...)"
 
     def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
-        if self.levels:
-            offsets, array = self._open(array, self.levels - self._as_list)
-            for key, level in self._offset_keys.items():
-                out[key] = offsets[level]
-                offsets[level] = offsets[level].copy()  # for another key of the same level
+        offsets, array = self._open(array, self.levels - self._as_list)
+        for key, level in self._offset_keys.items():
+            out[key] = offsets[level].copy()  # two keys may name one level
         for key in self._value_keys:
-            out[key] = array.to_pylist() if self._as_list else self._dense.finish(array, key, spans)
+            out[key] = array.to_pylist() if self._as_list else self.dense.finish(array, key, spans)
 
 
 class Padded(_Items):
@@ -178,7 +176,7 @@ class Padded(_Items):
                 f"Pad {key!r}: column {column.name!r} is {column.type}, but Pad takes strings, or "
                 "lists of numbers of one shape. Ask for it by its tensor ids."
             )
-        self._fill = self._dense.number.encode(fill, f"Pad {key!r} of column {column.name!r}")
+        self._fill = self.dense.number.encode(fill, f"Pad {key!r} of column {column.name!r}")
         self.is_rowwise = length is not None
 
     def prepare(self, batch: pa.RecordBatch) -> pa.Array:
@@ -194,7 +192,7 @@ class Padded(_Items):
 
     def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
         (offsets,), items = self._open(array, 1)
-        sizes, dense = np.diff(offsets), self._dense
+        sizes, dense = np.diff(offsets), self.dense
         length = int(sizes.max(initial=0)) if self._length is None else self._length
         shape = (len(array), length, *dense.shape)
         if (sizes == length).all():

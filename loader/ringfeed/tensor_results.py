@@ -47,7 +47,7 @@ def _from_arrow(key: str, array: pa.Array | pa.ChunkedArray) -> dict[str, Output
         raise ValueError(_problem(key, "has a null. Fill it, and return a mask if you need one"))
     batch = pa.RecordBatch.from_arrays([array], [key])
     ids = every_column(Columns(batch.schema, frozenset()))
-    layout = Layout(list(ids), ids, {}, {})
+    layout = Layout(batch.schema, list(ids), ids, {}, {})
     return layout.finish(layout.prepare(batch))
 
 
@@ -77,7 +77,7 @@ def _checked(key: str, array: Array, source: str) -> Array:
     if array.dtype.kind in "Mm":
         if np.isnat(array).any():
             raise ValueError(_problem(key, "has a NaT. Fill it, and return a mask if you need one"))
-        return array.view(np.int64)
+        array = array.view(np.int64)
     if array.dtype not in _DTYPES:
         raise TypeError(
             _problem(key, f"is a {source} ({array.dtype}), which a tensor can't hold")
@@ -93,15 +93,12 @@ def _from_torch(key: str, tensor: Any, torch: Any) -> Array:
         )
     try:
         tensor = tensor.detach().resolve_conj().resolve_neg()
-        array: Array
-        if tensor.dtype == torch.bfloat16:
-            array = tensor.view(torch.int16).numpy().view(np.uint16).view(BFloat16)
-        else:
-            array = tensor.numpy()
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        array: Array = (tensor.view(torch.uint16) if is_bfloat16 else tensor).numpy()
     except (TypeError, RuntimeError, NotImplementedError) as error:
         kind = f"{tensor.dtype}, {tensor.layout}"
         raise TypeError(_problem(key, f"({kind}) must be dense, and of a NumPy type")) from error
-    return array
+    return array.view(BFloat16) if is_bfloat16 else array
 
 
 def _from_list(key: str, values: list[Any]) -> Output:

@@ -159,16 +159,17 @@ class TensorPlan:
         for known, layout in self._layouts:
             if known is schema or known.equals(schema):
                 return layout
-        layout = self._resolve(Columns(schema, self._hidden))
+        layout = self._resolve(schema)
         self._layouts = [(schema, layout), *self._layouts[: _SCHEMAS_KEPT - 1]]
         return layout
 
-    def _resolve(self, columns: Columns) -> Layout:
+    def _resolve(self, schema: pa.Schema) -> Layout:
+        columns = Columns(schema, self._hidden)
         if self._specs is None:
             ids = every_column(columns)
             if not ids:
                 raise ValueError("tensors=True, but there is no column to deliver. Read one.")
-            return Layout(list(ids), ids, {}, {})
+            return Layout(schema, list(ids), ids, {}, {})
         specs = self._specs.items()
         ids = {key: columns.find(spec) for key, spec in specs if isinstance(spec, (str, TensorId))}
         masked = {column.path for column, index in ids.values() if index == MASK}
@@ -180,7 +181,7 @@ class TensorPlan:
             elif isinstance(spec, Pad):
                 column = _values(columns, key, spec.column)
                 pads[key] = Padded(key, column, spec.fill, spec.length, spec.truncate)
-        return Layout(list(self._specs), ids, stacks, pads)
+        return Layout(schema, list(self._specs), ids, stacks, pads)
 
 
 def _values(columns: Columns, key: str, wanted: str | TensorId) -> Column:

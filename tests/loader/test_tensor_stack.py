@@ -39,10 +39,12 @@ def random_column(rng, name, rows):
         return np.array([rng.random() < missing for _ in range(size)], bool)
 
     values = np.array([rng.randrange(2 if name == "bool" else 100) for _ in range(size + 3)], name)
-    array = pa.array(values, mask=np.append(nulls(), [False] * 3)).slice(3)
+    array = pa.array(values, mask=np.append(nulls(), [False] * 3) & rng.choice([True, False]))
+    array = array.slice(3)
     form = rng.choice(["plain", "plain", "list", "large", "fixed", "view", "dictionary"])
-    mask = pa.array(nulls())
-    ends = np.append(0, np.cumsum(~nulls())).astype(np.int32)
+    empty = nulls()
+    mask = pa.array(rng.choice([nulls(), empty, empty & nulls()]))
+    ends = np.append(0, np.cumsum(~empty)).astype(np.int32)
     if form == "list":
         array = pa.ListArray.from_arrays(ends, array, mask=mask)
     elif form == "large":
@@ -65,7 +67,7 @@ def scalar(cell, fill):
 @pytest.mark.parametrize("seed", range(72))
 def test_stack_matches_python(seed):
     rng, name = random.Random(seed), NAMES[seed % len(NAMES)]
-    rows, mixed = rng.choice([0, 1, 63, 128, 131, 300]), seed >= 48 and name != "bool"
+    rows, mixed = rng.choice([0, 1, 63, 512, 515, 1100]), seed >= 48 and name != "bool"
     names = [rng.choice(NAMES) if mixed else name for _ in range(rng.randint(1, 11))]
     arrays = [random_column(rng, each, rows) for each in names]
     fill = True if name == "bool" else 101
@@ -139,4 +141,4 @@ def test_a_mask_excuses_its_own_columns_null_rows_only():
 
 def test_a_long_list_is_found_even_where_an_empty_one_evens_the_count():
     with pytest.raises(ValueError, match="'c0' has a list of 2 values"):
-        stacked([[[1]] * 200 + [[], [1, 2]] + [[1]] * 200], fill=0)
+        stacked([[[1]] * 600 + [[], [1, 2]] + [[1]] * 600], fill=0)

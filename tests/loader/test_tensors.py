@@ -280,6 +280,14 @@ def test_is_rowwise(spec, expected):
     assert TensorPlan({"out": spec}).is_rowwise(schema) is expected
 
 
+def test_finish_follows_the_offset_of_a_stacks_values():
+    batch = pa.record_batch({"other": ["a", "b"], "x": [1, 2], "y": [3, 4]})
+    plan = TensorPlan({"s": Stack(["y", "x"])})
+    values = pa.array([0, *plan.prepare(batch)["s"].values.to_pylist()]).slice(1)
+    moved = pa.record_batch({"s": pa.FixedSizeListArray.from_arrays(values, 2)})
+    assert plain(plan.finish(moved, batch.schema)) == {"s": [[3, 1], [4, 2]]}
+
+
 def test_one_plan_serves_several_schemas():
     plan = TensorPlan({"s": Stack(["a", "b"])})
     for columns in ({"a": [1], "b": [2]}, {"b": [2.0], "a": [1.0]}, {"a": [1], "b": [2]}):
