@@ -27,7 +27,7 @@ class _Layout:
     """What the start and the footer of a seekable file say."""
 
     schema: pa.Schema
-    extents: list[Extent] | None  # None for the stream format
+    extents: list[Extent] | None  # None if it is read as a stream
     native: bool = False  # in this machine's byte order
     rows: list[int] | None = None  # of each record batch, once a local file's headers are read
     compressed: bool = False
@@ -53,7 +53,7 @@ class ArrowFormat(Reader):
         )
 
     def splits(self) -> list[Split]:
-        """A mapped split counts rows. Any other holds the record batches that start in its bytes."""
+        """A mapped split counts rows. Any other has the record batches that start in its bytes."""
         files = [file for file in self.source.files if file.size != 0]
         if len(files) > SAMPLE_FILES:
             return [Split.whole(file) for file in files]
@@ -170,7 +170,8 @@ def _load(file: File) -> _Layout:
         else:
             extents, little = read_footer(stream)
             native = little == (sys.byteorder == "little")
-            layout = _Layout(pa.ipc.open_file(stream).schema, extents, native)
+            # A footer that lists nothing is cheap to doubt: the file is read as a stream.
+            layout = _Layout(pa.ipc.open_file(stream).schema, extents or None, native)
         layout.schema.names  # noqa: B018 (a name that isn't UTF-8 fails here, and not later)
         return layout
 

@@ -95,8 +95,10 @@ def read_header(stream: pa.NativeFile, extent: Extent) -> tuple[int, bool]:
         raise pa.ArrowInvalid("the footer points at something other than a record batch")
     batch = message.child(2)
     rows = batch.scalar(0, "<q")
-    if rows < 0:
-        raise pa.ArrowInvalid("a record batch has a negative length")
+    nodes = batch.child(1).place  # each column's length and null count
+    has_columns = _unpack("<I", batch.data, nodes) > 0
+    if rows < 0 or (has_columns and rows != _unpack("<q", batch.data, nodes + 4)):
+        raise pa.ArrowInvalid("a record batch's length isn't that of its columns")
     # Before version 1.0 of the format, the codec was named in the message's custom metadata.
     old_codec = b"ARROW:experimental_compression" in message.data
     return rows, batch.find(3) is not None or old_codec

@@ -76,6 +76,7 @@ class MappedFile:
             if len(batch) != rows:
                 raise changed(self._file)
             if self._columns is not None:
+                batch.validate()  # with no column left, nothing would vouch for its length
                 batch = batch.select(self._columns)
             if index not in self._checked:
                 check_layout(batch)

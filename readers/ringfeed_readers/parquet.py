@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pyarrow as pa
-
-# pyarrow.parquet exports this same class, but loads every cloud filesystem into each worker.
-from pyarrow._parquet import FileMetaData, ParquetReader, Statistics
+from pyarrow._parquet import ParquetReader
 
 from . import int96
 from .columnar import (
@@ -22,58 +20,17 @@ from .columnar import (
 )
 from .errors import ReadError
 from .files import File
+from .parquet_footer import Footer, Group, Leaf, load_footer
 from .reader import SAMPLE_FILES, Reader, Source, Split
 
 _EVERY_GROUP = 2**31  # the `stop` of a split whose file hasn't been opened
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
-_DECODE_BYTES = 8 << 20  # decoded in one call, which keeps a column's dictionary in cache
+_DECODE_BYTES = 8 << 20  # decoded in one call
 _DECODERS_BYTES = 256 << 20  # for all the splits that a shuffle holds open
-_COLUMN_BYTES = 2 << 20  # a decoder's page and dictionary, at the usual 1 MiB each
 _PREFETCH_BYTES = 256 << 20  # a larger remote row group is fetched piece by piece
 _LOCAL_READ_BYTES = 64 << 10
 _REMOTE_READ_BYTES = 4 << 20
 _ASSUMED_RATIO = 3
-_ASSUMED_VALUE_BYTES = 16
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
-
-
-@dataclass(frozen=True, slots=True)
-class _Leaf:
-    """A selected column as Parquet stores it. A nested column has several."""
-
-    index: int
-    column: str
-    width: int | None  # None for strings and bytes
-    repeated: bool
-    is_int96: bool
-
-
-@dataclass(frozen=True, slots=True)
-class _Group:
-    """The selected columns of a row group."""
-
-    index: int
-    rows: int
-    offset: int | None
-    size: int  # decoded, by estimate
-    stored: int
-    decoder_bytes: int
-    consistent: bool  # its columns agree with `rows`
-
-
-@dataclass(frozen=True)
-class _Footer:
-    file: File
-    metadata: FileMetaData
-    schema: pa.Schema
-    leaves: list[_Leaf]
-    groups: dict[int, _Group] = field(default_factory=dict)
-
-    def group(self, index: int) -> _Group:
-        if index not in self.groups:
-            with reading(self.file, f"the footer's entry for row group {index}"):
-                self.groups[index] = _measure(self.metadata, index, self.leaves)
-        return self.groups[index]
 
 
 class ParquetFormat(Reader):
@@ -91,7 +48,7 @@ class ParquetFormat(Reader):
             if not file.is_seekable:
                 cause = "Parquet is read from its end, so it can't be piped or compressed whole"
                 raise ReadError(file.path, cause, remedy="Store it as a plain file.")
-        self._footers: FileCache[_Footer] = FileCache(_FOOTER_CACHE_BYTES)
+        self._footers: FileCache[Footer] = FileCache(_FOOTER_CACHE_BYTES)
 
     def schema(self) -> pa.Schema:
         widened: dict[str, dict[str, pa.DataType]] = {}
@@ -154,47 +111,37 @@ class ParquetFormat(Reader):
         # A shuffle over fewer than eight places is poor enough to be worth four times the memory.
         return max(2, min(128, fitting), min(8, 4 * _DECODERS_BYTES // largest))
 
-    def _all_groups(self, file: File) -> list[_Group]:
-        return [group for _, group in self._groups(_whole(file))]
+    def _all_groups(self, file: File) -> list[Group]:
+        return self._footer(file).groups
 
-    def _groups(self, split: Split) -> Iterator[tuple[_Footer, _Group]]:
+    def _groups(self, split: Split) -> Iterator[tuple[Footer, Group]]:
         if not split.file.size:
             return
         footer = self._footer(split.file)
-        total = footer.metadata.num_row_groups
-        if total < split.stop < _EVERY_GROUP:
+        if len(footer.groups) < split.stop < _EVERY_GROUP:
             raise changed(split.file)
-        for index in range(split.start, min(split.stop, total)):
-            yield footer, footer.group(index)
+        for group in footer.groups[split.start : split.stop]:
+            yield footer, group
 
-    def _footer(self, file: File) -> _Footer:
-        return self._footers.get(file, self._load, lambda footer: footer.metadata.serialized_size)
+    def _footer(self, file: File) -> Footer:
+        return self._footers.get(
+            file,
+            lambda file: load_footer(file, self.source.columns),
+            lambda footer: footer.metadata.serialized_size,
+        )
 
-    def _load(self, file: File) -> _Footer:
-        with reading(file, "its Parquet footer"), file.open_random() as stream:
-            reader = ParquetReader()
-            reader.open(stream, pre_buffer=False, arrow_extensions_enabled=True)
-            selected = None if self.source.columns is None else set(self.source.columns)
-            stored, leaves = reader.metadata.schema, []
-            for index, (name, *_) in enumerate(reader.column_paths):
-                if selected is None or name in selected:
-                    leaf = stored.column(index)
-                    kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
-                    width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
-                    leaves.append(_Leaf(index, name, width, repeated, kind == "INT96"))
-            return _Footer(file, reader.metadata, reader.schema_arrow, leaves)
-
-    def _int96_types(self, footer: _Footer) -> dict[str, pa.DataType]:
+    def _int96_types(self, footer: Footer) -> dict[str, pa.DataType]:
         """The INT96 columns whose first values already need microseconds."""
         names = {leaf.column for leaf in footer.leaves if leaf.is_int96} - set(self.source.types)
         if not names:
             return {}
-        sample = replace(footer, leaves=[x for x in footer.leaves if x.column in names], groups={})
+        sample = replace(footer, leaves=[x for x in footer.leaves if x.column in names])
         share = self.source.sample_bytes // min(len(self.source.files), SAMPLE_FILES)
-        stored, types = {(f.name, f.type) for f in footer.schema}, {}
+        stored = {(f.name, f.type) for f in footer.schema}
+        types: dict[str, pa.DataType] = {}
         with suppress(ReadError), reading(footer.file, "a sample"):  # damage waits for its turn
-            for index in range(footer.metadata.num_row_groups):
-                for batch in _decode(sample, sample.group(index), 8192):
+            for group in footer.groups:
+                for batch in _decode(sample, group, 8192):
                     types |= {
                         f.name: f.type for f in batch.schema if (f.name, f.type) not in stored
                     }
@@ -208,38 +155,7 @@ def _whole(file: File) -> Split:
     return Split(file, 0, _EVERY_GROUP, (file.size or 0) * _ASSUMED_RATIO)
 
 
-def _measure(metadata: FileMetaData, index: int, leaves: list[_Leaf]) -> _Group:
-    group = metadata.row_group(index)
-    rows, offsets = group.num_rows, []
-    size = stored = decoder_bytes = 0
-    consistent = rows >= 0 and group.num_columns == metadata.num_columns
-    for leaf in leaves if consistent else ():
-        column = group.column(leaf.index)
-        values, encoded = column.num_values, column.total_uncompressed_size
-        consistent &= values >= rows if leaf.repeated else values == rows
-        if leaf.width is not None:
-            size += values * leaf.width
-        elif any("DICTIONARY" in encoding for encoding in column.encodings):
-            size += max(encoded, values * (4 + _typical_length(column.statistics)))
-        else:
-            size += max(encoded, values * 4)
-        size += 4 * rows * leaf.repeated
-        stored += column.total_compressed_size
-        decoder_bytes += min(encoded, _COLUMN_BYTES)
-        offsets.append(column.dictionary_page_offset or column.data_page_offset)
-    rows = rows if consistent else 0
-    size = max(size, rows) if consistent else 1
-    return _Group(index, rows, min(offsets, default=None), size, stored, decoder_bytes, consistent)
-
-
-def _typical_length(statistics: Statistics | None) -> int:
-    """A dictionary hides its values' lengths. The footer holds only the least and the greatest."""
-    if statistics is None or not statistics.has_min_max:
-        return _ASSUMED_VALUE_BYTES
-    return (len(statistics.min_raw) + len(statistics.max_raw)) // 2
-
-
-def _decode(footer: _Footer, group: _Group, step: int) -> Iterator[pa.RecordBatch]:
+def _decode(footer: Footer, group: Group, step: int) -> Iterator[pa.RecordBatch]:
     """A row group, about `step` rows at a time."""
     if not footer.leaves:
         yield no_columns(group.rows)
@@ -248,7 +164,7 @@ def _decode(footer: _Footer, group: _Group, step: int) -> Iterator[pa.RecordBatc
     read_bytes = _REMOTE_READ_BYTES if footer.file.is_remote else _LOCAL_READ_BYTES
     with footer.file.open_random() as stream:
 
-        def batches(leaves: list[_Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
+        def batches(leaves: list[Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
             reader = ParquetReader()
             reader.open(
                 stream,

@@ -25,11 +25,10 @@ _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
 # What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
 _NOT_DATA = re.compile(
     r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
-    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json",
+    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
     re.IGNORECASE,
 )
-# Hugging Face keeps the results of `map` beside the data that they repeat.
-_CACHED_MAP = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 # A file's path and size, and the folder in which a search found it (None if it was named).
 _Found = tuple[str, int | None, str | None]
@@ -141,7 +140,7 @@ def _visit(path: str, root: str | None, above: tuple[Any, ...] = ()) -> Iterator
         if identity in above:  # a link back to a parent
             return
         for name in sorted(os.listdir(path)):
-            if not _NOT_DATA.fullmatch(name) and not _CACHED_MAP.fullmatch(name):
+            if not _NOT_DATA.fullmatch(name):
                 yield from _visit(os.path.join(path, name), root, (*above, identity))
     elif root is None:
         raise ReadError(path, "is not a file, a folder or a FIFO")
