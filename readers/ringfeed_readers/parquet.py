@@ -94,8 +94,14 @@ class ParquetFormat(Reader):
                             yield chunk
             first = max(0, first - len(counts))
 
-    def count(self, split: Split) -> list[int]:
-        groups = (group for _, group in self._groups(split))
+    def count(self, split: Split) -> list[int] | None:
+        """None for a damaged footer, so that reading the split is what reports it."""
+        try:
+            groups = [group for _, group in self._groups(split)]
+        except ReadError:
+            return None
+        if not all(group.consistent for group in groups):
+            return None
         return [rows for g in groups for rows in chunk_rows(g.rows, g.size, split.chunk_bytes)]
 
     def max_open(self) -> int:

@@ -170,6 +170,7 @@ def test_a_cut_file_fails_at_once_or_in_its_turn_when_skipping(tmp_path):
     scan = open_scan(tmp_path, skip_errors=True)
     first, second = scan.reader.splits()
     assert rows_of(scan.read(first)) == [{"x": 1}, {"x": 2}]
+    assert scan.reader.count(second) is None
     with pytest.raises(ReadError, match=r"b\.parquet"):
         list(scan.read(second))
 
