@@ -131,7 +131,10 @@ def test_a_changed_byte_under_a_sound_crc_is_refused_or_read_as_protobuf_does(pa
             except DecodeError:  # a feature that isn't selected goes unchecked
                 assert skipped or None in found[1].values()
             else:
-                assert skipped or all(found[1][k] == expected[k] for k in expected if k in found[1])
+                both = [key for key in expected if key in found[1]]
+                assert skipped or [repr(found[1][k]) for k in both] == [
+                    repr(expected[k]) for k in both
+                ], bad
 
 
 def test_absent_kindless_and_empty_features_differ(path):
@@ -289,19 +292,20 @@ def test_a_late_fifo_gives_each_record_as_it_comes(path):
         assert list(reader) == [b"two"]
 
 
-def test_the_corpus_gives_its_counts_and_protobufs_values(corpus):
+def test_the_corpus_gives_its_counts_and_protobufs_values(corpus, path):
     manifest = [line.split("\t") for line in (corpus / "MANIFEST.tsv").read_text().splitlines()]
     entries = [entry for entry in manifest if entry[0].startswith("tfrecord/")]
     assert entries
     for name, format, *_, count, _ in entries:
         data = (corpus / name).read_bytes()
-        stored = list(payloads(gzip.decompress(data) if "gzip" in format else data))
+        path.write_bytes(gzip.decompress(data) if "gzip" in format else data)
+        stored = list(payloads(path.read_bytes()))
         if "raw" in format:
-            found = rows(corpus / name, payload="bytes")
+            found = rows(path, payload="bytes")
             assert found == [{"record": payload} for payload in stored]
             with pytest.raises(ReadError, match='payload="bytes"'):
-                rows(corpus / name)
+                rows(path)
         else:
-            found = rows(corpus / name, **(SEQUENCES if "sequence" in format else {}))
+            found = rows(path, **(SEQUENCES if "sequence" in format else {}))
             assert present(found) == present(map(parse, stored))
         assert len(found) == int(count)
