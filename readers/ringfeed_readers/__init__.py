@@ -1,1 +1,25 @@
 """File formats for ringfeed. Nothing here knows of processes, shuffling, ranks or torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import ReadError
+from .reader import Reader
+from .registry import registry
+
+if TYPE_CHECKING:
+    from .lines import TextLineRecordReader
+    from .tfrecord import TFRecordReader
+
+register = registry.register
+
+# A worker loads only the format that it reads.
+_HOMES = {"TFRecordReader": ".tfrecord", "TextLineRecordReader": ".lines"}
+
+__all__ = ["ReadError", "Reader", "TFRecordReader", "TextLineRecordReader", "register", "registry"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ringfeed_readers' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,80 @@
+"""Seeds that depend on nothing but their inputs, and calling users' functions under them."""
+
+import hashlib
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+
+def derive(*parts: int | str) -> int:
+    """64 bits from a path of names and numbers. Saved states rely on this never changing."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def takes_rng(function: Callable[..., Any]) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return False
+
+
+class UserFunction:
+    """A user's function, or a class that is built once per process and then called."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"Expected a function or a class, not {function!r}.")
+        self.function = function
+        is_class = inspect.isclass(function)
+        self.takes_rng = takes_rng(function.__call__ if is_class else function)  # type: ignore[operator]
+        self._built = None if is_class else function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserFunction, (self.function,)
+
+    def __call__(self, batch: Any, seed: int) -> Any:
+        """Call it with Python's, NumPy's and torch's global generators seeded."""
+        if self._built is None:
+            self._built = _seeded(0, self.function)  # every worker builds the same object
+        built = self._built
+        if self.takes_rng:
+            return _seeded(seed, lambda: built(batch, rng=np.random.default_rng([seed, 1])))
+        return _seeded(seed, lambda: built(batch))
+
+
+def _seeded(seed: int, call: Callable[[], Any]) -> Any:
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        torch.default_generator.manual_seed(seed)
+        return call()
+    result = call()
+    # A call that imported torch and drew from it did so unseeded, so it is made again.
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        untouched = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        if not torch.equal(untouched, torch.get_rng_state()):
+            return _seeded(seed, call)
+    return result
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back afterwards, for calls in the training process."""
+    torch = sys.modules.get("torch")
+    python, numpy = random.getstate(), np.random.get_state()
+    torch_state = torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch is not None:
+            torch.set_rng_state(torch_state)
