@@ -92,7 +92,7 @@ def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBat
 
 def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | None:
     """Where the arrays lie in a block, if they all do."""
-    base, fields = data.ctypes.data, {}
+    base, fields = data.ctypes.data, dict[str, Field]()
     for name, array in arrays.items():
         if isinstance(array, list):
             fields[name] = array

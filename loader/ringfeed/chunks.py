@@ -56,6 +56,10 @@ class _Reading:
         self.worker: int | None = None
         self.ended = False
 
+    @property
+    def is_long(self) -> bool:
+        return self.expected >= 4
+
 
 class ChunkStream:
     """Takes a chunk from each open split in turn, and opens the next when one ends.
@@ -83,6 +87,8 @@ class ChunkStream:
         self._undecoded: deque[Chunk] = deque()
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes
         self._errors = 0
+        balanced = in_order and not self._feed.has_pipe
+        self._held = [0] * pool.size * balanced  # the long splits that each worker has open
         interleaved = pool.job.shuffle and not self._feed.has_pipe
         self._width = self._feed.scan.reader.max_open() if interleaved else 1
         ahead = max(pool.size, 1) * 2 * TASK_BYTES * (2 if self._feed.is_remote else 1)
@@ -107,7 +113,7 @@ class ChunkStream:
             reading = queue[0]
             if not (_has_ready(reading) or (reading.ended and not reading.chunks)):
                 other = None if self._in_order else self._any_ready()
-                return other and self._checked(other.chunks.popleft())
+                return self._checked(other.chunks.popleft()) if other else None
             queue.popleft()
             self._idle.clear()
             if opening:
@@ -170,11 +176,17 @@ class ChunkStream:
         for reading, room in self._wanted():
             if reading.worker not in (None, worker):
                 continue
+            if reading.worker is None and reading.is_long and self._held:
+                if self._held[worker] > min(self._held):  # it will stay with its worker
+                    continue
+                self._held[worker] += 1
+                self._idle.clear()
             _, _, low, high = reading.lane
             size = min(room, quota)
             stop = reading.asked + (1 if reading.single else size * UNIT // (high - low))
             requests.append(Request(reading.number, reading.split, reading.asked, stop, low, high))
-            readings.append(reading), sizes.append(size)  # type: ignore[func-returns-value]
+            readings.append(reading)
+            sizes.append(size)
             reading.worker, reading.asked = worker, stop
             reading.pending += size
             quota -= size
@@ -212,9 +224,9 @@ class ChunkStream:
         # Later splits can't take from the budget of those in turn, or they would starve them.
         opened, spare = 0, self._ahead * (2 if self._width == 1 else 1)
         for reading in upcoming:
-            if reading.single or reading.expected < 4:
+            if not reading.is_long:
                 spare = min(spare, budget)
-            opened += not reading.single and not reading.ended and reading.expected >= 4
+            opened += reading.is_long and not reading.ended
             if spare <= 0 or opened > self._pool.size:
                 return
             yield from _room(reading, spare)
@@ -249,10 +261,12 @@ class ChunkStream:
                 size += chunk.lease.size if chunk.lease else 0
                 if isinstance(content, Raw):
                     self._undecoded.append(chunk)
-            units += max(1, len(answer.chunks))
+            units += len(answer.chunks)
             if reading.ended and not reading.pending and not reading.single:
                 assert reading.worker is not None
                 self._pool.close_lane(reading.worker, reading.number)
+                if reading.is_long and self._held:
+                    self._held[reading.worker] -= 1
         self._memory.reading.record(units, seconds, size)
 
     def _decoded(self, chunks: list[Chunk], made: list[Made | Failure], seconds: float) -> None:

@@ -47,7 +47,7 @@ class Unloader:
             if stop is None
             else (slice(at, at + self._size) for at in range(0, stop, self._size))
         ):
-            tensors = {}
+            tensors: dict[str, Any] = {}
             for name, array, is_bfloat16 in arrays:
                 if isinstance(array, list):
                     tensors[name] = array if rows is ... else array[rows]

@@ -71,7 +71,7 @@ def control_columns(columns: Sequence[Any] | None) -> tuple[list[str] | None, fr
     """The columns to read, and those of them that are not delivered."""
     if columns is None:
         return None, frozenset()
-    names, hidden, shown = [], set(), set()
+    names, hidden, shown = [], set[str](), set[str]()
     for column in [columns] if isinstance(columns, str) else columns:
         control = column.index < 0 if isinstance(column, TensorId) else column.startswith("^")
         name = column.name if isinstance(column, TensorId) else column[control:]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .job import Job
 from .ranks import Place
-from .schedule import Cursor, Position, divide, divide_windows, share
+from .schedule import Cursor, OpenWindow, Position, divide, divide_windows, share
 from .seeds import derive
 from .splits import SplitOrder
 
@@ -53,7 +53,7 @@ class Shares:
             raise ValueError("Data that differs from host to host can't resume on other ranks.")
         next_pass = max(position.next_pass for position in old)
         left: dict[int, list[Cursor]] = defaultdict(list)
-        windows = []
+        windows: list[OpenWindow] = []
         for old_rank, position in enumerate(old):
             if position.padding:
                 continue

@@ -31,7 +31,7 @@ def chunk_bytes_for(splits: Sequence[Split], window_bytes: int | None = None) ->
 
 
 class SplitTable:
-    """A reader's splits, with each divisible one cut to the size of a chunk, though never listed."""
+    """A reader's splits, with each divisible one cut into chunks that are never listed."""
 
     def __init__(self, splits: Sequence[Split], chunk_bytes: int) -> None:
         self.chunk_bytes = chunk_bytes

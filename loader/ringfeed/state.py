@@ -120,7 +120,7 @@ def decode(state: Mapping[str, Any], facts: Mapping[str, Any]) -> Saved:
 
 
 def check_complete(states: Sequence[Saved]) -> list[Saved]:
-    """Every rank's state, in order of rank. Ranks that share a share may each have given theirs."""
+    """Every rank's state, in order. Processes of one rank may each have given theirs."""
     by_rank = {saved.rank: saved for saved in states}
     sizes = {saved.world_size for saved in states}
     if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):

@@ -20,6 +20,7 @@ from support import (
     start_script,
     wait_until,
     write_lines,
+    write_parquet,
 )
 
 
@@ -99,7 +100,9 @@ def test_a_batch_larger_than_a_ring(records):
     ]
 
 
-def test_early_breaks_leave_nothing_behind(tmp_path):
+def test_early_breaks_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("ringfeed.splits.MIN_CHUNK_BYTES", 1 << 17)
+
     def usage():
         pids = [os.getpid(), *children()]
         resident = 0
@@ -109,10 +112,10 @@ def test_early_breaks_leave_nothing_behind(tmp_path):
                 resident += (total - shared) * 4096
         return pids, sum(len(os.listdir(f"/proc/{p}/fd")) for p in pids), resident + ring_bytes()
 
-    from support import write_parquet
-
-    records = read(write_parquet(tmp_path, [40_000] * 4, group=20_000))
-    with Loader(records, 100, shuffle=True, shuffle_buffer_bytes=1 << 19, num_workers=2) as loader:
+    records = read(write_parquet(tmp_path, [200_000], group=50_000), columns=["id", "x"])
+    with Loader(
+        records, 10_000, shuffle=True, shuffle_buffer_bytes=1 << 20, num_workers=2
+    ) as loader:
         list(loader)
         for number in range(220):
             for _ in loader:
@@ -122,7 +125,7 @@ def test_early_breaks_leave_nothing_behind(tmp_path):
         list(loader)
         after = usage()
     assert after[0] == pids and after[1] <= descriptors
-    assert after[2] < memory + (16 << 20)  # leaking each pass's window would add over 100 MiB
+    assert after[2] < memory + (16 << 20)  # leaking each pass's window would add 200 MiB
 
 
 SCRIPT = """
