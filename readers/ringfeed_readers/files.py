@@ -1,21 +1,15 @@
 """One input file, and the two ways to open it."""
 
-import os
-import time
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
+from .compression import Decompressed
 from .errors import ReadError
+from .streams import LocalStream, Stream, wait_for
 
-
-class Stream(Protocol):
-    """Bytes in order. `readinto` may fill less than it is given, and returns 0 only at the end."""
-
-    def readinto(self, buffer: Any, /) -> int: ...
-
-    def close(self) -> None: ...
+__all__ = ["File", "Stream", "wait_for"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +19,9 @@ class File:
     path: str
     size: int | None  # as stored; None for a pipe
     compression: str | None = None
-    filesystem: Any = None  # None for a local file
+    filesystem: Any = None  # a `remote.Store`, or None for a local file
     creation_timeout: float = 0
+    descriptor: int | None = None  # of an inherited pipe, which is read in place of `path`
 
     @property
     def is_pipe(self) -> bool:
@@ -40,30 +35,27 @@ class File:
     def is_seekable(self) -> bool:
         return self.size is not None and self.compression is None
 
-    def open(self, start: int = 0) -> Stream:
-        """The file's bytes, decompressed. Only a seekable file can start past 0."""
-        wait_for(self.path, self.creation_timeout)
-        try:
-            stream = open(self.path, "rb", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise ReadError(self.path, f"can't be opened: {error.strerror}") from error
-        if start:
-            stream.seek(start)
-        return stream
+    def open(self, start: int = 0, stop: int | None = None) -> Stream:
+        """The file's bytes, decompressed. Only a seekable file can start past 0.
+
+        `stop` is where the caller expects to stop. A store fetches past it only on demand.
+        """
+        stored: Stream
+        if self.is_remote:
+            stored = self.filesystem.open(self.path, self.size, start, stop)
+        else:
+            if self.descriptor is None:
+                wait_for(self.path, self.creation_timeout)
+            stored = LocalStream(self.path, self.size, start, self.descriptor)
+        if self.compression is None:
+            return stored
+        return Decompressed(self.path, self.compression, stored, piped=self.is_pipe)
 
     def open_random(self) -> pa.NativeFile:
         """Random access to a seekable file."""
+        if self.is_remote:
+            return self.filesystem.open_random(self.path, self.size)
         try:
             return pa.OSFile(self.path)
         except OSError as error:
             raise ReadError(self.path, f"can't be opened: {error}") from error
-
-
-def wait_for(path: str, timeout: float) -> None:
-    """Wait up to `timeout` seconds for a local file or FIFO to be created."""
-    deadline = time.monotonic() + timeout
-    while not os.path.exists(path):
-        if time.monotonic() >= deadline:
-            cause = f"did not appear within {timeout:g} s" if timeout else "does not exist"
-            raise ReadError(path, cause, remedy="Check the path, or raise file_creation_timeout=.")
-        time.sleep(0.01)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from . import _lines
+from . import _lines, streams
 from .errors import ReadError, damaged
 from .files import File, Stream
 from .framing import READ_SIZE, cut_frames, too_long
@@ -63,7 +63,7 @@ def line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
     assert file.size is not None
     base, held = max(0, split.start - 1), 0  # the buffer holds the file's bytes from `base`
     reach = min(split.stop + PIECE_OVERHANG, file.size)
-    with closing(file.open(base)) as stream:
+    with closing(file.open(base, reach)) as stream:
         while True:
             data = buffer[: reach - base]
             _read_exactly(file, stream, base + held, data[held:], None)
@@ -163,7 +163,7 @@ def _read_range(
     assert file.size is not None
     base = max(0, start - 1)  # the byte before the range tells whether a line starts with it
     own, available = stop - base, file.size - base
-    with closing(file.open(base)) as stream:
+    with closing(file.open(base, stop + _OVERHANG)) as stream:
         data = allocate(min(own + _OVERHANG, available))
         _read_exactly(file, stream, base, data, read_size)
         first = _lines.find(data[:own], delimiter) + 1 if start else 0
@@ -189,8 +189,7 @@ def _read_exactly(file: File, stream: Stream, at: int, room: Bytes, read_size: i
 
 def shrank(file: File, offset: int) -> ReadError:
     """The error for a file that has no byte at `offset`, though it had when it was listed."""
-    cause = f"the file has shrunk since it was listed with {file.size:,} bytes"
-    return ReadError(file.path, cause, offset, remedy="Don't change files while they are read.")
+    return streams.shrank(file.path, file.size or 0, offset)
 
 
 def _short_lines(frame: Frame, delimiter: int, limit: int) -> Iterator[Frame]:

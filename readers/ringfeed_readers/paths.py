@@ -12,12 +12,13 @@ from typing import Any
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
+from .compression import SUFFIXES, codec_of
 from .errors import ReadError
 from .files import File
 from .registry import registry
 
-_COMPRESSED = (".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".lz4", ".xz", ".zip")
-_PARTITIONED = ("parquet", "arrow")
+_COMPRESSED = tuple(SUFFIXES)
+_INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _WILDCARD = re.compile(r"[*?[]")
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
@@ -61,9 +62,10 @@ def find_files(
     if not found:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
     format, found = _settle_format(found, format and format.lower())
-    for path, _, root in found:
-        _refuse_unsupported(path, root, format, compression)
-    return format, [File(path, size, None, None, creation_timeout) for path, size, _ in found]
+    return format, [
+        File(path, size, codec_of(path, compression), None, creation_timeout, _descriptor(path))
+        for path, size, _ in found
+    ]
 
 
 def _names(paths: Any) -> Iterator[str]:
@@ -80,9 +82,7 @@ def _names(paths: Any) -> Iterator[str]:
 def _expand_braces(name: str) -> list[str]:
     if not name:
         raise ValueError('A path is empty. For the current folder, pass ".".')
-    if name in ("-", "/dev/stdin"):
-        raise NotImplementedError("Standard input isn't supported. Use a FIFO (mkfifo).")
-    if os.path.lexists(name):
+    if os.path.lexists(name) or _INHERITED.fullmatch(name):
         return [name]
     if _URI.match(name):
         raise NotImplementedError(f"{name}: URIs aren't supported. Pass a local path.")
@@ -108,8 +108,16 @@ def _await(pattern: str, deadline: float, timeout: float) -> list[_Found]:
     return found
 
 
+def _descriptor(path: str) -> int | None:
+    inherited = _INHERITED.fullmatch(path)
+    return int(inherited[1] or 0) if inherited else None
+
+
 def _match(pattern: str) -> list[_Found]:
     try:
+        if (descriptor := _descriptor(pattern)) is not None:
+            os.fstat(descriptor)
+            return [("/dev/stdin" if pattern == "-" else pattern, None, None)]
         if os.path.exists(pattern):
             path = _absolute(pattern)
             return list(_visit(path, path if os.path.isdir(path) else None))
@@ -213,16 +221,3 @@ def _suffix(path: str, endings: tuple[str, ...]) -> str:
         if numbered and not name.endswith(endings):
             name = _LAST_WORD.sub(r".\1", name)
     return next((ending for ending in endings if name.endswith(ending)), "")
-
-
-def _refuse_unsupported(path: str, root: str | None, format: str, compression: str | None) -> None:
-    if compression is not None and (compression != "infer" or path.lower().endswith(_COMPRESSED)):
-        raise NotImplementedError(
-            f"{path}: files that are compressed whole aren't supported. Decompress it, or pass "
-            "compression=None if it isn't compressed."
-        )
-    if root and format in _PARTITIONED and "=" in os.path.dirname(path)[len(root) :]:
-        raise NotImplementedError(
-            f"{path}: Hive partition keys (key=value folders) aren't supported. "
-            "List the files themselves to read them without their keys."
-        )

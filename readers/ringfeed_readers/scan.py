@@ -1,16 +1,20 @@
 """A reader with its schema settled: what the loader's read tasks call."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from .errors import skipping
+from .compression import HEAD_BYTES, recognize, remedy_for
+from .errors import ReadError, skipping
+from .files import File
 from .paths import find_files
 from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
 from .registry import registry
 from .schemas import conform, settle
+from .streams import read_fully
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,23 @@ def open_scan(
         max_record_bytes,
         sample_bytes,
     )
+    if compression == "infer":
+        sample = source.sample_files()
+        for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
+            _refuse_if_compressed(file)
     return scan_source(format, source, options)
+
+
+def _refuse_if_compressed(file: File) -> None:
+    """A plain name on compressed bytes could pass for rows, in a format that takes any bytes."""
+    head, codec = bytearray(HEAD_BYTES), None
+    if file.is_seekable:  # and a file that can't be read says so when its turn comes
+        with suppress(ReadError), closing(file.open(0, HEAD_BYTES)) as stream:
+            codec = recognize(bytes(head[: read_fully(stream, head)]))
+    if codec:
+        cause = f"is compressed with {codec}, though its name doesn't say so"
+        remedy = f"{remedy_for(codec)} To read its bytes as they are, pass compression=None."
+        raise ReadError(file.path, cause, remedy=remedy)
 
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:

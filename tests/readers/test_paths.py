@@ -123,19 +123,3 @@ def test_a_missing_file_is_waited_for():
     maker.start()
     assert found("a.txt", creation_timeout=60) == ["a.txt"]
     maker.join()
-
-
-def test_what_is_unsupported_is_refused_and_not_misread():
-    make("a.txt", "a.txt.gz", "d/day=1/a.parquet")
-    for paths, options, cause in [
-        ("a.txt.gz", {}, "compressed"),
-        ("a.txt", {"compression": "zstd"}, "compressed"),
-        ("file:///a.txt", {}, "URI"),
-        ("-", {}, "Standard input"),
-        ("d", {}, "Hive"),
-        ("d/*/*.parquet", {}, "Hive"),
-    ]:
-        with pytest.raises(NotImplementedError, match=cause):
-            find_files(paths, **options)
-    assert found("d/day=1") == ["d/day=1/a.parquet"]
-    assert found("a.txt.gz", compression=None) == ["a.txt.gz"]
