@@ -1,9 +1,7 @@
 // The plan of a batch, its columns as they grow, and their way out by Arrow's C data interface.
 #pragma once
 
-#include <cstdlib>
 #include <memory>
-#include <new>
 #include <stdexcept>
 #include <unordered_map>
 #include <utility>
@@ -24,10 +22,11 @@ struct Node {
   std::string name;
   std::vector<int> children;  // a map has one: a struct of a string and the value
 
-  std::string quoted{};  // the name as it is usually written, if that needs no escape
+  std::string key{};      // the name in quotes and a colon, if that needs no escape
+  uint64_t key_word = 0;  // its first eight bytes
   std::unordered_map<std::string_view, size_t> places{};  // of the children, by name
-  size_t width = 0;    // of one slot in Column::values
-  uint64_t most = 0;   // an integer's largest value
+  size_t width = 0;   // of one slot in Column::values
+  uint64_t most = 0;  // an integer's largest value
 
   bool has_bytes() const { return kind == Kind::kString || kind == Kind::kJson; }
   bool has_offsets() const { return has_bytes() || kind == Kind::kList || kind == Kind::kMap; }
@@ -65,7 +64,8 @@ class Plan {
     const Kind kind = node.kind;
     const size_t size = node.size;
     if (std::none_of(node.name.begin(), node.name.end(), is_special)) {
-      node.quoted = '"' + node.name + '"';
+      node.key = '"' + node.name + "\":";
+      node.key_word = word_at(reinterpret_cast<Text>((node.key + "     ").data()));
     }
     if (kind != Kind::kStruct) require(node.children.size() == (kind >= Kind::kList));
     if (kind == Kind::kMap) {
@@ -83,40 +83,6 @@ class Plan {
 
   std::vector<Node> nodes_;
   bool selective_;
-};
-
-class Buffer {
- public:
-  uint8_t* data = nullptr;
-  size_t size = 0, capacity = 0;
-
-  Buffer() = default;
-  Buffer(Buffer&& other) noexcept
-      : data(std::exchange(other.data, nullptr)), size(other.size), capacity(other.capacity) {}
-  ~Buffer() { std::free(data); }
-
-  void reserve(size_t total) {
-    if (total <= capacity) return;
-    void* grown = std::realloc(data, total);
-    if (!grown) throw std::bad_alloc();
-    data = static_cast<uint8_t*>(grown), capacity = total;
-  }
-
-  // Never null, and good for `count` bytes past `size`.
-  uint8_t* room(size_t count) {
-    if (capacity - size <= count) reserve(std::max(size + count + 64, 2 * capacity));
-    return data + size;
-  }
-
-  void append(const void* bytes, size_t count) {
-    std::memcpy(room(count), bytes, count);
-    size += count;
-  }
-
-  template <class T>
-  void push(T value) {
-    append(&value, sizeof value);
-  }
 };
 
 struct Column {

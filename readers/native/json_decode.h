@@ -82,7 +82,7 @@ class Decoder {
         break;
       case Kind::kString:
         if (first == '"') {
-          fits = in.string([&](Text run, size_t size) { column.bytes.append(run, size); });
+          fits = in.string(column.bytes);
           cause = Cause::kSurrogate;
           column.values.push<int32_t>(column.bytes.size);
           break;
@@ -151,8 +151,7 @@ class Decoder {
     const size_t before = items.length;
     const bool integers = item.kind == Kind::kInt || item.kind == Kind::kUint;
     for (bool go = in.open(']', depth); go; go = in.more(']')) {
-      if (integers) {
-        in.next();
+      if (integers && is_digit(in.next())) {
         if (item.width == 8) add_short_integers<uint64_t>(in, item, items);
         if (item.width == 4) add_short_integers<uint32_t>(in, item, items);
         if (item.width == 2) add_short_integers<uint16_t>(in, item, items);
@@ -164,37 +163,45 @@ class Decoder {
     return true;
   }
 
-  // Token ids: takes items of up to seven digits and a comma, with no branch on their lengths.
+  // Token ids: takes items of up to eight digits that a comma follows. The commas are found first,
+  // so that reading one item needn't wait for the length of the one before.
   template <class T>
   static void add_short_integers(Cursor& in, const Node& node, Column& column) {
-    constexpr size_t kGroup = 32;
+    // A smaller value of that many digits has a leading zero, which JSON forbids.
+    static constexpr uint32_t kLeast[] = {0, 0, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
     const uint64_t most = node.most;
-    const Text end = in.end;
     Text at = in.at;
-    for (size_t count = kGroup; count == kGroup;) {
-      uint8_t* const out = column.values.room(kGroup * sizeof(T));
-      for (count = 0; count < kGroup && end - at > 8; ++count) {
-        const uint64_t word = word_at(at) ^ 0x3030303030303030;
-        const uint64_t others = ((word + 0x7676767676767676) | word) & 0x8080808080808080;
-        if (!others) break;
-        const unsigned length = __builtin_ctzll(others) / 8;
-        if (!length | (at[length] != ',') | ((length > 1) & !(word & 0xFF))) break;
-        uint64_t number = word << (64 - 8 * length);
-        number = (number * 10 + (number >> 8)) & 0x00FF00FF00FF00FF;
-        number = (number * 100 + (number >> 16)) & 0x0000FFFF0000FFFF;
-        number = (number * 10000 + (number >> 32)) & 0xFFFFFFFF;
-        if (number > most) break;
+    for (bool plain = true; plain && in.end - at >= 64 + 8;) {
+      uint8_t* const out = column.values.room(32 * sizeof(T));
+      const Text window = at;
+      uint64_t commas = commas_in(window);
+      size_t count = 0;
+      for (; commas; commas &= commas - 1) {
+        const Text first = at + (*at == ' '), comma = window + __builtin_ctzll(commas);
+        const DigitRun run(first);
+        if (!run.length || first + run.length != comma) break;
+        const uint64_t number = run.value();
+        if (number < kLeast[run.length] || number > most) break;
         const T narrow = static_cast<T>(number);
-        std::memcpy(out + count * sizeof(T), &narrow, sizeof(T));
-        at += length + 1;
-        if (*at == ' ') {
-          ++at;
-          asm("");  // keeps this a branch, which predicts well, so the next load needn't wait
-        }
+        std::memcpy(out + count++ * sizeof(T), &narrow, sizeof(T));
+        at = comma + 1;
       }
       column.values.size += count * sizeof(T), column.length += count;
+      plain = count && !commas;
     }
     in.at = at;
+  }
+
+  // A bit for each of 64 bytes.
+  static uint64_t commas_in(Text at) {
+    constexpr uint64_t kLow = 0x7F7F7F7F7F7F7F7F;
+    uint64_t commas = 0;
+    for (int i = 0; i < 64; i += 8) {
+      const uint64_t word = word_at(at + i) ^ 0x2C2C2C2C2C2C2C2C;
+      const uint64_t zeros = ~(((word & kLow) + kLow) | word | kLow);
+      commas |= (zeros * 0x0002040810204081 >> 56) << i;
+    }
+    return commas;
   }
 
   void map(Cursor& in, const Node& node, Column& column, int depth) {
@@ -217,10 +224,7 @@ class Decoder {
     size_t place = 0, filled = 0;
     for (bool go = in.open('}', depth); go; go = in.more('}')) {
       in.next();
-      const std::string* usual = place < count ? &plan_[node.children[place]].quoted : nullptr;
-      if (usual && !usual->empty() && in.take(*usual)) {
-        in.expect(':');
-      } else {
+      if (place == count || !take_key(in, plan_[node.children[place]])) {
         const std::string_view name = in.key();
         const auto found = node.places.find(name);
         if (found == node.places.end()) {
@@ -241,6 +245,14 @@ class Decoder {
       }
     }
     ++columns_[id].length;
+  }
+
+  // Most rows have their keys in the plan's order, written in the plainest way.
+  static bool take_key(Cursor& in, const Node& node) {
+    if (node.key.size() > 8 || in.end - in.at < 8) return !node.key.empty() && in.take(node.key);
+    const uint64_t differences = word_at(in.at) ^ node.key_word;
+    if (node.key.empty() || differences << (64 - 8 * node.key.size())) return false;
+    return in.at += node.key.size(), true;
   }
 
   void note_unknown(int id, std::string_view name) {

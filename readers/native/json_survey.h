@@ -47,10 +47,12 @@ class Survey {
   std::vector<Fault> add(Text data, size_t size, bool keep_going,
                          utf8::Simd widest = utf8::Simd::kAvx512) {
     const auto row = [&](Cursor& in) {
-      const Text start = in.at;
-      in.skip(0);  // first, so that a broken line has no say in the types
-      in.finish_line();
-      in.at = start;
+      if (keep_going) {  // a line that is left out must have no say in the types
+        const Text start = in.at;
+        in.skip(0);
+        in.finish_line();
+        in.at = start;
+      }
       object(in, root, 1);
       in.finish_line();
     };

@@ -2,19 +2,15 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
-#include <cstdio>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "json_buffer.h"
+#include "json_number.h"
 #include "utf8.h"
 
 namespace ringfeed::json {
-
-using Text = const uint8_t*;
 
 inline constexpr int kMaxDepth = 64;  // the row's own object counts
 
@@ -35,22 +31,7 @@ struct Fault {
   int node;
 };
 
-inline bool is_digit(uint8_t c) { return static_cast<uint8_t>(c - '0') < 10; }
 inline bool is_special(uint8_t c) { return c == '"' || c == '\\' || c < 0x20; }
-
-inline std::string_view view(Text begin, Text end) {
-  return {reinterpret_cast<const char*>(begin), static_cast<size_t>(end - begin)};
-}
-
-// Eight bytes, the first of them lowest.
-inline uint64_t word_at(Text at) {
-  uint64_t word;
-  std::memcpy(&word, at, 8);
-#if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
-  word = __builtin_bswap64(word);
-#endif
-  return word;
-}
 
 // The first quote, backslash or control character, or `end`.
 inline Text find_special_portable(Text at, Text end) {
@@ -66,65 +47,40 @@ inline Text find_special_portable(Text at, Text end) {
 }
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) inline uint32_t specials_avx2(Text at) {
-  const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+__attribute__((target("avx2"))) inline __m256i load(Text at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
+
+__attribute__((target("avx2"))) inline uint64_t specials(__m256i bytes) {
   // Flipping bit 1 turns the quote into 0x20, and keeps the control characters below it.
   const __m256i flipped = bytes ^ _mm256_set1_epi8(2);
   const __m256i low = _mm256_cmpeq_epi8(_mm256_min_epu8(flipped, _mm256_set1_epi8(0x20)), flipped);
-  return _mm256_movemask_epi8(low | _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8('\\')));
+  return uint32_t(_mm256_movemask_epi8(low | _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8('\\'))));
 }
 
 __attribute__((target("avx2"))) inline Text find_special_avx2(Text at, Text end) {
   for (; end - at >= 64; at += 64) {
-    const uint64_t hits = specials_avx2(at) | uint64_t{specials_avx2(at + 32)} << 32;
+    const uint64_t hits = specials(load(at)) | specials(load(at + 32)) << 32;
     if (hits) return at + __builtin_ctzll(hits);
   }
   return find_special_portable(at, end);
 }
 #endif
 
-struct Number {
-  Text begin, end;
-  uint64_t digits = 0;   // all of them, without the point
-  int64_t exponent = 0;  // the magnitude is digits * 10^exponent
-  bool negative = false;
-  bool integer = true;   // written with no point and no exponent
-  bool wide = false;     // `digits` has overflowed
-  bool special = false;  // NaN or an infinity
+struct Escapes {
+  uint8_t letters[256] = {};  // what a byte means after a backslash, or 0
+  int8_t hex[256] = {};       // a digit's value, or -1
 
-  bool fits_int64() const { return !wide && digits <= uint64_t{INT64_MAX} + negative; }
-  bool fits_uint64() const { return !wide && (!negative || !digits); }
-
-  // Correctly rounded.
-  double to_double() const {
-    static constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
-                                         1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
-                                         1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
-    if (special) return *begin == 'N' ? NAN : negative ? -HUGE_VAL : HUGE_VAL;
-    double value = 0;
-    if (!wide && digits <= uint64_t{1} << 53 && exponent >= -22 && exponent <= 22) {
-      if (integer && !digits) return 0;  // "-0" is the integer 0
-      value = static_cast<double>(static_cast<int64_t>(digits));
-      value = exponent < 0 ? value / kPowers[-exponent] : value * kPowers[exponent];
-    } else {
-      const std::string_view text = view(begin + negative, end);
-      if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc{}) {
-        const std::string_view mantissa = text.substr(0, text.find_first_of("eE"));
-        const int64_t significant = mantissa.size() - mantissa.find_first_not_of("0.");
-        value = significant + exponent > 0 ? HUGE_VAL : 0;  // out of range, on one side
-      }
+  constexpr Escapes() {
+    for (int i = 0; i < 8; ++i) letters[uint8_t("\"\\/bfnrt"[i])] = "\"\\/\b\f\n\r\t"[i];
+    for (int8_t& digit : hex) digit = -1;
+    for (int i = 0; i < 16; ++i) {
+      hex[uint8_t("0123456789abcdef"[i])] = hex[uint8_t("0123456789ABCDEF"[i])] = i;
     }
-    return negative ? -value : value;
-  }
-
-  // Whether a double holds this integer unchanged.
-  bool is_exact_double() const {
-    if (!wide) return digits < uint64_t{1} << 53 || !(digits >> __builtin_ctzll(digits) >> 53);
-    char text[320];
-    std::snprintf(text, sizeof text, "%.0f", to_double());
-    return view(begin, end) == text;
   }
 };
+
+inline constexpr Escapes kEscapes;
 
 // A place in whole lines of valid UTF-8. No token or value runs past a line feed.
 class Cursor {
@@ -180,20 +136,14 @@ class Cursor {
     return c == ',';
   }
 
-  // Gives a string's bytes to `put` in runs. False if it has a lone surrogate, which is left out.
-  template <class Put>
-  bool string(Put&& put) {
+  // Appends a string's content. False if it has a lone surrogate, which is left out.
+  bool string(Buffer& out) {
+    ++at;
     bool sound = true;
-    for (++at;;) {
-      const Text run = at;
-      if (peek() != '\\') put(run, (at = find_special()) - run);
-      if (peek() == '"') return ++at, sound;
-      if (peek() != '\\') unexpected();
-      uint8_t bytes[4];
-      const size_t size = escape(bytes);
-      sound &= size > 0;
-      put(bytes, size);
-    }
+#if defined(__x86_64__)
+    if (avx2_) sound = copy_most_avx2(out);
+#endif
+    return finish_string([&](Text run, size_t size) { out.append(run, size); }) && sound;
   }
 
   // A member's name and its colon. The view lasts until the next call.
@@ -204,9 +154,8 @@ class Cursor {
     if (stop < end && *stop == '"') {
       at = stop + 1;
     } else {
-      at = quote;
       key_.clear();
-      if (!string([&](Text run, size_t size) { key_ += view(run, run + size); })) {
+      if (!finish_string([&](Text run, size_t size) { key_ += view(run, run + size); })) {
         throw Refusal{Cause::kSurrogate, quote};
       }
       name = key_;
@@ -276,8 +225,52 @@ class Cursor {
 
  private:
   void skip_string() {
-    string([](Text, size_t) {});
+    ++at;
+    finish_string([](Text, size_t) {});
   }
+
+  // Gives the rest of a string to `put`, in runs.
+  template <class Put>
+  bool finish_string(Put&& put) {
+    for (bool sound = true;;) {
+      if (const Text run = at; !is_special(peek())) put(run, (at = find_special()) - run);
+      if (peek() == '"') return ++at, sound;
+      if (peek() != '\\') unexpected();
+      uint8_t bytes[4];
+      const size_t size = escape(bytes);
+      sound &= size > 0;
+      put(bytes, size);
+    }
+  }
+
+#if defined(__x86_64__)
+  // Copies as it searches, up to the closing quote, a control character or the last 64 bytes.
+  __attribute__((target("avx2"))) bool copy_most_avx2(Buffer& out) {
+    bool sound = true;
+    while (end - at >= 64) {
+      uint8_t* to = out.room(128);
+      // No escape is shorter than what it stands for, so `to` advances no faster than `from`.
+      const Text last = at + std::min<size_t>(end - at, out.capacity - out.size - 4) - 64;
+      Text from = at;
+      while (from <= last) {
+        const __m256i low = load(from), high = load(from + 32);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), low);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 32), high);
+        const uint64_t hits = specials(low) | specials(high) << 32;
+        if (!hits) {
+          from += 64, to += 64;
+          continue;
+        }
+        at = from + __builtin_ctzll(hits), to += at - from;
+        if (*at != '\\') return out.size = to - out.data, sound;
+        const size_t size = escape(to);
+        sound &= size > 0, to += size, from = at;
+      }
+      at = from, out.size = to - out.data;
+    }
+    return sound;
+  }
+#endif
 
   Text find_special() const {
 #if defined(__x86_64__)
@@ -289,6 +282,13 @@ class Cursor {
   void add_digits(Number& n) {
     Text p = at;
     uint64_t digits = n.digits;
+    static constexpr uint32_t kPowers[] = {1,      10,      100,      1000,     10000,
+                                           100000, 1000000, 10000000, 100000000};
+    for (; end - p >= 8 && digits < 100'000'000'000; p += 8) {  // so eight more can't overflow
+      const DigitRun run(p);
+      if (run.length) digits = digits * kPowers[run.length] + run.value();
+      if (run.length < 8) return at = p + run.length, void(n.digits = digits);
+    }
     for (; p < end && is_digit(*p); ++p) {
       const unsigned digit = *p - '0';
       if (digits >= UINT64_MAX / 10) n.wide |= digits > UINT64_MAX / 10 || digit > UINT64_MAX % 10;
@@ -298,32 +298,23 @@ class Cursor {
   }
 
   uint32_t hex4() {
-    uint32_t code = 0;
-    for (int i = 0; i < 4; ++i, ++at) {
-      const uint8_t c = peek();
-      if (!is_digit(c) & (static_cast<uint8_t>((c | 0x20) - 'a') > 5)) unexpected();
-      code = code << 4 | ((c & 15) + 9 * (c >> 6));
-    }
-    return code;
+    if (end - at < 4) unexpected();
+    int32_t code = 0;
+    for (int i = 0; i < 4; ++i) code |= kEscapes.hex[at[i]] * (0x1000 >> 4 * i);
+    if (code < 0) unexpected();
+    return at += 4, code;
   }
 
   // One escape as UTF-8. Gives its size, which is 0 for a lone surrogate.
-  size_t escape(uint8_t* out) {
+  __attribute__((always_inline)) size_t escape(uint8_t* out) {
     ++at;
-    switch (const uint8_t c = peek()) {
-      case '"': case '\\': case '/': *out = c; break;
-      case 'b': *out = '\b'; break;
-      case 'f': *out = '\f'; break;
-      case 'n': *out = '\n'; break;
-      case 'r': *out = '\r'; break;
-      case 't': *out = '\t'; break;
-      case 'u': return ++at, code_point(out);
-      default: unexpected();
-    }
+    const uint8_t c = peek();
+    if (c == 'u') return ++at, code_point(out);
+    if (!(*out = kEscapes.letters[c])) unexpected();
     return ++at, 1;
   }
 
-  size_t code_point(uint8_t* out) {
+  __attribute__((always_inline)) size_t code_point(uint8_t* out) {
     uint32_t code = hex4();
     if ((code & 0xF800) == 0xD800) {
       if (code >= 0xDC00 || !take("\\u")) return 0;

@@ -59,6 +59,8 @@ def bad_line(frame: Frame, fault: Fault) -> tuple[str, str]:
     if fault.cause is Cause.UNFINISHED:
         cause = "the line ends inside an object, so it is cut short or pretty-printed"
         return cause, f"{_MEND} {_CONVERT.format('.')}"
+    if frame.data[fault.at - 1 : fault.at + 1].tobytes() == b"\r{":
+        return "lines end in CR alone", "Convert the file to LF or CRLF."
     return f"the JSON is invalid at byte {fault.at - fault.line_start + 1}: {rest}", _MEND
 
 

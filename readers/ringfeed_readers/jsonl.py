@@ -93,7 +93,9 @@ class JsonlFormat(FramedReader):
         return plan
 
     def _refuse(self, frame: Frame, fault: Fault, words: tuple[str, str]) -> None:
-        damaged(locate(frame, fault, words, recount=not self.source.skip_errors))
+        if not self.source.skip_errors:  # then the parser stopped at this line
+            raise locate(frame, fault, words, recount=True)
+        damaged(locate(frame, fault, words, recount=False))
 
     def _cast(self, batch: pa.RecordBatch, plan: Plan, frame: Frame, starts: Any) -> pa.RecordBatch:
         """The batch in the declared types that JSON lacks, less the rows that can't take them."""

@@ -143,3 +143,17 @@ def test_the_corpus_gives_its_rows(corpus):
         scan = open_scan(path)
         batches = [batch for split in scan.reader.splits() for batch in scan.read(split)]
         check_batches(batches, rows, scan.schema)
+
+
+def test_floats_are_rounded_as_python_rounds_them(tmp_path):
+    rng = random.Random(0)
+    texts = [
+        f"{rng.getrandbits(rng.randrange(50, 70))}e{rng.randrange(-30, 30)}" for _ in range(40_000)
+    ]
+    texts += [f"{2**53 + odd}.{tail}" for odd in (1, 3) for tail in ("0", "001", "0" * 30 + "1")]
+    texts += ["0." + "0" * 400 + "1", "1" + "0" * 400 + ".0", "0." + "0" * 400 + "1e401", "0e999"]
+    path = tmp_path / "a.jsonl"
+    path.write_text(f'{{"x": [{",".join(texts)}]}}')
+    scan = open_scan(path)
+    (batch,) = scan.read(*scan.reader.splits())
+    assert batch["x"][0].as_py() == list(map(float, texts))

@@ -189,6 +189,7 @@ def test_a_later_key_is_one_warning_and_can_be_declared(write):
         (b'{"x": "caf\xe9"}', "not UTF-8 at byte 0xe9.*encoding="),
         ('{"x": 007}', "invalid at byte 8: 07}"),
         ('{"x": 1,}', "invalid"),
+        ('{"x": 1}\r{"x": 2}', "CR alone"),
         ('{"x": 1} {"x": 2}', "invalid"),
         ('{"x": "a\tb"}', "invalid"),
         ('{"x": "\\q"}', "invalid"),
