@@ -103,13 +103,3 @@ def payloads(data):
         (size,) = struct.unpack_from("<Q", data, at)
         yield data[at + 12 : at + 12 + size]
         at += size + 16
-
-
-def write_ids(folder, sizes):
-    """Shards of Examples whose `id` is the row's number."""
-    first = 0
-    for shard, size in enumerate(sizes):
-        rows = (record(example({"id": i})) for i in range(first, first + size))
-        (folder / f"part-{shard:03}.tfrecord").write_bytes(b"".join(rows))
-        first += size
-    return folder

@@ -69,6 +69,14 @@ NB_MODULE(_gather, m) {
       .def(nb::init<>())
       .def("__len__", [](Rows& rows) { return rows.count; })
       .def("add", &Rows::add)
+      .def("add_each",
+           [](Rows& rows, uint32_t source, Indices chosen) {
+             for (size_t at = 0, end; at < chosen.size(); at = end) {
+               for (end = at + 1; end < chosen.size() && chosen(end) == chosen(end - 1) + 1;) ++end;
+               rows.add(source, chosen(at), end - at);
+             }
+           },
+           NoGil())
       .def("add_interleaved", &Rows::add_interleaved, NoGil())
       .def("shuffle", [](Rows& rows, uint64_t seed, int64_t first) { rows.shuffle(seed, first); },
            NoGil())

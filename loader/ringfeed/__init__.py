@@ -7,7 +7,9 @@ if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
     from .loader import Loader
+    from .mixing import mix
     from .records import Records, read
+    from .sagemaker import read_channel
     from .tensor_id import TensorId
     from .tensors import Pad, Stack
     from .workbench import WorkerError
@@ -22,6 +24,8 @@ _HOMES = {
     "Stack": ".tensors",
     "TensorId": ".tensor_id",
     "WorkerError": ".workbench",
+    "mix": ".mixing",
+    "read_channel": ".sagemaker",
     "read": ".records",
     "register": "ringfeed_readers",
     "registry": "ringfeed_readers",
@@ -36,7 +40,9 @@ __all__ = [
     "Stack",
     "TensorId",
     "WorkerError",
+    "mix",
     "read",
+    "read_channel",
     "register",
     "registry",
 ]

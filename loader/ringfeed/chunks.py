@@ -36,6 +36,7 @@ class FeedMemory:
     decoding: Pace = field(default_factory=Pace)
     pipe_schema: bytes | None = None
     warned_of_places: bool = False
+    passes: int = 0
 
 
 class _Reading:

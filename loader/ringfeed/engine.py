@@ -1,16 +1,18 @@
 """What a loader keeps between passes: its workers, and what they have learnt of the data."""
 
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from .agreement import Agreement, Counted, ThroughStore, compare_without_waiting, group_store
 from .blocks import form_of
 from .chunks import FeedMemory
 from .counters import Counters
 from .counting import count_chunks, rows_left
-from .delivery import Unloader
+from .delivery import Load, Unloader
+from .device import Ahead, Sender, moved, open_device
 from .job import Job
 from .pool import InlinePool, Pool, ProcessPool, default_workers
 from .ranks import Place
@@ -19,6 +21,8 @@ from .run import Memory, Run
 from .schedule import Position
 from .shares import Shares
 from .state import Progress, Saved, fingerprint
+
+Pass: TypeAlias = Run | Ahead
 
 _checked_loaders = count()
 
@@ -47,6 +51,7 @@ class Engine:
         self.records, self.job, self.settings = records, job, settings
         self.counters = Counters()
         self.pool: Pool | None = None
+        self._sender: Sender | None = None
         self._owner = os.getpid()
         self._memory = Memory([FeedMemory() for _ in job.feeds])
         self._facts: dict[str, Any] | None = None
@@ -83,7 +88,7 @@ class Engine:
 
     def begin(
         self, place: Place, progress: Progress, inherited: list[Saved] | None, *, is_copy: bool
-    ) -> tuple[Run, Progress]:
+    ) -> tuple[Pass, Progress]:
         """A run from `progress`, or from this rank's part of what other ranks had left."""
         settings, shares = self.settings, Shares(self.job, place, self.endless)
         if self._memory.schema is None and (schema := self.records._full_schema) is not None:
@@ -99,7 +104,14 @@ class Engine:
             progress = replace(progress, positions=shares.start(progress.epoch))
         pool = self._pool(0 if is_copy else settings.num_workers)
         agreement = None if is_copy else self._agree(shares, progress, inherited)
+        unload: Callable[[Load], Iterator[Any]]
         unload = Unloader(pool.ledger, self.job.batch_size, always_copy=is_copy)
+        if self.job.one_block_per_batch:
+            unload = self._sender = self._sender or Sender(
+                open_device(settings.device), pool.ledger
+            )
+        elif settings.device is not None:
+            unload = moved(unload, settings.device)
         run = Run(
             pool,
             shares,
@@ -110,7 +122,7 @@ class Engine:
             drop_last=settings.drop_last,
             in_order=settings.in_order,
         )
-        return run, progress
+        return Ahead(run, self._sender) if self._sender else run, progress
 
     def inherit(self, shares: Shares, progress: Progress, old: list[Saved]) -> Progress:
         positions = shares.inherit(self._old_positions(shares, old), shares.place.rank)
@@ -129,9 +141,13 @@ class Engine:
         return rows // size if self.settings.drop_last else -(-rows // size)
 
     def close(self) -> None:
-        if self.pool is not None:
-            self.pool.close()
-        self.pool = None
+        pool, sender, self.pool, self._sender = self.pool, self._sender, None, None
+        try:
+            if sender is not None and not self.is_inherited:
+                sender.close()  # its copies read the rings
+        finally:
+            if pool is not None:
+                pool.close()
 
     def _pool(self, workers: int | None) -> Pool:
         if self.pool is None:

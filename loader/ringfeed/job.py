@@ -60,6 +60,12 @@ class Feed:
         return any(file.is_pipe for file in self.scan.source.files)
 
     @cached_property
+    def descriptors(self) -> list[int]:
+        """The open pipes of this process that it reads, such as standard input."""
+        files = self.scan.source.files
+        return [file.descriptor for file in files if file.descriptor is not None]
+
+    @cached_property
     def is_remote(self) -> bool:
         return any(file.is_remote for file in self.scan.source.files)
 
@@ -73,7 +79,8 @@ class Feed:
 
     def apply_steps(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         for number, step in enumerate(self.steps):
-            batch = step(batch, derive(seed, number))
+            if len(batch):
+                batch = step(batch, derive(seed, number))
         return batch
 
 

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .arguments import whole
 from .copies import Noticeboard
-from .engine import Engine, Settings
+from .engine import Engine, Pass, Settings
 from .job import Job
 from .ranks import Place, find_place, process_group
 from .records import Records
-from .run import Run
 from .seeds import UserFunction
 from .shares import Shares
 from .state import Progress, Saved, check_complete, decode, encode
@@ -83,47 +84,47 @@ class Loader(IterableDataset[Any]):
         if (rank is None) != (world_size is None):
             raise ValueError("Give both rank and world_size, or neither.")
         if rank is not None and world_size is not None:
-            rank, world_size = _whole("rank", rank, 0), _whole("world_size", world_size, 1)
+            rank, world_size = whole("rank", rank, 0), whole("world_size", world_size, 1)
             find_place(rank, world_size)
         if records._weights is not None and steps_per_epoch is None:
             raise ValueError("A mix is endless, so it needs steps_per_epoch=.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be above 0, or None, not {timeout!r}.")
+        device = None if device is None else torch.device(device)
         settings = Settings(
-            _whole("shuffle_buffer_bytes", shuffle_buffer_bytes, 1),
+            whole("shuffle_buffer_bytes", shuffle_buffer_bytes, 1),
             bool(drop_last),
-            None if num_workers is None else _whole("num_workers", num_workers, 0),
+            None if num_workers is None else whole("num_workers", num_workers, 0),
             device,
             rank,
             world_size,
             uneven,
-            None if steps_per_epoch is None else _whole("steps_per_epoch", steps_per_epoch, 1),
+            None if steps_per_epoch is None else whole("steps_per_epoch", steps_per_epoch, 1),
             bool(in_order),
             timeout,
-            _whole("max_restarts", max_restarts, 0),
+            whole("max_restarts", max_restarts, 0),
         )
         hidden, weights = records._feeds[0].hidden, records._weights or (1,)
         implied = tensors is None and device is not None
         plan = None
         if implied or not (tensors is None or tensors is False):
             plan = TensorPlan(True if implied else tensors, hidden)
-            feed = records._feeds[0]
-            if transform is None and not feed.steps and feed.scan.schema is not None:
-                plan.check(feed.scan.schema)
-        feeds = records._feeds
+            if transform is None and records._full_schema is not None:
+                plan.check(records._full_schema)
+        feeds = records._ready
         if shuffle:
             windows = (max(1, settings.shuffle_buffer_bytes * w // sum(weights)) for w in weights)
             feeds = tuple(replace(f, window_bytes=w) for f, w in zip(feeds, windows, strict=True))
         job = Job(
             feeds,
             weights,
-            _whole("batch_size", batch_size, 1),
+            whole("batch_size", batch_size, 1),
             bool(shuffle),
             operator.index(seed),
             None if transform is None else UserFunction(transform),
             plan,
             tensors_unless_dict=implied,
-            one_block_per_batch=device is not None,
+            one_block_per_batch=device is not None and device.type == "cuda",
             hidden=hidden,
         )
         self._board = Noticeboard()
@@ -132,7 +133,7 @@ class Loader(IterableDataset[Any]):
 
     def _adopt(self, engine: Engine) -> None:
         self._engine = engine
-        self._stream: Run | None = None  # an endless one goes on from pass to pass
+        self._stream: Pass | None = None  # an endless one goes on from pass to pass
         self._passes = 0
         weakref.finalize(self, engine.close)
 
@@ -182,7 +183,7 @@ class Loader(IterableDataset[Any]):
             if run is not None and not engine.endless:
                 run.close()
 
-    def _begin(self) -> tuple[Run, int]:
+    def _begin(self) -> tuple[Pass, int]:
         """The run for a new pass, and the batches that it may give (-1 for all that it has)."""
         engine, tracker, settings = self._engine, self._position, self._engine.settings
         place = self._place()
@@ -245,7 +246,7 @@ class Loader(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass's epoch. A loaded state's own epoch keeps that state's position."""
-        self._board.epoch = epoch = _whole("epoch", epoch, 0)
+        self._board.epoch = epoch = whole("epoch", epoch, 0)
         self._position.set_epoch(epoch)
         self._passes += self._position.delivered is None and not self._engine.endless
 
@@ -298,11 +299,3 @@ class Loader(IterableDataset[Any]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)

@@ -209,10 +209,7 @@ class ProcessPool:
     def _start(self, index: int) -> _Worker:
         inherit = [self._arena.fd]
         if index >= self.size:
-            files = self.job.feeds[index - self.size].scan.source.files
-            inherit += [
-                fd for file in files if (fd := getattr(file, "descriptor", None)) is not None
-            ]
+            inherit += self.job.feeds[index - self.size].descriptors
         activity = 0, _ACTIVITY_BYTES, index * 64, ACTIVITY.size
         self._arena.view(activity)[:] = 0
         worker = _Worker(WorkerProcess(inherit), next(self._ring_numbers), activity)
@@ -299,11 +296,12 @@ class ProcessPool:
         return activity if worker.sent and activity.task == worker.sent[0].number else None
 
     def _describe(self, activity: Activity) -> str:
-        path = printable(self.job.feeds[activity.feed].table[activity.split].file.path)
         split = self.job.feeds[activity.feed].table[activity.split]
-        place = f"offset {activity.offset}"
+        path, place = printable(split.file.path), f"offset {activity.offset}"
         if activity.offset < 0:
-            place = f"chunk {activity.chunk} of the split at offset {split.start}"
+            place = (
+                f"chunk {activity.chunk} of its split at {split.start} (a row group, row or offset)"
+            )
         rows = "on a window that starts with" if activity.stage > 1 else "on"
         return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
 

@@ -72,7 +72,8 @@ class _Lane:
     """A split that stays open between tasks."""
 
     def __init__(self, scan: Scan, split: Split, first: int) -> None:
-        self.next, self.offset = first, -1
+        self.next = first
+        self.offset = 0 if isinstance(scan.reader, FramedReader) and not first else -1
         self.chunks: Iterator[Any] | None = _chunks(scan, split, first)
 
     def close(self) -> None:

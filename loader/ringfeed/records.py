@@ -1,7 +1,9 @@
 """`read` and `Records`: what the data is."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,12 +12,17 @@ import pyarrow as pa
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import Scan, open_scan
 
+from .arguments import whole
 from .blocks import joined
 from .counters import Counters
-from .job import Feed, Job
+from .job import Feed, Job, Step
+from .packing import Pack
 from .ranks import Scope
 from .read_tasks import in_file_order
-from .seeds import generators_kept
+from .schedule import apportion
+from .seeds import UserFunction, generators_kept
+from .settling import settle
+from .steps import Map, filter_of
 from .tensor_id import TensorId
 
 _COUNT_IN_PROCESS_BYTES = 64 << 20
@@ -109,19 +116,81 @@ class Records:
         return pa.schema([f for f in schema if f.name not in hidden], schema.metadata)
 
     @cached_property
+    def _settled(self) -> list[tuple[Feed, pa.Schema | None]]:
+        """Each source with its maps' schemas known, and its own, control columns included."""
+        return [settle(feed) for feed in self._feeds]
+
+    @property
+    def _ready(self) -> tuple[Feed, ...]:
+        return tuple(feed for feed, _ in self._settled)
+
+    @property
     def _full_schema(self) -> pa.Schema | None:
-        """With the control columns. None until a pipe is read."""
-        return self._feeds[0].scan.schema
+        """None until a pipe is read."""
+        return self._settled[0][1]
+
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        *,
+        schema: pa.Schema | Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+    ) -> "Records":
+        """Replace each chunk's rows, in a worker and before the shuffle, by any number of others.
+
+        `fn` takes a RecordBatch of at most `batch_size` rows, and `rng` if it has that parameter.
+        It returns a RecordBatch, a Table or a dict of columns. A class is built once per worker.
+        Without `schema`, the output's comes from running `fn` here on the first rows.
+
+        >>> _ = (tmp_path / "a.txt").write_text("to be\\nor\\n")
+        >>> def words(batch):
+        ...     return {"word": " ".join(batch["text"].to_pylist()).split()}
+        >>> read(tmp_path).map_batches(words).head().to_pydict()
+        {'word': ['to', 'be', 'or']}
+        """
+        size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        given = None if schema is None else pa.schema(schema)
+        return self._then(Map(UserFunction(fn), size, given, declared=given is not None))
+
+    def filter(self, expression_or_fn: Any) -> "Records":
+        """Keep the rows for which a pyarrow expression, or a function of a batch, gives true.
+
+        >>> import pyarrow.compute as pc
+        >>> _ = (tmp_path / "a.txt").write_text("to\\n\\nbe\\n")
+        >>> read(tmp_path).filter(pc.field("text") != "").count()
+        2
+        """
+        return self._then(filter_of(expression_or_fn))
+
+    def pack(self, column: str, length: int, *, eos: int | None = None, pad: int = 0) -> "Records":
+        """Pack token lists, in order, into rows of `length`, with `eos` after each if given.
+
+        The rows have that column, `position_ids` and `attention_mask`, and no others.
+
+        >>> _ = (tmp_path / "a.jsonl").write_text('{"ids": [5, 6]}\\n{"ids": [7, 8, 9]}\\n')
+        >>> rows = read(tmp_path).pack("ids", 4, eos=1).head().to_pydict()
+        >>> rows["ids"], rows["position_ids"]
+        ([[5, 6, 1, 7], [8, 9, 1, 0]], [[0, 1, 2, 0], [0, 1, 2, 0]])
+        """
+        eos = None if eos is None else operator.index(eos)
+        step = Pack(column, whole("length", length, 1), eos, operator.index(pad))
+        return self._then(step, hidden=frozenset())
+
+    def _then(self, step: Step, **changes: Any) -> "Records":
+        feeds = self._ready if "_settled" in vars(self) else self._feeds
+        steps = (replace(feed, steps=(*feed.steps, step), **changes) for feed in feeds)
+        return Records(tuple(steps), self._weights)
 
     def head(self, n: int = 5) -> pa.Table:
-        """The first `n` rows, read in this process."""
+        """The first `n` rows, read in this process. Of a mix, each source's in turn."""
         self._refuse_pipes("head")
-        batches, rows = [], 0
+        batches, shares = [], apportion(whole("n", n, 0), self._weights or (1,))
         visible = Job(self._feeds, hidden=self._feeds[0].hidden).visible
-        with generators_kept(), closing(in_file_order(self._feeds[0])) as chunks:
-            while rows < n and (batch := next(chunks, None)) is not None:
-                batches.append(visible(batch[: n - rows]))
-                rows += len(batches[-1])
+        for feed, left in zip(self._ready, shares, strict=True):
+            with generators_kept(), closing(in_file_order(feed)) as chunks:
+                while left and (batch := next(chunks, None)) is not None:
+                    batches.append(visible(batch[:left]))
+                    left -= len(batches[-1])
         return pa.Table.from_batches([joined(batches, self.schema)])
 
     def count(self) -> int:
@@ -133,10 +202,10 @@ class Records:
         if self._weights is not None:
             raise TypeError("A mix is endless. Count its sources.")
         if self._total is None:
-            feed, job = self._feeds[0], Job(self._feeds)
+            feed, job = self._ready[0], Job(self._ready)
             small = sum(split.size for split in feed.splits) <= _COUNT_IN_PROCESS_BYTES
             listed = len(feed.table) and feed.scan.reader.count(feed.table[0]) is not None
-            workers = 0 if small or (listed and not feed.steps) else default_workers()
+            workers = default_workers() if feed.steps or not (small or listed) else 0
             pool = ProcessPool(job, Counters(), workers) if workers else InlinePool(job, Counters())
             with closing(pool):
                 counts = count_chunks(pool, 0, progress=True)

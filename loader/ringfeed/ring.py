@@ -42,6 +42,9 @@ class Arena:
             self._segments[place] = data, data.ctypes.data
         return self._segments[place]
 
+    def has(self, place: int) -> bool:
+        return place in self._segments
+
     def view(self, block: Block) -> Bytes:
         """A block's bytes. Nothing keeps the block from being reused."""
         assert isinstance(block, tuple)

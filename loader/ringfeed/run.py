@@ -253,6 +253,7 @@ class Run:
         limit, final = own, known
         if self._agreement:
             limit, final = self._agreement.limit(own, known, planned + size)
+            limit = max(limit, planned)  # after a resume, others may not have spoken yet
             self._needs_ranks = not final and limit < planned + size and (known or limit < own)
             if final and self._planned.limit is None:
                 self._planned = replace(self._planned, limit=limit)

@@ -11,6 +11,7 @@ from .splits import UNIT, SplitOrder
 
 _GOLDEN = 10368889  # UNIT over the golden ratio: its multiples fill any stretch evenly
 _FEW_CHUNKS = 8
+_FEW_BYTES = 64 << 10
 _SLACK = 400  # a cut moves to a split's end if that changes a share by less than 1 in this
 
 
@@ -54,7 +55,7 @@ def kept(chunk: int, low: int, high: int, size: int, chunk_bytes: int) -> tuple[
 
     A large split is dealt out in whole chunks, so that a rank decodes only its own.
     """
-    if size <= _FEW_CHUNKS * chunk_bytes:
+    if size <= max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES):
         return low, high
     return (0, UNIT) if low <= chunk * _GOLDEN % UNIT < high else None
 

@@ -35,6 +35,12 @@ class UserFunction:
         self.takes_rng = takes_rng(function.__call__ if is_class else function)  # type: ignore[operator]
         self._built = None if is_class else function
 
+    @property
+    def name(self) -> str:
+        """The same in every run, as a saved state remembers it."""
+        function = getattr(self.function, "func", self.function)  # of a partial
+        return str(getattr(function, "__name__", type(function).__name__))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return UserFunction, (self.function,)
 

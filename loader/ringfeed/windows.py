@@ -150,6 +150,9 @@ class RowStream:
             cursor = self._another_pass()
         else:
             return False
+        if self._memory.passes and self._feed.descriptors:
+            raise RuntimeError("Standard input and inherited pipes can be read only once.")
+        self._memory.passes += 1
         self._start = cursor
         order = self._shares.order(self._number, cursor.epoch)
         eager = self._feed.rowwise and not self._pool.job.shuffle

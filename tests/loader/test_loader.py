@@ -11,24 +11,21 @@ import torch
 
 import ringfeed
 from ringfeed import Loader, Pad, Stack, read
-from support import batches_of, flat, ids_of, write_lines, write_parquet
-from tfrecords import write_ids
+from support import (
+    batches_of,
+    flat,
+    ids_of,
+    write_arrow,
+    write_lines,
+    write_parquet,
+    write_tfrecord,
+)
 
 SIZES = [700, 0, 1, 1299]
 ROWS = sum(SIZES)
 
 
-def write_arrow(folder, sizes):
-    first = 0
-    for shard, size in enumerate(sizes):
-        table = pa.table({"id": np.arange(first, first + size)})
-        with pa.ipc.new_file(folder / f"{shard}.arrow", table.schema) as writer:
-            writer.write_table(table, max_chunksize=300)
-        first += size
-    return folder
-
-
-@pytest.fixture(params=[write_lines, write_parquet, write_arrow, write_ids])
+@pytest.fixture(params=[write_lines, write_parquet, write_arrow, write_tfrecord])
 def records(request, tmp_path):
     return read(request.param(tmp_path, SIZES))
 
