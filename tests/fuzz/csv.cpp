@@ -1,0 +1,63 @@
+// Frames, surveys and decodes any bytes. The first four choose the dialect, width and types.
+#include "../../readers/native/csv_batch.h"
+
+using namespace ringfeed::csv;
+
+namespace {
+
+void check(bool holds) {
+  if (!holds) std::abort();
+}
+
+// An exact-size copy, so that the sanitizer sees a read past either end.
+struct Copy {
+  explicit Copy(Text from) : memory(new char[from.size()]), text(memory.get(), from.size()) {
+    std::copy(from.begin(), from.end(), memory.get());
+  }
+  std::unique_ptr<char[]> memory;
+  Text text;
+};
+
+size_t count_rows(Plan plan, Text data) {
+  const Batch batch = Decoder::decode(plan, data, true);
+  for (size_t i = 0; i < plan.columns.size(); ++i) {
+    if (plan.columns[i].kind != Kind::kString) continue;
+    const auto* offsets = reinterpret_cast<const int32_t*>(batch.columns[i].values);
+    check(std::is_sorted(offsets, offsets + batch.rows + 1));
+    check(ringfeed::utf8::is_valid(batch.columns[i].text.get(), offsets[batch.rows]));
+  }
+  const std::vector<uint32_t> seen = survey(plan, data);
+  plan.vectors = false;
+  const Batch portable = Decoder::decode(plan, data, true);
+  check(portable.rows == batch.rows && portable.faults.size() == batch.faults.size());
+  check(seen == survey(plan, data));
+  return batch.rows;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
+  if (size < 4) return 0;
+  const uint8_t flags = input[0];
+  Plan plan;
+  plan.dialect = {flags & 1 ? '\t' : ',', flags & 2 ? kNoQuote : '"', (flags & 4) != 0};
+  plan.spelling = {flags & 8 ? ',' : '.', {flags & 16 ? "-1" : "NA"}};
+  plan.null_text = flags & 32;
+  plan.width = 1 + input[1] % 8;
+  for (size_t cell = 0; cell < plan.width; ++cell) {
+    plan.columns.push_back({cell, static_cast<Kind>((input[2] + cell) % 15), (flags & 64) != 0});
+  }
+  const Copy all({reinterpret_cast<const char*>(input) + 4, size - 4});
+  const size_t limit = flags & 128 ? 100 : kMaxFrameBytes;
+
+  size_t at = 0, rows = 0;
+  for (Found found{1, Stop::kNone}; found.end && found.stop == Stop::kNone; at += found.end) {
+    found = cut(all.text.substr(at), 1 + 4 * input[3], true, limit, plan.dialect);
+    rows += count_rows(plan, Copy(all.text.substr(at, found.end)).text);
+  }
+  // Where frames end changes neither how far the records are whole nor the rows.
+  check(at == cut(all.text, SIZE_MAX, true, limit, plan.dialect).end);
+  check(rows == count_rows(plan, Copy(all.text.substr(0, at)).text));
+  count_rows(plan, all.text);
+  return 0;
+}
