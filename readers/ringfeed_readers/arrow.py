@@ -18,6 +18,7 @@ from .reader import SAMPLE_FILES, Reader, Source, Split
 
 _CACHED_EXTENTS = 1 << 18
 _SPLIT_BYTES = 16 << 20  # as stored, of a file that has a footer and can't be mapped
+_TAIL_BYTES = 64 << 10  # holds most footers whole
 _SPLITS_WANTED = 128
 _ASSUMED_RATIO = 3
 
@@ -92,7 +93,7 @@ class ArrowFormat(Reader):
             rows = sum(self._rows(file, layout))
             if not rows:
                 return []
-            if layout.native and not layout.compressed:
+            if layout.native and not layout.compressed and not file.keys:  # keys aren't views
                 size = self._selected_bytes(file, layout.extents, rows)
                 return [Split(file, 0, rows, size, divisible=True, mapped=True)]
         ratio = _ASSUMED_RATIO if layout.compressed else 1
@@ -119,10 +120,12 @@ class ArrowFormat(Reader):
         # To pyarrow no fields means all of them, so one is read for the number of rows.
         fields = columns if columns or columns is None else [0][: len(layout.schema)]
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        with reading(file, "its Arrow footer"), file.open_random() as stream:
-            reader = pa.ipc.open_file(stream, options=options)
-            for index, extent in enumerate(layout.extents or ()):
-                if split.start <= extent.offset < split.stop:
+        for run in _runs(layout.extents or [], split):
+            last = run[-1][1]
+            ranges = [(run[0][1].offset, last.offset + last.header + last.body), _tail(file)]
+            with reading(file, "its Arrow footer"), file.open_random(ranges) as stream:
+                reader = pa.ipc.open_file(stream, options=options)
+                for index, extent in run:
                     with reading(file, f"record batch {index}", extent.offset):
                         batch = reader.get_batch(index)
                         check_batch(batch)
@@ -163,8 +166,26 @@ class ArrowFormat(Reader):
         return layout.mapped
 
 
+def _runs(extents: list[Extent], split: Split) -> list[list[tuple[int, Extent]]]:
+    """A split's numbered record batches, in runs that a store can fetch and hold at once."""
+    runs: list[list[tuple[int, Extent]]] = []
+    for index, extent in enumerate(extents):
+        if split.start <= extent.offset < split.stop:
+            if not runs or (
+                split.file.is_remote and extent.offset - runs[-1][0][1].offset >= _SPLIT_BYTES
+            ):
+                runs.append([])
+            runs[-1].append((index, extent))
+    return runs
+
+
+def _tail(file: File) -> tuple[int, int]:
+    return (file.size or 0) - _TAIL_BYTES, file.size or 0
+
+
 def _load(file: File) -> _Layout:
-    with reading(file, "its Arrow footer"), file.open_random() as stream:
+    ends = [(0, len(MAGIC)), _tail(file)]
+    with reading(file, "its Arrow footer"), file.open_random(ends) as stream:
         if stream.read(len(MAGIC)) != MAGIC:
             layout = _Layout(stream_schema(file), None)
         else:

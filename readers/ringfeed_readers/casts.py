@@ -101,62 +101,80 @@ def _plain(type: pa.DataType) -> pa.DataType:
     return type.storage_type if isinstance(type, pa.BaseExtensionType) else type
 
 
-def cast(array: pa.Array, field: pa.Field, column: str, unknown: list[str]) -> pa.Array:
-    """The same values in the field's type. Struct members that it lacks are added to `unknown`."""
+def cast(
+    array: pa.Array, field: pa.Field, column: str, unknown: list[str], rounds: bool = False
+) -> pa.Array:
+    """The same values in the field's type. Struct members that it lacks are added to `unknown`.
+
+    With `rounds`, a number becomes the nearest value of a float type, unless that is infinite.
+    """
     if not field.nullable and array.null_count:
         raise Misfit(column, "is declared never null, but is null or absent here")
     try:
-        return _cast(array, field.type, column, unknown)
+        return _cast(array, field.type, column, unknown, rounds)
     except pa.ArrowException as error:
         raise Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
 
 
-def _cast(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
+def _cast(
+    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
+) -> pa.Array:
     have = array.type
     if have == to:
         return array
     if isinstance(to, pa.BaseExtensionType):
         if isinstance(have, pa.BaseExtensionType):  # the same storage would mean something else
             raise Misfit(column, f"is {to}, but is {have} here")
-        return pa.ExtensionArray.from_storage(to, _cast(array, to.storage_type, column, unknown))
+        return pa.ExtensionArray.from_storage(
+            to, _cast(array, to.storage_type, column, unknown, rounds)
+        )
     if isinstance(have, pa.BaseExtensionType):
-        return _cast(array.storage, to, column, unknown)
+        return _cast(array.storage, to, column, unknown, rounds)
     if array.null_count == len(array):
         return pa.nulls(len(array), to)
     if types.is_dictionary(to):
         if not types.is_dictionary(have):
             array = array.dictionary_encode()
-        values = _cast(array.dictionary, to.value_type, column, unknown)
+        values = _cast(array.dictionary, to.value_type, column, unknown, rounds)
         indices = array.indices.cast(to.index_type)
         return pa.DictionaryArray.from_arrays(indices, values, ordered=to.ordered)
     if types.is_dictionary(have):
-        return _cast(array.dictionary_decode(), to, column, unknown)
+        return _cast(array.dictionary_decode(), to, column, unknown, rounds)
     if types.is_struct(have) and types.is_struct(to):
-        return _cast_struct(array, to, column, unknown)
+        return _cast_struct(array, to, column, unknown, rounds)
     if types.is_map(have) and types.is_map(to):
         entries = array.view(pa.list_(have.field(0)))
         renamed = pa.struct([to.key_field.with_name(have.key_field.name),
                              to.item_field.with_name(have.item_field.name)])  # fmt: skip
-        return _cast(entries, pa.list_(have.field(0).with_type(renamed)), column, unknown).view(to)
+        return _cast(
+            entries, pa.list_(have.field(0).with_type(renamed)), column, unknown, rounds
+        ).view(to)
     if isinstance(have, _LISTS) and isinstance(to, _LISTS):
-        return _cast_list(array, to, column, unknown)
+        return _cast_list(array, to, column, unknown, rounds)
+    is_number = types.is_floating(have) or types.is_integer(have) or types.is_decimal(have)
+    if rounds and is_number and types.is_floating(to):
+        return _round(array, to, column)
     return _cast_values(array, to, column)
 
 
-def _cast_struct(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
+def _cast_struct(
+    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
+) -> pa.Array:
     members = dict(zip(keyed(array.type), range(array.type.num_fields), strict=True))
     flat, children = array.flatten(), []
     for key, field in keyed(to).items():
         child = flat[members.pop(key)] if key in members else pa.nulls(len(array))
         if child.null_count == array.null_count:  # null only where the struct itself is
             field = field.with_nullable(True)
-        children.append(cast(child, field, f"{column}.{field.name}", unknown))
+        children.append(cast(child, field, f"{column}.{field.name}", unknown, rounds))
     unknown += [f"{column}.{name}" for name, _ in members]
     return pa.Array.from_buffers(to, len(array), [_validity(array)], children=children)
 
 
-def _cast_list(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]) -> pa.Array:
-    values = cast(array.flatten(), to.value_field, column, unknown)
+def _cast_list(
+    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
+) -> pa.Array:
+    values = cast(array.flatten(), to.value_field, column, unknown, rounds)
     lengths = array.value_lengths().fill_null(0).to_numpy()
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     if isinstance(to, pa.ListType | pa.ListViewType):
@@ -174,6 +192,15 @@ def _cast_list(array: pa.Array, to: pa.DataType, column: str, unknown: list[str]
 
 def _validity(array: pa.Array) -> pa.Buffer | None:
     return array.is_valid().buffers()[1] if array.null_count else None
+
+
+def _round(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
+    wide = array if types.is_floating(array.type) else array.cast(pa.float64(), safe=False)
+    result = wide.cast(to, safe=False)
+    if (infinite := np.isinf(result.to_numpy(zero_copy_only=False))).any():
+        for index in np.flatnonzero(infinite & ~np.isinf(wide.to_numpy(zero_copy_only=False))):
+            raise Misfit(column, f"is {to}, but holds {str(array[index])!r} ({array.type})")
+    return result
 
 
 def _cast_values(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:

@@ -1,6 +1,7 @@
 """What Parquet and Arrow files share: cached metadata, exact chunks, and pyarrow's errors."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ import pyarrow as pa
 
 from .errors import ReadError, damaged
 from .files import File
-from .reader import SAMPLE_FILES, Source
+from .reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from .schemas import unify_files
+from .streams import Unavailable
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
-_REMOTE_THREADS = 16
+_LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other
 
 _T = TypeVar("_T")
 
@@ -28,11 +30,16 @@ class FileCache(Generic[_T]):
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._entries: dict[str, tuple[object, _T, int]] = {}  # least recently used first
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._budget,)
 
     def get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
+        with self._locks[hash(file.path) % _LOCKS]:  # threads that want one file load it once
+            return self._get(file, load, weigh)
+
+    def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
         entry, version = self._entries.pop(file.path, None), _version(file)
         if entry is None or entry[0] != version:
             value = load(file)
@@ -82,12 +89,14 @@ def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T |
     def attempt(file: File) -> _T | ReadError:
         try:
             return function(file)
+        except Unavailable:
+            raise
         except ReadError as error:
             return error
 
     if not any(file.is_remote for file in files):
         return [attempt(file) for file in files]
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+    with ThreadPoolExecutor(REMOTE_THREADS) as pool:
         return list(pool.map(attempt, files))
 
 

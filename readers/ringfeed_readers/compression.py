@@ -1,5 +1,6 @@
 """Files that are compressed whole: their names, their first bytes, and their streams."""
 
+import bz2
 import queue
 import re
 import threading
@@ -37,6 +38,7 @@ _MAGIC = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
 _BLOCK_BYTES = 256 << 10
+_BZ2_READ_BYTES = 64 << 10
 _UNWRITTEN = 0xF7  # in no UTF-8 text, and rare as a binary record's last byte
 _POLL_SECONDS = 0.05
 
@@ -132,6 +134,36 @@ class _Input:
         self.stream.close()
 
 
+class _Bz2:
+    """pyarrow's decoder fails on some member boundaries, and `bz2.open` drops damaged members."""
+
+    def __init__(self, stored: _Input) -> None:
+        self._stored = stored
+        self._member: bz2.BZ2Decompressor | None = None
+        self._unused = b""
+
+    def readinto(self, buffer: Any, /) -> int:
+        text, ended = b"", False
+        while not text:
+            if ended:
+                raise OSError("Truncated")
+            data, self._unused = self._unused, b""
+            if not data and (not self._member or self._member.needs_input):
+                data = self._stored.read(_BZ2_READ_BYTES).tobytes()
+                if not data and not self._member:
+                    return 0
+                ended = not data
+            self._member = self._member or bz2.BZ2Decompressor()
+            text = self._member.decompress(data, len(buffer))
+            if self._member.eof:
+                self._member, self._unused = None, self._member.unused_data
+        buffer[: len(text)] = text
+        return len(text)
+
+    def close(self) -> None:
+        self._stored.close()
+
+
 class _Blocks:
     """Decompresses a fixed amount at a time, so that no result depends on a caller's read sizes.
 
@@ -142,7 +174,11 @@ class _Blocks:
     def __init__(self, path: str, codec: str, stored: _Input) -> None:
         self._path, self._codec, self._stored = path, codec, stored
         name = "gzip" if codec == "zlib" else codec  # it reads either header
-        self._stream = pa.CompressedInputStream(pa.PythonFile(stored, "r"), name)
+        self._stream: Stream = (
+            _Bz2(stored)
+            if codec == "bz2"
+            else pa.CompressedInputStream(pa.PythonFile(stored, "r"), name)
+        )
         self._block = np.empty(_BLOCK_BYTES, np.uint8)
         self._offset = self._given = 0
         self._failure: ReadError | None = None

@@ -1,5 +1,6 @@
 """One input file, and the two ways to open it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class File:
     filesystem: Any = None  # a `remote.Store`, or None for a local file
     creation_timeout: float = 0
     descriptor: int | None = None  # of an inherited pipe, which is read in place of `path`
+    keys: tuple[tuple[str, str | None], ...] = ()  # its Hive partition's names and values
 
     @property
     def is_pipe(self) -> bool:
@@ -51,10 +53,10 @@ class File:
             return stored
         return Decompressed(self.path, self.compression, stored, piped=self.is_pipe)
 
-    def open_random(self) -> pa.NativeFile:
-        """Random access to a seekable file."""
+    def open_random(self, ranges: Iterable[tuple[int, int]] = ()) -> pa.NativeFile:
+        """Random access to a seekable file. A store fetches `ranges` at once, and holds them."""
         if self.is_remote:
-            return self.filesystem.open_random(self.path, self.size)
+            return self.filesystem.open_random(self.path, self.size, ranges)
         try:
             return pa.OSFile(self.path)
         except OSError as error:

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from . import _lines
 from .errors import ReadError, damaged
-from .files import File
 from .framing import READ_SIZE, cut_frames
 from .line_framing import (
     LF,
@@ -26,13 +25,14 @@ from .line_framing import (
 )
 from .memory import Bytes, allocate
 from .reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+from .record_reader import RecordReader
 from .transcoding import Transcoded
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
 _SAMPLE_BYTES = 16 << 10
 
 
-class TextLineRecordReader:
+class TextLineRecordReader(RecordReader):
     r"""The records of a file or FIFO, without their delimiters and otherwise untouched.
 
     >>> import pathlib, tempfile
@@ -61,54 +61,35 @@ class TextLineRecordReader:
         _check_sizes(
             buffer_capacity=buffer_capacity, read_size=read_size, max_record_bytes=max_record_bytes
         )
-        self._delimiter = _one_byte(delimiter)
-        self._file = File(os.fspath(path), None, creation_timeout=file_creation_timeout)
-        self._frames = cut_frames(
-            self._file,
-            LineCut(self._delimiter, max_record_bytes),
-            buffer_capacity,
-            max_record_bytes,
-            eager=not os.path.isfile(path),
-            read_size=read_size,
+        super().__init__(
+            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
         )
-        self._records: Iterator[bytes] = iter(())
-        self._failure: BaseException | None = None
+        self._delimiter = _one_byte(delimiter)
+        self._line_cut = LineCut(self._delimiter, max_record_bytes)
+        self._capacity, self._read_size = buffer_capacity, read_size
 
-    def read_record(self) -> bytes | None:
-        """The next record, or None at the end."""
-        while (record := next(self._records, None)) is None:
-            if self._failure:
-                raise self._failure
-            try:
-                frame = next(self._frames, None)
-            except BaseException as error:  # or a later call would take it for the file's end
-                self._failure = error
-                raise
-            if frame is None:
-                return None
-            records = frame.data.tobytes().split(bytes([self._delimiter]))
-            self._records = iter(records if records[-1] else records[:-1])
-        return record
+    def _cut(self, data: Bytes, target: int, final: bool) -> int:
+        return self._line_cut(data, target, final)
 
-    def close(self) -> None:
-        """Close the file. Reading is an error from then on."""
-        self._frames.close()
-        self._records = iter(())
-        self._failure = ValueError(f"The reader of {self._file.path} is closed.")
+    def _unpack(self, frame: Frame) -> list[bytes]:
+        records = frame.data.tobytes().split(bytes([self._delimiter]))
+        return records if records[-1] else records[:-1]
 
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.read_record, None)
-
-    def __enter__(self) -> "TextLineRecordReader":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def _open(self) -> Generator[Frame, None, None]:
+        return cut_frames(
+            self._file,
+            self._cut,
+            self._capacity,
+            self.max_record_bytes,
+            eager=not os.path.isfile(self._file.path),
+            read_size=self._read_size,
+        )
 
 
 class LinesFormat(FramedReader):
     r"""A row for each line, in the column `text`.
 
+    >>> from ringfeed_readers.files import File
     >>> reader = LinesFormat(Source(()))
     >>> frame = Frame(File("a.txt", 10), 0, np.frombuffer(b"one\r\n\ntwo\n", np.uint8))
     >>> reader.decode(frame, reader.schema()).to_pydict()

@@ -168,14 +168,15 @@ def _decode(footer: Footer, group: Group, step: int) -> Iterator[pa.RecordBatch]
         return
     prefetch = footer.file.is_remote and group.stored <= _PREFETCH_BYTES
     read_bytes = _REMOTE_READ_BYTES if footer.file.is_remote else _LOCAL_READ_BYTES
-    with footer.file.open_random() as stream:
+    ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]] if prefetch else ()
+    with footer.file.open_random((int(start), int(stop)) for start, stop in ranges) as stream:
 
         def batches(leaves: list[Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
             reader = ParquetReader()
             reader.open(
                 stream,
                 metadata=footer.metadata,
-                pre_buffer=prefetch,
+                pre_buffer=False,
                 buffer_size=0 if prefetch else read_bytes,
                 coerce_int96_timestamp_unit=int96_unit,
                 page_checksum_verification=True,

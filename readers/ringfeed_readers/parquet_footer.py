@@ -60,6 +60,7 @@ class Footer:
     schema: pa.Schema
     leaves: list[Leaf]
     groups: list[Group]
+    ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
 
 
 def load_footer(file: File, columns: Collection[str] | None) -> Footer:
@@ -80,7 +81,10 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
         if facts is None or not _parquet.read_footer(data, facts):
             raise pa.ArrowInvalid("its row groups don't match its schema")
-        return Footer(file, metadata, schema, leaves, _measure(facts, leaves))
+        stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
+        starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
+        ranges = np.stack([starts, starts + stored], axis=2)
+        return Footer(file, metadata, schema, leaves, _measure(facts, leaves), ranges)
 
 
 def _fetch(file: File) -> bytes:

@@ -8,31 +8,26 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from .compression import SUFFIXES, codec_of
 from .errors import ReadError
 from .files import File
+from .hive import keys_of
+from .names import WILDCARD, Found, is_data, matched_data
 from .registry import registry
+
+if TYPE_CHECKING:
+    from .remote_paths import Listing
 
 _COMPRESSED = tuple(SUFFIXES)
 _INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_WILDCARD = re.compile(r"[*?[]")
+_PARTITIONED = ("parquet", "arrow")
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
-# What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
-_NOT_DATA = re.compile(
-    r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
-    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
-    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
-    re.IGNORECASE,
-)
-
-# A file's path and size, and the folder in which a search found it (None if it was named).
-_Found = tuple[str, int | None, str | None]
 
 
 def find_files(
@@ -50,22 +45,43 @@ def find_files(
     """
     if format is not None:
         registry[format]  # an unknown name fails before any wait
-    if filesystem is not None:
-        raise NotImplementedError("filesystem= isn't supported. Copy the files to a local disk.")
     deadline = time.monotonic() + creation_timeout
     found = [
         item
-        for name in _names(paths)
-        for pattern in _expand_braces(name)
-        for item in _await(pattern, deadline, creation_timeout)
+        for listing, name in _places(paths, filesystem)
+        for pattern in _expand_braces(name, listing)
+        for item in _await(pattern, listing, deadline, creation_timeout)
     ]
     if not found:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
     format, found = _settle_format(found, format and format.lower())
     return format, [
-        File(path, size, codec_of(path, compression), None, creation_timeout, _descriptor(path))
-        for path, size, _ in found
+        File(
+            path,
+            size,
+            codec_of(path, compression),
+            store,
+            creation_timeout,
+            _descriptor(path) if size is None else None,
+            keys_of(path, root, above=format in _PARTITIONED),
+        )
+        for path, size, root, store in found
     ]
+
+
+def _places(paths: Any, filesystem: Any) -> Iterator[tuple["Listing | None", str]]:
+    """Each name, with the listing of its store if it isn't local."""
+    stores = None
+    for name in _names(paths):
+        if not name:
+            raise ValueError('A path is empty. For the current folder, pass ".".')
+        if filesystem is None and (not _URI.match(name) or os.path.lexists(name)):
+            yield None, name
+            continue
+        from .remote_paths import Stores  # it loads every cloud's client library
+
+        stores = stores or Stores(filesystem)
+        yield stores.resolve(name)
 
 
 def _names(paths: Any) -> Iterator[str]:
@@ -79,32 +95,29 @@ def _names(paths: Any) -> Iterator[str]:
         raise TypeError(f"paths must be a path or a list of paths, not {type(paths).__name__}.")
 
 
-def _expand_braces(name: str) -> list[str]:
-    if not name:
-        raise ValueError('A path is empty. For the current folder, pass ".".')
-    if os.path.lexists(name) or _INHERITED.fullmatch(name):
+def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
+    if not listing and not os.path.lexists(name):
+        name = os.path.expanduser(name)
+    if "{" not in name or (listing.exists if listing else os.path.lexists)(name):
         return [name]
-    if _URI.match(name):
-        raise NotImplementedError(f"{name}: URIs aren't supported. Pass a local path.")
-    name = os.path.expanduser(name)
     try:
-        return [name] if os.path.lexists(name) else list(braceexpand(name, escape=False))
+        return list(braceexpand(name, escape=False))
     except UnbalancedBracesError:
         return [name]
 
 
-def _await(pattern: str, deadline: float, timeout: float) -> list[_Found]:
-    while not (found := _match(pattern)):
+def _await(pattern: str, listing: "Listing | None", deadline: float, timeout: float) -> list[Found]:
+    while not (found := listing.match(pattern) if listing else _match(pattern)):
         if time.monotonic() >= deadline:
-            if os.path.isdir(pattern):
+            if listing.exists(pattern) if listing else os.path.isdir(pattern):
                 cause = "holds no data files"
             else:
-                cause = "matches no files" if _WILDCARD.search(pattern) else "does not exist"
+                cause = "matches no files" if WILDCARD.search(pattern) else "does not exist"
             if timeout:
                 cause += f" after a wait of {timeout:g} s"
             remedy = "Check the path, or raise file_creation_timeout= to wait for it."
-            raise ReadError(_absolute(pattern), cause, remedy=remedy)
-        time.sleep(0.01)
+            raise ReadError(pattern if listing else _absolute(pattern), cause, remedy=remedy)
+        time.sleep(min(1, timeout / 4) if listing else 0.01)
     return found
 
 
@@ -113,42 +126,39 @@ def _descriptor(path: str) -> int | None:
     return int(inherited[1] or 0) if inherited else None
 
 
-def _match(pattern: str) -> list[_Found]:
+def _match(pattern: str) -> list[Found]:
     try:
         if (descriptor := _descriptor(pattern)) is not None:
             os.fstat(descriptor)
-            return [("/dev/stdin" if pattern == "-" else pattern, None, None)]
+            return [Found("/dev/stdin" if pattern == "-" else pattern, None, None)]
         if os.path.exists(pattern):
             path = _absolute(pattern)
             return list(_visit(path, path if os.path.isdir(path) else None))
-        wildcard = _WILDCARD.search(pattern)
+        wildcard = WILDCARD.search(pattern)
         if not wildcard:
             return []
         fixed = os.path.dirname(pattern[: wildcard.start()])
         root, rest = _absolute(fixed), pattern[len(fixed) :].lstrip(os.sep)
         names = sorted(glob.glob(rest, root_dir=root, recursive=True), key=_parts)
-        # A pattern that matches nothing else does mean the files that a folder would pass over.
-        data = [n for n in names if not any(map(_NOT_DATA.fullmatch, _parts(n)))]
-        if not data and os.path.basename(rest).strip("*"):
-            data = names
+        data = matched_data(names, rest)
         found = (item for name in data for item in _visit(os.path.join(root, name), root))
         return list(dict.fromkeys(found))  # ** matches a folder and its files alike
     except OSError as error:
         raise ReadError(error.filename or pattern, f"can't be read: {error.strerror}") from error
 
 
-def _visit(path: str, root: str | None, above: tuple[Any, ...] = ()) -> Iterator[_Found]:
+def _visit(path: str, root: str | None, above: tuple[Any, ...] = ()) -> Iterator[Found]:
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode):
-        yield path, status.st_size, root
+        yield Found(path, status.st_size, root)
     elif stat.S_ISFIFO(status.st_mode):
-        yield path, None, root
+        yield Found(path, None, root)
     elif stat.S_ISDIR(status.st_mode):
         identity = (status.st_dev, status.st_ino)
         if identity in above:  # a link back to a parent
             return
         for name in sorted(os.listdir(path)):
-            if not _NOT_DATA.fullmatch(name):
+            if is_data([name]):
                 yield from _visit(os.path.join(path, name), root, (*above, identity))
     elif root is None:
         raise ReadError(path, "is not a file, a folder or a FIFO")
@@ -162,15 +172,15 @@ def _parts(path: str) -> list[str]:
     return path.split(os.sep)
 
 
-def _settle_format(found: list[_Found], format: str | None) -> tuple[str, list[_Found]]:
+def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Found]]:
     """The one format, and the files less those of another kind that a search came across."""
-    if format and all(root is None for _, _, root in found):
+    if format and all(root is None for _, _, root, _ in found):
         return format, found
     suffixes = {s: name for name in reversed(registry.names()) for s in registry.suffixes(name)}
     if format:
         suffixes |= dict.fromkeys(registry.suffixes(format), format)
     endings = tuple(sorted(suffixes, key=len, reverse=True))
-    kinds = [suffixes.get(_suffix(path, endings)) for path, _, _ in found]
+    kinds = [suffixes.get(_suffix(path, endings)) for path, *_ in found]
     if format:
         wanted = {format, None} if format in kinds else set(kinds)
     else:
@@ -178,10 +188,10 @@ def _settle_format(found: list[_Found], format: str | None) -> tuple[str, list[_
         wanted = {format}
     kept, left = [], []
     for item, kind in zip(found, kinds, strict=True):
-        if kind in wanted or item[2] is None:
+        if kind in wanted or item.root is None:
             kept.append(item)
         else:
-            left.append(item[0])
+            left.append(item.path)
     if left:
         warnings.warn(
             f"Left out {len(left)} file(s) whose names don't say {format}, such as {left[0]!r}. "
@@ -191,15 +201,15 @@ def _settle_format(found: list[_Found], format: str | None) -> tuple[str, list[_
     return format, kept
 
 
-def _only_format(found: list[_Found], kinds: list[str | None]) -> str:
+def _only_format(found: list[Found], kinds: list[str | None]) -> str:
     examples: dict[str, str] = {}
-    for (path, _, root), kind in zip(found, kinds, strict=True):
+    for (path, _, root, _), kind in zip(found, kinds, strict=True):
         if kind:
             examples.setdefault(kind, path)
         elif root is None:
             raise _unsettled(path)
     if not examples:
-        raise _unsettled(found[0][0])
+        raise _unsettled(found[0].path)
     if len(examples) > 1:
         listing = ", ".join(f"{kind} ({path!r})" for kind, path in examples.items())
         raise ValueError(f"The files are of several formats: {listing}. Pass format=.")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, ClassVar
@@ -11,11 +12,13 @@ import pyarrow as pa
 from .errors import skipping
 from .files import File
 from .memory import Bytes
+from .streams import Unavailable
 
 CHUNK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 256 << 20
 SAMPLE_BYTES = 32 << 20
 SAMPLE_FILES = 128
+REMOTE_THREADS = 16  # files that wait for the network side by side
 _ASSUMED_COMPRESSION_RATIO = 4
 
 
@@ -164,13 +167,21 @@ class FramedReader(Reader):
         for done, file in enumerate(sorted(files, key=lambda file: file.size or 0)):
             shares[file.path] = max(1, left // (len(files) - done))
             left -= min(shares[file.path], Split.whole(file).size)
-        for file in files:
-            share = shares[file.path]
-            split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
-            frames = []
-            with skipping(self.source.skip_errors):
-                for frame in self.frames(split):
-                    frames.append(frame)
-                    if frame.offset + len(frame.data) >= share:
-                        break
-            yield from frames
+        if not any(file.is_remote for file in files):
+            for file in files:
+                yield from self._first_frames(file, shares[file.path])
+            return
+        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+            for frames in pool.map(lambda f: self._first_frames(f, shares[f.path]), files):
+                yield from frames
+
+    def _first_frames(self, file: File, share: int) -> list[Frame]:
+        split, frames = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES)), []
+        with skipping(self.source.skip_errors) as skipped:
+            for frame in self.frames(split):
+                frames.append(frame)
+                if frame.offset + len(frame.data) >= share:
+                    break
+        if skipped and isinstance(skipped[-1], Unavailable):
+            raise skipped[-1]
+        return frames

@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from .compression import HEAD_BYTES, recognize, remedy_for
 from .errors import ReadError, skipping
 from .files import File
+from .hive import Keys, key_types
 from .paths import find_files
 from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
 from .registry import registry
 from .schemas import conform, settle
-from .streams import read_fully
+from .streams import Unavailable, read_fully
+
+_PROBE_BYTES = 64 << 10
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -25,25 +30,44 @@ class Scan:
     reader: Reader
     options: Mapping[str, Any]  # the format's own
     schema: pa.Schema | None  # None until a pipe's first chunk has come
+    keys: Keys | None = None  # of Hive partitions
+    stored: pa.Schema | None = None  # with keys: `schema`, less the columns that only folders give
 
     @property
     def source(self) -> Source:
         return self.reader.source
 
+    @property
+    def _reader_schema(self) -> pa.Schema | None:
+        return self.stored if self.keys else self.schema
+
     def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
         """The chunks of a split that isn't divisible, each to be given to `decode`."""
-        return self.reader.chunks(split, self.schema, first)
+        return self._guarded(self.reader.chunks(split, self._reader_schema, first))
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
         """A chunk's rows, in the settled schema."""
         if isinstance(chunk, Frame):
             assert isinstance(self.reader, FramedReader)
-            chunk = self.reader.decode(chunk, self.schema)
-        return conform(chunk, self.schema, split.file, selected=self.source.columns is not None)
+            chunk = self.reader.decode(chunk, self._reader_schema)
+        if self.keys:
+            chunk = self.keys.add_to(chunk, split.file)
+        selected = self.source.columns is not None
+        return conform(chunk, self.schema, split.file, selected=selected, named=self.source.types)
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
-        return (self.decode(batch, split) for batch in self.reader.read(split, self.schema))
+        batches = self._guarded(self.reader.read(split, self._reader_schema))
+        return (self.decode(batch, split) for batch in batches)
+
+    def _guarded(self, chunks: Iterator[_T]) -> Iterator[_T]:
+        """Skipping catches every `ReadError`, so what isn't damage must pass it as an OSError."""
+        try:
+            yield from chunks
+        except Unavailable as error:
+            if self.source.skip_errors:
+                raise OSError(str(error)) from error
+            raise
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
         """A pipe's schema, from its first chunk."""
@@ -106,6 +130,31 @@ def _refuse_if_compressed(file: File) -> None:
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
     """As `open_scan`, for files that are already found."""
+    if (types := key_types(source.files)) and source.sample_files():
+        return _scan_partitions(format, source, options, types)
+    return _scan(format, source, options)
+
+
+def _scan_partitions(
+    format: str, source: Source, options: Mapping[str, Any], types: Mapping[str, pa.DataType]
+) -> Scan:
+    """The reader is asked only for what the files store, and the keys go after that."""
+    own = set(types)
+    if own & {*(source.columns or ()), *source.types}:
+        first = tuple(source.sample_files()[:1])
+        probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
+        with suppress(ReadError):  # damage is met again below
+            own -= set(registry.create(format, probe, **options).schema().names)
+    columns = source.columns and tuple(name for name in source.columns if name not in own)
+    named = {name: type for name, type in source.types.items() if name not in own}
+    scan = _scan(format, replace(source, columns=columns, types=named), options)
+    assert scan.schema is not None
+    keys = [pa.field(*key) for key in types.items() if key[0] not in scan.schema.names]
+    schema = settle(pa.schema([*scan.schema, *keys], scan.schema.metadata), source)
+    return replace(scan, schema=schema, keys=Keys.parse(source.files, schema), stored=scan.schema)
+
+
+def _scan(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
     reader = registry.create(format, source, **options)
     if any(file.is_pipe for file in source.files) and not source.sample_files():
         return Scan(format, reader, options, None)

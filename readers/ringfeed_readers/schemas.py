@@ -1,7 +1,7 @@
 """One schema for a whole run: choosing it, and giving it to every batch."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -89,11 +89,17 @@ def unify_files(schemas: Mapping[str, pa.Schema], source: Source) -> pa.Schema:
 
 
 def conform(
-    batch: pa.RecordBatch, schema: pa.Schema, file: File, *, selected: bool = False
+    batch: pa.RecordBatch,
+    schema: pa.Schema,
+    file: File,
+    *,
+    selected: bool = False,
+    named: Container[str] = (),
 ) -> pa.RecordBatch:
     """The batch in `schema`, with no value changed. Columns that it lacks are null.
 
     Columns that `schema` lacks are dropped, with a warning unless it holds only those `selected`.
+    A float type may round in the columns whose type the user has `named`.
     """
     if batch.schema.equals(schema):
         return batch
@@ -102,7 +108,7 @@ def conform(
     for key, field in keyed(schema).items():
         column = batch.column(places.pop(key)) if key in places else pa.nulls(len(batch))
         try:
-            columns.append(cast(column, field, field.name, unknown))
+            columns.append(cast(column, field, field.name, unknown, field.name in named))
         except Misfit as misfit:
             raise _misfit_error(file, field, column.type, misfit) from None
     if not selected:

@@ -62,7 +62,7 @@ def bytes_read(monkeypatch):
             counts.append(super().readinto(buffer))
             return counts[-1]
 
-    def open_counted(file, start=0):
+    def open_counted(file, start=0, stop=None):
         stream = Counted(file.path)
         stream.seek(start)
         return stream

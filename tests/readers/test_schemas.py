@@ -138,3 +138,22 @@ def test_columns_that_share_a_name_stay_apart():
     other = pa.schema({"y": pa.bool_(), "x": pa.float64()})
     schema = settle(unify([batch.schema, other]), Source((), ("y", "x")))
     assert [c.to_pylist() for c in conform(batch, schema, FILE).columns] == [[True], [1.0], ["a"]]
+
+
+def test_a_float_type_rounds_only_where_it_is_named_and_never_to_infinity():
+    def narrowed(values, to, **named):
+        batch = pa.record_batch({"x": values})
+        return conform(batch, pa.schema({"x": to}), File("a", 1), **named)["x"].to_pylist()
+
+    tenth, inf = 0.10000000149011612, float("inf")
+    assert narrowed([0.1, None, inf], pa.float32(), named={"x"}) == [tenth, None, inf]
+    assert narrowed([[0.1]], pa.list_(pa.float32()), named={"x"}) == [[tenth]]
+    assert narrowed([2**24 + 1], pa.float32(), named={"x"}) == [2**24]
+    for values, to, named in [
+        ([0.1], pa.float32(), ()),
+        ([1e300], pa.float32(), {"x"}),
+        ([70_000], pa.float16(), {"x"}),
+        ([0.5], pa.int64(), {"x"}),
+    ]:
+        with pytest.raises(ReadError, match='column "x"'):
+            narrowed(values, to, named=named)

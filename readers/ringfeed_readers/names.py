@@ -1,0 +1,39 @@
+"""What a search for files finds, and which names it passes over, on any filesystem."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+WILDCARD = re.compile(r"[*?[]")
+# What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
+_NOT_DATA = re.compile(
+    r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
+    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
+    re.IGNORECASE,
+)
+
+
+class Found(NamedTuple):
+    """A file, before its format and its compression are settled."""
+
+    path: str
+    size: int | None
+    root: str | None  # the folder in which a search found it; None if it was named
+    store: Any = None
+
+
+def is_data(parts: Iterable[str]) -> bool:
+    """Whether a search takes a path with these parts.
+
+    >>> is_data(["day=1", "a.parquet"]), is_data(["_temporary", "a.parquet"])
+    (True, False)
+    """
+    return not any(map(_NOT_DATA.fullmatch, parts))
+
+
+def matched_data(names: list[str], pattern: str) -> list[str]:
+    """A glob's data files. One that matches nothing else does mean those that are passed over."""
+    data = [name for name in names if is_data(name.replace(os.sep, "/").split("/"))]
+    return data if data or not os.path.basename(pattern).strip("*") else names
