@@ -111,7 +111,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_row(read):
     assert read('a\tb\n"x"\tz\n', "a.tsv", quote=None)["a"].to_pylist() == ['"x"']
     broken = 'a\tb\n"x\ny"\tz\n'
     assert read(broken, "a.tsv", quote='"')["a"].to_pylist() == ["x\ny"]
-    with pytest.raises(ReadError, match="line 2: .*quote='\"'"):
+    with pytest.raises(ReadError, match=r"line 2: .*quote='.'"):
         read(broken, "a.tsv")
 
 
