@@ -8,7 +8,7 @@ from pyarrow import types
 
 from . import _json
 from ._json import Kind
-from .json_types import is_json_text
+from .json_types import is_json_text, with_children
 
 
 class Place(NamedTuple):
@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 
 class Plan:
-    """`parsed` is what the parser gives for `schema`. The columns in `casts` differ from it."""
+    """`parsed` is what the parser gives for `schema`. `casts` has the types to cast it to."""
 
     def __init__(self, schema: pa.Schema, declared: Container[str], selective: bool) -> None:
         self.schema = schema
@@ -31,7 +31,8 @@ class Plan:
             self._add(field, field.name, (index,), field.name in declared, columns)
             for index, field in enumerate(schema)
         )
-        self.casts = [i for i, field in enumerate(self.parsed) if field.type != schema[i].type]
+        wanted = map(_loosened, schema.types)
+        self.casts = {i: type for i, type in enumerate(wanted) if type != self.parsed[i].type}
         self.native = _json.Plan(self._nodes, selective)
 
     def import_batch(self, address: int) -> pa.RecordBatch:
@@ -64,6 +65,16 @@ class Plan:
         elif inner:
             parsed = pa.list_(inner[0], size if kind is Kind.FIXED_LIST else -1)
         return pa.field(field.name, parsed, metadata=field.metadata)
+
+
+def _loosened(type: pa.DataType) -> pa.DataType:
+    """Without dictionaries and `not null`. Arrow's cast mishandles them, and `conform` doesn't."""
+    if types.is_dictionary(type):
+        return type.value_type
+    if isinstance(type, pa.BaseExtensionType):
+        return type
+    children = [_loosened(type.field(i).type) for i in range(type.num_fields)]
+    return with_children(type, children)
 
 
 def _kind(type: pa.DataType) -> tuple[Kind | None, int, pa.DataType | None]:

@@ -68,7 +68,7 @@ def _declarable(field: pa.Field) -> pa.DataType:
     if is_json_text(field):
         return pa.json_()
     type = getattr(field.type, "storage_type", field.type)
-    return _rebuild(type, [_declarable(type.field(i)) for i in range(type.num_fields)])
+    return with_children(type, [_declarable(type.field(i)) for i in range(type.num_fields)])
 
 
 def _replace(type: pa.DataType, path: Sequence[int], found: pa.DataType) -> pa.DataType:
@@ -76,15 +76,20 @@ def _replace(type: pa.DataType, path: Sequence[int], found: pa.DataType) -> pa.D
         return _widen(type, found)
     children = [type.field(i).type for i in range(type.num_fields)]
     children[path[0]] = _replace(children[path[0]], path[1:], found)
-    return _rebuild(type, children)
+    return with_children(type, children)
 
 
-def _rebuild(type: pa.DataType, children: list[pa.DataType]) -> pa.DataType:
+def with_children(type: pa.DataType, children: list[pa.DataType]) -> pa.DataType:
+    """A struct, map or list like `type`, of other types that are all nullable."""
+    if not children:
+        return type
     if types.is_struct(type):
         return pa.struct(zip(type.names, children, strict=True))
     if types.is_map(type):
         return pa.map_(type.key_type, children[0].field(1).type)
-    return pa.list_(children[0], getattr(type, "list_size", -1)) if children else type
+    if types.is_large_list(type):
+        return pa.large_list(children[0])
+    return pa.list_(children[0], getattr(type, "list_size", -1))
 
 
 def _widen(have: pa.DataType, found: pa.DataType) -> pa.DataType:

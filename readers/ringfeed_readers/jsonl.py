@@ -103,8 +103,8 @@ class JsonlFormat(FramedReader):
             return _in_schema(batch, plan)
         except pa.ArrowInvalid:
             refused: dict[int, int] = {}
-            for index in plan.casts:
-                for row in _uncastable(batch.column(index), plan.schema[index].type, 0):
+            for index, type in plan.casts.items():
+                for row in _uncastable(batch.column(index), type, 0):
                     refused.setdefault(row, index)
                     if not self.source.skip_errors:
                         break
@@ -117,9 +117,10 @@ class JsonlFormat(FramedReader):
 
 def _in_schema(batch: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:
     columns = batch.columns
-    for index in plan.casts:
-        columns[index] = columns[index].cast(plan.schema[index].type)
-    return pa.RecordBatch.from_arrays(columns, schema=plan.schema)
+    for index, type in plan.casts.items():
+        columns[index] = columns[index].cast(type)
+    fields = [field.with_type(c.type) for field, c in zip(plan.parsed, columns, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
 
 def _uncastable(array: pa.Array, type: pa.DataType, first: int) -> Iterator[int]:
