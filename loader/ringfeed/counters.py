@@ -14,6 +14,9 @@ class Counters:
     bytes: int = 0
     seconds: float = 0  # in passes over the loader, the training steps included
     waited: float = 0  # of those, inside next()
+    passes: int = 0
+    first_waits: float = 0  # of those, for each pass's first batch
+    workers: int = 0
     stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
     ring_bytes: int = 0
     peak_ring_bytes: int = 0

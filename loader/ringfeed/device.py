@@ -154,11 +154,11 @@ class Sender:
             del self._registered[place]
 
 
-def _tensor_in(data: torch.Tensor, dtype: str, shape: tuple[int, ...], place: int) -> torch.Tensor:
+def _tensor_in(data: torch.Tensor, dtype: str, shape: tuple[int, ...], place: int) -> Any:
     """Not a view of `data`: autograd would take a write to one tensor for a write to all."""
     kind = torch.bfloat16 if dtype == BFLOAT16 else getattr(torch, np.dtype(dtype).name)
-    empty = torch.empty(0, dtype=kind, device=data.device)
-    return empty.set_(data.untyped_storage(), place // kind.itemsize, shape)
+    tensor: Any = torch.empty(0, dtype=kind, device=data.device)
+    return tensor.set_(data.untyped_storage(), place // kind.itemsize, shape)
 
 
 class Ahead:

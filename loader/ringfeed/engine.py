@@ -152,6 +152,7 @@ class Engine:
     def _pool(self, workers: int | None) -> Pool:
         if self.pool is None:
             settings, size = self.settings, default_workers() if workers is None else workers
+            self.counters.workers = size
             if size:
                 self.pool = ProcessPool(
                     self.job,
@@ -184,8 +185,9 @@ class Engine:
             return None
         store = group_store(place)
         facts = {**self.facts, "epoch": progress.epoch, "world_size": place.world_size}
-        if any(feed.scope != "world" for feed in self.job.feeds):  # each host has its own files
-            facts = {k: v for k, v in facts.items() if not k.startswith(("files", "splits"))}
+        if any(feed.scope != "world" or feed.has_pipe for feed in self.job.feeds):
+            own = ("files", "splits", "columns")  # each host or rank has files of its own
+            facts = {name: fact for name, fact in facts.items() if not name.startswith(own)}
         if uneven == "allow" or self.endless:
             if store is not None:
                 self._compare(store, facts, progress.epoch)

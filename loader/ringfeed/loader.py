@@ -20,6 +20,7 @@ from .records import Records
 from .seeds import UserFunction
 from .shares import Shares
 from .state import Progress, Saved, check_complete, decode, encode
+from .stats import Stats, stats_of
 from .tensors import TensorPlan
 from .tracker import Tracker
 
@@ -150,7 +151,7 @@ class Loader(IterableDataset[Any]):
             self._adopt(Engine(self._engine.records, self._engine.job, self._engine.settings))
         engine, counters, tracker = self._engine, self._engine.counters, self._position
         clock, resumed = time.perf_counter, time.perf_counter()
-        run = None
+        run, first = None, True
         try:
             run, steps = self._begin()
             this_pass = self._passes
@@ -160,6 +161,9 @@ class Loader(IterableDataset[Any]):
                 if this_pass == self._passes:
                     tracker.delivered = trail, done
                 now = clock()
+                if first:
+                    counters.first_waits += now - resumed
+                    counters.passes, first = counters.passes + 1, False
                 counters.batches += 1
                 counters.rows += rows
                 counters.waited += now - resumed
@@ -283,6 +287,10 @@ class Loader(IterableDataset[Any]):
             raise RuntimeError("With in_order=False, batches have no fixed order to resume.")
         if get_worker_info() is not None or self._board.used_by_copies:
             raise RuntimeError(f"state_dict can't work with DataLoader's workers. {_OUTSIDE}")
+
+    def stats(self) -> Stats:
+        """What this loader has done so far. Print it to see what limits it."""
+        return stats_of(self._engine.counters)
 
     def _drop_stream(self) -> None:
         if self._stream is not None:

@@ -264,6 +264,8 @@ class Run:
         if final and self._drop_last:
             limit -= (limit - planned) % size
         rows = min(limit - planned, stream.available, self._batches_per_task() * size)
+        if rows > size and not self._in_order:  # a short batch waits to come last, so it goes alone
+            rows -= rows % size
         self._all_planned = final and planned + rows == limit
         if not self._all_planned:
             rows -= rows % size
@@ -327,6 +329,9 @@ class Run:
                 order.loads.append(
                     Load(window.leases[0], self._memory.stored, first + shift, last + shift)
                 )
+                self._pool.counters.bytes += (
+                    window.weight * (last - first) // window.spec.lengths[0]
+                )
                 served = last
             at = end
         if served < order.rows:
@@ -349,6 +354,7 @@ class Run:
         )
         weight = sum(load.lease.size for load in loads if isinstance(load, Load))
         batches = sum(-(-(stop - start) // size) for start, stop in task.ranges)
+        self._pool.counters.bytes += weight
         self._memory.collating.record(batches, seconds, weight)
         merged: list[Load | Failure | None] = []
         ranges = iter(task.ranges)

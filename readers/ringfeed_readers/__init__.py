@@ -9,14 +9,27 @@ from .registry import registry
 
 if TYPE_CHECKING:
     from .lines import TextLineRecordReader
+    from .recordio import RecordIOReader
     from .tfrecord import TFRecordReader
 
 register = registry.register
 
 # A worker loads only the format that it reads.
-_HOMES = {"TFRecordReader": ".tfrecord", "TextLineRecordReader": ".lines"}
+_HOMES = {
+    "RecordIOReader": ".recordio",
+    "TFRecordReader": ".tfrecord",
+    "TextLineRecordReader": ".lines",
+}
 
-__all__ = ["ReadError", "Reader", "TFRecordReader", "TextLineRecordReader", "register", "registry"]
+__all__ = [
+    "ReadError",
+    "Reader",
+    "RecordIOReader",
+    "TFRecordReader",
+    "TextLineRecordReader",
+    "register",
+    "registry",
+]
 
 
 def __getattr__(name: str) -> Any:

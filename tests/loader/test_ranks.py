@@ -76,9 +76,7 @@ def test_equal_steps_without_a_process_group(lopsided, uneven, shuffle, drop_las
     assert len({tuple(map(len, b)) for b in batches}) == 1
     assert all(len(batch) == 7 for batch in batches[0][: None if drop_last else -1])
     rows = flat(map(flat, batches))
-    padded, dropped = (
-        sum(getattr(x._engine.counters, n) for x in loaders) for n in ("padded", "dropped")
-    )
+    padded, dropped = (sum(getattr(x.stats(), n) for x in loaders) for n in ("padded", "dropped"))
     assert (padded, dropped) == (len(rows) - len(set(rows)), 950 - len(set(rows)))
     assert not padded if uneven == "drop" else drop_last or not dropped
 

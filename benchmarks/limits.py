@@ -1,0 +1,135 @@
+"""Times and sizes that must not grow with the data: `python -m benchmarks.limits`."""
+
+import gzip
+import resource
+import struct
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from crc32c import crc32c
+
+import ringfeed
+from ringfeed import Loader
+from ringfeed.schedule import share
+from ringfeed.splits import SplitOrder, SplitTable
+from ringfeed_readers.files import File
+from ringfeed_readers.reader import Split
+
+from .common import WORKERS
+
+
+def first_batch(make: Callable[[], Any]) -> float:
+    """Seconds from `read` to the first batch, the start of the workers included."""
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with make() as loader:
+            next(iter(loader))
+            seconds.append(time.perf_counter() - start)
+    return median(seconds)
+
+
+def many_files(folder: Path) -> None:
+    for i in range(20_000):
+        (folder / f"{i:05}.jsonl").write_text(f'{{"id": {i}, "text": "row"}}\n' * 20)
+    for shuffle in (False, True):
+        seconds = first_batch(
+            lambda s=shuffle: Loader(ringfeed.read(folder), 32, shuffle=s, num_workers=WORKERS)
+        )
+        print(f"First batch of 20,000 files, shuffle={shuffle}: {seconds:.2f} s")
+
+
+def _shuffled_lines(folder: Path, copies: int) -> Loader:
+    """64 MB a copy, with a 64 MiB buffer."""
+    if not (path := folder / "lines.txt").exists():
+        path.write_bytes((b"x" * 127 + b"\n") * 500_000)
+    options = {"shuffle": True, "shuffle_buffer_bytes": 64 << 20, "num_workers": WORKERS}
+    return Loader(ringfeed.read([path] * copies), 4096, **options)
+
+
+def _memory() -> int:
+    """This process and its workers, with shared pages counted once."""
+    pids = [p for task in Path("/proc/self/task").iterdir() for p in _words(task / "children")]
+    rollups = (_words(Path(f"/proc/{pid}/smaps_rollup")) for pid in ["self", *pids])
+    return sum(int(words[words.index("Pss:") + 1]) << 10 for words in rollups)
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split()
+
+
+def flat_memory(folder: Path) -> None:
+    for copies in (16, 160):
+        with _shuffled_lines(folder, copies) as loader:
+            peak = max(_memory() for _ in islice(loader, 0, None, 400))
+        print(f"Peak memory on {copies * 64 / 1000:.0f} GB, shuffled: {peak / 1e6:.0f} MB")
+
+
+def late_resume(folder: Path) -> None:
+    with _shuffled_lines(folder, 40) as loader:
+        next(islice(loader, 40 * 500_000 // 4096 * 9 // 10, None))
+        state = loader.state_dict()
+
+    def resumed() -> Loader:
+        loader = _shuffled_lines(folder, 40)
+        loader.load_state_dict(state)
+        return loader
+
+    fresh = first_batch(lambda: _shuffled_lines(folder, 40))
+    print(f"First batch, fresh: {fresh:.2f} s; resumed at 90%: {first_batch(resumed):.2f} s")
+
+
+def schedule(_: Path) -> None:
+    sizes = np.random.default_rng(0).lognormal(0, 0.8, 100_000)
+    files = [File(str(i), int(size)) for i, size in enumerate(sizes * 1e14 / sizes.sum())]
+    for divisible in (False, True):
+
+        def plan(divisible: bool = divisible) -> None:
+            splits = [Split.whole(file, divisible=divisible) for file in files]
+            share(SplitOrder(SplitTable(splits, 2 << 20), 0), 0, 511, 1024)
+
+        start = time.perf_counter()
+        plan()
+        seconds = time.perf_counter() - start
+        tracemalloc.start()
+        plan()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        what = f"One of 1,024 ranks' share of 100 TB in 100,000 files, {divisible=}"
+        print(f"{what}: {seconds:.2f} s, {peak / 1e6:.0f} MB")
+
+
+def refusals(folder: Path) -> None:
+    """It caps this process's memory for good, so it comes last."""
+    length = struct.pack("<Q", 1 << 62)
+    crc = crc32c(length)
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    endless = gzip.compress(b"x" * (16 << 20)) * 512
+    inputs = {
+        "length-2^62.tfrecord": length + struct.pack("<I", masked),
+        "length-2^29.rec": struct.pack("<II", 0xCED7230A, (1 << 29) - 1),
+        "deep.jsonl": b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}\n",
+        **{f"endless-line.{suffix}.gz": endless for suffix in ("txt", "csv", "jsonl")},
+    }
+    resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+    for name, data in inputs.items():
+        (folder / name).write_bytes(data)
+        start = time.perf_counter()
+        with suppress(ringfeed.ReadError):
+            list(Loader(ringfeed.read(folder / name), 4, num_workers=WORKERS))
+            raise SystemExit(f"{name} was not refused")
+        print(f"Refusing {name} under a 4 GB cap: {time.perf_counter() - start:.2f} s")
+
+
+if __name__ == "__main__":
+    for measure in (many_files, flat_memory, late_resume, schedule, refusals):
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(Path(scratch))
