@@ -156,7 +156,7 @@ class _Bz2:
             self._member = self._member or bz2.BZ2Decompressor()
             text = self._member.decompress(data, len(buffer))
             if self._member.eof:
-                self._member, self._unused = None, self._member.unused_data
+                self._unused, self._member = self._member.unused_data, None
         buffer[: len(text)] = text
         return len(text)
 

@@ -55,6 +55,8 @@ def find_files(
     if not found:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
     format, found = _settle_format(found, format and format.lower())
+    if format == "parquet" and compression == "infer":
+        compression = None  # in a.parquet.gzip, the suffix tells how the pages are compressed
     return format, [
         File(
             path,

@@ -109,7 +109,7 @@ def open_scan(
         max_record_bytes,
         sample_bytes,
     )
-    if compression == "infer":
+    if compression == "infer" and format != "parquet":
         sample = source.sample_files()
         for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
             _refuse_if_compressed(file)

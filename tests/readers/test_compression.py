@@ -18,6 +18,7 @@ from ringfeed_readers.compression import recognize
 from ringfeed_readers.files import File
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
+from ringfeed_readers.streams import read_fully
 
 PACK = {
     "gzip": lambda data: gzip.compress(data, 1),
@@ -68,6 +69,7 @@ def test_members_cut_mid_line_and_empty_ones_give_every_row(tmp_path, codec):
         ("a.txt.gzip", "lines", "gzip"),
         ("a.txt.zstd", "lines", "zstd"),
         ("data_tfrecord-00000-of-00012.gz", "tfrecord", "gzip"),
+        ("a.parquet.gzip", "parquet", None),
         ("a.gz.txt", "lines", None),
     ],
 )
@@ -95,6 +97,19 @@ def test_a_cut_gives_all_that_zlib_recovers_at_any_read_size(tmp_path):
         for read_size in (333, 65_536, 1 << 22):
             data, error = until_error(File(str(path), cut, "gzip"), read_size)
             assert (data, error.offset) == (expected, len(expected))
+
+
+@every_codec
+def test_a_member_may_end_anywhere_in_a_read(tmp_path, codec):
+    """The codec reads 64 KiB at a time, and a member's trailer may lie across that edge."""
+    noise, path = random.Random(0).randbytes(1 << 16), tmp_path / "a"
+    fitting = 2 * len(noise) - len(PACK[codec](noise))
+    for size in range(fitting - 4, fitting + 14):
+        packed = PACK[codec](noise[:size]) + PACK[codec](b"next")
+        path.write_bytes(packed)
+        buffer = bytearray(1 << 17)
+        with closing(File(str(path), len(packed), codec).open()) as stream:
+            assert buffer[: read_fully(stream, buffer)] == noise[:size] + b"next"
 
 
 def test_a_flipped_bit_is_an_error(tmp_path):

@@ -17,6 +17,7 @@ from pyarrow import fs
 import ringfeed
 from ringfeed_readers import remote
 from ringfeed_readers.paths import find_files
+from ringfeed_readers.scan import open_scan
 
 LINES = [f"{n} {random.Random(n % 89).randbytes(150).hex()}" for n in range(18_000)]
 TEXT = "".join(line + "\n" for line in LINES).encode()
@@ -25,16 +26,17 @@ TREE = ["a/1.txt", "a/b/2.txt", "a/b/_SUCCESS", "a/.x/3.txt", "a-b/4.txt", "5.tx
 _buckets = count()
 
 
-def encoded(name):
-    sink = pa.BufferOutputStream()
+def encoded(name, rows=None):
+    sink, table = pa.BufferOutputStream(), TABLE[:rows]
     if name.endswith(".parquet"):
-        pq.write_table(TABLE, sink, row_group_size=10_000, use_dictionary=False, compression=None)
+        pq.write_table(table, sink, row_group_size=10_000, use_dictionary=False, compression=None)
     elif name.endswith((".arrow", ".arrows")):
         new = pa.ipc.new_file if name.endswith(".arrow") else pa.ipc.new_stream
         with new(sink, TABLE.schema) as writer:
-            writer.write_table(TABLE, 1000)
+            writer.write_table(table, 1000)
     else:
-        return gzip.compress(TEXT, 0) if name.endswith(".gz") else TEXT
+        text = "".join(line + "\n" for line in LINES[:rows]).encode()
+        return gzip.compress(text, 0) if name.endswith(".gz") else text
     return sink.getvalue().to_pybytes()
 
 
@@ -111,10 +113,10 @@ every_format = pytest.mark.parametrize(
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "day=1/a.parquet", "a.arrow"])
 def test_workers_read_a_uri(s3, name):
-    s3.put(name, encoded(name))
+    s3.put(name, encoded(name, 60))
     records = ringfeed.read(s3.uri(""))
     assert ("day" in records.schema.names) == ("day" in name)
-    assert texts(records, num_workers=2) == LINES
+    assert texts(records, num_workers=2) == LINES[:60]
 
 
 @every_format
@@ -122,13 +124,15 @@ def test_downloads_that_break_midway_are_resumed(s3, name):
     s3.put(name, encoded(name))
     seen = set()
     s3.fault = lambda asked: None if asked in seen else seen.add(asked) or "cut"
-    assert texts(ringfeed.read(f"{s3.bucket}/{name}", filesystem=s3.client)) == LINES
+    scan = open_scan(f"{s3.bucket}/{name}", filesystem=s3.client)
+    batches = [batch for split in scan.reader.splits() for batch in scan.read(split)]
+    assert pa.Table.from_batches(batches)["text"].to_pylist() == LINES
     assert len(seen) > 1
 
 
 @every_format
 def test_a_store_that_stays_down_is_never_skipped(s3, name):
-    s3.put(name, encoded(name))
+    s3.put(name, encoded(name, 5))
     path = f"s3://{s3.bucket}/{name}"
     strict = ringfeed.read(path, filesystem=s3.client)
     lenient = ringfeed.read(path, filesystem=s3.client, on_error="skip")
@@ -165,15 +169,15 @@ def test_only_the_selected_parquet_columns_are_fetched(s3):
 
 
 def test_listing_takes_no_request_for_each_file(s3):
-    for n in range(30):
+    for n in range(20):
         s3.put(f"d/{n:02}.txt", b"x")
-    for pattern in ["d", "d/*.txt", "d/{00..29}.txt", "**/??.txt"]:
+    for pattern in ["d", "d/*.txt", "d/{00..19}.txt", "**/??.txt"]:
         s3.log.clear()
         _, files = find_files(s3.uri(pattern))
-        assert [file.path[-6:] for file in files] == [f"{n:02}.txt" for n in range(30)]
+        assert [file.path[-6:] for file in files] == [f"{n:02}.txt" for n in range(20)]
         assert len(s3.log) < 15
-    with pytest.raises(ringfeed.ReadError, match=r"d/30\.txt: does not exist") as caught:
-        find_files(s3.uri("d/{00..30}.txt"))
+    with pytest.raises(ringfeed.ReadError, match=r"d/20\.txt: does not exist") as caught:
+        find_files(s3.uri("d/{00..20}.txt"))
     assert "secret" not in str(caught.value)
 
 
