@@ -166,7 +166,34 @@ class Decoder {
     const size_t rows = tile_.rows, stride = tile_.stride;
     const uint32_t* const bounds = tile_.bounds(0, column.cell);
     T* const values = room<T>(out);
-    for (size_t row = 0; row < rows; ++row) {
+    const __m256i too_high = _mm256_set1_epi64x(~uint64_t{std::numeric_limits<T>::max()});
+    size_t row = 0;
+    // Four at a time, until signs or empty cells prove too common for that to pay.
+    for (size_t misses = bounds[1] < 16 ? 3 : 0; misses < 3 && row + 4 <= rows; row += 4) {
+      __m256i four;
+      if (!read_four_avx2(data, bounds + row * stride, stride, four) ||
+          (sizeof(T) < 8 && !_mm256_testz_si256(four, too_high))) {
+        add_integers_avx2<T>(column, out, row, row + 4);
+        ++misses;
+      } else if constexpr (sizeof(T) == 8) {
+        __builtin_prefetch(values + row + 64, 1);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(values + row), four);
+      } else {
+        for (size_t i = 0; i < 4; ++i) values[row + i] = static_cast<T>(four[i]);
+      }
+    }
+    if (row < rows) add_integers_avx2<T>(column, out, row, rows);
+  }
+
+  template <class T>
+  __attribute__((target("avx2,bmi"), noinline)) void add_integers_avx2(const Column& column,
+                                                                       Buffers& out, size_t row,
+                                                                       size_t stop) {
+    const char* const data = tile_.data.data();
+    const size_t stride = tile_.stride;
+    const uint32_t* const bounds = tile_.bounds(0, column.cell);
+    T* const values = room<T>(out);
+    for (; row < stop; ++row) {
       const uint32_t begin = bounds[row * stride] + 1, end = bounds[row * stride + 1];
       if (const uint32_t size = end - begin; __builtin_expect(size - 1 < 16 && end >= 16, 1)) {
         const uint64_t minus = std::is_signed_v<T> && data[begin] == '-' && size > 1;

@@ -22,7 +22,7 @@ class Tile {
   Tile(Text data, size_t width, const Dialect& dialect, bool vectors)
       : data(data), stride(width + 1), dialect_(dialect), vectors_(vectors) {
     if (!width || data.size() > kMaxFrameBytes) throw std::length_error("not a frame of CSV");
-    capacity_ = std::min(std::max<size_t>(8, kBounds / stride), data.size() / width + 1);
+    capacity_ = std::min(std::max<size_t>(8, kBounds / stride / 4 * 4), data.size() / width + 1);
     bounds_.resize(capacity_ * stride + 64);  // a block's cells are written before they're counted
   }
 
@@ -116,6 +116,7 @@ class Tile {
     const char quote = dialect_.quote == kNoQuote ? '\n' : dialect_.quote;
     for (; at + 64 <= data.size() && out <= last; at += 64) {
       const char* const block = data.data() + at;
+      __builtin_prefetch(block + 1024);
       const uint64_t stops = matches(block, '\n') | matches(block, quote);
       uint64_t ends = matches(block, delimiter) & (stops - 1) & ~stops;
       uint32_t* const next = out + _mm_popcnt_u64(ends);

@@ -188,10 +188,12 @@ inline uint32_t classify(Text cell, const Spelling& spelling) {
 
 #if defined(__x86_64__)
 
+// The 16 bytes from offset `n` keep a vector's last `n`.
+alignas(32) inline constexpr uint64_t kMasks[] = {0, 0, UINT64_MAX, UINT64_MAX};
+
 // The value of the 1 to 16 bytes before `end`, if all are digits. It reads all 16.
 __attribute__((target("avx2"))) inline bool read_digits_avx2(const char* end, size_t count,
                                                              uint64_t& value) {
-  alignas(32) static constexpr uint64_t kMasks[] = {0, 0, UINT64_MAX, UINT64_MAX};
   const auto* mask = reinterpret_cast<const char*>(kMasks) + count;
   const __m128i text = _mm_loadu_si128(reinterpret_cast<const __m128i*>(end - 16));
   const __m128i ones =
@@ -202,6 +204,40 @@ __attribute__((target("avx2"))) inline bool read_digits_avx2(const char* end, si
   const uint64_t halves = _mm_cvtsi128_si64(eights);
   value = (halves & UINT32_MAX) * 100000000 + (halves >> 32);
   return !_mm_movemask_epi8(_mm_adds_epu8(ones, _mm_set1_epi8(0x80 - 10)));
+}
+
+__attribute__((target("avx2"))) inline __m256i load_pair(const char* low, const char* high) {
+  return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(high),
+                             reinterpret_cast<const __m128i*>(low));
+}
+
+// Four cells, `stride` bounds apart, if each is 1 to 16 digits with no leading zero.
+// The first must end 16 bytes or more into `data`.
+__attribute__((target("avx2"), always_inline)) inline bool read_four_avx2(
+    const char* data, const uint32_t* bounds, size_t stride, __m256i& values) {
+  size_t ends[4], spare[4];  // `spare` is the size less one
+  for (size_t i = 0; i < 4; ++i) {
+    ends[i] = bounds[i * stride + 1];
+    spare[i] = static_cast<uint32_t>(ends[i] - bounds[i * stride] - 2);
+  }
+  if ((spare[0] | spare[1] | spare[2] | spare[3]) > 15) return false;
+  const char* const masks = reinterpret_cast<const char*>(kMasks) + 1;
+  const __m256i not_last = _mm256_srli_si256(_mm256_set1_epi8(-1), 1);
+  __m256i fours[2], wrong = _mm256_setzero_si256();
+  for (size_t i = 0; i < 2; ++i) {
+    const __m256i mask = load_pair(masks + spare[i], masks + spare[i + 2]);
+    const __m256i text = load_pair(data + ends[i] - 16, data + ends[i + 2] - 16);
+    const __m256i ones = (text ^ _mm256_set1_epi8('0')) & mask;
+    const __m256i leading = (mask ^ _mm256_slli_si256(mask, 1)) & not_last;  // -1, so 0 wraps
+    wrong |= _mm256_adds_epu8(ones, _mm256_set1_epi8(0x80 - 10)) | _mm256_add_epi8(ones, leading);
+    const __m256i twos = _mm256_maddubs_epi16(ones, _mm256_set1_epi16(0x010A));
+    fours[i] = _mm256_madd_epi16(twos, _mm256_set1_epi32(0x00010064));
+  }
+  const __m256i eights =
+      _mm256_madd_epi16(_mm256_packus_epi32(fours[0], fours[1]), _mm256_set1_epi32(0x00012710));
+  values = _mm256_add_epi64(_mm256_mul_epu32(eights, _mm256_set1_epi64x(100000000)),
+                            _mm256_srli_epi64(eights, 32));
+  return !_mm256_movemask_epi8(wrong);
 }
 
 #endif

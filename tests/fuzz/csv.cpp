@@ -1,13 +1,10 @@
 // Frames, surveys and decodes any bytes. The first four choose the dialect, width and types.
-#include "../../readers/native/csv_batch.h"
+#include "check.h"
+#include "csv_batch.h"
 
 using namespace ringfeed::csv;
 
 namespace {
-
-void check(bool holds) {
-  if (!holds) std::abort();
-}
 
 // An exact-size copy, so that the sanitizer sees a read past either end.
 struct Copy {
@@ -23,14 +20,18 @@ size_t count_rows(Plan plan, Text data) {
   for (size_t i = 0; i < plan.columns.size(); ++i) {
     if (plan.columns[i].kind != Kind::kString) continue;
     const auto* offsets = reinterpret_cast<const int32_t*>(batch.columns[i].values);
-    check(std::is_sorted(offsets, offsets + batch.rows + 1));
-    check(ringfeed::utf8::is_valid(batch.columns[i].text.get(), offsets[batch.rows]));
+    CHECK(std::is_sorted(offsets, offsets + batch.rows + 1));
+    CHECK(ringfeed::utf8::is_valid(batch.columns[i].text.get(), offsets[batch.rows]));
   }
   const std::vector<uint32_t> seen = survey(plan, data);
   plan.vectors = false;
   const Batch portable = Decoder::decode(plan, data, true);
-  check(portable.rows == batch.rows && portable.faults.size() == batch.faults.size());
-  check(seen == survey(plan, data));
+  CHECK(portable.rows == batch.rows && portable.faults.size() == batch.faults.size());
+  for (size_t i = 0; i < plan.columns.size(); ++i) {
+    if (plan.columns[i].kind != Kind::kInt64) continue;
+    CHECK(!std::memcmp(batch.columns[i].values, portable.columns[i].values, 8 * batch.rows));
+  }
+  CHECK(seen == survey(plan, data));
   return batch.rows;
 }
 
@@ -56,8 +57,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
     rows += count_rows(plan, Copy(all.text.substr(at, found.end)).text);
   }
   // Where frames end changes neither how far the records are whole nor the rows.
-  check(at == cut(all.text, SIZE_MAX, true, limit, plan.dialect).end);
-  check(rows == count_rows(plan, Copy(all.text.substr(0, at)).text));
+  CHECK(at == cut(all.text, SIZE_MAX, true, limit, plan.dialect).end);
+  CHECK(rows == count_rows(plan, Copy(all.text.substr(0, at)).text));
   count_rows(plan, all.text);
   return 0;
 }

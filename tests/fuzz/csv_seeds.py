@@ -1,6 +1,7 @@
 """Small inputs for csv.cpp: flags, width less one, first kind, frame size, and then the text."""
 
 ROWS = [
+    b"1234567890123456,10,0\n7,255,4294967295\n",
     b"1,-23456789012,007\n18446744073709551615,,NA\r\n",
     b'1.5,-2e-300,true\n"1,5",0.1234567890123456789012,inf\n',
     b'"a\nb","c""d",\xc3\xa9\n\n"e"f,g"h,\xff\n',

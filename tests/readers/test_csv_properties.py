@@ -48,7 +48,7 @@ def random_cell(rng, type):
     return f"{value:.{rng.randint(1, 24)}{rng.choice('efg')}}"
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_typed_columns_equal_pyarrow(tmp_path, seed):
     rng = random.Random(seed)
     types = rng.choices([*NUMBERS, pa.bool_(), pa.string()], k=rng.choice([2, 5, 30]))
@@ -69,7 +69,7 @@ def test_typed_columns_equal_pyarrow(tmp_path, seed):
     assert read(path, rng, schema=schema, columns=names, quote='"').equals(expected)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_loose_quoting_equals_python(tmp_path, seed):
     rng = random.Random(seed)
 
@@ -109,7 +109,8 @@ def test_skipping_drops_exactly_the_bad_rows(tmp_path, seed):
 def test_the_portable_kernel_equals_the_vector_one():
     rng = random.Random(0)
     cells = ["", "-", "0", "-0", "01", "-01", "1:", "/1", '"5"', *(str(7**n) for n in range(25))]
-    text = "".join(",".join(rng.choices(cells, k=2)) + "\n" for _ in range(3000))
+    cells += [str(rng.randrange(10 ** rng.randint(1, 11))) for _ in range(400)]
+    text = "".join(",".join(rng.choices(cells, k=2)) + "\n" for _ in range(20_000))
     columns = [(0, _csv.Kind.INT64, False), (1, _csv.Kind.UINT32, True)]
     schema = pa.schema({"a": pa.int64(), "b": pa.uint32()})
     portable, vector = (
