@@ -44,6 +44,10 @@ class Decoder {
       for (; !news_.empty(); news_.pop_back()) unknown.erase(news_.back());
     };
     faults = for_each_row(data, size, keep_going, widest, row, undo);
+    for (size_t id = 0; id < plan.size(); ++id) {  // parents come first
+      if (plan[id].kind != Kind::kStruct) continue;
+      for (const int child : plan[id].children) catch_up(child, columns_[id].length);
+    }
   }
 
   void export_to(ArrowArray& out) { export_column(plan_, columns_, 0, out); }
@@ -64,7 +68,7 @@ class Decoder {
     Column& column = columns_[id];
     const uint8_t first = in.next();
     const Text start = in.at;
-    if (first == 'n') return in.literal("null"), add_blank(id, true);
+    if (first == 'n') return in.literal("null"), add_blanks(id, 1, true);
     Cause cause = Cause::kMisfit;
     bool fits = false;
     switch (node.kind) {
@@ -236,14 +240,11 @@ class Decoder {
       }
       const int child = node.children[place++];
       if (columns_[child].length > row) truncate(child, row), --filled;  // the last one wins
+      catch_up(child, row);
       value(in, child, depth);
       ++filled;
     }
-    if (filled < count) {
-      for (const int child : node.children) {
-        if (columns_[child].length == row) add_blank(child, true);
-      }
-    }
+    if ((absent_ += count - filled) > kMaxBlanks) throw TooLarge();  // before any is stored
     ++columns_[id].length;
   }
 
@@ -260,23 +261,29 @@ class Decoder {
     if (const auto [key, added] = unknown.emplace(id, name); added) news_.push_back(key);
   }
 
-  // Appends a null or, as filling for a null fixed list, a zero.
-  void add_blank(int id, bool null) {
-    if (++blanks_ > kMaxBlanks) throw TooLarge();
+  // Appends nulls or, as filling for null fixed lists, zeros.
+  void add_blanks(int id, size_t count, bool null) {
+    if ((blanks_ += count) > kMaxBlanks) throw TooLarge();
     const Node& node = plan_[id];
     Column& column = columns_[id];
-    if (null && node.kind != Kind::kNull) column.nulls.push_back(column.length);
-    if (node.has_offsets()) {
-      column.values.push<int32_t>(column.offset(column.length));
-    } else if (node.width) {
-      std::memset(column.values.room(8), 0, 8);
-      column.values.size += node.width;
-    } else if (node.kind == Kind::kFixedList) {
-      for (size_t i = 0; i < node.size; ++i) add_blank(node.children[0], false);
-    } else {
-      for (const int child : node.children) add_blank(child, null);
+    if (null && node.kind != Kind::kNull) {
+      for (size_t i = 0; i < count; ++i) column.nulls.push_back(column.length + i);
     }
-    ++column.length;
+    if (node.has_offsets()) {
+      const size_t offset = column.offset(column.length);
+      for (size_t i = 0; i < count; ++i) column.values.push<int32_t>(offset);
+    } else if (const size_t size = count * node.width) {
+      std::memset(column.values.room(size), 0, size);
+      column.values.size += size;
+    } else if (node.kind == Kind::kFixedList) {
+      add_blanks(node.children[0], count * node.size, false);
+    }
+    column.length += count;
+  }
+
+  // A struct's member may lag behind it until its next value, so an absent key costs no time.
+  void catch_up(int id, size_t length) {
+    if (columns_[id].length < length) add_blanks(id, length - columns_[id].length, true);
   }
 
   // Keeps the first `length` values, and drops any that is half written.
@@ -289,13 +296,15 @@ class Decoder {
     size_t inner = node.kind == Kind::kFixedList ? length * node.size : length;
     if (node.has_offsets()) inner = column.offset(length);
     if (node.has_bytes()) column.bytes.size = inner;
-    for (const int child : node.children) truncate(child, inner);
+    for (const int child : node.children) {
+      if (columns_[child].length >= inner) truncate(child, inner);
+    }
   }
 
   const Plan& plan_;
   std::vector<Column> columns_;
   std::vector<decltype(unknown)::iterator> news_;  // the unknown keys that this row added
-  size_t blanks_ = 0;
+  size_t blanks_ = 0, absent_ = 0;
 };
 
 }  // namespace ringfeed::json

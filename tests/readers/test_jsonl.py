@@ -233,6 +233,13 @@ def test_json_that_is_not_json_lines_is_explained(write, text, message):
         open_scan(write(text, name="a.json"))
 
 
+def test_too_many_absent_values_are_refused_before_they_are_stored(write):
+    path = write(dict.fromkeys(map(str, range(2000)), 1), b"{}\n" * 100_000)
+    with pytest.raises(ReadError, match=r"too many absent values.*columns="):
+        read(path)
+    assert read(path, columns=["7"])["7"].null_count == 100_000
+
+
 def test_too_many_keys_ask_for_columns(write):
     path = write({f"k{i}": i for i in range(17_000)})
     with pytest.raises(ReadError, match=r"16,384.*columns="):
