@@ -60,8 +60,9 @@ inline Quoted find_close(Text data, size_t open, bool stop_at_lf) {
 }
 
 inline bool ends_cell(Text data, size_t at, const Dialect& dialect) {
-  if (at == data.size() || data[at] == dialect.delimiter || data[at] == '\n') return true;
-  return data[at] == '\r' && (at + 1 == data.size() || data[at + 1] == '\n');
+  if (at < data.size() && data[at] == dialect.delimiter) return true;
+  while (at < data.size() && data[at] == '\r') ++at;
+  return at == data.size() || data[at] == '\n';
 }
 
 enum class Stop {

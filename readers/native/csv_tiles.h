@@ -41,7 +41,7 @@ class Tile {
         }
       }
       at_ = std::min(end + 1, data.size());
-      if (end > start && data[end - 1] == '\r') --end;
+      while (end > start && data[end - 1] == '\r') --end;  // text mode on Windows doubles it
       if (end == start) continue;
       if (cells == stride - 1) {
         row[cells] = static_cast<uint32_t>(end);

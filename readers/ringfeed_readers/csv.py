@@ -118,7 +118,8 @@ class CsvFormat(FramedReader):
             if self.options.decimal is None and is_comma_numbers(seen[key]):
                 cause = f'column "{key[0]}" holds numbers that are written with commas'
                 remedy = 'Pass decimal="," if they are decimal marks, or decimal="." to get text.'
-                raise ReadError(path, cause, remedy=remedy)
+                error = ReadError(path, cause, remedy=remedy)
+                raise ValueError(str(error)) if self.source.skip_errors else error  # not damage
         if seen:
             check_names(declared, [name for name, _ in seen])
         return pa.schema([(name, type_of(bits)) for (name, _), bits in seen.items()])

@@ -69,7 +69,7 @@ class Top:
                 raise self.error(at, lost.cause, lost.remedy) from None
             if size:
                 text = bytes(self._held[at : at + size])
-                return text.removesuffix(b"\n").removesuffix(b"\r"), at + size
+                return text.removesuffix(b"\n").rstrip(b"\r"), at + size
             if self._ended or not wait:
                 return None
             self._read(max(_TOP_READ, min(len(self._held) - at, 4 << 20)))

@@ -155,12 +155,12 @@ class _Search:
         return max(widths, key=widths.__getitem__)
 
     def _check_title(self, first: _Row) -> None:
-        """Refuse a first row of one cell above a wider table, which could pass for its header."""
+        """Refuse a first row that is narrower or emptier than a header, but could pass for one."""
         cells = first.cells
-        if any(cells[1:]) or (len(cells) > 1 and not self._headed):
-            return
-        if len(cells) > 1 and self._options.header is None and self._options.skip_rows is None:
-            cause = "the header has only its first name, as a title would"
+        named = "".join("x" if cell else " " for cell in cells)
+        sparse = named.rstrip() == "x" or (" " in named.strip() and named.lstrip().count(" ") > 1)
+        if len(cells) > 1 and sparse and self._options.header is self._options.skip_rows is None:
+            cause = "the header has empty names, as a title or a row of groups would"
             remedy = "Pass skip_rows= to pass over a title, or header=True."
             raise self._top.error(first.start, cause, remedy)
         if len(cells) > 1 or self._delimiter or self._options.skip_rows is not None:

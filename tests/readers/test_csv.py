@@ -46,6 +46,7 @@ def read(tmp_path):
         ("\ufeffname,n,x\r\nann,1,1.5\r\nbob,2,2.25\r\n", {}),
         ('\ufeff"name";"n";"x"\n"ann";"1";"1.5"\nbob;2;2.25\n', {}),
         ("name\tn\tx\nann\t1\t1.5\nbob\t2\t2.25\n", {}),
+        ('name,n,x\r\r\nann,1,1.5\r\r\nbob,2,"2.25"\r\r\n', {}),
         ("name|n|x\nann|1|1.5\nbob|2|2.25\n", {}),
         ("name:n:x\nann:1:1.5\nbob:2:2.25\n", {"delimiter": ":"}),
         ("sep=;\nname;n;x\nann;1;1.5\nbob;2;2.25\n", {}),
@@ -70,6 +71,7 @@ def test_other_spellings_give_the_clean_result(read, text, options):
     [
         ("Sales\nby day\n\na;b\n1;2\n", "line 1: .* one cell.*skip_rows=3"),
         ("Sales,,\na,b,c\n1,2,3\n", "line 1: .*title.*skip_rows="),
+        ("Who,,What,\na,b,c,d\nx,y,1,2\n", "line 1: .*empty names.*skip_rows="),
         ("Sales, by day\na,b,c\n1,2,3\n", "line 2: a row has 3 cells, not 2.*skip_rows="),
         ("# a,b\nx,y\nz,w\n", "line 1: .*#.*skip_rows=1.*skip_rows=0"),
         ("a;b\nx;1,5\n", 'column "b".*decimal=","'),
@@ -92,6 +94,11 @@ def test_other_spellings_give_the_clean_result(read, text, options):
 def test_unclear_or_damaged_files_say_what_to_pass(read, text, message):
     with pytest.raises(ReadError, match=message):
         read(text)
+
+
+def test_unclear_commas_are_not_skipped_as_damage(read):
+    with pytest.raises(ValueError, match="decimal="):
+        read("a;b\nx;1,5\n", skip_errors=True)
 
 
 def test_a_first_row_is_data_or_header_as_told(read):
