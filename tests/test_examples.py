@@ -2,7 +2,7 @@ import inspect
 import io
 import json
 import re
-import subprocess
+import runpy
 import sys
 import tarfile
 from functools import cache, partial
@@ -28,9 +28,8 @@ class Job(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
+def one_thread():
     """The models are tiny, and torch's idle threads would spin on the workers' cores."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -117,16 +116,14 @@ def plain(batches):
     return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
 
 
-def losses(output):
-    return [float(loss) for loss in re.findall(r"^epoch \d+: loss (\S+)$", output, re.MULTILINE)]
-
-
 @pytest.mark.parametrize("name", NAMES)
-def test_the_loss_falls(name, request, capsys):
+def test_run_as_a_script_its_loss_falls(name, request, monkeypatch, capsys):
+    arguments = request.getfixturevalue(name).arguments
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        script(name).main([str(argument) for argument in request.getfixturevalue(name).arguments])
-    first, _, last = losses(capsys.readouterr().out)
+        runpy.run_path(script(name).__file__, run_name="__main__")
+    first, _, last = map(float, re.findall(r"epoch \d+: loss (\S+)", capsys.readouterr().out))
     assert last < first / 2
 
 
@@ -144,12 +141,6 @@ def test_neither_workers_nor_a_resume_change_the_batches(name, request):
     with make_loader(num_workers=0) as loader:
         loader.load_state_dict(json.loads(state))
         assert plain(loader) == second[5:]
-
-
-def test_a_script_runs_from_the_command_line(images):
-    command = [sys.executable, DOCS / "examples" / "images.py", *images.arguments, "--epochs", 1]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert done.returncode == 0 and len(losses(done.stdout)) == 1, done.stderr
 
 
 def test_each_language_batch_is_three_quarters_web(language):

@@ -57,12 +57,12 @@ def train(loader, device, epochs):
         yield torch.stack(losses).mean().item()
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", help="files, folders or globs")
     parser.add_argument("--batch-size", type=int, default=4096)
     parser.add_argument("--epochs", type=int, default=3)
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with make_loader(args.paths, args.batch_size, device=device) as loader:
         for epoch, loss in enumerate(train(loader, device, args.epochs)):

@@ -52,14 +52,14 @@ def train(loader, device, epochs, classes):
         yield torch.stack(losses).mean().item()
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", help="files, folders, globs or brace patterns")
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument("--size", type=int, default=224, help="a crop's side, in pixels")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--epochs", type=int, default=3)
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with make_loader(args.paths, args.size, args.batch_size, device=device) as loader:
         for epoch, loss in enumerate(train(loader, device, args.epochs, args.classes)):

@@ -62,7 +62,7 @@ def train(loader, device, epochs, vocabulary, length):
         yield torch.stack(losses).mean().item()
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("web", help="a file, folder or quoted glob, such as 'web/*.jsonl.zst'")
     parser.add_argument("books", help="the second source")
@@ -72,7 +72,7 @@ def main(arguments=None):
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=100, help="batches in an epoch")
     parser.add_argument("--epochs", type=int, default=3)
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     tokenizer = Tokenizer.from_file(args.tokenizer)
     eos, vocabulary = tokenizer.token_to_id(args.eos), tokenizer.get_vocab_size()
     if eos is None:
