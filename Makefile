@@ -9,7 +9,7 @@ demo: $(VENV)/.ringfeed
 	$(BIN)/ringfeed demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -37,15 +37,15 @@ class Counted:
     """The limit is known from a count of every rank's rows."""
 
     def __init__(self, rows: int, pad: bool) -> None:
-        self._rows, self._pad = rows, pad
+        self.rows, self._pad = rows, pad
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
-        if (own > self._rows) if self._pad else (final and own < self._rows):
+        if (own > self.rows) if self._pad else (final and own < self.rows):
             raise RuntimeError(
                 "This rank's rows differ from those that were counted. A map or filter must "
                 "draw its randomness from `rng`, or the ranks need a process group."
             )
-        return self._rows, not self._pad or final
+        return self.rows, not self._pad or final
 
     def waited(self, seconds: float) -> None:
         """It never waits."""

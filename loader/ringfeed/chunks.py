@@ -94,7 +94,7 @@ class ChunkStream:
         self._width = self._feed.scan.reader.max_open() if interleaved else 1
         ahead = max(pool.size, 1) * 2 * TASK_BYTES * (2 if self._feed.is_remote else 1)
         ahead = min(ahead, max(self._feed.window_bytes or ahead, ahead // 4))
-        self._ahead = max(2, ahead // order.table.chunk_bytes // len(pool.job.feeds))
+        self._ahead_bytes = ahead // len(pool.job.feeds)
 
     @property
     def cursor(self) -> Cursor:
@@ -208,7 +208,11 @@ class ChunkStream:
 
     def _wanted(self) -> Iterator[tuple[_Reading, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""
-        budget = self._ahead
+        # A map, or a poor estimate, can make chunks far larger than planned.
+        size = max(
+            self._order.table.chunk_bytes, self._memory.reading.bytes, self._memory.decoding.bytes
+        )
+        budget = ahead = max(self._pool.size + 1, int(self._ahead_bytes / size))
         each = max(1, budget // min(self._width, len(self._order.table) or 1))
         vacant = max(0, self._width - len(self._lanes))
         upcoming = self._each_upcoming()
@@ -223,7 +227,7 @@ class ChunkStream:
         if self._feed.has_pipe or not self._pool.size:
             return
         # Later splits can't take from the budget of those in turn, or they would starve them.
-        opened, spare = 0, self._ahead * (2 if self._width == 1 else 1)
+        opened, spare = 0, ahead * (2 if self._width == 1 else 1)
         for reading in upcoming:
             if not reading.is_long:
                 spare = min(spare, budget)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .pace import Pace
 from .pool import Pool

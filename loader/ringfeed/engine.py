@@ -52,6 +52,7 @@ class Engine:
         self.counters = Counters()
         self.pool: Pool | None = None
         self._sender: Sender | None = None
+        self._piped: Run | None = None
         self._owner = os.getpid()
         self._memory = Memory([FeedMemory() for _ in job.feeds])
         self._facts: dict[str, Any] | None = None
@@ -102,8 +103,12 @@ class Engine:
             progress = self.inherit(shares, progress, inherited)
         elif progress.positions is None:
             progress = replace(progress, positions=shares.start(progress.epoch))
+        if self._piped is not None:  # a pipe has one reader at a time
+            self._piped.close()
         pool = self._pool(0 if is_copy else settings.num_workers)
         agreement = None if is_copy else self._agree(shares, progress, inherited)
+        if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
+            progress = replace(progress, limit=agreement.rows)
         unload: Callable[[Load], Iterator[Any]]
         unload = Unloader(pool.ledger, self.job.batch_size, always_copy=is_copy)
         if self.job.one_block_per_batch:
@@ -122,6 +127,7 @@ class Engine:
             drop_last=settings.drop_last,
             in_order=settings.in_order,
         )
+        self._piped = run if any(feed.has_pipe for feed in self.job.feeds) else None
         return Ahead(run, self._sender) if self._sender else run, progress
 
     def inherit(self, shares: Shares, progress: Progress, old: list[Saved]) -> Progress:

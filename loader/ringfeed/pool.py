@@ -79,9 +79,6 @@ class InlinePool:
     def abandon_pipe(self, feed: int) -> None:
         """Closing its lane has closed it."""
 
-    def flush(self) -> None:
-        """Nothing is ever put off."""
-
     def close(self) -> None:
         self.closed = True
         self._sent.clear()
@@ -97,12 +94,13 @@ class _Worker:
         self.freed: list[RingBlock] = []
         self.finished_lanes: list[int] = []
         self.failed_starts = 0
+        self.seen: tuple[Activity | None, float] = None, 0.0
 
-    def send(self, sent: _Sent | None) -> None:
-        number, task = (sent.number, sent.task) if sent else (0, None)
+    def message(self, sent: _Sent) -> tuple[Any, ...]:
+        """A task, with what the worker can now free and close."""
         freed, self.freed = self.freed, []
         lanes, self.finished_lanes = self.finished_lanes, []
-        self.process.channel.send((number, task, freed, lanes))
+        return sent.number, sent.task, freed, lanes
 
 
 class ProcessPool:
@@ -158,7 +156,7 @@ class ProcessPool:
         self._collect()
         sent = _Sent(next(self._task_numbers), task, done)
         self._workers[worker].sent.append(sent)
-        self._send(self._workers[worker], sent)
+        self._send(self._workers[worker], self._workers[worker].message(sent))
 
     def poll(self, wait: float) -> bool:
         """Take in the results that have come, waiting up to `wait` seconds for the first."""
@@ -181,6 +179,7 @@ class ProcessPool:
         return bool(ready)
 
     def close_lane(self, worker: int, lane: int) -> None:
+        """Only queued, for the worker's next task: the garbage collector may be the caller."""
         if worker in self._workers:
             self._workers[worker].finished_lanes.append(lane)
 
@@ -188,13 +187,6 @@ class ProcessPool:
         """Close a pipe before its end. Its reader may be blocked, so it is killed."""
         if self.size + feed in self._workers and os.getpid() == self._owner:
             self._stop(self.size + feed)
-
-    def flush(self) -> None:
-        """Tell workers now of closed lanes, which otherwise go along with their next task."""
-        if os.getpid() == self._owner:
-            for worker in self._workers.values():
-                if worker.finished_lanes:
-                    self._send(worker, None)
 
     def close(self) -> None:
         if self.closed or os.getpid() != self._owner:  # a fork's copy owns nothing
@@ -220,10 +212,7 @@ class ProcessPool:
                 self._poller.register(fd, select.POLLIN)
         window = sum(feed.window_bytes or 0 for feed in self.job.feeds)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
-        worker.process.channel.send(
-            Greeting(self._pickled, self._arena.fd, worker.ring, segment, activity)
-        )
-        self._send(worker, None)
+        self._send(worker, Greeting(self._pickled, self._arena.fd, worker.ring, segment, activity))
         return worker
 
     def _stop(self, index: int) -> str:
@@ -237,8 +226,8 @@ class ProcessPool:
             self.ledger.retire(worker.ring * REGION_BYTES, (worker.ring + 2) * REGION_BYTES)
         return ending
 
-    def _send(self, worker: _Worker, sent: _Sent | None) -> None:
-        worker.send(sent)
+    def _send(self, worker: _Worker, message: Any) -> None:
+        worker.process.channel.send(message)
         if worker.process.channel.has_unsent:
             self._poller.modify(worker.process.channel.socket, select.POLLIN | select.POLLOUT)
 
@@ -286,7 +275,7 @@ class ProcessPool:
         new = self._start(index)
         new.sent, new.failed_starts = old.sent, 0 if activity else old.failed_starts + 1
         for sent in new.sent:
-            self._send(new, sent)
+            self._send(new, new.message(sent))
         self.counters.restarts += 1
         warnings.warn(f"{what}. A new one redoes its tasks.", RuntimeWarning, stacklevel=2)
 
@@ -310,7 +299,9 @@ class ProcessPool:
             activity = self._activity(worker)
             if activity is None:
                 continue
-            seconds = now - activity.since
+            if worker.seen[0] != activity:  # a read can be torn, so only our own clock counts
+                worker.seen = activity, now
+            seconds = now - worker.seen[1]
             late = self._timeout is not None and seconds > self._timeout
             if late or (seconds > STALL_SECONDS and not worker.sent[0].warned):
                 what = f"Worker {index} has spent {seconds:.1f} s {self._describe(activity)}"

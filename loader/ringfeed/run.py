@@ -12,7 +12,7 @@ from .blocks import form_named
 from .chunks import FeedMemory
 from .collate import CollateTask, Parcel
 from .delivery import Load
-from .pace import Pace
+from .pace import TASK_BYTES, Pace
 from .pool import Pool
 from .schedule import apportion
 from .seeds import derive
@@ -110,12 +110,11 @@ class Run:
         self._orders: deque[_Order] = deque()
         self._current: Iterator[Delivery] = iter(())
         self._changed, self._polled = True, 0.0
-        self.finished = False
 
     def next(self, wait: bool = True) -> Delivery | None:
-        """The next batch. None if the pass is `finished` or, without `wait`, if none is ready."""
-        if self._pool.closed:
-            raise RuntimeError("The loader was closed during this pass.")
+        """The next batch. None if the pass is over or, without `wait`, if none is ready."""
+        if self._pool.closed or not self._streams:
+            raise RuntimeError("This pass has ended: its loader was closed, or its pipe reopened.")
         waiting_since = 0.0
         while (delivery := next(self._current, None)) is None:
             if order := self._ready_order():
@@ -145,8 +144,6 @@ class Run:
             stream.close()
         self._streams, self._current = [], iter(())
         self._orders.clear()
-        if not self._pool.closed:
-            self._pool.flush()
 
     def _serve(self) -> None:
         if self._pool.size and (self._pool.poll(0) or self._changed):
@@ -195,7 +192,6 @@ class Run:
                 return False
         if self._agreement:
             self._agreement.leave()
-        self.finished = True
         return True
 
     def _dispatch(self) -> None:
@@ -287,7 +283,9 @@ class Run:
         return parts
 
     def _batches_per_task(self) -> int:
-        return 1 << 30 if self._slices else self._memory.collating.units
+        if self._slices:  # they cost no time, but keep their chunks in memory
+            return max(1, self._streams[0].rows_in(TASK_BYTES) // self._job.batch_size)
+        return self._memory.collating.units
 
     def _order(self, worker: int, parts: list[Part]) -> bool:
         size, rows = self._job.batch_size, sum(part.stop - part.start for part in parts)

@@ -47,7 +47,7 @@ def fingerprint(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _feed_facts(feed: Feed) -> dict[str, Any]:
     scan, files = feed.scan, feed.scan.source.files
-    names = [(os.path.basename(file.path), file.size) for file in files]
+    names = [(os.path.basename(file.path), file.size, *file.keys) for file in files]
     options = {k: v for k, v in scan.options.items() if k not in ("buffer_capacity", "read_size")}
     return {
         "format": scan.format,
@@ -128,8 +128,8 @@ def check_complete(states: Sequence[Saved]) -> list[Saved]:
     world_size = sizes.pop()
     if missing := [rank for rank in range(world_size) if rank not in by_rank]:
         raise ValueError(
-            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows would "
-            "be lost. Gather them with torch.distributed.all_gather_object."
+            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
+            "would be lost. Gather them with torch.distributed.all_gather_object."
         )
     epochs = [saved.progress.epoch for saved in states]
     ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]

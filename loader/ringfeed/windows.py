@@ -116,6 +116,10 @@ class RowStream:
             self.failure = error
             self.close()
 
+    def rows_in(self, size: int) -> int:
+        """About how many of the next rows take that many bytes."""
+        return size * self.available // max(self._backlog, 1)
+
     def take(self, rows: int) -> list[Part]:
         parts = []
         self.available -= rows

@@ -83,7 +83,7 @@ class Activity(NamedTuple):
 
     task: int
     stage: int
-    since: float
+    since: float  # tells one batch of a task from the next
     feed: int
     split: int
     chunk: int
@@ -100,7 +100,7 @@ class Workbench:
         self.job = job
         self.chunks, self.batches = chunks, batches  # apart, as they live for different times
         self.lanes: dict[int, Any] = {}  # open splits, by the scheduler's number for each
-        self._activity = bytearray(ACTIVITY.size) if activity is None else activity
+        self._activity = bytearray(ACTIVITY.size) if activity is None else activity.data
         self._cache: dict[Any, Any] = {}
         self._task = self._stage = 0
         self._since = 0.0
@@ -118,7 +118,7 @@ class Workbench:
         now = time.monotonic()
         self._seconds[self._stage] += now - self._since
         self._stage, self._since = stage, now
-        ACTIVITY.pack_into(self._activity, 0, self._task, stage, now, *origin)
+        self._activity[:] = ACTIVITY.pack(self._task, stage, now, *origin)  # pack_into zeroes first
 
     def close_lane(self, number: int) -> None:
         if lane := self.lanes.pop(number, None):

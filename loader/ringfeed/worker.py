@@ -49,13 +49,12 @@ def main(connection: int) -> None:
             rings[ring_of(block) - greeting.ring].free(block)
         for lane in finished:
             bench.close_lane(lane)
-        if task is not None:
-            result, seconds = bench.run(number, task)
-            for stream in (sys.stdout, sys.stderr):  # a worker ends by a kill
-                if stream:
-                    stream.flush()
-            channel.send((result, seconds, noticed))
-            noticed.clear()
+        result, seconds = bench.run(number, task)
+        for stream in (sys.stdout, sys.stderr):  # a worker ends by a kill
+            if stream:
+                stream.flush()
+        channel.send((result, seconds, noticed))
+        noticed.clear()
 
 
 def _messages(channel: Channel) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """A local, uncompressed Arrow IPC file, read as views of its pages."""
 
 import mmap
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from .arrow_checks import check_layout, check_values, needs_scan
 from .arrow_footer import Extent
 from .columnar import changed, reading
 from .files import File
+from .memory import MAP_NORESERVE
 
 # Without this, Linux refuses a private writable map that is larger than memory.
-_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _CHECK_BYTES = 2 << 20  # values are validated in runs of this size, each when it is first read
 _HELD_ARRAYS = 2048  # per file: each takes a few hundred bytes, whatever its rows
 
@@ -39,7 +38,7 @@ class MappedFile:
         self._held: dict[int, pa.RecordBatch] = {}
         self._checked: dict[int, _Checked] = {}
         with reading(file, "its Arrow footer"), file.open_random() as stream:
-            flags, access = mmap.MAP_PRIVATE | _NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+            flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
             pages = pa.py_buffer(mmap.mmap(stream.fileno(), 0, flags, access))
             options = pa.ipc.IpcReadOptions(use_threads=False)
             self._reader = pa.ipc.open_file(pages, options=options)

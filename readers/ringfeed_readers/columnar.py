@@ -9,11 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
-from .errors import ReadError, damaged
+from .errors import ReadError, Unavailable, damaged
 from .files import File
 from .reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from .schemas import unify_files
-from .streams import Unavailable
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
 _LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other

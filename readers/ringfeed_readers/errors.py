@@ -36,6 +36,10 @@ class ReadError(Exception):
         return type(self), (self.file, self.cause, self.offset, self.line, self.remedy), vars(self)
 
 
+class Unavailable(ReadError):
+    """The bytes may be sound, but can't be had. That is not damage, so it is never skipped."""
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file can't steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -50,7 +54,7 @@ def damaged(error: ReadError) -> None:
     A reader that can't go on (its framing is lost) raises the error itself.
     """
     skipped = _skipped.get()
-    if skipped is None:
+    if skipped is None or isinstance(error, Unavailable):
         raise error
     skipped.append(error)
 
@@ -63,7 +67,7 @@ def skipping(enabled: bool) -> Iterator[list[ReadError]]:
     try:
         yield skipped
     except ReadError as error:
-        if not enabled:
+        if not enabled or isinstance(error, Unavailable):
             raise
         skipped.append(error)
     finally:

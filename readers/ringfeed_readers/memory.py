@@ -1,5 +1,7 @@
 """Memory for kernels to fill."""
 
+import mmap
+import sys
 from typing import TypeAlias
 
 import numpy as np
@@ -7,6 +9,9 @@ import numpy.typing as npt
 import pyarrow as pa
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+# Without it, a copy-on-write map of a file larger than memory is refused.
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def allocate(size: int) -> Bytes:

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -16,13 +15,12 @@ import pyarrow as pa
 from .columnar import FileCache, changed, for_each, reading, sampled_schema
 from .errors import ReadError
 from .files import File, Stream
-from .memory import Bytes, allocate
+from .memory import MAP_NORESERVE, Bytes, allocate
 from .npy_header import Header, Refusal, fill, read_header, shaped, to_arrow
 from .reader import SAMPLE_FILES, Reader, Source, Split
 
 COLUMN = "values"
 # Without this, Linux refuses a private writable map that is larger than memory.
-_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _USUAL_HEADER_BYTES = 4096
 _REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
 
@@ -187,7 +185,7 @@ def _view(header: Header, data: Bytes) -> npt.NDArray[Any]:
 
 def _map(file: File) -> Bytes:
     with reading(file, "its values"), file.open_random() as stream:
-        flags, access = mmap.MAP_PRIVATE | _NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+        flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
         pages = np.frombuffer(mmap.mmap(stream.fileno(), 0, flags, access), np.uint8)
     if len(pages) != file.size:
         raise changed(file)

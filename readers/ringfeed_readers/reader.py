@@ -12,7 +12,6 @@ import pyarrow as pa
 from .errors import skipping
 from .files import File
 from .memory import Bytes
-from .streams import Unavailable
 
 CHUNK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 256 << 20
@@ -177,11 +176,9 @@ class FramedReader(Reader):
 
     def _first_frames(self, file: File, share: int) -> list[Frame]:
         split, frames = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES)), []
-        with skipping(self.source.skip_errors) as skipped:
+        with skipping(self.source.skip_errors):
             for frame in self.frames(split):
                 frames.append(frame)
                 if frame.offset + len(frame.data) >= share:
                     break
-        if skipped and isinstance(skipped[-1], Unavailable):
-            raise skipped[-1]
         return frames

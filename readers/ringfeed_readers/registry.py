@@ -136,8 +136,13 @@ def _load(path: str) -> Creator:
 registry = Registry(
     {
         "arrow": ["arrow:ArrowFormat"],
+        "csv": ["csv:CsvFormat"],
+        "jsonl": ["jsonl:JsonlFormat"],
         "lines": ["lines:LinesFormat"],
+        "npy": ["npy:NpyFormat"],
         "parquet": ["parquet:ParquetFormat"],
+        "recordio": ["recordio:RecordIOFormat"],
+        "tar": ["tar:TarFormat"],
         "tfrecord": ["tfrecord:TFRecordFormat"],
     }
 )

@@ -14,9 +14,8 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from .errors import ReadError
+from .errors import ReadError, Unavailable
 from .memory import Bytes
-from .streams import Unavailable
 
 RETRY_SECONDS = (0.1, 0.4, 1.6, 4.0)  # the waits between attempts
 PIECE_BYTES = 2 << 20

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .compression import Decompressed
+from .errors import Unavailable
 from .files import File
-from .streams import LocalStream, Stream, Unavailable
+from .streams import LocalStream, Stream
 
 _POLL_SECONDS = 0.01
 _MIN_WRITER_WAIT_SECONDS = 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -15,11 +15,9 @@ from .paths import find_files
 from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
 from .registry import registry
 from .schemas import conform, settle
-from .streams import Unavailable, read_fully
+from .streams import read_fully
 
 _PROBE_BYTES = 64 << 10
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Scan:
 
     def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
         """The chunks of a split that isn't divisible, each to be given to `decode`."""
-        return self._guarded(self.reader.chunks(split, self._reader_schema, first))
+        return self.reader.chunks(split, self._reader_schema, first)
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
         """A chunk's rows, in the settled schema."""
@@ -57,17 +55,8 @@ class Scan:
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
-        batches = self._guarded(self.reader.read(split, self._reader_schema))
+        batches = self.reader.read(split, self._reader_schema)
         return (self.decode(batch, split) for batch in batches)
-
-    def _guarded(self, chunks: Iterator[_T]) -> Iterator[_T]:
-        """Skipping catches every `ReadError`, so what isn't damage must pass it as an OSError."""
-        try:
-            yield from chunks
-        except Unavailable as error:
-            if self.source.skip_errors:
-                raise OSError(str(error)) from error
-            raise
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
         """A pipe's schema, from its first chunk."""

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any, Protocol
 
-from .errors import ReadError
+from .errors import ReadError, Unavailable
 
 
 class Stream(Protocol):
@@ -16,10 +16,6 @@ class Stream(Protocol):
     def readinto(self, buffer: Any, /) -> int: ...
 
     def close(self) -> None: ...
-
-
-class Unavailable(ReadError):
-    """The bytes may be sound, but can't be had. That is not damage, so it is never skipped."""
 
 
 class LocalStream:

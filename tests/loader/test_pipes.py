@@ -100,6 +100,19 @@ def test_leaving_early_closes_the_pipe_and_the_next_pass_opens_it_anew(fifo, wor
             assert flat(batches_of(loader)) == list(range(5, 30))
 
 
+def test_a_new_pass_takes_the_pipe_from_one_that_is_still_held(fifo, tmp_path):
+    with Loader(read(fifo, "lines"), 10, num_workers=1) as loader, open(fifo, "r+b", 0) as first:
+        first.write(lines(0, 10))
+        held = iter(loader)
+        assert ids_of(next(held)) == list(range(10))
+        os.mkfifo(tmp_path / "next")
+        os.replace(tmp_path / "next", fifo)
+        with producing(fifo, lambda pipe: pipe.write(lines(10, 30))):
+            assert flat(batches_of(loader)) == list(range(10, 30))
+        with pytest.raises(RuntimeError, match="pipe reopened"):
+            next(held)
+
+
 def test_a_pipes_reader_cannot_be_replaced(fifo):
     done = threading.Event()
     with producing(fifo, lambda pipe: (pipe.write(lines(0, 10)), done.wait())):

@@ -82,7 +82,7 @@ def test_a_wait_that_runs_out_raises_and_keeps_the_index(agent, made, cause):
     agent.declare()
     if made:
         os.mkfifo(agent.data / "train_0")
-    with pytest.raises(OSError, match=f"train_0: {cause} within 0.05 s"):
+    with pytest.raises(ReadError, match=f"train_0: {cause} within 0.05 s"):
         ids(agent.read(file_creation_timeout=0.05, on_error="skip"))
     agent.serve(lines([1]))
     assert ids(agent.read()) == [1]
@@ -147,7 +147,7 @@ def test_a_second_process_cannot_take_the_next_epoch(agent):
 def test_another_local_rank_is_refused_even_after_the_first_has_ended(agent):
     agent.serve(lines([1]), lines([2]))
     assert not _other_process(agent, LOCAL_RANK="1").communicate()[1]
-    with pytest.raises(OSError, match="local rank 1"):
+    with pytest.raises(ReadError, match="local rank 1"):
         ids(agent.read(on_error="skip"))
     assert agent.index() == "1"
 

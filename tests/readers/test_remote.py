@@ -139,7 +139,7 @@ def test_a_store_that_stays_down_is_never_skipped(s3, name):
     s3.fault = lambda asked: "refuse"
     with pytest.raises(ringfeed.ReadError, match=f"{path}.*the store fails"):
         texts(strict)
-    with pytest.raises(OSError, match="the store fails"):
+    with pytest.raises(ringfeed.ReadError, match="the store fails"):
         texts(lenient)
 
 
