@@ -14,6 +14,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .arguments import whole
 from .copies import Noticeboard
 from .engine import Engine, Pass, Settings
+from .frameworks import callers, lightning
+from .frameworks.gathering import gather
 from .job import Job
 from .ranks import Place, find_place, process_group
 from .records import Records
@@ -130,6 +132,8 @@ class Loader(IterableDataset[Any]):
         )
         self._board = Noticeboard()
         self._position = Tracker(settings.steps_per_epoch is not None)
+        self._trace: lightning.Trace | None = None  # of the last pass that Lightning trained on
+        self._just_loaded = False
         self._adopt(Engine(records, job, settings))
 
     def _adopt(self, engine: Engine) -> None:
@@ -149,17 +153,23 @@ class Loader(IterableDataset[Any]):
         """One epoch. Nothing happens until the first `next()`."""
         if self._engine.is_inherited:  # a fork must not touch its parent's workers
             self._adopt(Engine(self._engine.records, self._engine.job, self._engine.settings))
-        engine, counters, tracker = self._engine, self._engine.counters, self._position
+        engine, counters = self._engine, self._engine.counters
         clock, resumed = time.perf_counter, time.perf_counter()
         run, first = None, True
         try:
+            fit = self._follow_lightning()
             run, steps = self._begin()
+            tracker = self._position
+            trace = None if fit is None else lightning.Trace(tracker, fit, endless=engine.endless)
+            self._trace = trace or self._trace
             this_pass = self._passes
             while steps and (delivery := run.next()):
                 batch, rows, trail, done = delivery
                 del delivery
                 if this_pass == self._passes:
                     tracker.delivered = trail, done
+                if trace is not None:
+                    trace.recent.append((trail, done))
                 now = clock()
                 if first:
                     counters.first_waits += now - resumed
@@ -177,6 +187,8 @@ class Loader(IterableDataset[Any]):
                     raise RuntimeError("A newer pass has taken over this endless stream.")
             if this_pass == self._passes:
                 tracker.end_pass()
+            if trace is not None:
+                trace.ended = True
         except GeneratorExit:
             raise
         except BaseException:  # Ctrl-C too: it may have come between any two statements
@@ -187,10 +199,23 @@ class Loader(IterableDataset[Any]):
             if run is not None and not engine.endless:
                 run.close()
 
+    def _follow_lightning(self) -> Any:
+        """If a fit loop is calling, move to where it would have this pass begin."""
+        fit = None if get_worker_info() else lightning.fit_loop()
+        if fit is not None and not self._just_loaded:
+            if self._trace is None or self._trace.fit_id != id(fit):
+                lightning.place_first_pass(self, fit, endless=self._engine.endless)
+            elif unfinished := self._trace.unfinished():
+                self._position = unfinished
+                self._drop_stream()
+        self._just_loaded = False
+        return fit
+
     def _begin(self) -> tuple[Pass, int]:
         """The run for a new pass, and the batches that it may give (-1 for all that it has)."""
         engine, tracker, settings = self._engine, self._position, self._engine.settings
         place = self._place()
+        callers.refuse_second_sharding(place)
         self._passes += 1
         if (info := get_worker_info()) is not None:
             self._check_copy(place, first=info.id == 0)
@@ -243,13 +268,24 @@ class Loader(IterableDataset[Any]):
                 "This loader doesn't know its length. Call records.count() first, or pass "
                 "steps_per_epoch=."
             )
+        if callers.keeps_first_length() and not self._has_one_length():
+            raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
         return engine.steps(self._place(), self._position.progress.epoch)
+
+    def _has_one_length(self) -> bool:
+        """Whether `len()` works, and holds for every epoch, resumed ones too."""
+        engine = self._engine
+        random = any(step.random for step in engine.job.feeds[0].steps)
+        counted = engine.records._total is not None
+        return engine.endless or (counted and not random and self._place().world_size == 1)
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass's epoch. A loaded state's own epoch keeps that state's position."""
+        if callers.caller() == "accelerate":  # on every rank, where only rank 0 might iterate
+            callers.refuse_second_sharding(self._place())
         self._board.epoch = epoch = whole("epoch", epoch, 0)
         self._position.set_epoch(epoch)
         self._passes += self._position.delivered is None and not self._engine.endless
@@ -258,16 +294,26 @@ class Loader(IterableDataset[Any]):
         """This rank's position after the last delivered batch, as plain data for JSON."""
         engine, place = self._engine, self._place()
         self._check_resumable()
-        progress, inherited = self._position.resolve(place)
+        fit, tracker = lightning.fit_loop(), self._position
+        if fit is not None and self._trace is not None:
+            tracker = self._trace.trained(fit)
+        progress, inherited = tracker.resolve(place)
         if inherited is not None:
             progress = engine.inherit(
                 Shares(engine.job, place, engine.endless), progress, inherited
             )
-        return encode(Saved(place.rank, place.world_size, progress), engine.facts)
+        state = encode(Saved(place.rank, place.world_size, progress), engine.facts)
+        if fit is not None:
+            state = lightning.checkpointed(state)
+        elif callers.is_saving_for_accelerate():
+            state = gather(state)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from this rank's state or, on any number of ranks, from the list of all states."""
         self._check_resumable()
+        if lightning.is_unknown(state):
+            return
         facts = self._engine.facts
         tracker = Tracker(self._engine.endless)
         if isinstance(state, list | tuple):
@@ -277,6 +323,7 @@ class Loader(IterableDataset[Any]):
         if self._engine.settings.rank is not None or process_group():
             tracker.resolve(self._place())  # the rank is settled, so a wrong state fails now
         self._position, self._board.epoch = tracker, tracker.progress.epoch
+        self._trace, self._just_loaded = None, True
         self._passes += 1
         self._drop_stream()
 

@@ -70,6 +70,12 @@ class Tracker:
     def begun(self, progress: Progress) -> None:
         self._base, self._loaded, self._begun, self.delivered = progress, None, True, None
 
+    def unbegun(self) -> "Tracker":
+        """A tracker whose next pass goes on from here, rather than with a new epoch."""
+        tracker = Tracker(self._endless)
+        tracker._base = self.progress
+        return tracker
+
     def end_pass(self) -> None:
         if self._begun:
             self._move_to(self._base.epoch + 1)

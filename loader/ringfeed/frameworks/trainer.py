@@ -1,0 +1,91 @@
+"""Loaders as the Hugging Face Trainer's data sets."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .gathering import gather
+
+if TYPE_CHECKING:
+    from ..loader import Loader
+
+_STATE_FILE = "ringfeed_state.json"
+
+
+class TrainerMixin:
+    """Lets a `transformers.Trainer` take loaders as data sets, and resume them exactly.
+
+    >>> import transformers  # doctest: +SKIP
+    >>> class Trainer(TrainerMixin, transformers.Trainer):  # doctest: +SKIP
+    ...     pass
+    >>> Trainer(model, arguments, train_dataset=loader).train()  # doctest: +SKIP
+    """
+
+    args: Any
+    train_dataset: Any
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        if not _is_loader(dataset):
+            return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
+        if options.get("is_training"):
+            return dataset if dataset._has_one_length() else _Epochs(dataset)
+        if dataset._engine.settings.uneven == "allow" and dataset._place().world_size > 1:
+            raise ValueError(
+                "The Trainer gathers every rank's results at each step of an evaluation, so "
+                "uneven='allow' would hang. Use 'pad' or 'drop'."
+            )
+        return _Pass(dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """A loader has no batches to skip: its state has been loaded."""
+        if _is_loader(self.train_dataset):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Of the Trainer's methods that learn the checkpoint's folder, every rank runs this one."""
+        super()._save_rng_state(output_dir)  # type: ignore[misc]
+        if _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
+            states = gather(self.train_dataset.state_dict())
+            if self.args.should_save:
+                Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        if checkpoint and _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
+            path = Path(checkpoint, _STATE_FILE)
+            if not path.exists():
+                raise FileNotFoundError(
+                    f"{path} is missing, so the loader's position is unknown. To begin the data "
+                    "again, set ignore_data_skip=True."
+                )
+            self.train_dataset.load_state_dict(json.loads(path.read_text()))
+
+
+def _is_loader(dataset: Any) -> bool:
+    from ..loader import Loader
+
+    return isinstance(dataset, Loader)
+
+
+class _Pass:
+    """It has no length, from which the Trainer would guess a number of rows."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._loader)
+
+
+class _Epochs(_Pass):
+    """Epoch after epoch. Without a length, the Trainer resumes as if all steps were of one."""
+
+    def __iter__(self) -> Iterator[Any]:
+        empty = 0
+        while empty < 2:  # what a resume has left of an epoch can be empty
+            empty += 1
+            for batch in self._loader:
+                empty = 0
+                yield batch
