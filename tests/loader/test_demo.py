@@ -6,7 +6,7 @@ import sys
 
 
 def ringfeed(*arguments, python_options=(), **environment):
-    command = [sys.executable, *python_options, "-m", "ringfeed.cli", *arguments]
+    command = [sys.executable, *python_options, "-m", "ringfeed", *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
