@@ -53,16 +53,18 @@ class Cuda:
         self._stream = torch.cuda.Stream(self._device)
 
     def register(self, address: int, size: int) -> bool:
+        return self._call(torch.cuda.cudart().cudaHostRegister, address, size, _PORTABLE)
+
+    def unregister(self, address: int) -> None:
+        self._call(torch.cuda.cudart().cudaHostUnregister, address)
+
+    def _call(self, function: Callable[..., Any], *arguments: int) -> bool:
         with torch.cuda.device(self._device):
-            if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+            if int(function(*arguments)) == 0:
                 return True
             with suppress(RuntimeError):  # the next kernel reports the failure, which clears it
                 torch.ones(1, device=self._device)
         return False
-
-    def unregister(self, address: int) -> None:
-        with torch.cuda.device(self._device):
-            torch.cuda.cudart().cudaHostUnregister(address)
 
     def stage(self, host: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(host, pin_memory=True).copy_(host)

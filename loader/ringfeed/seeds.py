@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,21 +26,21 @@ def takes_rng(function: Callable[..., Any]) -> bool:
 
 
 class UserFunction:
-    """A user's function, or a class that is built once per process and then called."""
+    """A function, or a class (or `partial` of one) that is built once per process."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"Expected a function or a class, not {function!r}.")
         self.function = function
-        is_class = inspect.isclass(function)
-        self.takes_rng = takes_rng(function.__call__ if is_class else function)  # type: ignore[operator]
+        self._bare = function.func if isinstance(function, partial) else function
+        is_class = inspect.isclass(self._bare)
+        self.takes_rng = takes_rng(self._bare.__call__ if is_class else function)  # type: ignore[operator]
         self._built = None if is_class else function
 
     @property
     def name(self) -> str:
         """The same in every run, as a saved state remembers it."""
-        function = getattr(self.function, "func", self.function)  # of a partial
-        return str(getattr(function, "__name__", type(function).__name__))
+        return str(getattr(self._bare, "__name__", type(self._bare).__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserFunction, (self.function,)

@@ -3,6 +3,7 @@ import json
 import os
 import time
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -94,6 +95,17 @@ def test_a_class_is_built_once_per_worker_and_all_work_on_one_gzip_file(tmp_path
     records = read(write_gzip(tmp_path, [20_000])).map_batches(Heavy, batch_size=40)
     who = Counter(flat(b["who"].to_pylist() for b in Loader(records, 100, num_workers=3)))
     assert len(who) == len({name.split()[0] for name in who}) == 3 and who.total() == 20_000
+
+
+def test_a_class_takes_arguments_through_partial(records):
+    class Shift:
+        def __init__(self, by):
+            self.by = by
+
+        def __call__(self, batch, rng):
+            return {"id": batch["id"].to_numpy() + self.by + rng.integers(1)}
+
+    assert records.map_batches(partial(Shift, 7)).head(2)["id"].to_pylist() == [7, 8]
 
 
 def test_a_maps_schema_holds_for_the_whole_run(records):
