@@ -293,8 +293,10 @@ class Loader(IterableDataset[Any]):
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the last delivered batch, as plain data for JSON."""
         engine, place = self._engine, self._place()
-        self._check_resumable()
         fit, tracker = lightning.fit_loop(), self._position
+        if fit is not None and self._why_no_resume():  # the weights must be saved all the same
+            return {}
+        self._check_resumable()
         if fit is not None and self._trace is not None:
             tracker = self._trace.trained(fit)
         progress, inherited = tracker.resolve(place)
@@ -311,9 +313,9 @@ class Loader(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from this rank's state or, on any number of ranks, from the list of all states."""
-        self._check_resumable()
         if lightning.is_unknown(state):
             return
+        self._check_resumable()
         facts = self._engine.facts
         tracker = Tracker(self._engine.endless)
         if isinstance(state, list | tuple):
@@ -328,12 +330,17 @@ class Loader(IterableDataset[Any]):
         self._drop_stream()
 
     def _check_resumable(self) -> None:
+        if reason := self._why_no_resume():
+            raise RuntimeError(reason)
+
+    def _why_no_resume(self) -> str | None:
         if any(feed.has_pipe for feed in self._engine.job.feeds):
-            raise RuntimeError("A pipe can't be read again, so its loader can't resume.")
+            return "A pipe can't be read again, so its loader can't resume."
         if not self._engine.settings.in_order:
-            raise RuntimeError("With in_order=False, batches have no fixed order to resume.")
+            return "With in_order=False, batches have no fixed order to resume."
         if get_worker_info() is not None or self._board.used_by_copies:
-            raise RuntimeError(f"state_dict can't work with DataLoader's workers. {_OUTSIDE}")
+            return f"state_dict can't work with DataLoader's workers. {_OUTSIDE}"
+        return None
 
     def stats(self) -> Stats:
         """What this loader has done so far. Print it to see what limits it."""

@@ -251,6 +251,8 @@ LIGHTNING = """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found["apart"] = list(fit(Model(), make(), "apart").epochs.values())
+        fit(Model(saves="unordered"), make(in_order=False), max_epochs=2)
+        found["unordered"] = fit(Model(), make(in_order=False), "unordered middle").batches()
     found["apart warnings"] = [str(warning.message) for warning in caught]
 """
 
@@ -307,7 +309,13 @@ def test_a_step_that_failed_is_trained_again(lightning):
 
 def test_ranks_that_failed_at_different_steps_begin_the_epoch_again(lightning):
     audit(lightning, "apart", "plain")
-    assert all(any("repeats rows" in w for w in rank) for rank in lightning["apart warnings"])
+    for warnings in lightning["apart warnings"]:  # the other is for the loader that can't resume
+        assert sum("repeats rows" in warning for warning in warnings) == 2
+
+
+def test_a_loader_that_cannot_resume_does_not_stop_checkpoints(lightning):
+    for rest, epochs in zip(lightning["unordered"], lightning["loop plain"], strict=True):
+        assert set(flat(rest)) == set(flat(flat(epochs[1:]))) and len(rest) == len(flat(epochs[1:]))
 
 
 HUGGING_FACE = """
@@ -400,11 +408,9 @@ HUGGING_FACE = """
     saving = {"save_strategy": "steps", "save_steps": 3}
     found["accumulated"] = trained(trainer("sum", make(), **options, **saving))
     found["accumulated rest"] = trained(trainer("sum", make(), **options), "sum/checkpoint-3")
-    if rank == 0:
-        os.remove("sum/checkpoint-3/ringfeed_state.json")
-    dist.barrier()
-    made = trainer("sum", make(), **options)
-    found["stateless"] = error_of(lambda: made.train("sum/checkpoint-3"))
+    trained(trainer("unordered", make(in_order=False), max_steps=3, **saving))
+    made = trainer("unordered", make(in_order=False), max_steps=6)
+    found["stateless"] = error_of(lambda: made.train("unordered/checkpoint-3"))
 
     found["predicted"] = made.predict(make(shuffle=False)).predictions.tolist()
     found["uneven"] = error_of(lambda: made.evaluate(make(uneven="allow")))

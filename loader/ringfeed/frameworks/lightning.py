@@ -72,7 +72,7 @@ def place_first_pass(loader: "Loader", fit: Any, *, endless: bool) -> None:
     """Take up a checkpoint's state that Lightning hasn't loaded, or else Lightning's epoch."""
     state = _unloaded_state(loader, fit)
     states = state if isinstance(state, list) else [state]
-    if not state:
+    if state is None or not (state or endless):
         loader.set_epoch(fit.epoch_progress.current.processed)
     elif endless or any(one["sources"] for one in states):
         loader.load_state_dict(state)
@@ -93,24 +93,24 @@ def _unloaded_state(loader: "Loader", fit: Any) -> Any:
 
 
 def checkpointed(state: dict[str, Any]) -> Any:
-    """What rank 0's checkpoint must hold. An empty list says that the position is unknown."""
+    """What rank 0's checkpoint must hold. An empty dict says that the position is unknown."""
     if not any(frame.f_code.co_name == "on_exception" for _, frame in stack()):
         return gather(state)
     try:  # the other ranks may be anywhere, and the weights must be saved all the same
         states = gather(state, patient=False)
     except (TimeoutError, RuntimeError):
-        return []
+        return {}
     apart = isinstance(states, list) and len({(s["epoch"], s["batches"]) for s in states}) > 1
-    return [] if apart else states
+    return {} if apart else states
 
 
 def is_unknown(state: Any) -> bool:
-    if state != [] or caller() not in LIGHTNING:
+    if state != {} or caller() not in LIGHTNING:
         return False
     warnings.warn(
-        "This checkpoint was saved after an error that not all ranks met at one step, so it has "
-        "no position in the data. The epoch, or an endless stream, begins again and repeats rows. "
-        "For an exact resume, use an earlier checkpoint.",
+        "This checkpoint has no position in the data, so the epoch, or an endless stream, begins "
+        "again and repeats rows. An exact resume needs files rather than a pipe, in_order=True, "
+        "and a checkpoint that all ranks saved at the same step.",
         stacklevel=2,
     )
     return True

@@ -46,7 +46,7 @@ class TrainerMixin:
     def _save_rng_state(self, output_dir: str) -> None:
         """Of the Trainer's methods that learn the checkpoint's folder, every rank runs this one."""
         super()._save_rng_state(output_dir)  # type: ignore[misc]
-        if _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
+        if _is_loader(self.train_dataset) and not self.train_dataset._why_no_resume():
             states = gather(self.train_dataset.state_dict())
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
