@@ -171,13 +171,13 @@ class Loader(IterableDataset[Any]):
                 if trace is not None:
                     trace.recent.append((trail, done))
                 now = clock()
-                if first:
-                    counters.first_waits += now - resumed
-                    counters.passes, first = counters.passes + 1, False
                 counters.batches += 1
                 counters.rows += rows
                 counters.waited += now - resumed
                 counters.seconds += now - resumed
+                if first:
+                    counters.add_first_wait(now - resumed)
+                    first = False
                 steps -= 1
                 yield batch
                 del batch
@@ -344,7 +344,7 @@ class Loader(IterableDataset[Any]):
 
     def stats(self) -> Stats:
         """What this loader has done so far. Print it to see what limits it."""
-        return stats_of(self._engine.counters)
+        return stats_of(self._engine)
 
     def _drop_stream(self) -> None:
         if self._stream is not None:

@@ -160,7 +160,8 @@ class ProcessPool:
 
     def poll(self, wait: float) -> bool:
         """Take in the results that have come, waiting up to `wait` seconds for the first."""
-        ready = [(fd, event, self._by_fd[fd]) for fd, event in self._poller.poll(wait * 1000)]
+        events = self.counters.block(self._poller, wait) if wait else self._poller.poll(0)
+        ready = [(fd, event, self._by_fd[fd]) for fd, event in events]
         for fd, event, index, worker in [(*r, self._workers[r[2]]) for r in ready]:
             if self._workers.get(index) is not worker:
                 continue
@@ -206,6 +207,7 @@ class ProcessPool:
         self._arena.view(activity)[:] = 0
         worker = _Worker(WorkerProcess(inherit), next(self._ring_numbers), activity)
         self._workers[index] = self._by_ring[worker.ring] = worker
+        self.counters.pids.add(worker.process.pid)
         for fd in (worker.process.channel.socket.fileno(), worker.process.exit_watch):
             if fd is not None:
                 self._by_fd[fd] = index
@@ -221,6 +223,7 @@ class ProcessPool:
         for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
             del self._by_fd[fd]
             self._poller.unregister(fd)
+        self.counters.retire(worker.process.pid)
         ending = worker.process.close()
         if not self.closed:
             self.ledger.retire(worker.ring * REGION_BYTES, (worker.ring + 2) * REGION_BYTES)
@@ -319,10 +322,15 @@ def default_workers() -> int:
     """This rank's part of the machine's cores, less one for training where there are plenty."""
     if not linux.AVAILABLE:
         return 0
+    cores = rank_cores()
+    return min(cores - (cores > 2), 16)
+
+
+def rank_cores() -> int:
     cores = linux.usable_cores()
     if cores * 2 > (os.cpu_count() or 1) or cores < len(os.sched_getaffinity(0)):
         cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # unless ranks are pinned apart
-    return min(max(cores - (cores > 2), 1), 16)
+    return max(cores, 1)
 
 
 def _pickled(job: Job) -> bytes:

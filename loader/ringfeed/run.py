@@ -134,6 +134,7 @@ class Run:
             if self._needs_ranks and self._agreement and not self._orders:
                 waiting_since = waiting_since or time.monotonic()
                 self._agreement.waited(time.monotonic() - waiting_since)
+                self._pool.counters.for_ranks += _WAIT_FOR_RANKS_SECONDS
             self._pool.poll(_WAIT_FOR_RANKS_SECONDS if self._needs_ranks else _WAIT_SECONDS)
         if self._pool.size and (self._changed or time.monotonic() - self._polled > _POLL_SECONDS):
             self._serve()
