@@ -15,7 +15,8 @@ class Counters:
 
     batches: int = 0
     rows: int = 0
-    bytes: int = 0
+    bytes: int = 0  # of the batches that were made, some of them ahead of the loop
+    made_rows: int = 0  # in those
     seconds: float = 0  # in passes over the loader, the training steps included
     waited: float = 0  # of those, inside next()
     first_waits: float = 0  # of those, for each pass's first batch

@@ -328,6 +328,7 @@ class Run:
                 order.loads.append(
                     Load(window.leases[0], self._memory.stored, first + shift, last + shift)
                 )
+                self._pool.counters.made_rows += last - first
                 self._pool.counters.bytes += (
                     window.weight * (last - first) // window.spec.lengths[0]
                 )
@@ -353,6 +354,7 @@ class Run:
         )
         weight = sum(load.lease.size for load in loads if isinstance(load, Load))
         batches = sum(-(-(stop - start) // size) for start, stop in task.ranges)
+        self._pool.counters.made_rows += sum(stop - start for start, stop in task.ranges)
         self._pool.counters.bytes += weight
         self._memory.collating.record(batches, seconds, weight)
         merged: list[Load | Failure | None] = []

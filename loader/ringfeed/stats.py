@@ -92,12 +92,13 @@ def stats_of(engine: "Engine") -> Stats:
     start = now.startup or now
     period = _between(start, now)
     rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
+    delivered = now.bytes * now.rows // max(now.made_rows, 1)
     return Stats(
         batches=now.batches,
         rows=now.rows,
-        bytes=now.bytes,
+        bytes=delivered,
         rows_per_second=rate,
-        bytes_per_second=rate * now.bytes / max(now.rows, 1),
+        bytes_per_second=rate * delivered / max(now.rows, 1),
         seconds=now.seconds,
         waited_seconds=now.waited,
         startup_seconds=start.waited,

@@ -31,7 +31,7 @@ def time_spent(stats: "Stats") -> dict[str, list[Part]]:
     """Where the loop's time and the workers' went, after start-up."""
     period, count = stats._period, stats.num_workers
     loop = {"training step": period.seconds - period.waited, "waiting": period.waited}
-    work = {stage: seconds for stage, seconds in period.stage_seconds.items() if seconds}
+    work = {stage: s for stage, s in period.stage_seconds.items() if s > period.work / 200}
     if count:
         work["idle"] = max(0.0, count * period.seconds - period.work)
     workers = f"{count} worker{'s' * (count > 1)}" if count else "in-process"

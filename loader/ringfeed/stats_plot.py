@@ -1,7 +1,9 @@
 """A loader's stats as a picture. Colours for text and background come from matplotlib's style."""
 
 import textwrap
+from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -13,18 +15,19 @@ if TYPE_CHECKING:
     from .stats import Stats
 
 _LABELLED_SHARE = 0.07
+_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def pyplot() -> ModuleType:
+def _matplotlib(module: str) -> ModuleType:
     try:
-        return import_module("matplotlib.pyplot")
+        return import_module(f"matplotlib.{module}")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("Plots need matplotlib: pip install matplotlib") from error
 
 
 def draw_stats(stats: "Stats", ax: "Axes | None") -> "Axes":
     if ax is None:
-        ax = pyplot().subplots(figsize=(7.5, 2.6), layout="constrained")[1]
+        ax = _matplotlib("pyplot").subplots(figsize=(7.5, 2.6), layout="constrained")[1]
     spent = time_spent(stats)
     for row, parts in enumerate(spent.values()):
         left = 0.0
@@ -52,3 +55,32 @@ def draw_stats(stats: "Stats", ax: "Axes | None") -> "Axes":
             columnspacing=1.2,
         )
     return ax
+
+
+def check_destination(path: Path) -> None:
+    """Raise what `save_sweep` would."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path}: a plot's name must end in one of {', '.join(_SUFFIXES)}.")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: there is no folder {path.parent}.")
+    _matplotlib("figure")
+
+
+def save_sweep(trials: "Sequence[Stats]", verdict: str, path: Path) -> None:
+    """Rows per second by the number of workers, with each bar coloured by its limit."""
+    figure = _matplotlib("figure").Figure(figsize=(7.5, 4), dpi=150, layout="constrained")
+    ax = figure.subplots()
+    limits = [stats.limit or "unknown" for stats in trials]
+    for limit in dict.fromkeys(limits):
+        places = [place for place, other in enumerate(limits) if other == limit]
+        rates = [trials[place].rows_per_second for place in places]
+        colour = COLOURS.get(limit, COLOURS["training step"])
+        ax.bar_label(ax.bar(places, rates, 0.6, color=colour, label=limit), fmt="{:,.0f}")
+    ax.set_xticks(range(len(trials)), [str(stats.num_workers) for stats in trials])
+    ax.set(xlabel="num_workers", ylabel="rows/s", xlim=(-0.7, len(trials) - 0.3))
+    ax.yaxis.set_major_formatter(_matplotlib("ticker").EngFormatter())
+    ax.margins(y=0.1)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(title="limit", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.suptitle(textwrap.fill(verdict, 92), x=0.01, ha="left", fontsize="medium")
+    figure.savefig(path)
