@@ -18,14 +18,16 @@ from .counters import Counters
 from .job import Feed, Job, Step
 from .packing import Pack
 from .ranks import Scope
-from .read_tasks import in_file_order
 from .schedule import apportion
-from .seeds import UserFunction, generators_kept
+from .seeds import UserFunction
 from .settling import settle
 from .steps import Map, filter_of
+from .streaming import batches_in_order
 from .tensor_id import TensorId
 
 _COUNT_IN_PROCESS_BYTES = 64 << 20
+_REPR_COLUMNS = 50
+_REPR_WIDTH = 100
 
 
 def read(
@@ -183,13 +185,12 @@ class Records:
 
     def head(self, n: int = 5) -> pa.Table:
         """The first `n` rows, read in this process. Of a mix, each source's in turn."""
-        self._refuse_pipes("head")
+        self._refuse_pipes("head()")
         batches, shares = [], apportion(whole("n", n, 0), self._weights or (1,))
-        visible = Job(self._feeds, hidden=self._feeds[0].hidden).visible
         for feed, left in zip(self._ready, shares, strict=True):
-            with generators_kept(), closing(in_file_order(feed)) as chunks:
+            with closing(batches_in_order(feed)) as chunks:
                 while left and (batch := next(chunks, None)) is not None:
-                    batches.append(visible(batch[:left]))
+                    batches.append(batch[:left])
                     left -= len(batches[-1])
         return pa.Table.from_batches([joined(batches, self.schema)])
 
@@ -198,7 +199,7 @@ class Records:
         from .counting import count_chunks
         from .pool import InlinePool, ProcessPool, default_workers
 
-        self._refuse_pipes("count")
+        self._refuse_pipes("count()")
         if self._weights is not None:
             raise TypeError("A mix is endless. Count its sources.")
         if self._total is None:
@@ -213,10 +214,34 @@ class Records:
             self._total = sum(map(sum, counts))
         return self._total
 
-    def _refuse_pipes(self, method: str) -> None:
+    def __arrow_c_schema__(self) -> Any:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """Every row in file order, for pyarrow, DuckDB or Polars. It is read here, as they ask.
+
+        >>> _ = (tmp_path / "a.txt").write_text("to\\nbe\\n")
+        >>> pa.table(read(tmp_path)).to_pydict()
+        {'text': ['to', 'be']}
+        """
+        self._refuse_pipes("An Arrow stream")
+        if self._weights is not None:
+            raise TypeError("A mix is endless. Stream its sources, or take its head().")
+        reader = pa.RecordBatchReader.from_batches(self.schema, batches_in_order(self._ready[0]))
+        return reader.__arrow_c_stream__(requested_schema)
+
+    def _refuse_pipes(self, what: str) -> None:
         if any(feed.has_pipe for feed in self._feeds):
-            raise TypeError(f"{method}() would use up the pipe's rows. Iterate over a Loader.")
+            raise TypeError(f"{what} would use up the pipe's rows. Iterate over a Loader.")
 
     def __repr__(self) -> str:
-        scan = self._feeds[0].scan
-        return f"Records({scan.format}, {len(scan.source.files)} files)\n{self.schema}"
+        from .display.preview import preview_of
+        from .display.text import as_text
+
+        return f"Records: {as_text(preview_of(self), _REPR_WIDTH, _REPR_COLUMNS)}"
+
+    def _repr_html_(self) -> str:
+        from .display.page import as_html
+        from .display.preview import preview_of
+
+        return as_html(preview_of(self), _REPR_COLUMNS)

@@ -16,7 +16,7 @@ from importlib import import_module
 from .arguments import Parser, spelling_hint
 from .output import complain
 
-_COMMANDS = ("formats", "demo")
+_COMMANDS = ("peek", "check", "bench", "formats", "demo")
 _STATUSES = (
     "Exit status: 0 on success, 1 if data is damaged or can't be read, 2 for a wrong argument. "
     "For a command's options, run: ringfeed COMMAND --help"

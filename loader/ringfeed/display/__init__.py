@@ -1,0 +1,1 @@
+"""Showing records and progress to people, in a terminal or a notebook."""
