@@ -4,10 +4,12 @@ import argparse
 import json
 import math
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from . import report, trial
 from .common import WORKERS
@@ -49,24 +51,34 @@ def _compare(workload: Workload, options: argparse.Namespace) -> Result:
         _progress(f"{workload.name}: preparing the data in {options.data}")
         workload.write(options.data, options.scale)
 
-    turns = [CHECK] * (RINGFEED in contenders) + contenders * options.rounds
-    for turn in turns:
-        name = RINGFEED if turn == CHECK else turn
-        if name in result.failed:
-            continue
-        _progress(f"{workload.name}: {turn}")
-        try:
-            outcome = trial.run(turn, workload, options.data, options.seconds)
-        except TrialError as error:
-            _progress(str(error))
-            result.failed[name] = str(error).strip().splitlines()[-1]
-            result.rounds.pop(name, None)
-            continue
-        if turn == CHECK:
-            result.checked_rows = outcome["rows"]
-        else:
-            result.rounds.setdefault(name, []).append(outcome)
+    if RINGFEED in contenders and (outcome := _turn(CHECK, workload, options, result)):
+        result.checked_rows = outcome["rows"]
+    for number in range(options.rounds):
+        if number == 1 and options.prune:
+            result.pruned = result.outclassed()
+        for name in contenders:
+            if name in result.failed or name in result.pruned:
+                continue
+            if outcome := _turn(name, workload, options, result, memory=number == 0):
+                result.rounds.setdefault(name, []).append(outcome)
     return result
+
+
+def _turn(
+    turn: str, workload: Workload, options: argparse.Namespace, result: Result, memory: bool = False
+) -> dict[str, Any] | None:
+    """A failure is noted in the result, and voids the contender's earlier rounds."""
+    start = time.perf_counter()
+    try:
+        return trial.run(turn, workload, options.data, options.seconds, memory=memory)
+    except TrialError as error:
+        _progress(str(error))
+        name = RINGFEED if turn == CHECK else turn
+        result.failed[name] = str(error).strip().splitlines()[-1]
+        result.rounds.pop(name, None)
+        return None
+    finally:
+        _progress(f"{workload.name}: {turn} took {time.perf_counter() - start:.1f} s")
 
 
 def _unreadable(workload: Workload) -> str | None:
@@ -92,9 +104,14 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
-    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 7 GB)")
+    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 8 GB)")
     add("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     add("--seconds", type=float, default=4.0, help="least time measured in a turn (default: 4)")
+    add(
+        "--prune",
+        action="store_true",
+        help="give no later round to a peer under half the best of its kind in the first",
+    )
     add(
         "--peers",
         nargs="*",

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_NULL = np.uint64(0x9E3779B97F4A7C15)
+
 
 @dataclass(frozen=True)
 class Checksum:
@@ -15,10 +17,10 @@ class Checksum:
 
 
 def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
-    """Covers names, types, shapes, values, which values share a row and, if asked, row order."""
+    """Covers names, types, shapes, values, nulls, what shares a row and, if asked, row order."""
     rows = digest = 0
     for batch in batches:
-        columns = batch if isinstance(batch, dict) else batch.to_pydict()
+        columns = batch if isinstance(batch, dict) else _columns(batch)
         count = len(next(iter(columns.values())))
         hashes = np.arange(rows, rows + count, dtype=np.uint64) * np.uint64(ordered)
         for name in sorted(columns):
@@ -31,6 +33,16 @@ def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
     return Checksum(rows, digest)
 
 
+def _columns(batch: Any) -> dict[str, Any]:
+    """A record batch's text as lists, and its numbers as arrays that mask their nulls."""
+    return {
+        name: column.to_pylist()
+        if "string" in str(column.type)
+        else np.ma.array(column.fill_null(0).to_numpy(), mask=np.array(column.is_null()))
+        for name, column in zip(batch.column_names, batch.columns, strict=True)
+    }
+
+
 def _words(column: Any) -> tuple[str, np.ndarray]:
     """The column's type, and a few uint64 for each row that stand for its value."""
     if isinstance(column, list) and isinstance(column[0], str):
@@ -39,7 +51,10 @@ def _words(column: Any) -> tuple[str, np.ndarray]:
     kind, flat = f"{values.dtype} {values.shape[1:]}", values.reshape(len(values), -1)
     if flat.shape[1] > 64:
         return kind, _crcs(flat)
-    return kind, flat.view(f"u{flat.itemsize}").astype(np.uint64)
+    words = flat.view(f"u{flat.itemsize}").astype(np.uint64)
+    if np.ma.is_masked(column):
+        words[column.mask] = _NULL
+    return kind, words
 
 
 def _crcs(rows: Iterable[Any]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What every contender's job shares. Workers import this, so it must not import torch."""
 
 import io
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -9,9 +10,27 @@ import numpy as np
 WORKERS = 2
 DENSE = [f"I{n + 1}" for n in range(13)]
 SPARSE = [f"C{n + 1}" for n in range(26)]
+MOST_TAGS = 16
+
+S3_ENDPOINT = "BENCHMARK_S3_ENDPOINT"  # the environment variable that holds it
+S3_REGION = "us-east-1"
+S3_KEY = S3_SECRET = "dummy"
 
 Epoch: TypeAlias = Callable[[], Iterable[Any]]
 """Each call starts a pass over the data, which yields batches."""
+
+
+def s3_filesystem() -> Any:
+    """pyarrow's client for the bucket on loopback."""
+    from pyarrow.fs import S3FileSystem
+
+    return S3FileSystem(
+        endpoint_override=os.environ[S3_ENDPOINT],
+        scheme="http",
+        region=S3_REGION,
+        access_key=S3_KEY,
+        secret_key=S3_SECRET,
+    )
 
 
 def decode(jpeg: bytes) -> np.ndarray:

@@ -17,9 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-import ringfeed
-
-from . import jobs, report
+from . import report
 from .common import DENSE, SPARSE
 from .peers import PEERS
 from .trial import OFFLINE, verify
@@ -133,14 +131,7 @@ def _dataloader(files: list[str], workers: int, device: torch.device) -> Iterato
 def _delivery(options: argparse.Namespace, clock: Clock) -> Iterable[str]:
     TENSORS.write(options.data, options.scale)
     files, device, workers = TENSORS.files(options.data), options.device, options.workers
-    make_loader = partial(
-        ringfeed.Loader,
-        ringfeed.read(files),
-        TENSORS.batch_size,
-        num_workers=workers,
-        transform=jobs._invert,
-        device=device,
-    )
+    make_loader = partial(TENSORS.loader, files, num_workers=workers, device=device)
     with make_loader() as loader:
         like = next(iter(loader))["image"]
         rows = verify(TENSORS, ({"image": batch["image"].cpu()} for batch in loader), files)
@@ -181,12 +172,8 @@ def _waiting(options: argparse.Namespace, clock: Clock) -> Iterable[str]:
         model(batch).backward()
         optimizer.step()
 
-    layout = {"label": "label", "dense": ringfeed.Stack(DENSE), "sparse": ringfeed.Stack(SPARSE)}
-    loader = ringfeed.Loader(
-        ringfeed.read(CLICKS.files(options.data)),
-        CLICKS.batch_size,
-        shuffle=True,
-        tensors=layout,
+    loader = CLICKS.loader(
+        CLICKS.files(options.data),
         steps_per_epoch=ENDLESS,
         num_workers=options.workers,
         device=options.device,

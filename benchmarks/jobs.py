@@ -1,43 +1,66 @@
 """ringfeed's job on each workload: two workers, and default settings otherwise."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 import ringfeed
 
-from .common import DENSE, SPARSE, WORKERS, decode
+from .common import DENSE, MOST_TAGS, SPARSE, decode, s3_filesystem
+
+Job: TypeAlias = tuple[Any, dict[str, Any]]
+"""The records, and the loader's options beside the workload's batch size and shuffle."""
+
+_FLOATS = dict.fromkeys(DENSE, pa.float32())
+_SCALARS = dict.fromkeys(["label", *SPARSE], pa.int64()) | _FLOATS
+_CLICKS = {"label": "label", "dense": ringfeed.Stack(DENSE), "sparse": ringfeed.Stack(SPARSE)}
+_RAGGED = {
+    "label": "label",
+    "dense": ringfeed.Stack(DENSE, fill=0),
+    "sparse": ringfeed.Stack(SPARSE, fill=-1),
+    "tags": ringfeed.Pad("tags", fill=-1, length=MOST_TAGS),
+}
 
 
-def text(files: list[str], batch_size: int) -> Any:
-    return ringfeed.Loader(ringfeed.read(files), batch_size, num_workers=WORKERS)
+def text(files: list[str]) -> Job:
+    return ringfeed.read(files), {}
 
 
-def clicks_csv(files: list[str], batch_size: int) -> Any:
-    return _clicks(ringfeed.read(files, schema=dict.fromkeys(DENSE, pa.float32())), batch_size)
+def clicks_csv(files: list[str]) -> Job:
+    return ringfeed.read(files, schema=_FLOATS), {"tensors": _CLICKS}
 
 
-def clicks_parquet(files: list[str], batch_size: int) -> Any:
-    return _clicks(ringfeed.read(files), batch_size)
+def clicks_parquet(files: list[str]) -> Job:
+    return ringfeed.read(files), {"tensors": _CLICKS}
 
 
-def clicks_tfrecord(files: list[str], batch_size: int) -> Any:
-    schema = dict.fromkeys(["label", *SPARSE], pa.int64()) | dict.fromkeys(DENSE, pa.float32())
-    return _clicks(ringfeed.read(files, schema=schema), batch_size)
+def clicks_tfrecord(files: list[str]) -> Job:
+    return ringfeed.read(files, schema=_SCALARS), {"tensors": _CLICKS}
 
 
-def tensors(files: list[str], batch_size: int) -> Any:
-    return ringfeed.Loader(ringfeed.read(files), batch_size, num_workers=WORKERS, transform=_invert)
+def tensors(files: list[str]) -> Job:
+    return ringfeed.read(files), {"transform": _invert}
 
 
-def images(files: list[str], batch_size: int) -> Any:
-    return ringfeed.Loader(ringfeed.read(files), batch_size, num_workers=WORKERS, transform=_decode)
+def images(files: list[str]) -> Job:
+    return ringfeed.read(files), {"transform": _decode}
 
 
-def _clicks(records: Any, batch_size: int) -> Any:
-    layout = {"label": "label", "dense": ringfeed.Stack(DENSE), "sparse": ringfeed.Stack(SPARSE)}
-    return ringfeed.Loader(records, batch_size, num_workers=WORKERS, shuffle=True, tensors=layout)
+def messy_csv(files: list[str]) -> Job:
+    return ringfeed.read(files, schema=_FLOATS | dict.fromkeys(SPARSE, pa.string())), {}
+
+
+def ragged_tfrecord(files: list[str]) -> Job:
+    return ringfeed.read(files, schema=_SCALARS), {"tensors": _RAGGED}
+
+
+def ragged_parquet(files: list[str]) -> Job:
+    return ringfeed.read(files), {"tensors": _RAGGED}
+
+
+def clicks_s3(files: list[str]) -> Job:
+    return ringfeed.read(files, filesystem=s3_filesystem()), {"tensors": _CLICKS}
 
 
 def _invert(batch: pa.RecordBatch) -> dict[str, np.ndarray]:

@@ -23,6 +23,7 @@ from ringfeed.splits import SplitOrder, SplitTable
 from ringfeed_readers.files import File
 from ringfeed_readers.reader import Split
 
+from . import tree
 from .common import WORKERS
 
 
@@ -55,21 +56,10 @@ def _shuffled_lines(folder: Path, copies: int) -> Loader:
     return Loader(ringfeed.read([path] * copies), 4096, **options)
 
 
-def _memory() -> int:
-    """This process and its workers, with shared pages counted once."""
-    pids = [p for task in Path("/proc/self/task").iterdir() for p in _words(task / "children")]
-    rollups = (_words(Path(f"/proc/{pid}/smaps_rollup")) for pid in ["self", *pids])
-    return sum(int(words[words.index("Pss:") + 1]) << 10 for words in rollups)
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split()
-
-
 def flat_memory(folder: Path) -> None:
     for copies in (16, 160):
         with _shuffled_lines(folder, copies) as loader:
-            peak = max(_memory() for _ in islice(loader, 0, None, 400))
+            peak = max(tree.memory()[0] for _ in islice(loader, 0, None, 400))
         print(f"Peak memory on {copies * 64 / 1000:.0f} GB, shuffled: {peak / 1e6:.0f} MB")
 
 

@@ -22,12 +22,12 @@ class Measurement:
     cpu_seconds_per_million_rows: float
     own_cpu_microseconds_per_batch: float
     first_batch_seconds: float
-    peak_bytes: int
-    peak_bytes_without_files: int
+    peak_bytes: int | None
+    peak_bytes_without_files: int | None
     whole_epochs: bool
 
 
-def measure(epoch: Epoch, seconds: float) -> Measurement:
+def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement:
     start = time.perf_counter()
     batches = iter(epoch())
     consume(next(batches))
@@ -43,7 +43,9 @@ def measure(epoch: Epoch, seconds: float) -> Measurement:
     own_cpu = time.process_time() - lap.own_cpu
     cpu = tree.cpu_seconds() - lap.cpu
 
-    peak, without_files = _peak_memory(epoch() if whole_epochs else batches, limit=seconds)
+    peak = without_files = None
+    if memory:
+        peak, without_files = _peak_memory(epoch() if whole_epochs else batches, limit=seconds)
     return Measurement(
         rows_per_second=lap.rows / elapsed,
         cpu_seconds_per_million_rows=cpu / lap.rows * 1e6,

@@ -1,9 +1,11 @@
 """What each job must deliver from a shard, worked out without ringfeed."""
 
+import csv
 import functools
+import gzip
 import json
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from .common import DENSE, SPARSE, decode
+from .common import DENSE, MOST_TAGS, SPARSE, decode
 
 Batches = Iterator[dict[str, Any]]
 
 _CLICK = np.dtype([("label", "i8"), ("dense", "f4", len(DENSE)), ("sparse", "i8", len(SPARSE))])
+_RAGGED = np.dtype([*_CLICK.descr, ("tags", "i8", MOST_TAGS)])
 
 # tf.train.Example's wire layout, so that protobuf alone can parse one.
 _EXAMPLE = """
@@ -32,13 +35,12 @@ message_type { name: "Example" field { name: "features" number: 1 type_name: "Fe
 
 
 def lines(path: str) -> Batches:
-    yield {"text": Path(path).read_bytes().decode().removesuffix("\n").split("\n")}
+    yield _lines(Path(path).read_bytes())
 
 
 def docs_jsonl(path: str) -> Batches:
     with open(path, "rb") as file:
-        documents = [json.loads(line) for line in file]
-    yield {key: [document[key] for document in documents] for key in documents[0]}
+        yield _documents(file)
 
 
 def clicks_csv(path: str) -> Batches:
@@ -55,25 +57,12 @@ def clicks_parquet(path: str) -> Batches:
 
 
 def clicks_tfrecord(path: str) -> Batches:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
-    example = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-    @functools.cache  # a shard repeats its rows, and parsing them all would take minutes
-    def parse(payload: bytes) -> bytes:
-        found = {entry.key: entry.value for entry in example.FromString(payload).features.entries}
+    def row(found: dict[str, Any]) -> tuple[Any, ...]:
         dense = [found[name].floats.value[0] for name in DENSE]
         sparse = [found[name].ints.value[0] for name in SPARSE]
-        return np.array((found["label"].ints.value[0], dense, sparse), _CLICK).tobytes()
+        return found["label"].ints.value[0], dense, sparse
 
-    rows = bytearray()
-    with open(path, "rb") as file:
-        while header := file.read(12):
-            rows += parse(file.read(int.from_bytes(header[:8], "little")))
-            file.read(4)
-    yield _fields(np.frombuffer(rows, _CLICK))
+    yield _examples(path, row, _CLICK)
 
 
 def tensors_arrow(path: str) -> Batches:
@@ -93,5 +82,80 @@ def images_tar(path: str) -> Batches:
         yield {"image": decode(sample["jpg"])[None], "label": [int(sample["cls"])]}
 
 
-def _fields(clicks: np.ndarray) -> dict[str, Any]:
-    return {name: clicks[name] for name in ("label", "dense", "sparse")}
+def messy_csv(path: str) -> Batches:
+    with open(path, encoding="utf-8", newline="") as file:
+        columns = {name: cells for name, *cells in zip(*csv.reader(file), strict=True)}
+    numbers = {"label": [int(cell) for cell in columns["label"]]}
+    for name in DENSE:
+        counts = [float(cell or "nan") for cell in columns[name]]
+        numbers[name] = np.ma.masked_invalid(np.array(counts, np.float32))
+    yield columns | numbers
+
+
+def ragged_tfrecord(path: str) -> Batches:
+    def row(found: dict[str, Any]) -> tuple[Any, ...]:
+        dense = [found[name].floats.value[0] if name in found else 0 for name in DENSE]
+        sparse = [found[name].ints.value[0] if name in found else -1 for name in SPARSE]
+        tags = found["tags"].ints.value if "tags" in found else []
+        return found["label"].ints.value[0], dense, sparse, _padded(tags)
+
+    yield _examples(path, row, _RAGGED)
+
+
+def ragged_parquet(path: str) -> Batches:
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches():
+        yield {
+            "label": batch["label"].to_numpy(),
+            "dense": np.column_stack([batch[name].fill_null(0).to_numpy() for name in DENSE]),
+            "sparse": np.column_stack([batch[name].fill_null(-1).to_numpy() for name in SPARSE]),
+            "tags": np.array([_padded(tags or []) for tags in batch["tags"].to_pylist()]),
+        }
+
+
+def lines_gzip(path: str) -> Batches:
+    with gzip.open(path) as file:
+        yield _lines(file.read())
+
+
+def docs_zstd(path: str) -> Batches:
+    import zstandard
+
+    with zstandard.open(path, "rt", encoding="utf-8") as file:
+        yield _documents(file)
+
+
+def _lines(data: bytes) -> dict[str, Any]:
+    return {"text": data.decode().removesuffix("\n").split("\n")}
+
+
+def _documents(lines: Iterable[bytes | str]) -> dict[str, Any]:
+    documents = [json.loads(line) for line in lines]
+    return {key: [document[key] for document in documents] for key in documents[0]}
+
+
+def _examples(path: str, row: Callable[[dict[str, Any]], Any], layout: np.dtype) -> dict[str, Any]:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
+    example = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+    @functools.cache  # a shard repeats its rows, and parsing them all would take minutes
+    def parse(payload: bytes) -> bytes:
+        found = {entry.key: entry.value for entry in example.FromString(payload).features.entries}
+        return np.array(row(found), layout).tobytes()
+
+    rows = bytearray()
+    with open(path, "rb") as file:
+        while header := file.read(12):
+            rows += parse(file.read(int.from_bytes(header[:8], "little")))
+            file.read(4)
+    return _fields(np.frombuffer(rows, layout))
+
+
+def _padded(tags: Any) -> list[int]:
+    return [*tags, *[-1] * (MOST_TAGS - len(tags))]
+
+
+def _fields(rows: np.ndarray) -> dict[str, Any]:
+    return {name: rows[name] for name in rows.dtype.names}

@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,7 @@ from .trial import RINGFEED
 
 PACKAGES = [
     *("ringfeed", "torch", "pyarrow", "numpy", "datasets", "polars"),
-    *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow"),
+    *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow", "s3fs", "zstandard"),
 ]
 
 
@@ -26,9 +27,37 @@ class Result:
     rounds: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
+    pruned: list[str] = field(default_factory=list)
 
     def median(self, contender: str, figure: str = "rows_per_second") -> float:
-        return statistics.median(trial[figure] for trial in self.rounds[contender])
+        """Over the rounds that measured it."""
+        figures = [trial[figure] for trial in self.rounds[contender]]
+        return statistics.median(value for value in figures if value is not None)
+
+    def fastest(self, *, loader: bool) -> str | None:
+        """The fastest peer among loaders, or of any kind."""
+        peers = [p for p in self.rounds if p != RINGFEED and (PEERS[p].is_loader or not loader)]
+        return max(peers, key=self.median, default=None)
+
+    def title(self, contender: str) -> str:
+        if contender == "torch_plain" and self.workload == "images_tar":
+            return "WebDataset"
+        return contender if contender == RINGFEED else PEERS[contender].title
+
+    def ratio(self, peer: str) -> float:
+        return self.median(RINGFEED) / self.median(peer)
+
+    def outclassed(self) -> list[str]:
+        """Loaders under half the best loader's rate, and other peers under half the best's."""
+        return [
+            name
+            for name in self.rounds
+            if name != RINGFEED
+            and 2 * self.median(name) < self.median(self.fastest(loader=PEERS[name].is_loader))
+        ]
+
+    def partly_timed(self) -> list[str]:
+        return [c for c in self.rounds if not all(t["whole_epochs"] for t in self.rounds[c])]
 
 
 def machine() -> dict[str, str]:
@@ -46,28 +75,39 @@ def machine() -> dict[str, str]:
     }
 
 
+def table(header: list[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+    """The columns in `left` hold names, and the rest figures."""
+    rule = ["---" if n in left else "--:" for n in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
+
+
+def compact(number: float) -> str:
+    """To three figures, as in 638, 10.2k and 1.65M."""
+    number = float(f"{number:.3g}")
+    size, suffix = (1e6, "M") if number >= 1e6 else (1e3, "k") if number >= 1e3 else (1, "")
+    return f"{number / size:g}{suffix}"
+
+
 def section(result: Result) -> str:
     ranking = sorted(result.rounds, key=result.median, reverse=True)
     lines = [f"## {result.workload}", ""]
     if ranking:
-        lines += [
-            "| | rows/s | range | CPU s per million rows | peak MB | without mapped files |",
-            "|---|--:|--:|--:|--:|--:|",
-            *(_row(result, contender) for contender in ranking),
-            "",
-        ]
-    notes = _ringfeed_notes(result, ranking) if RINGFEED in ranking else []
-    if partial := [c for c in ranking if not all(t["whole_epochs"] for t in result.rounds[c])]:
+        header = ["", "rows/s", "range", "CPU s per million rows", "peak MB", "without files"]
+        lines += [table(header, (_row(result, contender) for contender in ranking)), ""]
+    notes = _ringfeed_notes(result) if RINGFEED in ranking else []
+    if partial := result.partly_timed():
         notes.append(f"Timed on part of the first epoch: {', '.join(partial)}.")
+    if result.pruned:
+        notes.append(f"One round only, being under half the best: {', '.join(result.pruned)}.")
     notes += [f"Skipped {name}: {reason}." for name, reason in result.skipped.items()]
     notes += [f"**FAILED** {name}: {reason}" for name, reason in result.failed.items()]
     return "\n".join([*lines, *(f"- {note}" for note in notes), ""])
 
 
-def _row(result: Result, contender: str) -> str:
+def _row(result: Result, contender: str) -> list[str]:
     rates = [trial["rows_per_second"] for trial in result.rounds[contender]]
     is_loader = contender == RINGFEED or PEERS[contender].is_loader
-    cells = [
+    return [
         contender if is_loader else f"{contender} (not a loader)",
         f"{result.median(contender):,.0f}",
         f"{min(rates):,.0f} to {max(rates):,.0f}",
@@ -75,17 +115,13 @@ def _row(result: Result, contender: str) -> str:
         f"{result.median(contender, 'peak_bytes') / 1e6:,.0f}",
         f"{result.median(contender, 'peak_bytes_without_files') / 1e6:,.0f}",
     ]
-    return f"| {' | '.join(cells)} |"
 
 
-def _ringfeed_notes(result: Result, ranking: list[str]) -> list[str]:
-    peers = [name for name in ranking if name != RINGFEED]
-    loaders = [name for name in peers if PEERS[name].is_loader]
+def _ringfeed_notes(result: Result) -> list[str]:
     notes = [
-        f"ringfeed is **{result.median(RINGFEED) / result.median(rivals[0]):.2f}x** "
-        f"the fastest {kind} ({rivals[0]})."
-        for kind, rivals in [("loader", loaders), ("of any kind", peers)]
-        if rivals
+        f"ringfeed is **{result.ratio(rival):.2f}x** the fastest {kind} ({rival})."
+        for kind in ("loader", "of any kind")
+        if (rival := result.fastest(loader=kind == "loader"))
     ]
     own_cpu = result.median(RINGFEED, "own_cpu_microseconds_per_batch")
     first_batch = result.median(RINGFEED, "first_batch_seconds")

@@ -13,14 +13,28 @@ def cpu_seconds() -> float:
 
 def memory() -> tuple[int, int]:
     """Bytes of PSS, which counts a shared page once: in all, and without mapped files."""
-    sizes = {"Pss:": 0, "Pss_File:": 0}
+    total = files = 0
     for pid in _members():
         with suppress(FileNotFoundError, ProcessLookupError):
-            for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
-                key, kibibytes, *_ = line.split()
-                if key in sizes:
-                    sizes[key] += int(kibibytes) * 1024
-    return sizes["Pss:"], sizes["Pss:"] - sizes["Pss_File:"]
+            sizes = rollup(pid)
+            total, files = total + sizes.get("Pss", 0), files + sizes.get("Pss_File", 0)
+    return total, total - files
+
+
+def descendants() -> list[int]:
+    return list(_members())[1:]
+
+
+def rollup(pid: int) -> dict[str, int]:
+    """One process's bytes by kind: Pss, Pss_Anon, Pss_File and so on."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+    return {key.rstrip(":"): int(size) * 1024 for key, size, _ in map(str.split, lines)}
+
+
+def run_seconds(pid: int) -> float:
+    """The CPU time of one process's live threads, finer than a clock tick."""
+    stats = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
 
 
 def _members() -> dict[int, list[str]]:

@@ -6,12 +6,16 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .checksum import checksum
+from . import fifo, s3
+from .checksum import Checksum, checksum
+from .common import S3_ENDPOINT
 from .measure import measure
 from .peers import PEERS
 from .workloads import WORKLOADS, Workload
@@ -26,6 +30,10 @@ OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
 }
 
 
@@ -33,15 +41,23 @@ class TrialError(Exception):
     """A trial crashed, or ringfeed delivered other rows than the files hold."""
 
 
-def run(contender: str, workload: Workload, data: Path, seconds: float) -> dict[str, Any]:
+def run(
+    contender: str, workload: Workload, data: Path, seconds: float, *, memory: bool = True
+) -> dict[str, Any]:
     """The result of `RINGFEED`, a peer or `CHECK`. Nothing of the trial outlives this call."""
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+    files = workload.files(data.resolve())
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryFile() as log,
+        offering(workload, files, Path(scratch)) as (paths, variables),
+    ):
         result = Path(scratch, "result.json")
-        arguments = [contender, workload.name, data.resolve(), seconds, result]
+        arguments = json.dumps([contender, workload.name, files, paths, seconds, memory])
         process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.trial", *map(str, arguments)],
+            [sys.executable, "-m", "benchmarks.trial", arguments, result],
             cwd=Path(__file__).parents[1],
-            env={**os.environ, **OFFLINE, "TMPDIR": scratch, "HF_HOME": scratch},
+            env={**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -60,27 +76,62 @@ def run(contender: str, workload: Workload, data: Path, seconds: float) -> dict[
         return json.loads(result.read_text())
 
 
+@contextmanager
+def offering(
+    workload: Workload, files: list[str], scratch: Path
+) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """The paths that a contender reads, and the environment variables that it needs for them.
+
+    What serves them runs in this process, so no contender is charged for its CPU time or memory.
+    """
+    if workload.via == "fifo":
+        with fifo.feeding(path := scratch / f"pipe{workload.suffix}", files):
+            yield [str(path)], {}
+    elif workload.via == "s3":
+        objects = {Path(path).name: path for path in files}
+        with s3.serving(objects) as endpoint:
+            yield [f"s3://{s3.BUCKET}/{key}" for key in objects], {S3_ENDPOINT: endpoint}
+    else:
+        yield files, {}
+
+
 def verify(workload: Workload, batches: Any, files: list[str]) -> int:
     """Compare an epoch with an independent reading of the files, and return its row count."""
     delivered = checksum(batches, ordered=not workload.shuffled)
-    expected = checksum(workload.expected(files), ordered=not workload.shuffled)
+    expected = _expected(workload, files)
     if delivered != expected:
         raise TrialError(f"Checksum mismatch: delivered {delivered}, the files hold {expected}.")
     return delivered.rows
 
 
-def _perform(contender: str, workload: Workload, data: Path, seconds: float) -> dict[str, Any]:
-    files = workload.files(data)
+def _expected(workload: Workload, files: list[str]) -> Checksum:
+    """The oracles are slow, so their answer is kept until the files or their code change."""
+    code = [Path(__file__).with_name(f"{name}.py") for name in ("oracles", "checksum", "common")]
+    key = [workload.shuffled, *(zlib.crc32(path.read_bytes()) for path in code)]
+    key += [os.stat(path).st_mtime_ns for path in files]
+    note = Path(files[0]).with_name(f".{workload.name}.checksum")
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        kept = json.loads(note.read_text())
+        if kept.pop("key") == key:
+            return Checksum(**kept)
+    expected = checksum(workload.expected(files), ordered=not workload.shuffled)
+    note.write_text(json.dumps(asdict(expected) | {"key": key}))
+    return expected
+
+
+def _perform(
+    contender: str, name: str, files: list[str], paths: list[str], seconds: float, memory: bool
+) -> dict[str, Any]:
+    workload = WORKLOADS[name]
     if contender in PEERS:
-        return asdict(measure(PEERS[contender].build(workload, files), seconds))
-    with workload.loader(files) as loader:
+        return asdict(measure(PEERS[contender].build(workload, paths), seconds, memory=memory))
+    with workload.loader(paths) as loader:
         if contender == CHECK:
             return {"rows": verify(workload, loader, files)}
-        return asdict(measure(lambda: loader, seconds))
+        return asdict(measure(lambda: loader, seconds, memory=memory))
 
 
 if __name__ == "__main__":
-    contender, name, data, seconds, result = sys.argv[1:]
-    outcome = _perform(contender, WORKLOADS[name], Path(data), float(seconds))
-    Path(result).write_text(json.dumps(outcome))
+    arguments, result = sys.argv[1:]
+    Path(result).write_text(json.dumps(_perform(*json.loads(arguments))))
     os._exit(0)  # a peer that was stopped in mid-epoch may never shut down by itself

@@ -1,17 +1,19 @@
 """The workloads. A new one needs a writer, a job, an oracle, a line here, and its peers."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from .common import WORKERS
 
 SHARDS = 8
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Its writer in `writers` and its oracle in `oracles` bear its name.
+    """Its folder, its writer in `writers` and its oracle in `oracles` bear the name of its data.
 
     Functions are imported on use, so that no contender's memory holds another's libraries.
     """
@@ -23,10 +25,14 @@ class Workload:
     batch_size: int = 4096
     shuffled: bool = False
     needs: tuple[str, ...] = ()
+    targets: tuple[float, float | None] = (1, None)
+    """The least ratios to the fastest loader, and to the fastest peer of any kind."""
+    via: Literal["files", "fifo", "s3"] = "files"
+    data_of: str | None = None
 
     def write(self, data: Path, scale: float) -> None:
         """Write the shards, unless a complete set of this scale is there."""
-        stamp = data / self.name / ".scale"
+        stamp = data / self._data / ".scale"
         if stamp.exists() and stamp.read_text() == str(scale):
             return
         from numpy.random import default_rng
@@ -34,42 +40,64 @@ class Workload:
         stamp.unlink(missing_ok=True)
         stamp.parent.mkdir(parents=True, exist_ok=True)
         for seed, path in enumerate(self.files(data)):
-            _function("writers", self.name)(Path(path), default_rng(seed), scale)
+            _function("writers", self._data)(Path(path), default_rng(seed), scale)
         stamp.write_text(str(scale))
 
     def files(self, data: Path) -> list[str]:
-        return [str(data / self.name / f"part-{n}{self.suffix}") for n in range(SHARDS)]
+        return [str(data / self._data / f"part-{n}{self.suffix}") for n in range(SHARDS)]
 
-    def loader(self, files: list[str]) -> Any:
-        """ringfeed's loader for the job."""
-        return _function("jobs", self.job)(files, self.batch_size)
+    def loader(self, paths: list[str], **changes: Any) -> Any:
+        """ringfeed's loader for the job, with any changes to its options."""
+        import ringfeed
+
+        records, options = _function("jobs", self.job)(paths)
+        usual = {"batch_size": self.batch_size, "shuffle": self.shuffled, "num_workers": WORKERS}
+        return ringfeed.Loader(records, **usual | options | changes)
 
     def expected(self, files: list[str]) -> Iterable[dict[str, Any]]:
         """The rows that the job must deliver, in file order."""
         for path in files:
-            yield from _function("oracles", self.name)(path)
+            yield from _function("oracles", self._data)(path)
+
+    def variant(self, name: str, **changes: Any) -> "Workload":
+        """Another job on the same files, which need only lead the fastest loader."""
+        return replace(self, name=name, data_of=self.name, targets=(1, None), **changes)
+
+    @property
+    def _data(self) -> str:
+        return self.data_of or self.name
 
 
 def _function(module: str, name: str) -> Callable[..., Any]:
     return getattr(import_module(f".{module}", __package__), name)
 
 
+def _table(name: str, format: str, **options: Any) -> Workload:
+    return Workload(name, format, f".{format}", job=name, shuffled=True, **options)
+
+
+_PROTOBUF = ("crc32c", "google.protobuf")
+_LINES = Workload("lines", "lines", ".txt", "text", targets=(10, 1.5))
+_DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256, targets=(5, 1.1))
+_PARQUET = _table("clicks_parquet", "parquet", targets=(3.5, 1.2))
+
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("lines", "lines", ".txt", "text"),
-        Workload("docs_jsonl", "jsonl", ".jsonl", "text", batch_size=256),
-        Workload("clicks_csv", "csv", ".csv", "clicks_csv", shuffled=True),
-        Workload("clicks_parquet", "parquet", ".parquet", "clicks_parquet", shuffled=True),
-        Workload(
-            "clicks_tfrecord",
-            "tfrecord",
-            ".tfrecord",
-            "clicks_tfrecord",
-            shuffled=True,
-            needs=("crc32c", "google.protobuf"),
-        ),
-        Workload("tensors_arrow", "arrow", ".arrow", "tensors", batch_size=64),
-        Workload("images_tar", "tar", ".tar", "images", batch_size=64, needs=("PIL",)),
+        _LINES,
+        _DOCS,
+        _table("clicks_csv", "csv", targets=(4, 1.5)),
+        _PARQUET,
+        _table("clicks_tfrecord", "tfrecord", needs=_PROTOBUF, targets=(10, None)),
+        Workload("tensors_arrow", "arrow", ".arrow", "tensors", 64, targets=(4, 0.75)),
+        Workload("images_tar", "tar", ".tar", "images", 64, needs=("PIL",), targets=(1.05, None)),
+        _table("messy_csv", "csv"),
+        _table("ragged_tfrecord", "tfrecord", needs=_PROTOBUF),
+        _table("ragged_parquet", "parquet"),
+        Workload("lines_gzip", "lines", ".txt.gz", "text"),
+        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256, needs=("zstandard",)),
+        _LINES.variant("lines_shuffled", shuffled=True),
+        _DOCS.variant("docs_fifo", via="fifo"),
+        _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
     ]
 }

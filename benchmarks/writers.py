@@ -4,6 +4,8 @@ A shard repeats one run of rows, which keeps writing quick. Each writer takes th
 generator and the scale.
 """
 
+import csv
+import gzip
 import io
 import json
 import struct
@@ -17,22 +19,17 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.random import Generator
 
-from .common import DENSE, SPARSE
+from .common import DENSE, MOST_TAGS, SPARSE
 
 
 def lines(path: Path, rng: Generator, scale: float) -> None:
     rows, repeats = _size(25_000, 40, scale)
-    run = "".join(f"{text}\n" for text in _texts(rng, rows, typical_words=16))
-    path.write_bytes(run.encode() * repeats)
+    path.write_bytes(_lines(rng, rows) * repeats)
 
 
 def docs_jsonl(path: Path, rng: Generator, scale: float) -> None:
     rows, repeats = _size(4_000, 8, scale)
-    run = io.StringIO()
-    for number, text in enumerate(_texts(rng, rows, typical_words=300)):
-        document = {"id": number, "score": number / 7, "text": f"{text}\n"}
-        print(json.dumps(document, ensure_ascii=False), file=run)
-    path.write_bytes(run.getvalue().encode() * repeats)
+    path.write_bytes(_documents(rng, rows) * repeats)
 
 
 def clicks_csv(path: Path, rng: Generator, scale: float) -> None:
@@ -47,16 +44,8 @@ def clicks_parquet(path: Path, rng: Generator, scale: float) -> None:
 
 
 def clicks_tfrecord(path: Path, rng: Generator, scale: float) -> None:
-    from crc32c import crc32c
-
     rows, repeats = _size(5_000, 40, scale)
-    run = bytearray()
-    for example in map(_example, _clicks(rng, rows).to_pylist()):
-        for part in (len(example).to_bytes(8, "little"), example):
-            crc = crc32c(part)
-            masked = ((crc >> 15) + (crc << 17) + 0xA282EAD8) % 2**32
-            run += part + masked.to_bytes(4, "little")
-    path.write_bytes(run * repeats)
+    path.write_bytes(_tfrecords(_clicks(rng, rows).to_pylist()) * repeats)
 
 
 def tensors_arrow(path: Path, rng: Generator, scale: float) -> None:
@@ -84,11 +73,68 @@ def images_tar(path: Path, rng: Generator, scale: float) -> None:
                 archive.addfile(header, io.BytesIO(content))
 
 
+def messy_csv(path: Path, rng: Generator, scale: float) -> None:
+    """Clicks as they are logged: empty cells, ids in hex, and a title that may need quotes."""
+    rows, repeats = _size(8_000, 12, scale)
+    run = io.StringIO()
+    writer = csv.writer(run, lineterminator="\n")
+    clicks = _with_nulls(rng, _clicks(rng, rows)).to_pylist()
+    for row, text in zip(clicks, _texts(rng, rows, typical_words=5), strict=True):
+        counts = [None if row[name] is None else int(row[name]) for name in DENSE]
+        ids = [None if row[name] is None else f"{row[name]:08x}" for name in SPARSE]
+        title = ("{}", "{}, new", 'The "{}"')[rng.integers(3)].format(text)
+        writer.writerow([row["label"], *counts, *ids, title])
+    header = ",".join(["label", *DENSE, *SPARSE, "title"])
+    path.write_bytes(f"{header}\n".encode() + run.getvalue().encode() * repeats)
+
+
+def ragged_tfrecord(path: Path, rng: Generator, scale: float) -> None:
+    """A null is a missing feature, and every record has its features in an order of its own."""
+    rows, repeats = _size(2_500, 40, scale)
+    examples = []
+    for row in _ragged_clicks(rng, rows).to_pylist():
+        present = [name for name, value in row.items() if value is not None]
+        examples.append({present[n]: row[present[n]] for n in rng.permutation(len(present))})
+    path.write_bytes(_tfrecords(examples) * repeats)
+
+
+def ragged_parquet(path: Path, rng: Generator, scale: float) -> None:
+    rows, repeats = _size(62_500, 4, scale)
+    table = pa.concat_tables([_ragged_clicks(rng, rows)] * repeats)
+    pyarrow.parquet.write_table(table, path, row_group_size=rows)
+
+
+def lines_gzip(path: Path, rng: Generator, scale: float) -> None:
+    """A member for each run, so that it is compressed once."""
+    rows, repeats = _size(25_000, 12, scale)
+    path.write_bytes(gzip.compress(_lines(rng, rows), compresslevel=6, mtime=0) * repeats)
+
+
+def docs_zstd(path: Path, rng: Generator, scale: float) -> None:
+    """A frame for each run, so that no run is stored as a copy of the last."""
+    from zstandard import compress
+
+    rows, repeats = _size(4_000, 8, scale)
+    path.write_bytes(compress(_documents(rng, rows)) * repeats)
+
+
 def _size(rows: int, repeats: int, scale: float) -> tuple[int, int]:
     """A run's rows and repeats at this scale. The run shrinks only once one is too many."""
     if scaled := round(repeats * scale):
         return rows, scaled
     return max(1, round(rows * repeats * scale)), 1
+
+
+def _lines(rng: Generator, rows: int) -> bytes:
+    return "".join(f"{text}\n" for text in _texts(rng, rows, typical_words=16)).encode()
+
+
+def _documents(rng: Generator, rows: int) -> bytes:
+    run = io.StringIO()
+    for number, text in enumerate(_texts(rng, rows, typical_words=300)):
+        document = {"id": number, "score": number / 7, "text": f"{text}\n"}
+        print(json.dumps(document, ensure_ascii=False), file=run)
+    return run.getvalue().encode()
 
 
 def _texts(rng: Generator, count: int, typical_words: int) -> list[str]:
@@ -109,12 +155,46 @@ def _clicks(rng: Generator, rows: int) -> pa.Table:
     return pa.table([label, *counts, *ids], names=["label", *DENSE, *SPARSE])
 
 
+def _with_nulls(rng: Generator, clicks: pa.Table) -> pa.Table:
+    """A column's share of nulls is 0%, 10%, 20% or 30%. The label has none."""
+    columns = [
+        pa.array(column.to_numpy(), mask=rng.random(len(column)) < n % 4 / 10)
+        for n, column in enumerate(clicks.columns)
+    ]
+    return pa.table(columns, names=clicks.column_names)
+
+
+def _ragged_clicks(rng: Generator, rows: int) -> pa.Table:
+    """Clicks with nulls, and a list of tags, which may be null or empty."""
+    missing = rng.random(rows) < 0.1
+    lengths = (rng.geometric(0.2, rows) - 1).clip(max=MOST_TAGS) * ~missing
+    offsets = np.append(0, lengths.cumsum())
+    ids = rng.zipf(1.1, offsets[-1]) % 1_000_000
+    tags = pa.ListArray.from_arrays(offsets, ids, mask=pa.array(missing))
+    return _with_nulls(rng, _clicks(rng, rows)).append_column("tags", tags)
+
+
+def _tfrecords(rows: list[dict[str, Any]]) -> bytes:
+    from crc32c import crc32c
+
+    run = bytearray()
+    for example in map(_example, rows):
+        for part in (len(example).to_bytes(8, "little"), example):
+            crc = crc32c(part)
+            masked = ((crc >> 15) + (crc << 17) + 0xA282EAD8) % 2**32
+            run += part + masked.to_bytes(4, "little")
+    return bytes(run)
+
+
 def _example(row: dict[str, Any]) -> bytes:
     """A tf.train.Example, written by hand because protobuf doesn't fix the order of a map."""
     features = b""
     for name, value in row.items():
-        kind, packed = (2, struct.pack("<f", value)) if name in DENSE else (3, _varint(value))
-        feature = _nest(kind, _nest(1, packed))
+        if name in DENSE:
+            kind, packed = 2, struct.pack("<f", value)
+        else:
+            kind, packed = 3, b"".join(map(_varint, value)) if name == "tags" else _varint(value)
+        feature = _nest(kind, _nest(1, packed) if packed else b"")
         features += _nest(1, _nest(1, name.encode()) + _nest(2, feature))
     return _nest(1, features)
 

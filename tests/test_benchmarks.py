@@ -2,8 +2,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -69,3 +71,98 @@ def test_an_ordered_checksum_sees_order_and_text_but_not_batch_ends():
     assert digest(["a", "é", ""]) == digest(["a"], ["é", ""])
     assert digest(["a", "é", ""]) != digest(["é", "a", ""])
     assert digest(["a", "é", ""]) != digest(["a", "e", ""])
+
+
+def test_the_checksum_tells_a_null_from_a_zero():
+    from benchmarks.checksum import checksum
+
+    def digest(*batches):
+        return checksum(
+            [pa.record_batch([pa.array(b, "f4")], ["x"]) for b in batches], ordered=True
+        )
+
+    assert digest([1, None, 3]) == digest([1], [None, 3])
+    assert digest([1, None, 3]) != digest([1, 0, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("messy_csv", 768), ("ragged_tfrecord", 800), ("ragged_parquet", 2000), ("clicks_s3", 8000)],
+)
+def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):
+    from benchmarks import trial
+    from benchmarks.workloads import WORKLOADS
+
+    workload = WORKLOADS[name]
+    workload.write(tmp_path, 0.001)
+    files = workload.files(tmp_path)
+    with trial.offering(workload, files, tmp_path) as (paths, variables):
+        for key, value in (trial.OFFLINE | variables).items():
+            monkeypatch.setenv(key, value)
+        with workload.loader(paths, num_workers=0) as loader:
+            assert trial.verify(workload, loader, files) == rows
+
+
+def test_a_kept_checksum_does_not_outlive_its_files(tmp_path):
+    from benchmarks.trial import verify
+    from benchmarks.workloads import WORKLOADS
+
+    workload = WORKLOADS["clicks_parquet"]
+    files = workload.files(tmp_path)
+    for scale, rows in [(0.00001, 80), (0.00002, 160)]:
+        workload.write(tmp_path, scale)
+        assert verify(workload, workload.expected(files), files) == rows
+
+
+def test_the_fifo_gives_each_reader_one_whole_pass(tmp_path):
+    from benchmarks.fifo import feeding
+
+    (tmp_path / "a").write_bytes(b"first\n")
+    (tmp_path / "b").write_bytes(b"second\n")
+    with feeding(tmp_path / "pipe", [tmp_path / "a", tmp_path / "b"]):
+        assert {(tmp_path / "pipe").read_bytes() for _ in range(200)} == {b"first\nsecond\n"}
+
+
+def rounds(**rates):
+    figures = {"cpu_seconds_per_million_rows": 2, "whole_epochs": True}
+    return {
+        name: [
+            figures
+            | {"rows_per_second": rate}
+            | dict.fromkeys(["peak_bytes", "peak_bytes_without_files"], None if n else 5e8)
+            for n, rate in enumerate(each)
+        ]
+        for name, each in rates.items()
+    }
+
+
+def test_pruning_spares_the_best_loader_however_fast_the_others_are():
+    from benchmarks.report import Result
+
+    rates = {"ringfeed": [1], "torch_plain": [49], "tf_data": [50], "torch_tuned": [100]}
+    result = Result("lines", rounds=rounds(**rates, arrow_inline=[400], polars_stream=[1000]))
+    assert result.outclassed() == ["torch_plain", "arrow_inline"]
+
+
+def test_the_summary_takes_each_workload_from_its_last_run(tmp_path, capsys):
+    from benchmarks import summary
+
+    runs = {
+        "old": rounds(ringfeed=[1], tf_data=[9e9]),
+        "new": rounds(ringfeed=[9e6, 24e6, 30e6], torch_tuned=[2e6], polars_stream=[20e6]),
+    }
+    for name, figures in runs.items():
+        result = {"workload": "lines", "rounds": figures, "failed": {"hf_streaming": "no"}}
+        (tmp_path / name).write_text(json.dumps({"setting": {"Run": name}, "results": [result]}))
+    summary.main([*(str(tmp_path / name) for name in runs), "--chart", str(tmp_path / "c.svg")])
+    output = capsys.readouterr().out
+    loader, other = (
+        "Tuned DataLoader 2M | 12.00x | 10x, met",
+        "Polars 20M | 1.20x | 1.5x, **missed**",
+    )
+    assert f"| `lines` | 24M | {loader} | {other} |" in output
+    assert "| `lines` | ringfeed | 24M | 2 | 500 | 500 |" in output
+    assert "**failed**: hf_streaming" in output and "Run: old" not in output
+    assert {"lines", "12.0x", "1.20x"} <= set(
+        ElementTree.parse(tmp_path / "c.svg").getroot().itertext()
+    )

@@ -10,6 +10,7 @@ from ..workloads import Workload
 @dataclass(frozen=True)
 class Peer:
     name: str
+    title: str
     workloads: dict[str, tuple[str, ...]]
     """The workloads that it can do, and the modules that it needs for each."""
     is_loader: bool = True
@@ -20,18 +21,33 @@ class Peer:
 
 _TABLES = ["lines", "docs_jsonl", "clicks_csv", "clicks_parquet"]
 _ARROW = dict.fromkeys([*_TABLES, "tensors_arrow"], ())
+_VARIED = dict.fromkeys(
+    [
+        *("messy_csv", "ragged_parquet", "lines_gzip", "docs_zstd"),
+        *("lines_shuffled", "docs_fifo", "clicks_s3"),
+    ],
+    (),
+)
+_EXAMPLES = ["clicks_tfrecord", "ragged_tfrecord"]
+
+_PLAIN = _ARROW | _VARIED | dict.fromkeys(_EXAMPLES, ("tfrecord",))
+_DATASETS = dict.fromkeys([*_TABLES, *_VARIED], ("datasets",))
+del _DATASETS["docs_fifo"]  # it takes only regular files
+_TENSORFLOW = ["lines", "lines_gzip", "lines_shuffled", "clicks_csv", "messy_csv", *_EXAMPLES]
 
 PEERS = {
     peer.name: peer
     for peer in [
+        Peer("torch_plain", "Plain DataLoader", _PLAIN | {"images_tar": ("webdataset",)}),
+        Peer("torch_tuned", "Tuned DataLoader", _ARROW | _VARIED),
+        Peer("arrow_inline", "pyarrow on threads", _ARROW, is_loader=False),
+        Peer("hf_streaming", "HF datasets", _DATASETS | {"clicks_s3": ("datasets", "s3fs")}),
+        Peer("tf_data", "tf.data", dict.fromkeys(_TENSORFLOW, ("tensorflow",))),
         Peer(
-            "torch_plain",
-            {**_ARROW, "clicks_tfrecord": ("tfrecord",), "images_tar": ("webdataset",)},
+            "polars_stream",
+            "Polars",
+            dict.fromkeys([*_TABLES, *_VARIED], ("polars",)),
+            is_loader=False,
         ),
-        Peer("torch_tuned", {**_ARROW}),
-        Peer("arrow_inline", {**_ARROW}, is_loader=False),
-        Peer("hf_streaming", dict.fromkeys(_TABLES, ("datasets",))),
-        Peer("tf_data", dict.fromkeys(["lines", "clicks_csv", "clicks_tfrecord"], ("tensorflow",))),
-        Peer("polars_stream", dict.fromkeys(_TABLES, ("polars",)), is_loader=False),
     ]
 }

@@ -16,8 +16,8 @@ class _Shards(IterableDataset):
         self.files, self.read = files, read
 
     def __iter__(self) -> Iterator[Any]:
-        pa.set_cpu_count(1)  # the workers already fill the cores
         worker = get_worker_info()
+        pa.set_cpu_count(max(1, WORKERS // worker.num_workers))  # its share of the cores
         for path in self.files[worker.id :: worker.num_workers]:
             yield from self.read(path)
 
@@ -26,7 +26,7 @@ def over_shards(files: list[str], read: Read, batch_size: int | None) -> Epoch:
     loader = DataLoader(
         _Shards(files, read),
         batch_size,
-        num_workers=WORKERS,
+        num_workers=min(WORKERS, len(files)),  # a FIFO has one reader
         prefetch_factor=4,
         persistent_workers=True,
     )

@@ -1,5 +1,6 @@
 """Hugging Face datasets, streaming at its fastest: Arrow batches, with no shuffle or tensors."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import datasets
 import pyarrow as pa
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..common import WORKERS, Epoch
+from ..common import DENSE, S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, SPARSE, WORKERS, Epoch
 from ..workloads import Workload
 
 _BUILDERS = {"lines": "text", "jsonl": "json", "csv": "csv", "parquet": "parquet"}
@@ -24,8 +25,20 @@ class _Batches(IterableDataset):
 
 
 def build(workload: Workload, files: list[str]) -> Epoch:
-    builder = _BUILDERS[workload.format]
-    stream = datasets.load_dataset(builder, data_files=files, streaming=True)["train"]
+    builder, options = _BUILDERS[workload.format], _options(workload)
+    stream = datasets.load_dataset(builder, data_files=files, streaming=True, **options)["train"]
     batches = _Batches(stream, workload.batch_size)
     loader = DataLoader(batches, batch_size=None, num_workers=WORKERS, persistent_workers=True)
     return lambda: loader
+
+
+def _options(workload: Workload) -> dict[str, Any]:
+    if workload.name == "messy_csv":
+        types = {"label": "int64"} | dict.fromkeys(DENSE, "float32")
+        types |= dict.fromkeys([*SPARSE, "title"], "string")
+        features = {name: datasets.Value(dtype) for name, dtype in types.items()}
+        return {"features": datasets.Features(features)}
+    if workload.via == "s3":
+        client = {"endpoint_url": os.environ[S3_ENDPOINT], "region_name": S3_REGION}
+        return {"storage_options": {"key": S3_KEY, "secret": S3_SECRET, "client_kwargs": client}}
+    return {}

@@ -1,24 +1,28 @@
 """A DataLoader fed one record at a time, as tutorials teach. It doesn't even shuffle."""
 
+import csv
+import gzip
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from ..common import DENSE, SPARSE, Epoch, decode
+from ..common import DENSE, MOST_TAGS, SPARSE, Epoch, decode, s3_filesystem
 from ..workloads import Workload
 from .dataloader import over_shards
 
 
 def build(workload: Workload, files: list[str]) -> Epoch:
-    return over_shards(files, _READERS[workload.format], workload.batch_size)
+    read = _READERS.get(workload.name) or _READERS[workload.format]
+    return over_shards(files, read, workload.batch_size)
 
 
-def _lines(path: str) -> Iterator[str]:
-    with open(path, encoding="utf-8") as file:
+def _lines(path: str, opener: Callable[..., Any] = open) -> Iterator[str]:
+    with opener(path, "rt", encoding="utf-8") as file:
         for line in file:
             yield line[:-1]
 
@@ -26,6 +30,21 @@ def _lines(path: str) -> Iterator[str]:
 def _jsonl(path: str) -> Iterator[Any]:
     with open(path, "rb") as file:
         yield from map(json.loads, file)
+
+
+def _zstd_jsonl(path: str) -> Iterator[Any]:
+    import zstandard
+
+    with zstandard.open(path, "rt", encoding="utf-8") as file:
+        yield from map(json.loads, file)
+
+
+def _messy_csv(path: str) -> Iterator[Any]:
+    with open(path, encoding="utf-8", newline="") as file:
+        file.readline()
+        for cells in csv.reader(file):
+            dense = np.array([cell or "nan" for cell in cells[1:14]], np.float32)
+            yield {"label": int(cells[0]), "dense": dense, "strings": cells[14:]}
 
 
 def _csv(path: str) -> Iterator[Any]:
@@ -36,10 +55,31 @@ def _csv(path: str) -> Iterator[Any]:
             yield _click(cells[0], cells[1:14], cells[14:])
 
 
-def _parquet(path: str) -> Iterator[Any]:
+def _parquet(path: Any) -> Iterator[Any]:
     for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096):
         for row in batch.to_pylist():
             yield _click(row["label"], [row[n] for n in DENSE], [row[n] for n in SPARSE])
+
+
+def _remote_parquet(path: str) -> Iterator[Any]:
+    return _parquet(s3_filesystem().open_input_file(path.removeprefix("s3://")))
+
+
+def _ragged_parquet(path: str) -> Iterator[Any]:
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096):
+        for row in batch.to_pylist():
+            dense = [row[n] or 0 for n in DENSE]
+            sparse = [-1 if row[n] is None else row[n] for n in SPARSE]
+            yield _click(row["label"], dense, sparse) | _tags(row["tags"] or [])
+
+
+def _ragged_tfrecord(path: str) -> Iterator[Any]:
+    from tfrecord.reader import tfrecord_loader
+
+    for row in tfrecord_loader(path, index_path=None):
+        dense = [row[n][0] if n in row else 0 for n in DENSE]
+        sparse = [row[n][0] if n in row else -1 for n in SPARSE]
+        yield _click(row["label"][0], dense, sparse) | _tags(row.get("tags", []))
 
 
 def _tfrecord(path: str) -> Iterator[Any]:
@@ -70,6 +110,13 @@ def _click(label: Any, dense: list[Any], sparse: list[Any]) -> dict[str, Any]:
     }
 
 
+def _tags(tags: Any) -> dict[str, Any]:
+    padded = np.full(MOST_TAGS, -1)
+    padded[: len(tags)] = tags
+    return {"tags": padded}
+
+
+# By workload, or else by format.
 _READERS = {
     "lines": _lines,
     "jsonl": _jsonl,
@@ -78,4 +125,10 @@ _READERS = {
     "tfrecord": _tfrecord,
     "arrow": _arrow,
     "tar": _tar,
+    "messy_csv": _messy_csv,
+    "ragged_tfrecord": _ragged_tfrecord,
+    "ragged_parquet": _ragged_parquet,
+    "lines_gzip": partial(_lines, opener=gzip.open),
+    "docs_zstd": _zstd_jsonl,
+    "clicks_s3": _remote_parquet,
 }

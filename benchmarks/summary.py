@@ -1,0 +1,101 @@
+"""Turn the files of `python -m benchmarks --json` into Markdown tables and a chart."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import chart
+from .report import Result, compact, table
+from .trial import RINGFEED
+from .workloads import WORKLOADS
+
+
+def load(paths: list[Path]) -> tuple[list[dict[str, str]], list[Result]]:
+    """A later file replaces a workload whole, so that no ratio mixes two runs."""
+    found = {}
+    for path in paths:
+        try:
+            document = json.loads(path.read_text())
+            for fields in document["results"]:
+                name = WORKLOADS[fields["workload"]].name
+                found[name] = document["setting"], Result(**fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            advice = "Pass a file that `python -m benchmarks --json` wrote."
+            raise SystemExit(f"{path} can't be read: {error!r}. {advice}") from None
+    kept = [found[name] for name in WORKLOADS if name in found]
+    return [setting for setting, _ in kept], [result for _, result in kept]
+
+
+def markdown(settings: list[dict[str, str]], results: list[Result]) -> str:
+    facts = dict.fromkeys(f"- {key}: {value}" for s in settings for key, value in s.items())
+    timed = [result for result in results if RINGFEED in result.rounds]
+    ratios = table(
+        [
+            *("Workload", "ringfeed rows/s"),
+            *("Fastest loader", "Ratio", "Target"),
+            *("Fastest of any kind", "Ratio", "Target"),
+        ],
+        map(_ratios, timed),
+        left=(0, 2, 5),
+    )
+    costs = table(
+        ["Workload", "Contender", "Rows/s", "CPU s per million rows", "Peak MB", "Without files"],
+        (row for result in timed for row in _costs(result)),
+        left=(0, 1),
+    )
+    notes = [note for result in results for note in _notes(result)]
+    marks = {
+        "†": "One round only, being under half the best of its kind.",
+        "‡": "Timed on part of its first epoch.",
+    }
+    notes += [f"- {mark} {meaning}" for mark, meaning in marks.items() if mark in costs]
+    return "\n\n".join(filter(None, ["\n".join(facts), ratios, costs, "\n".join(notes)]))
+
+
+def _ratios(result: Result) -> list[str]:
+    cells = [f"`{result.workload}`", compact(result.median(RINGFEED))]
+    for loader, target in zip((True, False), WORKLOADS[result.workload].targets, strict=True):
+        if peer := result.fastest(loader=loader):
+            ratio = result.ratio(peer)
+            goal = f"{target:g}x, {'met' if ratio >= target else '**missed**'}" if target else ""
+            cells += [f"{result.title(peer)} {compact(result.median(peer))}", f"{ratio:.2f}x", goal]
+        else:
+            cells += ["", "", ""]
+    return cells
+
+
+def _costs(result: Result) -> Iterator[list[str]]:
+    """ringfeed, and the peers that its ratios are taken to."""
+    rivals = (result.fastest(loader=loader) for loader in (True, False))
+    for name in dict.fromkeys([RINGFEED, *filter(None, rivals)]):
+        marks = " †" * (name in result.pruned) + " ‡" * (name in result.partly_timed())
+        yield [
+            f"`{result.workload}`" if name == RINGFEED else "",
+            result.title(name) + marks,
+            compact(result.median(name)),
+            compact(result.median(name, "cpu_seconds_per_million_rows")),
+            f"{result.median(name, 'peak_bytes') / 1e6:,.0f}",
+            f"{result.median(name, 'peak_bytes_without_files') / 1e6:,.0f}",
+        ]
+
+
+def _notes(result: Result) -> Iterator[str]:
+    """A missing peer may have been the fastest, so the tables never pass over one in silence."""
+    yield from (f"- `{result.workload}`: **failed**: {name}." for name in result.failed)
+    yield from (f"- `{result.workload}`: skipped: {name}." for name in result.skipped)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="later ones win")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the ratios here")
+    options = parser.parse_args(arguments)
+    settings, results = load(options.files)
+    print(markdown(settings, results))
+    if options.chart:
+        options.chart.write_text(chart.svg(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
