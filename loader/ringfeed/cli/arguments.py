@@ -109,11 +109,13 @@ def natural(text: str) -> int:
 def spelling_hint(advice: str) -> str | None:
     """How to type the keyword arguments that an error's advice names.
 
-    >>> spelling_hint("Pass format=, or delimiter=';'.")
+    >>> spelling_hint("For a/day=1/b, pass format=, or check delimiter= and quote=.")
     'On the command line, format= is --format NAME, and delimiter= is -o delimiter=VALUE.'
     """
-    names = dict.fromkeys(re.findall(r"(?:[Pp]ass|[Rr]aise|or|and|of) ([a-z_]+)=", advice))
-    spelled = [f"{name}= is {_FLAGS.get(name, f'-o {name}=VALUE')}" for name in names]
+    names = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", advice))
+    others = [name for name in names if name not in _FLAGS]
+    spelled = [f"{name}= is {_FLAGS[name]}" for name in names if name in _FLAGS]
+    spelled += [f"{name}= is -o {name}=VALUE" for name in others[:1]]
     return f"On the command line, {', and '.join(spelled)}." if spelled else None
 
 

@@ -15,18 +15,18 @@ _NAME_WIDTH = 60
 _WRAPPED_WIDTH = 32
 _MAX_THUMBNAILS = 8  # in a row
 
-# Colours are the page's own, or translucent, so that any theme suits.
+# Text has the page's own colour, and the rest is grey, so that any theme suits.
 _STYLE = """
 .ringfeed p{margin:0 0 .3em;overflow-wrap:anywhere}
 .ringfeed .dim{opacity:.7;font-weight:normal}
-.ringfeed .rows{overflow-x:auto;margin:.5em 0}
+.ringfeed .rows{overflow-x:auto;margin:.5em 0;scrollbar-color:#888 transparent}
 .ringfeed table{border-collapse:collapse;table-layout:auto;width:auto;margin:0;color:inherit}
 .ringfeed .rows th,.ringfeed .rows td{padding:.3em .7em;text-align:left;vertical-align:middle;\
 white-space:pre;max-width:none;font-size:13px;border-bottom:1px solid #8884}
 .ringfeed .rows th{vertical-align:top;border-bottom-color:#888}
 .ringfeed .rows .number{text-align:right;font-variant-numeric:tabular-nums}
 .ringfeed .rows .long{white-space:pre-wrap;overflow-wrap:anywhere;min-width:16em;max-width:30em}
-.ringfeed img{display:inline;vertical-align:middle;margin:0;max-width:none;background:#8884}
+.ringfeed img{display:inline;vertical-align:middle;margin:0;max-width:none;background:#ccc}
 .ringfeed .problem{border-left:3px solid #e5534b;padding-left:.6em}
 """
 
