@@ -106,7 +106,7 @@ def stats_of(engine: "Engine") -> Stats:
         num_workers=now.workers,
         busy_share=period.busy_share,
         stage_seconds=dict(zip(STAGES, now.stage_seconds, strict=True)),
-        ring_bytes=now.ring_bytes,
+        ring_bytes=now.ring_bytes if engine.pool else 0,
         peak_ring_bytes=now.peak_ring_bytes,
         restarts=now.restarts,
         skipped=now.skipped,

@@ -4,6 +4,8 @@ import textwrap
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
+from .display.cells import counted, size_text
+
 if TYPE_CHECKING:
     from .stats import Stats
 
@@ -34,7 +36,7 @@ def time_spent(stats: "Stats") -> dict[str, list[Part]]:
     work = {stage: s for stage, s in period.stage_seconds.items() if s > period.work / 200}
     if count:
         work["idle"] = max(0.0, count * period.seconds - period.work)
-    workers = f"{count} worker{'s' * (count > 1)}" if count else "in-process"
+    workers = counted(count, "worker") if count else "in-process"
     return {
         title: [
             Part(name, max(0, seconds), max(0, seconds) / total) for name, seconds in parts.items()
@@ -60,7 +62,8 @@ def as_text(stats: "Stats") -> str:
 
 def as_html(stats: "Stats") -> str:
     """It sets no text or background colour, and so follows the page's theme."""
-    verdict = f'<div style="font-weight:600;margin-top:.5em">{escape(stats.verdict)}</div>'
+    finding, stop, advice = escape(stats.verdict).partition(". ")
+    verdict = f'<div style="margin-top:.5em"><b>{finding}{stop}</b>{advice}</div>'
     if not stats.batches:
         return verdict
     rows = "".join(
@@ -93,26 +96,16 @@ def _html_row(title: str, part: Part) -> str:
 
 def _headline(stats: "Stats") -> str:
     batches = f"{stats.batches:,} batch{'es' * (stats.batches != 1)}"
-    done = f"{stats.rows:,} row{'s' * (stats.rows != 1)} in {batches}"
+    done = f"{counted(stats.rows, 'row')} in {batches}"
     if stats.batches < 2:
         return done
-    return f"{done}: {stats.rows_per_second:,.0f} rows/s, {byte_size(stats.bytes_per_second)}/s"
+    return f"{done}: {stats.rows_per_second:,.0f} rows/s, {size_text(stats.bytes_per_second)}/s"
 
 
 def _footnote(stats: "Stats") -> str:
     notes = [f"start-up {stats.startup_seconds:,.2f} s"]
     if stats.num_workers:
-        notes.append(
-            f"rings {byte_size(stats.ring_bytes)} (peak {byte_size(stats.peak_ring_bytes)})"
-        )
+        notes.append(f"rings peaked at {size_text(stats.peak_ring_bytes)}")
     mishaps = ("restarts", "skipped", "padded", "dropped")
-    counted = [f"{name} {count:,}" for name in mishaps if (count := getattr(stats, name))]
-    return ", ".join(notes + (counted or ["no rows skipped, padded or dropped"]))
-
-
-def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}" if size >= 1 else "0 B"
-        size /= 1000
-    return f"{size:,.1f} TB"
+    found = [f"{name} {count:,}" for name in mishaps if (count := getattr(stats, name))]
+    return ", ".join(notes + (found or ["no rows skipped, padded or dropped"]))

@@ -10,11 +10,12 @@ MIN_SECONDS = 0.5
 _WORTH_MENDING = 0.05  # of the loop's time, spent waiting for workers
 _DEAR_DELIVERY = 0.2  # of the loop's time; more, as losing the core in next() counts too
 _FULL = 0.7  # the use of workers or cores from which there is no real room
+_STARVED = 1 / 3  # of the workers' busy time, spent waiting for a core
 _HEADROOM = 1.2
 _MOST_WAITING_WORKERS = 32  # they need no cores, but each takes memory
 
 _CHEAPER = {
-    "read": "read fewer columns, or store the data as Parquet or Arrow",
+    "read": "read fewer columns, or store the data so that it decodes faster (Arrow is fastest)",
     "map": "make the steps cheaper, or run them once and store the result",
     "collate": "ask for fewer or narrower columns, or for larger batches",
     "transform": "make the transform cheaper, or move some of it to the GPU",
@@ -125,11 +126,11 @@ def _on_work(period: Period, setup: Setup) -> tuple[str, str]:
     idle = f"Workers are idle {1 - period.busy_share:.0%} of the time"
     if period.first_waits > period.for_work / 2:
         return stage, f"{idle}."
+    if period.queued > _STARVED * period.work:
+        return stage, _on_contention(period)
     if setup.sequential and one_reads and workers > 1:
         advice = f"{idle}, as each file or row group is read by one. Write more and smaller ones"
         return "read", advice + ("." if setup.shuffle else ", and shuffle to read several at once.")
-    if period.queued > period.work / 2:
-        return stage, _on_contention(period)
     if setup.in_order and workers > 1:
         advice = "Try in_order=False, if runs needn't repeat or resume."
         return stage, f"{idle}, as slow tasks hold up those behind them. {advice}"
@@ -148,7 +149,7 @@ def _on_busy_workers(period: Period, setup: Setup, asleep: float) -> str:
         return f"Workers mostly wait {cause}, which needs no core. Try num_workers={more}."
     if workers >= _spare_cores(setup):
         return _on_full_cores(stage, setup)
-    if period.queued > period.work / 3:
+    if period.queued > _STARVED * period.work:
         return _on_contention(period)
     return f"Try num_workers={_enough(period, setup)}."
 
@@ -160,8 +161,8 @@ def _on_full_cores(stage: str, setup: Setup) -> str:
 
 def _on_contention(period: Period) -> str:
     return (
-        f"Workers spent {period.queued:.1f} s waiting for a core. Free some, as with "
-        "torch.set_num_threads(1), before adding workers."
+        f"Workers spent {period.queued:.1f} s waiting for a core, behind other programs or "
+        "PyTorch's threads. More workers won't help until cores are free."
     )
 
 
