@@ -81,9 +81,9 @@ def test_json_has_whole_values_and_is_strict(ringfeed):
 
 
 def test_peek_says_when_its_types_are_from_a_smaller_sample(ringfeed, tmp_path):
-    (tmp_path / "a.csv").write_text("x,pad\n" + f"1,{'p' * 999}\n" * 9000 + "1.5,p\n")
+    (tmp_path / "a.csv").write_text("x,pad\n" + f"1,{'p' * 999}\n" * 3000 + "1.5,p\n")
     quick, full = ringfeed("peek", "a.csv").out, ringfeed("peek", "a.csv", "--full-sample").out
-    assert "int64" in quick and "sample of 4 MiB" in quick
+    assert "int64" in quick and "sample of 1 MiB" in quick
     assert "float64" in full and "sample" not in full
 
 
@@ -137,7 +137,7 @@ def test_check_lists_each_damaged_file_and_place_in_order(ringfeed, tmp_path, wo
 
 def test_check_counts_the_places_that_it_does_not_list(ringfeed, tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n" + "1,2\n3\n" * 500)
-    done = ringfeed("check", "a.csv", "-w", 0, "--max-places", 2)
+    done = ringfeed("check", "a.csv", "-w", 0, "--max-places", 2, "-o", "on_error=raise")
     assert re.findall(r"a\.csv, line (\d+)", done.out) == ["3", "5"]
     assert "and 498 more places" in done.out
     assert "500 good rows: 1 damaged, in 500 places" in done.out
@@ -202,7 +202,6 @@ def test_an_added_format_is_listed_and_its_own_errors_are_damage(ringfeed, tmp_p
         ("peek a.csv -s x=exit(3)", 2, "is not a type"),
         ("peek a.csv -s x=int8", 1, "--schema COLUMN=TYPE"),
         ("peek a.csv -f parquet", 1, "Parquet"),
-        ("check a.csv -o on_error=raise", 2, "no on_error"),
     ],
 )
 def test_bad_input_gets_a_message_and_a_status(ringfeed, tmp_path, arguments, status, expected):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from ..display.preview import Preview
 
-_SAMPLE_BYTES = 4 << 20
+_SAMPLE_BYTES = 1 << 20
 
 
 def add_parser(commands: Commands) -> None:
