@@ -152,29 +152,36 @@ class Decoder {
   template <class T>
   void fill_numbers(const Column& column, Buffers& out) {
 #if defined(__x86_64__)
-    if constexpr (std::is_integral_v<T>) {
-      if (plan_.vectors && !numeric_nulls_) return fill_integers_avx2<T>(column, out);
-    }
+    if (plan_.vectors && !numeric_nulls_) return fill_numbers_avx2<T>(column, out);
 #endif
     for (size_t row = 0; row < tile_.rows; ++row) add_number<T>(column, out, row);
   }
 
 #if defined(__x86_64__)
   template <class T>
-  __attribute__((target("avx2,bmi"))) void fill_integers_avx2(const Column& column, Buffers& out) {
+  __attribute__((target("avx2,bmi"))) void fill_numbers_avx2(const Column& column, Buffers& out) {
     const char* const data = tile_.data.data();
     const size_t rows = tile_.rows, stride = tile_.stride;
     const uint32_t* const bounds = tile_.bounds(0, column.cell);
     T* const values = room<T>(out);
-    const __m256i too_high = _mm256_set1_epi64x(~uint64_t{std::numeric_limits<T>::max()});
+    constexpr bool kReal = std::is_floating_point_v<T>;
+    using Whole = std::conditional_t<kReal, int32_t, T>;
+    const __m256i too_high = _mm256_set1_epi64x(~uint64_t{std::numeric_limits<Whole>::max()});
     size_t row = 0;
-    // Four at a time, until signs or empty cells prove too common for that to pay.
+    // Four at a time, until signs, fractions or empty cells prove too common for that to pay.
     for (size_t misses = bounds[1] < 16 ? 3 : 0; misses < 3 && row + 4 <= rows; row += 4) {
       __m256i four;
       if (!read_four_avx2(data, bounds + row * stride, stride, four) ||
-          (sizeof(T) < 8 && !_mm256_testz_si256(four, too_high))) {
-        add_integers_avx2<T>(column, out, row, row + 4);
+          (sizeof(Whole) < 8 && !_mm256_testz_si256(four, too_high))) {
+        add_numbers_avx2<T>(column, out, row, row + 4);
         ++misses;
+      } else if constexpr (kReal) {
+        const __m256i low = _mm256_permutevar8x32_epi32(four, _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0));
+        if constexpr (sizeof(T) == 4) {
+          _mm_storeu_ps(values + row, _mm_cvtepi32_ps(_mm256_castsi256_si128(low)));
+        } else {
+          _mm256_storeu_pd(values + row, _mm256_cvtepi32_pd(_mm256_castsi256_si128(low)));
+        }
       } else if constexpr (sizeof(T) == 8) {
         __builtin_prefetch(values + row + 64, 1);
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(values + row), four);
@@ -182,13 +189,13 @@ class Decoder {
         for (size_t i = 0; i < 4; ++i) values[row + i] = static_cast<T>(four[i]);
       }
     }
-    if (row < rows) add_integers_avx2<T>(column, out, row, rows);
+    if (row < rows) add_numbers_avx2<T>(column, out, row, rows);
   }
 
   template <class T>
-  __attribute__((target("avx2,bmi"), noinline)) void add_integers_avx2(const Column& column,
-                                                                       Buffers& out, size_t row,
-                                                                       size_t stop) {
+  __attribute__((target("avx2,bmi"), noinline)) void add_numbers_avx2(const Column& column,
+                                                                      Buffers& out, size_t row,
+                                                                      size_t stop) {
     const char* const data = tile_.data.data();
     const size_t stride = tile_.stride;
     const uint32_t* const bounds = tile_.bounds(0, column.cell);
@@ -197,13 +204,20 @@ class Decoder {
       const uint32_t begin = bounds[row * stride] + 1, end = bounds[row * stride + 1];
       if (const uint32_t size = end - begin; __builtin_expect(size - 1 < 16 && end >= 16, 1)) {
         const uint64_t minus = std::is_signed_v<T> && data[begin] == '-' && size > 1;
-        uint64_t value;
-        // A number with a leading zero is under the least that has so many digits.
-        const bool digits = read_digits_avx2(data + end, size - minus, value);
-        const bool fits = sizeof(T) == 8 || value <= uint64_t{std::numeric_limits<T>::max()};
-        if (__builtin_expect(digits && value >= kLeast[size - minus] && fits, 1)) {
-          values[row] = static_cast<T>((value ^ -minus) + minus);
-          continue;
+        if constexpr (std::is_floating_point_v<T>) {
+          if (T value; read_real_avx2(data + end, size - minus, plan_.spelling.decimal, value)) {
+            values[row] = minus ? -value : value;
+            continue;
+          }
+        } else {
+          uint64_t value;
+          // A number with a leading zero is under the least that has so many digits.
+          const bool digits = read_digits_avx2(load_before(data + end), size - minus, value);
+          const bool fits = sizeof(T) == 8 || value <= uint64_t{std::numeric_limits<T>::max()};
+          if (__builtin_expect(digits && value >= kLeast[size - minus] && fits, 1)) {
+            values[row] = static_cast<T>((value ^ -minus) + minus);
+            continue;
+          }
         }
       } else if (!size) {
         values[row] = 0;

@@ -49,6 +49,10 @@ inline bool is_word(Text cell, Text lower) {
 // 1, 0, or -1 for anything else.
 inline int to_bool(Text cell) { return is_word(cell, "true") ? 1 : is_word(cell, "false") ? 0 : -1; }
 
+inline constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
+                                     1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
+                                     1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+
 struct Number {
   enum Form { kNone, kWhole, kFraction, kInfinity, kNan } form = kNone;
   bool negative = false;
@@ -106,9 +110,6 @@ struct Number {
       value = static_cast<T>(negative ? 0 - digits : digits);
       return form == kWhole && !overflow && digits <= most;
     } else {
-      static constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
-                                           1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
-                                           1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
       constexpr int kExactPowers = sizeof(T) == 8 ? 22 : 10;
       if (form == kNone) return false;
       if (form == kInfinity || form == kNan) {
@@ -191,19 +192,49 @@ inline uint32_t classify(Text cell, const Spelling& spelling) {
 // The 16 bytes from offset `n` keep a vector's last `n`.
 alignas(32) inline constexpr uint64_t kMasks[] = {0, 0, UINT64_MAX, UINT64_MAX};
 
-// The value of the 1 to 16 bytes before `end`, if all are digits. It reads all 16.
-__attribute__((target("avx2"))) inline bool read_digits_avx2(const char* end, size_t count,
+__attribute__((target("avx2"))) inline __m128i last_bytes(size_t count) {
+  return _mm_loadu_si128(
+      reinterpret_cast<const __m128i*>(reinterpret_cast<const char*>(kMasks) + count));
+}
+
+__attribute__((target("avx2"))) inline __m128i load_before(const char* end) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(end - 16));
+}
+
+// The value of the last 1 to 16 bytes of `text`, if all are digits.
+__attribute__((target("avx2"))) inline bool read_digits_avx2(__m128i text, size_t count,
                                                              uint64_t& value) {
-  const auto* mask = reinterpret_cast<const char*>(kMasks) + count;
-  const __m128i text = _mm_loadu_si128(reinterpret_cast<const __m128i*>(end - 16));
-  const __m128i ones =
-      (text ^ _mm_set1_epi8('0')) & _mm_loadu_si128(reinterpret_cast<const __m128i*>(mask));
+  const __m128i ones = (text ^ _mm_set1_epi8('0')) & last_bytes(count);
   const __m128i twos = _mm_maddubs_epi16(ones, _mm_set1_epi16(0x010A));
   const __m128i fours = _mm_madd_epi16(twos, _mm_set1_epi32(0x00010064));
   const __m128i eights = _mm_madd_epi16(_mm_packus_epi32(fours, fours), _mm_set1_epi32(0x00012710));
   const uint64_t halves = _mm_cvtsi128_si64(eights);
   value = (halves & UINT32_MAX) * 100000000 + (halves >> 32);
   return !_mm_movemask_epi8(_mm_adds_epu8(ones, _mm_set1_epi8(0x80 - 10)));
+}
+
+// The 1 to 16 bytes before `end`, if they are digits with no leading zero, and at most one decimal
+// mark among them. It reads all 16.
+template <class T>
+__attribute__((target("avx2,bmi"), always_inline)) inline bool read_real_avx2(const char* end,
+                                                                              size_t size,
+                                                                              char decimal,
+                                                                              T& value) {
+  const __m128i text = load_before(end);
+  const uint32_t marks =
+      _mm_movemask_epi8(_mm_cmpeq_epi8(text, _mm_set1_epi8(decimal)) & last_bytes(size));
+  const size_t fraction = marks ? 15 - _tzcnt_u32(marks) : 0, count = size - (marks != 0);
+  if (count <= fraction || (count - fraction > 1 && *(end - size) == '0')) return false;
+  const __m128i joined =
+      _mm_blendv_epi8(_mm_slli_si128(text, 1), text, last_bytes(marks ? fraction : 16));
+  uint64_t digits;
+  if (!read_digits_avx2(joined, count, digits) || digits >> 53) return false;
+  const double nearest = static_cast<double>(static_cast<int64_t>(digits)) / kPowers[fraction];
+  value = static_cast<T>(nearest);
+  // Rounding twice can only go wrong from a double that lies midway between two floats.
+  uint64_t bits;
+  std::memcpy(&bits, &nearest, 8);
+  return sizeof(T) == 8 || (bits & 0x1FFFFFFF) != 0x10000000;
 }
 
 __attribute__((target("avx2"))) inline __m256i load_pair(const char* low, const char* high) {

@@ -123,3 +123,18 @@ def test_the_portable_kernel_equals_the_vector_one():
     )
     assert all(map(len, portable))
     assert portable == vector
+
+
+@pytest.mark.parametrize("type", [pa.float32(), pa.float64()])
+def test_short_decimals_round_once(tmp_path, type):
+    rng = random.Random(0)
+    floats = np.float32([rng.uniform(1, 99) for _ in range(5000)])
+    midway = (floats.astype(float) + np.nextafter(floats, np.float32(99))) / 2
+    cells = [f"{x:.14f}"[:16] for x in midway] + ["5.", "-0", "-0.0", "16777217", "2147483648"]
+    cells += [f"{rng.uniform(-1e4, 1e4):.{rng.randrange(9)}f}" for _ in range(5000)]
+    cells += [str(rng.randrange(10 ** rng.randint(1, 10))) for _ in range(5000)]
+    (tmp_path / "a.csv").write_text("\n".join(["x", *cells]))
+    options = pyarrow.csv.ConvertOptions(column_types={"x": type})
+    expected = pyarrow.csv.read_csv(tmp_path / "a.csv", convert_options=options)["x"]
+    found = read(tmp_path / "a.csv", rng, schema={"x": type})["x"]
+    assert found.to_numpy().tobytes() == expected.to_numpy().tobytes()
