@@ -57,6 +57,7 @@ class Gather : public BlockWriter {
 
  private:
   static constexpr int64_t kSharedDictionary = 1 << 16;
+  static constexpr int kAhead = 16;  // runs, between a prefetch and its copy
   std::deque<Rows> rows_;  // the fills refer to these
 
   [[noreturn]] static void corrupt() { throw std::invalid_argument("Arrow data is out of bounds"); }
@@ -109,6 +110,7 @@ class Gather : public BlockWriter {
       case Kind::ListView: return begin(layout, in, rows, 3), list_views(layout, in, rows);
       case Kind::FixedList: {
         begin(layout, in, rows, 1);
+        if (wide_values(layout, in, rows)) return;
         Rows items;
         items.runs.reserve(rows.runs.size());
         for (const Run& run : rows.runs)
@@ -166,6 +168,24 @@ class Gather : public BlockWriter {
     }
   }
 
+  // Rows of `Step` bytes or more, in moves of that size. The last overlaps the one before it.
+  template <size_t Step>
+  static void copy_short(const Bases& bases, const Rows& rows, size_t width, uint8_t* out) {
+    const uint8_t* const* base = bases.data();
+    const Run *run = rows.runs.data(), *last = run + rows.runs.size() - 1;
+    for (; run <= last; ++run, out += width) {
+      const Run* soon = run + std::min<ptrdiff_t>(kAhead, last - run);
+      const uint8_t *from = base[run->source] + run->start * width,
+                    *ahead = base[soon->source] + soon->start * width;
+      for (size_t at = 0; at + Step < width; at += Step) {
+        __builtin_prefetch(ahead + at);
+        std::memcpy(out + at, from + at, Step);
+      }
+      __builtin_prefetch(ahead + width - 1);
+      std::memcpy(out + width - Step, from + width - Step, Step);
+    }
+  }
+
   static void copy(const Bases& bases, const Rows& rows, int64_t width, uint8_t* out) {
     if (rows.all_single()) {
       switch (width) {
@@ -174,10 +194,13 @@ class Gather : public BlockWriter {
         case 4: return copy_single<4>(bases, rows, out);
         case 8: return copy_single<8>(bases, rows, out);
       }
+      if (width >= 64 && width <= 512) return copy_short<64>(bases, rows, width, out);
+      if (width >= 32 && width < 64) return copy_short<32>(bases, rows, width, out);
+      if (width >= 8 && width < 32) return copy_short<8>(bases, rows, width, out);
     }
     const size_t count = rows.runs.size();
     for (size_t i = 0; i < count; ++i) {
-      const Run &run = rows.runs[i], &soon = rows.runs[std::min(i + 12, count - 1)];
+      const Run &run = rows.runs[i], &soon = rows.runs[std::min(i + kAhead, count - 1)];
       const uint8_t* ahead = bases[soon.source] + soon.start * width;
       const int64_t reach = std::min<int64_t>(soon.length * width, 256);
       for (int64_t at = 0; at < reach; at += 64) __builtin_prefetch(ahead + at);
@@ -193,6 +216,24 @@ class Gather : public BlockWriter {
     for (const Column& c : in) bases.push_back(c.buffer<uint8_t>(index) + c.offset * width);
     buffer(rows.count * width,
            [&rows, width, b = std::move(bases)](uint8_t* out) { copy(b, rows, width, out); });
+  }
+
+  // Lists of one size, of numbers with no null, move as if each were one wide number.
+  bool wide_values(const Layout& layout, const Columns& in, const Rows& rows) {
+    if (layout.children[0].kind != Kind::Fixed) return false;
+    const Columns items = child(in, 0, false);
+    const int64_t size = layout.width, width = layout.children[0].width;
+    Bases bases;
+    for (size_t s = 0; s < in.size(); ++s) {
+      const Column &list = in[s], &item = items[s];
+      const int64_t lists = list.array->offset + list.array->length;
+      if (item.has_nulls() || lists * size > item.array->length) return false;
+      bases.push_back(item.buffer<uint8_t>(1) + (item.offset + list.offset * size) * width);
+    }
+    array(rows.count * size, 0, 2, 0), no_buffer();
+    buffer(rows.count * size * width, [&rows, row = size * width, b = std::move(bases)](
+                                          uint8_t* out) { copy(b, rows, row, out); });
+    return true;
   }
 
   // Plans the offsets of a list or binary array, and gives the items that they cover.

@@ -78,6 +78,7 @@ class Rows {
     for (uint32_t i = 0; i < lengths.size(); total += lengths[i++])
       if (lengths[i] > 0) parts.push_back({first + i, 0, lengths[i]});
     if (start < 0 || start > stop || stop > total) throw std::out_of_range("rows past the window");
+    if (runs.empty()) runs.reserve(stop - start);
     interleave(seed, parts, total, start, stop);
   }
 
@@ -119,9 +120,9 @@ class Rows {
 
   void make_single() {
     if (all_single()) return;
-    std::vector<Run> single;
-    single.reserve(count);
-    each_row([&](uint32_t source, int64_t row) { single.push_back({row, source, 1}); });
+    std::vector<Run> single(count);
+    Run* next = single.data();
+    each_row([&](uint32_t source, int64_t row) { *next++ = {row, source, 1}; });
     runs = std::move(single);
   }
 
