@@ -106,19 +106,35 @@ def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | 
 
 def write_arrays(arrays: Mapping[str, Any], ring: Ring | Heap) -> tuple[Block, dict[str, Field]]:
     """Copy arrays into one new block."""
+    fields, size = plan_arrays(arrays)
+    block, data = ring.take(size)
+    fill_arrays(data, fields, arrays)
+    return block, fields
+
+
+def plan_arrays(
+    arrays: Mapping[str, Any], first: str | None = None
+) -> tuple[dict[str, Field], int]:
+    """Where each array goes in a block that starts with `first`, and the block's size."""
     fields: dict[str, Field] = {}
-    size = 0
+    size = 0 if first is None else aligned(arrays[first].nbytes)
     for name, array in arrays.items():
         if isinstance(array, list):
             fields[name] = array
         else:
-            fields[name] = _dtype_name(array), array.shape, size
-            size += array.nbytes + -array.nbytes % ALIGNMENT
-    block, data = ring.take(size)
-    for name, field in fields.items():
-        if not isinstance(field, list):
-            np.copyto(array_in(data, field), arrays[name])
-    return block, fields
+            fields[name] = _dtype_name(array), array.shape, 0 if name == first else size
+            size += 0 if name == first else aligned(array.nbytes)
+    return fields, size
+
+
+def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(field := fields[name], list):
+            np.copyto(array_in(data, field), array)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def array_in(data: Bytes, field: tuple[str, tuple[int, ...], int]) -> np.ndarray[Any, Any]:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -177,13 +178,21 @@ class _Collation:
         else:
             data = blocks.write(self._plan(start, stop), Heap())[1]
             batch = blocks.as_batch(blocks.source_in(data), self.form.schema)
+        outputs, ring = self.bench.outputs, self.bench.batches
         self.bench.enter(TRANSFORM, first.window.origin)
-        result = self.job.transform(batch, self._seed("transform", start))
+        with outputs.offered() if outputs else nullcontext():
+            result = self.job.transform(batch, self._seed("transform", start))
         self.bench.enter(COLLATE, first.window.origin)
-        return self._laid_out(result)
+        result = self._delivered(result)
+        if isinstance(result, dict):
+            block, fields = outputs.write(result) if outputs else blocks.write_arrays(result, ring)
+            return Parcel(block, fields, None)
+        form = blocks.form_of(result.schema)
+        return Parcel(blocks.write(blocks.plan_copy([result], form), ring)[0], form.key, None)
 
-    def _laid_out(self, result: Any) -> Parcel:
-        job, ring = self.job, self.bench.batches
+    def _delivered(self, result: Any) -> Any:
+        """A transform's result as a RecordBatch, or as a new dict of arrays."""
+        job = self.job
         if isinstance(result, pa.Table):
             result = blocks.joined(result.to_batches(), result.schema)
         if isinstance(result, Mapping):
@@ -192,16 +201,12 @@ class _Collation:
                     "The transform returned a dict, which is delivered as it is. "
                     "Leave out tensors=, or return a RecordBatch."
                 )
-            arrays = arrays_of({k: v for k, v in result.items() if k not in job.hidden})
-        elif not isinstance(result, pa.RecordBatch):
+            return arrays_of({k: v for k, v in result.items() if k not in job.hidden})
+        if not isinstance(result, pa.RecordBatch):
             raise TypeError(
                 "A transform must return a RecordBatch or a dict of arrays, "
                 f"not {type(result).__name__}."
             )
-        elif job.tensors is not None:
-            arrays = job.tensors.finish(job.tensors.prepare(result), result.schema)
-        else:
-            result = job.visible(result)
-            form = blocks.form_of(result.schema)
-            return Parcel(blocks.write(blocks.plan_copy([result], form), ring)[0], form.key, None)
-        return Parcel(*blocks.write_arrays(arrays, ring), None)
+        if job.tensors is None:
+            return job.visible(result)
+        return job.tensors.finish(job.tensors.prepare(result), result.schema)

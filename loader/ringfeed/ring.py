@@ -107,6 +107,14 @@ class Ring:
             start, size = gaps[low][2], gaps[low][3] + size
         gaps[low:high] = [(place, length, start, size)]
 
+    def shrink(self, block: Block, size: int) -> Block:
+        """A block's first `size` bytes, an aligned number. The rest are given back."""
+        assert isinstance(block, tuple)
+        place, length, start, room = block
+        if size < room:
+            self.free((place, length, start + size, room - size))
+        return place, length, start, size
+
     def view(self, block: Block) -> Bytes:
         """The bytes of a block from any ring."""
         return self._arena.view(block)

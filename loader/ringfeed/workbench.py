@@ -12,6 +12,7 @@ import cloudpickle
 
 from .blocks import Form, form_named, form_of, joined
 from .job import Job
+from .outputs import Outputs
 from .ring import Heap, Ring
 
 STAGES = ("read", "map", "collate", "transform")
@@ -99,6 +100,7 @@ class Workbench:
     ) -> None:
         self.job = job
         self.chunks, self.batches = chunks, batches  # apart, as they live for different times
+        self.outputs = Outputs(batches) if isinstance(batches, Ring) else None
         self.lanes: dict[int, Any] = {}  # open splits, by the scheduler's number for each
         self._activity = bytearray(ACTIVITY.size) if activity is None else activity.data
         self._cache: dict[Any, Any] = {}

@@ -1,5 +1,6 @@
 """A worker process: it runs the tasks that it is sent, in order, until it is killed."""
 
+import gc
 import pickle
 import socket
 import sys
@@ -44,6 +45,7 @@ def main(connection: int) -> None:
     arena = Arena(greeting.arena)
     rings = [Ring(arena, greeting.ring + i, greeting.segment_bytes) for i in range(2)]
     bench = Workbench(job, rings[0], rings[1], arena.view(greeting.activity))
+    gc.freeze()  # what the imports made needn't be searched for cycles again and again
     for number, task, freed, finished in messages:
         for block in freed:
             rings[ring_of(block) - greeting.ring].free(block)
