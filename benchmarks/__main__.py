@@ -70,7 +70,11 @@ def _turn(
     """A failure is noted in the result, and voids the contender's earlier rounds."""
     start = time.perf_counter()
     try:
-        return trial.run(turn, workload, options.data, options.seconds, memory=memory)
+        outcome = trial.run(turn, workload, options.data, options.seconds, memory=memory)
+        rows, due = outcome.get("epoch_rows"), result.checked_rows
+        if rows and due and rows != due:
+            raise TrialError(f"Its epoch has {rows:,} rows, but the files hold {due:,}.")
+        return outcome
     except TrialError as error:
         _progress(str(error))
         name = RINGFEED if turn == CHECK else turn

@@ -57,9 +57,10 @@ def _shuffled_lines(folder: Path, copies: int) -> Loader:
 
 
 def flat_memory(folder: Path) -> None:
+    """Both sizes are sampled as many times. Mapped files are left out."""
     for copies in (16, 160):
         with _shuffled_lines(folder, copies) as loader:
-            peak = max(tree.memory()[0] for _ in islice(loader, 0, None, 400))
+            peak = max(tree.memory()[1] for _ in islice(loader, 0, None, copies * 2))
         print(f"Peak memory on {copies * 64 / 1000:.0f} GB, shuffled: {peak / 1e6:.0f} MB")
 
 

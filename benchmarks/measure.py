@@ -25,16 +25,18 @@ class Measurement:
     peak_bytes: int | None
     peak_bytes_without_files: int | None
     whole_epochs: bool
+    epoch_rows: int | None
 
 
 def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement:
     start = time.perf_counter()
     batches = iter(epoch())
-    consume(next(batches))
+    first_rows = consume(next(batches))
     first_batch_seconds = time.perf_counter() - start
 
     lap = _Lap()
     whole_epochs = lap.run(batches, limit=2 * seconds)
+    epoch_rows = first_rows + lap.rows if whole_epochs else None
     if whole_epochs:
         lap = _Lap()
         while not lap.batches or lap.elapsed() < seconds:
@@ -54,6 +56,7 @@ def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement
         peak_bytes=peak,
         peak_bytes_without_files=without_files,
         whole_epochs=whole_epochs,
+        epoch_rows=epoch_rows,
     )
 
 

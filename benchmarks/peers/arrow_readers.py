@@ -63,7 +63,7 @@ def _messy_csv(path: str, size: int) -> Iterator[Any]:
     types = dict.fromkeys(DENSE, pa.float32()) | dict.fromkeys(SPARSE, pa.string())
     chunks = csv.open_csv(
         path,
-        read_options=csv.ReadOptions(use_threads=False, block_size=8 * MIB),
+        read_options=csv.ReadOptions(use_threads=False, block_size=2 * MIB),
         convert_options=csv.ConvertOptions(column_types=types),
     )
     return _shuffled(chunks, size)
@@ -75,7 +75,7 @@ def _parquet(path: str, size: int) -> Iterator[Any]:
 
 
 def _ragged_parquet(path: str, size: int) -> Iterator[Any]:
-    chunks = pyarrow.parquet.ParquetFile(path).iter_batches(2**15, use_threads=False)
+    chunks = pyarrow.parquet.ParquetFile(path).iter_batches(2**16, use_threads=False)
     return _shuffled_clicks(chunks, size, ragged_matrices)
 
 
