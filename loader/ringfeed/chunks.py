@@ -92,9 +92,9 @@ class ChunkStream:
         self._held = [0] * pool.size * balanced  # the long splits that each worker has open
         interleaved = pool.job.shuffle and not self._feed.has_pipe
         self._width = self._feed.scan.reader.max_open() if interleaved else 1
-        ahead = max(pool.size, 1) * 2 * TASK_BYTES * (2 if self._feed.is_remote else 1)
-        ahead = min(ahead, max(self._feed.window_bytes or ahead, ahead // 4))
-        self._ahead_bytes = ahead // len(pool.job.feeds)
+        self._most_ahead = max(pool.size, 1) * 2 * TASK_BYTES // len(pool.job.feeds)
+        self._outstanding = 0  # chunks that were asked for, and not yet handed on
+        self.room = self._most_ahead  # bytes that its consumer can soon take
 
     @property
     def cursor(self) -> Cursor:
@@ -137,6 +137,7 @@ class ChunkStream:
         return next(filter(_has_ready, chain(self._lanes, self._upcoming)), None)
 
     def _checked(self, chunk: Chunk) -> Chunk:
+        self._outstanding -= 1
         if isinstance(chunk.content, Failure):
             raise chunk.content.error
         for error in chunk.content.skipped:
@@ -172,9 +173,18 @@ class ChunkStream:
             return False
         quota = 1 if self._feed.has_pipe else self._memory.reading.units
         if self._feed.is_remote:  # a task's splits wait for the store together
-            quota = max(quota, min(16, 2 * TASK_BYTES // self._order.table.chunk_bytes))
+            quota = max(quota, min(16, TASK_BYTES // self._order.table.chunk_bytes))
+        ahead = self._ahead()
+        # A busy worker can wait for a task that is worth its messages.
+        one_by_one = self._width == 1 and bool(self._lanes)
+        if (
+            2 * (ahead - self._outstanding) < quota
+            and self._pool.is_busy(worker)
+            and not one_by_one
+        ):
+            return False
         readings, requests, sizes = [], [], []
-        for reading, room in self._wanted():
+        for reading, room in self._wanted(ahead):
             if reading.worker not in (None, worker):
                 continue
             if reading.worker is None and reading.is_long and self._held:
@@ -190,6 +200,7 @@ class ChunkStream:
             sizes.append(size)
             reading.worker, reading.asked = worker, stop
             reading.pending += size
+            self._outstanding += size
             quota -= size
             if not quota:
                 break
@@ -206,13 +217,18 @@ class ChunkStream:
         self._pool.submit(worker, task, partial(self._answered, readings, sizes))
         return True
 
-    def _wanted(self) -> Iterator[tuple[_Reading, int]]:
-        """The splits to read from, the soonest needed first, and how many chunks each may add."""
+    def _ahead(self) -> int:
+        """How many chunks may be outstanding."""
         # A map, or a poor estimate, can make chunks far larger than planned.
         size = max(
             self._order.table.chunk_bytes, self._memory.reading.bytes, self._memory.decoding.bytes
         )
-        budget = ahead = max(self._pool.size + 1, int(self._ahead_bytes / size))
+        least = self._most_ahead // (1 if self._feed.is_remote else 8)
+        return max(self._pool.size + 1, int(min(max(self.room, least), self._most_ahead) / size))
+
+    def _wanted(self, ahead: int) -> Iterator[tuple[_Reading, int]]:
+        """The splits to read from, the soonest needed first, and how many chunks each may add."""
+        budget = ahead
         each = max(1, budget // min(self._width, len(self._order.table) or 1))
         vacant = max(0, self._width - len(self._lanes))
         upcoming = self._each_upcoming()
@@ -227,7 +243,7 @@ class ChunkStream:
         if self._feed.has_pipe or not self._pool.size:
             return
         # Later splits can't take from the budget of those in turn, or they would starve them.
-        opened, spare = 0, ahead * (2 if self._width == 1 else 1)
+        opened, spare = 0, ahead
         for reading in upcoming:
             if not reading.is_long:
                 spare = min(spare, budget)
@@ -259,6 +275,7 @@ class ChunkStream:
         units = size = 0
         for reading, asked, answer in zip(readings, sizes, answers, strict=True):
             reading.pending -= asked
+            self._outstanding += len(answer.chunks) - asked
             reading.ended = reading.ended or answer.ended
             for content in answer.chunks:
                 chunk = Chunk(content, self._lease(content))

@@ -12,7 +12,7 @@ from ringfeed_readers.scan import Scan
 
 from .ranks import Scope
 from .seeds import UserFunction, derive
-from .splits import SplitTable, chunk_bytes_for
+from .splits import SplitTable, chunk_bytes_for, view_bytes_for
 from .tensors import TensorPlan
 
 
@@ -53,6 +53,8 @@ class Feed:
     def table(self) -> SplitTable:
         # What a map or pack makes of a chunk must not depend on a loader's settings.
         size = chunk_bytes_for(self.splits, self.window_bytes if self.rowwise else None)
+        if self.window_bytes is None and not self.steps and all(s.mapped for s in self.splits):
+            size = max(size, view_bytes_for(self.splits))
         return SplitTable(self.splits, max([size, *(s.min_chunk_bytes for s in self.steps)]))
 
     @cached_property

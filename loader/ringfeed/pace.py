@@ -1,7 +1,7 @@
 """Sizing tasks. This reads the clock, so it may change speed and nothing else."""
 
-TASK_BYTES = 8 << 20
-_TASK_SECONDS = 0.025
+TASK_BYTES = 16 << 20
+_TASK_SECONDS = 0.04
 _MAX_UNITS = 1024
 
 

@@ -56,6 +56,9 @@ class InlinePool:
         if not self._sent:
             yield 0
 
+    def is_busy(self, worker: int) -> bool:
+        return bool(self._sent)
+
     def pipe_worker(self, feed: int) -> int | None:
         return None if self._sent else 0
 
@@ -144,6 +147,9 @@ class ProcessPool:
             for index in range(self.size):
                 if len(self._workers[index].sent) == load:
                     yield index
+
+    def is_busy(self, worker: int) -> bool:
+        return bool(self._workers[worker].sent)
 
     def pipe_worker(self, feed: int) -> int | None:
         """The worker for a source's pipes, if it has room."""

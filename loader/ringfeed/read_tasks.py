@@ -1,6 +1,6 @@
 """Tasks that turn splits into chunks: read, decode, map, permute, and store in a ring."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,8 +14,7 @@ from ringfeed_readers.scan import Scan
 
 from . import blocks
 from ._gather import Gather
-from .job import Feed, Job
-from .ring import Block, Heap
+from .ring import Block
 from .schedule import kept, row_range
 from .splits import UNIT
 from .workbench import MAP, READ, Failure, Origin, Workbench
@@ -217,49 +216,6 @@ class DecodeTask:
             return _finish(bench, self.epoch, piece, self.schema)
         except Exception as error:
             return Failure(error)
-
-
-@dataclass
-class CountTask:
-    """The rows in each chunk of some splits."""
-
-    feed: int
-    epoch: int
-    splits: range
-
-    def run(self, bench: Workbench) -> list[list[int]] | Failure:
-        try:
-            return [self._count(bench, split) for split in self.splits]
-        except Exception as error:
-            return Failure(error)
-
-    def _count(self, bench: Workbench, split: int) -> list[int]:
-        feed = bench.job.feeds[self.feed]
-        if not feed.steps and not feed.scan.source.skip_errors:
-            bench.enter(READ, (self.feed, split, 0, -1))
-            if (counts := feed.scan.reader.count(feed.table[split])) is not None:
-                return counts
-        return [sum(map(len, rows)) for rows in _each_chunk(bench, self.feed, self.epoch, split)]
-
-
-def in_file_order(feed: Feed) -> Generator[pa.RecordBatch, None, None]:
-    """A source's rows as an unshuffled first epoch has them, read in this process."""
-    bench = Workbench(Job((feed,)), Heap(), Heap())
-    for split in range(len(feed.table)):
-        for batches in _each_chunk(bench, 0, 0, split):
-            yield from batches
-
-
-def _each_chunk(
-    bench: Workbench, feed: int, epoch: int, split: int
-) -> Iterator[list[pa.RecordBatch]]:
-    request = Request(-1, split, 0, 1 << 62, 0, UNIT)
-    try:
-        for piece in ReadTask(feed, epoch, [request]).pieces(bench, request):
-            if piece:
-                yield _rows(bench, epoch, piece, None)
-    finally:
-        bench.close_lane(request.lane)
 
 
 def _pipe_schema(bench: Workbench, feed: int, first: Frame | pa.RecordBatch) -> pa.Schema:

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from .blocks import joined
 from .job import Feed
-from .read_tasks import in_file_order
 from .seeds import generators_kept
 from .steps import Filter, Map, widest
+from .streaming import chunks_in_order
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_CHUNKS = 64
@@ -33,7 +33,8 @@ def settle(feed: Feed) -> tuple[Feed, pa.Schema | None]:
 def _output_schema(step: Map, before: Feed, given: pa.Schema) -> pa.Schema:
     """From the first chunk, and from more only while a column has shown no values."""
     schemas = []
-    with generators_kept(), closing(in_file_order(before)) as chunks:
+    with generators_kept(), closing(chunks_in_order(replace(before, hidden=frozenset()))) as read:
+        chunks = (batch for chunk in read for batch in chunk.batches)
         for chunk in islice(chunks, _SAMPLE_CHUNKS):
             output = step(chunk[: step.batch_size or _SAMPLE_ROWS], 0)
             if len(output):

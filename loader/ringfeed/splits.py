@@ -16,6 +16,7 @@ UNIT = 1 << 24  # one split's length on the line of positions, so that ranks can
 MIN_CHUNK_BYTES = 1 << 10
 CHUNKS_OF_SMALL_DATA = 256
 PLACES_PER_WINDOW = 128
+VIEW_BYTES = 32 << 20
 _WEIGHED_SPLITS = 1 << 21  # past this many, equal counts of splits are equal in bytes too
 _PAGE = 256
 
@@ -28,6 +29,11 @@ def chunk_bytes_for(splits: Sequence[Split], window_bytes: int | None = None) ->
     if window_bytes is not None:
         size = min(size, window_bytes // PLACES_PER_WINDOW)
     return max(size, MIN_CHUNK_BYTES)
+
+
+def view_bytes_for(splits: Sequence[Split]) -> int:
+    """Chunks that are left in their mapped files take no memory, so they can be large."""
+    return min(VIEW_BYTES, 16 * sum(split.size for split in splits) // CHUNKS_OF_SMALL_DATA)
 
 
 class SplitTable:

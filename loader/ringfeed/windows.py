@@ -99,7 +99,7 @@ class RowStream:
     def fill(self, need: int) -> None:
         """Take in chunks until `need` rows are available, and then up to a window ahead."""
         window = self._feed.window_bytes
-        limit = 2 * window if window else max(self._pool.size, 1) * 2 * TASK_BYTES
+        limit = 2 * window if window else max(self._pool.size, 1) * TASK_BYTES
         try:
             while not self.failure and (self.available < need or self._backlog < limit):
                 if self.chunks is None and not self._open(self.available < need):
@@ -111,10 +111,12 @@ class RowStream:
                 elif self.chunks.ended:
                     self._end_pass()
                 else:
-                    return
+                    break
         except Exception as error:  # the rows before it are still delivered
             self.failure = error
             self.close()
+        if window and self.chunks:
+            self.chunks.room = limit - self._backlog
 
     def rows_in(self, size: int) -> int:
         """About how many of the next rows take that many bytes."""
@@ -271,7 +273,7 @@ class RowStream:
         self.available += window.mark.window.stop - window.mark.window.start
         if self._feed.has_pipe and self._shares.place.world_size > 1 and not self.padding:
             self._recent.append(window)
-            while sum(w.weight for w in self._recent) - self._recent[0].weight > 4 * TASK_BYTES:
+            while sum(w.weight for w in self._recent) - self._recent[0].weight > 2 * TASK_BYTES:
                 self._recent.popleft()
 
     def _warn_if_few_places(self) -> None:

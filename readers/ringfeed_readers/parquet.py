@@ -25,8 +25,8 @@ from .reader import SAMPLE_FILES, Reader, Source, Split
 
 _EVERY_GROUP = 2**31  # the `stop` of a split whose file hasn't been opened
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
-_DECODE_BYTES = 8 << 20  # decoded in one call
-_DECODERS_BYTES = 256 << 20  # for all the splits that a shuffle holds open
+_DECODE_BYTES = 2 << 20  # decoded in one call
+_DECODERS_BYTES = 128 << 20  # for all the splits that a shuffle holds open
 _PREFETCH_BYTES = 256 << 20  # a larger remote row group is fetched piece by piece
 _LOCAL_READ_BYTES = 64 << 10
 _REMOTE_READ_BYTES = 4 << 20
@@ -114,8 +114,8 @@ class ParquetFormat(Reader):
                     held = group.decoder_bytes + min(group.size, _DECODE_BYTES) + fetched
                     largest = max(largest, held)
         fitting = _DECODERS_BYTES // largest
-        # A shuffle over fewer than eight places is poor enough to be worth four times the memory.
-        return max(2, min(128, fitting), min(8, 4 * _DECODERS_BYTES // largest))
+        # A shuffle over fewer than eight places is poor enough to be worth eight times the memory.
+        return max(2, min(128, fitting), min(8, 8 * _DECODERS_BYTES // largest))
 
     def _all_groups(self, file: File) -> list[Group]:
         return self._footer(file).groups

@@ -117,8 +117,10 @@ def test_out_of_order_a_slow_task_holds_nothing_up(tmp_path):
     records, flag = read(write_lines(tmp_path / "data", [5003])), str(tmp_path / "go")
 
     def transform(batch):
-        while batch["text"][0].as_py() == "0 " and not os.path.exists(flag):
-            time.sleep(0.01)
+        with suppress(FileExistsError):  # only the first call gets past this
+            os.symlink(batch["text"][0].as_py(), f"{flag}-slow")
+            while not os.path.exists(flag):
+                time.sleep(0.01)
         return batch
 
     loader, seen = Loader(records, 10, num_workers=2, transform=transform, in_order=False), []
@@ -126,7 +128,8 @@ def test_out_of_order_a_slow_task_holds_nothing_up(tmp_path):
         seen.append(ids_of(batch))
         if len(seen) == 499:
             os.mkdir(flag)
-    assert seen[499:] == [list(range(10)), [5000, 5001, 5002]]
+    assert seen[499][0] == int(os.readlink(f"{flag}-slow").split()[0])
+    assert [len(ids) for ids in seen[499:]] == [10, 3]
     assert sorted(flat(seen)) == list(range(5003))
     with pytest.raises(RuntimeError, match="in_order=False"):
         loader.state_dict()
