@@ -119,16 +119,19 @@ def flat(batches):
 
 
 def children(pid=None):
-    """The live workers of a process."""
-    found = []
-    for task in Path(f"/proc/{pid or os.getpid()}/task").iterdir():
-        found += map(int, (task / "children").read_text().split())
-    return sorted(p for p in found if b"ringfeed.worker" in _read(f"/proc/{p}/cmdline"))
+    """The live workers of a process. By parent, as a thread's list moves when it ends."""
+    parent = b"%d" % (pid or os.getpid())
+    found = (p for p in os.listdir("/proc") if p.isdigit() and _stat(p)[1:2] == [parent])
+    return sorted(int(p) for p in found if b"ringfeed.worker" in _read(f"/proc/{p}/cmdline"))
 
 
 def is_alive(pid):
-    stat = _read(f"/proc/{pid}/stat")
-    return bool(stat) and stat.rsplit(b") ", 1)[1][:1] not in b"ZX"
+    return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
+
+
+def _stat(pid):
+    """A process's state, parent and so on, or nothing if it has gone."""
+    return _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
 
 
 def ring_bytes():

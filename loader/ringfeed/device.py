@@ -132,7 +132,8 @@ class Sender:
         if self._arena is None or not isinstance(lease.block, tuple):
             return False  # in-process, there is no ring to pin once and for all
         place, size = lease.block[:2]
-        if place not in self._registered and self._can_register:
+        # A dead worker's ring is left alone: mapped again, it would lie at another address.
+        if place not in self._registered and self._can_register and self._arena.has(place):
             self._unpin_retired()
             segment = self._arena.segment(place, size)
             self._can_register = self._device.register(segment[1], size)
