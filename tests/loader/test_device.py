@@ -98,7 +98,8 @@ def test_a_block_is_reused_only_after_its_copy(records, device, job):
     addresses = [copy.address for copy in device.copies]
     assert len(addresses) == 100 > len(set(addresses)) or "tensors" in job
     assert device.log[0] == "register" and device.log[-1] == "unregister" and not device.pinned
-    assert "stage" not in device.log and device.log.count("register") < 4
+    assert "stage" not in device.log
+    assert device.log.count("register") < 8  # once for each segment, and not for each batch
 
 
 def test_the_double_notices_a_block_that_is_let_go_early(records, device, monkeypatch):

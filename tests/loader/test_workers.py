@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from ringfeed import Loader, ReadError, WorkerError, read
+from ringfeed.pace import TASK_BYTES
 from support import (
     batches_of,
     children,
@@ -84,7 +85,8 @@ def test_a_list_of_more_than_the_rings_hold_is_intact(records):
     before = ring_bytes()
     with Loader(records, 6, transform=widen, num_workers=2) as loader:
         kept = list(loader)
-        assert ring_bytes() - before < 256 << 20  # of 500 MiB: the rest came as copies
+        lent, in_flight = 128 << 20, 6 * TASK_BYTES  # either worker may have made all of those
+        assert ring_bytes() - before < lent + 2 * in_flight  # of 500 MiB: the rest came as copies
     assert all((batch["x"] == 6 * number).all() for number, batch in enumerate(kept))
     assert len(kept) == 500
 
