@@ -6,6 +6,7 @@
 
 #include "csv_tiles.h"
 #include "csv_values.h"
+#include "flat_batch.h"
 
 namespace ringfeed::csv {
 
@@ -45,24 +46,9 @@ inline std::vector<uint32_t> survey(const Plan& plan, Text data) {
   return seen;
 }
 
-struct Free {
-  void operator()(void* memory) const { std::free(memory); }
-};
-using Memory = std::unique_ptr<uint8_t, Free>;
-
-struct Buffers {
-  uint8_t* validity = nullptr;
-  uint8_t* values = nullptr;  // or a text column's offsets
-  Memory text;
-  size_t text_capacity = 0, nulls = 0;
-};
-
 inline bool is_text(Kind kind) { return kind >= Kind::kString && kind <= Kind::kUncast; }
 
-struct Batch {
-  size_t rows = 0;
-  std::vector<Buffers> columns;
-  Memory memory;              // of all but the text
+struct Batch : FlatBatch {
   std::vector<Fault> faults;  // one for each row that is left out, in order
 };
 

@@ -5,7 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "csv_export.h"
+#include "csv_batch.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::csv;
@@ -37,22 +37,14 @@ nb::list cells(const nb::bytes& record, const DialectSpec& spec) {
   return list;
 }
 
-// Releases the array, unless an importer has moved it out.
-struct Exported {
-  ArrowArray array{};
-  ~Exported() {
-    if (array.release) array.release(&array);
-  }
-};
-
 nb::tuple decode(const Plan& plan, const Input& frame, bool skip, nb::callable importer) {
-  Exported exported;
+  ringfeed::Exported exported;
   std::vector<Fault> faults;
   {
     nb::gil_scoped_release released;
     Batch batch = Decoder::decode(plan, text(frame), skip);
     faults = std::move(batch.faults);
-    exported.array = Export::of(std::move(batch));
+    exported.array = ringfeed::FlatExport::of(std::move(batch));
   }
   nb::list list;
   for (const Fault& f : faults) {

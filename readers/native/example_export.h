@@ -4,19 +4,10 @@
 #include <atomic>
 #include <vector>
 
+#include "arrow_array.h"
 #include "example_batch.h"
 
 namespace ringfeed::example {
-
-// The layout is fixed by Arrow's specification.
-struct ArrowArray {
-  int64_t length, null_count, offset, n_buffers, n_children;
-  const void** buffers;
-  ArrowArray** children;
-  ArrowArray* dictionary;
-  void (*release)(ArrowArray*);
-  void* private_data;
-};
 
 // Owns a batch until every array of it is released, on whichever thread.
 class Export {

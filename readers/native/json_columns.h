@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "arrow_array.h"
 #include "json_text.h"
 
 namespace ringfeed::json {
@@ -95,26 +96,6 @@ struct Column {
     int32_t offset;
     std::memcpy(&offset, values.data + 4 * index, 4);
     return offset;
-  }
-};
-
-// The layout is fixed by Arrow's specification.
-struct ArrowArray {
-  int64_t length, null_count, offset, n_buffers, n_children;
-  const void** buffers;
-  ArrowArray** children;
-  ArrowArray* dictionary;
-  void (*release)(ArrowArray*);
-  void* private_data;
-};
-
-// Releases its array, unless an importer has moved it out.
-struct Exported {
-  ArrowArray array{};
-  Exported() = default;
-  Exported(const Exported&) = delete;
-  ~Exported() {
-    if (array.release) array.release(&array);
   }
 };
 

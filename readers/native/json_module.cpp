@@ -46,7 +46,7 @@ nb::list add(Survey& survey, const Input& frame, bool keep_going) {
 
 nb::tuple decode(const Plan& plan, const Input& frame, bool keep_going, nb::callable importer,
                  bool portable) {
-  Exported exported;
+  ringfeed::Exported exported;
   std::optional<Decoder> decoder;
   {
     nb::gil_scoped_release released;

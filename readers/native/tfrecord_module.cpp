@@ -75,18 +75,8 @@ nb::tuple survey(const Input& frame, bool sequences) {
   return nb::make_tuple(keys, to_list(found.faults), found.foreign);
 }
 
-// Releases the array, unless an importer has moved it out.
-struct Exported {
-  example::ArrowArray array{};
-  Exported() = default;
-  Exported(const Exported&) = delete;
-  ~Exported() {
-    if (array.release) array.release(&array);
-  }
-};
-
 nb::tuple decode(const example::Plan& plan, const Input& frame, nb::callable importer) {
-  Exported exported;
+  ringfeed::Exported exported;
   std::vector<example::Fault> faults;
   std::vector<example::Keys::Key> keys;
   without_gil([&] {

@@ -5,31 +5,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
-from pyarrow._parquet import ParquetReader
 
-from . import int96
-from .columnar import (
-    FileCache,
-    changed,
-    chunk_rows,
-    for_each,
-    no_columns,
-    reading,
-    recut,
-    sampled_schema,
-)
+from .columnar import FileCache, changed, chunk_rows, for_each, reading, recut, sampled_schema
 from .errors import ReadError
 from .files import File
-from .parquet_footer import Footer, Group, Leaf, load_footer
+from .parquet_decoding import PREFETCH_BYTES, decode
+from .parquet_footer import Footer, Group, load_footer
 from .reader import SAMPLE_FILES, Reader, Source, Split
 
 _EVERY_GROUP = 2**31  # the `stop` of a split whose file hasn't been opened
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 _DECODE_BYTES = 2 << 20  # decoded in one call
 _DECODERS_BYTES = 128 << 20  # for all the splits that a shuffle holds open
-_PREFETCH_BYTES = 256 << 20  # a larger remote row group is fetched piece by piece
-_LOCAL_READ_BYTES = 64 << 10
-_REMOTE_READ_BYTES = 4 << 20
 _ASSUMED_RATIO = 3
 
 
@@ -89,7 +76,7 @@ class ParquetFormat(Reader):
                     raise pa.ArrowInvalid("its columns disagree with its number of rows")
                 if first < len(counts):
                     step = counts[0] * max(1, _DECODE_BYTES // split.chunk_bytes)
-                    for number, chunk in enumerate(recut(_decode(footer, group, step), counts)):
+                    for number, chunk in enumerate(recut(decode(footer, group, step), counts)):
                         if number >= first:
                             yield chunk
             first = max(0, first - len(counts))
@@ -110,7 +97,7 @@ class ParquetFormat(Reader):
         for file in self.source.sample_files()[:1]:
             with suppress(ReadError):
                 for group in self._all_groups(file):
-                    fetched = min(group.stored, _PREFETCH_BYTES) if file.is_remote else 0
+                    fetched = min(group.stored, PREFETCH_BYTES) if file.is_remote else 0
                     held = group.decoder_bytes + min(group.size, _DECODE_BYTES) + fetched
                     largest = max(largest, held)
         fitting = _DECODERS_BYTES // largest
@@ -147,7 +134,7 @@ class ParquetFormat(Reader):
         types: dict[str, pa.DataType] = {}
         with suppress(ReadError), reading(footer.file, "a sample"):  # damage waits for its turn
             for group in footer.groups:
-                for batch in _decode(sample, group, 8192):
+                for batch in decode(sample, group, 8192):
                     types |= {
                         f.name: f.type for f in batch.schema if (f.name, f.type) not in stored
                     }
@@ -159,44 +146,3 @@ class ParquetFormat(Reader):
 
 def _whole(file: File) -> Split:
     return Split(file, 0, _EVERY_GROUP, (file.size or 0) * _ASSUMED_RATIO)
-
-
-def _decode(footer: Footer, group: Group, step: int) -> Iterator[pa.RecordBatch]:
-    """A row group, about `step` rows at a time."""
-    if not footer.leaves:
-        yield no_columns(group.rows)
-        return
-    prefetch = footer.file.is_remote and group.stored <= _PREFETCH_BYTES
-    read_bytes = _REMOTE_READ_BYTES if footer.file.is_remote else _LOCAL_READ_BYTES
-    ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]] if prefetch else ()
-    with footer.file.open_random((int(start), int(stop)) for start, stop in ranges) as stream:
-
-        def batches(leaves: list[Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
-            reader = ParquetReader()
-            reader.open(
-                stream,
-                metadata=footer.metadata,
-                pre_buffer=False,
-                buffer_size=0 if prefetch else read_bytes,
-                coerce_int96_timestamp_unit=int96_unit,
-                page_checksum_verification=True,
-                arrow_extensions_enabled=True,
-            )
-            indices = [leaf.index for leaf in leaves]
-            yield from reader.iter_batches(step, [group.index], indices, use_threads=False)
-
-        timed = {leaf.column for leaf in footer.leaves if leaf.is_int96}
-        seconds = batches([leaf for leaf in footer.leaves if leaf.column in timed], "s")
-        unchecked = {leaf.column for leaf in footer.leaves if leaf.width is None}
-        for batch in batches(footer.leaves, "ns"):
-            names = batch.schema.names if unchecked or timed else ()
-            for index, name in enumerate(names):
-                if name in unchecked:  # the decoder takes any bytes for UTF-8
-                    batch.column(index).validate(full=True)
-            if timed:
-                places = [index for index, name in enumerate(names) if name in timed]
-                for index, coarse in zip(places, next(seconds).columns, strict=True):
-                    column = int96.exact(batch.column(index), coarse)
-                    timestamps = batch.schema.field(index).with_type(column.type)
-                    batch = batch.set_column(index, timestamps, column)
-            yield batch

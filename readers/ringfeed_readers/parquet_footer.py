@@ -20,11 +20,17 @@ from .files import File
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # holds most footers whole
-_FACTS = 10
+_FACTS = 12
 _LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
 _COLUMN_BYTES = 2 << 20  # a decoder's page and dictionary, at the usual 1 MiB each
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
+_NUMBERS = {  # the types whose values are stored bit for bit
+    "INT32": (pa.int32(), pa.uint32()),
+    "INT64": (pa.int64(), pa.uint64()),
+    "FLOAT": (pa.float32(),),
+    "DOUBLE": (pa.float64(),),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +42,8 @@ class Leaf:
     width: int | None  # None for strings and bytes
     repeated: bool
     is_int96: bool
+    optional: bool
+    number: pa.Field | None  # its field, if it is a whole column of one of `_NUMBERS`
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +69,7 @@ class Footer:
     leaves: list[Leaf]
     groups: list[Group]
     ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
+    storage: npt.NDArray[np.int64]  # the codec of each, and a bit for each of its encodings
 
 
 def load_footer(file: File, columns: Collection[str] | None) -> Footer:
@@ -71,12 +80,18 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
         metadata, schema = reader.metadata, reader.schema_arrow
         selected, leaves = None if columns is None else set(columns), []
-        for index, (name, *_) in enumerate(reader.column_paths):
+        fields = {field.name: field for field in schema}
+        if len(fields) < len(schema):  # a name doesn't tell which column a leaf belongs to
+            fields = {}
+        for index, (name, *members) in enumerate(reader.column_paths):
             if selected is None or name in selected:
                 leaf = metadata.schema.column(index)
                 kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
                 width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
-                leaves.append(Leaf(index, name, width, repeated, kind == "INT96"))
+                field = None if members or repeated else fields.get(name)
+                number = field if field and field.type in _NUMBERS.get(kind, ()) else None
+                optional = leaf.max_definition_level > 0
+                leaves.append(Leaf(index, name, width, repeated, kind == "INT96", optional, number))
         shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
         facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
         if facts is None or not _parquet.read_footer(data, facts):
@@ -84,7 +99,8 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
         starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
         ranges = np.stack([starts, starts + stored], axis=2)
-        return Footer(file, metadata, schema, leaves, _measure(facts, leaves), ranges)
+        groups, storage = _measure(facts, leaves), facts[:, :, 10:].copy()
+        return Footer(file, metadata, schema, leaves, groups, ranges, storage)
 
 
 def _fetch(file: File) -> bytes:
@@ -107,7 +123,7 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
     if not facts.size:
         return []
     rows = facts[:, :1, 0]
-    own = facts[:, [leaf.index for leaf in leaves], 1:].clip(-1, _LARGEST).transpose(2, 0, 1)
+    own = facts[:, [leaf.index for leaf in leaves], 1:10].clip(-1, _LARGEST).transpose(2, 0, 1)
     values, encoded, stored, data_at, dictionary_at, uses_dictionary, least, greatest, exact = own
     repeated = np.array([leaf.repeated for leaf in leaves], bool)
     width = np.array([-1 if leaf.width is None else leaf.width for leaf in leaves], np.int64)

@@ -84,7 +84,7 @@ void walk(const Plan& plan, int id, const ArrowArray& array, size_t length, std:
 }
 
 std::string dump_of(const Plan& plan, Decoder& decoder) {
-  Exported exported;
+  ringfeed::Exported exported;
   decoder.export_to(exported.array);
   std::string dump;
   walk(plan, 0, exported.array, decoder.starts.size(), dump);

@@ -1,24 +1,42 @@
-// Hands a batch over through Arrow's C data interface: one call, however many columns it has.
+// A batch whose columns aren't nested, and its way out by Arrow's C data interface.
 #pragma once
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <vector>
 
-#include "csv_batch.h"
-#include "example_export.h"
+#include "arrow_array.h"
 
-namespace ringfeed::csv {
+namespace ringfeed {
 
-using example::ArrowArray;
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+using Memory = std::unique_ptr<uint8_t, Free>;
+
+struct Buffers {
+  uint8_t* validity = nullptr;
+  uint8_t* values = nullptr;  // or a text column's offsets
+  Memory text;
+  size_t text_capacity = 0, nulls = 0;
+};
+
+struct FlatBatch {
+  size_t rows = 0;
+  std::vector<Buffers> columns;
+  Memory memory;  // of all but the text
+};
 
 // Owns a batch until every array of it is released, on whichever thread.
-class Export {
+class FlatExport {
  public:
   // The batch as a struct array. The caller, or whoever it moves the array to, releases it.
-  static ArrowArray of(Batch batch) { return (new Export(std::move(batch)))->root(); }
+  static ArrowArray of(FlatBatch batch) { return (new FlatExport(std::move(batch)))->root(); }
 
  private:
-  explicit Export(Batch batch)
+  explicit FlatExport(FlatBatch batch)
       : batch_(std::move(batch)),
         buffers_(batch_.columns.size()),
         arrays_(buffers_.size()),
@@ -42,10 +60,10 @@ class Export {
       if (ArrowArray* child = array->children[i]; child->release) child->release(child);
     }
     array->release = nullptr;
-    if (auto* self = static_cast<Export*>(array->private_data); --self->live_ == 0) delete self;
+    if (auto* self = static_cast<FlatExport*>(array->private_data); --self->live_ == 0) delete self;
   }
 
-  Batch batch_;
+  FlatBatch batch_;
   std::vector<std::array<const void*, 3>> buffers_;
   std::vector<ArrowArray> arrays_;
   std::vector<ArrowArray*> children_;
@@ -53,4 +71,4 @@ class Export {
   std::atomic<size_t> live_;
 };
 
-}  // namespace ringfeed::csv
+}  // namespace ringfeed
