@@ -58,6 +58,7 @@ class Gather : public BlockWriter {
  private:
   static constexpr int64_t kSharedDictionary = 1 << 16;
   static constexpr int kAhead = 16;  // runs, between a prefetch and its copy
+  static constexpr int kWriteAhead = 2048;  // bytes: a ring's pages have long left the cache
   std::deque<Rows> rows_;  // the fills refer to these
 
   [[noreturn]] static void corrupt() { throw std::invalid_argument("Arrow data is out of bounds"); }
@@ -179,9 +180,11 @@ class Gather : public BlockWriter {
                     *ahead = base[soon->source] + soon->start * width;
       for (size_t at = 0; at + Step < width; at += Step) {
         __builtin_prefetch(ahead + at);
+        __builtin_prefetch(out + at + kWriteAhead, 1);
         std::memcpy(out + at, from + at, Step);
       }
       __builtin_prefetch(ahead + width - 1);
+      __builtin_prefetch(out + width - 1 + kWriteAhead, 1);
       std::memcpy(out + width - Step, from + width - Step, Step);
     }
   }

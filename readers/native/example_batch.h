@@ -34,27 +34,19 @@ class Writer {
   Writer(const Column& column, Node* nodes)
       : column_(column), nodes_(nodes), leaf_(nodes[column.levels.size()]) {}
 
-  // For a column whose every cell is State::kOne.
+  // For cells that are all State::kOne.
   void add_ones(const uint64_t* cells, size_t rows) {
     if (column_.kind == kInt64) {
-      std::copy_n(cells, rows, reinterpret_cast<uint64_t*>(leaf_.buffers[1]));
+      std::copy_n(cells, rows, reinterpret_cast<uint64_t*>(leaf_.buffers[1]) + leaf_.length);
     } else {
-      std::copy_n(cells, rows, reinterpret_cast<uint32_t*>(leaf_.buffers[1]));
+      std::copy_n(cells, rows, reinterpret_cast<uint32_t*>(leaf_.buffers[1]) + leaf_.length);
     }
     if (column_.shapes[0].ragged) {
       Node list = nodes_[0];
-      for (size_t row = 1; row <= rows; ++row) list.set_offset(row, row);
+      const size_t items = nodes_[1].length;
+      for (size_t row = 1; row <= rows; ++row) list.set_offset(list.length + row, items + row);
     }
-    for (Node* node = nodes_; node <= &leaf_; ++node) node->length = rows;
-  }
-
-  void add_one(uint64_t cell) {
-    if (column_.kind == kInt64) {
-      reinterpret_cast<uint64_t*>(leaf_.buffers[1])[leaf_.length++] = cell;
-    } else {
-      reinterpret_cast<uint32_t*>(leaf_.buffers[1])[leaf_.length++] = static_cast<uint32_t>(cell);
-    }
-    close(0, 1);
+    for (Node* node = nodes_; node <= &leaf_; ++node) node->length += rows;
   }
 
   void add_feature(Span entry) {
@@ -157,23 +149,17 @@ class Batch {
   std::vector<size_t> starts;  // where each column's nodes start, and the last one's end
 
   Batch(const Plan& plan, const Scan& scan) : rows(scan.rows()), starts{0} {
-    std::vector<size_t> ones;
     for (size_t index = 0; index < plan.columns.size(); ++index) {
       const State* states = scan.states(index);
       uint32_t count = 0;
       for (size_t row = 0; row < rows; ++row) count += states[row] == State::kOne;
-      ones.push_back(count);
       measure(plan.columns[index], scan.room(index), count);
       starts.push_back(nodes.size());
     }
     allocate();
     for (size_t index = 0; index < plan.columns.size(); ++index) {
       Writer writer(plan.columns[index], &nodes[starts[index]]);
-      if (rows && ones[index] == rows) {
-        writer.add_ones(scan.cells(index), rows);
-      } else {
-        fill(writer, scan, index);
-      }
+      fill(writer, scan, index);
     }
   }
 
@@ -231,12 +217,27 @@ class Batch {
     }
   }
 
+  // How many of the first `most` states are kOne, up to the first that isn't.
+  static size_t ones_from(const State* states, size_t most) {
+    constexpr uint64_t kOnes = 0x0101010101010101u * static_cast<uint8_t>(State::kOne);
+    size_t count = 0;
+    for (; count + 8 <= most; count += 8) {
+      const auto* bytes = reinterpret_cast<const uint8_t*>(states + count);
+      const uint64_t others = load<uint64_t>(bytes) ^ kOnes;
+      if (others) return count + __builtin_ctzll(others) / 8;
+    }
+    while (count < most && states[count] == State::kOne) ++count;
+    return count;
+  }
+
   void fill(Writer& writer, const Scan& scan, size_t column) const {
     const State* states = scan.states(column);
     const uint64_t* cells = scan.cells(column);
     for (size_t row = 0; row < rows; ++row) {
       if (states[row] == State::kOne) {
-        writer.add_one(cells[row]);
+        const size_t count = ones_from(states + row, rows - row);
+        writer.add_ones(cells + row, count);
+        row += count - 1;
       } else if (states[row] == State::kFeature) {
         // A column's entries lie a record apart, too far for the processor to foresee.
         if (row + 8 < rows && states[row + 8] == State::kFeature) {
