@@ -244,8 +244,9 @@ class ChunkStream:
             return
         # Later splits can't take from the budget of those in turn, or they would starve them.
         opened, spare = 0, ahead
+        plenty = self._width >= 2 * self._pool.size and not self._feed.is_remote
         for reading in upcoming:
-            if not reading.is_long:
+            if plenty or not reading.is_long:  # those in turn can keep the workers busy
                 spare = min(spare, budget)
             opened += reading.is_long and not reading.ended
             if spare <= 0 or opened > self._pool.size:
