@@ -6,29 +6,13 @@
 
 #include <string_view>
 
+#include "c_data.h"
 #include "stack.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::stack;
 
 namespace {
-
-// The two structs of Arrow's C data interface, whose layout is a stable ABI.
-struct ArrowSchema {
-  const char *format, *name, *metadata;
-  int64_t flags, n_children;
-  ArrowSchema **children, *dictionary;
-  void (*release)(ArrowSchema*);
-  void* private_data;
-};
-
-struct ArrowArray {
-  int64_t length, null_count, offset, n_buffers, n_children;
-  const void** buffers;
-  ArrowArray **children, *dictionary;
-  void (*release)(ArrowArray*);
-  void* private_data;
-};
 
 template <class T>
 using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
