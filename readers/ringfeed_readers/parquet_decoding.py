@@ -63,11 +63,11 @@ class _Decoder:
     def with_kernel(self, numbers: list[Leaf]) -> Iterator[pa.RecordBatch | None]:
         """All the selected columns, with `numbers` from the kernel. None once it declines."""
         footer, rows = self._footer, self._group.rows
-        ranges = footer.ranges[self._group.index].tolist()
+        starts, stops = footer.ranges[self._group.index].T.tolist()
         codecs = footer.storage[self._group.index, :, 0].tolist()
         columns = [
-            (*ranges[leaf.index], codecs[leaf.index], leaf.width == 8, leaf.optional)
-            for leaf in numbers
+            (starts[x.index], stops[x.index], codecs[x.index], x.width == 8, x.optional)
+            for x in numbers
         ]
         kernel, schema = _parquet.Numbers(columns, rows), pa.schema(x.number for x in numbers)
 
