@@ -4,6 +4,7 @@
 #include "json_decode.h"
 #include "json_survey.h"
 
+using ringfeed::ArrowArray;
 using namespace ringfeed::json;
 using ringfeed::utf8::Simd;
 
