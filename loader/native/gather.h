@@ -10,34 +10,11 @@
 #include <unordered_map>
 
 #include "block.h"
+#include "column.h"
 #include "rows.h"
+#include "single_strings.h"
 
 namespace ringfeed {
-
-struct Column {
-  const ArrowArray* array;
-  int64_t offset;  // the array's own, and that of the structs above it
-
-  template <class T>
-  const T* buffer(int index) const { return static_cast<const T*>(array->buffers[index]); }
-  bool bit(int index, int64_t row) const {
-    return buffer<uint8_t>(index)[(offset + row) >> 3] >> ((offset + row) & 7) & 1;
-  }
-  bool has_nulls() const { return array->null_count != 0 && array->buffers[0]; }
-  bool valid(int64_t row) const { return !has_nulls() || bit(0, row); }
-
-  int64_t integer(int index, int64_t width, int64_t row, bool is_signed = true) const {
-    row += offset;
-    switch (width) {
-      case 1: return is_signed ? buffer<int8_t>(index)[row] : buffer<uint8_t>(index)[row];
-      case 2: return is_signed ? buffer<int16_t>(index)[row] : buffer<uint16_t>(index)[row];
-      case 4: return is_signed ? buffer<int32_t>(index)[row] : int64_t{buffer<uint32_t>(index)[row]};
-      default: return buffer<int64_t>(index)[row];
-    }
-  }
-};
-
-using Columns = std::vector<Column>;
 
 class Gather : public BlockWriter {
  public:
@@ -266,6 +243,7 @@ class Gather : public BlockWriter {
 
   template <class T>
   void binary(const Columns& in, const Rows& rows) {
+    if (rows.count && rows.all_single()) return single_strings<T>(in, rows);
     const Rows& bytes = rows_.emplace_back(offsets<T>(in, rows));
     for (const Run& run : bytes.runs) {
       const ArrowArray& a = *in[run.source].array;
@@ -274,6 +252,18 @@ class Gather : public BlockWriter {
     Columns data = in;
     for (Column& column : data) column.offset = 0;
     fixed(data, bytes, 2, 1);
+  }
+
+  // A shuffle's strings, each a run of its own, for which a list of runs would outweigh the text.
+  template <class T>
+  void single_strings(const Columns& in, const Rows& rows) {
+    const Strings<T> strings(in, rows);
+    const int64_t size = strings.size();
+    if (size < 0) corrupt();
+    check_fits(size, sizeof(T));
+    buffer((rows.count + 1) * sizeof(T),
+           [strings](uint8_t* out) { strings.write_offsets(reinterpret_cast<T*>(out)); });
+    buffer(size, [strings, size](uint8_t* out) { strings.write_bytes(out, size); });
   }
 
   void views(const Columns& in, const Rows& rows) {

@@ -124,6 +124,29 @@ def test_rows_past_the_end_are_refused():
         gathered([pa.record_batch({"a": [1, 2, 3]})], rows)
 
 
+@pytest.mark.parametrize("type", [pa.binary(), pa.large_binary()])
+def test_shuffled_strings_of_every_length_are_copied(type):
+    r = random.Random(0)
+    values = [r.randbytes(size) for size in r.sample(range(70), 70)] + [None]
+    for _ in range(20):
+        order, rows = r.sample(range(68), 68), Rows()
+        for row in order:
+            rows.add(0, row, 1)
+        found = gathered([pa.record_batch({"a": pa.array(values, type)})[3:]], rows)
+        assert found["a"].to_pylist() == [values[3 + row] for row in order]
+
+
+@pytest.mark.parametrize("offset", [-1, 1, 7])
+def test_a_string_outside_its_buffer_is_refused(offset):
+    offsets, rows = np.array([0, 2, 4, 6], np.int32), Rows()
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"aabbcc")]
+    batch = pa.record_batch({"a": pa.Array.from_buffers(pa.binary(), 3, buffers)})
+    offsets[2] = offset
+    rows.add(0, 1, 1)
+    with pytest.raises(ValueError, match="out of bounds"):
+        gathered([batch], rows)
+
+
 def test_dictionaries_that_outgrow_their_indices_are_refused():
     kind = pa.dictionary(pa.int8(), pa.string())
     batches = [pa.record_batch({"a": pa.array([f"{s}{i}" for i in range(99)], kind)}) for s in "xy"]
