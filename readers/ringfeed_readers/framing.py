@@ -67,8 +67,10 @@ def cut_frames(
                 offset += end
             elif not lost and not ahead.ended:
                 # Growth is geometric, so a long record is copied and scanned a few times only.
+                # It skips the last steps to the limit, whose fresh pages would delay a refusal.
                 unfinished = ahead.held - end
-                size = max(target, end + min(2 * unfinished, longest)) + READ_SIZE
+                room = longest if 8 * unfinished > longest else 2 * unfinished
+                size = max(target, end + room) + READ_SIZE
                 ahead.fill(size, once=eager)
             elif not lost:
                 if ahead.failure:
