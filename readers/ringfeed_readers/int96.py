@@ -30,7 +30,9 @@ def exact(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
         fields = [field.with_type(m.type) for field, m in zip(type, members, strict=True)]
         if pa.struct(fields) == type:
             return nanos
-        return pa.StructArray.from_arrays(members, fields=fields, mask=nanos.is_null())
+        # pyarrow 25 aborts on a map whose entries have a validity buffer.
+        mask = nanos.is_null() if nanos.null_count else None
+        return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
     values = exact(nanos.values, seconds.values)
     if values.type == nanos.values.type:
         return nanos
