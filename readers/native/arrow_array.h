@@ -1,7 +1,10 @@
 // An array in Arrow's C data interface, by which a batch is handed over in one call.
 #pragma once
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace ringfeed {
 
@@ -23,6 +26,35 @@ struct Exported {
   ~Exported() {
     if (array.release) array.release(&array);
   }
+};
+
+// The owner of several arrays' memory. It goes when the last is released, on whichever thread.
+class ArrayOwner {
+ protected:
+  virtual ~ArrayOwner() = default;
+
+  ArrowArray make(size_t length, size_t nulls, size_t n_buffers, const void** buffers,
+                  size_t n_children = 0, ArrowArray** children = nullptr) {
+    ++live_;
+    return {int64_t(length), int64_t(nulls), 0, int64_t(n_buffers), int64_t(n_children), buffers,
+            children, nullptr, release, this};
+  }
+
+  ArrowArray make_struct(size_t rows, std::vector<ArrowArray*>& columns) {
+    return make(rows, 0, 1, &no_validity_, columns.size(), columns.data());
+  }
+
+ private:
+  static void release(ArrowArray* array) {
+    for (int64_t i = 0; i < array->n_children; ++i) {
+      if (ArrowArray* child = array->children[i]; child->release) child->release(child);
+    }
+    array->release = nullptr;
+    if (auto* self = static_cast<ArrayOwner*>(array->private_data); --self->live_ == 0) delete self;
+  }
+
+  const void* no_validity_ = nullptr;
+  std::atomic<size_t> live_{0};
 };
 
 }  // namespace ringfeed

@@ -72,18 +72,15 @@ class Decoder {
     const size_t most =
         1 + std::min(lines::count(bytes(data), data.size(), '\n', utf8::Simd::kAvx512),
                      data.size() / plan.width);
-    const auto aligned = [](size_t size) { return (size + 63) / 64 * 64; };
+    constexpr auto aligned = FlatBatch::aligned;
     const auto value_bytes = [&](Kind kind) {
       static constexpr size_t kBits[] = {8, 16, 32, 64, 8, 16, 32, 64, 32, 64, 1, 32, 32, 32, 32};
       return aligned((most + 8) * kBits[static_cast<int>(kind)] / 8);
     };
     const size_t bitmap = aligned(most / 8 + 1);
-    size_t size = 64;
+    size_t size = 0;
     for (const Column& column : plan.columns) size += bitmap + value_bytes(column.kind);
-    batch_.memory.reset(static_cast<uint8_t*>(std::malloc(size)));
-    if (!batch_.memory) throw std::bad_alloc();
-    uint8_t* at = batch_.memory.get();
-    at += -reinterpret_cast<uintptr_t>(at) % 64;
+    uint8_t* at = batch_.allocate(size);
     for (const Column& column : plan.columns) {
       Buffers& out = batch_.columns.emplace_back();
       std::memset(out.validity = at, 0xFF, bitmap);

@@ -16,7 +16,6 @@ enum Fact {
   kStoredBytes,
   kDataOffset,
   kDictionaryOffset,
-  kUsesDictionary,
   kLeastLength,
   kGreatestLength,
   kDecodedBytes,  // of strings and bytes, without their offsets
@@ -38,7 +37,6 @@ inline void read_column_metadata(Thrift& in, int64_t* facts) {
       facts[kEncodings] = 0;
       in.list([&](uint64_t, int) {
         const int64_t encoding = in.integer();
-        if (encoding == kPlainDictionary || encoding == kRleDictionary) facts[kUsesDictionary] = 1;
         facts[kEncodings] |= int64_t{1} << (encoding >= 0 && encoding < 62 ? encoding : 62);
       });
     } else if (id == 4 && type == Thrift::kI32) {

@@ -14,7 +14,7 @@ using Facts = nb::ndarray<int64_t, nb::shape<-1, -1, kFacts>, nb::c_contig, nb::
 
 // Calls back into Python, from a kernel that has released the GIL.
 struct Callbacks : Io {
-  nb::handle read_at, decompress, crc32;
+  nb::handle read_at, decompress;
 
   static nb::object view(const uint8_t* data, size_t size) {
     char* bytes = const_cast<char*>(reinterpret_cast<const char*>(data));
@@ -43,15 +43,15 @@ struct Callbacks : Io {
 
   bool has_crc(const uint8_t* data, size_t size, uint32_t crc) override {
     nb::gil_scoped_acquire held;
+    const nb::object crc32 = nb::module_::import_("zlib").attr("crc32");
     return nb::cast<uint32_t>(crc32(view(data, size))) == crc;
   }
 };
 
 nb::object take(Numbers& numbers, uint32_t rows, nb::callable read_at, nb::callable decompress,
                 nb::callable importer) {
-  const nb::object crc32 = nb::module_::import_("zlib").attr("crc32");
   Callbacks io;
-  io.read_at = read_at, io.decompress = decompress, io.crc32 = crc32;
+  io.read_at = read_at, io.decompress = decompress;
   ringfeed::Exported exported;
   {
     nb::gil_scoped_release released;

@@ -2,7 +2,6 @@
 // Whatever else it meets, damage included, it declines, and the caller turns to pyarrow.
 #pragma once
 
-#include <new>
 #include <optional>
 
 #include "flat_batch.h"
@@ -49,13 +48,6 @@ class NumberColumn {
  private:
   static constexpr size_t kStride = 1024;  // values at a time, so that they stay in the L1 cache
   static constexpr uint64_t kGather = 0x0102040810204080u;
-
-  template <class T>
-  static T load(const uint8_t* at) {
-    T value;
-    std::memcpy(&value, at, sizeof value);
-    return value;
-  }
 
   bool next_page(Io& io, std::vector<uint8_t>& scratch) {
     PageHeader header;
@@ -149,14 +141,12 @@ class Numbers {
   // The next rows. Once it has declined, it always does.
   std::optional<FlatBatch> take(Io& io, size_t rows) {
     if (std::exchange(declined_, true)) return {};  // also if `io` throws
-    const auto aligned = [](size_t size) { return (size + 63) / 64 * 64; };
+    constexpr auto aligned = FlatBatch::aligned;
     const size_t bitmap = aligned(rows / 8 + 1);
-    size_t size = 64 + aligned(rows);
+    size_t size = aligned(rows);
     for (const NumberColumn& column : columns_) size += bitmap + aligned(rows * column.width());
     FlatBatch batch{rows, std::vector<Buffers>(columns_.size()), nullptr};
-    batch.memory.reset(static_cast<uint8_t*>(std::malloc(size)));
-    if (!batch.memory) throw std::bad_alloc();
-    uint8_t* levels = batch.memory.get() + -reinterpret_cast<uintptr_t>(batch.memory.get()) % 64;
+    uint8_t* levels = batch.allocate(size);
     uint8_t* at = levels + aligned(rows);
     for (size_t i = 0; i < columns_.size(); ++i) {
       Buffers& out = batch.columns[i];

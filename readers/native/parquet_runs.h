@@ -8,7 +8,11 @@
 #include <cstring>
 #include <utility>
 
+#include "wire.h"
+
 namespace ringfeed::parquet {
+
+using wire::load;
 
 // Unpacking loads eight bytes at a time, so this many must be readable past a buffer's end.
 constexpr size_t kPadding = 8;
@@ -23,8 +27,7 @@ void unpack(const uint8_t* __restrict in, size_t groups, T* __restrict out) {
     } else {
 #pragma GCC unroll 8
       for (size_t i = 0; i < 8; ++i) {
-        uint64_t word;
-        std::memcpy(&word, in + i * kBits / 8, 8);
+        const uint64_t word = load<uint64_t>(in + i * kBits / 8);
         out[i] = static_cast<T>((word >> (i * kBits % 8)) & ((uint64_t{1} << kBits) - 1));
       }
     }
@@ -84,9 +87,7 @@ class Runs {
     }
     const size_t width = (bits_ + 7) / 8;
     if (width > static_cast<size_t>(end_ - at_)) return false;
-    uint64_t value;
-    std::memcpy(&value, at_, 8);
-    value &= (uint64_t{1} << 8 * width) - 1;
+    const uint64_t value = load<uint64_t>(at_) & ((uint64_t{1} << 8 * width) - 1);
     at_ += width, value_ = static_cast<T>(value), repeats_ = head >> 1;
     return !(value >> bits_);
   }

@@ -77,13 +77,12 @@ class _Decoder:
         def take(count: int) -> pa.RecordBatch | None:
             return kernel.take(count, self._stream.read_at, _decompress, imported)
 
-        taken = {leaf.index for leaf in numbers}
-        others = [leaf for leaf in footer.leaves if leaf.index not in taken]
+        own = {leaf.column for leaf in numbers}
+        others = [leaf for leaf in footer.leaves if leaf.column not in own]
         if not others:
             yield from (take(min(self._step, rows - at)) for at in range(0, rows, self._step))
             return
         names = dict.fromkeys(leaf.column for leaf in footer.leaves)
-        own = {leaf.column for leaf in numbers}
         places = [place for place, name in enumerate(names) if name not in own]
         for rest in self.with_pyarrow(others):
             if (batch := take(len(rest))) is not None:

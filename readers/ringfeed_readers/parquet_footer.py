@@ -20,7 +20,8 @@ from .files import File
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # holds most footers whole
-_FACTS = 12
+_FACTS = 11
+_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
 _COLUMN_BYTES = 2 << 20  # a decoder's page and dictionary, at the usual 1 MiB each
 _ASSUMED_VALUE_BYTES = 16
@@ -99,7 +100,7 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
         starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
         ranges = np.stack([starts, starts + stored], axis=2)
-        groups, storage = _measure(facts, leaves), facts[:, :, 10:].copy()
+        groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
         return Footer(file, metadata, schema, leaves, groups, ranges, storage)
 
 
@@ -123,13 +124,14 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
     if not facts.size:
         return []
     rows = facts[:, :1, 0]
-    own = facts[:, [leaf.index for leaf in leaves], 1:10].clip(-1, _LARGEST).transpose(2, 0, 1)
-    values, encoded, stored, data_at, dictionary_at, uses_dictionary, least, greatest, exact = own
+    own = facts[:, [leaf.index for leaf in leaves]].transpose(2, 0, 1)
+    sizes, encodings = own[1:9].clip(-1, _LARGEST), own[10].clip(0)
+    values, encoded, stored, data_at, dictionary_at, least, greatest, exact = sizes
     repeated = np.array([leaf.repeated for leaf in leaves], bool)
     width = np.array([-1 if leaf.width is None else leaf.width for leaf in leaves], np.int64)
     # Where the writer gave no exact size, a dictionary hides all but two values' lengths.
     typical = np.where(least >= 0, (least + greatest) // 2, _ASSUMED_VALUE_BYTES)
-    guess = np.maximum(encoded, values * (4 + typical * (uses_dictionary > 0)))
+    guess = np.maximum(encoded, values * (4 + typical * (encodings & _DICTIONARY_ENCODINGS > 0)))
     variable = np.where(exact >= 0, exact + 4 * values, guess)
     size = np.where(width >= 0, values * width, variable) + 4 * rows * repeated
     agree = np.where(repeated, values >= rows, values == rows).all(1)

@@ -4,7 +4,6 @@
 #include "example_export.h"
 #include "example_survey.h"
 
-using ringfeed::ArrowArray;
 using namespace ringfeed;
 using ringfeed::ArrowArray;
 using namespace ringfeed::example;
