@@ -18,8 +18,8 @@ from crc32c import crc32c
 
 import ringfeed
 from ringfeed import Loader
-from ringfeed.schedule import share
-from ringfeed.splits import SplitOrder, SplitTable
+from ringfeed.order.cursors import share
+from ringfeed.order.splits import SplitOrder, SplitTable
 from ringfeed_readers.files import File
 from ringfeed_readers.reader import Split
 

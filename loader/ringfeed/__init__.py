@@ -6,27 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
-    from .loader import Loader
-    from .mixing import mix
-    from .records import Records, read
-    from .sagemaker import read_channel
-    from .tensor_id import TensorId
-    from .tensors import Pad, Stack
-    from .workbench import WorkerError
+    from .loader.loader import Loader
+    from .records.mixing import mix
+    from .records.records import Records, read
+    from .records.sagemaker import read_channel
+    from .tasks.context import WorkerError
+    from .tensors.ids import TensorId
+    from .tensors.specs import Pad, Stack
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
-    "Loader": ".loader",
-    "Pad": ".tensors",
+    "Loader": ".loader.loader",
+    "Pad": ".tensors.specs",
     "ReadError": "ringfeed_readers",
     "Reader": "ringfeed_readers",
-    "Records": ".records",
-    "Stack": ".tensors",
-    "TensorId": ".tensor_id",
-    "WorkerError": ".workbench",
-    "mix": ".mixing",
-    "read_channel": ".sagemaker",
-    "read": ".records",
+    "Records": ".records.records",
+    "Stack": ".tensors.specs",
+    "TensorId": ".tensors.ids",
+    "WorkerError": ".tasks.context",
+    "mix": ".records.mixing",
+    "read_channel": ".records.sagemaker",
+    "read": ".records.records",
     "register": "ringfeed_readers",
     "registry": "ringfeed_readers",
 }

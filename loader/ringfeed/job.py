@@ -10,10 +10,10 @@ import pyarrow as pa
 from ringfeed_readers.reader import Split
 from ringfeed_readers.scan import Scan
 
-from .ranks import Scope
-from .seeds import UserFunction, derive
-from .splits import SplitTable, chunk_bytes_for, view_bytes_for
-from .tensors import TensorPlan
+from .order.ranks import Scope
+from .order.splits import SplitTable, chunk_bytes_for, view_bytes_for
+from .steps.functions import UserFunction, derive
+from .tensors.specs import TensorPlan
 
 
 class Step(Protocol):

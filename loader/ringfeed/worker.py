@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from . import collate, read_tasks  # noqa: F401  (loaded before the first task is timed)
-from .channel import Channel
-from .ring import Arena, Ring, RingBlock, ring_of
-from .workbench import Failure, Workbench
+from .memory.ring import Arena, Ring, RingBlock, ring_of
+from .tasks import collate  # noqa: F401  (loaded before the first task is timed)
+from .tasks import read as read_tasks  # noqa: F401  (loaded before the first task is timed)
+from .tasks.context import Failure, Workbench
+from .workers.channel import Channel
 
 
 class Greeting(NamedTuple):

@@ -8,17 +8,17 @@ from .reader import Reader
 from .registry import registry
 
 if TYPE_CHECKING:
-    from .lines import TextLineRecordReader
-    from .recordio import RecordIOReader
-    from .tfrecord import TFRecordReader
+    from .formats.lines import TextLineRecordReader
+    from .formats.recordio.reader import RecordIOReader
+    from .formats.tfrecord.reader import TFRecordReader
 
 register = registry.register
 
 # A worker loads only the format that it reads.
 _HOMES = {
-    "RecordIOReader": ".recordio",
-    "TFRecordReader": ".tfrecord",
-    "TextLineRecordReader": ".lines",
+    "RecordIOReader": ".formats.recordio.reader",
+    "TFRecordReader": ".formats.tfrecord.reader",
+    "TextLineRecordReader": ".formats.lines",
 }
 
 __all__ = [

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from .errors import skipping
-from .files import File
+from .files.file import File
 from .memory import Bytes
 
 CHUNK_BYTES = 2 << 20

@@ -129,20 +129,20 @@ def _is_top_level(creator: Creator) -> bool:
 
 def _load(path: str) -> Creator:
     module, _, name = path.partition(":")
-    creator: Creator = getattr(import_module(f".{module}", __package__), name)
+    creator: Creator = getattr(import_module(f".formats.{module}", __package__), name)
     return creator
 
 
 registry = Registry(
     {
-        "arrow": ["arrow:ArrowFormat"],
-        "csv": ["csv:CsvFormat"],
-        "jsonl": ["jsonl:JsonlFormat"],
+        "arrow": ["arrow.reader:ArrowFormat"],
+        "csv": ["csv.reader:CsvFormat"],
+        "jsonl": ["jsonl.reader:JsonlFormat"],
         "lines": ["lines:LinesFormat"],
-        "npy": ["npy:NpyFormat"],
-        "parquet": ["parquet:ParquetFormat"],
-        "recordio": ["recordio:RecordIOFormat"],
+        "npy": ["npy.reader:NpyFormat"],
+        "parquet": ["parquet.reader:ParquetFormat"],
+        "recordio": ["recordio.reader:RecordIOFormat"],
         "tar": ["tar:TarFormat"],
-        "tfrecord": ["tfrecord:TFRecordFormat"],
+        "tfrecord": ["tfrecord.reader:TFRecordFormat"],
     }
 )

@@ -7,15 +7,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from .compression import HEAD_BYTES, recognize, remedy_for
 from .errors import ReadError, skipping
-from .files import File
-from .hive import Keys, key_types
-from .paths import find_files
+from .files.compression import HEAD_BYTES, recognize, remedy_for
+from .files.file import File
+from .files.local import read_fully
+from .paths.find import find_files
+from .paths.hive import Keys, key_types
 from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
 from .registry import registry
-from .schemas import conform, settle
-from .streams import read_fully
+from .schemas.unify import conform, settle
 
 _PROBE_BYTES = 64 << 10
 

@@ -5,10 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ringfeed import Loader, read, sweep
-from ringfeed.cli import main
-from ringfeed.stats_verdict import Verdict
-from support import children, write_parquet
+from helpers.processes import children
+from helpers.writers import write_parquet
+from ringfeed import Loader, read
+from ringfeed.cli import main, sweep
+from ringfeed.stats.verdict import Verdict
 
 
 @pytest.fixture(scope="module")

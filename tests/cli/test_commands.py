@@ -18,10 +18,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from helpers.tfrecords import example, record
+from helpers.writers import WRITERS, write_lines, write_parquet
 from ringfeed import Reader, registry
 from ringfeed.cli import main
-from support import WRITERS, write_lines, write_parquet
-from tfrecords import example, record
 
 COMMAND = [sys.executable, "-m", "ringfeed"]
 

@@ -1,4 +1,4 @@
-from recordios import MAGIC, UnpackedRecord, aws, dmlc, mxnet, record, tensor
+from helpers.recordios import MAGIC, UnpackedRecord, aws, dmlc, mxnet, record, tensor
 
 
 def seeds() -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Build and run fuzz targets under AddressSanitizer and UBSan. See docs/fuzzing.md."""
+"""Build and run fuzz targets under ASan and UBSan. See docs/internals/fuzzing.md."""
 
 import argparse
 import hashlib

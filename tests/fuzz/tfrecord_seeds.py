@@ -1,6 +1,6 @@
 import struct
 
-from tfrecords import example, record
+from helpers.tfrecords import example, record
 
 
 def seeds() -> list[bytes]:

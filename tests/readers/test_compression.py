@@ -14,11 +14,11 @@ import pyarrow as pa
 import pytest
 
 from ringfeed_readers import ReadError
-from ringfeed_readers.compression import recognize
 from ringfeed_readers.files import File
+from ringfeed_readers.files.compression import recognize
+from ringfeed_readers.files.local import read_fully
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
-from ringfeed_readers.streams import read_fully
 
 PACK = {
     "gzip": lambda data: gzip.compress(data, 1),

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import fs
 
 import ringfeed
-from ringfeed_readers import remote
+from ringfeed_readers.files import remote
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
 

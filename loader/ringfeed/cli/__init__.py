@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ringfeed {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        import_module(f".{name}", __name__).add_parser(commands)
+        import_module(f".commands.{name}", __name__).add_parser(commands)
     return parser
 
 

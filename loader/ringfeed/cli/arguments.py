@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 from .output import complain
 
 if TYPE_CHECKING:
-    from ..records import Records
+    from ..records.records import Records
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -83,7 +83,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 def records_from(options: argparse.Namespace, **defaults: Any) -> "Records":
     """The data that the arguments name. `defaults` are options of `read` that `-o` may override."""
-    from ..records import read
+    from ..records.records import read
 
     return read(
         options.paths,

@@ -13,12 +13,12 @@ from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.reader import SAMPLE_FILES
 
 from ..job import Feed
-from ..schedule import apportion
-from ..streaming import chunks_in_order
+from ..order.cursors import apportion
+from ..tasks.sequential import chunks_in_order
 from .cells import counted, cut, size_text
 
 if TYPE_CHECKING:
-    from ..records import Records
+    from ..records.records import Records
 
 _SEARCH_SECONDS = 1.0  # for rows, as a filter may let few through
 _COUNTED_SPLITS = 4096

@@ -11,13 +11,13 @@ from collections import deque
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from ..run import Trail
-from ..tracker import Tracker
-from .callers import LIGHTNING, caller, stack
-from .gathering import gather
+from ..order.state.tracker import Tracker
+from ..scheduler.scheduler import Trail
+from .checkpoints import gather
+from .detect import LIGHTNING, caller, stack
 
 if TYPE_CHECKING:
-    from ..loader import Loader
+    from ..loader.loader import Loader
 
 _HELD_BATCHES = 2  # one in the step, and one read ahead
 

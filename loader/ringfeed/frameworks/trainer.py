@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .gathering import gather
+from .checkpoints import gather
 
 if TYPE_CHECKING:
-    from ..loader import Loader
+    from ..loader.loader import Loader
 
 _STATE_FILE = "ringfeed_state.json"
 
@@ -64,7 +64,7 @@ class TrainerMixin:
 
 
 def _is_loader(dataset: Any) -> bool:
-    from ..loader import Loader
+    from ..loader.loader import Loader
 
     return isinstance(dataset, Loader)
 

@@ -1,0 +1,1 @@
+"""Turning blocks into the user's batches."""

@@ -1,0 +1,200 @@
+"""Delivering tensors on a device. For CUDA: one copy per batch, straight from a pinned ring."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from ringfeed_readers.memory import Bytes
+
+from ..memory.arrow_blocks import BFLOAT16, Field
+from ..memory.ring import Lease, Ledger
+from ..scheduler.scheduler import Delivery, Run
+from .cpu import Load
+
+_MAX_IN_FLIGHT = 8
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    """All that is asked of a GPU."""
+
+    def register(self, address: int, size: int) -> bool:
+        """Pin host memory, and say whether that worked."""
+
+    def unregister(self, address: int) -> None: ...
+
+    def stage(self, host: torch.Tensor) -> torch.Tensor:
+        """A pinned copy."""
+
+    def copy(self, host: torch.Tensor) -> tuple[torch.Tensor, Event]:
+        """Begin a copy on a side stream. `host` must stay as it is until the event."""
+
+    def hand_over(self, data: torch.Tensor, event: Event) -> None:
+        """Make a copy safe to use, and to drop, on the caller's stream."""
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"device={str(device)!r} needs a GPU, but PyTorch finds none.")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def register(self, address: int, size: int) -> bool:
+        return self._call(torch.cuda.cudart().cudaHostRegister, address, size, _PORTABLE)
+
+    def unregister(self, address: int) -> None:
+        self._call(torch.cuda.cudart().cudaHostUnregister, address)
+
+    def _call(self, function: Callable[..., Any], *arguments: int) -> bool:
+        with torch.cuda.device(self._device):
+            if int(function(*arguments)) == 0:
+                return True
+            with suppress(RuntimeError):  # the next kernel reports the failure, which clears it
+                torch.ones(1, device=self._device)
+        return False
+
+    def stage(self, host: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(host, pin_memory=True).copy_(host)
+
+    def copy(self, host: torch.Tensor) -> tuple[torch.Tensor, Event]:
+        with torch.cuda.stream(self._stream):
+            return host.to(self._device, non_blocking=True), self._stream.record_event()
+
+    def hand_over(self, data: torch.Tensor, event: Any) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(event)
+        data.record_stream(stream)
+
+
+def open_device(device: torch.device) -> Device:
+    return Cuda(device)
+
+
+class _Sent(NamedTuple):
+    data: torch.Tensor
+    event: Event
+    fields: dict[str, Field]
+
+
+class Sender:
+    """PyTorch doesn't guard memory that we pin, so each block's lease is held until its event."""
+
+    def __init__(self, device: Device, ledger: Ledger) -> None:
+        self._device, self._arena = device, ledger.arena
+        self._registered: dict[int, tuple[Bytes, int]] = {}  # the bytes keep a segment mapped
+        self._in_flight: deque[tuple[Event, torch.Tensor]] = deque()
+        self._can_register = True
+
+    def __call__(self, load: Load) -> Iterator[_Sent]:
+        assert not isinstance(load.content, bytes) and load.stop is None
+        self._release(_MAX_IN_FLIGHT - 1)
+        host = torch.from_numpy(np.asarray(load.lease))
+        if not self._pin(load.lease):
+            host = self._device.stage(host)
+        data, event = self._device.copy(host)
+        self._in_flight.append((event, host))
+        yield _Sent(data, event, load.content)
+
+    def receive(self, sent: _Sent) -> dict[str, Any]:
+        """A batch's tensors, ready for the caller's stream."""
+        self._device.hand_over(sent.data, sent.event)
+        return {
+            name: field if isinstance(field, list) else _tensor_in(sent.data, *field)
+            for name, field in sent.fields.items()
+        }
+
+    def close(self) -> None:
+        self._release(0)
+        while self._registered:
+            self._device.unregister(self._registered.popitem()[1][1])
+
+    def _release(self, most: int) -> None:
+        """Let go of the blocks whose copies are done, and wait until at most `most` are left."""
+        copies = self._in_flight
+        while copies and (len(copies) > most or copies[0][0].query()):
+            copies[0][0].synchronize()
+            copies.popleft()
+
+    def _pin(self, lease: Lease) -> bool:
+        if self._arena is None or not isinstance(lease.block, tuple):
+            return False  # in-process, there is no ring to pin once and for all
+        place, size = lease.block[:2]
+        # A dead worker's ring is left alone: mapped again, it would lie at another address.
+        if place not in self._registered and self._can_register and self._arena.has(place):
+            self._unpin_retired()
+            segment = self._arena.segment(place, size)
+            self._can_register = self._device.register(segment[1], size)
+            if self._can_register:
+                self._registered[place] = segment
+            else:
+                warnings.warn(
+                    "The rings can't be pinned, so batches take an extra copy on their way to the "
+                    "GPU. The system's limit on locked memory may be too low.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return place in self._registered
+
+    def _unpin_retired(self) -> None:
+        """A dead worker's segments are never filled again."""
+        assert self._arena is not None
+        for place in [place for place in self._registered if not self._arena.has(place)]:
+            self._release(0)
+            self._device.unregister(self._registered[place][1])
+            del self._registered[place]
+
+
+def _tensor_in(data: torch.Tensor, dtype: str, shape: tuple[int, ...], place: int) -> Any:
+    """Not a view of `data`: autograd would take a write to one tensor for a write to all."""
+    kind = torch.bfloat16 if dtype == BFLOAT16 else getattr(torch, np.dtype(dtype).name)
+    tensor: Any = torch.empty(0, dtype=kind, device=data.device)
+    return tensor.set_(data.untyped_storage(), place // kind.itemsize, shape)
+
+
+class Ahead:
+    """A run whose next batch, if it is ready, is on its way while this one is used."""
+
+    def __init__(self, run: Run, sender: Sender) -> None:
+        self._run, self._sender = run, sender
+        self._next: Delivery | Exception | None = None
+
+    def next(self) -> Delivery | None:
+        current, self._next = self._next or self._run.next(), None
+        if isinstance(current, Exception):
+            raise current
+        if current is None:
+            return None
+        try:
+            self._next = self._run.next(wait=False)
+        except Exception as error:  # its turn comes after this batch
+            self._next = error
+        return self._sender.receive(current[0]), *current[1:]
+
+    def close(self) -> None:
+        self._next = None
+        self._run.close()
+
+
+def moved(
+    unload: Callable[[Load], Iterator[Any]], device: torch.device
+) -> Callable[[Load], Iterator[Any]]:
+    """For a device that isn't CUDA."""
+
+    def move(load: Load) -> Iterator[Any]:
+        for batch in unload(load):
+            yield {k: v if isinstance(v, list) else v.to(device) for k, v in batch.items()}
+
+    return move

@@ -1,0 +1,1 @@
+"""`Loader`: which epoch comes next, and the engine that feeds it."""

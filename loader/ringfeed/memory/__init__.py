@@ -1,0 +1,1 @@
+"""Shared memory, and how batches lie in it."""

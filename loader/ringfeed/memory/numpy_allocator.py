@@ -1,0 +1,81 @@
+"""Letting NumPy build a transform's largest result in the ring, which spares it a copy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ringfeed_readers.memory import Bytes
+
+from .. import _outputs
+from . import arrow_blocks as blocks
+from .arrow_blocks import Field
+from .ring import Block, Ring
+
+_WORTH_BYTES = 256 << 10
+
+
+class Outputs:
+    """Offers NumPy a few blocks of the size that the last batches had. A process can have one.
+
+    A block becomes a batch only once NumPy has freed its array, so an array that the transform
+    keeps, to fill it again, is copied like any other.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._slots: list[tuple[Block, Bytes] | None] = [None] * _outputs.SLOTS
+        self._largest = self._others = 0  # bytes: the most that recent batches have needed
+
+    @contextmanager
+    def offered(self) -> Iterator[None]:
+        for slot, held in enumerate(self._slots):
+            size = self._largest and self._largest + self._others
+            if _outputs.used(slot) or size == (len(held[1]) if held else 0):
+                continue
+            _outputs.offer(slot, 0, 0)
+            if held:
+                self._ring.free(held[0])
+            held = self._slots[slot] = self._ring.take(size) if size else None
+            if held:
+                _outputs.offer(slot, held[1].ctypes.data, self._largest)
+        last = _outputs.set_handler(_outputs.HANDLER) if self._largest else None
+        try:
+            yield
+        finally:
+            if last is not None:
+                _outputs.set_handler(last)
+
+    def write(self, arrays: dict[str, Any]) -> tuple[Block, dict[str, Field]]:
+        """Lay arrays out in one block. This empties the dict, which should be their last owner."""
+        sizes = {k: v.nbytes for k, v in arrays.items() if isinstance(v, np.ndarray)}
+        name = max(sizes, key=sizes.__getitem__, default=None)
+        if name is None or sizes[name] < _WORTH_BYTES:
+            return blocks.write_arrays(arrays, self._ring)
+        fields, size = blocks.plan_arrays(arrays, first=name)
+        largest = blocks.aligned(sizes[name])
+        if not largest <= self._largest < 2 * largest:
+            self._largest, self._others = largest, 0
+        self._others = max(self._others, size - largest)
+        slot = self._slot_of(arrays[name], size)
+        if slot is None or (held := self._slots[slot]) is None:
+            return blocks.write_arrays(arrays, self._ring)
+        block, data = held
+        blocks.fill_arrays(data, fields, {k: v for k, v in arrays.items() if k != name})
+        arrays.clear()
+        if _outputs.used(slot):
+            block, copy = self._ring.take(size)
+            np.copyto(copy, data[:size])
+            return block, fields
+        _outputs.offer(slot, 0, 0)
+        self._slots[slot] = None
+        return self._ring.shrink(block, size), fields
+
+    def _slot_of(self, array: np.ndarray[Any, Any], room: int) -> int | None:
+        """The slot whose array is all of this one, if its block has that much room."""
+        for slot, held in enumerate(self._slots):
+            if held and held[1].ctypes.data == array.ctypes.data and room <= len(held[1]):
+                whole = array.flags.c_contiguous and array.nbytes == _outputs.used(slot)
+                return slot if whole else None
+        return None

@@ -1,0 +1,1 @@
+"""Which row comes when. Pure arithmetic, which saved states rely on."""

@@ -1,0 +1,1 @@
+"""What a loader has done, and what limits it."""

@@ -1,0 +1,1 @@
+"""What workers do: read splits into chunks, and collate chunks into batches."""

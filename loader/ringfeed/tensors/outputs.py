@@ -1,0 +1,206 @@
+"""How each kind of output is prepared from a batch, and then finished from prepared rows.
+
+Prepared columns hold no nulls and no encodings, so finishing mostly takes views.
+"""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+
+from ringfeed_readers.memory import allocate
+
+from .. import _stack
+from .columns import (
+    Column,
+    Parts,
+    bits_of,
+    null_rows,
+    offsets_of,
+    take_apart,
+    view,
+    wrap,
+    wrap_lists,
+)
+from .types import BFLOAT16, BOOL, BYTE, Array, BFloat16, Number, Output, number_of
+
+Spans = list[tuple[int, int, str]]  # the addresses that each view covers, and its key
+
+
+class Dense:
+    """Views prepared items of one shape as `[items, *shape]`."""
+
+    def __init__(self, number: Number, shape: tuple[int, ...] = ()) -> None:
+        self.number, self.shape, self.size = number, shape, math.prod(shape)
+        self._dtype, self._item_size = number.dtype, number.dtype.itemsize * self.size
+
+    def finish(self, array: pa.Array, key: str, spans: Spans) -> Array:
+        count = len(array)
+        if size := count * self._item_size:
+            data, start = array.buffers()[-1], array.offset * self._item_size
+            # Items that end where the buffer does leave no room for an offset in the child.
+            if self.shape and start + size != data.size:
+                start += array.values.offset * self._dtype.itemsize
+            out: Array = np.ndarray((count, *self.shape), self._dtype, data, start)
+            start += data.address
+            spans.append((start, start + size, key))
+        else:
+            out = np.empty((count, *self.shape), self._dtype)
+        return out.view(BFloat16) if self.number is BFLOAT16 else out
+
+
+def prepare_mask(batch: pa.RecordBatch, column: Column) -> pa.Array:
+    nulls = null_rows(batch, column)
+    return wrap(np.ones(batch.num_rows, bool) if nulls is None else ~nulls, BOOL.stored)
+
+
+class _Items:
+    """What is common to a column's values, padded or not."""
+
+    def __init__(self, column: Column) -> None:
+        number = BYTE if column.is_text else number_of(column.leaf)
+        if number is None:
+            remedy = "Cast it in map_batches, or leave it out."
+            if pa.types.is_struct(column.leaf) and column.leaf.num_fields:
+                remedy = f"Name a member, such as '{column.name}.{column.leaf.field(0).name}'."
+            raise TypeError(
+                f"tensors: column {column.name!r} holds {column.leaf}, which a tensor can't. "
+                + remedy
+            )
+        self.column, self.dense = column, Dense(number, column.item_shape)
+        self.levels = column.depth + column.is_text  # a string is a list of bytes
+
+    def _assemble(self, parts: Parts, fill: bytes) -> pa.Array:
+        array = self._texts(parts) if self.column.is_text else self._numbers(parts, fill)
+        for offsets in reversed(parts.offsets):
+            array = wrap_lists(offsets, array)
+        return array
+
+    def _texts(self, parts: Parts) -> pa.Array:
+        return parts.leaf if parts.null_leaves is None else parts.leaf.fill_null("")
+
+    def _numbers(self, parts: Parts, fill: bytes) -> pa.Array:
+        column, dense, leaf = self.column, self.dense, parts.leaf
+        number = dense.number
+        values = bits_of(leaf, 1) if number is BOOL else view(leaf, number.dtype)
+        if parts.null_leaves is not None:
+            values = np.where(parts.null_leaves, np.frombuffer(fill, number.dtype), values)
+        if not column.shape:
+            return wrap(values, number.stored)
+        count = int(parts.offsets[-1][-1]) if parts.offsets else parts.rows
+        items = values.reshape(count, *column.shape).transpose(0, *(a + 1 for a in column.axes))
+        flat = wrap(np.ascontiguousarray(items), number.stored)
+        kind = pa.list_(number.stored, dense.size)
+        return pa.Array.from_buffers(kind, count, [None], 0, children=[flat])
+
+    def _open(self, array: pa.Array, levels: int) -> tuple[list[Array], pa.Array]:
+        """The offsets of the first `levels` levels, from 0, and what lies beneath them.
+
+        Offsets are always copies: as views, two neighbouring batches would share one.
+        """
+        offsets = []
+        for level in range(levels):
+            stored = offsets_of(array)
+            start, count = int(stored[0]), int(stored[-1] - stored[0])
+            offsets.append(np.subtract(stored, start, dtype=np.int64))
+            if level < self.column.depth:
+                array = array.values.slice(start, count)
+            else:
+                data = array.buffers()[2] if count else pa.py_buffer(b"")
+                array = pa.Array.from_buffers(pa.uint8(), count, [None, data], 0, count and start)
+        return offsets, array
+
+
+class Values(_Items):
+    """A column's values and offsets. `keys` maps each output's key to its tensor id's index."""
+
+    def __init__(self, column: Column, keys: dict[str, int], masked: bool) -> None:
+        super().__init__(column)
+        self._masked = masked
+        self._value_keys = [key for key, index in keys.items() if index == 0]
+        self._offset_keys = {key: max(index - 2, 0) for key, index in keys.items() if index}
+        for key, level in self._offset_keys.items():
+            if level >= self.levels:
+                last = self.levels + 1 if self.levels > 1 else 2
+                known = [i for i in range(last + 1) if i != 1 or self.levels]
+                raise ValueError(
+                    f"tensors: column {column.name!r} is {column.type}, which has no offsets "
+                    f"'{column.name}:{keys[key]}'. Its indices are {', '.join(map(str, known))}."
+                )
+        self._as_list = column.is_text and column.depth not in self._offset_keys.values()
+        self._is_ready = column.type == self.dense.number.stored
+        self.is_rowwise = not column.depth and not self._offset_keys
+
+    def prepare(self, batch: pa.RecordBatch) -> pa.Array:
+        column = self.column
+        if self._is_ready and not (array := batch.column(column.path[0])).null_count:
+            return array
+        parts = take_apart(batch, column)
+        if parts.null_rows is not None and not self._masked:
+            raise ValueError(
+                f"tensors: column {column.name!r} has a null. Ask for its mask "
+                f"'{column.name}:2' too, or fill it: {self._how_to_fill()}."
+            )
+        if parts.has_null_lists or (parts.has_null_items and self._value_keys):
+            raise ValueError(
+                f"tensors: column {column.name!r} has a null inside a row, which the mask "
+                f"'{column.name}:2' can't show. Fill it: {self._how_to_fill()}."
+            )
+        return self._assemble(parts, bytes(self.dense.number.dtype.itemsize))
+
+    def _how_to_fill(self) -> str:
+        column = self.column
+        if column.is_text or column.depth > 1 or (not column.depth and len(column.shape) > 1):
+            return "use fill_null in map_batches"
+        if column.depth or column.shape:
+            return f"Pad({column.name!r}, fill=...)"
+        return f"Stack([{column.name!r}], fill=...)"
+
+    def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
+        offsets, array = self._open(array, self.levels - self._as_list)
+        for key, level in self._offset_keys.items():
+            out[key] = offsets[level].copy()  # two keys may name one level
+        for key in self._value_keys:
+            out[key] = array.to_pylist() if self._as_list else self.dense.finish(array, key, spans)
+
+
+class Padded(_Items):
+    """A `Pad`. Rows stay ragged until they are finished, so padding takes no room in a window."""
+
+    def __init__(
+        self, key: str, column: Column, fill: float, length: int | None, truncate: bool
+    ) -> None:
+        super().__init__(column)
+        self._key, self._length, self._truncate = key, length, truncate
+        if self.levels != 1:
+            raise TypeError(
+                f"Pad {key!r}: column {column.name!r} is {column.type}, but Pad takes strings, or "
+                "lists of numbers of one shape. Ask for it by its tensor ids."
+            )
+        self._fill = self.dense.number.encode(fill, f"Pad {key!r} of column {column.name!r}")
+        self.is_rowwise = length is not None
+
+    def prepare(self, batch: pa.RecordBatch) -> pa.Array:
+        array = self._assemble(take_apart(batch, self.column), self._fill)
+        if self._length is not None and not self._truncate:
+            longest = np.diff(offsets_of(array)).max(initial=0)
+            if longest > self._length:
+                raise ValueError(
+                    f"Pad {self._key!r}: column {self.column.name!r} has a row of {longest} "
+                    f"values, but length={self._length}. Raise length, or pass truncate=True."
+                )
+        return array
+
+    def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
+        (offsets,), items = self._open(array, 1)
+        sizes, dense = np.diff(offsets), self.dense
+        length = int(sizes.max(initial=0)) if self._length is None else self._length
+        shape = (len(array), length, *dense.shape)
+        if (sizes == length).all():
+            out[self._key] = dense.finish(items, self._key, spans).reshape(shape)
+            return
+        values = dense.finish(items, self._key, []).reshape(-1).view(np.uint8)
+        item = self._fill * dense.size
+        padded = allocate(len(array) * length * len(item))
+        _stack.pad(offsets, values, len(item), item * length, padded)
+        out[self._key] = padded.view(dense.number.dtype).reshape(shape)

@@ -1,0 +1,135 @@
+"""Turns the dict that a transform returns into arrays that tensors can wrap."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .columns import Columns
+from .layout import Layout, every_column
+from .types import NUMBERS, Array, BFloat16, Output
+
+_DTYPES = {number.dtype for number in NUMBERS.values()} | {np.dtype("c8"), np.dtype("c16")}
+
+
+def arrays_of(result: Mapping[str, Any]) -> dict[str, Output]:
+    """Each value as a NumPy array, or a list of strings or bytes. Arrays keep their strides.
+
+    An Arrow array gives what `tensors=True` would, so a ragged one adds `key:1`.
+
+    >>> arrays_of({"ids": [1, 2], "names": ["a", "b"], "weight": 0.5})
+    {'ids': array([1, 2]), 'names': ['a', 'b'], 'weight': array(0.5)}
+    """
+    out: dict[str, Output] = {}
+    for key, value in result.items():
+        if not isinstance(key, str):
+            raise TypeError(f"The transform returned the key {key!r}. Keys must be strings.")
+        if not isinstance(value, (pa.Array, pa.ChunkedArray)):
+            out[key] = _convert(key, value)
+            continue
+        for name, array in _from_arrow(key, value).items():
+            if name != key and name in result:
+                raise ValueError(_problem(key, f"also makes {name!r}. Rename one of them"))
+            out[name] = array
+    return out
+
+
+def _problem(key: str, text: str) -> str:
+    return f"The transform's result {key!r} {text}."
+
+
+def _from_arrow(key: str, array: pa.Array | pa.ChunkedArray) -> dict[str, Output]:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if array.null_count:
+        raise ValueError(_problem(key, "has a null. Fill it, and return a mask if you need one"))
+    batch = pa.RecordBatch.from_arrays([array], [key])
+    ids = every_column(Columns(batch.schema, frozenset()))
+    layout = Layout(batch.schema, list(ids), ids, {}, {})
+    return layout.finish(layout.prepare(batch))
+
+
+def _convert(key: str, value: Any) -> Output:
+    if type(value) is np.ndarray and value.dtype in _DTYPES:
+        return value
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _from_torch(key, value, torch)
+    if isinstance(value, BFloat16):
+        return value
+    if isinstance(value, (list, tuple, range)):
+        return _from_list(key, list(value))
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    if np.ma.is_masked(value):
+        raise ValueError(_problem(key, "has masked values. Fill them, or return the mask apart"))
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUT" and array.ndim:
+        return _from_list(key, array.tolist())
+    return _checked(key, array, type(value).__name__)
+
+
+def _checked(key: str, array: Array, source: str) -> Array:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind in "Mm":
+        if np.isnat(array).any():
+            raise ValueError(_problem(key, "has a NaT. Fill it, and return a mask if you need one"))
+        array = array.view(np.int64)
+    if array.dtype not in _DTYPES:
+        raise TypeError(
+            _problem(key, f"is a {source} ({array.dtype}), which a tensor can't hold")
+            + " Return numbers of at most 64 bits with no None, or a list of strings or bytes."
+        )
+    return array
+
+
+def _from_torch(key: str, tensor: Any, torch: Any) -> Array:
+    if tensor.device.type != "cpu":
+        raise TypeError(
+            _problem(key, f"is on {tensor.device}. Return a CPU tensor, and pass Loader a device=")
+        )
+    try:
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        array: Array = (tensor.view(torch.uint16) if is_bfloat16 else tensor).numpy()
+    except (TypeError, RuntimeError, NotImplementedError) as error:
+        kind = f"{tensor.dtype}, {tensor.layout}"
+        raise TypeError(_problem(key, f"({kind}) must be dense, and of a NumPy type")) from error
+    return array.view(BFloat16) if is_bfloat16 else array
+
+
+def _from_list(key: str, values: list[Any]) -> Output:
+    kinds = set(map(type, values))
+    if kinds and all(issubclass(kind, (str, bytes)) for kind in kinds):
+        return values
+    if any(kind.__module__.startswith("torch") for kind in kinds):
+        values = [_convert(key, value) for value in values]
+        kinds = set(map(type, values))
+        if BFloat16 in kinds and len(kinds) > 1:
+            raise TypeError(_problem(key, "mixes bfloat16 with other types. Give it one type"))
+    try:
+        array = np.array(values)
+    except ValueError as error:
+        raise ValueError(
+            _problem(key, "has rows of different shapes. Pad them, or return values and offsets")
+        ) from error
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        array = _exactly(key, values, array)
+    return array.view(BFloat16) if kinds == {BFloat16} else _checked(key, array, "list")
+
+
+def _exactly(key: str, values: list[Any], floats: Array) -> Array:
+    """NumPy falls back on float64 for integers of mixed types, which rounds the large ones."""
+    cells = np.array(values, object).ravel()
+    whole = [isinstance(cell, (int, np.integer)) for cell in cells]
+    integers = [int(cell) for cell in cells[whole]]
+    if all(whole) and min(integers) >= 0:
+        return np.array(integers, np.uint64).reshape(floats.shape)
+    if integers != floats.ravel()[whole].tolist():
+        raise ValueError(
+            _problem(key, "mixes numbers that no one type holds exactly. Return a NumPy array")
+        )
+    return floats

@@ -1,0 +1,1 @@
+"""Running tasks: on worker processes, or in this one."""

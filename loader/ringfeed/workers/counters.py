@@ -1,0 +1,71 @@
+"""What a loader counts as it runs."""
+
+import os
+import select
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..tasks.context import STAGES
+
+
+@dataclass
+class Counters:
+    """Totals since the loader was made."""
+
+    batches: int = 0
+    rows: int = 0
+    bytes: int = 0  # of the batches that were made, some of them ahead of the loop
+    made_rows: int = 0  # in those
+    seconds: float = 0  # in passes over the loader, the training steps included
+    waited: float = 0  # of those, inside next()
+    first_waits: float = 0  # of those, for each pass's first batch
+    blocked: float = 0  # of `waited`, asleep until a worker or another rank answered
+    for_ranks: float = 0  # of those, with nothing left to do but wait for another rank
+    workers: int = 0
+    stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
+    ring_bytes: int = 0
+    peak_ring_bytes: int = 0
+    restarts: int = 0
+    skipped: int = 0
+    padded: int = 0
+    dropped: int = 0
+    pids: set[int] = field(default_factory=set)  # of the live workers
+    on_core: float = 0  # the seconds for which ended workers ran
+    queued: float = 0  # and for which they could have, had a core been free
+    startup: "Counters | None" = None  # the totals at the very first batch
+
+    def add_task(self, seconds: list[float]) -> None:
+        self.stage_seconds = [a + b for a, b in zip(self.stage_seconds, seconds, strict=True)]
+
+    def add_first_wait(self, seconds: float) -> None:
+        """Call it for a pass's first batch, once that is counted."""
+        self.first_waits += seconds
+        self.startup = self.startup or self.snapshot()
+
+    def block(self, poller: "select.poll", seconds: float) -> list[tuple[int, int]]:
+        start = time.perf_counter()
+        events = poller.poll(seconds * 1000)
+        self.blocked += time.perf_counter() - start
+        return events
+
+    def retire(self, pid: int) -> None:
+        """Call it before a worker is reaped, while the kernel still has its account."""
+        self.pids.discard(pid)
+        self._add_process(pid)
+
+    def snapshot(self) -> "Counters":
+        """A copy, in which `on_core` and `queued` cover the live workers too."""
+        copy = replace(self, pids=set(), stage_seconds=list(self.stage_seconds))
+        for pid in list(self.pids):  # a logger's thread may be the caller
+            copy._add_process(pid)
+        return copy
+
+    def _add_process(self, pid: int) -> None:
+        try:
+            # `stat` covers all of its threads, and `schedstat` only the main one.
+            user, system = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[11:13]
+            self.on_core += (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+            self.queued += int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+        except OSError:  # it has gone, or this kernel keeps no `schedstat`
+            pass

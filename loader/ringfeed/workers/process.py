@@ -1,0 +1,70 @@
+"""Starting and ending one worker process."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from ..system import linux
+from .channel import Channel
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    "from ringfeed.worker import main; main(int(sys.argv.pop()))"
+)
+_ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+# glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
+_KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
+
+class WorkerProcess:
+    """A fresh interpreter, not a fork: it needs no `__main__` guard and doesn't load torch."""
+
+    def __init__(self, inherit: Sequence[int]) -> None:
+        ours, theirs = socket.socketpair()
+        lifeline, self._lifeline = linux.lifeline()
+        threads = {f"{name}_NUM_THREADS": "1" for name in _ONE_THREAD}
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), json.dumps(_import_path())],
+                stdin=None if 0 in inherit else subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), lifeline, *inherit],
+                env={**_KEEP_PAGES, **os.environ, **threads},
+                start_new_session=True,  # Ctrl-C is for the training process to handle
+            )
+            linux.arm(lifeline, self._process.pid)
+        except BaseException:
+            ours.close()
+            linux.cut(self._lifeline)
+            raise
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        ours.setblocking(False)
+        self.pid = self._process.pid
+        self.channel = Channel(ours)
+        # A fork inside the worker can hold its socket open after it has died.
+        self.exit_watch = linux.exit_watch(self.pid)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> str:
+        """End the process if it lives, and say how it ended."""
+        self.kill()
+        code = self._process.wait()
+        self.channel.socket.close()
+        linux.cut(self._lifeline)
+        if self.exit_watch is not None:
+            os.close(self.exit_watch)
+        if code >= 0:
+            return f"exited with code {code}"
+        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+        return f"was killed by {name}"
+
+
+def _import_path() -> list[str]:
+    return [entry for entry in sys.path if isinstance(entry, str)]

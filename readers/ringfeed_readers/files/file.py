@@ -1,0 +1,63 @@
+"""One input file, and the two ways to open it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import ReadError
+from .compression import Decompressed
+from .local import LocalStream, Stream, wait_for
+
+__all__ = ["File", "Stream", "wait_for"]
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file to read. It holds nothing open, so it can be sent to a worker."""
+
+    path: str
+    size: int | None  # as stored; None for a pipe
+    compression: str | None = None
+    filesystem: Any = None  # a `remote.Store`, or None for a local file
+    creation_timeout: float = 0
+    descriptor: int | None = None  # of an inherited pipe, which is read in place of `path`
+    keys: tuple[tuple[str, str | None], ...] = ()  # its Hive partition's names and values
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.size is None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.filesystem is not None
+
+    @property
+    def is_seekable(self) -> bool:
+        return self.size is not None and self.compression is None
+
+    def open(self, start: int = 0, stop: int | None = None) -> Stream:
+        """The file's bytes, decompressed. Only a seekable file can start past 0.
+
+        `stop` is where the caller expects to stop. A store fetches past it only on demand.
+        """
+        stored: Stream
+        if self.is_remote:
+            stored = self.filesystem.open(self.path, self.size, start, stop)
+        else:
+            if self.descriptor is None:
+                wait_for(self.path, self.creation_timeout)
+            stored = LocalStream(self.path, self.size, start, self.descriptor)
+        if self.compression is None:
+            return stored
+        return Decompressed(self.path, self.compression, stored, piped=self.is_pipe)
+
+    def open_random(self, ranges: Iterable[tuple[int, int]] = ()) -> pa.NativeFile:
+        """Random access to a seekable file. A store fetches `ranges` at once, and holds them."""
+        if self.is_remote:
+            return self.filesystem.open_random(self.path, self.size, ranges)
+        try:
+            return pa.OSFile(self.path)
+        except OSError as error:
+            raise ReadError(self.path, f"can't be opened: {error}") from error

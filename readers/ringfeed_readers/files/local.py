@@ -1,0 +1,100 @@
+"""The stored bytes of a local file or pipe. Every failure is a `ReadError`."""
+
+import os
+import select
+import stat
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from ..errors import ReadError, Unavailable
+
+
+class Stream(Protocol):
+    """Bytes in order. `readinto` may fill less than it is given, and returns 0 only at the end."""
+
+    def readinto(self, buffer: Any, /) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class LocalStream:
+    """A `Stream` of a file from `start` on, of a FIFO, or of an inherited `descriptor`."""
+
+    def __init__(
+        self, path: str, size: int | None, start: int = 0, descriptor: int | None = None
+    ) -> None:
+        self._path, self._size, self._offset, self._locked = path, size, start, False
+        try:
+            self._file = open(path if descriptor is None else os.dup(descriptor), "rb", 0)  # noqa: SIM115
+            if start:
+                self._file.seek(start)
+        except OSError as error:
+            raise ReadError(path, f"can't be opened: {error.strerror}") from error
+        if size is None and descriptor is None:
+            self._claim_fifo()
+
+    def readinto(self, buffer: Any, /) -> int:
+        try:
+            while (count := self._file.readinto(buffer)) is None:  # inherited as non-blocking
+                self.wait(None)
+        except OSError as error:
+            cause = f"can't be read: {error.strerror or error}"
+            raise ReadError(self._path, cause, self._offset) from error
+        if not count and len(buffer) and self._offset < (self._size or 0):
+            raise shrank(self._path, self._size or 0, self._offset)
+        self._offset += count
+        return count
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether a read would return at once, after waiting this long for it."""
+        poll = select.poll()
+        poll.register(self._file, select.POLLIN)
+        return bool(poll.poll(None if seconds is None else 1000 * seconds))
+
+    def close(self) -> None:
+        if self._locked:  # closing alone would leave the lock with any process forked since
+            import fcntl
+
+            self._locked = False
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._file.close()
+
+    def _claim_fifo(self) -> None:
+        if not stat.S_ISFIFO(os.fstat(self._file.fileno()).st_mode):
+            return
+        import fcntl
+
+        with suppress(OSError):  # not every system can lock a FIFO
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                cause = "another reader has this FIFO open, and each would get a part of its bytes"
+                remedy = "Give each rank and each loader a FIFO of its own."
+                raise Unavailable(self._path, cause, remedy=remedy) from None
+            self._locked = True
+
+
+def read_fully(stream: Stream, buffer: Any) -> int:
+    """Fill the buffer. The count is short only at the stream's end."""
+    room, filled = memoryview(buffer), 0
+    while filled < len(room) and (count := stream.readinto(room[filled:])):
+        filled += count
+    return filled
+
+
+def shrank(path: str, size: int, offset: int) -> ReadError:
+    """The error for a file that has no byte at `offset`, though it had when it was listed."""
+    cause = f"the file has shrunk since it was listed with {size:,} bytes"
+    return ReadError(path, cause, offset, remedy="Don't change files while they are read.")
+
+
+def wait_for(path: str, timeout: float) -> None:
+    """Wait up to `timeout` seconds for a local file or FIFO to be created."""
+    deadline = time.monotonic() + timeout
+    while not os.path.exists(path):
+        if time.monotonic() >= deadline:
+            cause = f"did not appear within {timeout:g} s" if timeout else "does not exist"
+            raise ReadError(path, cause, remedy="Check the path, or raise file_creation_timeout=.")
+        time.sleep(0.01)

@@ -1,0 +1,60 @@
+"""A file in any text encoding, as a stream of UTF-8."""
+
+import codecs
+from typing import Any
+
+from ..errors import ReadError
+from ..framing.lines import shrank
+from .file import File
+
+_PIECE = 256 << 10
+_MARK = "ringfeed.mark"
+
+
+def _mark(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return "\udcff", error.end
+
+
+codecs.register_error(_MARK, _mark)
+
+
+class Transcoded:
+    """A `Stream`. Bytes that the encoding refuses come out as a surrogate, which isn't UTF-8.
+
+    So validation finds them later, in a record that can be named or skipped.
+    """
+
+    def __init__(self, file: File, encoding: str, read_size: int | None = None) -> None:
+        self._file, self._encoding = file, encoding
+        self._decoder = codecs.getincrementaldecoder(encoding)(_MARK)
+        self._raw = memoryview(bytearray(read_size or _PIECE))
+        self._ready = memoryview(b"")
+        self._offset, self._ended = 0, False
+        self._stream = file.open()
+
+    def readinto(self, buffer: Any, /) -> int:
+        while not self._ready and not self._ended:
+            self._ready = memoryview(self._read_text().encode("utf-8", "surrogatepass"))
+        count = min(len(buffer), len(self._ready))
+        memoryview(buffer).cast("B")[:count] = self._ready[:count]
+        self._ready = self._ready[count:]
+        return count
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _read_text(self) -> str:
+        file = self._file
+        left = (file.size or 0) - self._offset if file.is_seekable else None
+        count = 0 if left == 0 else self._stream.readinto(self._raw[:left])
+        if left and not count:
+            raise shrank(file, self._offset)
+        try:
+            text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
+        except UnicodeError as error:  # such as UTF-16 without a byte order mark
+            cause = f"the text is not {self._encoding}: {error}"
+            remedy = "Pass the file's encoding=."
+            raise ReadError(file.path, cause, self._offset, remedy=remedy) from error
+        self._offset, self._ended = self._offset + count, not count
+        return text

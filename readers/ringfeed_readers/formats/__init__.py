@@ -1,0 +1,1 @@
+"""One module or package for each format. It imports none, so a worker loads only its own."""

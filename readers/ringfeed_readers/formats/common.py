@@ -1,0 +1,160 @@
+"""What Parquet and Arrow files share: cached metadata, exact chunks, and pyarrow's errors."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+
+from ..errors import ReadError, Unavailable, damaged
+from ..files.file import File
+from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
+from ..schemas.unify import unify_files
+
+COPY_AGAIN = "If the format is right, copy or write the file again."
+_LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other
+
+_T = TypeVar("_T")
+
+
+class FileCache(Generic[_T]):
+    """What was last loaded from a few files, for as long as they stay as they were.
+
+    It pickles as empty, so each process has its own, and it goes when its reader does.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._entries: dict[str, tuple[object, _T, int]] = {}  # least recently used first
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._budget,)
+
+    def get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
+        with self._locks[hash(file.path) % _LOCKS]:  # threads that want one file load it once
+            return self._get(file, load, weigh)
+
+    def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
+        entry, version = self._entries.pop(file.path, None), _version(file)
+        if entry is None or entry[0] != version:
+            value = load(file)
+            entry = (version, value, weigh(value))
+            others = list(self._entries.copy().items())
+            weight = entry[2] + sum(other[2] for _, other in others)
+            for done, (path, other) in enumerate(others):
+                if weight <= self._budget and len(others) - done < SAMPLE_FILES:
+                    break
+                self._entries.pop(path, None)
+                weight -= other[2]
+        self._entries[file.path] = entry
+        return entry[1]
+
+
+def _version(file: File) -> object:
+    if file.is_remote:
+        return file.size
+    try:
+        status = os.stat(file.path)
+    except OSError as error:
+        raise ReadError(file.path, f"can't be opened: {error.strerror}") from error
+    if status.st_size != file.size:
+        raise changed(file)
+    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def changed(file: File) -> ReadError:
+    """The refusal of a file that its splits no longer describe."""
+    return ReadError(file.path, "has changed since it was listed", remedy="Call read() again.")
+
+
+@contextmanager
+def reading(file: File, what: str, offset: int | None = None) -> Iterator[None]:
+    """Turn what pyarrow raises on bad data into a `ReadError`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        detail = " ".join(str(error).split())[:300]
+        cause = f"{what} can't be read: {detail}"
+        raise ReadError(file.path, cause, offset, remedy=COPY_AGAIN) from error
+
+
+def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T | ReadError]:
+    """Each file's result or error, in order. Remote files wait for the network side by side."""
+
+    def attempt(file: File) -> _T | ReadError:
+        try:
+            return function(file)
+        except Unavailable:
+            raise
+        except ReadError as error:
+            return error
+
+    if not any(file.is_remote for file in files):
+        return [attempt(file) for file in files]
+    with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+        return list(pool.map(attempt, files))
+
+
+def sampled_schema(source: Source, schema_of: Callable[[File], pa.Schema]) -> pa.Schema:
+    """The sampled files' common schema."""
+    files, schemas = source.sample_files(), {}
+    results = for_each(files, schema_of)
+    for file, result in zip(files, results, strict=True):
+        if isinstance(result, ReadError):
+            damaged(result)
+        else:
+            schemas[file.path] = result
+    if files and not schemas:
+        raise results[0]
+    return unify_files(schemas, source)
+
+
+def chunk_rows(rows: int, size: int, chunk_bytes: int) -> list[int]:
+    """The rows in each chunk, for `rows` that take `size` bytes. Only the last can differ.
+
+    >>> chunk_rows(10, 3000, 1000)
+    [4, 4, 2]
+    """
+    if rows <= 0:
+        return []
+    parts = max(1, (size + chunk_bytes // 2) // chunk_bytes)
+    step = -(-rows // parts)
+    return [min(step, rows - start) for start in range(0, rows, step)]
+
+
+def recut(batches: Iterable[pa.RecordBatch], counts: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of exactly `counts`, which must be all of them."""
+    source = (batch for batch in batches if len(batch))
+    batch, used = None, 0
+    for count in counts:
+        parts = []
+        while count:
+            if batch is None:
+                batch, used = next(source, None), 0
+                if batch is None:
+                    raise pa.ArrowInvalid("it holds fewer rows than the footer says")
+            parts.append(batch.slice(used, count) if used or count < len(batch) else batch)
+            used, count = used + len(parts[-1]), count - len(parts[-1])
+            if used == len(batch):
+                batch = None
+        yield join(parts)
+    if batch is not None or next(source, None) is not None:
+        raise pa.ArrowInvalid("it holds more rows than the footer says")
+
+
+def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """One batch of them all. A single one isn't copied."""
+    if len(batches) == 1:
+        return batches[0]
+    if not batches[0].num_columns:
+        return no_columns(sum(map(len, batches)))
+    return pa.concat_batches(batches)
+
+
+def no_columns(rows: int) -> pa.RecordBatch:
+    """The rows of a file that has none of the selected columns."""
+    return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])

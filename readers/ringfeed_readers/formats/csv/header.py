@@ -1,0 +1,201 @@
+"""The top of a CSV file: its comments, its delimiter and its names. What is unclear is refused."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from ... import _csv
+from ...errors import ReadError
+from ...framing.lines import BOM
+from .framing import Top
+from .options import Dialect, Options
+
+_DELIMITERS = ",;\t|"
+_BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
+_LINES = Dialect(ord(","), _csv.NO_QUOTE, True)
+_MAX_COMMENTS = 10_000
+_TITLE_ROWS = 16
+_NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """All that decoding needs to know of a frame's file."""
+
+    dialect: Dialect
+    names: tuple[str, ...]
+
+
+class _Row(NamedTuple):
+    start: int
+    end: int
+    text: bytes
+    dialect: Dialect
+
+    @property
+    def cells(self) -> list[bytes]:
+        return _csv.cells(self.text, self.dialect)
+
+
+def read_header(top: Top, options: Options, *, eager: bool) -> tuple[Header, int] | None:
+    """The header, and the offset of the rows below it. None if the file has neither."""
+    return _Search(top, options, eager).run()
+
+
+class _Search:
+    def __init__(self, top: Top, options: Options, eager: bool) -> None:
+        self._top, self._options, self._eager = top, options, eager
+        self._names = options.column_names
+        self._headed = self._names is None if options.header is None else options.header
+        suffix = re.search(r"\.(tsv|tab|psv)(\.\w+)?$", top.file.path.lower())
+        self._usual = _BY_SUFFIX[suffix[1]] if suffix else ","
+        self._delimiter = options.delimiter
+
+    def run(self) -> tuple[Header, int] | None:
+        at = self._top.skip(BOM)
+        comments: list[_Row] = []
+        if self._options.skip_rows is None:
+            at, comments = self._pass_comments(at)
+        for _ in range(self._options.skip_rows or 0):
+            if not (found := self._top.record(at, _LINES)):
+                return None
+            at = found[1]
+        if not (line := next(self._rows(at, _LINES), None)):
+            return None
+        self._check_line(line)
+        dialect = self._options.dialect(self._delimiter or self._find_delimiter(line))
+        rows = self._rows(self._first_content(comments, line, dialect), dialect)
+        first = next((row for row in rows if not self._headed or any(row.cells)), None)
+        if first is None:
+            return None
+        if self._names is None:
+            self._check_title(first)
+        names = self._names_of(first)
+        # Names that the first row repeats are a header that the user didn't mention.
+        repeats = self._options.header is None and first.cells == [n.encode() for n in names]
+        return Header(dialect, names), first.end if self._headed or repeats else first.start
+
+    def _rows(self, at: int, dialect: Dialect, wait: bool = True) -> Iterator[_Row]:
+        while found := self._top.record(at, dialect, wait=wait):
+            if found[0].strip(b" \r"):
+                yield _Row(at, found[1], found[0], dialect)
+            at = found[1]
+
+    def _peek(self, at: int, dialect: Dialect, count: int, wait: bool = True) -> list[_Row]:
+        """Rows as evidence. Damage among them is reported when their turn comes."""
+        rows: list[_Row] = []
+        with suppress(ReadError):
+            rows.extend(islice(self._rows(at, dialect, wait), count))
+        return rows
+
+    def _pass_comments(self, at: int) -> tuple[int, list[_Row]]:
+        """The offset past the lines that start with #, and those lines."""
+        comments: list[_Row] = []
+        for line in islice(self._rows(at, _LINES), _MAX_COMMENTS):
+            if not comments and re.fullmatch(rb"sep=[,;\t|]", line.text):  # as Excel writes it
+                self._delimiter = self._delimiter or chr(line.text[-1])
+                at = line.end
+            elif line.text.startswith(b"#"):
+                comments.append(line)
+            else:
+                return line.start, comments
+        return at, []
+
+    def _first_content(self, comments: list[_Row], below: _Row, dialect: Dialect) -> int:
+        """A line that starts with # and is as wide as the table may be its header, or a row."""
+        if not comments:
+            return below.start
+        width = len(next(self._rows(below.start, dialect)).cells)
+        for line in comments:
+            cells = _csv.cells(line.text, dialect)
+            if len(cells) != width or (width > 1 and not any(cells[1:])):
+                continue
+            prose = line.text.startswith((b"# ", b"##"))
+            if not prose and width > 1:
+                return line.start
+            if not prose or not self._headed or line.end == below.start:
+                skip = self._top.line_number(line.start) - 1
+                past = self._top.line_number(below.start) - 1
+                cause = "this line starts with #, but is as wide as the table"
+                remedy = f"Pass skip_rows={past} if it is a comment, or skip_rows={skip} if not."
+                raise self._top.error(line.start, cause, remedy)
+        return below.start
+
+    def _check_line(self, line: _Row) -> None:
+        if b"\0" in line.text and self._headed:
+            cause = "the header has a zero byte, as UTF-16 and binary files do"
+            raise self._top.error(line.start, cause, "Pass the file's encoding= or format=.")
+        if b"\r" in re.sub(rb'"[^"]*"', b"", line.text) and not self._peek(line.end, _LINES, 1):
+            cause = "lines end with CR alone"
+            raise self._top.error(line.start, cause, "Convert the line ends to LF or CRLF.")
+
+    def _find_delimiter(self, line: _Row) -> str:
+        """The one that gives the first two rows the same number of cells, or one for each name."""
+        if self._usual != "," and self._usual.encode() in line.text:
+            return self._usual
+        marks = [mark for mark in _DELIMITERS if mark.encode() in line.text or b'"' in line.text]
+        widths, fitting = {}, []
+        for mark in marks:
+            rows = self._peek(line.start, self._options.dialect(mark), 1 if self._names else 2)
+            counts = [len(row.cells) for row in rows]
+            if counts and counts[0] > 1 and mark != self._options.quote:
+                widths[mark] = counts[0]
+                if counts[0] == (len(self._names) if self._names else counts[-1]):
+                    fitting.append(mark)
+        if self._options.decimal == "," and len(fitting) > 1 and "," in fitting:
+            fitting.remove(",")
+        if len(fitting) > 1:
+            cause = f"cells could be separated by {' or '.join(map(repr, fitting))}"
+            raise self._top.error(line.start, cause, "Pass delimiter=.")
+        if fitting or not widths or (self._names and len(self._names) == 1):
+            return fitting[0] if fitting else self._usual
+        return max(widths, key=widths.__getitem__)
+
+    def _check_title(self, first: _Row) -> None:
+        """Refuse a first row that is narrower or emptier than a header, but could pass for one."""
+        cells = first.cells
+        named = "".join("x" if cell else " " for cell in cells)
+        sparse = named.rstrip() == "x" or (" " in named.strip() and named.lstrip().count(" ") > 1)
+        if len(cells) > 1 and sparse and self._options.header is self._options.skip_rows is None:
+            cause = "the header has empty names, as a title or a row of groups would"
+            remedy = "Pass skip_rows= to pass over a title, or header=True."
+            raise self._top.error(first.start, cause, remedy)
+        if len(cells) > 1 or self._delimiter or self._options.skip_rows is not None:
+            return
+        rows = self._peek(first.end, first.dialect, _TITLE_ROWS, wait=not self._eager)
+        for mark in _DELIMITERS:
+            widths = [len(_csv.cells(row.text, Dialect(ord(mark), ord('"'), True))) for row in rows]
+            wide = [row for row, width in zip(rows, widths, strict=True) if width > 1]
+            if len(rows) > 1 and min(widths[-2:]) > 1 and len(set(widths[-len(wide) :])) == 1:
+                skip = self._top.line_number(wide[0].start) - 1
+                cause = f"this line has one cell, above rows of {widths[-1]} separated by {mark!r}"
+                remedy = f"Pass skip_rows={skip} if it is a title, or else delimiter=."
+                raise self._top.error(first.start, cause, remedy)
+
+    def _names_of(self, first: _Row) -> tuple[str, ...]:
+        if self._names:
+            return tuple(self._names)
+        cells = first.cells
+        if not self._headed:
+            return tuple(f"f{index}" for index in range(len(cells)))
+        try:
+            names = tuple(cell.decode() for cell in cells)
+        except UnicodeDecodeError:
+            cause = f"the header is not {self._options.encoding}"
+            raise self._top.error(first.start, cause, "Pass the file's encoding=.") from None
+        if self._options.header is None and (value := self._value_among(cells)):
+            cause = f'the first row holds "{value.decode()[:80]}", so it may not be a header'
+            remedy = "Pass column_names= or header=False if it is data, or header=True if not."
+            raise self._top.error(first.start, cause, remedy)
+        return names
+
+    def _value_among(self, cells: list[bytes]) -> bytes | None:
+        """A number, or any cell of a row that has no ordinary word."""
+        seen = [_csv.classify(cell, *self._options.spelling) for cell in cells]
+        for cell, kind in zip(cells, seen, strict=True):
+            if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
+                return cell
+        return None if _csv.OTHER in seen else max(cells)

@@ -1,0 +1,148 @@
+"""Rows of cells, separated by commas, tabs or the like."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from ... import _csv, _lines
+from ...errors import ReadError
+from ...files.transcoding import Transcoded
+from ...framing.frames import cut_frames
+from ...framing.lines import LF
+from ...memory import allocate
+from ...reader import Frame, FramedReader, Source, Split
+from ...schemas.unify import check_names
+from .decoder import Decoder, header_keys, make_plan
+from .framing import CsvCut, Top
+from .header import Header, read_header
+from .options import Options
+from .types import cast_text, decoding, is_comma_numbers, type_of
+
+_MAX_DECODERS = 256
+
+
+class CsvFormat(FramedReader):
+    r"""A column for each name in the header, typed so that no value changes.
+
+    >>> import pathlib, tempfile
+    >>> from ringfeed_readers.scan import open_scan
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.csv")
+    ...     _ = path.write_text("id;price\n007;1,5\n008;NA\n")
+    ...     scan = open_scan(path, decimal=",")
+    ...     [batch.to_pydict() for batch in scan.read(scan.reader.splits()[0])]
+    [{'id': ['007', '008'], 'price': [1.5, None]}]
+    """
+
+    suffixes = (".csv", ".tsv", ".tab", ".psv")
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        delimiter: str | bytes | None = None,
+        quote: str | None = "auto",
+        header: bool | None = None,
+        column_names: Sequence[str] | None = None,
+        skip_rows: int | None = None,
+        encoding: str = "utf-8",
+        decimal: str | None = None,
+        null_values: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(source)
+        if isinstance(delimiter, bytes):
+            delimiter = delimiter.decode("latin-1")
+        self.options = Options(
+            delimiter, quote, header, column_names, skip_rows, encoding, decimal, null_values
+        )
+        self._decoders: dict[Header, Decoder] = {}
+        for name, type in source.types.items():
+            _check_type(name, type)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoders": {}}
+
+    def frames(self, split: Split) -> Iterator[Frame]:
+        file, limit, options = split.file, self.source.max_record_bytes, self.options
+        stream = Transcoded(file, options.encoding) if options.transcodes else file.open()
+        with closing(Top(file, stream, limit)) as top:
+            if not (found := read_header(top, options, eager=split.eager)):
+                return
+            header, start = found
+            line, framed = top.line_number(start), False
+            top.start(start)
+
+            def placed(frame: Frame) -> Frame:
+                nonlocal line, framed
+                first, line, framed = line, line + _lines.count(frame.data, LF), True
+                return Frame(file, start + frame.offset, frame.data, first, header)
+
+            cut = CsvCut(header.dialect, limit)
+            frames = cut_frames(
+                file, cut, split.chunk_bytes, limit, eager=split.eager, open_stream=lambda: top
+            )
+            try:
+                yield from map(placed, frames)  # unlike a loop, this holds no frame while suspended
+            except ReadError as error:
+                if not cut.lost:
+                    raise
+                offset = start + (error.offset or 0)
+                raise ReadError(file.path, error.cause, offset, line, error.remedy) from None
+            if not framed:  # a header alone still names columns
+                yield Frame(file, start, allocate(0), line, header)
+
+    def infer(self, frames: Iterable[Frame]) -> pa.Schema:
+        declared, selected = self.source.types, self.source.columns
+        seen: dict[tuple[str, int], int] = {}
+        commas: dict[tuple[str, int], str] = {}  # the first file with such a number
+        for frame in frames:
+            keys = header_keys(frame.context)
+            open_cells = [
+                cell
+                for cell, key in enumerate(keys)
+                if not seen.setdefault(key, 0) & _csv.OTHER
+                and key[0] not in declared
+                and (selected is None or key[0] in selected)
+            ]
+            if not open_cells:
+                continue
+            columns = [(cell, _csv.Kind.BINARY, False) for cell in open_cells]
+            found = make_plan(frame.context, self.options, columns).survey(frame.data)
+            for cell, bits in zip(open_cells, found, strict=True):
+                seen[keys[cell]] |= bits
+                if bits & _csv.COMMA_NUMBER:
+                    commas.setdefault(keys[cell], frame.file.path)
+        for key, path in commas.items():
+            if self.options.decimal is None and is_comma_numbers(seen[key]):
+                cause = f'column "{key[0]}" holds numbers that are written with commas'
+                remedy = 'Pass decimal="," if they are decimal marks, or decimal="." to get text.'
+                error = ReadError(path, cause, remedy=remedy)
+                raise ValueError(str(error)) if self.source.skip_errors else error  # not damage
+        if seen:
+            check_names(declared, [name for name, _ in seen])
+        return pa.schema([(name, type_of(bits)) for (name, _), bits in seen.items()])
+
+    def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        decoder = self._decoders.get(frame.context)
+        if decoder is None or not (decoder.schema is schema or decoder.schema.equals(schema)):
+            if len(self._decoders) >= _MAX_DECODERS:
+                self._decoders.clear()
+            decoder = Decoder(frame.context, schema, self.options, self.source)
+            self._decoders[frame.context] = decoder
+        return decoder.decode(frame)
+
+
+def _check_type(name: str, type: pa.DataType) -> None:
+    if decoding(type)[0] is _csv.Kind.UNCAST:
+        try:
+            if not pa.types.is_nested(type):
+                cast_text(pa.nulls(1, pa.string()), type)
+                return
+        except pa.ArrowNotImplementedError:
+            pass
+        raise ValueError(
+            f'Column "{name}" can\'t be read from CSV as {type}. '
+            "Read it as pa.string(), and parse it in map_batches."
+        )

@@ -1,0 +1,255 @@
+"""Text with a record on each line."""
+
+import codecs
+import os
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _lines
+from ..errors import ReadError, damaged
+from ..files.transcoding import Transcoded
+from ..framing.frames import READ_SIZE, cut_frames
+from ..framing.lines import (
+    LF,
+    PIECE_BYTES,
+    PIECE_OVERHANG,
+    LineCut,
+    byte_ranges,
+    line_frames,
+    line_number,
+    line_pieces,
+    without_bom,
+)
+from ..framing.record_reader import RecordReader
+from ..memory import Bytes, allocate
+from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+
+_MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
+_SAMPLE_BYTES = 16 << 10
+
+
+class TextLineRecordReader(RecordReader):
+    r"""The records of a file or FIFO, without their delimiters and otherwise untouched.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.txt")
+    ...     _ = path.write_bytes(b"one\r\n\nthree")
+    ...     with TextLineRecordReader(path) as reader:
+    ...         reader.read_record(), list(reader), reader.read_record()
+    (b'one\r', [b'', b'three'], None)
+
+    It reads `read_size` bytes at a time into a buffer of `buffer_capacity`, which grows for a
+    longer record. A FIFO's records come as soon as they are whole. The first read opens the
+    file, and waits up to `file_creation_timeout` seconds for it to appear.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        delimiter: bytes | str = b"\n",
+        buffer_capacity: int = 1 << 20,
+        read_size: int = READ_SIZE,
+        file_creation_timeout: float = 120,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> None:
+        _check_sizes(
+            buffer_capacity=buffer_capacity, read_size=read_size, max_record_bytes=max_record_bytes
+        )
+        super().__init__(
+            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
+        )
+        self._delimiter = _one_byte(delimiter)
+        self._line_cut = LineCut(self._delimiter, max_record_bytes)
+        self._capacity, self._read_size = buffer_capacity, read_size
+
+    def _cut(self, data: Bytes, target: int, final: bool) -> int:
+        return self._line_cut(data, target, final)
+
+    def _unpack(self, frame: Frame) -> list[bytes]:
+        records = frame.data.tobytes().split(bytes([self._delimiter]))
+        return records if records[-1] else records[:-1]
+
+    def _open(self) -> Generator[Frame, None, None]:
+        return cut_frames(
+            self._file,
+            self._cut,
+            self._capacity,
+            self.max_record_bytes,
+            eager=not os.path.isfile(self._file.path),
+            read_size=self._read_size,
+        )
+
+
+class LinesFormat(FramedReader):
+    r"""A row for each line, in the column `text`.
+
+    >>> from ringfeed_readers.files import File
+    >>> reader = LinesFormat(Source(()))
+    >>> frame = Frame(File("a.txt", 10), 0, np.frombuffer(b"one\r\n\ntwo\n", np.uint8))
+    >>> reader.decode(frame, reader.schema()).to_pydict()
+    {'text': ['one', '', 'two']}
+    """
+
+    suffixes = (".txt", ".text", ".log", ".lines")
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        delimiter: bytes | str = b"\n",
+        encoding: str | None = "utf-8",
+        buffer_capacity: int | None = None,
+        read_size: int | None = None,
+    ) -> None:
+        super().__init__(source)
+        _check_sizes(buffer_capacity=buffer_capacity, read_size=read_size)
+        self.delimiter, self.encoding = _one_byte(delimiter), _codec_name(encoding)
+        self.buffer_capacity, self.read_size = buffer_capacity, read_size
+        self._transcodes = self.encoding not in (None, "utf-8", "utf-8-sig")
+        self._strips_cr = self.encoding is not None and self.delimiter == LF
+        self._strips_bom = self._strips_cr or self.encoding == "utf-8-sig"
+        self._schema = pa.schema({"text": pa.binary() if encoding is None else pa.string()})
+        if self._transcodes and self.delimiter > 0x7F:
+            raise ValueError(
+                f"With encoding={encoding!r} the delimiter must be an ASCII character, not "
+                f"{delimiter!r}. Pass encoding=None to split the bytes."
+            )
+
+    def infer(self, frames: Iterable[Frame]) -> pa.Schema:
+        return self._schema
+
+    def splits(self) -> list[Split]:
+        # In other encodings a byte's meaning can depend on the bytes before it.
+        return [Split.whole(file, divisible=not self._transcodes) for file in self.source.files]
+
+    def frames(self, split: Split) -> Iterator[Frame]:
+        if self.buffer_capacity:
+            split = replace(split, chunk_bytes=min(split.chunk_bytes, self.buffer_capacity))
+        open_stream = None
+        if self.encoding and self._transcodes:
+            open_stream = partial(Transcoded, split.file, self.encoding, self.read_size)
+        limit = self.source.max_record_bytes
+        return line_frames(
+            split, self.delimiter, limit, read_size=self.read_size, open_stream=open_stream
+        )
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        local = split.file.is_seekable and not split.file.is_remote
+        if not local or self._transcodes or self.buffer_capacity or self.read_size:
+            yield from super().read(split, schema)
+            return
+        for part in byte_ranges(split):
+            batch = self._read_in_pieces(part)
+            yield from super().read(part, schema) if batch is None else [batch]
+
+    def _read_in_pieces(self, split: Split) -> pa.RecordBatch | None:
+        """A range's rows, without a frame in between. None leaves what is unusual to frames."""
+        room = split.stop - split.start + PIECE_OVERHANG
+        if not 2 * PIECE_BYTES < room < _MAX_COLUMN_BYTES:
+            return None
+        if self.source.max_record_bytes < PIECE_BYTES:
+            return None
+        column = None
+        for piece in line_pieces(split, self.delimiter):
+            if piece is None:
+                return None
+            if column is None:
+                column = _Column(_likely_rows(piece, self.delimiter, room), room)
+                if self._strips_bom and not split.start:
+                    piece = without_bom(Frame(split.file, 0, piece)).data
+            try:
+                if self._append(column, piece):
+                    return None
+            except _lines.TooManyLines:
+                return None
+        return column.batch(self._schema) if column else None
+
+    def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        if self._strips_bom:
+            frame = without_bom(frame)
+        if len(frame.data) > _MAX_COLUMN_BYTES:
+            cause = "a line is too long for an Arrow column, which holds 2 GiB"
+            raise ReadError(frame.file.path, cause, frame.offset, remedy="Check delimiter=.")
+        data = frame.data
+        try:
+            column = _Column(_likely_rows(data, self.delimiter, len(data)), len(data))
+            invalid = self._append(column, data)
+        except _lines.TooManyLines:
+            column = _Column(_lines.count(data, self.delimiter) + 1, len(data))
+            invalid = self._append(column, data)
+        for index, position in invalid:
+            damaged(self._undecodable(frame, index, position))
+        return column.batch(self._schema)
+
+    def _append(self, column: "_Column", data: Bytes) -> list[tuple[int, int]]:
+        """Gives the index, and the first bad byte's offset, of each line that is left out."""
+        rules = self.delimiter, self._strips_cr, self.encoding is not None
+        column.rows, invalid = _lines.split(
+            data, *rules, column.offsets, column.values, column.rows
+        )
+        return invalid
+
+    def _undecodable(self, frame: Frame, index: int, position: int) -> ReadError:
+        line = None
+        if frame.line is not None:
+            line = frame.line + index
+        elif not self.source.skip_errors:
+            line = line_number(frame, position, self.delimiter)
+        remedy = "Pass the file's encoding=, or encoding=None for bytes."
+        if self._transcodes:  # the frame's offsets and bytes aren't the file's
+            return ReadError(
+                frame.file.path, f"the text is not {self.encoding}", None, line, remedy
+            )
+        cause = f"the text is not UTF-8 at byte 0x{frame.data[position]:02x}"
+        return ReadError(frame.file.path, cause, frame.offset + position, line, remedy)
+
+
+class _Column:
+    """A string column being filled. Its offsets and values are aligned, in one allocation."""
+
+    def __init__(self, max_rows: int, max_bytes: int) -> None:
+        head = -(-4 * (max_rows + 1) // 64) * 64
+        memory = allocate(head + max_bytes)
+        self.offsets, self.values, self.rows = memory[:head].view(np.int32), memory[head:], 0
+
+    def batch(self, schema: pa.Schema) -> pa.RecordBatch:
+        offsets = self.offsets[: self.rows + 1]
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.values[: offsets[-1]])]
+        column = pa.Array.from_buffers(schema.types[0], self.rows, buffers, null_count=0)
+        return pa.RecordBatch.from_arrays([column], schema=schema)
+
+
+def _likely_rows(data: Bytes, delimiter: int, size: int) -> int:
+    """The lines that `size` bytes like these hold, and half again: cheaper than a full count."""
+    sample = data[:_SAMPLE_BYTES]
+    return 64 + 3 * _lines.count(sample, delimiter) * size // (2 * len(sample) or 1)
+
+
+def _one_byte(delimiter: bytes | str) -> int:
+    encoded = delimiter.encode() if isinstance(delimiter, str) else delimiter
+    if not isinstance(encoded, bytes) or len(encoded) != 1:
+        raise ValueError(f"delimiter must be one byte or one ASCII character, not {delimiter!r}.")
+    return encoded[0]
+
+
+def _codec_name(encoding: str | None) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        "".encode(encoding)  # refuses codecs that aren't for text, such as "hex"
+    except LookupError as error:
+        remedy = "Pass a Python codec's name, or None for bytes."
+        raise ValueError(f"encoding={encoding!r} is not a text encoding. {remedy}") from error
+    return codecs.lookup(encoding).name
+
+
+def _check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"{name} must be a whole number of bytes, 1 or more, not {size!r}.")

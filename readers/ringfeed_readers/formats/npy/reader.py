@@ -1,0 +1,266 @@
+"""The `npy` format: one NumPy array, with a row for each index of its first axis."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ...errors import ReadError
+from ...files.file import File, Stream
+from ...memory import MAP_NORESERVE, Bytes, allocate
+from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ..common import FileCache, changed, for_each, reading, sampled_schema
+from .header import Header, Refusal, fill, read_header, shaped, to_arrow
+
+COLUMN = "values"
+# Without this, Linux refuses a private writable map that is larger than memory.
+_USUAL_HEADER_BYTES = 4096
+_REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
+
+
+@dataclass
+class _Opened:
+    header: Header | Refusal | None  # None for a compressed file of nothing
+    pages: Bytes | None = None
+
+
+class NpyFormat(Reader):
+    """Arrays as `np.save` writes them. Rows with a shape of their own are tensors.
+
+    >>> import ringfeed
+    >>> np.save(tmp_path / "x.npy", np.arange(6).reshape(3, 2))
+    >>> ringfeed.read(tmp_path / "x.npy").head(2).to_pydict()
+    {'values': [[0, 1], [2, 3]]}
+
+    A split counts bytes, so that it can be cut before its header is read. It has the rows that
+    would start in those bytes if the array were in C order.
+    """
+
+    suffixes = (".npy",)
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._files: FileCache[_Opened] = FileCache(SAMPLE_FILES)
+        self._type: pa.DataType | None = None  # the column's, once it is settled
+
+    def schema(self) -> pa.Schema:
+        headers: dict[str, Header] = {}
+
+        def value_schema(file: File) -> pa.Schema:
+            header = self._opened(file).header
+            if isinstance(header, Refusal):
+                raise _refused(file, header)
+            if header is None:
+                return pa.schema({COLUMN: pa.null()})
+            headers[file.path] = header
+            return pa.schema({COLUMN: header.type.value_type if header.row_shape else header.type})
+
+        schema = sampled_schema(self.source, value_schema)
+        if COLUMN not in schema.names:
+            return schema
+        self._type = schema.field(COLUMN).type
+        if COLUMN not in self.source.types and headers:
+            self._type = _common_shape(self._type, dict(sorted(headers.items())))
+        return pa.schema({COLUMN: self._type})
+
+    def splits(self) -> list[Split]:
+        files = [file for file in self.source.files if file.size != 0]
+        if len(files) > SAMPLE_FILES:
+            return [Split.whole(file, divisible=True) for file in files]
+        return [
+            Split.whole(file) if isinstance(split, ReadError) else split  # raised in its turn
+            for file, split in zip(files, for_each(files, self._split), strict=True)
+        ]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        if split.divisible:
+            return self._ranged(split, schema)
+        return self._streamed(split, schema)
+
+    def chunks(
+        self, split: Split, schema: pa.Schema | None, first: int
+    ) -> Iterator[pa.RecordBatch]:
+        return islice(self.read(split, schema), first, None)
+
+    def count(self, split: Split) -> list[int] | None:
+        header = self._opened(split.file).header if split.divisible else None
+        if isinstance(header, Header) and header.end == split.file.size:
+            return [len(_rows_in(header, split))]
+        return None
+
+    def _split(self, file: File) -> Split:
+        header = self._opened(file).header if file.is_seekable else None
+        if not isinstance(header, Header):
+            return Split.whole(file)
+        if header.fortran and file.is_remote and header.end <= self.source.max_record_bytes:
+            return Split.whole(file)  # one request, not one for each column of each chunk
+        viewed = header.is_arrow_layout and header.type == self._type and header.end == file.size
+        return replace(Split.whole(file, divisible=True), mapped=viewed and not file.is_remote)
+
+    def _opened(self, file: File) -> _Opened:
+        return self._files.get(file, self._load, lambda _: 1)
+
+    def _load(self, file: File) -> _Opened:
+        with closing(file.open(0, _USUAL_HEADER_BYTES if file.is_seekable else None)) as stream:
+            try:
+                return _Opened(read_header(stream, self.source.max_record_bytes))
+            except Refusal as refusal:
+                return _Opened(refusal.with_traceback(None))
+
+    def _ranged(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """Of all the splits of a damaged file, one raises, so that the damage is counted once."""
+        file, opened = split.file, self._opened(split.file)
+        header = opened.header
+        if not isinstance(header, Header):
+            if split.start == 0:
+                raise changed(file) if header is None else _refused(file, header)
+            return
+        if rows := _rows_in(header, split):
+            if split.mapped or (header.fortran and not file.is_remote):
+                if opened.pages is None:
+                    opened.pages = _map(file)
+                values = _view(header, opened.pages[header.start : header.end])
+                values = values[rows.start : rows.stop]
+            else:
+                values = (_read_columns if header.fortran else _read_rows)(file, header, rows)
+            yield _batch(file, header, values, schema)
+        if split.stop == file.size != header.end:
+            raise _wrong_size(file, header, split.stop)
+
+    def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
+        file, limit = split.file, self.source.max_record_bytes
+        with closing(file.open()) as stream:
+            try:
+                header = read_header(stream, limit)
+            except Refusal as refusal:
+                raise _refused(file, refusal) from None
+            if header is None:
+                return
+            if header.fortran and header.end - header.start > limit:
+                raise ReadError(
+                    file.path,
+                    "a streamed array in Fortran order must be held whole, and this one is "
+                    f"longer than max_record_bytes ({limit:,})",
+                    remedy="Save it with np.ascontiguousarray, or raise max_record_bytes=.",
+                )
+            step = max(1, split.chunk_bytes // header.row_bytes)
+            for values in _runs(split, header, stream, header.rows if header.fortran else step):
+                for first in range(0, len(values), step):
+                    yield _batch(file, header, values[first : first + step], schema)
+            if stream.readinto(bytearray(1)):
+                raise _wrong_size(file, header, header.end + 1)
+
+
+def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.DataType:
+    """Rows of one axis may differ in length. Any other difference would change their meaning."""
+    first, *_ = headers
+    shape = headers[first].row_shape
+    others = {path: h.row_shape for path, h in headers.items() if h.row_shape != shape}
+    for path, other in others.items():
+        if len(shape) != 1 or len(other) != 1:
+            cause = f"a row has shape {other} here, and {shape} in {first}"
+            raise ReadError(path, cause, remedy="Read files of each shape separately.")
+    return pa.large_list(value_type) if others else shaped(value_type, shape)
+
+
+def _rows_in(header: Header, split: Split) -> range:
+    """The split's rows, less any that a cut has taken values from."""
+    stored = ((split.file.size or 0) - header.start) // header.row_bytes
+    whole = header.rows if stored >= header.rows else 0 if header.fortran else stored
+    first, stop = (-((header.start - at) // header.row_bytes) for at in (split.start, split.stop))
+    return range(max(first, 0), min(stop, whole))
+
+
+def _view(header: Header, data: Bytes) -> npt.NDArray[Any]:
+    order: Any = "F" if header.fortran else "C"
+    return data.view(header.dtype).reshape((-1, *header.row_shape), order=order)
+
+
+def _map(file: File) -> Bytes:
+    with reading(file, "its values"), file.open_random() as stream:
+        flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+        pages = np.frombuffer(mmap.mmap(stream.fileno(), 0, flags, access), np.uint8)
+    if len(pages) != file.size:
+        raise changed(file)
+    return pages
+
+
+def _read_at(file: File, start: int, data: Bytes) -> None:
+    with closing(file.open(start, start + len(data))) as stream:
+        if fill(stream, data) < len(data):
+            raise changed(file)
+
+
+def _read_rows(file: File, header: Header, rows: range) -> npt.NDArray[Any]:
+    data = allocate(len(rows) * header.row_bytes)
+    _read_at(file, header.start + rows.start * header.row_bytes, data)
+    return _view(header, data)
+
+
+def _read_columns(file: File, header: Header, rows: range) -> npt.NDArray[Any]:
+    """In Fortran order, each value of a row lies in another column as long as the array."""
+    size, columns = header.dtype.itemsize, math.prod(header.row_shape)
+    stride, wanted = header.rows * size, len(rows) * size
+    data, step = allocate(columns * wanted), max(1, _REQUEST_BYTES // stride)
+    for first in range(0, columns, step):
+        count = min(step, columns - first)
+        span = allocate((count - 1) * stride + wanted)
+        _read_at(file, header.start + first * stride + rows.start * size, span)
+        parts = np.ndarray((count, wanted), np.uint8, span, strides=(stride, 1))
+        data.reshape(columns, wanted)[first : first + count] = parts
+    return _view(header, data)
+
+
+def _runs(split: Split, header: Header, stream: Stream, step: int) -> Iterator[npt.NDArray[Any]]:
+    """A stream's rows, `step` at a time, or as they come if the split is eager."""
+    size = header.row_bytes
+    for first in range(0, header.rows, step):
+        data = allocate(min(step, header.rows - first) * size)
+        held, given, failure = 0, 0, None
+        while held < len(data) and not failure:
+            try:
+                count = stream.readinto(data[held:])
+                if not count:
+                    raise _wrong_size(split.file, header, header.start + first * size + held)
+                held += count
+            except ReadError as error:  # raised after the whole rows before it
+                failure = error
+            if held == len(data) or ((split.eager or failure) and not header.fortran):
+                whole = held - held % size
+                if whole > given:
+                    yield _view(header, data[given:whole])
+                given = whole
+        if failure:
+            raise failure
+
+
+def _batch(
+    file: File, header: Header, values: npt.NDArray[Any], schema: pa.Schema | None
+) -> pa.RecordBatch:
+    with reading(file, "its values"):
+        column = to_arrow(values, header.type)
+    for wanted in () if schema is None else schema.types:
+        retyped = isinstance(wanted, pa.FixedShapeTensorType) and wanted != header.type
+        if retyped and wanted == shaped(wanted.value_type, header.row_shape):
+            column = column.storage  # only the values' type differs, and the caller casts that
+    return pa.RecordBatch.from_arrays([column], [COLUMN])
+
+
+def _refused(file: File, refusal: Refusal) -> ReadError:
+    cause, remedy = refusal.args
+    return ReadError(file.path, cause, remedy=remedy)
+
+
+def _wrong_size(file: File, header: Header, size: int) -> ReadError:
+    if size > header.end:
+        remedy = "Save each array to a file of its own."
+        return ReadError(file.path, "data follows the array's last row", header.end, remedy=remedy)
+    cause = f"the file ends early: its {header.rows:,} rows need {header.end:,} bytes"
+    return ReadError(file.path, cause, size, remedy="Copy it again.")

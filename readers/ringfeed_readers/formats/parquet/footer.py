@@ -1,0 +1,151 @@
+"""A Parquet footer: the schema, and each row group's rows and sizes for the selected columns.
+
+A kernel reads the sizes. pyarrow's accessors for them abort the process on a damaged footer.
+"""
+
+import struct
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+# pyarrow.parquet exports these same classes, but loads every cloud filesystem into each worker.
+from pyarrow._parquet import FileMetaData, ParquetReader
+
+from ... import _parquet
+from ...files.file import File
+from ..common import reading
+
+_TAIL = struct.Struct("<I4s")
+_FIRST_READ_BYTES = 64 << 10  # holds most footers whole
+_FACTS = 11
+_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
+_LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
+_COLUMN_BYTES = 2 << 20  # a decoder's page and dictionary, at the usual 1 MiB each
+_ASSUMED_VALUE_BYTES = 16
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
+_NUMBERS = {  # the types whose values are stored bit for bit
+    "INT32": (pa.int32(), pa.uint32()),
+    "INT64": (pa.int64(), pa.uint64()),
+    "FLOAT": (pa.float32(),),
+    "DOUBLE": (pa.float64(),),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A selected column as Parquet stores it. A nested column has several."""
+
+    index: int
+    column: str
+    width: int | None  # None for strings and bytes
+    repeated: bool
+    is_int96: bool
+    optional: bool
+    number: pa.Field | None  # its field, if it is a whole column of one of `_NUMBERS`
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The selected columns of a row group."""
+
+    index: int
+    rows: int
+    offset: int
+    size: int  # decoded, by estimate
+    stored: int
+    decoder_bytes: int
+    consistent: bool  # its columns agree on its rows; if not, `rows` is 0
+
+
+@dataclass(frozen=True)
+class Footer:
+    """All that is needed to split a file and to decode any of its row groups."""
+
+    file: File
+    metadata: FileMetaData
+    schema: pa.Schema
+    leaves: list[Leaf]
+    groups: list[Group]
+    ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
+    storage: npt.NDArray[np.int64]  # the codec of each, and a bit for each of its encodings
+
+
+def load_footer(file: File, columns: Collection[str] | None) -> Footer:
+    """Read a file's footer, in one request if it is small and two if not."""
+    with reading(file, "its Parquet footer"):
+        data = _fetch(file)
+        reader = ParquetReader()
+        reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
+        metadata, schema = reader.metadata, reader.schema_arrow
+        selected, leaves = None if columns is None else set(columns), []
+        fields = {field.name: field for field in schema}
+        if len(fields) < len(schema):  # a name doesn't tell which column a leaf belongs to
+            fields = {}
+        for index, (name, *members) in enumerate(reader.column_paths):
+            if selected is None or name in selected:
+                leaf = metadata.schema.column(index)
+                kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
+                width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
+                field = None if members or repeated else fields.get(name)
+                number = field if field and field.type in _NUMBERS.get(kind, ()) else None
+                optional = leaf.max_definition_level > 0
+                leaves.append(Leaf(index, name, width, repeated, kind == "INT96", optional, number))
+        shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
+        facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
+        if facts is None or not _parquet.read_footer(data, facts):
+            raise pa.ArrowInvalid("its row groups don't match its schema")
+        stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
+        starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
+        ranges = np.stack([starts, starts + stored], axis=2)
+        groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
+        return Footer(file, metadata, schema, leaves, groups, ranges, storage)
+
+
+def _fetch(file: File) -> bytes:
+    size = file.size or 0
+    with file.open_random() as stream:
+        start = max(0, size - _FIRST_READ_BYTES)
+        data: bytes = stream.read_at(size - start, start)
+        length, magic = _TAIL.unpack(data[-_TAIL.size :].rjust(_TAIL.size))
+        length += _TAIL.size
+        if magic == b"PARE":
+            raise pa.ArrowInvalid("it is encrypted")
+        if magic != b"PAR1" or length > size:
+            raise pa.ArrowInvalid("it is missing, so the file is cut short or isn't Parquet")
+        if length > len(data):
+            data = stream.read_at(length, size - length)
+    return data[-length:]
+
+
+def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
+    if not facts.size:
+        return []
+    rows = facts[:, :1, 0]
+    own = facts[:, [leaf.index for leaf in leaves]].transpose(2, 0, 1)
+    sizes, encodings = own[1:9].clip(-1, _LARGEST), own[10].clip(0)
+    values, encoded, stored, data_at, dictionary_at, least, greatest, exact = sizes
+    repeated = np.array([leaf.repeated for leaf in leaves], bool)
+    width = np.array([-1 if leaf.width is None else leaf.width for leaf in leaves], np.int64)
+    # Where the writer gave no exact size, a dictionary hides all but two values' lengths.
+    typical = np.where(least >= 0, (least + greatest) // 2, _ASSUMED_VALUE_BYTES)
+    guess = np.maximum(encoded, values * (4 + typical * (encodings & _DICTIONARY_ENCODINGS > 0)))
+    variable = np.where(exact >= 0, exact + 4 * values, guess)
+    size = np.where(width >= 0, values * width, variable) + 4 * rows * repeated
+    agree = np.where(repeated, values >= rows, values == rows).all(1)
+    consistent = agree & (rows[:, 0] >= 0) & (rows[:, 0] < _LARGEST)
+    true_rows = rows[:, 0] * consistent
+    starts: npt.NDArray[np.int64] = dictionary_at * (dictionary_at > 0)
+    starts += data_at * (starts == 0)
+    table = (
+        true_rows,
+        starts.min(1, initial=_LARGEST),
+        np.maximum(size.sum(1) * consistent, true_rows.clip(1)),
+        stored.sum(1),
+        encoded.clip(0, _COLUMN_BYTES).sum(1),
+        consistent,
+    )
+    entries = zip(*(column.tolist() for column in table), strict=True)
+    return [Group(index, *entry) for index, entry in enumerate(entries)]

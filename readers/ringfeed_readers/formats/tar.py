@@ -1,0 +1,174 @@
+"""The `tar` format: WebDataset shards, with a row for each run of members that share a key."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _tar
+from .._tar import Stop
+from ..errors import ReadError, damaged
+from ..framing.frames import LostFraming, cut_frames, too_long
+from ..memory import Bytes, allocate
+from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
+from .common import no_columns
+
+KEY = "__key__"
+MAX_FIELDS = 1024
+LOOK_AHEAD_BYTES = 32 << 20  # as stored: a larger file would delay the first batch
+
+_STOPS = {
+    Stop.CUT: ("the file ends inside a member", "Copy it again."),
+    Stop.NO_END: (
+        "the archive has no end marker, so members may be missing",
+        "Copy it again, or close the archive when writing it.",
+    ),
+    Stop.BAD_HEADER: (
+        "a member's header is malformed or doesn't match its checksum",
+        "The file is damaged or isn't a tar: check format= and compression=.",
+    ),
+    Stop.LONG_HEADER: (
+        f"a member's headers are longer than {_tar.MAX_HEADER_BYTES >> 20} MiB",
+        "Write the archive again without extended attributes.",
+    ),
+    Stop.AFTER_END: (
+        "data follows the archive's end marker",
+        "If the file is several archives joined, pass concatenated=True.",
+    ),
+}
+_FAULTS = {
+    "repeated": ("has field {!r} twice", "Give each member a name of its own."),
+    "utf8": ("has a member whose name isn't UTF-8", "Rename the member."),
+    "sparse": ("has field {!r} as a sparse file", "Write the archive again without --sparse."),
+}
+
+
+class TarFormat(FramedReader):
+    """WebDataset samples: `__key__`, and a binary column for each extension.
+
+    >>> import tarfile, ringfeed
+    >>> with tarfile.open(tmp_path / "shard.tar", "w") as archive:
+    ...     for name in ["a.jpg", "a.cls", "b.jpg"]:
+    ...         archive.addfile(tarfile.TarInfo(name))
+    >>> ringfeed.read(tmp_path / "shard.tar").head(2).to_pydict()
+    {'__key__': ['a', 'b'], 'cls': [b'', None], 'jpg': [b'', b'']}
+
+    With `concatenated`, another archive may follow an end marker, as from `cat *.tar`.
+    """
+
+    suffixes = (".tar", ".tgz")
+
+    def __init__(self, source: Source, *, concatenated: bool = False) -> None:
+        super().__init__(source)
+        self.concatenated = bool(concatenated)
+
+    def frames(self, split: Split) -> Generator[Frame, None, None]:
+        # A sample is held with its own headers and the next one's, so `_cut` refuses first.
+        most = self.source.max_record_bytes + 2 * _tar.MAX_HEADER_BYTES
+        return cut_frames(split.file, self._cut, split.chunk_bytes, most, eager=split.eager)
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        return (self.decode(frame, schema) for frame in self._whole_samples(split, schema))
+
+    def chunks(self, split: Split, schema: pa.Schema | None, first: int) -> Iterator[Frame]:
+        return islice(self._whole_samples(split, schema), first, None)
+
+    def infer(self, frames: Iterable[Frame]) -> pa.Schema:
+        names, keys = {*self.source.types}, _tar.Keys([])
+        for frame in frames:
+            keys = keys if frame.offset else _tar.Keys([])
+            offset, key, _ = keys.add(frame.data)
+            if offset >= 0:
+                damaged(_scattered(frame, offset, key))
+            names.update(_columns(frame).sizes())
+            if self.source.columns is None and len(names) > MAX_FIELDS + 1:
+                cause = f"the members have over {MAX_FIELDS:,} different extensions"
+                remedy = "A field's name starts at the first dot. Rename them, or pass columns=."
+                raise ReadError(frame.file.path, cause, frame.offset, remedy=remedy)
+        fields = dict.fromkeys(sorted(names - {KEY}), pa.large_binary())
+        return pa.schema({KEY: pa.large_string()} | fields)
+
+    def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        columns = _columns(frame)
+        sizes = columns.sizes()
+        arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
+        if self.source.columns is None:  # the caller warns of these, and drops them
+            unknown = (name for name in sizes if name not in arrays)
+            arrays |= {name: pa.nulls(columns.rows) for name in islice(unknown, 16)}
+        if not arrays:
+            return no_columns(columns.rows)
+        return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
+
+    def _cut(self, data: Bytes, target: int, final: bool) -> int:
+        limit = self.source.max_record_bytes
+        end, stop = _tar.cut(data, target, final, min(limit, 2**62), self.concatenated)
+        if stop is Stop.TOO_LONG:
+            raise too_long(end, limit)
+        if stop is not Stop.FINE:
+            raise LostFraming(end, *_STOPS[stop])
+        return end
+
+    def _whole_samples(self, split: Split, schema: pa.Schema | None) -> Iterator[Frame]:
+        """The frames, up to the first that is known to hold only a part of a sample.
+
+        A sample that lacks a column may have it further on. Before one is given out, the file is
+        searched if that is cheap, or if errors are skipped and so a late one would stop nothing.
+        """
+        size = split.file.size
+        search = size is not None and (size <= LOOK_AHEAD_BYTES or self.source.skip_errors)
+        keys = _tar.Keys([] if schema is None else [name for name in schema.names if name != KEY])
+        with closing(self.frames(split)) as frames:
+            for frame in frames:
+                offset, key, lacking = keys.add(frame.data)
+                if offset >= 0:
+                    raise _scattered(frame, offset, key)
+                if lacking and search:
+                    search = False
+                    if error := self._find_scattered(split):
+                        raise error
+                yield frame
+
+    def _find_scattered(self, split: Split) -> ReadError | None:
+        keys, frames = _tar.Keys([]), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
+        with closing(frames), suppress(ReadError):  # other damage is raised when its turn comes
+            for frame in frames:
+                offset, key, _ = keys.add(frame.data)
+                if offset >= 0:
+                    return _scattered(frame, offset, key)
+        return None
+
+
+def _columns(frame: Frame) -> _tar.Columns:
+    columns = _tar.Columns(frame.data)
+    for fault, offset, key, field in columns.faults():
+        cause, remedy = _FAULTS[fault]
+        cause = f"sample {_shown(key)!r} {cause.format(_shown(field))}"
+        damaged(ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy))
+    return columns
+
+
+def _array(columns: _tar.Columns, field: pa.Field, size: int) -> pa.Array:
+    rows = columns.rows
+    validity, values = allocate((rows + 7) // 8), allocate(size)
+    offsets = allocate(8 * (rows + 1)).view(np.int64)
+    nulls = columns.fill(field.name, validity, offsets, values)
+    buffers = [pa.py_buffer(validity) if nulls else None, *map(pa.py_buffer, (offsets, values))]
+    type = pa.large_string() if field.name == KEY else pa.large_binary()
+    array = pa.Array.from_buffers(type, rows, buffers, nulls)
+    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type):
+        with suppress(pa.ArrowInvalid):  # numbers are cast from text; the caller refuses the rest
+            return array.cast(pa.large_string())
+    return array
+
+
+def _scattered(frame: Frame, offset: int, key: bytes) -> ReadError:
+    cause = f"the members of sample {_shown(key)!r} aren't adjacent"
+    remedy = "Write the archive again in order of name, as with tar --sort=name."
+    return ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy)
+
+
+def _shown(name: bytes) -> str:
+    return name[:300].decode(errors="backslashreplace")

@@ -1,0 +1,104 @@
+"""TFRecord files: their records as bytes, or decoded as Examples or SequenceExamples."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ... import _tfrecord
+from ...errors import ReadError, damaged
+from ...framing.frames import LostFraming, cut_frames, too_long
+from ...framing.record_reader import RecordReader
+from ...memory import Bytes, allocate
+from ...reader import Frame, FramedReader, Source, Split
+from .errors import bad_crc
+from .example import Decoder, infer_schema
+
+_PAYLOADS = ("example", "sequence_example", "bytes")
+_RECORDS = pa.schema({"record": pa.large_binary()})
+
+
+def cut_records(limit: int, data: Bytes, target: int, final: bool) -> int:
+    """With a limit on a payload's size, a `framing.Cut`. It checks each header's CRC."""
+    end, bad_header, over_limit = _tfrecord.cut(data, target, min(limit, 2**63))
+    if bad_header:
+        remedy = "The file is damaged or isn't a TFRecord: check format= and compression=."
+        raise LostFraming(end, "a record's length doesn't match its CRC", remedy)
+    if over_limit:
+        raise too_long(end, limit)
+    return end
+
+
+class TFRecordReader(RecordReader):
+    """The records of a TFRecord file or FIFO, untouched, with both CRCs checked.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.tfrecord")
+    ...     _ = path.write_bytes(bytes(8) + bytes.fromhex("29039807 d8ea82a2"))
+    ...     with TFRecordReader(path) as reader:
+    ...         reader.read_record(), reader.read_record()
+    (b'', None)
+
+    The first read opens the file, and waits up to `file_creation_timeout` seconds for it.
+    """
+
+    def _cut(self, data: Bytes, target: int, final: bool) -> int:
+        return cut_records(self.max_record_bytes, data, target, final)
+
+    def _unpack(self, frame: Frame) -> list[bytes | ReadError]:
+        found = _tfrecord.records(frame.data)
+        return [item if isinstance(item, bytes) else bad_crc(frame, item) for item in found]
+
+
+class TFRecordFormat(FramedReader):
+    """The `tfrecord` format. `payload` is "example", "sequence_example" or "bytes".
+
+    >>> TFRecordFormat(Source(()), payload="bytes").schema()
+    record: large_binary
+    """
+
+    suffixes = (".tfrecord", ".tfrecords", ".tfrec")
+
+    def __init__(self, source: Source, *, payload: str = "example") -> None:
+        super().__init__(source)
+        if payload not in _PAYLOADS:
+            known = ", ".join(map(repr, _PAYLOADS))
+            raise ValueError(f"Unknown payload {payload!r}. Known: {known}.")
+        self.payload = payload
+        self._decoder: Decoder | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoder": None}
+
+    def frames(self, split: Split) -> Iterator[Frame]:
+        limit = self.source.max_record_bytes
+        cut = partial(cut_records, limit)
+        return cut_frames(split.file, cut, split.chunk_bytes, limit, eager=split.eager)
+
+    def infer(self, frames: Iterable[Frame]) -> pa.Schema:
+        if self.payload == "bytes":
+            return _RECORDS
+        return infer_schema(frames, self.source, self.payload == "sequence_example")
+
+    def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        if self.payload == "bytes":
+            return _payloads(frame)
+        decoder = self._decoder
+        if decoder is None or not (decoder.schema is schema or decoder.schema.equals(schema)):
+            sequences = self.payload == "sequence_example"
+            decoder = self._decoder = Decoder(schema, sequences, warn=self.source.columns is None)
+        return decoder.decode(frame)
+
+
+def _payloads(frame: Frame) -> pa.RecordBatch:
+    offsets = allocate(8 * (_tfrecord.count(frame.data) + 1)).view(np.int64)
+    values = allocate(len(frame.data))
+    rows, bad = _tfrecord.copy_payloads(frame.data, offsets, values)
+    for offset in bad:
+        damaged(bad_crc(frame, offset))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values[: offsets[rows]])]
+    column = pa.Array.from_buffers(pa.large_binary(), rows, buffers)
+    return pa.RecordBatch.from_arrays([column], schema=_RECORDS)

@@ -1,0 +1,1 @@
+"""Cutting streams of bytes into frames of whole records."""

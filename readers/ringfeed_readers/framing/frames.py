@@ -1,0 +1,118 @@
+"""Cutting a stream into frames of whole records. A format says only where a record ends."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import TypeAlias
+
+from ..errors import ReadError
+from ..files.file import File, Stream
+from ..memory import Bytes, allocate
+from ..reader import Frame
+
+READ_SIZE = 64 << 10
+
+# cut(data, target, final) -> end. `data` starts at a record. The result is the end of the first
+# record that ends at or past `target` or, if none does, of the last whole one (0 if none).
+# `final` says that no more data follows, so that an unfinished record is whole or is damage.
+# A cut raises `too_long` for any record over the limit, finished or not. After a result of 0, the
+# next call gets the same data with more behind it, so a cut may remember how far it has looked.
+Cut: TypeAlias = Callable[[Bytes, int, bool], int]
+
+
+class LostFraming(Exception):
+    """Raised by a `Cut`: the records before `offset` are whole, and the next can't be found."""
+
+    def __init__(self, offset: int, cause: str, remedy: str | None = None) -> None:
+        super().__init__(cause)
+        self.offset, self.cause, self.remedy = offset, cause, remedy
+
+
+def too_long(offset: int, limit: int) -> LostFraming:
+    """The refusal of a record over `max_record_bytes`."""
+    cause = f"a record is longer than max_record_bytes ({limit:,})"
+    return LostFraming(offset, cause, "Check the format, or raise max_record_bytes=.")
+
+
+def cut_frames(
+    file: File,
+    cut: Cut,
+    target: int,
+    max_record_bytes: int,
+    *,
+    eager: bool = False,
+    read_size: int | None = None,
+    open_stream: Callable[[], Stream] | None = None,
+) -> Generator[Frame, None, None]:
+    """Frames of about `target` bytes, whose ends depend on the data and never on read sizes.
+
+    With `eager`, every read ends a frame if it can, so a slow pipe's records don't wait.
+    No read asks for more than `read_size`. `open_stream` stands in for `file.open`.
+    """
+    target = max(1, target)
+    longest = max_record_bytes + READ_SIZE  # a record may have headers that the limit leaves out
+    offset = 0
+    with closing((open_stream or file.open)()) as stream:
+        ahead = _ReadAhead(stream, read_size)
+        while ahead.held or not ahead.ended:
+            end, lost = 0, None
+            try:
+                if ahead.held:
+                    end = cut(ahead.data(), target, ahead.ended and not ahead.failure)
+            except LostFraming as error:
+                end, lost = error.offset, error
+            if not lost and end < target and ahead.held - end > longest:
+                lost = too_long(end, max_record_bytes)
+            if end and (end >= target or lost or ahead.ended or eager):
+                yield Frame(file, offset, ahead.take(end, keep_buffer=eager))
+                offset += end
+            elif not lost and not ahead.ended:
+                # Growth is geometric, so a long record is copied and scanned a few times only.
+                # It skips the last steps to the limit, whose fresh pages would delay a refusal.
+                unfinished = ahead.held - end
+                room = longest if 8 * unfinished > longest else 2 * unfinished
+                size = max(target, end + room) + READ_SIZE
+                ahead.fill(size, once=eager)
+            elif not lost:
+                if ahead.failure:
+                    break
+                lost = LostFraming(0, "the file ends inside a record", "Copy it again.")
+            if lost:
+                raise ReadError(file.path, lost.cause, offset, remedy=lost.remedy)
+    if ahead.failure:
+        raise ahead.failure
+
+
+class _ReadAhead:
+    """Bytes that are read and not yet framed. What `take` gives out is never written again."""
+
+    def __init__(self, stream: Stream, read_size: int | None) -> None:
+        self._stream, self._read_size = stream, read_size
+        self._buffer, self._start = allocate(0), 0
+        self.held = 0
+        self.ended = False
+        self.failure: ReadError | None = None  # raised after the whole records before it
+
+    def data(self) -> Bytes:
+        return self._buffer[self._start : self._start + self.held]
+
+    def take(self, count: int, *, keep_buffer: bool) -> Bytes:
+        taken = self.data()[:count]
+        self._start, self.held = self._start + count, self.held - count
+        if count > self.held and not keep_buffer:  # so that a suspended reader pins no frame
+            self._buffer, self._start = self.data().copy(), 0
+        return taken
+
+    def fill(self, size: int, *, once: bool) -> None:
+        """Read to the buffer's end, or `once`. A full buffer gives way to one of `size` bytes."""
+        if self._start + self.held == len(self._buffer):
+            buffer = allocate(size)
+            buffer[: self.held] = self.data()
+            self._buffer, self._start = buffer, 0
+        try:
+            while len(room := self._buffer[self._start + self.held :][: self._read_size]):
+                count = self._stream.readinto(room)
+                self.held, self.ended = self.held + count, not count
+                if once or self.ended:
+                    break
+        except ReadError as error:
+            self.failure, self.ended = error, True

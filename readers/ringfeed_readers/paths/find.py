@@ -1,0 +1,235 @@
+"""From what a user names (files, folders, globs, braces) to an ordered list of files."""
+
+import glob
+import os
+import re
+import stat
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from ..errors import ReadError
+from ..files.compression import SUFFIXES, codec_of
+from ..files.file import File
+from ..registry import registry
+from .hive import keys_of
+from .names import WILDCARD, Found, is_data, matched_data
+
+if TYPE_CHECKING:
+    from .remote import Listing
+
+_COMPRESSED = tuple(SUFFIXES)
+_INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
+_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_PARTITIONED = ("parquet", "arrow")
+_SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
+_LAST_WORD = re.compile(r"[-_]([a-z]+)$")
+
+
+def find_files(
+    paths: Any,
+    format: str | None = None,
+    *,
+    compression: str | None = "infer",
+    filesystem: Any = None,
+    creation_timeout: float = 0,
+) -> tuple[str, list[File]]:
+    """The format and the files. Lists and braces keep their order; folders and globs are sorted.
+
+    >>> find_files(__file__, "lines")[1][0].path == __file__
+    True
+    """
+    if format is not None:
+        registry[format]  # an unknown name fails before any wait
+    deadline = time.monotonic() + creation_timeout
+    found = [
+        item
+        for listing, name in _places(paths, filesystem)
+        for pattern in _expand_braces(name, listing)
+        for item in _await(pattern, listing, deadline, creation_timeout)
+    ]
+    if not found:
+        raise ValueError("paths is empty. Name a file, a folder or a pattern.")
+    format, found = _settle_format(found, format and format.lower())
+    if format == "parquet" and compression == "infer":
+        compression = None  # in a.parquet.gzip, the suffix tells how the pages are compressed
+    return format, [
+        File(
+            path,
+            size,
+            codec_of(path, compression),
+            store,
+            creation_timeout,
+            _descriptor(path) if size is None else None,
+            keys_of(path, root, above=format in _PARTITIONED),
+        )
+        for path, size, root, store in found
+    ]
+
+
+def _places(paths: Any, filesystem: Any) -> Iterator[tuple["Listing | None", str]]:
+    """Each name, with the listing of its store if it isn't local."""
+    stores = None
+    for name in _names(paths):
+        if not name:
+            raise ValueError('A path is empty. For the current folder, pass ".".')
+        if filesystem is None and (not _URI.match(name) or os.path.lexists(name)):
+            yield None, name
+            continue
+        from .remote import Stores  # it loads every cloud's client library
+
+        stores = stores or Stores(filesystem)
+        yield stores.resolve(name)
+
+
+def _names(paths: Any) -> Iterator[str]:
+    if isinstance(paths, str | bytes | os.PathLike):
+        yield os.fsdecode(paths)
+    elif isinstance(paths, set | frozenset):  # whose order differs from process to process
+        yield from sorted(name for path in paths for name in _names(path))
+    elif isinstance(paths, Iterable) and not hasattr(paths, "read"):
+        yield from (name for path in paths for name in _names(path))
+    else:
+        raise TypeError(f"paths must be a path or a list of paths, not {type(paths).__name__}.")
+
+
+def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
+    if not listing and not os.path.lexists(name):
+        name = os.path.expanduser(name)
+    if "{" not in name or (listing.exists if listing else os.path.lexists)(name):
+        return [name]
+    try:
+        return list(braceexpand(name, escape=False))
+    except UnbalancedBracesError:
+        return [name]
+
+
+def _await(pattern: str, listing: "Listing | None", deadline: float, timeout: float) -> list[Found]:
+    while not (found := listing.match(pattern) if listing else _match(pattern)):
+        if time.monotonic() >= deadline:
+            if listing.exists(pattern) if listing else os.path.isdir(pattern):
+                cause = "holds no data files"
+            else:
+                cause = "matches no files" if WILDCARD.search(pattern) else "does not exist"
+            if timeout:
+                cause += f" after a wait of {timeout:g} s"
+            remedy = "Check the path, or raise file_creation_timeout= to wait for it."
+            raise ReadError(pattern if listing else _absolute(pattern), cause, remedy=remedy)
+        time.sleep(min(1, timeout / 4) if listing else 0.01)
+    return found
+
+
+def _descriptor(path: str) -> int | None:
+    inherited = _INHERITED.fullmatch(path)
+    return int(inherited[1] or 0) if inherited else None
+
+
+def _match(pattern: str) -> list[Found]:
+    try:
+        if (descriptor := _descriptor(pattern)) is not None:
+            os.fstat(descriptor)
+            return [Found("/dev/stdin" if pattern == "-" else pattern, None, None)]
+        if os.path.exists(pattern):
+            path = _absolute(pattern)
+            return list(_visit(path, path if os.path.isdir(path) else None))
+        wildcard = WILDCARD.search(pattern)
+        if not wildcard:
+            return []
+        fixed = os.path.dirname(pattern[: wildcard.start()])
+        root, rest = _absolute(fixed), pattern[len(fixed) :].lstrip(os.sep)
+        names = sorted(glob.glob(rest, root_dir=root, recursive=True), key=_parts)
+        data = matched_data(names, rest)
+        found = (item for name in data for item in _visit(os.path.join(root, name), root))
+        return list(dict.fromkeys(found))  # ** matches a folder and its files alike
+    except OSError as error:
+        raise ReadError(error.filename or pattern, f"can't be read: {error.strerror}") from error
+
+
+def _visit(path: str, root: str | None, above: tuple[Any, ...] = ()) -> Iterator[Found]:
+    status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        yield Found(path, status.st_size, root)
+    elif stat.S_ISFIFO(status.st_mode):
+        yield Found(path, None, root)
+    elif stat.S_ISDIR(status.st_mode):
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:  # a link back to a parent
+            return
+        for name in sorted(os.listdir(path)):
+            if is_data([name]):
+                yield from _visit(os.path.join(path, name), root, (*above, identity))
+    elif root is None:
+        raise ReadError(path, "is not a file, a folder or a FIFO")
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).absolute())  # abspath would resolve ".." wrongly past a link
+
+
+def _parts(path: str) -> list[str]:
+    return path.split(os.sep)
+
+
+def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Found]]:
+    """The one format, and the files less those of another kind that a search came across."""
+    if format and all(root is None for _, _, root, _ in found):
+        return format, found
+    suffixes = {s: name for name in reversed(registry.names()) for s in registry.suffixes(name)}
+    if format:
+        suffixes |= dict.fromkeys(registry.suffixes(format), format)
+    endings = tuple(sorted(suffixes, key=len, reverse=True))
+    kinds = [suffixes.get(_suffix(path, endings)) for path, *_ in found]
+    if format:
+        wanted = {format, None} if format in kinds else set(kinds)
+    else:
+        format = _only_format(found, kinds)
+        wanted = {format}
+    kept, left = [], []
+    for item, kind in zip(found, kinds, strict=True):
+        if kind in wanted or item.root is None:
+            kept.append(item)
+        else:
+            left.append(item.path)
+    if left:
+        warnings.warn(
+            f"Left out {len(left)} file(s) whose names don't say {format}, such as {left[0]!r}. "
+            "To read them too, list the files and pass format=.",
+            stacklevel=2,
+        )
+    return format, kept
+
+
+def _only_format(found: list[Found], kinds: list[str | None]) -> str:
+    examples: dict[str, str] = {}
+    for (path, _, root, _), kind in zip(found, kinds, strict=True):
+        if kind:
+            examples.setdefault(kind, path)
+        elif root is None:
+            raise _unsettled(path)
+    if not examples:
+        raise _unsettled(found[0].path)
+    if len(examples) > 1:
+        listing = ", ".join(f"{kind} ({path!r})" for kind, path in examples.items())
+        raise ValueError(f"The files are of several formats: {listing}. Pass format=.")
+    return next(iter(examples))
+
+
+def _unsettled(path: str) -> ValueError:
+    known = ", ".join(registry.names())
+    return ValueError(f"The name {path!r} doesn't tell its format. Pass format=, one of: {known}.")
+
+
+def _suffix(path: str, endings: tuple[str, ...]) -> str:
+    """The longest known ending, looking past compression and a shard's number."""
+    name = os.path.basename(path).lower()
+    if name.endswith(_COMPRESSED) and not name.endswith(endings):
+        name = name.rpartition(".")[0]
+    if not name.endswith(endings):
+        name, numbered = _SHARD_NUMBER.subn("", name)
+        if numbered and not name.endswith(endings):
+            name = _LAST_WORD.sub(r".\1", name)
+    return next((ending for ending in endings if name.endswith(ending)), "")

@@ -1,0 +1,1 @@
+"""One schema over many files."""

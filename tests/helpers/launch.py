@@ -1,0 +1,58 @@
+"""Real distributed jobs, on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _environment(**more):
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    return {**os.environ, **own, "CUDA_VISIBLE_DEVICES": "", **more}
+
+
+def _script(folder, source):
+    (folder / "job.py").write_text(textwrap.dedent(source))
+    return str(folder / "job.py")
+
+
+def run_ranks(folder, source, *arguments, world=2):
+    """Run a script once per rank, with a launcher's variables, and require that all succeed."""
+    command = [sys.executable, _script(folder, source), *map(str, arguments)]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
+    ranks = [
+        subprocess.Popen(command, cwd=folder, env=_environment(RANK=r, LOCAL_RANK=r, **shared))
+        for r in map(str, range(world))
+    ]
+    try:
+        assert [rank.wait() for rank in ranks] == [0] * world
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def torchrun(folder, source, *arguments, nodes=1, per_node=2, restarts=0):
+    """Run a script under torchrun, as one node or several. Gives each node's exit code."""
+    common = [sys.executable, "-m", "torch.distributed.run", f"--max-restarts={restarts}"]
+    common += [f"--nnodes={nodes}", f"--nproc-per-node={per_node}", "--local-addr=127.0.0.1"]
+    common += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    job = [_script(folder, source), *map(str, arguments)]
+    agents = [
+        subprocess.Popen([*common, f"--node-rank={n}", *job], cwd=folder, env=_environment())
+        for n in range(nodes)
+    ]
+    try:
+        return [agent.wait() for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()

@@ -1,0 +1,80 @@
+import copy
+import pickle
+
+import pytest
+from torch.utils.data import DataLoader
+
+from helpers.processes import start_script
+from helpers.writers import batches_of, flat, write_lines, write_parquet
+from ringfeed import Loader, read
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(DataLoader|fork)")
+
+
+@pytest.fixture
+def records(tmp_path):
+    return read(write_parquet(tmp_path / "data", [500, 301]))
+
+
+@pytest.mark.parametrize("tensors", [None, ["id"]])
+def test_without_workers_it_passes_batches_through_uncopied(records, tensors):
+    def address(batch):
+        return batch["id"].data_ptr() if tensors else batch["id"].buffers()[1].address
+
+    with Loader(records, 64, tensors=tensors, num_workers=1) as loader:
+        batches = list(DataLoader(loader, batch_size=None))
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if "memfd:ringfeed" in line]
+    assert flat(batches_of(batches)) == list(range(801))
+    assert all(any(int(a, 16) <= address(x) < int(b, 16) for a, b in spans) for x in batches)
+
+
+@pytest.mark.parametrize(
+    ("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)]
+)
+def test_its_workers_share_the_rows_and_follow_set_epoch(records, context, persistent):
+    loader = Loader(records, 64, shuffle=True, num_workers=1)
+    next(iter(loader))  # its own workers are running when the copies are made
+    outer = DataLoader(
+        loader, None, num_workers=2, persistent_workers=persistent, multiprocessing_context=context
+    )
+    epochs = []
+    for epoch in (0, 1, 0):
+        loader.set_epoch(epoch)
+        epochs.append(flat(batches_of(outer)))
+        assert sorted(epochs[-1]) == list(range(801))
+    assert epochs[0] == epochs[2] != epochs[1]
+    assert sorted(flat(batches_of(loader))) == list(range(801))
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        loader.state_dict()
+
+
+def test_it_warns_once_of_speed_and_of_a_repeated_order(tmp_path):
+    source = """
+        import sys, ringfeed
+        from torch.utils.data import DataLoader
+        sys.stderr = sys.stdout
+        loader = ringfeed.Loader(ringfeed.read(sys.argv[1]), 4, shuffle=True)
+        for epoch in (0, 1, None):
+            if epoch is not None:
+                loader.set_epoch(epoch)
+            assert sum(map(len, DataLoader(loader, None, num_workers=2))) == 30
+    """
+    with start_script(tmp_path, source, write_lines(tmp_path / "data", [30])) as script:
+        output = script.stdout.read()
+    assert script.returncode == 0
+    assert output.count("workers are faster") == output.count("repeats the last one's order") == 1
+
+
+@pytest.mark.parametrize("options", [{"steps_per_epoch": 3}, {"rank": 0, "world_size": 2}])
+def test_what_cannot_work_in_its_workers_is_refused(records, options):
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        list(DataLoader(Loader(records, 64, **options), None, num_workers=1))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_running_loader_is_independent(records, clone):
+    with Loader(records, 64, shuffle=True, num_workers=1) as loader:
+        next(iter(loader))
+        with clone(loader) as other:
+            assert batches_of(other) == batches_of(loader)

@@ -1,0 +1,174 @@
+"""Ranks in processes of their own, with a real gloo group."""
+
+import json
+
+import pytest
+import torch
+
+from helpers.launch import run_ranks, torchrun
+from helpers.writers import flat, write_lines, write_parquet
+
+SCENARIOS = """
+    import datetime, json, os, threading, warnings
+    import torch, torch.distributed as dist
+    import ringfeed, ringfeed.scheduler.equal_steps, ringfeed.loader.engine
+    from helpers.writers import ids_of
+
+    dist.init_process_group("gloo")
+    rank, found = dist.get_rank(), {}
+    records = ringfeed.read("data")
+
+    def train(records=records, epoch=0, **options):
+        loader = ringfeed.Loader(records, 7, **{"num_workers": 0, **options})
+        loader.set_epoch(epoch)
+        batches = []
+        for batch in loader:
+            if options.get("uneven") != "allow":
+                dist.all_reduce(torch.ones(1))  # hangs unless the steps are equal
+            batches.append(ids_of(batch))
+        return batches
+
+    def error_of(**options):
+        try:
+            train(**options)
+        except (RuntimeError, TimeoutError) as error:
+            return str(error)
+        finally:
+            dist.barrier()
+
+    ringfeed.loader.engine.count_chunks = None  # nothing may scan the data first
+    for uneven in ("pad", "drop", "allow"):
+        found[uneven] = train(uneven=uneven)
+        small = {"shuffle_buffer_bytes": 2000, "num_workers": int(uneven == "pad")}
+        found[f"{uneven} shuffled"] = train(uneven=uneven, shuffle=True, **small)
+    found["peers"] = train(rank=rank // 2, world_size=2)
+
+    os.mkfifo(f"pipe{rank}")
+    def produce():
+        with open(f"pipe{rank}", "w") as pipe:
+            pipe.writelines(f"{100 * rank + i} x\\n" for i in range(10 + 20 * rank))
+    threading.Thread(target=produce).start()
+    found["pipe"] = train(ringfeed.read(f"pipe{rank}", "lines"))
+
+    found["seed"] = error_of(shuffle=True, seed=rank)
+    found["epoch"] = error_of(shuffle=True, epoch=rank)
+    found["files"] = error_of(records=ringfeed.read("data/z.txt") if rank else records)
+    found["seed allowed"] = error_of(shuffle=True, seed=rank, uneven="allow")
+
+    if rank == 0:
+        ringfeed.scheduler.equal_steps.WARN_SECONDS = 0.1
+        store = dist.distributed_c10d._get_default_store()
+        store.set_timeout(datetime.timedelta(seconds=1))
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                train()
+            except TimeoutError as error:
+                found["alone"] = [str(error), *(str(warning.message) for warning in caught)]
+        found["alone allowed"] = train(uneven="allow")
+    dist.barrier()
+    with open(f"found{rank}.json", "w") as file:
+        json.dump(found, file)
+"""
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    write_lines(folder / "data", [900])
+    (folder / "data/z.txt").write_text("".join(f"{i} {'x' * 200}\n" for i in range(900, 950)))
+    run_ranks(folder, SCENARIOS, world=4)
+    ranks = [json.loads((folder / f"found{rank}.json").read_text()) for rank in range(4)]
+    return {name: [rank.get(name) for rank in ranks] for name in ranks[0]}
+
+
+@pytest.mark.parametrize("suffix", ["", " shuffled"])
+def test_ranks_agree_on_their_steps_with_no_scan(found, suffix):
+    own = [flat(batches) for batches in found["allow" + suffix]]
+    assert sorted(flat(own)) == list(range(950)) and len(set(map(len, own))) > 1
+    for rows, padded, dropped in zip(
+        own, found["pad" + suffix], found["drop" + suffix], strict=True
+    ):
+        assert flat(dropped) == rows[: min(map(len, own))]
+        assert flat(padded)[: len(rows)] == rows and set(flat(padded)) == set(rows)
+        assert len(flat(padded)) == max(map(len, own))
+        assert {len(batch) for batch in padded[:-1]} == {7}
+
+
+def test_tensor_parallel_peers_get_the_same_batches(found):
+    a, b, c, d = found["peers"]
+    assert a == b and c == d and len(a) == len(c)
+    assert set(flat(a) + flat(c)) == set(range(950))
+
+
+def test_ranks_with_a_pipe_each_pad_from_memory(found):
+    for rank, batches in enumerate(found["pipe"]):
+        assert len(flat(batches)) == 70
+        assert set(flat(batches)) == set(range(100 * rank, 120 * rank + 10))
+
+
+@pytest.mark.parametrize("name", ["seed", "epoch", "files"])
+def test_ranks_that_disagree_all_get_an_error(found, name):
+    assert all(f"{name} is" in error for error in found[name])
+
+
+def test_ranks_that_never_wait_are_checked_too(found):
+    assert sum("seed is" in (error or "") for error in found["seed allowed"]) == 3
+
+
+def test_a_rank_that_iterates_alone_is_warned_and_then_stopped(found):
+    error, warning = found["alone"][0]
+    assert all("[1, 2, 3]" in text and "rank=0, world_size=1" in text for text in (error, warning))
+    assert found["alone allowed"][0] == found["allow"][0]
+
+
+TRAINING = """
+    import os, signal, sys
+    import pyarrow.compute as pc
+    import torch, torch.distributed as dist
+    import ringfeed
+
+    name, kill_at = sys.argv[1], int(sys.argv[2])
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    records = ringfeed.read("data").filter((pc.field("id") < 200) | (pc.field("id") > 600))
+    loader = ringfeed.Loader(
+        records, 32, shuffle=True, shuffle_buffer_bytes=4000, num_workers=1, tensors=["x"]
+    )
+    step = first_epoch = 0
+    if os.path.exists(name):
+        saved = torch.load(name)
+        model.load_state_dict(saved["model"])
+        loader.load_state_dict(saved["loaders"])
+        step, first_epoch = saved["step"], saved["epoch"]
+    for epoch in range(first_epoch, 3):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            x = batch["x"].float()[:, None] / 1000
+            optimizer.zero_grad()
+            (model(x) - torch.sin(9 * x)).square().mean().backward()
+            optimizer.step()
+            step += 1
+            if step == kill_at and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step % 5 == 0:
+                states = [None] * dist.get_world_size()
+                dist.all_gather_object(states, loader.state_dict())
+                if dist.get_rank() == 0:
+                    saved = {"model": model.state_dict(), "loaders": states}
+                    torch.save({**saved, "step": step, "epoch": epoch}, name)
+    if dist.get_rank() == 0:
+        torch.save([step, *(p.tolist() for p in model.parameters())], name + ".final")
+    dist.destroy_process_group()
+"""
+
+
+def test_a_killed_ddp_job_restarts_to_the_weights_of_an_unbroken_one(tmp_path):
+    write_parquet(tmp_path / "data", [1000, 37, 463])
+    assert torchrun(tmp_path, TRAINING, "unbroken", -1, nodes=2, per_node=1) == [0, 0]
+    assert torchrun(tmp_path, TRAINING, "broken", 33) != [0]
+    saved = torch.load(tmp_path / "broken")
+    assert (saved["step"], saved["epoch"]) == (30, 1) and saved["loaders"][0]["batches"] > 0
+    assert torchrun(tmp_path, TRAINING, "broken", -1) == [0]
+    assert torch.load(tmp_path / "broken.final") == torch.load(tmp_path / "unbroken.final")
