@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import ReadError
-from .reader import Reader
+from .errors import ReadError, damaged
+from .files import File
+from .reader import Frame, FramedReader, Reader, Source, Split
 from .registry import registry
 
 if TYPE_CHECKING:
@@ -22,11 +23,17 @@ _HOMES = {
 }
 
 __all__ = [
+    "File",
+    "Frame",
+    "FramedReader",
     "ReadError",
     "Reader",
     "RecordIOReader",
+    "Source",
+    "Split",
     "TFRecordReader",
     "TextLineRecordReader",
+    "damaged",
     "register",
     "registry",
 ]

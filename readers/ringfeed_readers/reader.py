@@ -19,6 +19,17 @@ SAMPLE_BYTES = 32 << 20
 SAMPLE_FILES = 128
 REMOTE_THREADS = 16  # files that wait for the network side by side
 _ASSUMED_COMPRESSION_RATIO = 4
+_FILE_BYTES = 1 << 20  # held for an open file that is plain and local
+_STREAM_BYTES = 8 << 20  # and for one with a decompressor, or a store's read-ahead
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The choices that a format has when it lists its splits. They are the caller's to make."""
+
+    listed_files: int = SAMPLE_FILES  # with more files than this, each is one split, unopened
+    run_bytes: int = 16 << 20  # a split of a file's own batches takes about this many at most,
+    runs: int = 128  # and fewer where the data would otherwise have under this many splits
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,7 @@ class Source:
     skip_errors: bool = False
     max_record_bytes: int = MAX_RECORD_BYTES
     sample_bytes: int = SAMPLE_BYTES
+    splitting: Splitting = field(default_factory=Splitting)
 
     def sample_files(self) -> list[File]:
         """The files that settle the schema: all, or an even spread. Never a pipe."""
@@ -121,8 +133,12 @@ class Reader(ABC):
         return None
 
     def max_open(self) -> int:
-        """How many splits a shuffle may hold open at once, given the memory that each takes."""
+        """Override it to limit how many splits a shuffle holds open at once."""
         return 16
+
+    def open_bytes(self, *, fetching: bool) -> int:
+        """About the memory that an open split holds, on a disk or while `fetching` from a store."""
+        return _STREAM_BYTES
 
 
 def _cut(batch: pa.RecordBatch, split: Split) -> Iterator[pa.RecordBatch]:
@@ -155,9 +171,9 @@ class FramedReader(Reader):
     def chunks(self, split: Split, schema: pa.Schema | None, first: int) -> Iterator[Frame]:
         return islice(self.frames(split), first, None)
 
-    def max_open(self) -> int:
-        plain = all(file.is_seekable and not file.is_remote for file in self.source.files)
-        return 128 if plain else 16
+    def open_bytes(self, *, fetching: bool) -> int:
+        plain = all(file.is_seekable for file in self.source.files)
+        return _FILE_BYTES if plain and not fetching else _STREAM_BYTES
 
     def _sample(self) -> Iterator[Frame]:
         """The start of each sampled file. Small files go first, and leave the rest their share."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,16 @@ from .files.file import File
 from .files.local import read_fully
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
-from .reader import MAX_RECORD_BYTES, SAMPLE_BYTES, Frame, FramedReader, Reader, Source, Split
+from .reader import (
+    MAX_RECORD_BYTES,
+    SAMPLE_BYTES,
+    Frame,
+    FramedReader,
+    Reader,
+    Source,
+    Split,
+    Splitting,
+)
 from .registry import registry
 from .schemas.unify import conform, settle
 
@@ -38,6 +48,14 @@ class Scan:
     @property
     def _reader_schema(self) -> pa.Schema | None:
         return self.stored if self.keys else self.schema
+
+    def splits(self, splitting: Splitting) -> list[Split]:
+        """The reader's splits, under the caller's choices."""
+        if splitting == self.source.splitting:
+            return self.reader.splits()
+        reader = copy(self.reader)
+        reader.source = replace(self.source, splitting=splitting)
+        return reader.splits()
 
     def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
         """The chunks of a split that isn't divisible, each to be given to `decode`."""

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from ..errors import Unavailable
 from .compression import Decompressed
 from .file import File
 from .local import LocalStream, Stream
+from .ownership import owner
 
 _POLL_SECONDS = 0.01
 _MIN_WRITER_WAIT_SECONDS = 1
@@ -81,8 +81,8 @@ class ChannelPipe(File):
         return Unavailable(fifo, f"{what} within {self.creation_timeout:g} s", remedy=remedy)
 
     def _claim(self) -> None:
-        """Make the channel this training process's. Only a restart of it may take over."""
-        pid, rank = _training_process(), os.environ.get("LOCAL_RANK", "0")
+        """Make the channel the owner's. Only a restart of it may take over."""
+        pid, rank = owner(), os.environ.get("LOCAL_RANK", "0")
         ours = [str(pid), _start_time(pid), rank]
         with _locked(self._state_file("owner")) as descriptor:
             theirs = os.read(descriptor, 256).decode(errors="replace").split()
@@ -99,12 +99,6 @@ class ChannelPipe(File):
                 raise Unavailable(self.path, cause, remedy=remedy)
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, " ".join(ours).encode(), 0)
-
-
-def _training_process() -> int:
-    """A loader's worker reads for the process that started it."""
-    is_worker = sys.orig_argv[1:2] == ["-c"] and "from ringfeed.worker import" in sys.orig_argv[2]
-    return os.getppid() if is_worker else os.getpid()
 
 
 def _start_time(pid: int | str) -> str:

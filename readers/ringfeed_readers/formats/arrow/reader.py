@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ...errors import ReadError
 from ...files.file import File
-from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ...reader import Reader, Source, Split
 from ..common import FileCache, chunk_rows, for_each, join, reading, sampled_schema
 from .checks import check_batch
 from .footer import MAGIC, Extent, read_footer, read_header
@@ -17,9 +17,8 @@ from .mapped import MappedFile
 from .stream import stream_batches, stream_schema
 
 _CACHED_EXTENTS = 1 << 18
-_SPLIT_BYTES = 16 << 20  # as stored, of a file that has a footer and can't be mapped
+_FETCH_BYTES = 16 << 20  # held at once from a store
 _TAIL_BYTES = 64 << 10  # holds most footers whole
-_SPLITS_WANTED = 128
 _ASSUMED_RATIO = 3
 
 
@@ -56,10 +55,11 @@ class ArrowFormat(Reader):
     def splits(self) -> list[Split]:
         """A mapped split counts rows. Any other has the record batches that start in its bytes."""
         files = [file for file in self.source.files if file.size != 0]
-        if len(files) > SAMPLE_FILES:
+        splitting = self.source.splitting
+        if len(files) > splitting.listed_files:
             return [Split.whole(file) for file in files]
         stored = sum(file.size or 0 for file in files)
-        target = min(_SPLIT_BYTES, stored // _SPLITS_WANTED)
+        target = min(splitting.run_bytes, stored // splitting.runs)
         splits = []
         for file, own in zip(files, for_each(files, lambda f: self._cut(f, target)), strict=True):
             # Damage is raised, or skipped, when its turn comes.
@@ -97,7 +97,8 @@ class ArrowFormat(Reader):
                 size = self._selected_bytes(file, layout.extents, rows)
                 return [Split(file, 0, rows, size, divisible=True, mapped=True)]
         ratio = _ASSUMED_RATIO if layout.compressed else 1
-        target = _SPLIT_BYTES if file.is_remote else target  # each split fetches the footer again
+        if file.is_remote:  # each split fetches the footer again
+            target = self.source.splitting.run_bytes
         splits, start = [], 0
         for extent in layout.extents:
             stop = extent.offset + extent.header + extent.body
@@ -172,7 +173,7 @@ def _runs(extents: list[Extent], split: Split) -> list[list[tuple[int, Extent]]]
     for index, extent in enumerate(extents):
         if split.start <= extent.offset < split.stop:
             if not runs or (
-                split.file.is_remote and extent.offset - runs[-1][0][1].offset >= _SPLIT_BYTES
+                split.file.is_remote and extent.offset - runs[-1][0][1].offset >= _FETCH_BYTES
             ):
                 runs.append([])
             runs[-1].append((index, extent))

@@ -72,7 +72,7 @@ class NpyFormat(Reader):
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size != 0]
-        if len(files) > SAMPLE_FILES:
+        if len(files) > self.source.splitting.listed_files:
             return [Split.whole(file, divisible=True) for file in files]
         return [
             Split.whole(file) if isinstance(split, ReadError) else split  # raised in its turn

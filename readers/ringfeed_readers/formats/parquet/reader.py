@@ -16,7 +16,6 @@ from .footer import Footer, Group, load_footer
 _EVERY_GROUP = 2**31  # the `stop` of a split whose file hasn't been opened
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 _DECODE_BYTES = 2 << 20  # decoded in one call
-_DECODERS_BYTES = 128 << 20  # for all the splits that a shuffle holds open
 _ASSUMED_RATIO = 3
 
 
@@ -52,7 +51,7 @@ class ParquetFormat(Reader):
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size]
-        if len(files) > SAMPLE_FILES:
+        if len(files) > self.source.splitting.listed_files:
             return [_whole(file) for file in files]
         splits = []
         for file, groups in zip(files, for_each(files, self._all_groups), strict=True):
@@ -91,18 +90,16 @@ class ParquetFormat(Reader):
             return None
         return [rows for g in groups for rows in chunk_rows(g.rows, g.size, split.chunk_bytes)]
 
-    def max_open(self) -> int:
+    def open_bytes(self, *, fetching: bool) -> int:
         """Judged by the first file alone, so that it costs one footer."""
         largest = 1
         for file in self.source.sample_files()[:1]:
             with suppress(ReadError):
                 for group in self._all_groups(file):
-                    fetched = min(group.stored, PREFETCH_BYTES) if file.is_remote else 0
+                    fetched = min(group.stored, PREFETCH_BYTES) if fetching else 0
                     held = group.decoder_bytes + min(group.size, _DECODE_BYTES) + fetched
                     largest = max(largest, held)
-        fitting = _DECODERS_BYTES // largest
-        # A shuffle over fewer than eight places is poor enough to be worth eight times the memory.
-        return max(2, min(128, fitting), min(8, 8 * _DECODERS_BYTES // largest))
+        return largest
 
     def _all_groups(self, file: File) -> list[Group]:
         return self._footer(file).groups
