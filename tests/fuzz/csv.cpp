@@ -1,6 +1,6 @@
 // Frames, surveys and decodes any bytes. The first four choose the dialect, width and types.
 #include "check.h"
-#include "csv_batch.h"
+#include "csv/csv_batch.h"
 
 using namespace ringfeed::csv;
 

@@ -1,8 +1,8 @@
 // Input: lines. The survey's own plan must take every line that the survey took, and a plan of
 // every kind must give well-formed arrays, the same with and without vector instructions.
 #include "check.h"
-#include "json_decode.h"
-#include "json_survey.h"
+#include "json/json_decode.h"
+#include "json/json_survey.h"
 
 using ringfeed::ArrowArray;
 using namespace ringfeed::json;

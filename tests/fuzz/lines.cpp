@@ -1,5 +1,5 @@
 // Input: flags, the delimiter, a limit, then text. Every vector width must match a plain loop.
-#include "lines.h"
+#include "lines/lines.h"
 
 #include "check.h"
 

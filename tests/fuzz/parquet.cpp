@@ -1,5 +1,5 @@
 // Input: the numbers of row groups and of columns to expect, then a footer.
-#include "parquet.h"
+#include "parquet/parquet.h"
 
 #include "check.h"
 

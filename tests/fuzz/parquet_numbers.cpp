@@ -1,5 +1,5 @@
 // Input: flags, a number of rows, a step, then the pages of a column chunk.
-#include "parquet_numbers.h"
+#include "parquet/parquet_numbers.h"
 
 #include "check.h"
 

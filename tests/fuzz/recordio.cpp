@@ -1,6 +1,6 @@
 // Input: flags, a limit, four choices of column, then a file, or payloads behind one-byte sizes.
 #include "check.h"
-#include "sagemaker.h"
+#include "recordio/sagemaker.h"
 
 using namespace ringfeed;
 using namespace ringfeed::sagemaker;

@@ -1,7 +1,7 @@
 // Input: flags, a target, a limit, then an archive. Unless flag 1 is set, headers get true
 // checksums here, so that mutations reach their fields. Frames must not depend on read sizes.
 #include "check.h"
-#include "tar_columns.h"
+#include "tar/tar_columns.h"
 
 using namespace ringfeed::tar;
 

@@ -1,8 +1,8 @@
 // Input: flags, four bytes that choose the columns' types, then records. Unless flag 1 is set,
 // a record is a u16 length and a payload, and gets true CRCs here, so mutations reach the decoder.
 #include "check.h"
-#include "example_export.h"
-#include "example_survey.h"
+#include "tfrecord/example_export.h"
+#include "tfrecord/example_survey.h"
 
 using namespace ringfeed;
 using ringfeed::ArrowArray;

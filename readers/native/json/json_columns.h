@@ -1,0 +1,147 @@
+// The plan of a batch, its columns as they grow, and their way out by Arrow's C data interface.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <unordered_map>
+#include <utility>
+
+#include "common/arrow_array.h"
+#include "json/json_text.h"
+
+namespace ringfeed::json {
+
+enum class Kind {
+  kNull, kBool, kInt, kUint, kFloat, kString, kJson, kList, kFixedList, kMap, kStruct
+};
+
+// One Arrow array of a batch.
+struct Node {
+  Kind kind;
+  size_t size;    // a number's bytes, or a fixed list's items. A 2-byte float is stored in 4
+  bool declared;  // the user chose the type, so floats round and a string takes any value's text
+  std::string name;
+  std::vector<int> children;  // a map has one: a struct of a string and the value
+
+  std::string key{};      // the name in quotes and a colon, if that needs no escape
+  uint64_t key_word = 0;  // its first eight bytes
+  std::unordered_map<std::string_view, size_t> places{};  // of the children, by name
+  size_t width = 0;   // of one slot in Column::values
+  uint64_t most = 0;  // an integer's largest value
+
+  bool has_bytes() const { return kind == Kind::kString || kind == Kind::kJson; }
+  bool has_offsets() const { return has_bytes() || kind == Kind::kList || kind == Kind::kMap; }
+};
+
+// A tree of nodes. The first is the row, and a child comes after its parent.
+class Plan {
+ public:
+  Plan(std::vector<Node> nodes, bool selective) : nodes_(std::move(nodes)), selective_(selective) {
+    require(!nodes_.empty() && nodes_[0].kind == Kind::kStruct);
+    std::vector<bool> used(nodes_.size());
+    for (size_t id = nodes_.size(); id--;) {
+      Node& node = nodes_[id];
+      for (size_t place = 0; place < node.children.size(); ++place) {
+        const size_t child = node.children[place];
+        require(child > id && child < nodes_.size() && !used[child]);
+        used[child] = true;
+        node.places.emplace(nodes_[child].name, place);
+      }
+      prepare(node);
+    }
+  }
+  Plan(const Plan&) = delete;  // `places` holds views of the names
+
+  const Node& operator[](size_t id) const { return nodes_[id]; }
+  size_t size() const { return nodes_.size(); }
+  bool selective() const { return selective_; }  // a row's other keys are left out on purpose
+
+ private:
+  static void require(bool holds) {
+    if (!holds) throw std::invalid_argument("the nodes don't describe an Arrow schema");
+  }
+
+  void prepare(Node& node) const {
+    const Kind kind = node.kind;
+    const size_t size = node.size;
+    if (std::none_of(node.name.begin(), node.name.end(), is_special)) {
+      node.key = '"' + node.name + "\":";
+      node.key_word = word_at(reinterpret_cast<Text>((node.key + "     ").data()));
+    }
+    if (kind != Kind::kStruct) require(node.children.size() == (kind >= Kind::kList));
+    if (kind == Kind::kMap) {
+      const Node& entry = nodes_[node.children[0]];
+      require(entry.kind == Kind::kStruct && entry.children.size() == 2);
+      require(nodes_[entry.children[0]].kind == Kind::kString);
+    }
+    node.width = node.has_offsets() ? 4 : kind == Kind::kBool;
+    if (kind == Kind::kInt || kind == Kind::kUint || kind == Kind::kFloat) {
+      require(size == 1 || size == 2 || size == 4 || size == 8);
+      node.width = kind == Kind::kFloat ? std::max<size_t>(size, 4) : size;
+      node.most = UINT64_MAX >> (64 - 8 * size + (kind == Kind::kInt));
+    }
+  }
+
+  std::vector<Node> nodes_;
+  bool selective_;
+};
+
+struct Column {
+  size_t length = 0;
+  Buffer values;  // numbers, offsets, or a byte for each bool
+  Buffer bytes;
+  std::vector<uint32_t> nulls;  // their indices, ascending
+
+  size_t offset(size_t index) const {
+    int32_t offset;
+    std::memcpy(&offset, values.data + 4 * index, 4);
+    return offset;
+  }
+};
+
+// Moves the column `id` and those below it into `out`. Each array owns its memory alone.
+inline void export_column(const Plan& plan, std::vector<Column>& columns, int id, ArrowArray& out) {
+  struct Owner {
+    Column column;
+    std::vector<Exported> children;
+    std::vector<ArrowArray*> pointers{};
+    std::vector<uint8_t> validity{};
+    const void* buffers[3] = {};
+  };
+  const Node& node = plan[id];
+  std::unique_ptr<Owner> owner(
+      new Owner{std::move(columns[id]), std::vector<Exported>(node.children.size())});
+  Column& column = owner->column;
+  for (size_t place = 0; place < node.children.size(); ++place) {
+    owner->pointers.push_back(&owner->children[place].array);
+    export_column(plan, columns, node.children[place], *owner->pointers.back());
+  }
+  if (!column.nulls.empty()) {
+    owner->validity.assign((column.length + 63) / 64 * 8, 0xFF);
+    for (const uint32_t index : column.nulls) owner->validity[index / 8] &= ~(1 << index % 8);
+    owner->buffers[0] = owner->validity.data();
+  }
+  if (node.kind == Kind::kBool) {
+    uint8_t* const bits = column.values.data;
+    for (size_t i = 0; i < column.length; ++i) {
+      bits[i / 8] = (i % 8 ? bits[i / 8] : 0) | bits[i] << i % 8;
+    }
+  }
+  if (node.width) column.values.room(0), owner->buffers[1] = column.values.data;
+  if (node.has_bytes()) column.bytes.room(0), owner->buffers[2] = column.bytes.data;
+  const bool all_null = node.kind == Kind::kNull;
+  out.length = column.length;
+  out.null_count = all_null ? column.length : column.nulls.size();
+  column.nulls = std::vector<uint32_t>();
+  out.n_buffers = !all_null + (node.width > 0) + node.has_bytes();
+  out.buffers = owner->buffers;
+  out.n_children = node.children.size();
+  out.children = owner->pointers.data();
+  out.private_data = owner.release();
+  out.release = [](ArrowArray* array) {
+    array->release = nullptr;
+    delete static_cast<Owner*>(array->private_data);
+  };
+}
+
+}  // namespace ringfeed::json

@@ -1,0 +1,336 @@
+// The grammar of JSON Lines as Python's json module takes it: tokens, whole values and lines.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "json/json_buffer.h"
+#include "json/json_number.h"
+#include "common/utf8.h"
+
+namespace ringfeed::json {
+
+inline constexpr int kMaxDepth = 64;  // the row's own object counts
+
+enum class Cause { kSyntax, kUnfinished, kNotObject, kNotUtf8, kTooDeep, kSurrogate, kMisfit };
+
+// Thrown to give up on a line.
+struct Refusal {
+  Cause cause;
+  Text at;
+  int node = -1;  // of the plan, for a value that is sound JSON
+  Text end = nullptr;  // of that value
+};
+
+// A line that was left out. Offsets count from the frame's start.
+struct Fault {
+  Cause cause;
+  size_t line_index, line_start, at, end;
+  int node;
+};
+
+inline bool is_special(uint8_t c) { return c == '"' || c == '\\' || c < 0x20; }
+
+// The first quote, backslash or control character, or `end`.
+inline Text find_special_portable(Text at, Text end) {
+  constexpr uint64_t kOnes = 0x0101010101010101;
+  for (; end - at >= 8; at += 8) {
+    const uint64_t word = word_at(at);
+    const uint64_t borrows = ((word ^ kOnes * '"') - kOnes) | ((word ^ kOnes * '\\') - kOnes) |
+                             (word - kOnes * 0x20);
+    if (const uint64_t hits = borrows & ~word & kOnes * 0x80) return at + __builtin_ctzll(hits) / 8;
+  }
+  while (at < end && !is_special(*at)) ++at;
+  return at;
+}
+
+#if defined(__x86_64__)
+__attribute__((target("avx2"))) inline __m256i load(Text at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
+
+__attribute__((target("avx2"))) inline uint64_t specials(__m256i bytes) {
+  // Flipping bit 1 turns the quote into 0x20, and keeps the control characters below it.
+  const __m256i flipped = bytes ^ _mm256_set1_epi8(2);
+  const __m256i low = _mm256_cmpeq_epi8(_mm256_min_epu8(flipped, _mm256_set1_epi8(0x20)), flipped);
+  return uint32_t(_mm256_movemask_epi8(low | _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8('\\'))));
+}
+
+__attribute__((target("avx2"))) inline Text find_special_avx2(Text at, Text end) {
+  for (; end - at >= 64; at += 64) {
+    const uint64_t hits = specials(load(at)) | specials(load(at + 32)) << 32;
+    if (hits) return at + __builtin_ctzll(hits);
+  }
+  return find_special_portable(at, end);
+}
+#endif
+
+struct Escapes {
+  uint8_t letters[256] = {};  // what a byte means after a backslash, or 0
+  int8_t hex[256] = {};       // a digit's value, or -1
+
+  constexpr Escapes() {
+    for (int i = 0; i < 8; ++i) letters[uint8_t("\"\\/bfnrt"[i])] = "\"\\/\b\f\n\r\t"[i];
+    for (int8_t& digit : hex) digit = -1;
+    for (int i = 0; i < 16; ++i) {
+      hex[uint8_t("0123456789abcdef"[i])] = hex[uint8_t("0123456789ABCDEF"[i])] = i;
+    }
+  }
+};
+
+inline constexpr Escapes kEscapes;
+
+// A place in whole lines of valid UTF-8. No token or value runs past a line feed.
+class Cursor {
+ public:
+  Text at = nullptr, end = nullptr;
+
+  explicit Cursor(utf8::Simd widest) : avx2_(utf8::usable(widest) != utf8::Simd::kPortable) {}
+
+  uint8_t peek() const { return at < end ? *at : '\n'; }
+
+  // The next byte that isn't white space.
+  uint8_t next() {
+    for (;; ++at) {
+      const uint8_t c = peek();
+      if (c > ' ' || (c != ' ' && c != '\t' && c != '\r')) return c;
+    }
+  }
+
+  [[noreturn]] __attribute__((noinline)) void unexpected() const {
+    throw Refusal{peek() == '\n' ? Cause::kUnfinished : Cause::kSyntax, at};
+  }
+
+  void expect(uint8_t c) {
+    if (next() != c) unexpected();
+    ++at;
+  }
+
+  bool take(std::string_view word) {
+    if (static_cast<size_t>(end - at) < word.size()) return false;
+    if (std::memcmp(at, word.data(), word.size())) return false;
+    at += word.size();
+    return true;
+  }
+
+  void literal(std::string_view word) {
+    if (!take(word)) unexpected();
+  }
+
+  // Steps into an array or object at `depth`. False if it is empty, and so already left.
+  bool open(uint8_t closer, int depth) {
+    if (depth > kMaxDepth) throw Refusal{Cause::kTooDeep, at};
+    ++at;
+    if (next() != closer) return true;
+    ++at;
+    return false;
+  }
+
+  // After an item: whether another follows.
+  bool more(uint8_t closer) {
+    const uint8_t c = next();
+    if (c != ',' && c != closer) unexpected();
+    ++at;
+    return c == ',';
+  }
+
+  // Appends a string's content. False if it has a lone surrogate, which is left out.
+  bool string(Buffer& out) {
+    ++at;
+    bool sound = true;
+#if defined(__x86_64__)
+    if (avx2_) sound = copy_most_avx2(out);
+#endif
+    return finish_string([&](Text run, size_t size) { out.append(run, size); }) && sound;
+  }
+
+  // A member's name and its colon. The view lasts until the next call.
+  std::string_view key() {
+    if (next() != '"') unexpected();
+    const Text quote = at++, stop = find_special();
+    std::string_view name = view(at, stop);
+    if (stop < end && *stop == '"') {
+      at = stop + 1;
+    } else {
+      key_.clear();
+      if (!finish_string([&](Text run, size_t size) { key_ += view(run, run + size); })) {
+        throw Refusal{Cause::kSurrogate, quote};
+      }
+      name = key_;
+    }
+    expect(':');
+    return name;
+  }
+
+  Number number() {
+    Number n{at, at};
+    at += n.negative = peek() == '-';
+    if (!is_digit(peek())) {
+      if (!take("Infinity") && (n.negative || !take("NaN"))) unexpected();
+      n.special = true, n.integer = false, n.end = at;
+      return n;
+    }
+    peek() == '0' ? void(++at) : add_digits(n);
+    if (peek() == '.') {
+      const Text first = ++at;
+      if (!is_digit(peek())) unexpected();
+      add_digits(n);
+      n.exponent = first - at, n.integer = false;
+    }
+    if ((peek() | 0x20) == 'e') {
+      ++at;
+      const bool down = peek() == '-';
+      at += down || peek() == '+';
+      if (!is_digit(peek())) unexpected();
+      int64_t power = 0;
+      for (; is_digit(peek()); ++at) power = std::min(power * 10 + (*at - '0'), int64_t{1} << 40);
+      n.exponent += down ? -power : power, n.integer = false;
+    }
+    n.end = at;
+    return n;
+  }
+
+  // Checks a value inside a container at `depth`, and steps over it.
+  void skip(int depth) {
+    switch (next()) {
+      case '"':
+        return skip_string();
+      case '[':
+        for (bool go = open(']', depth + 1); go; go = more(']')) skip(depth + 1);
+        return;
+      case '{':
+        for (bool go = open('}', depth + 1); go; go = more('}')) {
+          if (next() != '"') unexpected();
+          skip_string();
+          expect(':');
+          skip(depth + 1);
+        }
+        return;
+      case 't':
+        return literal("true");
+      case 'f':
+        return literal("false");
+      case 'n':
+        return literal("null");
+      default:
+        number();
+    }
+  }
+
+  void finish_line() {
+    if (next() != '\n') unexpected();
+  }
+
+ private:
+  void skip_string() {
+    ++at;
+    finish_string([](Text, size_t) {});
+  }
+
+  // Gives the rest of a string to `put`, in runs.
+  template <class Put>
+  bool finish_string(Put&& put) {
+    for (bool sound = true;;) {
+      if (const Text run = at; !is_special(peek())) put(run, (at = find_special()) - run);
+      if (peek() == '"') return ++at, sound;
+      if (peek() != '\\') unexpected();
+      uint8_t bytes[4];
+      const size_t size = escape(bytes);
+      sound &= size > 0;
+      put(bytes, size);
+    }
+  }
+
+#if defined(__x86_64__)
+  // Copies as it searches, up to the closing quote, a control character or the last 64 bytes.
+  __attribute__((target("avx2"))) bool copy_most_avx2(Buffer& out) {
+    bool sound = true;
+    while (end - at >= 64) {
+      uint8_t* to = out.room(128);
+      // No escape is shorter than what it stands for, so `to` advances no faster than `from`.
+      const Text last = at + std::min<size_t>(end - at, out.capacity - out.size - 4) - 64;
+      Text from = at;
+      while (from <= last) {
+        const __m256i low = load(from), high = load(from + 32);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), low);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 32), high);
+        const uint64_t hits = specials(low) | specials(high) << 32;
+        if (!hits) {
+          from += 64, to += 64;
+          continue;
+        }
+        at = from + __builtin_ctzll(hits), to += at - from;
+        if (*at != '\\') return out.size = to - out.data, sound;
+        const size_t size = escape(to);
+        sound &= size > 0, to += size, from = at;
+      }
+      at = from, out.size = to - out.data;
+    }
+    return sound;
+  }
+#endif
+
+  Text find_special() const {
+#if defined(__x86_64__)
+    if (avx2_) return find_special_avx2(at, end);
+#endif
+    return find_special_portable(at, end);
+  }
+
+  void add_digits(Number& n) {
+    Text p = at;
+    uint64_t digits = n.digits;
+    static constexpr uint32_t kPowers[] = {1,      10,      100,      1000,     10000,
+                                           100000, 1000000, 10000000, 100000000};
+    for (; end - p >= 8 && digits < 100'000'000'000; p += 8) {  // so eight more can't overflow
+      const DigitRun run(p);
+      if (run.length) digits = digits * kPowers[run.length] + run.value();
+      if (run.length < 8) return at = p + run.length, void(n.digits = digits);
+    }
+    for (; p < end && is_digit(*p); ++p) {
+      const unsigned digit = *p - '0';
+      if (digits >= UINT64_MAX / 10) n.wide |= digits > UINT64_MAX / 10 || digit > UINT64_MAX % 10;
+      digits = digits * 10 + digit;
+    }
+    at = p, n.digits = digits;
+  }
+
+  uint32_t hex4() {
+    if (end - at < 4) unexpected();
+    int32_t code = 0;
+    for (int i = 0; i < 4; ++i) code |= kEscapes.hex[at[i]] * (0x1000 >> 4 * i);
+    if (code < 0) unexpected();
+    return at += 4, code;
+  }
+
+  // One escape as UTF-8. Gives its size, which is 0 for a lone surrogate.
+  __attribute__((always_inline)) size_t escape(uint8_t* out) {
+    ++at;
+    const uint8_t c = peek();
+    if (c == 'u') return ++at, code_point(out);
+    if (!(*out = kEscapes.letters[c])) unexpected();
+    return ++at, 1;
+  }
+
+  __attribute__((always_inline)) size_t code_point(uint8_t* out) {
+    uint32_t code = hex4();
+    if ((code & 0xF800) == 0xD800) {
+      if (code >= 0xDC00 || !take("\\u")) return 0;
+      const uint32_t low = hex4();
+      if ((low & 0xFC00) != 0xDC00) return 0;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
+    }
+    if (code < 0x80) return *out = code, 1;
+    const size_t size = code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+    for (size_t i = size - 1; i; --i, code >>= 6) out[i] = 0x80 | (code & 0x3F);
+    out[0] = static_cast<uint8_t>(0xFF00 >> size | code);
+    return size;
+  }
+
+  [[maybe_unused]] bool avx2_;
+  std::string key_;
+};
+
+}  // namespace ringfeed::json

@@ -1,0 +1,103 @@
+// Parquet's mix of repeated and bit-packed runs, which holds levels and dictionary indices.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "common/wire.h"
+
+namespace ringfeed::parquet {
+
+using wire::load;
+
+// Unpacking loads eight bytes at a time, so this many must be readable past a buffer's end.
+constexpr size_t kPadding = 8;
+
+template <class T, size_t kBits>
+void unpack(const uint8_t* __restrict in, size_t groups, T* __restrict out) {
+  for (; groups; --groups, in += kBits, out += 8) {
+    if constexpr (kBits == 1 && sizeof(T) == 1) {  // spreads a byte's bits over eight bytes
+      const uint64_t picked = (*in * 0x0101010101010101u) & 0x8040201008040201u;
+      const uint64_t spread = ((picked + 0x7F7F7F7F7F7F7F7Fu) >> 7) & 0x0101010101010101u;
+      std::memcpy(out, &spread, 8);
+    } else {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < 8; ++i) {
+        const uint64_t word = load<uint64_t>(in + i * kBits / 8);
+        out[i] = static_cast<T>((word >> (i * kBits % 8)) & ((uint64_t{1} << kBits) - 1));
+      }
+    }
+  }
+}
+
+template <class T, size_t kMostBits>
+class Runs {
+ public:
+  Runs() = default;
+  Runs(const uint8_t* data, size_t size, size_t bits)
+      : at_(data), end_(bits <= kMostBits ? data + size : data), bits_(bits) {}
+
+  // False if the runs are malformed, or end too soon. Nothing may be taken after that.
+  bool take(T* out, size_t count) {
+    static constexpr auto kUnpack = unpackers(std::make_index_sequence<kMostBits + 1>());
+    while (count) {
+      size_t made = 0;
+      if (spare_) {
+        made = std::min(count, spare_);
+        std::copy_n(group_ + 8 - spare_, made, out);
+        spare_ -= made;
+      } else if (repeats_) {
+        made = std::min<uint64_t>(count, repeats_);
+        std::fill_n(out, made, value_);
+        repeats_ -= made;
+      } else if (groups_) {
+        const size_t whole = std::min<uint64_t>(count / 8, groups_), groups = whole ? whole : 1;
+        kUnpack[bits_](at_, groups, whole ? out : group_);
+        at_ += groups * bits_, groups_ -= groups;
+        made = whole * 8, spare_ = whole ? 0 : 8;
+      } else if (!next_run()) {
+        return false;
+      }
+      out += made, count -= made;
+    }
+    return true;
+  }
+
+ private:
+  template <size_t... kBits>
+  static constexpr auto unpackers(std::index_sequence<kBits...>) {
+    return std::array{&unpack<T, kBits>...};
+  }
+
+  bool next_run() {
+    uint64_t head = 0;
+    for (int shift = 0, more = 1; more; shift += 7) {
+      if (at_ == end_ || shift > 28) return false;
+      more = *at_ >> 7;
+      head |= static_cast<uint64_t>(*at_++ & 127) << shift;
+    }
+    if (head < 2 || head >> 32) return false;
+    if (head & 1) {
+      groups_ = head >> 1;
+      return groups_ * bits_ <= static_cast<size_t>(end_ - at_);
+    }
+    const size_t width = (bits_ + 7) / 8;
+    if (width > static_cast<size_t>(end_ - at_)) return false;
+    const uint64_t value = load<uint64_t>(at_) & ((uint64_t{1} << 8 * width) - 1);
+    at_ += width, value_ = static_cast<T>(value), repeats_ = head >> 1;
+    return !(value >> bits_);
+  }
+
+  const uint8_t *at_ = nullptr, *end_ = nullptr;
+  size_t bits_ = 0;
+  uint64_t repeats_ = 0, groups_ = 0;  // left of the current run
+  T value_ = 0;
+  T group_[8] = {};  // unpacked, and its last `spare_` not yet taken
+  size_t spare_ = 0;
+};
+
+}  // namespace ringfeed::parquet

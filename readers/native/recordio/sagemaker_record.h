@@ -1,0 +1,128 @@
+// SageMaker's protobuf Record: two maps of tensors, and three strings.
+#pragma once
+
+#include <vector>
+
+#include "recordio/recordio_table.h"
+
+namespace ringfeed::sagemaker {
+
+using namespace recordio;
+
+// Record's field numbers.
+enum Field : uint8_t { kFeatures = 1, kLabel, kUid, kMetadata, kConfiguration };
+
+// Calls `visit(field, key, body)` for each entry of the maps, and with no key for each string.
+template <class Visit>
+inline void for_each_entry(Span record, Visit&& visit) {
+  while (!record.empty()) {
+    const wire::Field field = wire::take_field(record);
+    const uint32_t number = field.tag >> 3;
+    if ((field.tag & 7) != wire::kDelimited || number > kConfiguration) continue;
+    const Span key = number <= kLabel ? wire::entry_key(field.body) : Span{};
+    visit(static_cast<Field>(number), key, field.body);
+  }
+}
+
+// One Value, as runs of its record's bytes. It is reused, to spare allocations.
+struct Tensor {
+  Kind kind = kNoKind;
+  std::vector<Span> values, keys;
+  std::vector<uint64_t> shape;
+  Span content_type;  // with a null `begin` if absent
+
+  // As protobuf merges: a repeated field's runs add up, and another kind replaces them all.
+  void parse(Span entry) {
+    reset(kNoKind);
+    wire::for_each(entry, 2, [&](Span value) {
+      while (!value.empty()) {
+        const wire::Field field = wire::take_field(value);
+        const Kind found = kind_of(field.tag);
+        if (found == kNoKind) continue;
+        if (found != kind) reset(found);
+        merge(field.body);
+      }
+    });
+  }
+
+  size_t stored() const {
+    if (kind == kBytes) return values.size();
+    size_t count = 0;
+    for (Span run : values) {
+      count += kind == kInt32 ? wire::count_varints(run) : run.size() / width_of(kind);
+    }
+    return count;
+  }
+
+  // A shape with no values is a row of zeros.
+  bool is_sparse() const { return !keys.empty() || (values.empty() && !shape.empty()); }
+
+  // The product of the shape, or the largest number if that overflows.
+  uint64_t cells() const {
+    uint64_t product = 1;
+    for (uint64_t extent : shape) {
+      if (__builtin_mul_overflow(product, extent, &product)) product = UINT64_MAX;
+    }
+    return product;
+  }
+
+  // Calls `visit(value)` for each number. A double holds any of them exactly.
+  template <class Visit>
+  void for_each_number(Visit&& visit) const {
+    for (Span run : values) {
+      if (kind == kInt32) {
+        wire::for_each_varint(run, [&](uint64_t value) { visit(static_cast<int32_t>(value)); });
+      } else if (kind == kFloat32) {
+        for (; !run.empty(); run.begin += 4) visit(wire::load<float>(run.begin));
+      } else {
+        for (; !run.empty(); run.begin += 8) visit(wire::load<double>(run.begin));
+      }
+    }
+  }
+
+ private:
+  static Kind kind_of(uint32_t tag) {
+    switch (tag) {
+      case wire::tag(2, wire::kDelimited): return kFloat32;
+      case wire::tag(3, wire::kDelimited): return kFloat64;
+      case wire::tag(7, wire::kDelimited): return kInt32;
+      case wire::tag(9, wire::kDelimited): return kBytes;
+      default: return kNoKind;
+    }
+  }
+
+  void reset(Kind found) {
+    kind = found;
+    values.clear();
+    keys.clear();
+    shape.clear();
+    content_type = {};
+  }
+
+  void merge(Span message) {
+    const wire::Type unpacked = kind == kFloat32   ? wire::kFixed32
+                                : kind == kFloat64 ? wire::kFixed64
+                                                   : wire::kVarint;
+    while (!message.empty()) {
+      const auto [tag, body] = wire::take_field(message);
+      const uint32_t number = tag >> 3, type = tag & 7;
+      if (kind == kBytes) {
+        if (tag == wire::tag(1, wire::kDelimited)) values.push_back(body);
+        if (tag == wire::tag(2, wire::kDelimited)) content_type = body;
+        continue;
+      }
+      if (type != wire::kDelimited && type != (number == 1 ? unpacked : wire::kVarint)) continue;
+      if (body.empty()) continue;
+      if (number == 1) {
+        if (kind != kInt32 && body.size() % width_of(kind)) wire::malformed();
+        values.push_back(body);
+      } else if (number == 2) {
+        keys.push_back(body);
+      } else if (number == 3) {
+        wire::for_each_varint(body, [&](uint64_t extent) { shape.push_back(extent); });
+      }
+    }
+  }
+};
+
+}  // namespace ringfeed::sagemaker
