@@ -29,8 +29,19 @@ struct ArrowArray {
 namespace ringfeed {
 
 enum class Kind {
-  Null, Bool, Fixed, Binary, View, List, ListView, FixedList, Struct,
-  SparseUnion, DenseUnion, RunEnd, Dictionary
+  Null,
+  Bool,
+  Fixed,
+  Binary,
+  View,
+  List,
+  ListView,
+  FixedList,
+  Struct,
+  SparseUnion,
+  DenseUnion,
+  RunEnd,
+  Dictionary
 };
 
 struct Layout {
@@ -68,30 +79,54 @@ struct Layout {
 
   void parse(const std::string& f) {
     auto starts = [&](const char* prefix) { return f.rfind(prefix, 0) == 0; };
-    if (f == "n") set(Kind::Null);
-    else if (f == "b") set(Kind::Bool);
-    else if (f == "c" || f == "C") width = 1;
-    else if (f == "s" || f == "S" || f == "e") width = 2;
-    else if (f == "i" || f == "I" || f == "f") width = 4;
-    else if (f == "l" || f == "L" || f == "g") width = 8;
-    else if (f == "tdD" || f == "tts" || f == "ttm" || f == "tiM") width = 4;
-    else if (f == "tin") width = 16;
-    else if (starts("t")) width = 8;
-    else if (starts("w:")) width = numbers(f).at(0);
-    else if (starts("d:")) width = numbers(f).size() > 2 ? numbers(f)[2] / 8 : 16;
-    else if (f == "z" || f == "u") set(Kind::Binary, 4);
-    else if (f == "Z" || f == "U") set(Kind::Binary, 8);
-    else if (f == "vz" || f == "vu") set(Kind::View);
-    else if (f == "+l" || f == "+m") set(Kind::List, 4);
-    else if (f == "+L") set(Kind::List, 8);
-    else if (f == "+vl") set(Kind::ListView, 4);
-    else if (f == "+vL") set(Kind::ListView, 8);
-    else if (starts("+w:")) set(Kind::FixedList, numbers(f).at(0));
-    else if (f == "+s") set(Kind::Struct);
-    else if (f == "+r") set(Kind::RunEnd);
-    else if (starts("+us:")) set(Kind::SparseUnion), codes = numbers(f);
-    else if (starts("+ud:")) set(Kind::DenseUnion), codes = numbers(f);
-    else throw std::invalid_argument("Arrow type '" + f + "' is unknown to ringfeed");
+    if (f == "n")
+      set(Kind::Null);
+    else if (f == "b")
+      set(Kind::Bool);
+    else if (f == "c" || f == "C")
+      width = 1;
+    else if (f == "s" || f == "S" || f == "e")
+      width = 2;
+    else if (f == "i" || f == "I" || f == "f")
+      width = 4;
+    else if (f == "l" || f == "L" || f == "g")
+      width = 8;
+    else if (f == "tdD" || f == "tts" || f == "ttm" || f == "tiM")
+      width = 4;
+    else if (f == "tin")
+      width = 16;
+    else if (starts("t"))
+      width = 8;
+    else if (starts("w:"))
+      width = numbers(f).at(0);
+    else if (starts("d:"))
+      width = numbers(f).size() > 2 ? numbers(f)[2] / 8 : 16;
+    else if (f == "z" || f == "u")
+      set(Kind::Binary, 4);
+    else if (f == "Z" || f == "U")
+      set(Kind::Binary, 8);
+    else if (f == "vz" || f == "vu")
+      set(Kind::View);
+    else if (f == "+l" || f == "+m")
+      set(Kind::List, 4);
+    else if (f == "+L")
+      set(Kind::List, 8);
+    else if (f == "+vl")
+      set(Kind::ListView, 4);
+    else if (f == "+vL")
+      set(Kind::ListView, 8);
+    else if (starts("+w:"))
+      set(Kind::FixedList, numbers(f).at(0));
+    else if (f == "+s")
+      set(Kind::Struct);
+    else if (f == "+r")
+      set(Kind::RunEnd);
+    else if (starts("+us:"))
+      set(Kind::SparseUnion), codes = numbers(f);
+    else if (starts("+ud:"))
+      set(Kind::DenseUnion), codes = numbers(f);
+    else
+      throw std::invalid_argument("Arrow type '" + f + "' is unknown to ringfeed");
   }
 };
 

@@ -48,9 +48,9 @@ size_t least(size_t a, size_t b) { return a < b ? a : b; }
 size_t length(size_t most) { return least(most, 1 + below(size_t{2} << below(11))); }
 
 void mutate(Input& input, const Input& other, size_t longest) {
-  static const uint64_t kNumbers[] = {0,    1,    2,      0x7F,       0x80,       0xFF,
-                                      0x100, 0x7FFF, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF,
-                                      1ull << 62, INT64_MAX, 1ull << 63, UINT64_MAX};
+  static const uint64_t kNumbers[] = {
+      0,      1,          2,          0x7F,       0x80,       0xFF,      0x100,      0x7FFF,
+      0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF, 1ull << 62, INT64_MAX, 1ull << 63, UINT64_MAX};
   static const char kText[] = "0123456789.-+eE \t\r\n,;:\"'\\/[]{}=_";
   if (input.empty()) input.push_back(below(256));
   // Targets take their settings from the first bytes, so those get more than their share.
@@ -58,17 +58,39 @@ void mutate(Input& input, const Input& other, size_t longest) {
   const size_t rest = input.size() - at, from = below(other.size());
   const size_t taken = length(other.size() - from);
   switch (below(13)) {
-    case 0: input[at] ^= 1 << below(8); break;
-    case 1: input[at] = below(256); break;
-    case 2: input[at] += below(17) - 8; break;
-    case 3: input[at] = kText[below(sizeof kText)]; break;
-    case 4: memcpy(&input[at], &kNumbers[below(16)], least(rest, 1 << below(4))); break;
-    case 5: memset(&input[at], below(2) ? input[at] : below(256), length(rest)); break;
-    case 6: input.erase(input.begin() + at, input.begin() + at + length(rest)); break;
-    case 7: input.insert(input.begin() + at, length(longest), below(2) ? input[at] : 0xFF); break;
-    case 8: input.insert(input.begin() + at, below(256)); break;
-    case 9: input.insert(input.begin() + at, other.data() + from, other.data() + from + taken); break;
-    case 10: if (taken) memcpy(&input[at], &other[from], least(rest, taken)); break;
+    case 0:
+      input[at] ^= 1 << below(8);
+      break;
+    case 1:
+      input[at] = below(256);
+      break;
+    case 2:
+      input[at] += below(17) - 8;
+      break;
+    case 3:
+      input[at] = kText[below(sizeof kText)];
+      break;
+    case 4:
+      memcpy(&input[at], &kNumbers[below(16)], least(rest, 1 << below(4)));
+      break;
+    case 5:
+      memset(&input[at], below(2) ? input[at] : below(256), length(rest));
+      break;
+    case 6:
+      input.erase(input.begin() + at, input.begin() + at + length(rest));
+      break;
+    case 7:
+      input.insert(input.begin() + at, length(longest), below(2) ? input[at] : 0xFF);
+      break;
+    case 8:
+      input.insert(input.begin() + at, below(256));
+      break;
+    case 9:
+      input.insert(input.begin() + at, other.data() + from, other.data() + from + taken);
+      break;
+    case 10:
+      if (taken) memcpy(&input[at], &other[from], least(rest, taken));
+      break;
     case 11: {
       const Input part(input.begin() + at, input.begin() + at + length(rest));
       input.insert(input.begin() + at, part.begin(), part.end());

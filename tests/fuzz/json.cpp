@@ -12,16 +12,24 @@ namespace {
 
 Kind kind_of(uint32_t seen) {
   switch (seen & ~(kNotInt64 | kNotUint64 | kNotDouble)) {
-    case 0: return Kind::kNull;
-    case kSeenBool: return Kind::kBool;
-    case kSeenFloat: return Kind::kFloat;
-    case kSeenString: return Kind::kString;
-    case kSeenArray: return Kind::kList;
-    case kSeenObject: return Kind::kStruct;
-    case kSeenInteger | kSeenFloat: return seen & kNotDouble ? Kind::kJson : Kind::kFloat;
+    case 0:
+      return Kind::kNull;
+    case kSeenBool:
+      return Kind::kBool;
+    case kSeenFloat:
+      return Kind::kFloat;
+    case kSeenString:
+      return Kind::kString;
+    case kSeenArray:
+      return Kind::kList;
+    case kSeenObject:
+      return Kind::kStruct;
+    case kSeenInteger | kSeenFloat:
+      return seen & kNotDouble ? Kind::kJson : Kind::kFloat;
     case kSeenInteger:
       return !(seen & kNotInt64) ? Kind::kInt : seen & kNotUint64 ? Kind::kJson : Kind::kUint;
-    default: return Kind::kJson;
+    default:
+      return Kind::kJson;
   }
 }
 
@@ -32,30 +40,30 @@ int add_nodes(std::vector<Node>& nodes, std::string_view name, const Shape& shap
   std::vector<int> children;
   if (kind == Kind::kList) children.push_back(add_nodes(nodes, "item", *shape.item));
   if (kind == Kind::kStruct) {
-    for (const auto& [key, member] : shape.order) children.push_back(add_nodes(nodes, key, *member));
+    for (const auto& [key, member] : shape.order)
+      children.push_back(add_nodes(nodes, key, *member));
   }
   nodes[id].children = children;
   return id;
 }
 
 const Plan& declared_plan() {
-  static const Plan plan(
-      {{Kind::kStruct, 0, true, "", {1, 2, 3, 4, 5, 7, 10, 14}},
-       {Kind::kInt, 1, true, "a", {}},
-       {Kind::kFloat, 2, true, "b", {}},
-       {Kind::kString, 0, true, "c", {}},
-       {Kind::kBool, 0, true, "d", {}},
-       {Kind::kList, 0, true, "e", {6}},
-       {Kind::kUint, 2, true, "item", {}},
-       {Kind::kFixedList, 2, true, "f", {8}},
-       {Kind::kStruct, 0, true, "item", {9}},
-       {Kind::kString, 0, true, "a", {}},
-       {Kind::kMap, 0, true, "g", {11}},
-       {Kind::kStruct, 0, true, "entries", {12, 13}},
-       {Kind::kString, 0, true, "key", {}},
-       {Kind::kInt, 4, true, "value", {}},
-       {Kind::kJson, 0, true, "h", {}}},
-      false);
+  static const Plan plan({{Kind::kStruct, 0, true, "", {1, 2, 3, 4, 5, 7, 10, 14}},
+                          {Kind::kInt, 1, true, "a", {}},
+                          {Kind::kFloat, 2, true, "b", {}},
+                          {Kind::kString, 0, true, "c", {}},
+                          {Kind::kBool, 0, true, "d", {}},
+                          {Kind::kList, 0, true, "e", {6}},
+                          {Kind::kUint, 2, true, "item", {}},
+                          {Kind::kFixedList, 2, true, "f", {8}},
+                          {Kind::kStruct, 0, true, "item", {9}},
+                          {Kind::kString, 0, true, "a", {}},
+                          {Kind::kMap, 0, true, "g", {11}},
+                          {Kind::kStruct, 0, true, "entries", {12, 13}},
+                          {Kind::kString, 0, true, "key", {}},
+                          {Kind::kInt, 4, true, "value", {}},
+                          {Kind::kJson, 0, true, "h", {}}},
+                         false);
   return plan;
 }
 

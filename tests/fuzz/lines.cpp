@@ -46,7 +46,8 @@ void check_split(const uint8_t* data, size_t size, lines::Rules rules, size_t ma
       ++bad;
       continue;
     }
-    const size_t kept = end - at - (rules.strip_cr && end < size && end > at && data[end - 1] == 13);
+    const size_t kept =
+        end - at - (rules.strip_cr && end < size && end > at && data[end - 1] == 13);
     CHECK(row < column.rows && size_t(offsets[row + 1] - offsets[row]) == kept);
     CHECK(!std::memcmp(values.get() + offsets[row++], data + at, kept));
   }

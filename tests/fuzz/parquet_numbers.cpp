@@ -57,7 +57,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   Memory io;
   io.data = pages.get(), io.length = size;
   const int flags = input[0];
-  const ColumnSpec spec{0, static_cast<int64_t>(size), flags >> 2 & 3, !!(flags & 1), !!(flags & 2)};
+  const ColumnSpec spec{0, static_cast<int64_t>(size), flags >> 2 & 3, !!(flags & 1),
+                        !!(flags & 2)};
   CHECK(decode(io, spec, rows, rows) == decode(io, spec, rows, step));
   return 0;
 }

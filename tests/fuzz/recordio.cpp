@@ -77,7 +77,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // One row at a time must end where all at once does.
   const size_t end = cut(all, SIZE_MAX, limit, group).end;
   size_t at = 0, rows = 0;
-  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end) at += step, ++rows;
+  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end)
+    at += step, ++rows;
   CHECK(at == end && end <= all.size());
   decode_bytes(all, dialect, {false, true});  // bytes that `cut` refuses must be harmless too
 

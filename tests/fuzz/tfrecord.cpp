@@ -33,9 +33,13 @@ std::vector<uint8_t> framed(Span rest) {
 
 // A choice of 0 gives the type that would be inferred.
 Plan make_plan(const Survey& found, const uint8_t* choices, bool sequences) {
-  static const std::vector<int64_t> kLevels[] = {
-      {kList}, {}, {1}, {2}, {kLargeList}, {kList, 2}, {2, 2}, {kList, kList}, {2, kList},
-      {kLargeList, kLargeList}, {kList, 1}, {kList, kList, 2}, {3, 1, 2}, {1, kLargeList, 1}};
+  static const std::vector<int64_t> kLevels[] = {{kList},      {},
+                                                 {1},          {2},
+                                                 {kLargeList}, {kList, 2},
+                                                 {2, 2},       {kList, kList},
+                                                 {2, kList},   {kLargeList, kLargeList},
+                                                 {kList, 1},   {kList, kList, 2},
+                                                 {3, 1, 2},    {1, kLargeList, 1}};
   Plan plan;
   if (sequences) plan.feature_lists.emplace();
   for (size_t key = 0; key < found.keys.size() && key < 40; ++key) {

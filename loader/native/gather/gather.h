@@ -34,9 +34,9 @@ class Gather : public BlockWriter {
 
  private:
   static constexpr int64_t kSharedDictionary = 1 << 16;
-  static constexpr int kAhead = 16;  // runs, between a prefetch and its copy
+  static constexpr int kAhead = 16;         // runs, between a prefetch and its copy
   static constexpr int kWriteAhead = 2048;  // bytes: a ring's pages have long left the cache
-  std::deque<Rows> rows_;  // the fills refer to these
+  std::deque<Rows> rows_;                   // the fills refer to these
 
   [[noreturn]] static void corrupt() { throw std::invalid_argument("Arrow data is out of bounds"); }
 
@@ -72,20 +72,25 @@ class Gather : public BlockWriter {
 
   void plan(const Layout& layout, const Columns& in, const Rows& rows) {
     switch (layout.kind) {
-      case Kind::Null: return array(rows.count, rows.count, 0, 0);
+      case Kind::Null:
+        return array(rows.count, rows.count, 0, 0);
       case Kind::Bool:
         begin(layout, in, rows, 2);
         return buffer(bits(rows, [&](uint32_t s, int64_t row) { return in[s].bit(1, row); }));
-      case Kind::Fixed: return begin(layout, in, rows, 2), fixed(in, rows, 1, layout.width);
+      case Kind::Fixed:
+        return begin(layout, in, rows, 2), fixed(in, rows, 1, layout.width);
       case Kind::Binary:
         begin(layout, in, rows, 3);
         return layout.width == 4 ? binary<int32_t>(in, rows) : binary<int64_t>(in, rows);
-      case Kind::View: return begin(layout, in, rows, 4), views(in, rows);
+      case Kind::View:
+        return begin(layout, in, rows, 4), views(in, rows);
       case Kind::List:
         begin(layout, in, rows, 2);
-        return plan_child(layout, in, 0,
-                          layout.width == 4 ? offsets<int32_t>(in, rows) : offsets<int64_t>(in, rows));
-      case Kind::ListView: return begin(layout, in, rows, 3), list_views(layout, in, rows);
+        return plan_child(
+            layout, in, 0,
+            layout.width == 4 ? offsets<int32_t>(in, rows) : offsets<int64_t>(in, rows));
+      case Kind::ListView:
+        return begin(layout, in, rows, 3), list_views(layout, in, rows);
       case Kind::FixedList: {
         begin(layout, in, rows, 1);
         if (wide_values(layout, in, rows)) return;
@@ -96,13 +101,17 @@ class Gather : public BlockWriter {
                     run.length * layout.width);
         return plan_child(layout, in, 0, std::move(items));
       }
-      case Kind::Struct: return begin(layout, in, rows, 1), members(layout, in, rows);
+      case Kind::Struct:
+        return begin(layout, in, rows, 1), members(layout, in, rows);
       case Kind::SparseUnion:
         array(rows.count, 0, 1, layout.children.size());
         return fixed(in, rows, 0, 1), members(layout, in, rows);
-      case Kind::DenseUnion: return dense_union(layout, in, rows);
-      case Kind::RunEnd: return run_ends(layout, in, rows);
-      case Kind::Dictionary: return begin(layout, in, rows, 2), dictionary(layout, in, rows);
+      case Kind::DenseUnion:
+        return dense_union(layout, in, rows);
+      case Kind::RunEnd:
+        return run_ends(layout, in, rows);
+      case Kind::Dictionary:
+        return begin(layout, in, rows, 2), dictionary(layout, in, rows);
     }
   }
 
@@ -169,10 +178,14 @@ class Gather : public BlockWriter {
   static void copy(const Bases& bases, const Rows& rows, int64_t width, uint8_t* out) {
     if (rows.all_single()) {
       switch (width) {
-        case 1: return copy_single<1>(bases, rows, out);
-        case 2: return copy_single<2>(bases, rows, out);
-        case 4: return copy_single<4>(bases, rows, out);
-        case 8: return copy_single<8>(bases, rows, out);
+        case 1:
+          return copy_single<1>(bases, rows, out);
+        case 2:
+          return copy_single<2>(bases, rows, out);
+        case 4:
+          return copy_single<4>(bases, rows, out);
+        case 8:
+          return copy_single<8>(bases, rows, out);
       }
       if (width >= 64 && width <= 512) return copy_short<64>(bases, rows, width, out);
       if (width >= 32 && width < 64) return copy_short<32>(bases, rows, width, out);
@@ -318,7 +331,8 @@ class Gather : public BlockWriter {
     std::vector<Rows> items(layout.children.size());
     std::vector<int32_t> places;
     rows.each_row([&](uint32_t s, int64_t row) {
-      const auto code = std::find(layout.codes.begin(), layout.codes.end(), in[s].integer(0, 1, row));
+      const auto code =
+          std::find(layout.codes.begin(), layout.codes.end(), in[s].integer(0, 1, row));
       Rows& member = items.at(code - layout.codes.begin());
       places.push_back(member.count);
       member.add(s, in[s].integer(1, 4, row), 1);

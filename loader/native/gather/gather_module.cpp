@@ -69,35 +69,39 @@ NB_MODULE(_gather, m) {
       .def(nb::init<>())
       .def("__len__", [](Rows& rows) { return rows.count; })
       .def("add", &Rows::add)
-      .def("add_each",
-           [](Rows& rows, uint32_t source, Indices chosen) {
-             for (size_t at = 0, end; at < chosen.size(); at = end) {
-               for (end = at + 1; end < chosen.size() && chosen(end) == chosen(end - 1) + 1;) ++end;
-               rows.add(source, chosen(at), end - at);
-             }
-           },
-           NoGil())
+      .def(
+          "add_each",
+          [](Rows& rows, uint32_t source, Indices chosen) {
+            for (size_t at = 0, end; at < chosen.size(); at = end) {
+              for (end = at + 1; end < chosen.size() && chosen(end) == chosen(end - 1) + 1;) ++end;
+              rows.add(source, chosen(at), end - at);
+            }
+          },
+          NoGil())
       .def("add_interleaved", &Rows::add_interleaved, NoGil())
-      .def("shuffle", [](Rows& rows, uint64_t seed, int64_t first) { rows.shuffle(seed, first); },
-           NoGil())
+      .def(
+          "shuffle", [](Rows& rows, uint64_t seed, int64_t first) { rows.shuffle(seed, first); },
+          NoGil())
       .def("keep", &Rows::keep);
 
   nb::class_<Gather>(m, "Gather")
-      .def("__init__",
-           [](Gather* self, const Layout& layout, const std::vector<CArray*>& sources, Rows& rows) {
-             std::vector<const ArrowArray*> arrays;
-             for (const CArray* source : sources) {
-               if (!source->array.release) throw std::invalid_argument("an array was released");
-               arrays.push_back(&source->array);
-             }
-             nb::gil_scoped_release no_gil;
-             new (self) Gather(layout, arrays, std::exchange(rows, {}));
-           },
-           nb::keep_alive<1, 3>())
+      .def(
+          "__init__",
+          [](Gather* self, const Layout& layout, const std::vector<CArray*>& sources, Rows& rows) {
+            std::vector<const ArrowArray*> arrays;
+            for (const CArray* source : sources) {
+              if (!source->array.release) throw std::invalid_argument("an array was released");
+              arrays.push_back(&source->array);
+            }
+            nb::gil_scoped_release no_gil;
+            new (self) Gather(layout, arrays, std::exchange(rows, {}));
+          },
+          nb::keep_alive<1, 3>())
       .def_prop_ro("size", [](Gather& gather) { return gather.size(); })
       .def_prop_ro("weight", [](Gather& gather) { return gather.weight(); })
       .def("write", [](Gather& gather, Block block) {
-        if (int64_t(block.size()) < gather.size()) throw std::out_of_range("the block is too small");
+        if (int64_t(block.size()) < gather.size())
+          throw std::out_of_range("the block is too small");
         nb::gil_scoped_release no_gil;
         gather.write(block.data());
       });

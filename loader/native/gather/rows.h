@@ -149,7 +149,8 @@ class Rows {
     for (const Part& part : parts) {
       const int64_t heads = random.heads(part.length);
       if (heads) early.push_back({part.source, part.start, heads});
-      if (heads < part.length) late.push_back({part.source, part.start + heads, part.length - heads});
+      if (heads < part.length)
+        late.push_back({part.source, part.start + heads, part.length - heads});
       middle += heads;
     }
     interleave(early_seed, early, middle, start, stop);

@@ -61,10 +61,14 @@ inline uint64_t null_bits(const Level& level, int64_t first, int count) {
 inline int64_t list_start(const Column& column, int64_t row) {
   const int64_t at = column.rows.offset + row;
   switch (column.wrap) {
-    case Wrap::kList: return load<int32_t>(column.rows.data, at);
-    case Wrap::kLargeList: return load<int64_t>(column.rows.data, at);
-    case Wrap::kSingle: return at;
-    default: return row;
+    case Wrap::kList:
+      return load<int32_t>(column.rows.data, at);
+    case Wrap::kLargeList:
+      return load<int64_t>(column.rows.data, at);
+    case Wrap::kSingle:
+      return at;
+    default:
+      return row;
   }
 }
 
@@ -78,11 +82,16 @@ inline void check_span(int64_t start, int64_t end, int64_t length) {
 template <class Use>
 auto with_word(int64_t width, Use use) {
   switch (width) {
-    case 1: return use(uint8_t());
-    case 2: return use(uint16_t());
-    case 4: return use(uint32_t());
-    case 8: return use(uint64_t());
-    default: throw std::invalid_argument("a value must have 1, 2, 4 or 8 bytes");
+    case 1:
+      return use(uint8_t());
+    case 2:
+      return use(uint16_t());
+    case 4:
+      return use(uint32_t());
+    case 8:
+      return use(uint64_t());
+    default:
+      throw std::invalid_argument("a value must have 1, 2, 4 or 8 bytes");
   }
 }
 
@@ -91,19 +100,18 @@ class Strip {
  public:
   const void* values = nullptr;
 
-  std::optional<Failure> read(const Column& column, int64_t width, Converter convert,
-                              bool has_fill, int64_t first, int count) {
+  std::optional<Failure> read(const Column& column, int64_t width, Converter convert, bool has_fill,
+                              int64_t first, int count) {
     missing_count_ = 0;
     if (!read_quickly(column, width, first, count)) {
-      const int row = with_word(width, [&](auto word) {
-        return pick<decltype(word)>(column, first, count);
-      });
+      const int row =
+          with_word(width, [&](auto word) { return pick<decltype(word)>(column, first, count); });
       if (row >= 0) return Failure{Fault::kLong, 0, first + row};
     }
     for (int i = 0; !has_fill && i < missing_count_; ++i) {
       const int64_t row = first + missing_[i];
-      const bool null = (column.wrap == Wrap::kNone && column.code == 'n') ||
-                        !is_valid(column.rows, row);
+      const bool null =
+          (column.wrap == Wrap::kNone && column.code == 'n') || !is_valid(column.rows, row);
       if (!column.masked || !null) return Failure{Fault::kMissing, 0, row};
     }
     if (!convert) return std::nullopt;
@@ -278,10 +286,17 @@ std::optional<Failure> stack_words(const std::vector<Column>& columns, int64_t r
       }
       uint8_t* corner = out + (first * stride + left) * sizeof(Word);
       switch (group) {
-        case 1: transpose<Word, 1>(strips, count, corner, stride); break;
-        case 2: transpose<Word, 2>(strips, count, corner, stride); break;
-        case 3: transpose<Word, 3>(strips, count, corner, stride); break;
-        default: transpose<Word, kGroup>(strips, count, corner, stride);
+        case 1:
+          transpose<Word, 1>(strips, count, corner, stride);
+          break;
+        case 2:
+          transpose<Word, 2>(strips, count, corner, stride);
+          break;
+        case 3:
+          transpose<Word, 3>(strips, count, corner, stride);
+          break;
+        default:
+          transpose<Word, kGroup>(strips, count, corner, stride);
       }
       for (int c = 0; c < group; ++c) strips[c].put(corner + c * sizeof(Word), stride, filler);
     }

@@ -98,20 +98,34 @@ bool convert(From value, To& out) {
 template <class Use>
 auto with_number(char code, Use use) {
   switch (code) {
-    case 'b': return use(bool());
-    case 'c': return use(int8_t());
-    case 'C': return use(uint8_t());
-    case 's': return use(int16_t());
-    case 'S': return use(uint16_t());
-    case 'i': return use(int32_t());
-    case 'I': return use(uint32_t());
-    case 'l': return use(int64_t());
-    case 'L': return use(uint64_t());
-    case 'e': return use(Float16<10>());
-    case 'E': return use(Float16<7>());
-    case 'f': return use(float());
-    case 'g': return use(double());
-    default: throw std::invalid_argument("not a number type");
+    case 'b':
+      return use(bool());
+    case 'c':
+      return use(int8_t());
+    case 'C':
+      return use(uint8_t());
+    case 's':
+      return use(int16_t());
+    case 'S':
+      return use(uint16_t());
+    case 'i':
+      return use(int32_t());
+    case 'I':
+      return use(uint32_t());
+    case 'l':
+      return use(int64_t());
+    case 'L':
+      return use(uint64_t());
+    case 'e':
+      return use(Float16<10>());
+    case 'E':
+      return use(Float16<7>());
+    case 'f':
+      return use(float());
+    case 'g':
+      return use(double());
+    default:
+      throw std::invalid_argument("not a number type");
   }
 }
 
@@ -139,9 +153,8 @@ int convert_run(const void* from, void* to, int count) {
 inline Converter converter(char from, char to) {
   return with_number(from, [to](auto source) {
     using From = decltype(source);
-    return with_number(to, [](auto target) -> Converter {
-      return convert_run<From, decltype(target)>;
-    });
+    return with_number(
+        to, [](auto target) -> Converter { return convert_run<From, decltype(target)>; });
   });
 }
 

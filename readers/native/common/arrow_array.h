@@ -36,8 +36,16 @@ class ArrayOwner {
   ArrowArray make(size_t length, size_t nulls, size_t n_buffers, const void** buffers,
                   size_t n_children = 0, ArrowArray** children = nullptr) {
     ++live_;
-    return {int64_t(length), int64_t(nulls), 0, int64_t(n_buffers), int64_t(n_children), buffers,
-            children, nullptr, release, this};
+    return {int64_t(length),
+            int64_t(nulls),
+            0,
+            int64_t(n_buffers),
+            int64_t(n_children),
+            buffers,
+            children,
+            nullptr,
+            release,
+            this};
   }
 
   ArrowArray make_struct(size_t rows, std::vector<ArrowArray*>& columns) {

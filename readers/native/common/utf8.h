@@ -79,7 +79,9 @@ constexpr Tables make_tables() {
   Tables tables{};
   for (int n = 0; n < 16; ++n) {
     const bool ascii = n < 8, lead = n >= 0xC;
-    tables.first_high[n] = (ascii ? kStray : lead ? kUnfinished : kContinued) |
+    tables.first_high[n] = (ascii  ? kStray
+                            : lead ? kUnfinished
+                                   : kContinued) |
                            (n == 0xC ? kOverlong2 : 0) | (n == 0xE ? kOverlong3 | kSurrogate : 0) |
                            (n == 0xF ? kF8x | kTooLarge : 0);
     tables.first_low[n] = kUnfinished | kStray | kContinued | (n < 2 ? kOverlong2 : 0) |

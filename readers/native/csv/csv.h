@@ -67,8 +67,8 @@ inline bool ends_cell(Text data, size_t at, const Dialect& dialect) {
 
 enum class Stop {
   kNone,
-  kInQuote,   // the data ends inside a quoted cell
-  kRunaway,   // a quote closes on a later line, in the middle of a cell: it has swallowed rows
+  kInQuote,  // the data ends inside a quoted cell
+  kRunaway,  // a quote closes on a later line, in the middle of a cell: it has swallowed rows
   kTooLong,
 };
 

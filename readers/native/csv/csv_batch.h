@@ -4,15 +4,26 @@
 #include <cstdlib>
 #include <memory>
 
+#include "common/flat_batch.h"
 #include "csv/csv_tiles.h"
 #include "csv/csv_values.h"
-#include "common/flat_batch.h"
 
 namespace ringfeed::csv {
 
 enum class Kind {
-  kInt8, kInt16, kInt32, kInt64, kUint8, kUint16, kUint32, kUint64, kFloat32, kFloat64, kBool,
-  kString, kBinary,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUint8,
+  kUint16,
+  kUint32,
+  kUint64,
+  kFloat32,
+  kFloat64,
+  kBool,
+  kString,
+  kBinary,
   kUncast,    // a string for Arrow to cast, null where a number would be
   kRowStart,  // uint32: the row's offset in the frame
 };
@@ -113,21 +124,44 @@ class Decoder {
       const Column& column = plan_.columns[index_];
       Buffers& out = batch_.columns[index_];
       switch (column.kind) {
-        case Kind::kInt8: fill_numbers<int8_t>(column, out); break;
-        case Kind::kInt16: fill_numbers<int16_t>(column, out); break;
-        case Kind::kInt32: fill_numbers<int32_t>(column, out); break;
-        case Kind::kInt64: fill_numbers<int64_t>(column, out); break;
-        case Kind::kUint8: fill_numbers<uint8_t>(column, out); break;
-        case Kind::kUint16: fill_numbers<uint16_t>(column, out); break;
-        case Kind::kUint32: fill_numbers<uint32_t>(column, out); break;
-        case Kind::kUint64: fill_numbers<uint64_t>(column, out); break;
-        case Kind::kFloat32: fill_numbers<float>(column, out); break;
-        case Kind::kFloat64: fill_numbers<double>(column, out); break;
-        case Kind::kBool: fill_bools(column, out); break;
+        case Kind::kInt8:
+          fill_numbers<int8_t>(column, out);
+          break;
+        case Kind::kInt16:
+          fill_numbers<int16_t>(column, out);
+          break;
+        case Kind::kInt32:
+          fill_numbers<int32_t>(column, out);
+          break;
+        case Kind::kInt64:
+          fill_numbers<int64_t>(column, out);
+          break;
+        case Kind::kUint8:
+          fill_numbers<uint8_t>(column, out);
+          break;
+        case Kind::kUint16:
+          fill_numbers<uint16_t>(column, out);
+          break;
+        case Kind::kUint32:
+          fill_numbers<uint32_t>(column, out);
+          break;
+        case Kind::kUint64:
+          fill_numbers<uint64_t>(column, out);
+          break;
+        case Kind::kFloat32:
+          fill_numbers<float>(column, out);
+          break;
+        case Kind::kFloat64:
+          fill_numbers<double>(column, out);
+          break;
+        case Kind::kBool:
+          fill_bools(column, out);
+          break;
         case Kind::kRowStart:
           for (size_t row = 0; row < tile_.rows; ++row) room<uint32_t>(out)[row] = tile_.start(row);
           break;
-        default: fill_text(column, out);
+        default:
+          fill_text(column, out);
       }
     }
   }
@@ -159,7 +193,8 @@ class Decoder {
         add_numbers_avx2<T>(column, out, row, row + 4);
         ++misses;
       } else if constexpr (kReal) {
-        const __m256i low = _mm256_permutevar8x32_epi32(four, _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0));
+        const __m256i low =
+            _mm256_permutevar8x32_epi32(four, _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0));
         if constexpr (sizeof(T) == 4) {
           _mm_storeu_ps(values + row, _mm_cvtepi32_ps(_mm256_castsi256_si128(low)));
         } else {
@@ -211,9 +246,23 @@ class Decoder {
     }
   }
 
-  static constexpr uint64_t kLeast[] = {
-      0, 0, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000, 1000000000, 10000000000,
-      100000000000, 1000000000000, 10000000000000, 100000000000000, 1000000000000000};
+  static constexpr uint64_t kLeast[] = {0,
+                                        0,
+                                        10,
+                                        100,
+                                        1000,
+                                        10000,
+                                        100000,
+                                        1000000,
+                                        10000000,
+                                        100000000,
+                                        1000000000,
+                                        10000000000,
+                                        100000000000,
+                                        1000000000000,
+                                        10000000000000,
+                                        100000000000000,
+                                        1000000000000000};
 #endif
 
   template <class T>
@@ -223,8 +272,8 @@ class Decoder {
     T& value = room<T>(out)[row];
     if (!(numeric_nulls_ && spelling.is_null(cell))) {
       const Number number(cell, spelling.decimal);
-      const bool rounded = std::is_floating_point_v<T> && number.form == Number::kWhole &&
-                           !number.is_exact_double();
+      const bool rounded =
+          std::is_floating_point_v<T> && number.form == Number::kWhole && !number.is_exact_double();
       const bool allowed = column.declared || !(number.id_like || rounded);
       if (allowed && number.to(value, spelling.decimal)) return;
     }

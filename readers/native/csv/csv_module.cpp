@@ -59,8 +59,8 @@ NB_MODULE(_csv, m) {
   m.attr("NO_QUOTE") = kNoQuote;
   m.attr("MAX_FRAME_BYTES") = kMaxFrameBytes;
   const std::pair<const char*, uint32_t> seen[] = {
-      {"INTEGER", kInteger}, {"NEGATIVE", kNegative},   {"OVER_INT64", kOverInt64},
-      {"INEXACT", kInexact}, {"REAL", kReal},           {"NON_FINITE", kNonFinite},
+      {"INTEGER", kInteger}, {"NEGATIVE", kNegative},  {"OVER_INT64", kOverInt64},
+      {"INEXACT", kInexact}, {"REAL", kReal},          {"NON_FINITE", kNonFinite},
       {"BOOLEAN", kBoolean}, {"NULL_WORD", kNullWord}, {"COMMA_NUMBER", kCommaNumber},
       {"OTHER", kOther}};
   for (const auto& [name, bit] : seen) m.attr(name) = bit;
@@ -75,8 +75,9 @@ NB_MODULE(_csv, m) {
       .value("NOT_UTF8", Fault::kNotUtf8);
   nb::enum_<Kind> kinds(m, "Kind");
   int kind = 0;
-  for (const char* name : {"INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64",
-                           "FLOAT32", "FLOAT64", "BOOL", "STRING", "BINARY", "UNCAST", "ROW_START"}) {
+  for (const char* name :
+       {"INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64", "FLOAT32",
+        "FLOAT64", "BOOL", "STRING", "BINARY", "UNCAST", "ROW_START"}) {
     kinds.value(name, static_cast<Kind>(kind++));
   }
   m.def(
@@ -96,8 +97,11 @@ NB_MODULE(_csv, m) {
           [](Plan* self, const DialectSpec& dialect, uint8_t decimal,
              std::vector<std::string> null_values, bool null_text, size_t width,
              const std::vector<std::tuple<size_t, Kind, bool>>& columns, bool portable) {
-            Plan plan{to_dialect(dialect), {static_cast<char>(decimal), std::move(null_values)},
-                      null_text, width, {}};
+            Plan plan{to_dialect(dialect),
+                      {static_cast<char>(decimal), std::move(null_values)},
+                      null_text,
+                      width,
+                      {}};
             plan.vectors &= !portable;
             for (const auto& [cell, kind, declared] : columns) {
               if (cell >= width) throw std::out_of_range("a column is past the row's end");

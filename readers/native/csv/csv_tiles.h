@@ -10,8 +10,8 @@ namespace ringfeed::csv {
 
 struct Fault {
   enum Cause { kCellCount, kMisfit, kNotUtf8 } cause;
-  size_t row;       // its offset in the frame
-  size_t number;    // how many cells there are, or which column is at fault
+  size_t row;     // its offset in the frame
+  size_t number;  // how many cells there are, or which column is at fault
   std::string cell;
 };
 
@@ -54,7 +54,9 @@ class Tile {
     return at_ > first;
   }
 
-  const uint32_t* bounds(size_t row, size_t column) const { return &bounds_[row * stride + column]; }
+  const uint32_t* bounds(size_t row, size_t column) const {
+    return &bounds_[row * stride + column];
+  }
   uint32_t start(size_t row) const { return *bounds(row, 0) + 1; }
 
   Text raw(size_t row, size_t column) const {
@@ -103,7 +105,8 @@ class Tile {
   __attribute__((target("avx2"))) static uint64_t matches(const char* block, char byte) {
     const auto* halves = reinterpret_cast<const __m256i*>(block);
     const __m256i wanted = _mm256_set1_epi8(byte);
-    const uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(halves), wanted));
+    const uint32_t low =
+        _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(halves), wanted));
     const uint32_t high =
         _mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_loadu_si256(halves + 1), wanted));
     return low | uint64_t{high} << 32;

@@ -47,7 +47,9 @@ inline bool is_word(Text cell, Text lower) {
 }
 
 // 1, 0, or -1 for anything else.
-inline int to_bool(Text cell) { return is_word(cell, "true") ? 1 : is_word(cell, "false") ? 0 : -1; }
+inline int to_bool(Text cell) {
+  return is_word(cell, "true") ? 1 : is_word(cell, "false") ? 0 : -1;
+}
 
 inline constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
                                      1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
@@ -244,8 +246,10 @@ __attribute__((target("avx2"))) inline __m256i load_pair(const char* low, const 
 
 // Four cells, `stride` bounds apart, if each is 1 to 16 digits with no leading zero.
 // The first must end 16 bytes or more into `data`.
-__attribute__((target("avx2"), always_inline)) inline bool read_four_avx2(
-    const char* data, const uint32_t* bounds, size_t stride, __m256i& values) {
+__attribute__((target("avx2"), always_inline)) inline bool read_four_avx2(const char* data,
+                                                                          const uint32_t* bounds,
+                                                                          size_t stride,
+                                                                          __m256i& values) {
   size_t ends[4], spare[4];  // `spare` is the size less one
   for (size_t i = 0; i < 4; ++i) {
     ends[i] = bounds[i * stride + 1];

@@ -12,7 +12,17 @@
 namespace ringfeed::json {
 
 enum class Kind {
-  kNull, kBool, kInt, kUint, kFloat, kString, kJson, kList, kFixedList, kMap, kStruct
+  kNull,
+  kBool,
+  kInt,
+  kUint,
+  kFloat,
+  kString,
+  kJson,
+  kList,
+  kFixedList,
+  kMap,
+  kStruct
 };
 
 // One Arrow array of a batch.
@@ -26,8 +36,8 @@ struct Node {
   std::string key{};      // the name in quotes and a colon, if that needs no escape
   uint64_t key_word = 0;  // its first eight bytes
   std::unordered_map<std::string_view, size_t> places{};  // of the children, by name
-  size_t width = 0;   // of one slot in Column::values
-  uint64_t most = 0;  // an integer's largest value
+  size_t width = 0;                                       // of one slot in Column::values
+  uint64_t most = 0;                                      // an integer's largest value
 
   bool has_bytes() const { return kind == Kind::kString || kind == Kind::kJson; }
   bool has_offsets() const { return has_bytes() || kind == Kind::kList || kind == Kind::kMap; }

@@ -131,10 +131,17 @@ class Decoder {
     if (n.wide || n.digits > most) return false;
     const uint64_t bits = n.negative ? -n.digits : n.digits;
     switch (node.width) {
-      case 1: values.push<uint8_t>(bits); break;
-      case 2: values.push<uint16_t>(bits); break;
-      case 4: values.push<uint32_t>(bits); break;
-      default: values.push(bits);
+      case 1:
+        values.push<uint8_t>(bits);
+        break;
+      case 2:
+        values.push<uint16_t>(bits);
+        break;
+      case 4:
+        values.push<uint32_t>(bits);
+        break;
+      default:
+        values.push(bits);
     }
     return true;
   }

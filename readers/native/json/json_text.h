@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "common/utf8.h"
 #include "json/json_buffer.h"
 #include "json/json_number.h"
-#include "common/utf8.h"
 
 namespace ringfeed::json {
 
@@ -20,7 +20,7 @@ enum class Cause { kSyntax, kUnfinished, kNotObject, kNotUtf8, kTooDeep, kSurrog
 struct Refusal {
   Cause cause;
   Text at;
-  int node = -1;  // of the plan, for a value that is sound JSON
+  int node = -1;       // of the plan, for a value that is sound JSON
   Text end = nullptr;  // of that value
 };
 
@@ -38,8 +38,8 @@ inline Text find_special_portable(Text at, Text end) {
   constexpr uint64_t kOnes = 0x0101010101010101;
   for (; end - at >= 8; at += 8) {
     const uint64_t word = word_at(at);
-    const uint64_t borrows = ((word ^ kOnes * '"') - kOnes) | ((word ^ kOnes * '\\') - kOnes) |
-                             (word - kOnes * 0x20);
+    const uint64_t borrows =
+        ((word ^ kOnes * '"') - kOnes) | ((word ^ kOnes * '\\') - kOnes) | (word - kOnes * 0x20);
     if (const uint64_t hits = borrows & ~word & kOnes * 0x80) return at + __builtin_ctzll(hits) / 8;
   }
   while (at < end && !is_special(*at)) ++at;

@@ -125,8 +125,10 @@ inline void prefetch(const uint8_t* buffer, size_t at) {
 // Each block is copied whole, and what follows a delimiter is copied again over it. A block
 // without one takes the same steps to no effect, so that line lengths cause no mispredictions.
 template <typename Block, bool kStripCr>
-__attribute__((target("bmi"), always_inline)) inline size_t append_blocks(
-    const uint8_t* data, size_t size, uint8_t delimiter, Column& column) {
+__attribute__((target("bmi"), always_inline)) inline size_t append_blocks(const uint8_t* data,
+                                                                          size_t size,
+                                                                          uint8_t delimiter,
+                                                                          Column& column) {
   int32_t* const offsets = column.offsets;
   uint8_t* const values = column.values;
   const size_t max_rows = column.max_rows;
@@ -157,8 +159,9 @@ __attribute__((target("avx2,bmi"))) inline size_t append_avx2(const uint8_t* dat
                         : append_blocks<Avx2, false>(data, size, rules.delimiter, column);
 }
 
-__attribute__((target("avx512bw,bmi"))) inline size_t append_avx512(
-    const uint8_t* data, size_t size, Rules rules, Column& column) {
+__attribute__((target("avx512bw,bmi"))) inline size_t append_avx512(const uint8_t* data,
+                                                                    size_t size, Rules rules,
+                                                                    Column& column) {
   return rules.strip_cr ? append_blocks<Avx512, true>(data, size, rules.delimiter, column)
                         : append_blocks<Avx512, false>(data, size, rules.delimiter, column);
 }

@@ -63,8 +63,6 @@ NB_MODULE(_lines, m) {
       "values"_a.noconvert(), "rows"_a = 0, "widest"_a = utf8::Simd::kAvx512, Unlocked());
   m.def(
       "is_utf8",
-      [](Data data, utf8::Simd widest) {
-        return utf8::is_valid(data.data(), data.size(), widest);
-      },
+      [](Data data, utf8::Simd widest) { return utf8::is_valid(data.data(), data.size(), widest); },
       "data"_a, "widest"_a = utf8::Simd::kAvx512, Unlocked());
 }

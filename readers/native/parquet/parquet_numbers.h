@@ -54,7 +54,8 @@ class NumberColumn {
     if (!pages_.next(io, header, page_, scratch) || header.values < 0) return false;
     const bool first = std::exchange(first_, false);
     if (header.type == PageHeader::kDictionary) {
-      if (!first || (header.encoding != kPlain && header.encoding != kPlainDictionary)) return false;
+      if (!first || (header.encoding != kPlain && header.encoding != kPlainDictionary))
+        return false;
       entries_ = header.values;
       dictionary_.swap(page_);
       return entries_ <= header.size / width_;
@@ -122,7 +123,7 @@ class NumberColumn {
   Pages pages_;
   size_t width_;
   bool optional_, first_ = true, plain_ = true;
-  int64_t unread_;  // rows, in the pages to come
+  int64_t unread_;                 // rows, in the pages to come
   size_t left_ = 0, entries_ = 0;  // rows of this page; values in the dictionary
   std::vector<uint8_t> page_, dictionary_;
   const uint8_t *at_ = nullptr, *end_ = nullptr;

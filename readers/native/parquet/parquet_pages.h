@@ -80,7 +80,8 @@ class Pages {
     at_ += stored;
     head_.assign(scratch.begin() + stored, scratch.end());
     const uint8_t* data = scratch.data();
-    if (header.has_crc && !io.has_crc(data, stored, static_cast<uint32_t>(header.crc))) return false;
+    if (header.has_crc && !io.has_crc(data, stored, static_cast<uint32_t>(header.crc)))
+      return false;
 
     int64_t plain = header.type == PageHeader::kDataV2 ? header.level_bytes : 0;
     if (plain < 0 || plain > std::min(size, stored)) return false;
@@ -89,7 +90,8 @@ class Pages {
     body.resize(size + kPadding);
     std::copy_n(data, plain, body.data());
     if (plain == stored) return true;
-    if (codec_ == kSnappy && snappy_size(data + plain, stored - plain) != size - plain) return false;
+    if (codec_ == kSnappy && snappy_size(data + plain, stored - plain) != size - plain)
+      return false;
     return io.inflate(codec_, data + plain, stored - plain, body.data() + plain, size - plain);
   }
 

@@ -10,7 +10,19 @@ namespace ringfeed::parquet {
 class Thrift {
  public:
   enum Type {
-    kTrue = 1, kFalse, kByte, kI16, kI32, kI64, kDouble, kBinary, kList, kSet, kMap, kStruct, kUuid
+    kTrue = 1,
+    kFalse,
+    kByte,
+    kI16,
+    kI32,
+    kI64,
+    kDouble,
+    kBinary,
+    kList,
+    kSet,
+    kMap,
+    kStruct,
+    kUuid
   };
 
   Thrift(const uint8_t* data, size_t size) : at_(data), end_(data + size) {}
@@ -86,13 +98,28 @@ class Thrift {
 inline void Thrift::skip(int type, int depth) {
   if (++depth > kMaxDepth) return fail();
   switch (type) {
-    case kTrue: case kFalse: case kByte: return advance(1);
-    case kI16: case kI32: case kI64: varint(); return;
-    case kDouble: return advance(8);
-    case kUuid: return advance(16);
-    case kBinary: binary_length(); return;
-    case kList: case kSet: list([&](uint64_t, int element) { skip(element, depth); }); return;
-    case kStruct: return fields([](int, int) { return false; }, depth);
+    case kTrue:
+    case kFalse:
+    case kByte:
+      return advance(1);
+    case kI16:
+    case kI32:
+    case kI64:
+      varint();
+      return;
+    case kDouble:
+      return advance(8);
+    case kUuid:
+      return advance(16);
+    case kBinary:
+      binary_length();
+      return;
+    case kList:
+    case kSet:
+      list([&](uint64_t, int element) { skip(element, depth); });
+      return;
+    case kStruct:
+      return fields([](int, int) { return false; }, depth);
     case kMap: {
       const uint64_t count = varint();
       const uint8_t types = count ? byte() : 0;
@@ -102,7 +129,8 @@ inline void Thrift::skip(int type, int depth) {
       }
       return;
     }
-    default: return fail();
+    default:
+      return fail();
   }
 }
 

@@ -15,15 +15,26 @@ constexpr size_t kHeaderBytes = 8;
 
 enum Flag : uint32_t { kWhole, kFirst, kMiddle, kLast };
 
-// dmlc's writer cuts a payload at each aligned magic number and drops it; SageMaker's cuts anywhere.
+// dmlc's writer cuts a payload at each aligned magic number and drops it; SageMaker's cuts
+// anywhere.
 enum class Dialect : uint8_t { kUnknown, kDmlc, kSageMaker };
 
 enum class Stop : uint8_t { kNone, kBadMagic, kBadFlag, kTooLong };
 
 // Why a record is left out, though the next one can be found.
 enum class Cause : uint8_t {
-  kAmbiguous, kNotDmlc, kShortHeader, kMalformed, kNotUtf8, kWrongKind, kWrongCount, kInexact,
-  kNoShape, kBadShape, kBadKeys, kTooWide
+  kAmbiguous,
+  kNotDmlc,
+  kShortHeader,
+  kMalformed,
+  kNotUtf8,
+  kWrongKind,
+  kWrongCount,
+  kInexact,
+  kNoShape,
+  kBadShape,
+  kBadKeys,
+  kTooWide
 };
 
 struct Fault {

@@ -34,8 +34,8 @@ nb::object to_array(Buffer& buffer) {
 nb::tuple to_python(Table table) {
   nb::list columns, faults;
   for (Column& c : table.columns) {
-    columns.append(
-        nb::make_tuple(to_array(c.valid), to_array(c.offsets), to_array(c.values), to_array(c.bytes)));
+    columns.append(nb::make_tuple(to_array(c.valid), to_array(c.offsets), to_array(c.values),
+                                  to_array(c.bytes)));
   }
   for (const Fault& f : table.faults) {
     faults.append(nb::make_tuple(static_cast<int>(f.cause), f.offset, f.column, f.found));
@@ -59,7 +59,8 @@ nb::list records(const Input& frame, uint8_t dialect) {
 nb::list survey(const Input& frame, uint8_t dialect) {
   nb::list list;
   const auto seen = without_gil([&] { return sagemaker::survey(span(frame), Dialect{dialect}); });
-  for (const auto& [name, saw] : seen) list.append(nb::make_tuple(name.first, to_str(name.second), saw));
+  for (const auto& [name, saw] : seen)
+    list.append(nb::make_tuple(name.first, to_str(name.second), saw));
   return list;
 }
 
@@ -72,7 +73,8 @@ nb::tuple decode_sagemaker(const Input& frame, uint8_t dialect, const std::vecto
   sagemaker::Decoder decoder(std::move(routes), limit);
   Table table = without_gil([&] { return decoder.decode(span(frame), Dialect{dialect}); });
   nb::list unknown;
-  for (const auto& [field, key] : decoder.unknown) unknown.append(nb::make_tuple(field, to_str(key)));
+  for (const auto& [field, key] : decoder.unknown)
+    unknown.append(nb::make_tuple(field, to_str(key)));
   return nb::make_tuple(to_python(std::move(table)), unknown);
 }
 
@@ -87,11 +89,12 @@ NB_MODULE(_recordio, m) {
   });
   m.def("records", records);
   m.def("decode_bytes", [](const Input& frame, uint8_t dialect, const std::vector<bool>& is_text) {
-    return to_python(without_gil([&] { return decode_bytes(span(frame), Dialect{dialect}, is_text); }));
+    return to_python(
+        without_gil([&] { return decode_bytes(span(frame), Dialect{dialect}, is_text); }));
   });
   m.def("decode_mxnet", [](const Input& frame, uint8_t dialect, int64_t labels, bool with_image) {
-    return to_python(
-        without_gil([&] { return decode_mxnet(span(frame), Dialect{dialect}, labels, with_image); }));
+    return to_python(without_gil(
+        [&] { return decode_mxnet(span(frame), Dialect{dialect}, labels, with_image); }));
   });
   m.def("survey", survey);
   m.def("divide", [](const Input& frame, uint8_t dialect, bool sparse, uint64_t max_cells) {

@@ -164,7 +164,8 @@ inline Table decode_mxnet(Span frame, Dialect dialect, int64_t label_count, bool
       const uint8_t* header = wire::take_bytes(rest, kImageHeaderBytes).begin;
       const uint64_t listed = wire::load<uint32_t>(header);
       if (4 * listed > rest.size()) throw Fault{Cause::kShortHeader};
-      const Span labels = listed ? wire::take_bytes(rest, 4 * listed) : Span{header + 4, header + 8};
+      const Span labels =
+          listed ? wire::take_bytes(rest, 4 * listed) : Span{header + 4, header + 8};
       table.at(0).expect(labels.size() / 4);
       table.at(0).values.append(labels);
       table.at(1).values.append({header + 8, header + 16});

@@ -105,7 +105,8 @@ class Decoder {
       table.add_row(records.start(), [&] { add_record(table, records.payload()); });
       if (table.rows == 1) {  // most files' rows are alike, so the first tells the room to take
         const size_t rows = frame.size() / records.end() + 1;
-        for (Column& c : table.columns) c.values.reserve(std::min(c.values.size() * rows, frame.size()));
+        for (Column& c : table.columns)
+          c.values.reserve(std::min(c.values.size() * rows, frame.size()));
       }
     }
     return table;
@@ -136,8 +137,8 @@ class Decoder {
       if (!is_string) load_tensor(slot.body);
       for (size_t index : slot.columns) {
         Column& column = table.at(index);
-        const bool present = is_string ? add_string(column, slot.body)
-                                       : add_aspect(column, routes_[index].aspect);
+        const bool present =
+            is_string ? add_string(column, slot.body) : add_aspect(column, routes_[index].aspect);
         present ? column.end_row() : column.push_null();
       }
     }
@@ -246,8 +247,10 @@ class Decoder {
     if constexpr (std::is_same_v<T, From>) return number;
     const double wide = number, lowest = std::numeric_limits<T>::lowest();
     if (std::is_floating_point_v<T> && !std::isfinite(wide)) return static_cast<T>(wide);
-    const bool in_range = wide >= lowest && (std::is_integral_v<T> ? wide < -lowest : wide <= -lowest);
-    if (!in_range || static_cast<double>(static_cast<T>(wide)) != wide) throw Fault{Cause::kInexact};
+    const bool in_range =
+        wide >= lowest && (std::is_integral_v<T> ? wide < -lowest : wide <= -lowest);
+    if (!in_range || static_cast<double>(static_cast<T>(wide)) != wide)
+      throw Fault{Cause::kInexact};
     return static_cast<T>(wide);
   }
 

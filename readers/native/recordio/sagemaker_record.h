@@ -83,11 +83,16 @@ struct Tensor {
  private:
   static Kind kind_of(uint32_t tag) {
     switch (tag) {
-      case wire::tag(2, wire::kDelimited): return kFloat32;
-      case wire::tag(3, wire::kDelimited): return kFloat64;
-      case wire::tag(7, wire::kDelimited): return kInt32;
-      case wire::tag(9, wire::kDelimited): return kBytes;
-      default: return kNoKind;
+      case wire::tag(2, wire::kDelimited):
+        return kFloat32;
+      case wire::tag(3, wire::kDelimited):
+        return kFloat64;
+      case wire::tag(7, wire::kDelimited):
+        return kInt32;
+      case wire::tag(9, wire::kDelimited):
+        return kBytes;
+      default:
+        return kNoKind;
     }
   }
 

@@ -87,7 +87,8 @@ struct Overrides {
       const size_t space = records.find(' ');
       uint64_t length;
       if (space == Text::npos || !parse_digits(records.substr(0, space), 10, length)) return false;
-      if (length < space + 3 || length > records.size() || records[length - 1] != '\n') return false;
+      if (length < space + 3 || length > records.size() || records[length - 1] != '\n')
+        return false;
       const Text record = records.substr(space + 1, length - space - 2);
       const size_t equals = record.find('=');
       if (equals == Text::npos) return false;

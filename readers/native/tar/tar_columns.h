@@ -4,8 +4,8 @@
 #include <map>
 #include <utility>
 
-#include "tar/tar_samples.h"
 #include "common/utf8.h"
+#include "tar/tar_samples.h"
 
 namespace ringfeed::tar {
 

@@ -1,4 +1,5 @@
-// WebDataset's samples: runs of members that share a key. Framing them, and noticing a key's return.
+// WebDataset's samples: runs of members that share a key. Framing them, and noticing a key's
+// return.
 #pragma once
 
 #include <functional>
@@ -39,7 +40,8 @@ struct Cut {
 
 // The first boundary at or past `target`, or else the last. A sample is known to be whole only
 // when what follows it is seen, so a boundary always has a sound header or an end marker after
-// it, or is the file's end. Thus the data that is left says by itself whether the archive has ended.
+// it, or is the file's end. Thus the data that is left says by itself whether the archive has
+// ended.
 inline Cut cut(Text data, size_t target, bool final, Rules rules) {
   const uint64_t limit = std::min<uint64_t>(rules.max_sample_bytes, uint64_t{1} << 62);
   size_t end = 0;

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "tfrecord/tfrecord.h"
 #include "common/wire.h"
+#include "tfrecord/tfrecord.h"
 
 namespace ringfeed::example {
 

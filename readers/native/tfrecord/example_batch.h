@@ -15,7 +15,7 @@ namespace ringfeed::example {
 struct Node {
   size_t capacity = 0, length = 0, nulls = 0;
   int buffer_count = 1;
-  bool large = false;          // its offsets are 64-bit
+  bool large = false;           // its offsets are 64-bit
   size_t sizes[3] = {0, 0, 0};  // validity, then offsets or numbers, then bytes
   uint8_t* buffers[3] = {nullptr, nullptr, nullptr};
 

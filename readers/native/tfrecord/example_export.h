@@ -25,10 +25,10 @@ class Export : ArrayOwner {
       for (size_t i = first; i < end; ++i) {
         Node& node = batch_.nodes[i];
         if (!node.nulls) node.buffers[0] = nullptr;
-        arrays_[i] = make(node.length, node.buffer_count ? node.nulls : node.length,
-                          node.buffer_count,
-                          const_cast<const void**>(reinterpret_cast<void**>(node.buffers)),
-                          i + 1 < end, pointers_.data() + i + 1);
+        arrays_[i] =
+            make(node.length, node.buffer_count ? node.nulls : node.length, node.buffer_count,
+                 const_cast<const void**>(reinterpret_cast<void**>(node.buffers)), i + 1 < end,
+                 pointers_.data() + i + 1);
       }
     }
   }

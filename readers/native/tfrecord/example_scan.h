@@ -71,8 +71,8 @@ class Scan {
   //   0A size 0A key_size key 12 size (kind) size 0A size value
   // Guess n + 1 is for key n. Guess 0 stands before a map's first key, and matches nothing.
   struct Guess {
-    uint32_t head = ~kHeadMask;  // the four bytes before the key, less the entry's size
-    uint32_t next = 0;           // the guess that followed this one last time
+    uint32_t head = ~kHeadMask;            // the four bytes before the key, less the entry's size
+    uint32_t next = 0;                     // the guess that followed this one last time
     uint64_t prefix = 0, prefix_mask = 0;  // the key's first 8 bytes
     uint64_t tail = UINT64_MAX >> 1;       // the six bytes after the key, less the value's size
     const uint8_t* key = nullptr;
@@ -172,7 +172,8 @@ class Scan {
       if (!ends || static_cast<size_t>(__builtin_ctzll(ends)) != 8 * size - 1) return false;
       word = wire::squeeze_varint(word & (ends ^ (ends - 1)));
     } else {
-      if (~word & wire::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7) return false;
+      if (~word & wire::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7)
+        return false;
       word = wire::squeeze_varint(word) | uint64_t{value[8] & 0x7Fu} << 56;
       if (size == 10) word |= uint64_t{value[9]} << 63;
     }

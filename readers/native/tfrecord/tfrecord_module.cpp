@@ -70,7 +70,8 @@ nb::tuple survey(const Input& frame, bool sequences) {
   nb::list keys;
   for (size_t i = 0; i < found.keys.size(); ++i) {
     if (found.first[i][example::kNoKind] < 0) continue;
-    keys.append(nb::make_tuple(int{found.keys[i].part}, to_str(found.keys[i].name), found.first[i]));
+    keys.append(
+        nb::make_tuple(int{found.keys[i].part}, to_str(found.keys[i].name), found.first[i]));
   }
   return nb::make_tuple(keys, to_list(found.faults), found.foreign);
 }
@@ -120,7 +121,8 @@ NB_MODULE(_tfrecord, m) {
             for (const auto& [kind, text, large, levels] : specs) {
               columns.emplace_back(example::Kind{kind}, text, large, levels);
             }
-            new (self) example::Plan{std::move(columns), std::move(context), std::move(feature_lists)};
+            new (self)
+                example::Plan{std::move(columns), std::move(context), std::move(feature_lists)};
           },
           "columns"_a, "context"_a, "feature_lists"_a.none())
       .def("decode", decode);
