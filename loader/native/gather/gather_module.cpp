@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "gather/gather.h"
+#include "gather/order.h"
 
 namespace nb = nanobind;
 using namespace ringfeed;
@@ -79,9 +80,7 @@ NB_MODULE(_gather, m) {
           },
           NoGil())
       .def("add_interleaved", &Rows::add_interleaved, NoGil())
-      .def(
-          "shuffle", [](Rows& rows, uint64_t seed, int64_t first) { rows.shuffle(seed, first); },
-          NoGil())
+      .def("shuffle", &Rows::shuffle, NoGil())
       .def("keep", &Rows::keep);
 
   nb::class_<Gather>(m, "Gather")
