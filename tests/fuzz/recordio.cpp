@@ -13,7 +13,7 @@ void check_offsets(const Buffer& offsets, size_t count, size_t total, int64_t st
   CHECK(offsets.size() == 8 * (count + 1));
   int64_t last = 0;
   for (size_t i = 1; i <= count; ++i) {
-    const auto offset = wire::load<int64_t>(offsets.data() + 8 * i);
+    const auto offset = load<int64_t>(offsets.data() + 8 * i);
     CHECK(step < 0 ? offset >= last : offset == last + step);
     last = offset;
   }
@@ -54,7 +54,7 @@ std::vector<uint8_t> framed(Span rest) {
   std::vector<uint8_t> file;
   while (!rest.empty()) {
     const uint8_t asked = *rest.begin++;
-    const Span payload = wire::take_bytes(rest, std::min<size_t>(asked, rest.size()));
+    const Span payload = protobuf::take_bytes(rest, std::min<size_t>(asked, rest.size()));
     file.insert(file.end(), {0x0A, 0x23, 0xD7, 0xCE, uint8_t(payload.size()), 0, 0, 0});
     file.insert(file.end(), payload.begin, payload.end);
     file.resize((file.size() + 3) / 4 * 4);

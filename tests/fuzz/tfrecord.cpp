@@ -121,7 +121,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const Plan plan = make_plan(survey(frame, sequences), input + 1, sequences);
   const Scan scan(plan, frame);
   CHECK(scan.rows() + scan.faults.size() == records);
-  for (const auto& key : scan.unknown()) CHECK(wire::is_utf8(key.name));
+  for (const auto& key : scan.unknown()) CHECK(protobuf::is_utf8(key.name));
   Batch batch(plan, scan);
   for (size_t i = 0; i < plan.columns.size(); ++i) {
     check_column(plan.columns[i], &batch.nodes[batch.starts[i]], batch.rows);

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/wire.h"
+#include "common/bytes.h"
 
 #if defined(__x86_64__)
 #include <nmmintrin.h>
@@ -56,7 +56,7 @@ inline uint32_t shift(uint32_t state) {
 inline uint32_t portable(const uint8_t* at, size_t size) {
   uint32_t state = ~0u;
   for (; size >= 8; at += 8, size -= 8) {
-    state = shift<8>(state ^ wire::load<uint32_t>(at)) ^ shift<4>(wire::load<uint32_t>(at + 4));
+    state = shift<8>(state ^ load<uint32_t>(at)) ^ shift<4>(load<uint32_t>(at + 4));
   }
   for (; size; ++at, --size) state = state >> 8 ^ kShift<1>[0][(state ^ *at) & 255];
   return ~state;
@@ -70,7 +70,7 @@ inline bool has_hardware() {
   return __builtin_cpu_supports("sse4.2");
 }
 RINGFEED_CRC_TARGET inline uint64_t add_word(uint64_t state, const uint8_t* at) {
-  return _mm_crc32_u64(state, wire::load<uint64_t>(at));
+  return _mm_crc32_u64(state, load<uint64_t>(at));
 }
 RINGFEED_CRC_TARGET inline uint32_t add_byte(uint32_t state, uint8_t byte) {
   return _mm_crc32_u8(state, byte);
@@ -85,7 +85,7 @@ inline bool has_hardware() {
 }
 // Assembly, because some compilers hide the intrinsics unless the whole file targets them.
 RINGFEED_CRC_TARGET inline uint64_t add_word(uint64_t state, const uint8_t* at) {
-  __asm__("crc32cx %w0, %w0, %x1" : "+r"(state) : "r"(wire::load<uint64_t>(at)));
+  __asm__("crc32cx %w0, %w0, %x1" : "+r"(state) : "r"(load<uint64_t>(at)));
   return state;
 }
 RINGFEED_CRC_TARGET inline uint32_t add_byte(uint32_t state, uint8_t byte) {

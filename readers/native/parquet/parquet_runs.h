@@ -8,11 +8,9 @@
 #include <cstring>
 #include <utility>
 
-#include "common/wire.h"
+#include "common/bytes.h"
 
 namespace ringfeed::parquet {
-
-using wire::load;
 
 // Unpacking loads eight bytes at a time, so this many must be readable past a buffer's end.
 constexpr size_t kPadding = 8;

@@ -4,11 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/wire.h"
+#include "common/bytes.h"
 
 namespace ringfeed::recordio {
-
-using wire::Span;
 
 constexpr uint32_t kMagic = 0xCED7230A;
 constexpr size_t kHeaderBytes = 8;
@@ -48,7 +46,7 @@ struct Part {
   uint32_t flag, length;
 
   explicit Part(const uint8_t* header) {
-    const auto word = wire::load<uint32_t>(header + 4);
+    const auto word = load<uint32_t>(header + 4);
     flag = word >> 29;
     length = word & ((1u << 29) - 1);
   }
@@ -67,7 +65,7 @@ inline Cut cut(Span data, size_t target, uint64_t limit, size_t group) {
   size_t end = 0, at = 0, records = 0;
   bool open = false;
   while (end < target && data.size() - at >= kHeaderBytes) {
-    if (wire::load<uint32_t>(data.begin + at) != kMagic) return {end, Stop::kBadMagic};
+    if (load<uint32_t>(data.begin + at) != kMagic) return {end, Stop::kBadMagic};
     const Part part(data.begin + at);
     if (part.flag > kLast || open != (part.flag >= kMiddle)) return {end, Stop::kBadFlag};
     if (at - end + part.length > limit) return {end, Stop::kTooLong};
@@ -133,7 +131,7 @@ class Records {
       Span part = body(at);
       if (part.size() % 4 && !Part(frame_.begin + at).ends_record()) return false;
       for (; part.size() >= 4; part.begin += 4) {
-        if (wire::load<uint32_t>(part.begin) == kMagic) return false;
+        if (load<uint32_t>(part.begin) == kMagic) return false;
       }
     }
     return true;

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/protobuf.h"
 #include "recordio/recordio.h"
 
 namespace ringfeed::recordio {
@@ -74,7 +75,7 @@ struct Column {
     if (count >= 0 && found != uint64_t(count)) throw Fault{Cause::kWrongCount, 0, -1, found};
   }
   void push_bytes(Span value) {
-    if (kind == kText && !wire::is_utf8(value)) throw Fault{Cause::kNotUtf8};
+    if (kind == kText && !protobuf::is_utf8(value)) throw Fault{Cause::kNotUtf8};
     bytes.append(value);
     values.push<int64_t>(bytes.size());
   }
@@ -88,11 +89,11 @@ struct Column {
     end_row(false);
   }
   void truncate(size_t rows) {
-    const size_t kept = wire::load<int64_t>(offsets.data() + 8 * rows);
+    const size_t kept = load<int64_t>(offsets.data() + 8 * rows);
     valid.truncate(rows);
     offsets.truncate(8 * (rows + 1));
     values.truncate((kept + is_bytes()) * width_of(kind));
-    if (is_bytes()) bytes.truncate(wire::load<int64_t>(values.data() + 8 * kept));
+    if (is_bytes()) bytes.truncate(load<int64_t>(values.data() + 8 * kept));
   }
 };
 
@@ -117,7 +118,7 @@ struct Table {
       return;
     } catch (const Fault& fault) {
       faults.push_back({fault.cause, offset, current_, fault.found});
-    } catch (const wire::Malformed&) {
+    } catch (const protobuf::Malformed&) {
       faults.push_back({Cause::kMalformed, offset});
     }
     for (Column& column : columns) column.truncate(rows);
@@ -161,11 +162,11 @@ inline Table decode_mxnet(Span frame, Dialect dialect, int64_t label_count, bool
     table.add_row(records.start(), [&] {
       Span rest = records.payload();
       if (rest.size() < kImageHeaderBytes) throw Fault{Cause::kShortHeader};
-      const uint8_t* header = wire::take_bytes(rest, kImageHeaderBytes).begin;
-      const uint64_t listed = wire::load<uint32_t>(header);
+      const uint8_t* header = protobuf::take_bytes(rest, kImageHeaderBytes).begin;
+      const uint64_t listed = load<uint32_t>(header);
       if (4 * listed > rest.size()) throw Fault{Cause::kShortHeader};
       const Span labels =
-          listed ? wire::take_bytes(rest, 4 * listed) : Span{header + 4, header + 8};
+          listed ? protobuf::take_bytes(rest, 4 * listed) : Span{header + 4, header + 8};
       table.at(0).expect(labels.size() / 4);
       table.at(0).values.append(labels);
       table.at(1).values.append({header + 8, header + 16});

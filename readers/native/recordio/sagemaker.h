@@ -27,7 +27,7 @@ inline bool visit_if_sound(Records& records, Visit&& visit) {
     for_each_entry(records.payload(), visit);
     return true;
   } catch (const Fault&) {
-  } catch (const wire::Malformed&) {
+  } catch (const protobuf::Malformed&) {
   }
   return false;
 }
@@ -38,7 +38,7 @@ inline std::map<Name, uint32_t> survey(Span frame, Dialect dialect) {
   Tensor tensor;
   for (Records records(frame, dialect); records.next(); row.clear()) {
     const bool sound = visit_if_sound(records, [&](Field field, Span key, Span body) {
-      if (!wire::is_utf8(key)) wire::malformed();
+      if (!protobuf::is_utf8(key)) protobuf::malformed();
       uint32_t saw = 0;
       if (field <= kLabel) {
         tensor.parse(body);
@@ -124,8 +124,8 @@ class Decoder {
       const auto found = slot_of_[field].find(key.text());
       if (found != slot_of_[field].end()) {
         slots_[found->second].body = body;
-      } else if (!wire::is_utf8(key)) {
-        wire::malformed();
+      } else if (!protobuf::is_utf8(key)) {
+        protobuf::malformed();
       } else if (unknown.size() < kMaxUnknownEntries) {
         unknown.emplace(field, key.text());
       }
@@ -157,7 +157,7 @@ class Decoder {
     if (tensor_.shape.empty()) throw Fault{Cause::kNoShape};
     bool ascending = true, inside = true;
     for (Span run : tensor_.keys) {
-      wire::for_each_varint(run, [&](uint64_t key) {
+      protobuf::for_each_varint(run, [&](uint64_t key) {
         ascending &= keys_.empty() || key > keys_.back();
         inside &= key < cells;
         keys_.push_back(key);

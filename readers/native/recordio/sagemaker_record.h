@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "common/protobuf.h"
 #include "recordio/recordio_table.h"
 
 namespace ringfeed::sagemaker {
@@ -16,10 +17,10 @@ enum Field : uint8_t { kFeatures = 1, kLabel, kUid, kMetadata, kConfiguration };
 template <class Visit>
 inline void for_each_entry(Span record, Visit&& visit) {
   while (!record.empty()) {
-    const wire::Field field = wire::take_field(record);
+    const protobuf::Field field = protobuf::take_field(record);
     const uint32_t number = field.tag >> 3;
-    if ((field.tag & 7) != wire::kDelimited || number > kConfiguration) continue;
-    const Span key = number <= kLabel ? wire::entry_key(field.body) : Span{};
+    if ((field.tag & 7) != protobuf::kDelimited || number > kConfiguration) continue;
+    const Span key = number <= kLabel ? protobuf::entry_key(field.body) : Span{};
     visit(static_cast<Field>(number), key, field.body);
   }
 }
@@ -34,9 +35,9 @@ struct Tensor {
   // As protobuf merges: a repeated field's runs add up, and another kind replaces them all.
   void parse(Span entry) {
     reset(kNoKind);
-    wire::for_each(entry, 2, [&](Span value) {
+    protobuf::for_each(entry, 2, [&](Span value) {
       while (!value.empty()) {
-        const wire::Field field = wire::take_field(value);
+        const protobuf::Field field = protobuf::take_field(value);
         const Kind found = kind_of(field.tag);
         if (found == kNoKind) continue;
         if (found != kind) reset(found);
@@ -49,7 +50,7 @@ struct Tensor {
     if (kind == kBytes) return values.size();
     size_t count = 0;
     for (Span run : values) {
-      count += kind == kInt32 ? wire::count_varints(run) : run.size() / width_of(kind);
+      count += kind == kInt32 ? protobuf::count_varints(run) : run.size() / width_of(kind);
     }
     return count;
   }
@@ -71,11 +72,11 @@ struct Tensor {
   void for_each_number(Visit&& visit) const {
     for (Span run : values) {
       if (kind == kInt32) {
-        wire::for_each_varint(run, [&](uint64_t value) { visit(static_cast<int32_t>(value)); });
+        protobuf::for_each_varint(run, [&](uint64_t value) { visit(static_cast<int32_t>(value)); });
       } else if (kind == kFloat32) {
-        for (; !run.empty(); run.begin += 4) visit(wire::load<float>(run.begin));
+        for (; !run.empty(); run.begin += 4) visit(load<float>(run.begin));
       } else {
-        for (; !run.empty(); run.begin += 8) visit(wire::load<double>(run.begin));
+        for (; !run.empty(); run.begin += 8) visit(load<double>(run.begin));
       }
     }
   }
@@ -83,13 +84,13 @@ struct Tensor {
  private:
   static Kind kind_of(uint32_t tag) {
     switch (tag) {
-      case wire::tag(2, wire::kDelimited):
+      case protobuf::tag(2, protobuf::kDelimited):
         return kFloat32;
-      case wire::tag(3, wire::kDelimited):
+      case protobuf::tag(3, protobuf::kDelimited):
         return kFloat64;
-      case wire::tag(7, wire::kDelimited):
+      case protobuf::tag(7, protobuf::kDelimited):
         return kInt32;
-      case wire::tag(9, wire::kDelimited):
+      case protobuf::tag(9, protobuf::kDelimited):
         return kBytes;
       default:
         return kNoKind;
@@ -105,26 +106,27 @@ struct Tensor {
   }
 
   void merge(Span message) {
-    const wire::Type unpacked = kind == kFloat32   ? wire::kFixed32
-                                : kind == kFloat64 ? wire::kFixed64
-                                                   : wire::kVarint;
+    const protobuf::Type unpacked = kind == kFloat32   ? protobuf::kFixed32
+                                    : kind == kFloat64 ? protobuf::kFixed64
+                                                       : protobuf::kVarint;
     while (!message.empty()) {
-      const auto [tag, body] = wire::take_field(message);
+      const auto [tag, body] = protobuf::take_field(message);
       const uint32_t number = tag >> 3, type = tag & 7;
       if (kind == kBytes) {
-        if (tag == wire::tag(1, wire::kDelimited)) values.push_back(body);
-        if (tag == wire::tag(2, wire::kDelimited)) content_type = body;
+        if (tag == protobuf::tag(1, protobuf::kDelimited)) values.push_back(body);
+        if (tag == protobuf::tag(2, protobuf::kDelimited)) content_type = body;
         continue;
       }
-      if (type != wire::kDelimited && type != (number == 1 ? unpacked : wire::kVarint)) continue;
+      if (type != protobuf::kDelimited && type != (number == 1 ? unpacked : protobuf::kVarint))
+        continue;
       if (body.empty()) continue;
       if (number == 1) {
-        if (kind != kInt32 && body.size() % width_of(kind)) wire::malformed();
+        if (kind != kInt32 && body.size() % width_of(kind)) protobuf::malformed();
         values.push_back(body);
       } else if (number == 2) {
         keys.push_back(body);
       } else if (number == 3) {
-        wire::for_each_varint(body, [&](uint64_t extent) { shape.push_back(extent); });
+        protobuf::for_each_varint(body, [&](uint64_t extent) { shape.push_back(extent); });
       }
     }
   }

@@ -3,13 +3,10 @@
 
 #include <vector>
 
-#include "common/wire.h"
+#include "common/protobuf.h"
 #include "tfrecord/tfrecord.h"
 
 namespace ringfeed::example {
-
-using wire::load;
-using wire::Span;
 
 // Both are numbered as the fields that hold them.
 enum Kind : uint8_t { kNoKind, kBytes, kFloat, kInt64 };
@@ -28,17 +25,17 @@ struct Fault {
 template <class Sink>
 inline Kind read_feature(Span feature, Kind kind, Sink& sink) {
   while (!feature.empty()) {
-    auto [tag, list] = wire::take_field(feature);
-    if ((tag & 7) != wire::kDelimited || tag >> 3 > kInt64) continue;
+    auto [tag, list] = protobuf::take_field(feature);
+    if ((tag & 7) != protobuf::kDelimited || tag >> 3 > kInt64) continue;
     if (kind != kNoKind && kind != tag >> 3) sink.restart();
     kind = static_cast<Kind>(tag >> 3);
     while (!list.empty()) {
-      const wire::Field field = wire::take_field(list);
-      const bool delimited = field.tag == wire::tag(1, wire::kDelimited);
+      const protobuf::Field field = protobuf::take_field(list);
+      const bool delimited = field.tag == protobuf::tag(1, protobuf::kDelimited);
       if (kind == kInt64) {
-        if (delimited || field.tag == wire::tag(1, wire::kVarint)) sink.ints(field.body);
+        if (delimited || field.tag == protobuf::tag(1, protobuf::kVarint)) sink.ints(field.body);
       } else if (kind == kFloat) {
-        if (delimited || field.tag == wire::tag(1, wire::kFixed32)) sink.floats(field.body);
+        if (delimited || field.tag == protobuf::tag(1, protobuf::kFixed32)) sink.floats(field.body);
       } else if (delimited) {
         sink.bytes(field.body);
       }
@@ -51,14 +48,14 @@ inline Kind read_feature(Span feature, Kind kind, Sink& sink) {
 template <class Sink>
 inline Kind read_entry(Span entry, Sink& sink) {
   Kind kind = kNoKind;
-  wire::for_each(entry, 2, [&](Span feature) { kind = read_feature(feature, kind, sink); });
+  protobuf::for_each(entry, 2, [&](Span feature) { kind = read_feature(feature, kind, sink); });
   return kind;
 }
 
 // Calls `visit(feature)` for each step in an entry of FeatureLists.
 template <class Visit>
 inline void for_each_step(Span entry, Visit&& visit) {
-  wire::for_each(entry, 2, [&](Span list) { wire::for_each(list, 1, visit); });
+  protobuf::for_each(entry, 2, [&](Span list) { protobuf::for_each(list, 1, visit); });
 }
 
 // The sink that checks and measures.
@@ -68,28 +65,28 @@ struct Tally {
   size_t count = 0, size = 0;
 
   void restart() { *this = {wants_text}; }
-  void ints(Span run) { count += wire::count_varints(run); }
+  void ints(Span run) { count += protobuf::count_varints(run); }
   void floats(Span run) {
-    if (run.size() % 4) wire::malformed();
+    if (run.size() % 4) protobuf::malformed();
     count += run.size() / 4;
   }
   void bytes(Span value) {
     ++count;
     size += value.size();
-    if (wants_text && !wire::is_utf8(value)) is_text = false;
+    if (wants_text && !protobuf::is_utf8(value)) is_text = false;
   }
 };
 
 // Whether an Example's unknown field 2 is really a SequenceExample's feature lists.
 [[gnu::cold]] inline bool holds_feature_lists(Span field) try {
   bool found = false;
-  wire::for_each(field, 1, [&](Span entry) {
+  protobuf::for_each(field, 1, [&](Span entry) {
     found = true;
     Tally tally;
     for_each_step(entry, [&](Span step) { read_feature(step, kNoKind, tally); });
   });
   return found;
-} catch (const wire::Malformed&) {
+} catch (const protobuf::Malformed&) {
   return false;
 }
 
@@ -98,10 +95,10 @@ struct Tally {
 template <class Visit>
 inline const char* read_record(Span payload, bool sequences, Visit&& visit) try {
   if (!tfrecord::crc_matches(payload)) return "crc";
-  if (payload.size() > wire::kMaxMessageBytes) return "malformed";
-  wire::for_each(payload, kContext, [&](Span map) { visit(kContext, map); });
+  if (payload.size() > protobuf::kMaxMessageBytes) return "malformed";
+  protobuf::for_each(payload, kContext, [&](Span map) { visit(kContext, map); });
   bool misread = false;
-  wire::for_each(payload, kFeatureLists, [&](Span map) {
+  protobuf::for_each(payload, kFeatureLists, [&](Span map) {
     if (sequences) {
       visit(kFeatureLists, map);
     } else {
@@ -109,7 +106,7 @@ inline const char* read_record(Span payload, bool sequences, Visit&& visit) try 
     }
   });
   return misread ? "sequence" : nullptr;
-} catch (const wire::Malformed&) {
+} catch (const protobuf::Malformed&) {
   return "malformed";
 }
 
@@ -156,7 +153,7 @@ class Keys {
   }
 
   [[gnu::noinline]] uint32_t add(const Key& key) {
-    if (!wire::is_utf8(key.name)) wire::malformed();
+    if (!protobuf::is_utf8(key.name)) protobuf::malformed();
     keys_.push_back(key);
     size_t first = keys_.size() - 1;
     if (4 * keys_.size() > table_.size()) {

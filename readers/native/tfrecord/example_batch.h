@@ -82,7 +82,7 @@ class Writer {
     if (column_.kind != kInt64) return;
     uint64_t* const values = reinterpret_cast<uint64_t*>(leaf_.buffers[1]);
     size_t length = leaf_.length;
-    wire::for_each_varint(run, [&, capacity = leaf_.capacity](uint64_t value) {
+    protobuf::for_each_varint(run, [&, capacity = leaf_.capacity](uint64_t value) {
       if (length < capacity) values[length++] = value;
     });
     leaf_.length = length;

@@ -105,9 +105,9 @@ class Scan {
         last = add_guessed(map, last);
         if (map.empty()) break;
       }
-      const wire::Field field = wire::take_field(map);
-      if (field.tag != wire::tag(1, wire::kDelimited)) continue;
-      const uint32_t found = look_up(kContext, wire::entry_key(field.body));
+      const protobuf::Field field = protobuf::take_field(map);
+      if (field.tag != protobuf::tag(1, protobuf::kDelimited)) continue;
+      const uint32_t found = look_up(kContext, protobuf::entry_key(field.body));
       guesses_[last].next = found;
       last = found;
       const Guess& guess = guesses_[found];
@@ -168,13 +168,13 @@ class Scan {
     if (guess.kind == kFloat) {
       if (size != 4) return false;
     } else if (__builtin_expect(size <= 8, 1)) {
-      const uint64_t ends = ~word & wire::kHighBits;
+      const uint64_t ends = ~word & protobuf::kHighBits;
       if (!ends || static_cast<size_t>(__builtin_ctzll(ends)) != 8 * size - 1) return false;
-      word = wire::squeeze_varint(word & (ends ^ (ends - 1)));
+      word = protobuf::squeeze_varint(word & (ends ^ (ends - 1)));
     } else {
-      if (~word & wire::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7)
+      if (~word & protobuf::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7)
         return false;
-      word = wire::squeeze_varint(word) | uint64_t{value[8] & 0x7Fu} << 56;
+      word = protobuf::squeeze_varint(word) | uint64_t{value[8] & 0x7Fu} << 56;
       if (size == 10) word |= uint64_t{value[9]} << 63;
     }
     cells[guess.cell] = word;
@@ -196,8 +196,8 @@ class Scan {
   }
 
   void add_feature_lists(Span map) {
-    wire::for_each(map, 1, [&](Span entry) {
-      const uint32_t found = look_up(kFeatureLists, wire::entry_key(entry));
+    protobuf::for_each(map, 1, [&](Span entry) {
+      const uint32_t found = look_up(kFeatureLists, protobuf::entry_key(entry));
       const int64_t column = guesses_[found].column;
       if (column < 0) return;
       const State state = states(column)[rows()];
@@ -272,7 +272,8 @@ class Scan {
     if (column.kind >= kFloat && column.shapes[0].possible && column.shapes[0].width == 1) {
       guess.kind = column.kind;
       guess.cell = guess.column * stride_;
-      guess.tail = 0x000A02000412 | uint64_t{wire::tag(column.kind, wire::kDelimited)} << 16;
+      guess.tail = 0x000A02000412 | uint64_t{protobuf::tag(column.kind, protobuf::kDelimited)}
+                                        << 16;
     }
     return guess;
   }

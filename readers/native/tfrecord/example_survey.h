@@ -26,8 +26,8 @@ inline Survey survey(Span frame, bool sequences) {
     bool known = payload.empty();
     const char* cause = read_record(payload, sequences, [&](Part part, Span map) {
       known = true;
-      wire::for_each(map, 1, [&](Span entry) {
-        const uint32_t key = out.keys.number(part, wire::entry_key(entry));
+      protobuf::for_each(map, 1, [&](Span entry) {
+        const uint32_t key = out.keys.number(part, protobuf::entry_key(entry));
         if (key == kinds.size()) {
           kinds.push_back(0);
           out.first.push_back({-1, -1, -1, -1});

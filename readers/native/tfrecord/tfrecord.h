@@ -5,13 +5,10 @@
 #include <tuple>
 #include <vector>
 
+#include "common/bytes.h"
 #include "common/crc32c.h"
-#include "common/wire.h"
 
 namespace ringfeed::tfrecord {
-
-using wire::load;
-using wire::Span;
 
 constexpr size_t kHeader = 12, kFooter = 4;
 

@@ -14,7 +14,6 @@
 namespace nb = nanobind;
 using namespace ringfeed;
 using namespace nb::literals;
-using wire::Span;
 
 namespace {
 

@@ -3,30 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <string_view>
 
+#include "common/bytes.h"
 #include "common/utf8.h"
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume little-endian");
-
-namespace ringfeed::wire {
-
-struct Span {
-  const uint8_t* begin = nullptr;
-  const uint8_t* end = nullptr;
-
-  size_t size() const { return static_cast<size_t>(end - begin); }
-  bool empty() const { return begin == end; }
-  std::string_view text() const { return {reinterpret_cast<const char*>(begin), size()}; }
-};
-
-template <class T>
-inline T load(const uint8_t* at) {
-  T value;
-  std::memcpy(&value, at, sizeof value);
-  return value;
-}
+namespace ringfeed::protobuf {
 
 // Thrown for bytes that are not a message.
 struct Malformed {};
@@ -164,4 +145,4 @@ inline Span entry_key(Span entry) {
 // Whether the bytes may be a `string`.
 inline bool is_utf8(Span text) { return utf8::is_valid(text.begin, text.size()); }
 
-}  // namespace ringfeed::wire
+}  // namespace ringfeed::protobuf
