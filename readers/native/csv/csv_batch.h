@@ -232,7 +232,7 @@ class Decoder {
           // A number with a leading zero is under the least that has so many digits.
           const bool digits = read_digits_avx2(load_before(data + end), size - minus, value);
           const bool fits = sizeof(T) == 8 || value <= uint64_t{std::numeric_limits<T>::max()};
-          if (__builtin_expect(digits && value >= kLeast[size - minus] && fits, 1)) {
+          if (__builtin_expect(digits && value >= kLeastOfLength[size - minus] && fits, 1)) {
             values[row] = static_cast<T>((value ^ -minus) + minus);
             continue;
           }
@@ -245,24 +245,6 @@ class Decoder {
       add_number<T>(column, out, row);
     }
   }
-
-  static constexpr uint64_t kLeast[] = {0,
-                                        0,
-                                        10,
-                                        100,
-                                        1000,
-                                        10000,
-                                        100000,
-                                        1000000,
-                                        10000000,
-                                        100000000,
-                                        1000000000,
-                                        10000000000,
-                                        100000000000,
-                                        1000000000000,
-                                        10000000000000,
-                                        100000000000000,
-                                        1000000000000000};
 #endif
 
   template <class T>
@@ -272,8 +254,8 @@ class Decoder {
     T& value = room<T>(out)[row];
     if (!(numeric_nulls_ && spelling.is_null(cell))) {
       const Number number(cell, spelling.decimal);
-      const bool rounded =
-          std::is_floating_point_v<T> && number.form == Number::kWhole && !number.is_exact_double();
+      const bool rounded = std::is_floating_point_v<T> && number.form == Number::kWhole &&
+                           !number.digits_fit_double();
       const bool allowed = column.declared || !(number.id_like || rounded);
       if (allowed && number.to(value, spelling.decimal)) return;
     }

@@ -1,11 +1,11 @@
 // What a cell's text means: a number, a bool, a missing value, or only itself.
 #pragma once
 
-#include <charconv>
 #include <limits>
 #include <type_traits>
 #include <vector>
 
+#include "common/numbers.h"
 #include "csv/csv.h"
 
 namespace ringfeed::csv {
@@ -33,8 +33,6 @@ struct Spelling {
   }
 };
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
 inline Text trimmed(Text cell) {
   while (!cell.empty() && cell.front() == ' ') cell.remove_prefix(1);
   while (!cell.empty() && cell.back() == ' ') cell.remove_suffix(1);
@@ -51,28 +49,29 @@ inline int to_bool(Text cell) {
   return is_word(cell, "true") ? 1 : is_word(cell, "false") ? 0 : -1;
 }
 
-inline constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
-                                     1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
-                                     1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+// A cell, read as a number.
+struct Number : Decimal {
+  enum Form { kNone, kWhole, kFraction, kInfinity, kNan };
 
-struct Number {
-  enum Form { kNone, kWhole, kFraction, kInfinity, kNan } form = kNone;
-  bool negative = false;
-  bool overflow = false;  // `digits` has wrapped
-  bool id_like = false;   // 007, +49301234 or 12345e67: a number only in a column declared so
-  uint64_t digits = 0;
-  int64_t exponent = 0;
-  Text magnitude;  // the text after the sign
+  Form form = kNone;
+  bool id_like = false;  // 007, +49301234 or 12345e67: a number only in a column declared so
+  Text magnitude;        // the text after the sign
 
   Number(Text cell, char decimal) {
     if (cell.empty()) return;
     const bool plus = cell[0] == '+';
     negative = cell[0] == '-';
-    magnitude = cell.substr(plus || negative);
-    const char *at = magnitude.data(), *const end = at + magnitude.size();
-    const size_t whole = read_digits(at, end);
+    magnitude = cell.substr(plus || negative ? 1 : 0);
+    const char* const end = magnitude.data() + magnitude.size();
+    const char* at = add_digits(magnitude.data(), end);
+    const size_t whole = at - magnitude.data();
     const bool point = at < end && *at == decimal;
-    const size_t fraction = point ? read_digits(++at, end) : 0;
+    size_t fraction = 0;
+    if (point) {
+      const char* const first = at + 1;
+      at = add_digits(first, end);
+      fraction = at - first;
+    }
     if (!whole && !fraction) {
       if (is_word(magnitude, "nan")) form = kNan;
       if (is_word(magnitude, "inf") || is_word(magnitude, "infinity")) form = kInfinity;
@@ -85,69 +84,45 @@ struct Number {
       id_like |= plus && !point;
       return;
     }
-    if ((*at++ | 0x20) != 'e' || at == end) return;
+    if ((*at | 0x20) != 'e') return;
+    if (++at == end) return;
     const bool down = *at == '-', has_sign = down || *at == '+';
-    if ((at += has_sign) == end) return;
+    if (has_sign) ++at;
+    if (at == end) return;
     int64_t power = 0;
     for (; at < end; ++at) {
       if (!is_digit(*at)) return;
-      power = std::min<int64_t>(power * 10 + (*at - '0'), int64_t{1} << 40);
+      power = extend_exponent(power, *at);
     }
     exponent += down ? -power : power;
     id_like |= !point && !has_sign && whole > 1;
     form = kFraction;
   }
 
-  bool is_exact_double() const {
-    return !overflow && (digits >> 53 == 0 || digits >> __builtin_ctzll(digits) >> 53 == 0);
-  }
-
   // False if the type can't hold it. A float is the nearest, and is out of range if that is
   // infinite, or zero for a number that isn't.
   template <class T>
   bool to(T& value, [[maybe_unused]] char decimal) const {
-    using Limits = std::numeric_limits<T>;
     if constexpr (std::is_integral_v<T>) {
-      const uint64_t most = negative ? 0 - static_cast<uint64_t>(Limits::min()) : Limits::max();
       value = static_cast<T>(negative ? 0 - digits : digits);
-      return form == kWhole && !overflow && digits <= most;
+      return form == kWhole && fits<T>();
     } else {
-      constexpr int kExactPowers = sizeof(T) == 8 ? 22 : 10;
+      using Limits = std::numeric_limits<T>;
       if (form == kNone) return false;
       if (form == kInfinity || form == kNan) {
         value = form == kNan ? Limits::quiet_NaN() : Limits::infinity();
-      } else if (!overflow && !(digits >> Limits::digits) && std::abs(exponent) <= kExactPowers) {
-        // Both operands are exact, so the one rounding is the right one.
-        const T power = static_cast<T>(kPowers[std::abs(exponent)]);
-        value = exponent < 0 ? static_cast<T>(digits) / power : static_cast<T>(digits) * power;
+      } else if (is_short<T>()) {
+        value = short_magnitude<T>();
       } else if (decimal == '.') {
-        if (!round(magnitude, value)) return false;
+        if (!nearest_float(magnitude, value)) return false;
       } else {
         std::string pointed(magnitude);
         std::replace(pointed.begin(), pointed.end(), decimal, '.');
-        if (!round(pointed, value)) return false;
+        if (!nearest_float(pointed, value)) return false;
       }
       if (negative) value = -value;
       return true;
     }
-  }
-
- private:
-  size_t read_digits(const char*& at, const char* end) {
-    const char *const first = at, *next = at;
-    uint64_t value = digits;
-    for (; next < end && is_digit(*next); ++next) {
-      const uint64_t digit = *next - '0';
-      if (value >= UINT64_MAX / 10) overflow |= value > UINT64_MAX / 10 || digit > UINT64_MAX % 10;
-      value = value * 10 + digit;
-    }
-    digits = value;
-    return (at = next) - first;
-  }
-
-  template <class T>
-  static bool round(Text text, T& value) {
-    return std::from_chars(text.data(), text.data() + text.size(), value).ec == std::errc{};
   }
 };
 
@@ -177,11 +152,13 @@ inline uint32_t classify(Text cell, const Spelling& spelling) {
   }
   if (number.id_like) return kOther;
   if (number.form == Number::kWhole) {
-    int64_t narrow;
-    const bool fits = number.to(narrow, '.');
+    const bool fits = number.fits<int64_t>();
     if (!fits && (number.negative || number.overflow)) return kOther;
-    return kInteger | (number.negative ? kNegative : Seen{}) | (fits ? Seen{} : kOverInt64) |
-           (number.is_exact_double() ? Seen{} : kInexact);
+    uint32_t seen = kInteger;
+    if (number.negative) seen |= kNegative;
+    if (!fits) seen |= kOverInt64;
+    if (!number.digits_fit_double()) seen |= kInexact;
+    return seen;
   }
   if (number.form != Number::kFraction) return kNonFinite;
   double value;
@@ -231,7 +208,8 @@ __attribute__((target("avx2,bmi"), always_inline)) inline bool read_real_avx2(co
       _mm_blendv_epi8(_mm_slli_si128(text, 1), text, last_bytes(marks ? fraction : 16));
   uint64_t digits;
   if (!read_digits_avx2(joined, count, digits) || digits >> 53) return false;
-  const double nearest = static_cast<double>(static_cast<int64_t>(digits)) / kPowers[fraction];
+  const double nearest =
+      static_cast<double>(static_cast<int64_t>(digits)) / kDoublePowers[fraction];
   value = static_cast<T>(nearest);
   // Rounding twice can only go wrong from a double that lies midway between two floats.
   uint64_t bits;

@@ -128,7 +128,7 @@ class Decoder {
       if (n.exponent) return false;
     }
     const uint64_t most = !n.negative ? node.most : node.kind == Kind::kInt ? node.most + 1 : 0;
-    if (n.wide || n.digits > most) return false;
+    if (n.overflow || n.digits > most) return false;
     const uint64_t bits = n.negative ? -n.digits : n.digits;
     switch (node.width) {
       case 1:
@@ -178,8 +178,6 @@ class Decoder {
   // so that reading one item needn't wait for the length of the one before.
   template <class T>
   static void add_short_integers(Cursor& in, const Node& node, Column& column) {
-    // A smaller value of that many digits has a leading zero, which JSON forbids.
-    static constexpr uint32_t kLeast[] = {0, 0, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
     const uint64_t most = node.most;
     Text at = in.at;
     for (bool plain = true; plain && in.end - at >= 64 + 8;) {
@@ -192,7 +190,8 @@ class Decoder {
         const DigitRun run(first);
         if (!run.length || first + run.length != comma) break;
         const uint64_t number = run.value();
-        if (number < kLeast[run.length] || number > most) break;
+        if (number < kLeastOfLength[run.length]) break;  // JSON forbids a leading zero
+        if (number > most) break;
         const T narrow = static_cast<T>(number);
         std::memcpy(out + count++ * sizeof(T), &narrow, sizeof(T));
         at = comma + 1;

@@ -1,20 +1,18 @@
 // JSON's numbers: their digits, and the values that they stand for.
 #pragma once
 
-#include <array>
 #include <cfloat>
-#include <charconv>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
 #include <string_view>
 
+#include "common/numbers.h"
+
 namespace ringfeed::json {
 
 using Text = const uint8_t*;
-
-inline bool is_digit(uint8_t c) { return static_cast<uint8_t>(c - '0') < 10; }
 
 inline std::string_view view(Text begin, Text end) {
   return {reinterpret_cast<const char*>(begin), static_cast<size_t>(end - begin)};
@@ -49,32 +47,24 @@ struct DigitRun {
   }
 };
 
-struct Number {
-  Text begin, end;
-  uint64_t digits = 0;   // all of them, without the point
-  int64_t exponent = 0;  // the magnitude is digits * 10^exponent
-  bool negative = false;
+struct Number : Decimal {
   bool integer = true;   // written with no point and no exponent
-  bool wide = false;     // `digits` has overflowed
   bool special = false;  // NaN or an infinity
-
-  bool fits_int64() const { return !wide && digits <= uint64_t{INT64_MAX} + negative; }
-  bool fits_uint64() const { return !wide && (!negative || !digits); }
+  Text begin = nullptr, end = nullptr;
 
   // Correctly rounded.
   double to_double() const {
-    static constexpr double kPowers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
-                                         1e8,  1e9,  1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
-                                         1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
-    if (special) return *begin == 'N' ? NAN : negative ? -HUGE_VAL : HUGE_VAL;
+    if (special) {
+      if (*begin == 'N') return NAN;
+      return negative ? -HUGE_VAL : HUGE_VAL;
+    }
     double value = 0;
-    if (!wide && digits <= uint64_t{1} << 53 && exponent >= -22 && exponent <= 22) {
+    if (is_short<double>()) {
       if (integer && !digits) return 0;  // "-0" is the integer 0
-      value = static_cast<double>(static_cast<int64_t>(digits));
-      value = exponent < 0 ? value / kPowers[-exponent] : value * kPowers[exponent];
+      value = short_magnitude<double>();
     } else if (!by_long_double(value)) {
-      const std::string_view text = view(begin + negative, end);
-      if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc{}) {
+      const std::string_view text = view(negative ? begin + 1 : begin, end);
+      if (!nearest_float(text, value)) {
         const std::string_view mantissa = text.substr(0, text.find_first_of("eE"));
         const int64_t significant = mantissa.size() - mantissa.find_first_not_of("0.");
         value = significant + exponent > 0 ? HUGE_VAL : 0;  // out of range, on one side
@@ -85,7 +75,7 @@ struct Number {
 
   // Whether a double holds this integer unchanged.
   bool is_exact_double() const {
-    if (!wide) return digits < uint64_t{1} << 53 || !(digits >> __builtin_ctzll(digits) >> 53);
+    if (!overflow) return digits_fit_double();
     char text[320];
     std::snprintf(text, sizeof text, "%.0f", to_double());
     return view(begin, end) == text;
@@ -96,12 +86,8 @@ struct Number {
   // and rounding its result again is right unless that lies halfway between two doubles.
   bool by_long_double([[maybe_unused]] double& value) const {
 #if defined(__x86_64__) && LDBL_MANT_DIG == 64
-    static constexpr auto kPowers = [] {
-      std::array<long double, 28> powers{1};
-      for (size_t i = 1; i < powers.size(); ++i) powers[i] = 10 * powers[i - 1];
-      return powers;
-    }();
-    if (wide || exponent < -27 || exponent > 27) return false;
+    static constexpr auto kPowers = powers_of_ten<long double, 27>();
+    if (overflow || exponent < -27 || exponent > 27) return false;
     const long double exact = digits;
     const long double near = exponent < 0 ? exact / kPowers[-exponent] : exact * kPowers[exponent];
     uint64_t mantissa;

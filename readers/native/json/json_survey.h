@@ -76,8 +76,8 @@ class Survey {
       in.skip(depth);
     } else if (const Number n = in.number(); n.integer) {
       shape.seen |= kSeenInteger;
-      if (!n.fits_int64()) shape.seen |= kNotInt64;
-      if (!n.fits_uint64()) shape.seen |= kNotUint64;
+      if (!n.fits<int64_t>()) shape.seen |= kNotInt64;
+      if (!n.fits<uint64_t>()) shape.seen |= kNotUint64;
       if (!n.is_exact_double()) shape.seen |= kNotDouble;
     } else {
       shape.seen |= kSeenFloat;

@@ -165,7 +165,8 @@ class Cursor {
   }
 
   Number number() {
-    Number n{at, at};
+    Number n;
+    n.begin = at;
     at += n.negative = peek() == '-';
     if (!is_digit(peek())) {
       if (!take("Infinity") && (n.negative || !take("NaN"))) unexpected();
@@ -185,7 +186,7 @@ class Cursor {
       at += down || peek() == '+';
       if (!is_digit(peek())) unexpected();
       int64_t power = 0;
-      for (; is_digit(peek()); ++at) power = std::min(power * 10 + (*at - '0'), int64_t{1} << 40);
+      for (; is_digit(peek()); ++at) power = extend_exponent(power, *at);
       n.exponent += down ? -power : power, n.integer = false;
     }
     n.end = at;
@@ -282,19 +283,17 @@ class Cursor {
   void add_digits(Number& n) {
     Text p = at;
     uint64_t digits = n.digits;
-    static constexpr uint32_t kPowers[] = {1,      10,      100,      1000,     10000,
-                                           100000, 1000000, 10000000, 100000000};
     for (; end - p >= 8 && digits < 100'000'000'000; p += 8) {  // so eight more can't overflow
       const DigitRun run(p);
-      if (run.length) digits = digits * kPowers[run.length] + run.value();
-      if (run.length < 8) return at = p + run.length, void(n.digits = digits);
+      if (run.length) digits = digits * kIntegerPowers[run.length] + run.value();
+      if (run.length < 8) {
+        n.digits = digits;
+        at = p + run.length;
+        return;
+      }
     }
-    for (; p < end && is_digit(*p); ++p) {
-      const unsigned digit = *p - '0';
-      if (digits >= UINT64_MAX / 10) n.wide |= digits > UINT64_MAX / 10 || digit > UINT64_MAX % 10;
-      digits = digits * 10 + digit;
-    }
-    at = p, n.digits = digits;
+    n.digits = digits;
+    at = n.add_digits(p, end);
   }
 
   uint32_t hex4() {
