@@ -1,12 +1,10 @@
-// The plan of a batch, its columns as they grow, and their way out by Arrow's C data interface.
+// The plan of a batch, and its columns as they grow.
 #pragma once
 
-#include <memory>
 #include <stdexcept>
 #include <unordered_map>
 #include <utility>
 
-#include "common/arrow_array.h"
 #include "json/json_text.h"
 
 namespace ringfeed::json {
@@ -108,50 +106,5 @@ struct Column {
     return offset;
   }
 };
-
-// Moves the column `id` and those below it into `out`. Each array owns its memory alone.
-inline void export_column(const Plan& plan, std::vector<Column>& columns, int id, ArrowArray& out) {
-  struct Owner {
-    Column column;
-    std::vector<Exported> children;
-    std::vector<ArrowArray*> pointers{};
-    std::vector<uint8_t> validity{};
-    const void* buffers[3] = {};
-  };
-  const Node& node = plan[id];
-  std::unique_ptr<Owner> owner(
-      new Owner{std::move(columns[id]), std::vector<Exported>(node.children.size())});
-  Column& column = owner->column;
-  for (size_t place = 0; place < node.children.size(); ++place) {
-    owner->pointers.push_back(&owner->children[place].array);
-    export_column(plan, columns, node.children[place], *owner->pointers.back());
-  }
-  if (!column.nulls.empty()) {
-    owner->validity.assign((column.length + 63) / 64 * 8, 0xFF);
-    for (const uint32_t index : column.nulls) owner->validity[index / 8] &= ~(1 << index % 8);
-    owner->buffers[0] = owner->validity.data();
-  }
-  if (node.kind == Kind::kBool) {
-    uint8_t* const bits = column.values.data;
-    for (size_t i = 0; i < column.length; ++i) {
-      bits[i / 8] = (i % 8 ? bits[i / 8] : 0) | bits[i] << i % 8;
-    }
-  }
-  if (node.width) column.values.room(0), owner->buffers[1] = column.values.data;
-  if (node.has_bytes()) column.bytes.room(0), owner->buffers[2] = column.bytes.data;
-  const bool all_null = node.kind == Kind::kNull;
-  out.length = column.length;
-  out.null_count = all_null ? column.length : column.nulls.size();
-  column.nulls = std::vector<uint32_t>();
-  out.n_buffers = !all_null + (node.width > 0) + node.has_bytes();
-  out.buffers = owner->buffers;
-  out.n_children = node.children.size();
-  out.children = owner->pointers.data();
-  out.private_data = owner.release();
-  out.release = [](ArrowArray* array) {
-    array->release = nullptr;
-    delete static_cast<Owner*>(array->private_data);
-  };
-}
 
 }  // namespace ringfeed::json

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "json/json_columns.h"
+#include "json/json_export.h"
 #include "json/json_lines.h"
 
 namespace ringfeed::json {
@@ -50,7 +51,7 @@ class Decoder {
     }
   }
 
-  void export_to(ArrowArray& out) { export_column(plan_, columns_, 0, out); }
+  void export_to(ArrowArray& out) { out = Export::of(plan_, columns_, 0); }
 
  private:
   // The first rows tell how large the buffers will get, which spares copying them as they grow.
