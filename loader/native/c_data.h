@@ -62,71 +62,57 @@ struct Layout {
   }
 
   bool has_dictionary() const {
-    for (const Layout& child : children)
+    for (const Layout& child : children) {
       if (child.has_dictionary()) return true;
+    }
     return kind == Kind::Dictionary;
   }
 
  private:
-  void set(Kind k, int64_t w = 0) { kind = k, width = w; }
+  void set(Kind new_kind, int64_t new_width = 0) {
+    kind = new_kind;
+    width = new_width;
+  }
+
+  void set_union(Kind new_kind, const std::string& format) {
+    set(new_kind);
+    codes = numbers(format);
+  }
 
   static std::vector<int> numbers(const std::string& format) {
     std::vector<int> found;
-    for (size_t at = format.find(':'); at < format.size() - 1; at = format.find(',', at + 1))
+    for (size_t at = format.find(':'); at < format.size() - 1; at = format.find(',', at + 1)) {
       found.push_back(std::atoi(format.c_str() + at + 1));
+    }
     return found;
   }
 
   void parse(const std::string& f) {
     auto starts = [&](const char* prefix) { return f.rfind(prefix, 0) == 0; };
-    if (f == "n")
-      set(Kind::Null);
-    else if (f == "b")
-      set(Kind::Bool);
-    else if (f == "c" || f == "C")
-      width = 1;
-    else if (f == "s" || f == "S" || f == "e")
-      width = 2;
-    else if (f == "i" || f == "I" || f == "f")
-      width = 4;
-    else if (f == "l" || f == "L" || f == "g")
-      width = 8;
-    else if (f == "tdD" || f == "tts" || f == "ttm" || f == "tiM")
-      width = 4;
-    else if (f == "tin")
-      width = 16;
-    else if (starts("t"))
-      width = 8;
-    else if (starts("w:"))
-      width = numbers(f).at(0);
-    else if (starts("d:"))
-      width = numbers(f).size() > 2 ? numbers(f)[2] / 8 : 16;
-    else if (f == "z" || f == "u")
-      set(Kind::Binary, 4);
-    else if (f == "Z" || f == "U")
-      set(Kind::Binary, 8);
-    else if (f == "vz" || f == "vu")
-      set(Kind::View);
-    else if (f == "+l" || f == "+m")
-      set(Kind::List, 4);
-    else if (f == "+L")
-      set(Kind::List, 8);
-    else if (f == "+vl")
-      set(Kind::ListView, 4);
-    else if (f == "+vL")
-      set(Kind::ListView, 8);
-    else if (starts("+w:"))
-      set(Kind::FixedList, numbers(f).at(0));
-    else if (f == "+s")
-      set(Kind::Struct);
-    else if (f == "+r")
-      set(Kind::RunEnd);
-    else if (starts("+us:"))
-      set(Kind::SparseUnion), codes = numbers(f);
-    else if (starts("+ud:"))
-      set(Kind::DenseUnion), codes = numbers(f);
-    else
-      throw std::invalid_argument("Arrow type '" + f + "' is unknown to ringfeed");
+    if (f == "n") return set(Kind::Null);
+    if (f == "b") return set(Kind::Bool);
+    if (f == "c" || f == "C") return set(Kind::Fixed, 1);
+    if (f == "s" || f == "S" || f == "e") return set(Kind::Fixed, 2);
+    if (f == "i" || f == "I" || f == "f") return set(Kind::Fixed, 4);
+    if (f == "l" || f == "L" || f == "g") return set(Kind::Fixed, 8);
+    if (f == "tdD" || f == "tts" || f == "ttm" || f == "tiM") return set(Kind::Fixed, 4);
+    if (f == "tin") return set(Kind::Fixed, 16);
+    if (starts("t")) return set(Kind::Fixed, 8);
+    if (starts("w:")) return set(Kind::Fixed, numbers(f).at(0));
+    if (starts("d:")) return set(Kind::Fixed, numbers(f).size() > 2 ? numbers(f)[2] / 8 : 16);
+    if (f == "z" || f == "u") return set(Kind::Binary, 4);
+    if (f == "Z" || f == "U") return set(Kind::Binary, 8);
+    if (f == "vz" || f == "vu") return set(Kind::View);
+    if (f == "+l" || f == "+m") return set(Kind::List, 4);
+    if (f == "+L") return set(Kind::List, 8);
+    if (f == "+vl") return set(Kind::ListView, 4);
+    if (f == "+vL") return set(Kind::ListView, 8);
+    if (starts("+w:")) return set(Kind::FixedList, numbers(f).at(0));
+    if (f == "+s") return set(Kind::Struct);
+    if (f == "+r") return set(Kind::RunEnd);
+    if (starts("+us:")) return set_union(Kind::SparseUnion, f);
+    if (starts("+ud:")) return set_union(Kind::DenseUnion, f);
+    throw std::invalid_argument("Arrow type '" + f + "' is unknown to ringfeed");
   }
 };
 

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <mutex>
 #include <stdexcept>
-#include <utility>
 
 namespace nb = nanobind;
 
@@ -37,8 +36,9 @@ std::mutex mutex;
 Handler* fallback;
 
 Slot* slot_at(void* address) {
-  for (Slot& slot : slots)
+  for (Slot& slot : slots) {
     if (slot.used && slot.address == address) return &slot;
+  }
   return nullptr;
 }
 
@@ -69,14 +69,20 @@ void* reallocate(void*, void* address, size_t size) {
   Slot* const slot = slot_at(address);
   if (!slot) return fallback->realloc(fallback->context, address, size);
   void* const moved = fallback->malloc(fallback->context, size);
-  if (moved) std::memcpy(moved, address, std::min(size, std::exchange(slot->used, 0)));
+  if (moved) {
+    std::memcpy(moved, address, std::min(size, slot->used));
+    slot->used = 0;
+  }
   return moved;
 }
 
 void release(void*, void* address, size_t size) {
   {
     std::lock_guard lock(mutex);
-    if (Slot* const slot = slot_at(address)) return void(slot->used = 0);
+    if (Slot* const slot = slot_at(address)) {
+      slot->used = 0;
+      return;
+    }
   }
   fallback->free(fallback->context, address, size);
 }

@@ -29,9 +29,9 @@ size_t count_rows(Plan plan, Text data) {
   CHECK(portable.rows == batch.rows && portable.faults.size() == batch.faults.size());
   for (size_t i = 0; i < plan.columns.size(); ++i) {
     const Kind kind = plan.columns[i].kind;
-    const size_t width = kind == Kind::kFloat32                           ? 4
-                         : kind == Kind::kInt64 || kind == Kind::kFloat64 ? 8
-                                                                          : 0;
+    size_t width = 0;
+    if (kind == Kind::kFloat32) width = 4;
+    if (kind == Kind::kInt64 || kind == Kind::kFloat64) width = 8;
     CHECK(!std::memcmp(batch.columns[i].values, portable.columns[i].values, width * batch.rows));
   }
   CHECK(seen == survey(plan, data));

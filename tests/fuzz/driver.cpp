@@ -36,7 +36,8 @@ uint64_t state;
 volatile sig_atomic_t seconds_in_run;
 
 size_t below(size_t bound) {  // SplitMix64
-  uint64_t z = state += 0x9E3779B97F4A7C15;
+  state += 0x9E3779B97F4A7C15;
+  uint64_t z = state;
   z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
   z = (z ^ z >> 27) * 0x94D049BB133111EB;
   return bound ? (z ^ z >> 31) % bound : 0;
@@ -111,7 +112,8 @@ bool run(const Input& input, Current& current) {
     memcpy(current.data, input.data(), input.size());
   }
   current.size = input.size();
-  previous = seconds_in_run = 0;
+  previous = 0;
+  seconds_in_run = 0;
   LLVMFuzzerTestOneInput(exact, input.size());
   delete[] exact;
   bool is_new = false;
@@ -159,7 +161,7 @@ extern "C" void __sanitizer_cov_trace_pc() {
   const uintptr_t offset = uintptr_t(__builtin_return_address(0)) - uintptr_t(&hits);
   const uintptr_t place = offset * 0x9E3779B97F4A7C15 >> 49;
   uint8_t& count = hits[place ^ previous];
-  count += count < 255;
+  count += count < 255;  // saturates with no branch, as this runs in every block
   previous = place >> 1;
 }
 
@@ -186,7 +188,8 @@ int main(int count, char** arguments) {
   }
   uint64_t runs = 0;
   for (; runs < most_runs && (runs % 16 || cpu_seconds() < most_seconds); ++runs) {
-    const Input &a = corpus[below(corpus.size())], &b = corpus[below(corpus.size())];
+    const Input& a = corpus[below(corpus.size())];
+    const Input& b = corpus[below(corpus.size())];
     Input input = a.size() < b.size() ? a : b;  // short inputs run faster
     for (size_t edits = 1 + below(1 << below(4)); edits; --edits) {
       mutate(input, corpus[below(corpus.size())], longest);
@@ -194,7 +197,9 @@ int main(int count, char** arguments) {
     if (run(input, current)) corpus.push_back(input);
   }
   size_t edges = 0;
-  for (const uint8_t bits : seen) edges += bits != 0;
+  for (const uint8_t bits : seen) {
+    if (bits) ++edges;
+  }
   printf("%llu runs, %.1f CPU seconds, %zu edges, %zu inputs kept\n",
          static_cast<unsigned long long>(runs), cpu_seconds(), edges, corpus.size());
 }

@@ -27,7 +27,8 @@ Kind kind_of(uint32_t seen) {
     case kSeenInteger | kSeenFloat:
       return seen & kNotDouble ? Kind::kJson : Kind::kFloat;
     case kSeenInteger:
-      return !(seen & kNotInt64) ? Kind::kInt : seen & kNotUint64 ? Kind::kJson : Kind::kUint;
+      if (!(seen & kNotInt64)) return Kind::kInt;
+      return seen & kNotUint64 ? Kind::kJson : Kind::kUint;
     default:
       return Kind::kJson;
   }
@@ -40,8 +41,9 @@ int add_nodes(std::vector<Node>& nodes, std::string_view name, const Shape& shap
   std::vector<int> children;
   if (kind == Kind::kList) children.push_back(add_nodes(nodes, "item", *shape.item));
   if (kind == Kind::kStruct) {
-    for (const auto& [key, member] : shape.order)
+    for (const auto& [key, member] : shape.order) {
       children.push_back(add_nodes(nodes, key, *member));
+    }
   }
   nodes[id].children = children;
   return id;

@@ -46,10 +46,11 @@ void check_split(const uint8_t* data, size_t size, lines::Rules rules, size_t ma
       ++bad;
       continue;
     }
-    const size_t kept =
-        end - at - (rules.strip_cr && end < size && end > at && data[end - 1] == 13);
+    const bool has_cr = rules.strip_cr && end < size && end > at && data[end - 1] == '\r';
+    const size_t kept = (has_cr ? end - 1 : end) - at;
     CHECK(row < column.rows && size_t(offsets[row + 1] - offsets[row]) == kept);
-    CHECK(!std::memcmp(values.get() + offsets[row++], data + at, kept));
+    CHECK(!std::memcmp(values.get() + offsets[row], data + at, kept));
+    ++row;
   }
   CHECK(row == column.rows && bad == invalid.size());
 }
@@ -59,13 +60,15 @@ void check_split(const uint8_t* data, size_t size, lines::Rules rules, size_t ma
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 3) return 0;
   const uint8_t flags = input[0], delimiter = input[1], limit = input[2];
-  const auto text = fuzz::exact_copy(input + 3, size -= 3);
+  size -= 3;
+  const auto text = fuzz::exact_copy(input + 3, size);
   const uint8_t* data = text.get();
 
   size_t count = 0, last_end = 0, first_long = size;
   for (size_t at = 0; at < size; ++at) {
     if (data[at] == delimiter) {
-      ++count, last_end = at + 1;
+      ++count;
+      last_end = at + 1;
     } else if (at - last_end >= limit && first_long == size) {
       first_long = last_end;
     }

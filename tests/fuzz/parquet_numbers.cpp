@@ -39,7 +39,7 @@ std::vector<uint8_t> decode(Memory& io, const ColumnSpec& spec, size_t rows, siz
     size_t nulls = 0;
     for (size_t row = 0; row < batch->rows; ++row) {
       const bool valid = !column.nulls || column.validity[row / 8] >> row % 8 & 1;
-      nulls += !valid;
+      if (!valid) ++nulls;
       found.push_back(valid);
       found.insert(found.end(), column.values + row * width, column.values + (row + 1) * width);
     }
@@ -53,12 +53,14 @@ std::vector<uint8_t> decode(Memory& io, const ColumnSpec& spec, size_t rows, siz
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 4) return 0;
   const size_t rows = 1 + (input[1] | input[2] << 8) % 2048, step = 1 + input[3];
-  const auto pages = fuzz::exact_copy(input + 4, size -= 4);
+  size -= 4;
+  const auto pages = fuzz::exact_copy(input + 4, size);
   Memory io;
-  io.data = pages.get(), io.length = size;
+  io.data = pages.get();
+  io.length = size;
   const int flags = input[0];
-  const ColumnSpec spec{0, static_cast<int64_t>(size), flags >> 2 & 3, !!(flags & 1),
-                        !!(flags & 2)};
+  const bool wide = flags & 1, optional = flags & 2;
+  const ColumnSpec spec{0, static_cast<int64_t>(size), flags >> 2 & 3, wide, optional};
   CHECK(decode(io, spec, rows, rows) == decode(io, spec, rows, step));
   return 0;
 }

@@ -41,7 +41,8 @@ void check_records(Span frame, Dialect dialect, size_t rows, const uint8_t* choi
     const uint8_t choice = choices[entries % 4];
     const Kind kinds[] = {kFloat32, kFloat64, kInt32, kInt64, kBytes, kText};
     const bool bytes = name.first > kLabel || saw >> kBytes & 1;
-    const Kind kind = choice & 7 ? kinds[(choice & 7) % 6] : bytes ? kBytes : kFloat64;
+    const Kind inferred = bytes ? kBytes : kFloat64;
+    const Kind kind = choice & 7 ? kinds[(choice & 7) % 6] : inferred;
     routes.push_back({name, choice & 8 ? kStored : kDense, kind, (choice >> 6) - 1});
     if (choice & 16) routes.push_back({name, kKeys, kInt64, -1});
     if (choice & 16) routes.push_back({name, kShape, kInt64, -1});
@@ -77,8 +78,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // One row at a time must end where all at once does.
   const size_t end = cut(all, SIZE_MAX, limit, group).end;
   size_t at = 0, rows = 0;
-  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end)
-    at += step, ++rows;
+  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end) {
+    at += step;
+    ++rows;
+  }
   CHECK(at == end && end <= all.size());
   decode_bytes(all, dialect, {false, true});  // bytes that `cut` refuses must be harmless too
 

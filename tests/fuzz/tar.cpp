@@ -43,7 +43,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 3) return 0;
   const Rules rules{input[2] ? input[2] * uint64_t{8} : UINT64_MAX, bool(input[0] & 2)};
   const size_t target = 1 + input[1] * 32, step = 200 + (input[0] >> 2) * 52;
-  const auto archive = fuzz::exact_copy(input + 3, size -= 3);
+  size -= 3;
+  const auto archive = fuzz::exact_copy(input + 3, size);
   uint8_t* const data = archive.get();
   if (!(input[0] & 1)) mend_checksums(data, size);
 

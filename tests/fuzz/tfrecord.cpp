@@ -14,7 +14,8 @@ constexpr size_t kSettings = 5;
 
 void put(std::vector<uint8_t>& file, const void* data, size_t size) {
   const auto* bytes = static_cast<const uint8_t*>(data);
-  const uint32_t crc = crc32c::portable(bytes, size), masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
+  const uint32_t crc = crc32c::portable(bytes, size);
+  const uint32_t masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
   file.resize(file.size() + size + 4);
   std::memcpy(&file.back() - 3 - size, bytes, size);
   std::memcpy(&file.back() - 3, &masked, 4);
@@ -51,7 +52,7 @@ Plan make_plan(const Survey& found, const uint8_t* choices, bool sequences) {
       int kind = kInt64;
       while (kind && found.first[key][kind] < 0) --kind;
       plan.columns.emplace_back(Kind(kind ^ choice >> 6), choice & 16, choice & 32,
-                                kLevels[(shape + 7 * steps) % 14]);
+                                kLevels[(steps ? shape + 7 : shape) % 14]);
     } else if (!steps) {
       continue;
     }
@@ -78,7 +79,8 @@ void check_column(const Column& column, const Node* node, size_t length) {
     CHECK(node->length == length && length <= node->capacity);
     size_t nulls = 0;
     for (size_t i = 0; node->buffers[0] && i < length; ++i) {
-      nulls += !(node->buffers[0][i / 8] >> i % 8 & 1);
+      const bool valid = node->buffers[0][i / 8] >> i % 8 & 1;
+      if (!valid) ++nulls;
     }
     CHECK(!node->buffer_count || nulls == node->nulls);
     if (depth == column.levels.size()) break;

@@ -78,7 +78,10 @@ class BlockReader {
 
   ArrowArray* array() {
     ArrowArray& out = arrays_.emplace_back();
-    out.length = word(), out.null_count = word(), out.n_buffers = word(), out.n_children = word();
+    out.length = word();
+    out.null_count = word();
+    out.n_buffers = word();
+    out.n_children = word();
     const bool dictionary = word();
     if (out.n_buffers < 0 || out.n_buffers > 4) throw std::out_of_range("not a block");
     out.buffers = buffers_.emplace_back().pointers;

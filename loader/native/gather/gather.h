@@ -11,6 +11,7 @@
 
 #include "gather/block.h"
 #include "gather/column.h"
+#include "gather/fixed_width.h"
 #include "gather/rows.h"
 #include "gather/single_strings.h"
 
@@ -34,23 +35,24 @@ class Gather : public BlockWriter {
 
  private:
   static constexpr int64_t kSharedDictionary = 1 << 16;
-  static constexpr int kAhead = 16;         // runs, between a prefetch and its copy
-  static constexpr int kWriteAhead = 2048;  // bytes: a ring's pages have long left the cache
-  std::deque<Rows> rows_;                   // the fills refer to these
+  std::deque<Rows> rows_;  // the fills refer to these
 
   [[noreturn]] static void corrupt() { throw std::invalid_argument("Arrow data is out of bounds"); }
 
   static void check_fits(int64_t value, int64_t width, bool is_signed = true) {
-    if (width < 8 && value >= int64_t{1} << (8 * width - is_signed))
+    const int64_t value_bits = is_signed ? 8 * width - 1 : 8 * width;
+    if (width < 8 && value >= int64_t{1} << value_bits) {
       throw std::overflow_error(
           "a column of this batch outgrows its " + std::to_string(8 * width) +
           "-bit offsets or indices. Use a smaller batch_size, or a wider type in schema=, such as "
           "pa.large_binary()");
+    }
   }
 
   const Rows& checked(Rows rows, const Columns& in) {
-    for (const Run& run : rows.runs)
+    for (const Run& run : rows.runs) {
       if (run.start > in[run.source].array->length - run.length) corrupt();
+    }
     return rows_.emplace_back(std::move(rows));
   }
 
@@ -78,40 +80,47 @@ class Gather : public BlockWriter {
         begin(layout, in, rows, 2);
         return buffer(bits(rows, [&](uint32_t s, int64_t row) { return in[s].bit(1, row); }));
       case Kind::Fixed:
-        return begin(layout, in, rows, 2), fixed(in, rows, 1, layout.width);
+        begin(layout, in, rows, 2);
+        return fixed(in, rows, 1, layout.width);
       case Kind::Binary:
         begin(layout, in, rows, 3);
         return layout.width == 4 ? binary<int32_t>(in, rows) : binary<int64_t>(in, rows);
       case Kind::View:
-        return begin(layout, in, rows, 4), views(in, rows);
+        begin(layout, in, rows, 4);
+        return views(in, rows);
       case Kind::List:
         begin(layout, in, rows, 2);
         return plan_child(
             layout, in, 0,
             layout.width == 4 ? offsets<int32_t>(in, rows) : offsets<int64_t>(in, rows));
       case Kind::ListView:
-        return begin(layout, in, rows, 3), list_views(layout, in, rows);
+        begin(layout, in, rows, 3);
+        return list_views(layout, in, rows);
       case Kind::FixedList: {
         begin(layout, in, rows, 1);
         if (wide_values(layout, in, rows)) return;
         Rows items;
         items.runs.reserve(rows.runs.size());
-        for (const Run& run : rows.runs)
+        for (const Run& run : rows.runs) {
           items.add(run.source, (in[run.source].offset + run.start) * layout.width,
                     run.length * layout.width);
+        }
         return plan_child(layout, in, 0, std::move(items));
       }
       case Kind::Struct:
-        return begin(layout, in, rows, 1), members(layout, in, rows);
+        begin(layout, in, rows, 1);
+        return members(layout, in, rows);
       case Kind::SparseUnion:
         array(rows.count, 0, 1, layout.children.size());
-        return fixed(in, rows, 0, 1), members(layout, in, rows);
+        fixed(in, rows, 0, 1);
+        return members(layout, in, rows);
       case Kind::DenseUnion:
         return dense_union(layout, in, rows);
       case Kind::RunEnd:
         return run_ends(layout, in, rows);
       case Kind::Dictionary:
-        return begin(layout, in, rows, 2), dictionary(layout, in, rows);
+        begin(layout, in, rows, 2);
+        return dictionary(layout, in, rows);
     }
   }
 
@@ -119,7 +128,10 @@ class Gather : public BlockWriter {
   static std::vector<uint8_t> bits(const Rows& rows, F&& test) {
     std::vector<uint8_t> out((rows.count + 7) / 8);
     int64_t at = 0;
-    rows.each_row([&](uint32_t s, int64_t row) { out[at >> 3] |= test(s, row) << (at & 7), ++at; });
+    rows.each_row([&](uint32_t s, int64_t row) {
+      out[at >> 3] |= test(s, row) << (at & 7);
+      ++at;
+    });
     return out;
   }
 
@@ -130,85 +142,37 @@ class Gather : public BlockWriter {
     if (std::any_of(in.begin(), in.end(), [](const Column& c) { return c.has_nulls(); })) {
       valid = bits(rows, [&](uint32_t s, int64_t row) {
         const bool is_valid = in[s].valid(row);
-        nulls += !is_valid;
+        nulls += !is_valid;  // no branch, as nulls are unpredictable
         return is_valid;
       });
     }
     const bool encoded = layout.kind == Kind::Dictionary;
     array(rows.count, nulls, buffers, encoded ? 0 : layout.children.size(), encoded);
-    nulls ? buffer(std::move(valid), false) : no_buffer();
+    if (nulls) {
+      buffer(std::move(valid), false);
+    } else {
+      no_buffer();
+    }
   }
 
   void members(const Layout& layout, const Columns& in, const Rows& rows) {
-    for (size_t i = 0; i < layout.children.size(); ++i)
+    for (size_t i = 0; i < layout.children.size(); ++i) {
       plan(layout.children[i], child(in, i, true), rows);
-  }
-
-  using Bases = std::vector<const uint8_t*>;
-
-  template <size_t Width>
-  static void copy_single(const Bases& bases, const Rows& rows, uint8_t* out) {
-    const uint8_t* const* base = bases.data();
-    for (const Run& run : rows.runs) {
-      std::memcpy(out, base[run.source] + run.start * Width, Width);
-      out += Width;
     }
   }
 
-  // Rows of `Step` bytes or more, in moves of that size. The last overlaps the one before it.
-  template <size_t Step>
-  static void copy_short(const Bases& bases, const Rows& rows, size_t width, uint8_t* out) {
-    const uint8_t* const* base = bases.data();
-    const Run *run = rows.runs.data(), *last = run + rows.runs.size() - 1;
-    for (; run <= last; ++run, out += width) {
-      const Run* soon = run + std::min<ptrdiff_t>(kAhead, last - run);
-      const uint8_t *from = base[run->source] + run->start * width,
-                    *ahead = base[soon->source] + soon->start * width;
-      for (size_t at = 0; at + Step < width; at += Step) {
-        __builtin_prefetch(ahead + at);
-        __builtin_prefetch(out + at + kWriteAhead, 1);
-        std::memcpy(out + at, from + at, Step);
-      }
-      __builtin_prefetch(ahead + width - 1);
-      __builtin_prefetch(out + width - 1 + kWriteAhead, 1);
-      std::memcpy(out + width - Step, from + width - Step, Step);
-    }
-  }
-
-  static void copy(const Bases& bases, const Rows& rows, int64_t width, uint8_t* out) {
-    if (rows.all_single()) {
-      switch (width) {
-        case 1:
-          return copy_single<1>(bases, rows, out);
-        case 2:
-          return copy_single<2>(bases, rows, out);
-        case 4:
-          return copy_single<4>(bases, rows, out);
-        case 8:
-          return copy_single<8>(bases, rows, out);
-      }
-      if (width >= 64 && width <= 512) return copy_short<64>(bases, rows, width, out);
-      if (width >= 32 && width < 64) return copy_short<32>(bases, rows, width, out);
-      if (width >= 8 && width < 32) return copy_short<8>(bases, rows, width, out);
-    }
-    const size_t count = rows.runs.size();
-    for (size_t i = 0; i < count; ++i) {
-      const Run &run = rows.runs[i], &soon = rows.runs[std::min(i + kAhead, count - 1)];
-      const uint8_t* ahead = bases[soon.source] + soon.start * width;
-      const int64_t reach = std::min<int64_t>(soon.length * width, 256);
-      for (int64_t at = 0; at < reach; at += 64) __builtin_prefetch(ahead + at);
-      __builtin_prefetch(ahead + reach - 1);
-      std::memcpy(out, bases[run.source] + run.start * width, run.length * width);
-      out += run.length * width;
-    }
+  // Plans a buffer of the rows' values, which have `width` bytes each.
+  void copy_later(Bases bases, const Rows& rows, int64_t width) {
+    buffer(rows.count * width, [&rows, width, from = std::move(bases)](uint8_t* out) {
+      fixed_width::copy(from, rows, width, out);
+    });
   }
 
   void fixed(const Columns& in, const Rows& rows, int index, int64_t width) {
     Bases bases;
     bases.reserve(in.size());
     for (const Column& c : in) bases.push_back(c.buffer<uint8_t>(index) + c.offset * width);
-    buffer(rows.count * width,
-           [&rows, width, b = std::move(bases)](uint8_t* out) { copy(b, rows, width, out); });
+    copy_later(std::move(bases), rows, width);
   }
 
   // Lists of one size, of numbers with no null, move as if each were one wide number.
@@ -223,9 +187,9 @@ class Gather : public BlockWriter {
       if (item.has_nulls() || lists * size > item.array->length) return false;
       bases.push_back(item.buffer<uint8_t>(1) + (item.offset + list.offset * size) * width);
     }
-    array(rows.count * size, 0, 2, 0), no_buffer();
-    buffer(rows.count * size * width, [&rows, row = size * width, b = std::move(bases)](
-                                          uint8_t* out) { copy(b, rows, row, out); });
+    array(rows.count * size, 0, 2, 0);
+    no_buffer();
+    copy_later(std::move(bases), rows, size * width);
     return true;
   }
 
@@ -292,11 +256,14 @@ class Gather : public BlockWriter {
       if (view.length > 12) {
         const int64_t last = c.array->n_buffers - 1;  // holds the sizes of the data buffers
         if (view.buffer < 0 || view.buffer >= last - 2 || view.start < 0 ||
-            int64_t{view.start} + view.length > c.buffer<int64_t>(last)[view.buffer])
+            int64_t{view.start} + view.length > c.buffer<int64_t>(last)[view.buffer]) {
           corrupt();
+        }
         texts.emplace_back(c.buffer<char>(2 + view.buffer) + view.start, view.length);
-        view.buffer = 0, view.start = size;
-        check_fits(size += view.length, 4);
+        view.buffer = 0;
+        view.start = size;
+        size += view.length;
+        check_fits(size, 4);
       }
       out.push_back(view);
     });
@@ -310,7 +277,10 @@ class Gather : public BlockWriter {
   void integers(std::vector<int64_t> values, int64_t width) {
     const int64_t size = values.size() * width;
     buffer(size, [width, v = std::move(values)](uint8_t* out) {
-      for (int64_t value : v) std::memcpy(out, &value, width), out += width;  // little-endian
+      for (int64_t value : v) {
+        std::memcpy(out, &value, width);  // little-endian
+        out += width;
+      }
     });
   }
 
@@ -323,7 +293,8 @@ class Gather : public BlockWriter {
       if (sizes.back()) items.add(s, in[s].integer(1, layout.width, row), sizes.back());
     });
     check_fits(items.count, layout.width);
-    integers(std::move(starts), layout.width), integers(std::move(sizes), layout.width);
+    integers(std::move(starts), layout.width);
+    integers(std::move(sizes), layout.width);
     plan_child(layout, in, 0, std::move(items));
   }
 
@@ -338,7 +309,8 @@ class Gather : public BlockWriter {
       member.add(s, in[s].integer(1, 4, row), 1);
     });
     array(rows.count, 0, 2, items.size());
-    fixed(in, rows, 0, 1), buffer(std::move(places));
+    fixed(in, rows, 0, 1);
+    buffer(std::move(places));
     for (size_t i = 0; i < items.size(); ++i) plan_child(layout, in, i, std::move(items[i]));
   }
 
@@ -353,14 +325,22 @@ class Gather : public BlockWriter {
       int64_t low = 0, high = ends[s].array->length;
       while (low < high) {
         const int64_t middle = (low + high) / 2;
-        ends[s].integer(1, width, middle) > in[s].offset + row ? high = middle : low = middle + 1;
+        if (ends[s].integer(1, width, middle) > in[s].offset + row) {
+          high = middle;
+        } else {
+          low = middle + 1;
+        }
       }
-      if (out.empty() || values.runs.back().source != s || values.runs.back().start != low)
-        values.add(s, low, 1), out.emplace_back();
+      if (out.empty() || values.runs.back().source != s || values.runs.back().start != low) {
+        values.add(s, low, 1);
+        out.emplace_back();
+      }
       out.back() = ++done;
     });
     array(rows.count, 0, 0, 2);
-    array(out.size(), 0, 2, 0), no_buffer(), integers(std::move(out), width);
+    array(out.size(), 0, 2, 0);
+    no_buffer();
+    integers(std::move(out), width);
     plan_child(layout, in, 1, std::move(values));
   }
 
@@ -369,18 +349,22 @@ class Gather : public BlockWriter {
     if (!c.valid(row)) return {};
     int64_t start = (c.offset + row) * layout.width, size = layout.width;
     if (layout.kind == Kind::Binary) {
-      start = c.integer(1, layout.width, row), size = c.integer(1, layout.width, row + 1) - start;
-      if (start < 0 || size < 0 || start + size > c.integer(1, layout.width, c.array->length))
+      start = c.integer(1, layout.width, row);
+      size = c.integer(1, layout.width, row + 1) - start;
+      if (start < 0 || size < 0 || start + size > c.integer(1, layout.width, c.array->length)) {
         corrupt();
+      }
     }
     return size ? std::string_view(c.buffer<char>(c.array->n_buffers - 1) + start, size) : "";
   }
 
   static bool same_entries(const Layout& layout, const Column& a, const Column& b) {
     if (a.array->length != b.array->length) return false;
-    for (int64_t row = 0; row < a.array->length; ++row)
-      if (a.valid(row) != b.valid(row) || entry(layout, a, row) != entry(layout, b, row))
+    for (int64_t row = 0; row < a.array->length; ++row) {
+      if (a.valid(row) != b.valid(row) || entry(layout, a, row) != entry(layout, b, row)) {
         return false;
+      }
+    }
     return true;
   }
 
@@ -392,8 +376,9 @@ class Gather : public BlockWriter {
     Columns words;
     for (const Column& c : in) words.push_back({c.array->dictionary, c.array->dictionary->offset});
     bool shared = !in.empty() && words[0].array->length <= kSharedDictionary;
-    for (size_t s = 1; shared && s < in.size(); ++s)
+    for (size_t s = 1; shared && s < in.size(); ++s) {
       shared = flat && same_entries(type, words[0], words[s]);
+    }
 
     Rows entries;
     if (shared) {
@@ -406,15 +391,16 @@ class Gather : public BlockWriter {
     };
     std::map<std::pair<uint32_t, int64_t>, int64_t> renumbered;
     rows.each_row([&](uint32_t s, int64_t row) {
-      if (in[s].valid(row)) renumbered[key(s, row)];
+      if (in[s].valid(row)) renumbered.try_emplace(key(s, row));
     });
     std::unordered_map<std::string_view, int64_t> seen;
     for (auto& [old, index] : renumbered) {
       const auto [s, row] = old;
       if (row < 0 || row >= words[s].array->length) corrupt();
       index = entries.count;
-      if (flat && words[s].valid(row))
+      if (flat && words[s].valid(row)) {
         index = seen.emplace(entry(type, words[s], row), index).first->second;
+      }
       if (index == entries.count) entries.add(s, row, 1);
     }
     check_fits(entries.count - 1, layout.width, layout.is_signed);

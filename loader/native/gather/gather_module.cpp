@@ -73,9 +73,11 @@ NB_MODULE(_gather, m) {
       .def(
           "add_each",
           [](Rows& rows, uint32_t source, Indices chosen) {
-            for (size_t at = 0, end; at < chosen.size(); at = end) {
-              for (end = at + 1; end < chosen.size() && chosen(end) == chosen(end - 1) + 1;) ++end;
+            for (size_t at = 0; at < chosen.size();) {
+              size_t end = at + 1;
+              while (end < chosen.size() && chosen(end) == chosen(end - 1) + 1) ++end;
               rows.add(source, chosen(at), end - at);
+              at = end;
             }
           },
           NoGil())
@@ -99,8 +101,9 @@ NB_MODULE(_gather, m) {
       .def_prop_ro("size", [](Gather& gather) { return gather.size(); })
       .def_prop_ro("weight", [](Gather& gather) { return gather.weight(); })
       .def("write", [](Gather& gather, Block block) {
-        if (int64_t(block.size()) < gather.size())
+        if (int64_t(block.size()) < gather.size()) {
           throw std::out_of_range("the block is too small");
+        }
         nb::gil_scoped_release no_gil;
         gather.write(block.data());
       });

@@ -20,7 +20,10 @@ inline uint64_t scramble(uint64_t x) {  // SplitMix64's finaliser
 struct Random {
   uint64_t state;
 
-  uint64_t next() { return scramble(state += 0x9E3779B97F4A7C15u); }
+  uint64_t next() {
+    state += 0x9E3779B97F4A7C15u;
+    return scramble(state);
+  }
   uint64_t below(uint64_t n) { return static_cast<unsigned __int128>(next()) * n >> 64; }
 
   int64_t heads(int64_t tosses) {
@@ -70,12 +73,15 @@ constexpr int64_t kLeafRows = 2048;  // a stretch up to this long is shuffled wh
 // that meet start..stop are followed, so any range costs little more than its own rows.
 inline void interleave(uint64_t seed, const std::vector<Part>& parts, int64_t total, int64_t start,
                        int64_t stop, std::vector<Run>& out) {
-  start = std::max<int64_t>(start, 0), stop = std::min(stop, total);
+  start = std::max<int64_t>(start, 0);
+  stop = std::min(stop, total);
   if (start >= stop) return;
   if (total <= kLeafRows) {
-    Run leaf[kLeafRows], *end = leaf;
-    for (const Part& part : parts)
+    Run leaf[kLeafRows];
+    Run* end = leaf;
+    for (const Part& part : parts) {
       for (int64_t i = 0; i < part.length; ++i) *end++ = {part.start + i, part.source, 1};
+    }
     shuffle_runs(seed, leaf, total);
     out.insert(out.end(), leaf + start, leaf + stop);
     return;
@@ -83,7 +89,8 @@ inline void interleave(uint64_t seed, const std::vector<Part>& parts, int64_t to
   Random random{seed};
   const uint64_t early_seed = random.next(), late_seed = random.next();
   std::vector<Part> early, late;
-  early.reserve(parts.size()), late.reserve(parts.size());
+  early.reserve(parts.size());
+  late.reserve(parts.size());
   int64_t middle = 0;
   for (const Part& part : parts) {
     const int64_t heads = random.heads(part.length);

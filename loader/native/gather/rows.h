@@ -20,9 +20,11 @@ class Rows {
   void add(uint32_t source, int64_t start, int64_t length) {
     if (start < 0 || length < 0) throw std::invalid_argument("Arrow offsets are out of order");
     count += length;
-    for (int64_t part; length > 0; start += part, length -= part) {
-      part = std::min<int64_t>(length, UINT32_MAX);
+    while (length > 0) {
+      const int64_t part = std::min<int64_t>(length, UINT32_MAX);
       runs.push_back({start, source, static_cast<uint32_t>(part)});
+      start += part;
+      length -= part;
     }
   }
 
@@ -62,8 +64,9 @@ class Rows {
 
   template <class F>
   void each_row(F&& visit) const {
-    for (const Run& run : runs)
+    for (const Run& run : runs) {
       for (int64_t row = run.start; row < run.start + run.length; ++row) visit(run.source, row);
+    }
   }
 
  private:

@@ -30,6 +30,7 @@ class Strings {
     for (const Run* run = first_; run <= last_; ++run) {
       __builtin_prefetch(offset(ahead(run, 2 * kAhead)));
       const T* at = offset(run);
+      // No branch, for speed: bad offsets are rare, and one verdict at the end is enough.
       outside |= (at[0] < 0) | (at[1] < at[0]) | (at[1] > sources_[run->source].end);
       total += static_cast<U>(at[1]) - static_cast<U>(at[0]);
     }
@@ -37,11 +38,13 @@ class Strings {
   }
 
   void write_offsets(T* out) const {
-    U total = *out++ = 0;
+    U total = 0;
+    *out++ = 0;
     for (const Run* run = first_; run <= last_; ++run) {
       __builtin_prefetch(offset(ahead(run, 2 * kAhead)));
       const T* at = offset(run);
-      *out++ = total += static_cast<U>(at[1]) - static_cast<U>(at[0]);
+      total += static_cast<U>(at[1]) - static_cast<U>(at[0]);
+      *out++ = total;
     }
   }
 
@@ -62,7 +65,8 @@ class Strings {
       } else if (length) {
         std::memcpy(out, source.bytes + start, length);
       }
-      out += length, room -= length;
+      out += length;
+      room -= length;
     }
   }
 

@@ -161,14 +161,15 @@ class Strip {
     for (int at = 0; at < count; at += 64) {
       uint64_t nulls = null_bits(column.rows, first + at, std::min(64, count - at));
       for (; nulls; nulls &= nulls - 1) {
-        const int row = missing_[found++] = at + __builtin_ctzll(nulls);
+        const int row = at + __builtin_ctzll(nulls);
+        missing_[found++] = row;
         under_nulls |= size(row);
       }
     }
     if (under_nulls) return false;
     if (found != count - (end - start)) {
       found = 0;
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < count; ++i) {  // no branch: a row stays listed only if it is empty
         missing_[found] = i;
         found += 1 - size(i);
       }
@@ -200,7 +201,8 @@ class Strip {
     missing_count_ = found;
   }
 
-  // Gives the first row that holds several values, or -1.
+  // Gives the first row that holds several values, or -1. Missing rows are unpredictable, so they
+  // are handled by arithmetic on bools rather than by branches.
   template <class Word>
   int pick(const Column column, int64_t first, int count) {
     const Level& items = column.values;

@@ -42,12 +42,15 @@ char code_of(const ArrowSchema& type) {
   throw std::invalid_argument("not a number type");
 }
 
+Wrap wrap_of(std::string_view format) {
+  if (format == "+l") return Wrap::kList;
+  if (format == "+L") return Wrap::kLargeList;
+  if (format == "+w:1") return Wrap::kSingle;
+  return Wrap::kNone;
+}
+
 Column column_of(const ArrowSchema& type, const ArrowArray& array, bool masked) {
-  const std::string_view format = type.format;
-  const Wrap wrap = format == "+l"     ? Wrap::kList
-                    : format == "+L"   ? Wrap::kLargeList
-                    : format == "+w:1" ? Wrap::kSingle
-                                       : Wrap::kNone;
+  const Wrap wrap = wrap_of(type.format);
   if (wrap == Wrap::kNone) return {code_of(type), wrap, level_of(array), level_of(array), masked};
   return {code_of(*type.children[0]), wrap, level_of(array), level_of(*array.children[0]), masked};
 }

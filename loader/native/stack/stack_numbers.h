@@ -138,7 +138,7 @@ using Converter = int (*)(const void* from, void* to, int count);
 
 template <class From, class To>
 int convert_run(const void* from, void* to, int count) {
-  int misfits = 0;
+  int misfits = 0;  // gathered with no branch, so that the first loop vectorises
   To out;
   for (int i = 0; i < count; ++i) {
     misfits |= !convert(load<From>(from, i), out);

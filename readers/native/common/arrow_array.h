@@ -36,16 +36,16 @@ class ArrayOwner {
   ArrowArray make(size_t length, size_t nulls, size_t n_buffers, const void** buffers,
                   size_t n_children = 0, ArrowArray** children = nullptr) {
     ++live_;
-    return {int64_t(length),
-            int64_t(nulls),
-            0,
-            int64_t(n_buffers),
-            int64_t(n_children),
-            buffers,
-            children,
-            nullptr,
-            release,
-            this};
+    ArrowArray array{};
+    array.length = length;
+    array.null_count = nulls;
+    array.n_buffers = n_buffers;
+    array.n_children = n_children;
+    array.buffers = buffers;
+    array.children = children;
+    array.release = release;
+    array.private_data = this;
+    return array;
   }
 
   ArrowArray make_struct(size_t rows, std::vector<ArrowArray*>& columns) {
@@ -58,7 +58,8 @@ class ArrayOwner {
       if (ArrowArray* child = array->children[i]; child->release) child->release(child);
     }
     array->release = nullptr;
-    if (auto* self = static_cast<ArrayOwner*>(array->private_data); --self->live_ == 0) delete self;
+    auto* self = static_cast<ArrayOwner*>(array->private_data);
+    if (--self->live_ == 0) delete self;
   }
 
   const void* no_validity_ = nullptr;

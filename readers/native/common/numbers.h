@@ -28,8 +28,9 @@ inline constexpr auto kDoublePowers = powers_of_ten<double, 22>();
 // By its number of digits, the least value that is written with no leading zero.
 inline constexpr auto kLeastOfLength = [] {
   std::array<uint64_t, 17> least{};
-  for (size_t length = 2; length < least.size(); ++length)
+  for (size_t length = 2; length < least.size(); ++length) {
     least[length] = kIntegerPowers[length - 1];
+  }
   return least;
 }();
 

@@ -62,7 +62,8 @@ inline void for_each_varint(Span run, Visit&& visit) {
   while (!run.empty()) visit(take_varint(run));
 }
 
-// Checks a packed run, and counts its varints.
+// Checks a packed run, and counts its varints. Their lengths are unpredictable, so their last
+// bytes are summed rather than branched on.
 inline size_t count_varints(Span run) {
   size_t count = 0, open = 0;  // `open` bytes of the current varint have been seen
   for (; run.size() >= 8; run.begin += 8) {

@@ -75,22 +75,40 @@ struct Tables {
   uint8_t first_high[16], first_low[16], second_high[16];
 };
 
+// The ways that each value of a nibble allows.
+constexpr uint8_t by_first_high(int nibble) {
+  if (nibble < 8) return kStray;
+  if (nibble < 0xC) return kContinued;
+  if (nibble == 0xC) return kUnfinished | kOverlong2;
+  if (nibble == 0xD) return kUnfinished;
+  if (nibble == 0xE) return kUnfinished | kOverlong3 | kSurrogate;
+  return kUnfinished | kF8x | kTooLarge;
+}
+
+constexpr uint8_t by_first_low(int nibble) {
+  uint8_t ways = kUnfinished | kStray | kContinued;
+  if (nibble < 2) ways |= kOverlong2;
+  if (nibble == 0) ways |= kOverlong3;
+  if (nibble == 0xD) ways |= kSurrogate;
+  if (nibble == 0 || nibble > 4) ways |= kF8x;
+  if (nibble >= 4) ways |= kTooLarge;
+  return ways;
+}
+
+constexpr uint8_t by_second_high(int nibble) {
+  if (nibble < 8 || nibble >= 0xC) return kUnfinished;
+  uint8_t ways = kStray | kContinued | kOverlong2;
+  ways |= nibble < 0xA ? kOverlong3 : kSurrogate;
+  ways |= nibble == 8 ? kF8x : kTooLarge;
+  return ways;
+}
+
 constexpr Tables make_tables() {
   Tables tables{};
-  for (int n = 0; n < 16; ++n) {
-    const bool ascii = n < 8, lead = n >= 0xC;
-    tables.first_high[n] = (ascii  ? kStray
-                            : lead ? kUnfinished
-                                   : kContinued) |
-                           (n == 0xC ? kOverlong2 : 0) | (n == 0xE ? kOverlong3 | kSurrogate : 0) |
-                           (n == 0xF ? kF8x | kTooLarge : 0);
-    tables.first_low[n] = kUnfinished | kStray | kContinued | (n < 2 ? kOverlong2 : 0) |
-                          (n == 0 ? kOverlong3 : 0) | (n == 0xD ? kSurrogate : 0) |
-                          (n == 0 || n > 4 ? kF8x : 0) | (n >= 4 ? kTooLarge : 0);
-    tables.second_high[n] = ascii || lead ? kUnfinished
-                                          : kStray | kContinued | kOverlong2 |
-                                                (n < 0xA ? kOverlong3 : kSurrogate) |
-                                                (n == 8 ? kF8x : kTooLarge);
+  for (int nibble = 0; nibble < 16; ++nibble) {
+    tables.first_high[nibble] = by_first_high(nibble);
+    tables.first_low[nibble] = by_first_low(nibble);
+    tables.second_high[nibble] = by_second_high(nibble);
   }
   return tables;
 }
@@ -153,7 +171,10 @@ __attribute__((target("avx512bw"))) inline bool is_valid_avx512(const uint8_t* d
   size_t at = 0;
   for (; size - at >= 256; at += 256) {
     __m512i blocks[4], any = before;
-    for (int i = 0; i < 4; ++i) any |= blocks[i] = _mm512_loadu_si512(data + at + 64 * i);
+    for (int i = 0; i < 4; ++i) {
+      blocks[i] = _mm512_loadu_si512(data + at + 64 * i);
+      any |= blocks[i];
+    }
     if (_mm512_movepi8_mask(any)) {
       for (int i = 0; i < 4; ++i) found |= detail::faults(i ? blocks[i - 1] : before, blocks[i]);
     }

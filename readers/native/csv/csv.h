@@ -138,6 +138,7 @@ inline Text unquote(Text cell, const Dialect& dialect, std::string& scratch) {
   if (dialect.stray_quotes && close + 1 != cell.size()) return cell;
   scratch.resize(cell.size());
   char* out = scratch.data();
+  // Of a doubled quote, the second is stepped over with no branch.
   for (at = 1; at < close; at += 1 + (cell[at] == quote)) *out++ = cell[at];
   for (at = close + 1; at < cell.size(); ++at) *out++ = cell[at];
   return {scratch.data(), static_cast<size_t>(out - scratch.data())};

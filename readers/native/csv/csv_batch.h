@@ -94,8 +94,10 @@ class Decoder {
     uint8_t* at = batch_.allocate(size);
     for (const Column& column : plan.columns) {
       Buffers& out = batch_.columns.emplace_back();
-      std::memset(out.validity = at, 0xFF, bitmap);
-      std::memset(out.values = at + bitmap, 0, column.kind == Kind::kBool ? bitmap : 4);
+      out.validity = at;
+      out.values = at + bitmap;
+      std::memset(out.validity, 0xFF, bitmap);
+      std::memset(out.values, 0, column.kind == Kind::kBool ? bitmap : 4);
       if (is_text(column.kind)) reserve(out, 0);
       at += bitmap + value_bytes(column.kind);
     }
@@ -108,7 +110,8 @@ class Decoder {
     if (!dropped_.empty()) {
       for (Buffers& out : batch_.columns) {
         for (size_t row = batch_.rows; row < batch_.rows + tile_.rows; ++row) {
-          out.nulls -= !(out.validity[row / 8] >> row % 8 & 1);
+          const bool valid = out.validity[row / 8] >> row % 8 & 1;
+          if (!valid) --out.nulls;
           set_bit(out.validity, row, true);
         }
       }
@@ -221,6 +224,7 @@ class Decoder {
     for (; row < stop; ++row) {
       const uint32_t begin = bounds[row * stride] + 1, end = bounds[row * stride + 1];
       if (const uint32_t size = end - begin; __builtin_expect(size - 1 < 16 && end >= 16, 1)) {
+        // Signs are unpredictable, so this is a count of 0 or 1, which needs no branch.
         const uint64_t minus = std::is_signed_v<T> && data[begin] == '-' && size > 1;
         if constexpr (std::is_floating_point_v<T>) {
           if (T value; read_real_avx2(data + end, size - minus, plan_.spelling.decimal, value)) {
@@ -233,7 +237,7 @@ class Decoder {
           const bool digits = read_digits_avx2(load_before(data + end), size - minus, value);
           const bool fits = sizeof(T) == 8 || value <= uint64_t{std::numeric_limits<T>::max()};
           if (__builtin_expect(digits && value >= kLeastOfLength[size - minus] && fits, 1)) {
-            values[row] = static_cast<T>((value ^ -minus) + minus);
+            values[row] = static_cast<T>((value ^ -minus) + minus);  // negated if `minus` is 1
             continue;
           }
         }
@@ -260,7 +264,11 @@ class Decoder {
       if (allowed && number.to(value, spelling.decimal)) return;
     }
     value = 0;
-    is_missing(cell) ? set_null(out, row) : refuse(Fault::kMisfit, row, cell);
+    if (is_missing(cell)) {
+      set_null(out, row);
+    } else {
+      refuse(Fault::kMisfit, row, cell);
+    }
   }
 
   void fill_bools(const Column& column, Buffers& out) {
@@ -293,9 +301,13 @@ class Decoder {
       Text cell = tile_.raw(row, column.cell);
       bool padded = static_cast<size_t>(end - cell.data()) >= kShort;
       if (!cell.empty() && static_cast<uint8_t>(cell[0]) == plan_.dialect.quote) {
-        cell = tile_.cell(row, column.cell), padded = false;
+        cell = tile_.cell(row, column.cell);
+        padded = false;
       }
-      if (uncast) cell = trimmed(cell), padded = false;
+      if (uncast) {
+        cell = trimmed(cell);
+        padded = false;
+      }
       if (uncast ? is_missing(cell) : null_text && plan_.spelling.is_null(cell)) {
         set_null(out, row);
       } else if (check && !utf8::is_valid(bytes(cell), cell.size())) {

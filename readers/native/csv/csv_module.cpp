@@ -58,12 +58,16 @@ nb::tuple decode(const Plan& plan, const Input& frame, bool skip, nb::callable i
 NB_MODULE(_csv, m) {
   m.attr("NO_QUOTE") = kNoQuote;
   m.attr("MAX_FRAME_BYTES") = kMaxFrameBytes;
-  const std::pair<const char*, uint32_t> seen[] = {
-      {"INTEGER", kInteger}, {"NEGATIVE", kNegative},  {"OVER_INT64", kOverInt64},
-      {"INEXACT", kInexact}, {"REAL", kReal},          {"NON_FINITE", kNonFinite},
-      {"BOOLEAN", kBoolean}, {"NULL_WORD", kNullWord}, {"COMMA_NUMBER", kCommaNumber},
-      {"OTHER", kOther}};
-  for (const auto& [name, bit] : seen) m.attr(name) = bit;
+  m.attr("INTEGER") = uint32_t{kInteger};
+  m.attr("NEGATIVE") = uint32_t{kNegative};
+  m.attr("OVER_INT64") = uint32_t{kOverInt64};
+  m.attr("INEXACT") = uint32_t{kInexact};
+  m.attr("REAL") = uint32_t{kReal};
+  m.attr("NON_FINITE") = uint32_t{kNonFinite};
+  m.attr("BOOLEAN") = uint32_t{kBoolean};
+  m.attr("NULL_WORD") = uint32_t{kNullWord};
+  m.attr("COMMA_NUMBER") = uint32_t{kCommaNumber};
+  m.attr("OTHER") = uint32_t{kOther};
   nb::enum_<Stop>(m, "Stop")
       .value("NONE", Stop::kNone)
       .value("IN_QUOTE", Stop::kInQuote)
@@ -73,13 +77,22 @@ NB_MODULE(_csv, m) {
       .value("CELL_COUNT", Fault::kCellCount)
       .value("MISFIT", Fault::kMisfit)
       .value("NOT_UTF8", Fault::kNotUtf8);
-  nb::enum_<Kind> kinds(m, "Kind");
-  int kind = 0;
-  for (const char* name :
-       {"INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64", "FLOAT32",
-        "FLOAT64", "BOOL", "STRING", "BINARY", "UNCAST", "ROW_START"}) {
-    kinds.value(name, static_cast<Kind>(kind++));
-  }
+  nb::enum_<Kind>(m, "Kind")
+      .value("INT8", Kind::kInt8)
+      .value("INT16", Kind::kInt16)
+      .value("INT32", Kind::kInt32)
+      .value("INT64", Kind::kInt64)
+      .value("UINT8", Kind::kUint8)
+      .value("UINT16", Kind::kUint16)
+      .value("UINT32", Kind::kUint32)
+      .value("UINT64", Kind::kUint64)
+      .value("FLOAT32", Kind::kFloat32)
+      .value("FLOAT64", Kind::kFloat64)
+      .value("BOOL", Kind::kBool)
+      .value("STRING", Kind::kString)
+      .value("BINARY", Kind::kBinary)
+      .value("UNCAST", Kind::kUncast)
+      .value("ROW_START", Kind::kRowStart);
   m.def(
       "cut",
       [](const Input& data, size_t target, bool final, size_t limit, const DialectSpec& spec) {
@@ -102,7 +115,7 @@ NB_MODULE(_csv, m) {
                       null_text,
                       width,
                       {}};
-            plan.vectors &= !portable;
+            if (portable) plan.vectors = false;
             for (const auto& [cell, kind, declared] : columns) {
               if (cell >= width) throw std::out_of_range("a column is past the row's end");
               plan.columns.push_back({cell, kind, declared});

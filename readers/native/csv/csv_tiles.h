@@ -114,7 +114,8 @@ class Tile {
 
   __attribute__((target("avx2,bmi,popcnt"))) bool split_plain_avx2(size_t at, uint32_t* row,
                                                                    size_t& end) const {
-    uint32_t *out = row + 1, *const last = row + stride - 1;
+    uint32_t* out = row + 1;
+    uint32_t* const last = row + stride - 1;
     const char delimiter = dialect_.delimiter;
     const char quote = dialect_.quote == kNoQuote ? '\n' : dialect_.quote;
     for (; at + 64 <= data.size() && out <= last; at += 64) {

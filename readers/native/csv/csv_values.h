@@ -46,7 +46,9 @@ inline bool is_word(Text cell, Text lower) {
 
 // 1, 0, or -1 for anything else.
 inline int to_bool(Text cell) {
-  return is_word(cell, "true") ? 1 : is_word(cell, "false") ? 0 : -1;
+  if (is_word(cell, "true")) return 1;
+  if (is_word(cell, "false")) return 0;
+  return -1;
 }
 
 // A cell, read as a number.
@@ -202,7 +204,8 @@ __attribute__((target("avx2,bmi"), always_inline)) inline bool read_real_avx2(co
   const __m128i text = load_before(end);
   const uint32_t marks =
       _mm_movemask_epi8(_mm_cmpeq_epi8(text, _mm_set1_epi8(decimal)) & last_bytes(size));
-  const size_t fraction = marks ? 15 - _tzcnt_u32(marks) : 0, count = size - (marks != 0);
+  const size_t fraction = marks ? 15 - _tzcnt_u32(marks) : 0;
+  const size_t count = size - (marks != 0);  // of digits, with no branch
   if (count <= fraction || (count - fraction > 1 && *(end - size) == '0')) return false;
   const __m128i joined =
       _mm_blendv_epi8(_mm_slli_si128(text, 1), text, last_bytes(marks ? fraction : 16));

@@ -26,7 +26,10 @@ class Spares {
       if (!data) continue;
       size_t held;
       std::memcpy(&held, data, sizeof held);
-      if (held >= capacity && held / 2 <= capacity) return capacity = held, data;
+      if (held >= capacity && held / 2 <= capacity) {
+        capacity = held;
+        return data;
+      }
       std::free(slot.exchange(data));
     }
     return nullptr;
@@ -59,9 +62,12 @@ class Buffer {
   __attribute__((noinline)) void reserve(size_t total) {
     if (total <= capacity) return;
     uint8_t* grown = Spares::take(total);
-    if (!grown && !(grown = static_cast<uint8_t*>(std::malloc(total)))) throw std::bad_alloc();
+    if (!grown) grown = static_cast<uint8_t*>(std::malloc(total));
+    if (!grown) throw std::bad_alloc();
     if (size) std::memcpy(grown, data, size);
-    Spares::give(std::exchange(data, grown), std::exchange(capacity, total));
+    Spares::give(data, capacity);
+    data = grown;
+    capacity = total;
   }
 
   // Never null, and good for `count` bytes past `size`.

@@ -76,17 +76,22 @@ class Plan {
       node.key = '"' + node.name + "\":";
       node.key_word = word_at(reinterpret_cast<Text>((node.key + "     ").data()));
     }
-    if (kind != Kind::kStruct) require(node.children.size() == (kind >= Kind::kList));
+    if (kind != Kind::kStruct) {
+      const bool has_items = kind == Kind::kList || kind == Kind::kFixedList || kind == Kind::kMap;
+      require(node.children.size() == (has_items ? 1 : 0));
+    }
     if (kind == Kind::kMap) {
       const Node& entry = nodes_[node.children[0]];
       require(entry.kind == Kind::kStruct && entry.children.size() == 2);
       require(nodes_[entry.children[0]].kind == Kind::kString);
     }
-    node.width = node.has_offsets() ? 4 : kind == Kind::kBool;
+    if (node.has_offsets()) node.width = 4;
+    if (kind == Kind::kBool) node.width = 1;
     if (kind == Kind::kInt || kind == Kind::kUint || kind == Kind::kFloat) {
       require(size == 1 || size == 2 || size == 4 || size == 8);
       node.width = kind == Kind::kFloat ? std::max<size_t>(size, 4) : size;
-      node.most = UINT64_MAX >> (64 - 8 * size + (kind == Kind::kInt));
+      const size_t value_bits = kind == Kind::kInt ? 8 * size - 1 : 8 * size;
+      node.most = UINT64_MAX >> (64 - value_bits);
     }
   }
 

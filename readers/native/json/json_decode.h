@@ -34,7 +34,10 @@ class Decoder {
     bool reserved = false;
     const auto row = [&](Cursor& in) {
       const size_t start = in.at - data;
-      if (!reserved && start > kStrideBytes) reserve(1.125 * size / start), reserved = true;
+      if (!reserved && start > kStrideBytes) {
+        reserve(1.125 * size / start);
+        reserved = true;
+      }
       object(in, 0, 1);
       in.finish_line();
       starts.push_back(start);
@@ -69,14 +72,18 @@ class Decoder {
     Column& column = columns_[id];
     const uint8_t first = in.next();
     const Text start = in.at;
-    if (first == 'n') return in.literal("null"), add_blanks(id, 1, true);
+    if (first == 'n') {
+      in.literal("null");
+      return add_blanks(id, 1, true);
+    }
     Cause cause = Cause::kMisfit;
     bool fits = false;
     switch (node.kind) {
       case Kind::kNull:
         break;
       case Kind::kBool:
-        if ((fits = in.take("true") || in.take("false"))) column.values.push<uint8_t>(first == 't');
+        fits = in.take("true") || in.take("false");
+        if (fits) column.values.push<uint8_t>(first == 't');
         break;
       case Kind::kInt:
       case Kind::kUint:
@@ -105,7 +112,8 @@ class Decoder {
         fits = first == '[' && array(in, node, column, depth + 1);
         break;
       case Kind::kMap:
-        if ((fits = first == '{')) map(in, node, column, depth + 1);
+        fits = first == '{';
+        if (fits) map(in, node, column, depth + 1);
         break;
       case Kind::kStruct:
         if (first == '{') return object(in, id, depth + 1);
@@ -128,7 +136,8 @@ class Decoder {
       for (; n.exponent > 0 && n.digits <= UINT64_MAX / 10; --n.exponent) n.digits *= 10;
       if (n.exponent) return false;
     }
-    const uint64_t most = !n.negative ? node.most : node.kind == Kind::kInt ? node.most + 1 : 0;
+    uint64_t most = node.most;
+    if (n.negative) most = node.kind == Kind::kInt ? most + 1 : 0;
     if (n.overflow || n.digits > most) return false;
     const uint64_t bits = n.negative ? -n.digits : n.digits;
     switch (node.width) {
@@ -150,10 +159,14 @@ class Decoder {
   static bool add_float(const Number& n, const Node& node, Buffer& values) {
     if (n.integer && !node.declared && !n.is_exact_double()) return false;
     const double value = n.to_double();
-    if (node.size == 8) return values.push(value), true;
+    if (node.size == 8) {
+      values.push(value);
+      return true;
+    }
     const auto narrow = static_cast<float>(value);
     if (!n.special && std::fabs(narrow) >= (node.size == 2 ? 65520 : HUGE_VALF)) return false;
-    return values.push(narrow), true;
+    values.push(narrow);
+    return true;
   }
 
   bool array(Cursor& in, const Node& node, Column& column, int depth) {
@@ -187,7 +200,8 @@ class Decoder {
       uint64_t commas = commas_in(window);
       size_t count = 0;
       for (; commas; commas &= commas - 1) {
-        const Text first = at + (*at == ' '), comma = window + __builtin_ctzll(commas);
+        const Text first = at + (*at == ' ');  // steps over a space with no branch
+        const Text comma = window + __builtin_ctzll(commas);
         const DigitRun run(first);
         if (!run.length || first + run.length != comma) break;
         const uint64_t number = run.value();
@@ -197,7 +211,8 @@ class Decoder {
         std::memcpy(out + count++ * sizeof(T), &narrow, sizeof(T));
         at = comma + 1;
       }
-      column.values.size += count * sizeof(T), column.length += count;
+      column.values.size += count * sizeof(T);
+      column.length += count;
       plain = count && !commas;
     }
     in.at = at;
@@ -217,7 +232,8 @@ class Decoder {
 
   void map(Cursor& in, const Node& node, Column& column, int depth) {
     const std::vector<int>& parts = plan_[node.children[0]].children;
-    Column &entries = columns_[node.children[0]], &keys = columns_[parts[0]];
+    Column& entries = columns_[node.children[0]];
+    Column& keys = columns_[parts[0]];
     for (bool go = in.open('}', depth); go; go = in.more('}')) {
       const std::string_view name = in.key();
       keys.bytes.append(name.data(), name.size());
@@ -246,12 +262,16 @@ class Decoder {
         place = found->second;
       }
       const int child = node.children[place++];
-      if (columns_[child].length > row) truncate(child, row), --filled;  // the last one wins
+      if (columns_[child].length > row) {  // the last one wins
+        truncate(child, row);
+        --filled;
+      }
       catch_up(child, row);
       value(in, child, depth);
       ++filled;
     }
-    if ((absent_ += count - filled) > kMaxBlanks) throw TooLarge();  // before any is stored
+    absent_ += count - filled;
+    if (absent_ > kMaxBlanks) throw TooLarge();  // before any is stored
     ++columns_[id].length;
   }
 
@@ -260,7 +280,8 @@ class Decoder {
     if (node.key.size() > 8 || in.end - in.at < 8) return !node.key.empty() && in.take(node.key);
     const uint64_t differences = word_at(in.at) ^ node.key_word;
     if (node.key.empty() || differences << (64 - 8 * node.key.size())) return false;
-    return in.at += node.key.size(), true;
+    in.at += node.key.size();
+    return true;
   }
 
   void note_unknown(int id, std::string_view name) {
@@ -270,7 +291,8 @@ class Decoder {
 
   // Appends nulls or, as filling for null fixed lists, zeros.
   void add_blanks(int id, size_t count, bool null) {
-    if ((blanks_ += count) > kMaxBlanks) throw TooLarge();
+    blanks_ += count;
+    if (blanks_ > kMaxBlanks) throw TooLarge();
     const Node& node = plan_[id];
     Column& column = columns_[id];
     if (null && node.kind != Kind::kNull) {
@@ -298,7 +320,7 @@ class Decoder {
     const Node& node = plan_[id];
     Column& column = columns_[id];
     column.length = length;
-    column.values.size = (length + node.has_offsets()) * node.width;
+    column.values.size = (node.has_offsets() ? length + 1 : length) * node.width;
     while (!column.nulls.empty() && column.nulls.back() >= length) column.nulls.pop_back();
     size_t inner = node.kind == Kind::kFixedList ? length * node.size : length;
     if (node.has_offsets()) inner = column.offset(length);

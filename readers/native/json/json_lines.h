@@ -29,7 +29,8 @@ std::vector<Fault> for_each_row(Text data, size_t size, bool keep_going, utf8::S
     for (; line < cursor.end; ++index) {
       try {
         if (!valid) {
-          const size_t length = line_end(line, end) - line, bad = utf8::first_invalid(line, length);
+          const size_t length = line_end(line, end) - line;
+          const size_t bad = utf8::first_invalid(line, length);
           if (bad < length) throw Refusal{Cause::kNotUtf8, line + bad};
         }
         cursor.at = line;
@@ -38,7 +39,7 @@ std::vector<Fault> for_each_row(Text data, size_t size, bool keep_going, utf8::S
         } else if (first != '\n') {
           throw Refusal{Cause::kNotObject, cursor.at};
         }
-        line = cursor.at + (cursor.at < end);
+        line = cursor.at < end ? cursor.at + 1 : cursor.at;
       } catch (const Refusal& refusal) {
         undo();
         const size_t start = line - data, at = refusal.at - data;

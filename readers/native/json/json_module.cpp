@@ -102,8 +102,11 @@ NB_MODULE(_json, m) {
       .def(
           "__init__",
           [](Survey* self, const std::optional<std::vector<std::string>>& wanted) {
-            if (!wanted) return void(new (self) Survey());
-            new (self) Survey(Survey::Names(wanted->begin(), wanted->end()));
+            if (wanted) {
+              new (self) Survey(Survey::Names(wanted->begin(), wanted->end()));
+            } else {
+              new (self) Survey();
+            }
           },
           "wanted"_a.none())
       .def("add", add)

@@ -67,7 +67,10 @@ class Survey {
     if (first == '{') return object(in, shape, depth + 1);
     if (first == '[') {
       shape.seen |= kSeenArray;
-      if (!shape.item) shape.item = std::make_unique<Shape>(), ++shapes_;
+      if (!shape.item) {
+        shape.item = std::make_unique<Shape>();
+        ++shapes_;
+      }
       for (bool go = in.open(']', depth + 1); go; go = in.more(']')) {
         value(in, *shape.item, depth + 1);
       }
@@ -91,7 +94,11 @@ class Survey {
       const std::string_view name = in.key();
       const bool usual = place < shape.order.size() && shape.order[place].first == name;
       Shape* child = usual ? shape.order[place].second : member(shape, name);
-      child ? value(in, *child, depth) : in.skip(depth);
+      if (child) {
+        value(in, *child, depth);
+      } else {
+        in.skip(depth);
+      }
     }
   }
 

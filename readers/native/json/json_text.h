@@ -9,6 +9,7 @@
 #include "common/utf8.h"
 #include "json/json_buffer.h"
 #include "json/json_number.h"
+#include "json/json_strings.h"
 
 namespace ringfeed::json {
 
@@ -30,57 +31,6 @@ struct Fault {
   size_t line_index, line_start, at, end;
   int node;
 };
-
-inline bool is_special(uint8_t c) { return c == '"' || c == '\\' || c < 0x20; }
-
-// The first quote, backslash or control character, or `end`.
-inline Text find_special_portable(Text at, Text end) {
-  constexpr uint64_t kOnes = 0x0101010101010101;
-  for (; end - at >= 8; at += 8) {
-    const uint64_t word = word_at(at);
-    const uint64_t borrows =
-        ((word ^ kOnes * '"') - kOnes) | ((word ^ kOnes * '\\') - kOnes) | (word - kOnes * 0x20);
-    if (const uint64_t hits = borrows & ~word & kOnes * 0x80) return at + __builtin_ctzll(hits) / 8;
-  }
-  while (at < end && !is_special(*at)) ++at;
-  return at;
-}
-
-#if defined(__x86_64__)
-__attribute__((target("avx2"))) inline __m256i load(Text at) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
-}
-
-__attribute__((target("avx2"))) inline uint64_t specials(__m256i bytes) {
-  // Flipping bit 1 turns the quote into 0x20, and keeps the control characters below it.
-  const __m256i flipped = bytes ^ _mm256_set1_epi8(2);
-  const __m256i low = _mm256_cmpeq_epi8(_mm256_min_epu8(flipped, _mm256_set1_epi8(0x20)), flipped);
-  return uint32_t(_mm256_movemask_epi8(low | _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8('\\'))));
-}
-
-__attribute__((target("avx2"))) inline Text find_special_avx2(Text at, Text end) {
-  for (; end - at >= 64; at += 64) {
-    const uint64_t hits = specials(load(at)) | specials(load(at + 32)) << 32;
-    if (hits) return at + __builtin_ctzll(hits);
-  }
-  return find_special_portable(at, end);
-}
-#endif
-
-struct Escapes {
-  uint8_t letters[256] = {};  // what a byte means after a backslash, or 0
-  int8_t hex[256] = {};       // a digit's value, or -1
-
-  constexpr Escapes() {
-    for (int i = 0; i < 8; ++i) letters[uint8_t("\"\\/bfnrt"[i])] = "\"\\/\b\f\n\r\t"[i];
-    for (int8_t& digit : hex) digit = -1;
-    for (int i = 0; i < 16; ++i) {
-      hex[uint8_t("0123456789abcdef"[i])] = hex[uint8_t("0123456789ABCDEF"[i])] = i;
-    }
-  }
-};
-
-inline constexpr Escapes kEscapes;
 
 // A place in whole lines of valid UTF-8. No token or value runs past a line feed.
 class Cursor {
@@ -149,7 +99,8 @@ class Cursor {
   // A member's name and its colon. The view lasts until the next call.
   std::string_view key() {
     if (next() != '"') unexpected();
-    const Text quote = at++, stop = find_special();
+    const Text quote = at++;
+    const Text stop = find_special();
     std::string_view name = view(at, stop);
     if (stop < end && *stop == '"') {
       at = stop + 1;
@@ -167,27 +118,36 @@ class Cursor {
   Number number() {
     Number n;
     n.begin = at;
-    at += n.negative = peek() == '-';
+    n.negative = peek() == '-';
+    at += n.negative;  // no branch, as signs are unpredictable
     if (!is_digit(peek())) {
       if (!take("Infinity") && (n.negative || !take("NaN"))) unexpected();
-      n.special = true, n.integer = false, n.end = at;
+      n.special = true;
+      n.integer = false;
+      n.end = at;
       return n;
     }
-    peek() == '0' ? void(++at) : add_digits(n);
+    if (peek() == '0') {
+      ++at;
+    } else {
+      add_digits(n);
+    }
     if (peek() == '.') {
       const Text first = ++at;
       if (!is_digit(peek())) unexpected();
       add_digits(n);
-      n.exponent = first - at, n.integer = false;
+      n.exponent = first - at;
+      n.integer = false;
     }
     if ((peek() | 0x20) == 'e') {
       ++at;
       const bool down = peek() == '-';
-      at += down || peek() == '+';
+      if (down || peek() == '+') ++at;
       if (!is_digit(peek())) unexpected();
       int64_t power = 0;
       for (; is_digit(peek()); ++at) power = extend_exponent(power, *at);
-      n.exponent += down ? -power : power, n.integer = false;
+      n.exponent += down ? -power : power;
+      n.integer = false;
     }
     n.end = at;
     return n;
@@ -234,8 +194,15 @@ class Cursor {
   template <class Put>
   bool finish_string(Put&& put) {
     for (bool sound = true;;) {
-      if (const Text run = at; !is_special(peek())) put(run, (at = find_special()) - run);
-      if (peek() == '"') return ++at, sound;
+      if (!is_special(peek())) {
+        const Text run = at;
+        at = find_special();
+        put(run, at - run);
+      }
+      if (peek() == '"') {
+        ++at;
+        return sound;
+      }
       if (peek() != '\\') unexpected();
       uint8_t bytes[4];
       const size_t size = escape(bytes);
@@ -259,15 +226,23 @@ class Cursor {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 32), high);
         const uint64_t hits = specials(low) | specials(high) << 32;
         if (!hits) {
-          from += 64, to += 64;
+          from += 64;
+          to += 64;
           continue;
         }
-        at = from + __builtin_ctzll(hits), to += at - from;
-        if (*at != '\\') return out.size = to - out.data, sound;
+        at = from + __builtin_ctzll(hits);
+        to += at - from;
+        if (*at != '\\') {
+          out.size = to - out.data;
+          return sound;
+        }
         const size_t size = escape(to);
-        sound &= size > 0, to += size, from = at;
+        sound &= size > 0;
+        to += size;
+        from = at;
       }
-      at = from, out.size = to - out.data;
+      at = from;
+      out.size = to - out.data;
     }
     return sound;
   }
@@ -298,19 +273,25 @@ class Cursor {
 
   uint32_t hex4() {
     if (end - at < 4) unexpected();
-    int32_t code = 0;
+    int32_t code = 0;  // a bad digit makes it negative, so one branch checks all four
     for (int i = 0; i < 4; ++i) code |= kEscapes.hex[at[i]] * (0x1000 >> 4 * i);
     if (code < 0) unexpected();
-    return at += 4, code;
+    at += 4;
+    return code;
   }
 
   // One escape as UTF-8. Gives its size, which is 0 for a lone surrogate.
   __attribute__((always_inline)) size_t escape(uint8_t* out) {
     ++at;
     const uint8_t c = peek();
-    if (c == 'u') return ++at, code_point(out);
-    if (!(*out = kEscapes.letters[c])) unexpected();
-    return ++at, 1;
+    if (c == 'u') {
+      ++at;
+      return code_point(out);
+    }
+    *out = kEscapes.letters[c];
+    if (!*out) unexpected();
+    ++at;
+    return 1;
   }
 
   __attribute__((always_inline)) size_t code_point(uint8_t* out) {
@@ -321,7 +302,10 @@ class Cursor {
       if ((low & 0xFC00) != 0xDC00) return 0;
       code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
     }
-    if (code < 0x80) return *out = code, 1;
+    if (code < 0x80) {
+      *out = code;
+      return 1;
+    }
     const size_t size = code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
     for (size_t i = size - 1; i; --i, code >>= 6) out[i] = 0x80 | (code & 0x3F);
     out[0] = static_cast<uint8_t>(0xFF00 >> size | code);

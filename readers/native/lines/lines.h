@@ -140,7 +140,8 @@ __attribute__((target("bmi"), always_inline)) inline size_t append_blocks(const 
     uint64_t mask = Block::matches(data + at, delimiter);
     Block::copy(values + (at + shift), data + at);
     do {
-      const size_t found = mask != 0, end = at + _tzcnt_u64(mask);
+      const size_t found = mask != 0;  // a count of 0 or 1
+      const size_t end = at + _tzcnt_u64(mask);
       if (kStripCr) shift -= found & (data[end - (end > 0)] == '\r');
       offsets[rows + 1] = static_cast<int32_t>(end + shift);
       Block::copy(values + (end + shift), data + end + found);
@@ -210,9 +211,9 @@ inline Invalid split(const uint8_t* data, size_t size, Rules rules, Column& colu
 #endif
     while (at < stop) {
       const size_t end = find(data, stop, rules.delimiter, at);
-      const bool cr = rules.strip_cr && end < stop && end > at && data[end - 1] == '\r';
+      const bool has_cr = rules.strip_cr && end < stop && end > at && data[end - 1] == '\r';
       if (clean || is_valid(at, end)) {
-        column.append(data + at, end - at - cr);
+        column.append(data + at, (has_cr ? end - 1 : end) - at);
       } else {
         const size_t fault = at + utf8::first_invalid(data + at, end - at);
         invalid.emplace_back(column.rows - first_row + invalid.size(), fault);

@@ -51,7 +51,8 @@ struct Callbacks : Io {
 nb::object take(Numbers& numbers, uint32_t rows, nb::callable read_at, nb::callable decompress,
                 nb::callable importer) {
   Callbacks io;
-  io.read_at = read_at, io.decompress = decompress;
+  io.read_at = read_at;
+  io.decompress = decompress;
   ringfeed::Exported exported;
   {
     nb::gil_scoped_release released;

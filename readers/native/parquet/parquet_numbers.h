@@ -35,7 +35,8 @@ class NumberColumn {
       const bool ok = width_ == 8 ? fill<uint64_t>(out, row, count, levels + row)
                                   : fill<uint32_t>(out, row, count, levels + row);
       if (!ok) return false;
-      row += count, left_ -= count;
+      row += count;
+      left_ -= count;
     }
     if (!out.nulls) return true;
     std::fill(levels + rows, levels + (rows + 7) / 8 * 8, 0);
@@ -54,22 +55,26 @@ class NumberColumn {
     if (!pages_.next(io, header, page_, scratch) || header.values < 0) return false;
     const bool first = std::exchange(first_, false);
     if (header.type == PageHeader::kDictionary) {
-      if (!first || (header.encoding != kPlain && header.encoding != kPlainDictionary))
+      if (!first || (header.encoding != kPlain && header.encoding != kPlainDictionary)) {
         return false;
+      }
       entries_ = header.values;
       dictionary_.swap(page_);
       return entries_ <= header.size / width_;
     }
     if (header.values > unread_) return false;
-    unread_ -= header.values, left_ = header.values;
-    at_ = page_.data(), end_ = at_ + header.size;
+    unread_ -= header.values;
+    left_ = header.values;
+    at_ = page_.data();
+    end_ = at_ + header.size;
     size_t level_bytes = 0;
     if (header.type == PageHeader::kDataV2) {
       if (header.repetition_bytes) return false;
       level_bytes = header.level_bytes;
     } else if (optional_) {
       if (header.level_encoding != kRle || header.size < 4) return false;
-      level_bytes = load<uint32_t>(at_), at_ += 4;
+      level_bytes = load<uint32_t>(at_);
+      at_ += 4;
     }
     if (level_bytes > static_cast<size_t>(end_ - at_)) return false;
     levels_ = {at_, level_bytes, 1};
@@ -92,6 +97,7 @@ class NumberColumn {
     T dense[kStride + 1];
     dense[present] = 0;
     if (!values(dense, present)) return false;
+    // A level of 0 or 1 is both the mask and the step, so that nulls cause no mispredictions.
     for (size_t i = 0, next = 0; i < count; ++i) {
       const T level = levels[i];
       out[i] = dense[next] & (0 - level);
@@ -111,7 +117,7 @@ class NumberColumn {
     uint32_t indices[kStride];
     if (!indices_.take(indices, count)) return false;
     const uint32_t entries = static_cast<uint32_t>(entries_);
-    uint32_t outside = 0;
+    uint32_t outside = 0;  // gathered with no branch, so that the check vectorises
     for (size_t i = 0; i < count; ++i) outside |= indices[i] >= entries;
     if (outside) return false;
     const uint8_t* dictionary = dictionary_.data();
@@ -151,7 +157,8 @@ class Numbers {
     uint8_t* at = levels + aligned(rows);
     for (size_t i = 0; i < columns_.size(); ++i) {
       Buffers& out = batch.columns[i];
-      out.validity = at, out.values = at + bitmap;
+      out.validity = at;
+      out.values = at + bitmap;
       at += bitmap + aligned(rows * columns_[i].width());
       if (!columns_[i].take(io, rows, out, levels, scratch_)) return {};
     }

@@ -31,13 +31,21 @@ struct PageHeader {
     in.fields([&](int id, int kind) {
       if (kind == Thrift::kStruct && (id == 5 || id == 7 || id == 8)) {
         if (described >= 0) in.fail();
-        described = id == 5 ? kData : id == 7 ? kDictionary : kDataV2;
+        if (id == 5) described = kData;
+        if (id == 7) described = kDictionary;
+        if (id == 8) described = kDataV2;
         read_details(in, described);
         return true;
       }
       if (kind != Thrift::kI32 || id < 1 || id > 4) return false;
-      (id == 1 ? type : id == 2 ? size : id == 3 ? stored : crc) = in.integer();
-      has_crc |= id == 4;
+      const int64_t value = in.integer();
+      if (id == 1) type = value;
+      if (id == 2) size = value;
+      if (id == 3) stored = value;
+      if (id == 4) {
+        crc = value;
+        has_crc = true;
+      }
       return true;
     });
     if (described != type) in.fail();
@@ -71,7 +79,8 @@ class Pages {
     if (at_ < 0 || at_ >= stop_) return false;
     if (head_.empty() && !fetch(io, head_, 0)) return false;
     Thrift in(head_.data(), head_.size());
-    (header = {}).read(in);
+    header = {};
+    header.read(in);
     if (!in.ok()) return false;
     at_ += in.at() - head_.data();
     const int64_t size = header.size, stored = header.stored;
@@ -80,8 +89,9 @@ class Pages {
     at_ += stored;
     head_.assign(scratch.begin() + stored, scratch.end());
     const uint8_t* data = scratch.data();
-    if (header.has_crc && !io.has_crc(data, stored, static_cast<uint32_t>(header.crc)))
+    if (header.has_crc && !io.has_crc(data, stored, static_cast<uint32_t>(header.crc))) {
       return false;
+    }
 
     int64_t plain = header.type == PageHeader::kDataV2 ? header.level_bytes : 0;
     if (plain < 0 || plain > std::min(size, stored)) return false;
@@ -90,8 +100,9 @@ class Pages {
     body.resize(size + kPadding);
     std::copy_n(data, plain, body.data());
     if (plain == stored) return true;
-    if (codec_ == kSnappy && snappy_size(data + plain, stored - plain) != size - plain)
+    if (codec_ == kSnappy && snappy_size(data + plain, stored - plain) != size - plain) {
       return false;
+    }
     return io.inflate(codec_, data + plain, stored - plain, body.data() + plain, size - plain);
   }
 

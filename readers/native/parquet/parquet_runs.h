@@ -53,14 +53,18 @@ class Runs {
         std::fill_n(out, made, value_);
         repeats_ -= made;
       } else if (groups_) {
-        const size_t whole = std::min<uint64_t>(count / 8, groups_), groups = whole ? whole : 1;
+        const size_t whole = std::min<uint64_t>(count / 8, groups_);
+        const size_t groups = whole ? whole : 1;
         kUnpack[bits_](at_, groups, whole ? out : group_);
-        at_ += groups * bits_, groups_ -= groups;
-        made = whole * 8, spare_ = whole ? 0 : 8;
+        at_ += groups * bits_;
+        groups_ -= groups;
+        made = whole * 8;
+        spare_ = whole ? 0 : 8;
       } else if (!next_run()) {
         return false;
       }
-      out += made, count -= made;
+      out += made;
+      count -= made;
     }
     return true;
   }
@@ -86,7 +90,9 @@ class Runs {
     const size_t width = (bits_ + 7) / 8;
     if (width > static_cast<size_t>(end_ - at_)) return false;
     const uint64_t value = load<uint64_t>(at_) & ((uint64_t{1} << 8 * width) - 1);
-    at_ += width, value_ = static_cast<T>(value), repeats_ = head >> 1;
+    at_ += width;
+    value_ = static_cast<T>(value);
+    repeats_ = head >> 1;
     return !(value >> bits_);
   }
 

@@ -29,7 +29,10 @@ class Thrift {
 
   bool ok() const { return ok_; }
   const uint8_t* at() const { return at_; }
-  void fail() { ok_ = false, at_ = end_; }
+  void fail() {
+    ok_ = false;
+    at_ = end_;
+  }
 
   int64_t integer() {
     const uint64_t zigzag = varint();
@@ -46,7 +49,7 @@ class Thrift {
   template <class Visit>
   void fields(Visit visit, int depth = 0) {
     uint16_t id = 0;
-    for (uint8_t head; (head = byte()) & 15;) {
+    for (uint8_t head = byte(); head & 15; head = byte()) {
       id = static_cast<uint16_t>(head >> 4 ? id + (head >> 4) : integer());
       const int type = head & 15;
       if (!visit(id, type) && type > kFalse) skip(type, depth);  // a boolean is all in its head

@@ -13,8 +13,8 @@ constexpr size_t kHeaderBytes = 8;
 
 enum Flag : uint32_t { kWhole, kFirst, kMiddle, kLast };
 
-// dmlc's writer cuts a payload at each aligned magic number and drops it; SageMaker's cuts
-// anywhere.
+// dmlc's writer cuts a payload at each aligned magic number and drops it.
+// SageMaker's cuts anywhere.
 enum class Dialect : uint8_t { kUnknown, kDmlc, kSageMaker };
 
 enum class Stop : uint8_t { kNone, kBadMagic, kBadFlag, kTooLong };

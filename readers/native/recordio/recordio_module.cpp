@@ -59,8 +59,9 @@ nb::list records(const Input& frame, uint8_t dialect) {
 nb::list survey(const Input& frame, uint8_t dialect) {
   nb::list list;
   const auto seen = without_gil([&] { return sagemaker::survey(span(frame), Dialect{dialect}); });
-  for (const auto& [name, saw] : seen)
+  for (const auto& [name, saw] : seen) {
     list.append(nb::make_tuple(name.first, to_str(name.second), saw));
+  }
   return list;
 }
 
@@ -73,8 +74,9 @@ nb::tuple decode_sagemaker(const Input& frame, uint8_t dialect, const std::vecto
   sagemaker::Decoder decoder(std::move(routes), limit);
   Table table = without_gil([&] { return decoder.decode(span(frame), Dialect{dialect}); });
   nb::list unknown;
-  for (const auto& [field, key] : decoder.unknown)
+  for (const auto& [field, key] : decoder.unknown) {
     unknown.append(nb::make_tuple(field, to_str(key)));
+  }
   return nb::make_tuple(to_python(std::move(table)), unknown);
 }
 

@@ -69,7 +69,10 @@ struct Column {
   }
 
   bool is_bytes() const { return kind >= kBytes; }
-  size_t length() const { return values.size() / width_of(kind) - is_bytes(); }
+  size_t length() const {
+    const size_t slots = values.size() / width_of(kind);
+    return is_bytes() ? slots - 1 : slots;
+  }
 
   void expect(uint64_t found) const {
     if (count >= 0 && found != uint64_t(count)) throw Fault{Cause::kWrongCount, 0, -1, found};
@@ -84,15 +87,18 @@ struct Column {
     offsets.push<int64_t>(length());
   }
   void push_null() {  // a fixed-size row takes its room even when it is null
-    if (count > 0 && !is_bytes()) values.extend_zeroed(count * width_of(kind));
-    for (int64_t i = 0; i < count && is_bytes(); ++i) push_bytes({});
+    if (is_bytes()) {
+      for (int64_t i = 0; i < count; ++i) push_bytes({});
+    } else if (count > 0) {
+      values.extend_zeroed(count * width_of(kind));
+    }
     end_row(false);
   }
   void truncate(size_t rows) {
     const size_t kept = load<int64_t>(offsets.data() + 8 * rows);
     valid.truncate(rows);
     offsets.truncate(8 * (rows + 1));
-    values.truncate((kept + is_bytes()) * width_of(kind));
+    values.truncate((is_bytes() ? kept + 1 : kept) * width_of(kind));
     if (is_bytes()) bytes.truncate(load<int64_t>(values.data() + 8 * kept));
   }
 };

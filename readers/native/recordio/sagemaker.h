@@ -42,8 +42,9 @@ inline std::map<Name, uint32_t> survey(Span frame, Dialect dialect) {
       uint32_t saw = 0;
       if (field <= kLabel) {
         tensor.parse(body);
-        saw = 1 << tensor.kind | (tensor.shape.size() > 1 ? kSawMatrix : 0) |
-              (tensor.content_type.begin ? kSawContentType : 0);
+        saw = 1 << tensor.kind;
+        if (tensor.shape.size() > 1) saw |= kSawMatrix;
+        if (tensor.content_type.begin) saw |= kSawContentType;
       }
       row.emplace_back(Name{field, key.text()}, saw);
     });
@@ -105,8 +106,9 @@ class Decoder {
       table.add_row(records.start(), [&] { add_record(table, records.payload()); });
       if (table.rows == 1) {  // most files' rows are alike, so the first tells the room to take
         const size_t rows = frame.size() / records.end() + 1;
-        for (Column& c : table.columns)
+        for (Column& c : table.columns) {
           c.values.reserve(std::min(c.values.size() * rows, frame.size()));
+        }
       }
     }
     return table;
@@ -139,7 +141,11 @@ class Decoder {
         Column& column = table.at(index);
         const bool present =
             is_string ? add_string(column, slot.body) : add_aspect(column, routes_[index].aspect);
-        present ? column.end_row() : column.push_null();
+        if (present) {
+          column.end_row();
+        } else {
+          column.push_null();
+        }
       }
     }
   }
@@ -249,8 +255,9 @@ class Decoder {
     if (std::is_floating_point_v<T> && !std::isfinite(wide)) return static_cast<T>(wide);
     const bool in_range =
         wide >= lowest && (std::is_integral_v<T> ? wide < -lowest : wide <= -lowest);
-    if (!in_range || static_cast<double>(static_cast<T>(wide)) != wide)
+    if (!in_range || static_cast<double>(static_cast<T>(wide)) != wide) {
       throw Fault{Cause::kInexact};
+    }
     return static_cast<T>(wide);
   }
 

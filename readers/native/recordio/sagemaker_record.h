@@ -106,9 +106,9 @@ struct Tensor {
   }
 
   void merge(Span message) {
-    const protobuf::Type unpacked = kind == kFloat32   ? protobuf::kFixed32
-                                    : kind == kFloat64 ? protobuf::kFixed64
-                                                       : protobuf::kVarint;
+    protobuf::Type unpacked = protobuf::kVarint;
+    if (kind == kFloat32) unpacked = protobuf::kFixed32;
+    if (kind == kFloat64) unpacked = protobuf::kFixed64;
     while (!message.empty()) {
       const auto [tag, body] = protobuf::take_field(message);
       const uint32_t number = tag >> 3, type = tag & 7;
@@ -117,8 +117,9 @@ struct Tensor {
         if (tag == protobuf::tag(2, protobuf::kDelimited)) content_type = body;
         continue;
       }
-      if (type != protobuf::kDelimited && type != (number == 1 ? unpacked : protobuf::kVarint))
+      if (type != protobuf::kDelimited && type != (number == 1 ? unpacked : protobuf::kVarint)) {
         continue;
+      }
       if (body.empty()) continue;
       if (number == 1) {
         if (kind != kInt32 && body.size() % width_of(kind)) protobuf::malformed();

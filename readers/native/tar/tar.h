@@ -72,7 +72,10 @@ inline bool checksum_matches(Text header) {
   for (size_t i = 0; i < kBlock; ++i) sum += bytes[i];
   for (const char byte : field) sum -= static_cast<uint8_t>(byte);
   if (stored == static_cast<uint64_t>(sum)) return true;
-  for (size_t i = 0; i < kBlock; ++i) sum -= bytes[i] >= 128 && (i < 148 || i >= 156) ? 256 : 0;
+  for (size_t i = 0; i < kBlock; ++i) {
+    const bool in_field = i >= 148 && i < 156;
+    if (bytes[i] >= 128 && !in_field) sum -= 256;
+  }
   return stored == static_cast<uint64_t>(sum);
 }
 
@@ -87,8 +90,9 @@ struct Overrides {
       const size_t space = records.find(' ');
       uint64_t length;
       if (space == Text::npos || !parse_digits(records.substr(0, space), 10, length)) return false;
-      if (length < space + 3 || length > records.size() || records[length - 1] != '\n')
+      if (length < space + 3 || length > records.size() || records[length - 1] != '\n') {
         return false;
+      }
       const Text record = records.substr(space + 1, length - space - 2);
       const size_t equals = record.find('=');
       if (equals == Text::npos) return false;

@@ -1,5 +1,5 @@
-// WebDataset's samples: runs of members that share a key. Framing them, and noticing a key's
-// return.
+// WebDataset's samples: runs of members that share a key.
+// Framing them, and noticing a key's return.
 #pragma once
 
 #include <functional>
@@ -59,7 +59,10 @@ inline Cut cut(Text data, size_t target, bool final, Rules rules) {
     if (rest.size() >= kBlock && is_zero(rest.substr(0, kBlock))) {
       const bool marker = is_zero(rest.substr(0, 2 * kBlock));
       if (!marker && !after_marker) return {end, Stop::kBadHeader};
-      if (marker && (end = at) && end >= target) return {end, Stop::kFine};
+      if (marker) {
+        end = at;
+        if (end && end >= target) return {end, Stop::kFine};
+      }
       after_marker = true;
       key.clear();
       at += kBlock;
@@ -71,7 +74,8 @@ inline Cut cut(Text data, size_t target, bool final, Rules rules) {
     if (stop != Stop::kFine) return stop == Stop::kCut ? wanting(stop) : Cut{end, stop};
     const Name name = split_name(member);
     if (key.empty() || (!name.key.empty() && name.key != key)) {
-      if ((end = at) && end >= target) return {end, Stop::kFine};
+      end = at;
+      if (end && end >= target) return {end, Stop::kFine};
       key = name.key;
       held = 0;
     }
@@ -134,7 +138,10 @@ class Keys {
       }
       found += fields_.count(name.field);
     };
-    for_each_field(frame, visit, [&] { table_ = {}, count_ = 0; });
+    for_each_field(frame, visit, [&] {
+      table_ = {};
+      count_ = 0;
+    });
     verdict.lacking |= found < fields_.size();
     return verdict;
   }
@@ -150,7 +157,7 @@ class Keys {
         if (kept) slot(kept) = kept;
       }
     }
-    hash += !hash;  // zero marks a free slot
+    if (!hash) hash = 1;  // zero marks a free slot
     size_t& place = slot(hash);
     if (place) return false;
     place = hash;

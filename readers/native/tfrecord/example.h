@@ -141,7 +141,10 @@ class Keys {
 
   // Every step is invertible, so names of one size under 8 bytes never share a hash.
   static uint64_t hash_of(Part part, Span name) {
-    const auto mix = [](uint64_t x) { return x *= 0x9E3779B97F4A7C15, x ^ x >> 32; };
+    const auto mix = [](uint64_t x) {
+      x *= 0x9E3779B97F4A7C15;
+      return x ^ x >> 32;
+    };
     uint64_t hash = mix(name.size() << 2 | part), last = 0;
     for (; name.size() >= 8; name.begin += 8) hash = mix(hash ^ load<uint64_t>(name.begin));
     if (const size_t n = name.size(); n >= 4) {

@@ -98,7 +98,9 @@ class Writer {
     if (column_.kind != kBytes || leaf_.length == leaf_.capacity) return;
     if (value.size() > leaf_.sizes[2] - bytes_) return;
     std::memcpy(leaf_.buffers[2] + bytes_, value.begin, value.size());
-    leaf_.set_offset(++leaf_.length, bytes_ += value.size());
+    bytes_ += value.size();
+    ++leaf_.length;
+    leaf_.set_offset(leaf_.length, bytes_);
   }
 
  private:
@@ -151,7 +153,7 @@ class Batch {
   Batch(const Plan& plan, const Scan& scan) : rows(scan.rows()), starts{0} {
     for (size_t index = 0; index < plan.columns.size(); ++index) {
       const State* states = scan.states(index);
-      uint32_t count = 0;
+      uint32_t count = 0;  // summed with no branch, so that the loop vectorises
       for (size_t row = 0; row < rows; ++row) count += states[row] == State::kOne;
       measure(plan.columns[index], scan.room(index), count);
       starts.push_back(nodes.size());

@@ -25,10 +25,12 @@ class Export : ArrayOwner {
       for (size_t i = first; i < end; ++i) {
         Node& node = batch_.nodes[i];
         if (!node.nulls) node.buffers[0] = nullptr;
-        arrays_[i] =
-            make(node.length, node.buffer_count ? node.nulls : node.length, node.buffer_count,
-                 const_cast<const void**>(reinterpret_cast<void**>(node.buffers)), i + 1 < end,
-                 pointers_.data() + i + 1);
+        // Only Arrow's null type has no buffers.
+        const size_t nulls = node.buffer_count ? node.nulls : node.length;
+        const auto buffers = const_cast<const void**>(reinterpret_cast<void**>(node.buffers));
+        const size_t children = i + 1 < end ? 1 : 0;
+        arrays_[i] = make(node.length, nulls, node.buffer_count, buffers, children,
+                          pointers_.data() + i + 1);
       }
     }
   }

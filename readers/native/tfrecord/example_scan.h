@@ -85,9 +85,14 @@ class Scan {
   void add(size_t offset, Span payload) {
     payload_ = payload.begin;
     misfits_.clear();
-    Fault fault{read_record(payload, plan_.feature_lists.has_value(), [&](Part part, Span map) {
-      part == kContext ? add_features(map) : add_feature_lists(map);
-    })};
+    const auto add_map = [&](Part part, Span map) {
+      if (part == kContext) {
+        add_features(map);
+      } else {
+        add_feature_lists(map);
+      }
+    };
+    Fault fault{read_record(payload, plan_.feature_lists.has_value(), add_map)};
     for (auto misfit = misfits_.rbegin(); !fault.cause && misfit != misfits_.rend(); ++misfit) {
       if (states(misfit->column)[rows()] >= State::kMisfit) fault = *misfit;
     }
@@ -172,8 +177,9 @@ class Scan {
       if (!ends || static_cast<size_t>(__builtin_ctzll(ends)) != 8 * size - 1) return false;
       word = protobuf::squeeze_varint(word & (ends ^ (ends - 1)));
     } else {
-      if (~word & protobuf::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7)
+      if (~word & protobuf::kHighBits || value[8] >> 7 != size - 9 || value[size - 1] >> 7) {
         return false;
+      }
       word = protobuf::squeeze_varint(word) | uint64_t{value[8] & 0x7Fu} << 56;
       if (size == 10) word |= uint64_t{value[9]} << 63;
     }

@@ -82,7 +82,8 @@ inline std::tuple<size_t, std::vector<size_t>> copy_payloads(Span frame, int64_t
       throw std::invalid_argument("the buffers are too small");
     }
     if (!payload.empty()) std::memcpy(values + size, payload.begin, payload.size());
-    offsets[++rows] = size += payload.size();
+    size += payload.size();
+    offsets[++rows] = size;
   });
   return {rows, std::move(damaged)};
 }

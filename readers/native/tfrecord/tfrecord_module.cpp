@@ -52,7 +52,11 @@ nb::list records(const Input& frame) {
   });
   nb::list list;
   for (const auto& [offset, payload, sound] : found) {
-    sound ? list.append(nb::bytes(payload.begin, payload.size())) : list.append(offset);
+    if (sound) {
+      list.append(nb::bytes(payload.begin, payload.size()));
+    } else {
+      list.append(offset);
+    }
   }
   return list;
 }
