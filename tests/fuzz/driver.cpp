@@ -36,7 +36,8 @@ uint64_t state;
 volatile sig_atomic_t seconds_in_run;
 
 size_t below(size_t bound) {  // SplitMix64
-  uint64_t z = state += 0x9E3779B97F4A7C15;
+  state += 0x9E3779B97F4A7C15;
+  uint64_t z = state;
   z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
   z = (z ^ z >> 27) * 0x94D049BB133111EB;
   return bound ? (z ^ z >> 31) % bound : 0;
@@ -48,9 +49,9 @@ size_t least(size_t a, size_t b) { return a < b ? a : b; }
 size_t length(size_t most) { return least(most, 1 + below(size_t{2} << below(11))); }
 
 void mutate(Input& input, const Input& other, size_t longest) {
-  static const uint64_t kNumbers[] = {0,    1,    2,      0x7F,       0x80,       0xFF,
-                                      0x100, 0x7FFF, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF,
-                                      1ull << 62, INT64_MAX, 1ull << 63, UINT64_MAX};
+  static const uint64_t kNumbers[] = {
+      0,      1,          2,          0x7F,       0x80,       0xFF,      0x100,      0x7FFF,
+      0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF, 1ull << 62, INT64_MAX, 1ull << 63, UINT64_MAX};
   static const char kText[] = "0123456789.-+eE \t\r\n,;:\"'\\/[]{}=_";
   if (input.empty()) input.push_back(below(256));
   // Targets take their settings from the first bytes, so those get more than their share.
@@ -58,17 +59,39 @@ void mutate(Input& input, const Input& other, size_t longest) {
   const size_t rest = input.size() - at, from = below(other.size());
   const size_t taken = length(other.size() - from);
   switch (below(13)) {
-    case 0: input[at] ^= 1 << below(8); break;
-    case 1: input[at] = below(256); break;
-    case 2: input[at] += below(17) - 8; break;
-    case 3: input[at] = kText[below(sizeof kText)]; break;
-    case 4: memcpy(&input[at], &kNumbers[below(16)], least(rest, 1 << below(4))); break;
-    case 5: memset(&input[at], below(2) ? input[at] : below(256), length(rest)); break;
-    case 6: input.erase(input.begin() + at, input.begin() + at + length(rest)); break;
-    case 7: input.insert(input.begin() + at, length(longest), below(2) ? input[at] : 0xFF); break;
-    case 8: input.insert(input.begin() + at, below(256)); break;
-    case 9: input.insert(input.begin() + at, other.data() + from, other.data() + from + taken); break;
-    case 10: if (taken) memcpy(&input[at], &other[from], least(rest, taken)); break;
+    case 0:
+      input[at] ^= 1 << below(8);
+      break;
+    case 1:
+      input[at] = below(256);
+      break;
+    case 2:
+      input[at] += below(17) - 8;
+      break;
+    case 3:
+      input[at] = kText[below(sizeof kText)];
+      break;
+    case 4:
+      memcpy(&input[at], &kNumbers[below(16)], least(rest, 1 << below(4)));
+      break;
+    case 5:
+      memset(&input[at], below(2) ? input[at] : below(256), length(rest));
+      break;
+    case 6:
+      input.erase(input.begin() + at, input.begin() + at + length(rest));
+      break;
+    case 7:
+      input.insert(input.begin() + at, length(longest), below(2) ? input[at] : 0xFF);
+      break;
+    case 8:
+      input.insert(input.begin() + at, below(256));
+      break;
+    case 9:
+      input.insert(input.begin() + at, other.data() + from, other.data() + from + taken);
+      break;
+    case 10:
+      if (taken) memcpy(&input[at], &other[from], least(rest, taken));
+      break;
     case 11: {
       const Input part(input.begin() + at, input.begin() + at + length(rest));
       input.insert(input.begin() + at, part.begin(), part.end());
@@ -89,7 +112,8 @@ bool run(const Input& input, Current& current) {
     memcpy(current.data, input.data(), input.size());
   }
   current.size = input.size();
-  previous = seconds_in_run = 0;
+  previous = 0;
+  seconds_in_run = 0;
   LLVMFuzzerTestOneInput(exact, input.size());
   delete[] exact;
   bool is_new = false;
@@ -137,7 +161,7 @@ extern "C" void __sanitizer_cov_trace_pc() {
   const uintptr_t offset = uintptr_t(__builtin_return_address(0)) - uintptr_t(&hits);
   const uintptr_t place = offset * 0x9E3779B97F4A7C15 >> 49;
   uint8_t& count = hits[place ^ previous];
-  count += count < 255;
+  count += count < 255;  // saturates with no branch, as this runs in every block
   previous = place >> 1;
 }
 
@@ -164,7 +188,8 @@ int main(int count, char** arguments) {
   }
   uint64_t runs = 0;
   for (; runs < most_runs && (runs % 16 || cpu_seconds() < most_seconds); ++runs) {
-    const Input &a = corpus[below(corpus.size())], &b = corpus[below(corpus.size())];
+    const Input& a = corpus[below(corpus.size())];
+    const Input& b = corpus[below(corpus.size())];
     Input input = a.size() < b.size() ? a : b;  // short inputs run faster
     for (size_t edits = 1 + below(1 << below(4)); edits; --edits) {
       mutate(input, corpus[below(corpus.size())], longest);
@@ -172,7 +197,9 @@ int main(int count, char** arguments) {
     if (run(input, current)) corpus.push_back(input);
   }
   size_t edges = 0;
-  for (const uint8_t bits : seen) edges += bits != 0;
+  for (const uint8_t bits : seen) {
+    if (bits) ++edges;
+  }
   printf("%llu runs, %.1f CPU seconds, %zu edges, %zu inputs kept\n",
          static_cast<unsigned long long>(runs), cpu_seconds(), edges, corpus.size());
 }

@@ -1,6 +1,6 @@
 // Input: flags, a limit, four choices of column, then a file, or payloads behind one-byte sizes.
 #include "check.h"
-#include "sagemaker.h"
+#include "recordio/sagemaker.h"
 
 using namespace ringfeed;
 using namespace ringfeed::sagemaker;
@@ -13,7 +13,7 @@ void check_offsets(const Buffer& offsets, size_t count, size_t total, int64_t st
   CHECK(offsets.size() == 8 * (count + 1));
   int64_t last = 0;
   for (size_t i = 1; i <= count; ++i) {
-    const auto offset = wire::load<int64_t>(offsets.data() + 8 * i);
+    const auto offset = load<int64_t>(offsets.data() + 8 * i);
     CHECK(step < 0 ? offset >= last : offset == last + step);
     last = offset;
   }
@@ -41,7 +41,8 @@ void check_records(Span frame, Dialect dialect, size_t rows, const uint8_t* choi
     const uint8_t choice = choices[entries % 4];
     const Kind kinds[] = {kFloat32, kFloat64, kInt32, kInt64, kBytes, kText};
     const bool bytes = name.first > kLabel || saw >> kBytes & 1;
-    const Kind kind = choice & 7 ? kinds[(choice & 7) % 6] : bytes ? kBytes : kFloat64;
+    const Kind inferred = bytes ? kBytes : kFloat64;
+    const Kind kind = choice & 7 ? kinds[(choice & 7) % 6] : inferred;
     routes.push_back({name, choice & 8 ? kStored : kDense, kind, (choice >> 6) - 1});
     if (choice & 16) routes.push_back({name, kKeys, kInt64, -1});
     if (choice & 16) routes.push_back({name, kShape, kInt64, -1});
@@ -54,7 +55,7 @@ std::vector<uint8_t> framed(Span rest) {
   std::vector<uint8_t> file;
   while (!rest.empty()) {
     const uint8_t asked = *rest.begin++;
-    const Span payload = wire::take_bytes(rest, std::min<size_t>(asked, rest.size()));
+    const Span payload = protobuf::take_bytes(rest, std::min<size_t>(asked, rest.size()));
     file.insert(file.end(), {0x0A, 0x23, 0xD7, 0xCE, uint8_t(payload.size()), 0, 0, 0});
     file.insert(file.end(), payload.begin, payload.end);
     file.resize((file.size() + 3) / 4 * 4);
@@ -77,7 +78,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // One row at a time must end where all at once does.
   const size_t end = cut(all, SIZE_MAX, limit, group).end;
   size_t at = 0, rows = 0;
-  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end) at += step, ++rows;
+  while (const size_t step = cut({all.begin + at, all.end}, 1, limit, group).end) {
+    at += step;
+    ++rows;
+  }
   CHECK(at == end && end <= all.size());
   decode_bytes(all, dialect, {false, true});  // bytes that `cut` refuses must be harmless too
 

@@ -1,8 +1,8 @@
 // Input: flags, four bytes that choose the columns' types, then records. Unless flag 1 is set,
 // a record is a u16 length and a payload, and gets true CRCs here, so mutations reach the decoder.
 #include "check.h"
-#include "example_export.h"
-#include "example_survey.h"
+#include "tfrecord/example_export.h"
+#include "tfrecord/example_survey.h"
 
 using namespace ringfeed;
 using ringfeed::ArrowArray;
@@ -14,7 +14,8 @@ constexpr size_t kSettings = 5;
 
 void put(std::vector<uint8_t>& file, const void* data, size_t size) {
   const auto* bytes = static_cast<const uint8_t*>(data);
-  const uint32_t crc = crc32c::portable(bytes, size), masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
+  const uint32_t crc = crc32c::portable(bytes, size);
+  const uint32_t masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
   file.resize(file.size() + size + 4);
   std::memcpy(&file.back() - 3 - size, bytes, size);
   std::memcpy(&file.back() - 3, &masked, 4);
@@ -33,9 +34,13 @@ std::vector<uint8_t> framed(Span rest) {
 
 // A choice of 0 gives the type that would be inferred.
 Plan make_plan(const Survey& found, const uint8_t* choices, bool sequences) {
-  static const std::vector<int64_t> kLevels[] = {
-      {kList}, {}, {1}, {2}, {kLargeList}, {kList, 2}, {2, 2}, {kList, kList}, {2, kList},
-      {kLargeList, kLargeList}, {kList, 1}, {kList, kList, 2}, {3, 1, 2}, {1, kLargeList, 1}};
+  static const std::vector<int64_t> kLevels[] = {{kList},      {},
+                                                 {1},          {2},
+                                                 {kLargeList}, {kList, 2},
+                                                 {2, 2},       {kList, kList},
+                                                 {2, kList},   {kLargeList, kLargeList},
+                                                 {kList, 1},   {kList, kList, 2},
+                                                 {3, 1, 2},    {1, kLargeList, 1}};
   Plan plan;
   if (sequences) plan.feature_lists.emplace();
   for (size_t key = 0; key < found.keys.size() && key < 40; ++key) {
@@ -47,7 +52,7 @@ Plan make_plan(const Survey& found, const uint8_t* choices, bool sequences) {
       int kind = kInt64;
       while (kind && found.first[key][kind] < 0) --kind;
       plan.columns.emplace_back(Kind(kind ^ choice >> 6), choice & 16, choice & 32,
-                                kLevels[(shape + 7 * steps) % 14]);
+                                kLevels[(steps ? shape + 7 : shape) % 14]);
     } else if (!steps) {
       continue;
     }
@@ -74,7 +79,8 @@ void check_column(const Column& column, const Node* node, size_t length) {
     CHECK(node->length == length && length <= node->capacity);
     size_t nulls = 0;
     for (size_t i = 0; node->buffers[0] && i < length; ++i) {
-      nulls += !(node->buffers[0][i / 8] >> i % 8 & 1);
+      const bool valid = node->buffers[0][i / 8] >> i % 8 & 1;
+      if (!valid) ++nulls;
     }
     CHECK(!node->buffer_count || nulls == node->nulls);
     if (depth == column.levels.size()) break;
@@ -117,7 +123,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const Plan plan = make_plan(survey(frame, sequences), input + 1, sequences);
   const Scan scan(plan, frame);
   CHECK(scan.rows() + scan.faults.size() == records);
-  for (const auto& key : scan.unknown()) CHECK(wire::is_utf8(key.name));
+  for (const auto& key : scan.unknown()) CHECK(protobuf::is_utf8(key.name));
   Batch batch(plan, scan);
   for (size_t i = 0; i < plan.columns.size(); ++i) {
     check_column(plan.columns[i], &batch.nodes[batch.starts[i]], batch.rows);
