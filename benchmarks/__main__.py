@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from . import report, trial
-from .common import WORKERS
+from .harness import report, trial
+from .harness.report import Result
+from .harness.trial import CHECK, RINGFEED, TrialError
 from .peers import PEERS
-from .report import Result
-from .trial import CHECK, RINGFEED, TrialError
 from .workloads import WORKLOADS, Workload
+from .workloads.common import WORKERS
 
 
 def main() -> int:

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import report
-from .common import DENSE, SPARSE
+from .harness import report
+from .harness.trial import OFFLINE, verify
 from .peers import PEERS
-from .trial import OFFLINE, verify
 from .workloads import WORKLOADS
+from .workloads.common import DENSE, SPARSE
 
 TENSORS, CLICKS = WORKLOADS["tensors_arrow"], WORKLOADS["clicks_parquet"]
 LEAST_OF_BARE_COPY = 0.8

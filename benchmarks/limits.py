@@ -23,8 +23,8 @@ from ringfeed.splits import SplitOrder, SplitTable
 from ringfeed_readers.files import File
 from ringfeed_readers.reader import Split
 
-from . import tree
-from .common import WORKERS
+from .harness import process_usage
+from .workloads.common import WORKERS
 
 
 def first_batch(make: Callable[[], Any]) -> float:
@@ -60,7 +60,7 @@ def flat_memory(folder: Path) -> None:
     """Both sizes are sampled as many times. Mapped files are left out."""
     for copies in (16, 160):
         with _shuffled_lines(folder, copies) as loader:
-            peak = max(tree.memory()[1] for _ in islice(loader, 0, None, copies * 2))
+            peak = max(process_usage.memory()[1] for _ in islice(loader, 0, None, copies * 2))
         print(f"Peak memory on {copies * 64 / 1000:.0f} GB, shuffled: {peak / 1e6:.0f} MB")
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import ringfeed
 
-from . import report, tree
-from .common import WORKERS
-from .measure import Measurement, consume, measure
-from .report import table
-from .trial import OFFLINE
+from .harness import process_usage, report
+from .harness.measure import Measurement, consume, measure
+from .harness.report import table
+from .harness.trial import OFFLINE
 from .workloads import WORKLOADS
+from .workloads.common import WORKERS
 
 MOST_WORKERS = 14
 WINDOW_BYTES = 256 << 20  # the default shuffle buffer
@@ -56,11 +56,12 @@ def idle(bench: Bench) -> str:
             for _ in islice(batches, count // 3 + 1):
                 pass
             time.sleep(SETTLING_SECONDS)  # the tasks in flight end, and fill the rings
-            workers = tree.descendants()
-            before = list(map(tree.run_seconds, workers))
+            workers = process_usage.descendants()
+            before = list(map(process_usage.run_seconds, workers))
             time.sleep(bench.seconds)
-            cpu = max(tree.run_seconds(pid) - was for pid, was in zip(workers, before, strict=True))
-            sizes = list(map(tree.rollup, workers))
+            after = list(map(process_usage.run_seconds, workers))
+            cpu = max(now - was for now, was in zip(after, before, strict=True))
+            sizes = list(map(process_usage.rollup, workers))
             rows.append(
                 [
                     name,

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import chart
-from .report import Result, compact, table
-from .trial import RINGFEED
+from .harness import chart
+from .harness.report import Result, compact, table
+from .harness.trial import RINGFEED
 from .workloads import WORKLOADS
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from importlib import import_module
 
-from ..common import Epoch
 from ..workloads import Workload
+from ..workloads.common import Epoch
 
 
 @dataclass(frozen=True)

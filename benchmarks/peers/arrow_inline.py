@@ -5,8 +5,8 @@ from queue import Queue
 from threading import Thread
 from typing import Any
 
-from ..common import WORKERS, Epoch
 from ..workloads import Workload
+from ..workloads.common import WORKERS, Epoch
 from .arrow_readers import batches
 
 

@@ -13,8 +13,8 @@ import pyarrow.parquet
 import torch
 from pyarrow import csv
 
-from ..common import DENSE, SPARSE, s3_filesystem
 from ..workloads import Workload
+from ..workloads.common import DENSE, SPARSE, s3_filesystem
 from .matrices import click_matrices, ragged_matrices
 
 MIB = 2**20

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..common import WORKERS, Epoch
+from ..workloads.common import WORKERS, Epoch
 
 Read = Callable[[str], Iterator[Any]]
 

@@ -8,8 +8,8 @@ import datasets
 import pyarrow as pa
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..common import S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, WORKERS, Epoch
 from ..workloads import Workload
+from ..workloads.common import S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, WORKERS, Epoch
 
 _BUILDERS = {"lines": "text", "jsonl": "json", "csv": "csv", "parquet": "parquet"}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..common import DENSE, MOST_TAGS, SPARSE
+from ..workloads.common import DENSE, MOST_TAGS, SPARSE
 
 
 def click_matrices(chunk: pa.RecordBatch) -> dict[str, np.ndarray]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from ..common import DENSE, S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, SPARSE, Epoch
 from ..workloads import Workload
+from ..workloads.common import DENSE, S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, SPARSE, Epoch
 
 _FLOATS = dict.fromkeys(DENSE, pl.Float32)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..common import DENSE, MOST_TAGS, SPARSE, WORKERS, Epoch
 from ..workloads import Workload
+from ..workloads.common import DENSE, MOST_TAGS, SPARSE, WORKERS, Epoch
 
 _TYPES = {"label": tf.int64} | dict.fromkeys(DENSE, tf.float32) | dict.fromkeys(SPARSE, tf.int64)
 

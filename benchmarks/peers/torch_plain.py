@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from ..common import DENSE, MOST_TAGS, SPARSE, Epoch, decode, s3_filesystem
 from ..workloads import Workload
+from ..workloads.common import DENSE, MOST_TAGS, SPARSE, Epoch, decode, s3_filesystem
 from .dataloader import over_shards
 
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from ..common import Epoch
 from ..workloads import Workload
+from ..workloads.common import Epoch
 from .arrow_readers import batches
 from .dataloader import over_shards
 

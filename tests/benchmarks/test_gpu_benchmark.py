@@ -1,7 +1,6 @@
 import re
 from importlib import import_module
 from itertools import repeat
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +8,7 @@ import torch
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+def gpu():
     return import_module("benchmarks.gpu")
 
 

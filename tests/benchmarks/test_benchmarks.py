@@ -1,22 +1,14 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-ROOT = Path(__file__).parents[1]
 
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-
-
-def test_the_harness_checks_and_runs_ringfeed(tmp_path):
+def test_the_harness_checks_and_runs_ringfeed(repository, tmp_path):
     options = [
         "clicks_parquet",
         "--scale",
@@ -29,7 +21,7 @@ def test_the_harness_checks_and_runs_ringfeed(tmp_path):
     ]
     places = ["--data", tmp_path, "--json", tmp_path / "out.json"]
     command = [sys.executable, "-m", "benchmarks", *options, *places]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=repository, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| ringfeed |" in done.stdout
     [result] = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -38,7 +30,7 @@ def test_the_harness_checks_and_runs_ringfeed(tmp_path):
 
 
 def test_the_check_allows_a_shuffle_but_no_changed_lost_or_repeated_row(tmp_path):
-    from benchmarks.trial import TrialError, verify
+    from benchmarks.harness.trial import TrialError, verify
     from benchmarks.workloads import WORKLOADS
 
     workload = WORKLOADS["clicks_parquet"]
@@ -63,7 +55,7 @@ def test_the_check_allows_a_shuffle_but_no_changed_lost_or_repeated_row(tmp_path
 
 
 def test_an_ordered_checksum_sees_order_and_text_but_not_batch_ends():
-    from benchmarks.checksum import checksum
+    from benchmarks.harness.checksum import checksum
 
     def digest(*batches):
         return checksum([{"text": texts} for texts in batches], ordered=True)
@@ -74,7 +66,7 @@ def test_an_ordered_checksum_sees_order_and_text_but_not_batch_ends():
 
 
 def test_the_checksum_tells_a_null_from_a_zero():
-    from benchmarks.checksum import checksum
+    from benchmarks.harness.checksum import checksum
 
     def digest(*batches):
         return checksum(
@@ -90,7 +82,7 @@ def test_the_checksum_tells_a_null_from_a_zero():
     [("messy_csv", 768), ("ragged_tfrecord", 800), ("ragged_parquet", 2000), ("clicks_s3", 8000)],
 )
 def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):
-    from benchmarks import trial
+    from benchmarks.harness import trial
     from benchmarks.workloads import WORKLOADS
 
     workload = WORKLOADS[name]
@@ -104,7 +96,7 @@ def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):
 
 
 def test_a_kept_checksum_does_not_outlive_its_files(tmp_path):
-    from benchmarks.trial import verify
+    from benchmarks.harness.trial import verify
     from benchmarks.workloads import WORKLOADS
 
     workload = WORKLOADS["clicks_parquet"]
@@ -115,7 +107,7 @@ def test_a_kept_checksum_does_not_outlive_its_files(tmp_path):
 
 
 def test_the_fifo_gives_each_reader_one_whole_pass(tmp_path):
-    from benchmarks.fifo import feeding
+    from benchmarks.harness.fifo import feeding
 
     (tmp_path / "a").write_bytes(b"first\n")
     (tmp_path / "b").write_bytes(b"second\n")
@@ -137,7 +129,7 @@ def rounds(**rates):
 
 
 def test_pruning_spares_the_best_loader_however_fast_the_others_are():
-    from benchmarks.report import Result
+    from benchmarks.harness.report import Result
 
     rates = {"ringfeed": [1], "torch_plain": [49], "tf_data": [50], "torch_tuned": [100]}
     result = Result("lines", rounds=rounds(**rates, arrow_inline=[400], polars_stream=[1000]))

@@ -13,12 +13,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..peers import PEERS
+from ..workloads import WORKLOADS, Workload
+from ..workloads.common import S3_ENDPOINT
 from . import fifo, s3
 from .checksum import Checksum, checksum
-from .common import S3_ENDPOINT
 from .measure import measure
-from .peers import PEERS
-from .workloads import WORKLOADS, Workload
 
 RINGFEED = "ringfeed"
 CHECK = "check"
@@ -35,6 +35,8 @@ OFFLINE = {
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }
+
+_ORACLE_CODE = ("workloads/oracles.py", "harness/checksum.py", "workloads/common.py")
 
 
 class TrialError(Exception):
@@ -55,8 +57,8 @@ def run(
         result = Path(scratch, "result.json")
         arguments = json.dumps([contender, workload.name, files, paths, seconds, memory])
         process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.trial", arguments, result],
-            cwd=Path(__file__).parents[1],
+            [sys.executable, "-m", "benchmarks.harness.trial", arguments, result],
+            cwd=Path(__file__).parents[2],
             env={**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch},
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -106,7 +108,8 @@ def verify(workload: Workload, batches: Any, files: list[str]) -> int:
 
 def _expected(workload: Workload, files: list[str]) -> Checksum:
     """The oracles are slow, so their answer is kept until the files or their code change."""
-    code = [Path(__file__).with_name(f"{name}.py") for name in ("oracles", "checksum", "common")]
+    package = Path(__file__).parents[1]
+    code = [package / name for name in _ORACLE_CODE]
     key = [workload.shuffled, *(zlib.crc32(path.read_bytes()) for path in code)]
     key += [os.stat(path).st_mtime_ns for path in files]
     note = Path(files[0]).with_name(f".{workload.name}.checksum")

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .peers import PEERS
+from ..peers import PEERS
 from .trial import RINGFEED
 
 PACKAGES = [

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from . import tree
-from .common import Epoch
+from ..workloads.common import Epoch
+from . import process_usage
 
 SAMPLE_SECONDS = 0.05
 
@@ -43,7 +43,7 @@ def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement
             lap.run(epoch())
     elapsed = lap.elapsed()
     own_cpu = time.process_time() - lap.own_cpu
-    cpu = tree.cpu_seconds() - lap.cpu
+    cpu = process_usage.cpu_seconds() - lap.cpu
 
     peak = without_files = None
     if memory:
@@ -74,7 +74,7 @@ class _Lap:
 
     def __init__(self) -> None:
         self.rows = self.batches = 0
-        self.cpu = tree.cpu_seconds()
+        self.cpu = process_usage.cpu_seconds()
         self.own_cpu = time.process_time()
         self._start = time.perf_counter()
 
@@ -92,13 +92,13 @@ class _Lap:
 
 
 def _peak_memory(batches: Iterable[Any], limit: float) -> tuple[int, int]:
-    samples = [tree.memory()]
+    samples = [process_usage.memory()]
     start = sampled = time.perf_counter()
     for _ in map(consume, batches):
         if time.perf_counter() - sampled > SAMPLE_SECONDS:
-            samples.append(tree.memory())
+            samples.append(process_usage.memory())
             sampled = time.perf_counter()
             if sampled - start > limit:
                 break
-    samples.append(tree.memory())
+    samples.append(process_usage.memory())
     return max(total for total, _ in samples), max(unmapped for _, unmapped in samples)

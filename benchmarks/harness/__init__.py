@@ -1,0 +1,1 @@
+"""What the commands share: running, timing and checking a trial, and reporting it."""
