@@ -33,7 +33,7 @@ def main() -> int:
         if options.json:
             document = {"setting": setting, "results": [asdict(result) for result in results]}
             options.json.write_text(json.dumps(document, indent=2) + "\n")
-    return int(any(result.failed for result in results))
+    return 1 if any(result.failed for result in results) else 0
 
 
 def _compare(workload: Workload, options: argparse.Namespace) -> Result:
@@ -95,7 +95,8 @@ def _unreadable(workload: Workload) -> str | None:
 
 def _missing(modules: Iterable[str]) -> str | None:
     for module in modules:
-        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+        package, _, _ = module.partition(".")
+        if not (find_spec(package) and find_spec(module)):
             return f"{module} isn't installed (pip install -r benchmarks/requirements.txt)"
     return None
 

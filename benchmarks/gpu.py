@@ -80,7 +80,8 @@ def time_steps(
             batch = next(batches)
             waits.append((asked, clock.mark()))
             step(batch)
-        elapsed = clock.between(waits[0][0], clock.mark())
+        first_asked, _ = waits[0]
+        elapsed = clock.between(first_asked, clock.mark())
     return elapsed / len(waits), sum(clock.between(*wait) for wait in waits) / elapsed
 
 
@@ -201,7 +202,9 @@ def _waiting(options: argparse.Namespace, clock: Clock) -> Iterable[str]:
 
 
 def _verdict(met: bool, device: torch.device) -> str:
-    return "for a GPU only" if device.type != "cuda" else "met" if met else "**missed**"
+    if device.type != "cuda":
+        return "for a GPU only"
+    return "met" if met else "**missed**"
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -60,13 +60,15 @@ def flat_memory(folder: Path) -> None:
     """Both sizes are sampled as many times. Mapped files are left out."""
     for copies in (16, 160):
         with _shuffled_lines(folder, copies) as loader:
-            peak = max(process_usage.memory()[1] for _ in islice(loader, 0, None, copies * 2))
+            sampled = islice(loader, 0, None, copies * 2)
+            peak = max(process_usage.memory().without_files for _ in sampled)
         print(f"Peak memory on {copies * 64 / 1000:.0f} GB, shuffled: {peak / 1e6:.0f} MB")
 
 
 def late_resume(folder: Path) -> None:
     with _shuffled_lines(folder, 40) as loader:
-        next(islice(loader, 40 * 500_000 // 4096 * 9 // 10, None))
+        batches = 40 * 500_000 // 4096
+        next(islice(loader, batches * 9 // 10, None))
         state = loader.state_dict()
 
     def resumed() -> Loader:
@@ -92,7 +94,7 @@ def schedule(_: Path) -> None:
         seconds = time.perf_counter() - start
         tracemalloc.start()
         plan()
-        peak = tracemalloc.get_traced_memory()[1]
+        _current, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         what = f"One of 1,024 ranks' share of 100 TB in 100,000 files, {divisible=}"
         print(f"{what}: {seconds:.2f} s, {peak / 1e6:.0f} MB")

@@ -69,10 +69,14 @@ def _costs(result: Result) -> Iterator[list[str]]:
     """ringfeed, and the peers that its ratios are taken to."""
     rivals = (result.fastest(loader=loader) for loader in (True, False))
     for name in dict.fromkeys([RINGFEED, *filter(None, rivals)]):
-        marks = " †" * (name in result.pruned) + " ‡" * (name in result.partly_timed())
+        title = result.title(name)
+        if name in result.pruned:
+            title += " †"
+        if name in result.partly_timed():
+            title += " ‡"
         yield [
             f"`{result.workload}`" if name == RINGFEED else "",
-            result.title(name) + marks,
+            title,
             compact(result.median(name)),
             compact(result.median(name, "cpu_seconds_per_million_rows")),
             f"{result.median(name, 'peak_bytes') / 1e6:,.0f}",

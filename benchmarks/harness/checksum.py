@@ -22,7 +22,10 @@ def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
     for batch in batches:
         columns = batch if isinstance(batch, dict) else _columns(batch)
         count = len(next(iter(columns.values())))
-        hashes = np.arange(rows, rows + count, dtype=np.uint64) * np.uint64(ordered)
+        if ordered:
+            hashes = np.arange(rows, rows + count, dtype=np.uint64)
+        else:
+            hashes = np.zeros(count, dtype=np.uint64)
         for name in sorted(columns):
             kind, words = _words(columns[name])
             hashes = _mix(hashes + np.uint64(zlib.crc32(f"{name} {kind}".encode())))

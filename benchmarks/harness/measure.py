@@ -91,7 +91,7 @@ class _Lap:
         return True
 
 
-def _peak_memory(batches: Iterable[Any], limit: float) -> tuple[int, int]:
+def _peak_memory(batches: Iterable[Any], limit: float) -> process_usage.Memory:
     samples = [process_usage.memory()]
     start = sampled = time.perf_counter()
     for _ in map(consume, batches):
@@ -101,4 +101,7 @@ def _peak_memory(batches: Iterable[Any], limit: float) -> tuple[int, int]:
             if sampled - start > limit:
                 break
     samples.append(process_usage.memory())
-    return max(total for total, _ in samples), max(unmapped for _, unmapped in samples)
+    return process_usage.Memory(
+        total=max(sample.total for sample in samples),
+        without_files=max(sample.without_files for sample in samples),
+    )

@@ -3,26 +3,39 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Memory(NamedTuple):
+    """Bytes of PSS, which counts a shared page once."""
+
+    total: int
+    without_files: int
+
+
+class _Stat(NamedTuple):
+    parent: int
+    cpu_ticks: int
 
 
 def cpu_seconds() -> float:
     """User and system time, with that of descendants that have ended."""
-    ticks = sum(int(field) for stat in _members().values() for field in stat[11:15])
+    ticks = sum(stat.cpu_ticks for stat in _members().values())
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def memory() -> tuple[int, int]:
-    """Bytes of PSS, which counts a shared page once: in all, and without mapped files."""
+def memory() -> Memory:
     total = files = 0
     for pid in _members():
         with suppress(FileNotFoundError, ProcessLookupError):
             sizes = rollup(pid)
-            total, files = total + sizes.get("Pss", 0), files + sizes.get("Pss_File", 0)
-    return total, total - files
+            total += sizes.get("Pss", 0)
+            files += sizes.get("Pss_File", 0)
+    return Memory(total, without_files=total - files)
 
 
 def descendants() -> list[int]:
-    return list(_members())[1:]
+    return [pid for pid in _members() if pid != os.getpid()]
 
 
 def rollup(pid: int) -> dict[str, int]:
@@ -33,18 +46,28 @@ def rollup(pid: int) -> dict[str, int]:
 
 def run_seconds(pid: int) -> float:
     """The CPU time of one process's live threads, finer than a clock tick."""
-    stats = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(path.read_text().split()[0]) for path in stats) / 1e9
+    nanoseconds = 0
+    for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        running, _waiting, _timeslices = path.read_text().split()
+        nanoseconds += int(running)
+    return nanoseconds / 1e9
 
 
-def _members() -> dict[int, list[str]]:
-    """For each process of the tree, the fields of its `stat` that follow the command's name."""
+def _members() -> dict[int, _Stat]:
+    """This process and its descendants, by id."""
     stats = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-            stats[int(pid)] = fields.decode().split()
+            stats[int(pid)] = _stat(int(pid))
     members = [os.getpid()]
     for parent in members:
-        members += [pid for pid, stat in stats.items() if int(stat[1]) == parent]
+        members += [pid for pid, stat in stats.items() if stat.parent == parent]
     return {pid: stats[pid] for pid in members}
+
+
+def _stat(pid: int) -> _Stat:
+    """The command's name may hold spaces and brackets, so fields are counted from its end."""
+    _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+    _state, parent, *rest = after_name.split()
+    user, system, children_user, children_system = map(int, rest[9:13])
+    return _Stat(int(parent), cpu_ticks=user + system + children_user + children_system)

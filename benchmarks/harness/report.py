@@ -4,6 +4,7 @@ import os
 import platform
 import statistics
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -63,11 +64,13 @@ class Result:
 def machine() -> dict[str, str]:
     """The hardware, and the versions that are installed."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    fields = (line.partition(":") for line in lines)
+    models = (value.strip() for key, _, value in fields if key.startswith("model name"))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     versions = [f"Python {platform.python_version()}"]
     for package in PACKAGES:
-        versions += [f"{package} {d.version}" for d in metadata.distributions(name=package)][:1]
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
     return {
         "Hardware": f"{next(models, platform.machine())}, {len(os.sched_getaffinity(0))} cores, "
         f"{memory / 2**30:.0f} GiB, {platform.system()} {platform.release()}",
@@ -84,8 +87,11 @@ def table(header: list[str], rows: Iterable[Sequence[str]], left: Sequence[int] 
 def compact(number: float) -> str:
     """To three figures, as in 638, 10.2k and 1.65M."""
     number = float(f"{number:.3g}")
-    size, suffix = (1e6, "M") if number >= 1e6 else (1e3, "k") if number >= 1e3 else (1, "")
-    return f"{number / size:g}{suffix}"
+    if number >= 1e6:
+        return f"{number / 1e6:g}M"
+    if number >= 1e3:
+        return f"{number / 1e3:g}k"
+    return f"{number:g}"
 
 
 def section(result: Result) -> str:

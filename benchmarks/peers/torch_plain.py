@@ -15,6 +15,11 @@ from ..workloads import Workload
 from ..workloads.common import DENSE, MOST_TAGS, SPARSE, Epoch, decode, s3_filesystem
 from .dataloader import over_shards
 
+# A click's cells in a line of CSV.
+_LABEL = 0
+_COUNTS = slice(1, 1 + len(DENSE))
+_REST = slice(1 + len(DENSE), None)
+
 
 def build(workload: Workload, files: list[str]) -> Epoch:
     read = _READERS.get(workload.name) or _READERS[workload.format]
@@ -43,8 +48,8 @@ def _messy_csv(path: str) -> Iterator[Any]:
     with open(path, encoding="utf-8", newline="") as file:
         file.readline()
         for cells in csv.reader(file):
-            dense = np.array([cell or "nan" for cell in cells[1:14]], np.float32)
-            yield {"label": int(cells[0]), "dense": dense, "strings": cells[14:]}
+            dense = np.array([cell or "nan" for cell in cells[_COUNTS]], np.float32)
+            yield {"label": int(cells[_LABEL]), "dense": dense, "strings": cells[_REST]}
 
 
 def _csv(path: str) -> Iterator[Any]:
@@ -52,7 +57,7 @@ def _csv(path: str) -> Iterator[Any]:
         file.readline()
         for line in file:
             cells = line.split(",")
-            yield _click(cells[0], cells[1:14], cells[14:])
+            yield _click(cells[_LABEL], cells[_COUNTS], cells[_REST])
 
 
 def _parquet(path: Any) -> Iterator[Any]:

@@ -167,7 +167,8 @@ def _with_nulls(rng: Generator, clicks: pa.Table) -> pa.Table:
 def _ragged_clicks(rng: Generator, rows: int) -> pa.Table:
     """Clicks with nulls, and a list of tags, which may be null or empty."""
     missing = rng.random(rows) < 0.1
-    lengths = (rng.geometric(0.2, rows) - 1).clip(max=MOST_TAGS) * ~missing
+    lengths = (rng.geometric(0.2, rows) - 1).clip(max=MOST_TAGS)
+    lengths[missing] = 0
     offsets = np.append(0, lengths.cumsum())
     ids = rng.zipf(1.1, offsets[-1]) % 1_000_000
     tags = pa.ListArray.from_arrays(offsets, ids, mask=pa.array(missing))
@@ -192,8 +193,10 @@ def _example(row: dict[str, Any]) -> bytes:
     for name, value in row.items():
         if name in DENSE:
             kind, packed = 2, struct.pack("<f", value)
+        elif name == "tags":
+            kind, packed = 3, b"".join(map(_varint, value))
         else:
-            kind, packed = 3, b"".join(map(_varint, value)) if name == "tags" else _varint(value)
+            kind, packed = 3, _varint(value)
         feature = _nest(kind, _nest(1, packed) if packed else b"")
         features += _nest(1, _nest(1, name.encode()) + _nest(2, feature))
     return _nest(1, features)
