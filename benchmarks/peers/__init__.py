@@ -31,7 +31,9 @@ _VARIED = dict.fromkeys(
 _EXAMPLES = ["clicks_tfrecord", "ragged_tfrecord"]
 
 _PLAIN = _ARROW | _VARIED | dict.fromkeys(_EXAMPLES, ("tfrecord",))
+_PLAIN["docs_zstd"] = ("zstandard",)
 _DATASETS = dict.fromkeys([*_TABLES, *_VARIED], ("datasets",))
+_DATASETS["docs_zstd"] = ("datasets", "zstandard")
 del _DATASETS["docs_fifo"]  # it takes only regular files
 _TENSORFLOW = ["lines", "lines_gzip", "lines_shuffled", "clicks_csv", "messy_csv", *_EXAMPLES]
 

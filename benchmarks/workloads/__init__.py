@@ -95,7 +95,7 @@ WORKLOADS = {
         _table("ragged_tfrecord", "tfrecord", needs=_PROTOBUF),
         _table("ragged_parquet", "parquet"),
         Workload("lines_gzip", "lines", ".txt.gz", "text"),
-        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256, needs=("zstandard",)),
+        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256),
         _LINES.variant("lines_shuffled", shuffled=True),
         _DOCS.variant("docs_fifo", via="fifo"),
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),

@@ -118,10 +118,8 @@ def lines_gzip(path: str) -> Batches:
 
 
 def docs_zstd(path: str) -> Batches:
-    import zstandard
-
-    with zstandard.open(path, "rt", encoding="utf-8") as file:
-        yield _documents(file)
+    with pa.input_stream(path, compression="zstd") as file:
+        yield _documents(file.read().splitlines())
 
 
 def _lines(data: bytes) -> dict[str, Any]:

@@ -112,10 +112,9 @@ def lines_gzip(path: Path, rng: Generator, scale: float) -> None:
 
 def docs_zstd(path: Path, rng: Generator, scale: float) -> None:
     """A frame for each run, so that no run is stored as a copy of the last."""
-    from zstandard import compress
-
     rows, repeats = _size(4_000, 8, scale)
-    path.write_bytes(compress(_documents(rng, rows)) * repeats)
+    frame = pa.Codec("zstd", compression_level=3).compress(_documents(rng, rows), asbytes=True)
+    path.write_bytes(frame * repeats)
 
 
 def _size(rows: int, repeats: int, scale: float) -> tuple[int, int]:

@@ -79,7 +79,13 @@ def test_the_checksum_tells_a_null_from_a_zero():
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("messy_csv", 768), ("ragged_tfrecord", 800), ("ragged_parquet", 2000), ("clicks_s3", 8000)],
+    [
+        ("messy_csv", 768),
+        ("ragged_tfrecord", 800),
+        ("ragged_parquet", 2000),
+        ("docs_zstd", 256),
+        ("clicks_s3", 8000),
+    ],
 )
 def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):
     from benchmarks.harness import trial
