@@ -81,7 +81,11 @@ def machine() -> dict[str, str]:
 def table(header: list[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     """The columns in `left` hold names, and the rest figures."""
     rule = ["---" if n in left else "--:" for n in range(len(header))]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *rows])
+    return "\n".join(map(row, [header, rule, *rows]))
+
+
+def row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def compact(number: float) -> str:
