@@ -5,9 +5,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +36,13 @@ def main() -> int:
 
 def _compare(workload: Workload, options: argparse.Namespace) -> Result:
     result = Result(workload.name)
-    if reason := _missing(workload.needs):
+    if reason := trial.missing(workload.needs):
         result.skipped["the workload"] = reason
         return result
     obstacles = {RINGFEED: _unreadable(workload)}
     for name in options.peers:
         if workload.name in PEERS[name].workloads:
-            obstacles[name] = _missing(PEERS[name].workloads[workload.name])
+            obstacles[name] = trial.missing(PEERS[name].workloads[workload.name])
     result.skipped = {name: reason for name, reason in obstacles.items() if reason}
     contenders = [name for name in obstacles if name not in result.skipped]
     if contenders:
@@ -91,14 +89,6 @@ def _unreadable(workload: Workload) -> str | None:
     if workload.format in ringfeed.registry.names():
         return None
     return f"its registry has no format {workload.format!r}"
-
-
-def _missing(modules: Iterable[str]) -> str | None:
-    for module in modules:
-        package, _, _ = module.partition(".")
-        if not (find_spec(package) and find_spec(module)):
-            return f"{module} isn't installed (pip install -r benchmarks/requirements.txt)"
-    return None
 
 
 def _progress(message: str) -> None:

@@ -28,16 +28,19 @@ class Measurement:
     epoch_rows: int | None
 
 
-def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement:
+def measure(
+    epoch: Epoch, seconds: float, *, memory: bool = True, whole_epochs: bool = False
+) -> Measurement:
+    """With `whole_epochs`, even a long first epoch is finished, and only warms up."""
     start = time.perf_counter()
     batches = iter(epoch())
     first_rows = consume(next(batches))
     first_batch_seconds = time.perf_counter() - start
 
     lap = _Lap()
-    whole_epochs = lap.run(batches, limit=2 * seconds)
-    epoch_rows = first_rows + lap.rows if whole_epochs else None
-    if whole_epochs:
+    ended = lap.run(batches, limit=None if whole_epochs else 2 * seconds)
+    epoch_rows = first_rows + lap.rows if ended else None
+    if ended:
         lap = _Lap()
         while not lap.batches or lap.elapsed() < seconds:
             lap.run(epoch())
@@ -47,7 +50,7 @@ def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement
 
     peak = without_files = None
     if memory:
-        peak, without_files = _peak_memory(epoch() if whole_epochs else batches, limit=seconds)
+        peak, without_files = _peak_memory(epoch() if ended else batches, limit=seconds)
     return Measurement(
         rows_per_second=lap.rows / elapsed,
         cpu_seconds_per_million_rows=cpu / lap.rows * 1e6,
@@ -55,7 +58,7 @@ def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement
         first_batch_seconds=first_batch_seconds,
         peak_bytes=peak,
         peak_bytes_without_files=without_files,
-        whole_epochs=whole_epochs,
+        whole_epochs=ended,
         epoch_rows=epoch_rows,
     )
 

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from .measure import measure
 
 RINGFEED = "ringfeed"
 CHECK = "check"
+ROOT = Path(__file__).parents[2]  # where trials run, so that any interpreter finds this package
 
 # The data is local: no library may call home, or look for cloud credentials.
 OFFLINE = {
@@ -43,10 +45,30 @@ class TrialError(Exception):
     """A trial crashed, or ringfeed delivered other rows than the files hold."""
 
 
+def missing(modules: Iterable[str]) -> str | None:
+    """Why the modules can't all be imported, if they can't."""
+    for module in modules:
+        package, _, _ = module.partition(".")
+        if not (find_spec(package) and find_spec(module)):
+            return f"{module} isn't installed (pip install -r benchmarks/requirements.txt)"
+    return None
+
+
 def run(
-    contender: str, workload: Workload, data: Path, seconds: float, *, memory: bool = True
+    contender: str,
+    workload: Workload,
+    data: Path,
+    seconds: float,
+    *,
+    memory: bool = True,
+    whole_epochs: bool = False,
+    check: bool = False,
+    python: str = sys.executable,
 ) -> dict[str, Any]:
-    """The result of `RINGFEED`, a peer or `CHECK`. Nothing of the trial outlives this call."""
+    """The result of `RINGFEED`, a peer or `CHECK`. Nothing of the trial outlives this call.
+
+    With `check`, `RINGFEED` does what `CHECK` does once it has been timed.
+    """
     files = workload.files(data.resolve())
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with (
@@ -55,10 +77,11 @@ def run(
         offering(workload, files, Path(scratch)) as (paths, variables),
     ):
         result = Path(scratch, "result.json")
-        arguments = json.dumps([contender, workload.name, files, paths, seconds, memory])
+        timing = {"seconds": seconds, "memory": memory, "whole_epochs": whole_epochs}
+        arguments = json.dumps([contender, workload.name, files, paths, timing, check])
         process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.harness.trial", arguments, result],
-            cwd=Path(__file__).parents[2],
+            [python, "-m", "benchmarks.harness.trial", arguments, result],
+            cwd=ROOT,
             env={**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch},
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -123,15 +146,21 @@ def _expected(workload: Workload, files: list[str]) -> Checksum:
 
 
 def _perform(
-    contender: str, name: str, files: list[str], paths: list[str], seconds: float, memory: bool
+    contender: str,
+    name: str,
+    files: list[str],
+    paths: list[str],
+    timing: dict[str, Any],
+    check: bool,
 ) -> dict[str, Any]:
     workload = WORKLOADS[name]
     if contender in PEERS:
-        return asdict(measure(PEERS[contender].build(workload, paths), seconds, memory=memory))
+        return asdict(measure(PEERS[contender].build(workload, paths), **timing))
     with workload.loader(paths) as loader:
-        if contender == CHECK:
-            return {"rows": verify(workload, loader, files)}
-        return asdict(measure(lambda: loader, seconds, memory=memory))
+        outcome = {} if contender == CHECK else asdict(measure(lambda: loader, **timing))
+        if contender == CHECK or check:
+            outcome["rows"] = verify(workload, loader, files)
+        return outcome
 
 
 if __name__ == "__main__":
