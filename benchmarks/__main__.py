@@ -5,18 +5,16 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from . import report, trial
-from .common import WORKERS
+from .harness import report, trial
+from .harness.report import Result
+from .harness.trial import CHECK, RINGFEED, TrialError
 from .peers import PEERS
-from .report import Result
-from .trial import CHECK, RINGFEED, TrialError
 from .workloads import WORKLOADS, Workload
+from .workloads.common import WORKERS
 
 
 def main() -> int:
@@ -33,18 +31,18 @@ def main() -> int:
         if options.json:
             document = {"setting": setting, "results": [asdict(result) for result in results]}
             options.json.write_text(json.dumps(document, indent=2) + "\n")
-    return int(any(result.failed for result in results))
+    return 1 if any(result.failed for result in results) else 0
 
 
 def _compare(workload: Workload, options: argparse.Namespace) -> Result:
     result = Result(workload.name)
-    if reason := _missing(workload.needs):
+    if reason := trial.missing(workload.needs):
         result.skipped["the workload"] = reason
         return result
     obstacles = {RINGFEED: _unreadable(workload)}
     for name in options.peers:
         if workload.name in PEERS[name].workloads:
-            obstacles[name] = _missing(PEERS[name].workloads[workload.name])
+            obstacles[name] = trial.missing(PEERS[name].workloads[workload.name])
     result.skipped = {name: reason for name, reason in obstacles.items() if reason}
     contenders = [name for name in obstacles if name not in result.skipped]
     if contenders:
@@ -91,13 +89,6 @@ def _unreadable(workload: Workload) -> str | None:
     if workload.format in ringfeed.registry.names():
         return None
     return f"its registry has no format {workload.format!r}"
-
-
-def _missing(modules: Iterable[str]) -> str | None:
-    for module in modules:
-        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
-            return f"{module} isn't installed (pip install -r benchmarks/requirements.txt)"
-    return None
 
 
 def _progress(message: str) -> None:

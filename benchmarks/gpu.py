@@ -17,11 +17,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from . import report
-from .common import DENSE, SPARSE
+from .harness import report
+from .harness.trial import OFFLINE, verify
 from .peers import PEERS
-from .trial import OFFLINE, verify
 from .workloads import WORKLOADS
+from .workloads.common import DENSE, SPARSE
 
 TENSORS, CLICKS = WORKLOADS["tensors_arrow"], WORKLOADS["clicks_parquet"]
 LEAST_OF_BARE_COPY = 0.8
@@ -80,7 +80,8 @@ def time_steps(
             batch = next(batches)
             waits.append((asked, clock.mark()))
             step(batch)
-        elapsed = clock.between(waits[0][0], clock.mark())
+        first_asked, _ = waits[0]
+        elapsed = clock.between(first_asked, clock.mark())
     return elapsed / len(waits), sum(clock.between(*wait) for wait in waits) / elapsed
 
 
@@ -201,7 +202,9 @@ def _waiting(options: argparse.Namespace, clock: Clock) -> Iterable[str]:
 
 
 def _verdict(met: bool, device: torch.device) -> str:
-    return "for a GPU only" if device.type != "cuda" else "met" if met else "**missed**"
+    if device.type != "cuda":
+        return "for a GPU only"
+    return "met" if met else "**missed**"
 
 
 def main(arguments: list[str] | None = None) -> int:

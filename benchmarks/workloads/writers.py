@@ -112,10 +112,9 @@ def lines_gzip(path: Path, rng: Generator, scale: float) -> None:
 
 def docs_zstd(path: Path, rng: Generator, scale: float) -> None:
     """A frame for each run, so that no run is stored as a copy of the last."""
-    from zstandard import compress
-
     rows, repeats = _size(4_000, 8, scale)
-    path.write_bytes(compress(_documents(rng, rows)) * repeats)
+    frame = pa.Codec("zstd", compression_level=3).compress(_documents(rng, rows), asbytes=True)
+    path.write_bytes(frame * repeats)
 
 
 def _size(rows: int, repeats: int, scale: float) -> tuple[int, int]:
@@ -167,7 +166,8 @@ def _with_nulls(rng: Generator, clicks: pa.Table) -> pa.Table:
 def _ragged_clicks(rng: Generator, rows: int) -> pa.Table:
     """Clicks with nulls, and a list of tags, which may be null or empty."""
     missing = rng.random(rows) < 0.1
-    lengths = (rng.geometric(0.2, rows) - 1).clip(max=MOST_TAGS) * ~missing
+    lengths = (rng.geometric(0.2, rows) - 1).clip(max=MOST_TAGS)
+    lengths[missing] = 0
     offsets = np.append(0, lengths.cumsum())
     ids = rng.zipf(1.1, offsets[-1]) % 1_000_000
     tags = pa.ListArray.from_arrays(offsets, ids, mask=pa.array(missing))
@@ -192,8 +192,10 @@ def _example(row: dict[str, Any]) -> bytes:
     for name, value in row.items():
         if name in DENSE:
             kind, packed = 2, struct.pack("<f", value)
+        elif name == "tags":
+            kind, packed = 3, b"".join(map(_varint, value))
         else:
-            kind, packed = 3, b"".join(map(_varint, value)) if name == "tags" else _varint(value)
+            kind, packed = 3, _varint(value)
         feature = _nest(kind, _nest(1, packed) if packed else b"")
         features += _nest(1, _nest(1, name.encode()) + _nest(2, feature))
     return _nest(1, features)

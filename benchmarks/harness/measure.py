@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from . import tree
-from .common import Epoch
+from ..workloads.common import Epoch
+from . import process_usage
 
 SAMPLE_SECONDS = 0.05
 
@@ -28,26 +28,29 @@ class Measurement:
     epoch_rows: int | None
 
 
-def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement:
+def measure(
+    epoch: Epoch, seconds: float, *, memory: bool = True, whole_epochs: bool = False
+) -> Measurement:
+    """With `whole_epochs`, even a long first epoch is finished, and only warms up."""
     start = time.perf_counter()
     batches = iter(epoch())
     first_rows = consume(next(batches))
     first_batch_seconds = time.perf_counter() - start
 
     lap = _Lap()
-    whole_epochs = lap.run(batches, limit=2 * seconds)
-    epoch_rows = first_rows + lap.rows if whole_epochs else None
-    if whole_epochs:
+    ended = lap.run(batches, limit=None if whole_epochs else 2 * seconds)
+    epoch_rows = first_rows + lap.rows if ended else None
+    if ended:
         lap = _Lap()
         while not lap.batches or lap.elapsed() < seconds:
             lap.run(epoch())
     elapsed = lap.elapsed()
     own_cpu = time.process_time() - lap.own_cpu
-    cpu = tree.cpu_seconds() - lap.cpu
+    cpu = process_usage.cpu_seconds() - lap.cpu
 
     peak = without_files = None
     if memory:
-        peak, without_files = _peak_memory(epoch() if whole_epochs else batches, limit=seconds)
+        peak, without_files = _peak_memory(epoch() if ended else batches, limit=seconds)
     return Measurement(
         rows_per_second=lap.rows / elapsed,
         cpu_seconds_per_million_rows=cpu / lap.rows * 1e6,
@@ -55,7 +58,7 @@ def measure(epoch: Epoch, seconds: float, *, memory: bool = True) -> Measurement
         first_batch_seconds=first_batch_seconds,
         peak_bytes=peak,
         peak_bytes_without_files=without_files,
-        whole_epochs=whole_epochs,
+        whole_epochs=ended,
         epoch_rows=epoch_rows,
     )
 
@@ -74,7 +77,7 @@ class _Lap:
 
     def __init__(self) -> None:
         self.rows = self.batches = 0
-        self.cpu = tree.cpu_seconds()
+        self.cpu = process_usage.cpu_seconds()
         self.own_cpu = time.process_time()
         self._start = time.perf_counter()
 
@@ -91,14 +94,17 @@ class _Lap:
         return True
 
 
-def _peak_memory(batches: Iterable[Any], limit: float) -> tuple[int, int]:
-    samples = [tree.memory()]
+def _peak_memory(batches: Iterable[Any], limit: float) -> process_usage.Memory:
+    samples = [process_usage.memory()]
     start = sampled = time.perf_counter()
     for _ in map(consume, batches):
         if time.perf_counter() - sampled > SAMPLE_SECONDS:
-            samples.append(tree.memory())
+            samples.append(process_usage.memory())
             sampled = time.perf_counter()
             if sampled - start > limit:
                 break
-    samples.append(tree.memory())
-    return max(total for total, _ in samples), max(unmapped for _, unmapped in samples)
+    samples.append(process_usage.memory())
+    return process_usage.Memory(
+        total=max(sample.total for sample in samples),
+        without_files=max(sample.without_files for sample in samples),
+    )
