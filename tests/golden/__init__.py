@@ -1,0 +1,1 @@
+"""What earlier releases stored and offered, pinned. README.md says how to add to it."""

@@ -1,0 +1,73 @@
+"""A state that any release saved goes on as that release would have, in later epochs too."""
+
+import json
+from functools import cache
+from itertools import islice
+
+import pytest
+
+from golden.cases import CASES
+from golden.digests import digests, through_json
+from golden.inputs import HERE
+
+FIXTURES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("states_v*.json"))}
+PINS = [
+    pytest.param(name.rpartition(", ")[0], pin, id=f"{stem}: {name}")
+    for stem, fixture in FIXTURES.items()
+    for name, pin in fixture["states"].items()
+]
+SLOW = {"lines-2060 shuffled"}  # each new loader opens all the files of its one large window
+
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
+
+
+@cache
+def records_of(name, root):
+    return CASES[name].records(root)
+
+
+@pytest.mark.parametrize("stem", FIXTURES)
+def test_the_inputs_are_the_bytes_that_the_states_were_taken_on(golden_inputs, stem):
+    assert FIXTURES[stem]["inputs"].items() <= golden_inputs.digests.items()
+
+
+def test_every_case_is_pinned():
+    pinned = {name for fixture in FIXTURES.values() for name in fixture["states"]}
+    assert pinned == {f"{name}, {when}" for name, case in CASES.items() for when in case.moments}
+
+
+@pytest.mark.parametrize(("name", "pin"), PINS)
+def test_a_state_resumes_to_the_same_batches(golden_inputs, name, pin):
+    case, world_size = CASES[name], len(pin["batches"])
+    records = records_of(name, golden_inputs.root)
+    for rank, expected in enumerate(pin["batches"]):
+        with case.loader(records, rank, world_size, case.workers) as loader:
+            resized = len(pin["saved"]) != world_size
+            loader.load_state_dict(pin["saved"] if resized else pin["saved"][rank])
+            assert [digests(loader), digests(loader)] == expected, f"rank {rank}"
+
+
+@pytest.mark.parametrize(("name", "pin"), [pin for pin in PINS if pin.values[0] not in SLOW])
+def test_a_state_saved_again_resumes_to_the_same_batches(golden_inputs, name, pin):
+    """New loaders take over before each pass and after its first batch, and name the epoch."""
+    case, world_size = CASES[name], len(pin["batches"])
+    records = records_of(name, golden_inputs.root)
+    # Without a process group, equal steps after a resize are settled only by the first batch.
+    unsettled = len(pin["saved"]) != world_size and case.options.get("uneven") != "allow"
+
+    def resumed(state, rank):
+        loader = case.loader(records, rank, world_size)
+        loader.load_state_dict(through_json(state))
+        return loader
+
+    for rank, passes in enumerate(pin["batches"]):
+        loader = resumed(pin["saved"], rank)
+        for epoch, expected in enumerate(passes, pin["saved"][0]["epoch"]):
+            if not unsettled or epoch > pin["saved"][0]["epoch"]:
+                loader = resumed(loader.state_dict(), rank)
+            loader.set_epoch(epoch)
+            batches = list(islice(loader, 1))
+            if batches:
+                loader = resumed(loader.state_dict(), rank)
+                batches += iter(loader)
+            assert digests(batches) == expected, f"rank {rank}, epoch {epoch}"
