@@ -19,6 +19,7 @@ from crc32c import crc32c
 import ringfeed
 from ringfeed import Loader
 from ringfeed.order.cursors import share
+from ringfeed.order.rules import OrderSettings, Rules
 from ringfeed.order.splits import SplitOrder, SplitTable
 from ringfeed_readers.files import File
 from ringfeed_readers.reader import Split
@@ -87,7 +88,9 @@ def schedule(_: Path) -> None:
 
         def plan(divisible: bool = divisible) -> None:
             splits = [Split.whole(file, divisible=divisible) for file in files]
-            share(SplitOrder(SplitTable(splits, 2 << 20), 0), 0, 511, 1024)
+            share(
+                SplitOrder(SplitTable(splits, 2 << 20), 0, Rules(OrderSettings(), ())), 0, 511, 1024
+            )
 
         start = time.perf_counter()
         plan()

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
+    from .errors import WorkerError
     from .loader.loader import Loader
     from .records.mixing import mix
     from .records.records import Records, read
     from .records.sagemaker import read_channel
-    from .tasks.context import WorkerError
+    from .stats.stats import Stats
     from .tensors.ids import TensorId
     from .tensors.specs import Pad, Stack
+
+__version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
@@ -22,8 +25,9 @@ _HOMES = {
     "Reader": "ringfeed_readers",
     "Records": ".records.records",
     "Stack": ".tensors.specs",
+    "Stats": ".stats.stats",
     "TensorId": ".tensors.ids",
-    "WorkerError": ".tasks.context",
+    "WorkerError": ".errors",
     "mix": ".records.mixing",
     "read_channel": ".records.sagemaker",
     "read": ".records.records",
@@ -38,8 +42,10 @@ __all__ = [
     "Reader",
     "Records",
     "Stack",
+    "Stats",
     "TensorId",
     "WorkerError",
+    "__version__",
     "mix",
     "read",
     "read_channel",

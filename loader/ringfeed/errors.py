@@ -1,10 +1,18 @@
-"""Checks of what users pass."""
+"""The loader's own error, and checks of what users pass."""
 
 import operator
 from typing import Any
 
 
-def whole(name: str, value: Any, least: int) -> int:
+class WorkerError(RuntimeError):
+    """Workers kept dying, or one stalled for longer than `timeout`.
+
+    >>> issubclass(WorkerError, RuntimeError)
+    True
+    """
+
+
+def require_int(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if value < least:

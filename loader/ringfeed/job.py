@@ -1,45 +1,26 @@
-"""What a loader's tasks work on: the sources and the settings. Each worker gets one copy."""
+"""What a loader's tasks work on: the sources, the rules and the stages. Each worker gets a copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import pyarrow as pa
 
-from ringfeed_readers.reader import Split
+from ringfeed_readers.reader import Reader, Split
 from ringfeed_readers.scan import Scan
 
 from .order.ranks import Scope
-from .order.splits import SplitTable, chunk_bytes_for, view_bytes_for
-from .steps.functions import UserFunction, derive
-from .tensors.specs import TensorPlan
-
-
-class Step(Protocol):
-    """Something done to each chunk before the shuffle. It may change the number of rows."""
-
-    @property
-    def name(self) -> str:
-        """What a saved state remembers it by."""
-
-    @property
-    def rowwise(self) -> bool:
-        """Whether its rows are the same wherever chunks are cut."""
-
-    @property
-    def random(self) -> bool:
-        """Whether it asks for `rng`."""
-
-    @property
-    def min_chunk_bytes(self) -> int: ...
-
-    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch: ...
+from .order.rules import OrderSettings, Rules, make_rules
+from .order.seeds import derive
+from .order.splits import SplitTable
+from .steps import Step
+from .steps.functions import UserFunction
+from .tensors.plan import TensorPlan
 
 
 @dataclass(frozen=True)
 class Feed:
-    """One set of files, and the steps that their rows go through."""
+    """A source: one set of files, and the steps that their rows go through."""
 
     scan: Scan
     splits: Sequence[Split]
@@ -47,15 +28,15 @@ class Feed:
     hidden: frozenset[str] = frozenset()  # the ^control columns
     max_errors: int = 0
     scope: Scope = "world"
-    window_bytes: int | None = None  # its part of the shuffle buffer, when shuffled
+
+    @property
+    def reader(self) -> Reader:
+        return self.scan.reader
 
     @cached_property
-    def table(self) -> SplitTable:
-        # What a map or pack makes of a chunk must not depend on a loader's settings.
-        size = chunk_bytes_for(self.splits, self.window_bytes if self.rowwise else None)
-        if self.window_bytes is None and not self.steps and all(s.mapped for s in self.splits):
-            size = max(size, view_bytes_for(self.splits))
-        return SplitTable(self.splits, max([size, *(s.min_chunk_bytes for s in self.steps)]))
+    def size(self) -> int:
+        """About how many bytes its rows take, as read."""
+        return sum(split.size for split in self.splits)
 
     @cached_property
     def has_pipe(self) -> bool:
@@ -76,8 +57,21 @@ class Feed:
         return not self.steps and any(split.mapped for split in self.splits)
 
     @property
+    def has_steps(self) -> bool:
+        return bool(self.steps)
+
+    @property
     def rowwise(self) -> bool:
         return all(step.rowwise for step in self.steps)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its rows may differ by seed and epoch."""
+        return any(step.random for step in self.steps)
+
+    @property
+    def packed_row_bytes(self) -> int:
+        return max((step.packed_row_bytes for step in self.steps), default=0)
 
     def apply_steps(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         for number, step in enumerate(self.steps):
@@ -86,25 +80,50 @@ class Feed:
         return batch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     feeds: tuple[Feed, ...]
-    weights: tuple[int, ...] = (1,)
-    batch_size: int = 1
-    shuffle: bool = False
-    seed: int = 0
+    rules: Rules
     transform: UserFunction | None = None
     tensors: TensorPlan | None = None
     tensors_unless_dict: bool = False  # `tensors` is only what `device` implies
     one_block_per_batch: bool = False
-    hidden: frozenset[str] = field(default=frozenset())
+    hidden: frozenset[str] = frozenset()
+
+    @classmethod
+    def in_file_order(cls, feed: Feed) -> "Job":
+        """The job of reading one source as it is."""
+        return cls(feeds=(feed,), rules=make_rules([feed], OrderSettings()), hidden=feed.hidden)
+
+    @property
+    def feed(self) -> Feed:
+        """The source of a job that isn't a mix."""
+        (feed,) = self.feeds
+        return feed
+
+    @property
+    def table(self) -> SplitTable:
+        """That source's splits."""
+        (table,) = self.tables
+        return table
+
+    @cached_property
+    def tables(self) -> tuple[SplitTable, ...]:
+        sources = zip(self.feeds, self.rules.sources, strict=True)
+        return tuple(SplitTable(feed.splits, rules.chunk_bytes) for feed, rules in sources)
+
+    @cached_property
+    def scopes(self) -> tuple[Scope, ...]:
+        return tuple(feed.scope for feed in self.feeds)
+
+    @property
+    def can_read_again(self) -> bool:
+        """False if reading uses rows up, as it does a pipe's."""
+        return not any(feed.has_pipe for feed in self.feeds)
 
     @property
     def calls_user(self) -> bool:
         return self.transform is not None or any(feed.steps for feed in self.feeds)
-
-    def chunk_seed(self, feed: int, epoch: int, split: int, chunk: int) -> int:
-        return derive(self.seed, "chunk", feed, epoch, split, chunk)
 
     def visible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A batch without its control columns."""

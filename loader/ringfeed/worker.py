@@ -1,32 +1,31 @@
 """A worker process: it runs the tasks that it is sent, in order, until it is killed."""
 
 import gc
+import os
 import pickle
 import socket
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
-from .memory.ring import Arena, Ring, RingBlock, ring_of
-from .tasks import collate  # noqa: F401  (loaded before the first task is timed)
-from .tasks import read as read_tasks  # noqa: F401  (loaded before the first task is timed)
-from .tasks.context import Failure, Workbench
-from .workers.channel import Channel
+from ringfeed_readers.files.ownership import read_for
 
-
-class Greeting(NamedTuple):
-    job: bytes
-    arena: int
-    ring: int  # for chunks; the next is for batches
-    segment_bytes: int
-    activity: RingBlock
+from .memory.ring import Arena, Ring
+from .tasks import (
+    collate,  # noqa: F401  (loaded before the first task is timed)
+    read,  # noqa: F401  (loaded before the first task is timed)
+)
+from .tasks.context import TaskContext
+from .tasks.failure import Failure
+from .workers.channel import Channel, Greeting
 
 
 def main(connection: int) -> None:
     pa.set_cpu_count(1)
+    read_for(os.getppid())
     channel = Channel(socket.socket(fileno=connection))
     messages = _messages(channel)
     greeting: Greeting = next(messages)
@@ -45,14 +44,14 @@ def main(connection: int) -> None:
         return
     arena = Arena(greeting.arena)
     rings = [Ring(arena, greeting.ring + i, greeting.segment_bytes) for i in range(2)]
-    bench = Workbench(job, rings[0], rings[1], arena.view(greeting.activity))
+    context = TaskContext(job, rings[0], rings[1], arena.view(greeting.activity))
     gc.freeze()  # what the imports made needn't be searched for cycles again and again
     for number, task, freed, finished in messages:
         for block in freed:
-            rings[ring_of(block) - greeting.ring].free(block)
-        for lane in finished:
-            bench.close_lane(lane)
-        result, seconds = bench.run(number, task)
+            rings[block.ring - greeting.ring].free(block)
+        for split in finished:
+            context.close_split(split)
+        result, seconds = context.run(number, task)
         for stream in (sys.stdout, sys.stderr):  # a worker ends by a kill
             if stream:
                 stream.flush()

@@ -17,3 +17,7 @@ MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux"
 def allocate(size: int) -> Bytes:
     """Uninitialised bytes, aligned to 64. Arrow's pool keeps its pages, which spares faults."""
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

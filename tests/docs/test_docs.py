@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 import ringfeed
 from helpers import docs_data
-from ringfeed.loader import engine
+from ringfeed.records.records import plan_of
+from ringfeed.workers import opening
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -52,7 +53,7 @@ def namespace(files, page, monkeypatch):
     """One process stands in for the workers, the launcher and SageMaker."""
     root, agent = files
     monkeypatch.chdir(root)
-    monkeypatch.setattr(engine, "default_workers", lambda: 0)
+    monkeypatch.setattr(opening, "default_workers", lambda: 0)
     formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
     monkeypatch.setattr(ringfeed.registry, "_loaded", formats)  # a copy, for examples to add to
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -106,7 +107,7 @@ def test_a_pages_examples_run_and_give_rows(page, namespace, made):
             if isinstance(thing, ringfeed.Loader):
                 with thing:
                     assert thing.stats().batches or len(next(iter(thing)))
-            elif not any(feed.has_pipe for feed in thing._feeds):
+            elif not plan_of(thing).has_pipe:
                 assert len(thing.head(4))
 
 

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
+from .. import __version__
 from .arguments import Parser, spelling_hint
 from .output import complain
 
@@ -58,17 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="ringfeed", description="Feed PyTorch from files as they are.", epilog=_STATUSES
     )
-    parser.add_argument("--version", action="version", version=f"ringfeed {_version()}")
+    parser.add_argument("--version", action="version", version=f"ringfeed {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         import_module(f".commands.{name}", __name__).add_parser(commands)
     return parser
-
-
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("ringfeed")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..display.cells import counted
 from ..loader.loader import Loader
-from ..records.records import Records
+from ..records.records import Records, plan_of
 from ..stats.stats import Stats
-from ..workers.pool import default_workers
+from ..workers.opening import default_workers
 
 _AS_FAST = 0.95  # closer than this is noise, and fewer workers leave more cores for training
 _REPORT_SECONDS = 0.1
@@ -27,7 +27,7 @@ def trial(
 
     `report` is told the share of that time that has passed.
     """
-    if any(feed.has_pipe for feed in records._feeds):
+    if plan_of(records).has_pipe:
         raise ValueError("A pipe can be read only once. Save some of it to a file, and time that.")
     start = due = None
     # A launcher's variables must not make this one rank of several.

@@ -1,67 +1,65 @@
 """Turning leased blocks into the user's batches. These are views, unless too many are kept."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from ringfeed_readers.memory import Bytes
-
 from .._gather import unpack
-from ..memory.arrow_blocks import BFLOAT16, Field, array_in, as_batch, form_named, joined
-from ..memory.ring import Lease, Ledger
+from ..memory.array_blocks import BFLOAT16, Field, array_in
+from ..memory.arrow_blocks import as_batch, joined, schema_from_key
+from ..memory.leases import BatchBlock, Lease, Ledger
 
-
-class Load(NamedTuple):
-    """A leased block that holds one batch or, if `stop` is set, several in rows `start..stop`."""
-
-    lease: Lease
-    content: bytes | dict[str, Field]
-    start: int = 0
-    stop: int | None = None
+Unload: TypeAlias = Callable[[BatchBlock], Iterator[Any]]  # a block's batches, one for each cut
 
 
 class Unloader:
-    """Delivers on the CPU."""
+    def __init__(self, ledger: Ledger, *, always_copy: bool = False) -> None:
+        self._ledger, self._always_copy = ledger, always_copy
 
-    def __init__(self, ledger: Ledger, batch_size: int, *, always_copy: bool = False) -> None:
-        self._ledger, self._size, self._always_copy = ledger, batch_size, always_copy
-
-    def __call__(self, load: Load) -> Iterator[Any]:
-        lease, content, start, stop = load
-        copy = self._always_copy or not self._ledger.lend(lease)
-        if isinstance(content, bytes):
-            schema = form_named(content).schema
-            whole = as_batch(unpack(lease, lease.address, lease.size), schema)
-            if stop is None:
-                yield joined([whole], schema) if copy else whole
-                return
-            for at in range(start, stop, self._size):
-                batch = whole.slice(at, min(self._size, stop - at))
-                yield joined([batch], schema) if copy else batch
-            return
-        arrays = _arrays(np.asarray(lease), content)
-        for rows in (
-            [...]
-            if stop is None
-            else (slice(at, at + self._size) for at in range(0, stop, self._size))
-        ):
-            tensors: dict[str, Any] = {}
-            for name, array, is_bfloat16 in arrays:
-                if isinstance(array, list):
-                    tensors[name] = array if rows is ... else array[rows]
-                    continue
-                # Each gets a storage of its own, so saving or sending one takes no other along.
-                tensor = torch.from_numpy(array[rows].copy() if copy else array[rows])
-                tensors[name] = tensor.view(torch.bfloat16) if is_bfloat16 else tensor
-            yield tensors
+    def __call__(self, block: BatchBlock) -> Iterator[Any]:
+        copy = self._always_copy or not self._ledger.lend(block.block)
+        if isinstance(block.content, bytes):
+            return _record_batches(block, block.content, copy)
+        return _tensors(block, block.content, copy)
 
 
-def _arrays(data: Bytes, fields: dict[str, Field]) -> list[tuple[str, Any, bool]]:
-    return [
-        (name, field, False)
-        if isinstance(field, list)
-        else (name, array_in(data, field), field[0] == BFLOAT16)
-        for name, field in fields.items()
-    ]
+def moved(unload: Unload, device: torch.device) -> Unload:
+    """For a device that isn't CUDA."""
+
+    def move(block: BatchBlock) -> Iterator[Any]:
+        for batch in unload(block):
+            yield {k: v if isinstance(v, list) else v.to(device) for k, v in batch.items()}
+
+    return move
+
+
+def _record_batches(block: BatchBlock, key: bytes, copy: bool) -> Iterator[Any]:
+    lease: Lease = block.block
+    schema, first = schema_from_key(key).schema, block.first_row
+    whole = as_batch(unpack(lease, lease.address, lease.size), schema)
+    for start, stop in block.cuts.bounds():
+        batch = whole if first is None else whole.slice(start - first, stop - start)
+        yield joined([batch], schema) if copy else batch
+
+
+def _tensors(block: BatchBlock, fields: dict[str, Field], copy: bool) -> Iterator[Any]:
+    data, first = np.asarray(block.block), block.first_row
+    arrays: list[tuple[str, Any, bool]] = []
+    for name, field in fields.items():
+        if isinstance(field, list):
+            arrays.append((name, field, False))
+        else:
+            arrays.append((name, array_in(data, field), field.dtype == BFLOAT16))
+    for start, stop in block.cuts.bounds():
+        rows = ... if first is None else slice(start - first, stop - first)
+        tensors: dict[str, Any] = {}
+        for name, array, is_bfloat16 in arrays:
+            if isinstance(array, list):
+                tensors[name] = array if rows is ... else array[rows]
+                continue
+            # Each gets a storage of its own, so saving or sending one takes no other along.
+            tensor = torch.from_numpy(array[rows].copy() if copy else array[rows])
+            tensors[name] = tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+        yield tensors

@@ -1,4 +1,4 @@
-"""Delivering tensors on a device. For CUDA: one copy per batch, straight from a pinned ring."""
+"""Delivering tensors on a CUDA device: one copy per batch, straight from a pinned ring."""
 
 import warnings
 from collections import deque
@@ -9,12 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ringfeed_readers.memory import Bytes
-
-from ..memory.arrow_blocks import BFLOAT16, Field
-from ..memory.ring import Lease, Ledger
-from ..scheduler.scheduler import Delivery, Run
-from .cpu import Load
+from ..memory.array_blocks import BFLOAT16, Field
+from ..memory.leases import BatchBlock, Lease, Ledger
+from ..memory.ring import RingBlock, Segment
 
 _MAX_IN_FLIGHT = 8
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -89,24 +86,29 @@ class _Sent(NamedTuple):
     fields: dict[str, Field]
 
 
+class _Copy(NamedTuple):
+    event: Event
+    host: torch.Tensor
+
+
 class Sender:
     """PyTorch doesn't guard memory that we pin, so each block's lease is held until its event."""
 
     def __init__(self, device: Device, ledger: Ledger) -> None:
         self._device, self._arena = device, ledger.arena
-        self._registered: dict[int, tuple[Bytes, int]] = {}  # the bytes keep a segment mapped
-        self._in_flight: deque[tuple[Event, torch.Tensor]] = deque()
+        self._registered: dict[int, Segment] = {}  # which keeps them mapped
+        self._in_flight: deque[_Copy] = deque()
         self._can_register = True
 
-    def __call__(self, load: Load) -> Iterator[_Sent]:
-        assert not isinstance(load.content, bytes) and load.stop is None
+    def __call__(self, block: BatchBlock) -> Iterator[_Sent]:
+        assert not isinstance(block.content, bytes) and block.first_row is None
         self._release(_MAX_IN_FLIGHT - 1)
-        host = torch.from_numpy(np.asarray(load.lease))
-        if not self._pin(load.lease):
+        host = torch.from_numpy(np.asarray(block.block))
+        if not self._pin(block.block):
             host = self._device.stage(host)
         data, event = self._device.copy(host)
-        self._in_flight.append((event, host))
-        yield _Sent(data, event, load.content)
+        self._in_flight.append(_Copy(event, host))
+        yield _Sent(data, event, block.content)
 
     def receive(self, sent: _Sent) -> dict[str, Any]:
         """A batch's tensors, ready for the caller's stream."""
@@ -119,24 +121,24 @@ class Sender:
     def close(self) -> None:
         self._release(0)
         while self._registered:
-            self._device.unregister(self._registered.popitem()[1][1])
+            _, segment = self._registered.popitem()
+            self._device.unregister(segment.address)
 
     def _release(self, most: int) -> None:
         """Let go of the blocks whose copies are done, and wait until at most `most` are left."""
         copies = self._in_flight
-        while copies and (len(copies) > most or copies[0][0].query()):
-            copies[0][0].synchronize()
+        while copies and (len(copies) > most or copies[0].event.query()):
+            copies[0].event.synchronize()
             copies.popleft()
 
     def _pin(self, lease: Lease) -> bool:
-        if self._arena is None or not isinstance(lease.block, tuple):
+        if self._arena is None or not isinstance(lease.block, RingBlock):
             return False  # in-process, there is no ring to pin once and for all
-        place, size = lease.block[:2]
-        # A dead worker's ring is left alone: mapped again, it would lie at another address.
-        if place not in self._registered and self._can_register and self._arena.has(place):
+        place, segment = lease.block.segment, lease.segment
+        is_alive = self._arena.is_mapped(place)  # a dead worker's last blocks aren't worth pinning
+        if place not in self._registered and self._can_register and is_alive:
             self._unpin_retired()
-            segment = self._arena.segment(place, size)
-            self._can_register = self._device.register(segment[1], size)
+            self._can_register = self._device.register(segment.address, len(segment.data))
             if self._can_register:
                 self._registered[place] = segment
             else:
@@ -151,9 +153,9 @@ class Sender:
     def _unpin_retired(self) -> None:
         """A dead worker's segments are never filled again."""
         assert self._arena is not None
-        for place in [place for place in self._registered if not self._arena.has(place)]:
+        for place in [place for place in self._registered if not self._arena.is_mapped(place)]:
             self._release(0)
-            self._device.unregister(self._registered[place][1])
+            self._device.unregister(self._registered[place].address)
             del self._registered[place]
 
 
@@ -162,39 +164,3 @@ def _tensor_in(data: torch.Tensor, dtype: str, shape: tuple[int, ...], place: in
     kind = torch.bfloat16 if dtype == BFLOAT16 else getattr(torch, np.dtype(dtype).name)
     tensor: Any = torch.empty(0, dtype=kind, device=data.device)
     return tensor.set_(data.untyped_storage(), place // kind.itemsize, shape)
-
-
-class Ahead:
-    """A run whose next batch, if it is ready, is on its way while this one is used."""
-
-    def __init__(self, run: Run, sender: Sender) -> None:
-        self._run, self._sender = run, sender
-        self._next: Delivery | Exception | None = None
-
-    def next(self) -> Delivery | None:
-        current, self._next = self._next or self._run.next(), None
-        if isinstance(current, Exception):
-            raise current
-        if current is None:
-            return None
-        try:
-            self._next = self._run.next(wait=False)
-        except Exception as error:  # its turn comes after this batch
-            self._next = error
-        return self._sender.receive(current[0]), *current[1:]
-
-    def close(self) -> None:
-        self._next = None
-        self._run.close()
-
-
-def moved(
-    unload: Callable[[Load], Iterator[Any]], device: torch.device
-) -> Callable[[Load], Iterator[Any]]:
-    """For a device that isn't CUDA."""
-
-    def move(load: Load) -> Iterator[Any]:
-        for batch in unload(load):
-            yield {k: v if isinstance(v, list) else v.to(device) for k, v in batch.items()}
-
-    return move

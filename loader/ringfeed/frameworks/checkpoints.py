@@ -10,8 +10,8 @@ import time
 import warnings
 from typing import Any
 
-from ..order.ranks import Place, process_group
-from ..scheduler.equal_steps import group_store
+from ..order.ranks import RankInfo, process_group
+from ..scheduler.equal_steps.store import group_store
 
 PATIENCE_SECONDS = 30.0
 _KEPT_TURNS = 16  # no process that reads is this many checkpoints behind
@@ -20,8 +20,8 @@ _ASK_SECONDS = 0.005
 
 def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
     """The list of every rank's state on each host's first process, and `state` on the others."""
-    place = Place(state["rank"], state["world_size"])
-    if place.world_size == 1 or (store := group_store(place)) is None:
+    rank = RankInfo(state["rank"], state["world_size"])
+    if rank.world_size == 1 or (store := group_store(rank)) is None:
         return state
     process, processes = process_group().get_rank(), process_group().get_world_size()
     turn = store.add(f"saves/{process}", 1)

@@ -9,27 +9,23 @@ import math
 import warnings
 from collections import deque
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from ..order.state.progress import BatchOrigins
 from ..order.state.tracker import Tracker
-from ..scheduler.scheduler import Trail
+from .callers import stack
 from .checkpoints import gather
-from .detect import LIGHTNING, caller, stack
-
-if TYPE_CHECKING:
-    from ..loader.loader import Loader
 
 _HELD_BATCHES = 2  # one in the step, and one read ahead
 
 
 def fit_loop() -> Any:
     """The fit loop, if it is calling a loader of training data."""
-    if caller() in LIGHTNING:
-        for module, frame in stack():
-            if module.endswith(".loops.evaluation_loop"):
-                break
-            if module.endswith(".loops.fit_loop"):
-                return frame.f_locals["self"]
+    for module, frame in stack():
+        if module.endswith(".loops.evaluation_loop"):
+            break
+        if module.endswith(".loops.fit_loop"):
+            return frame.f_locals["self"]
     return None
 
 
@@ -38,7 +34,7 @@ class Trace:
 
     def __init__(self, begun: Tracker, fit: Any, *, endless: bool) -> None:
         self._begun, self.fit_id, self.ended = copy(begun), id(fit), False
-        self.recent: deque[tuple[Trail, int] | None] = deque([None], _HELD_BATCHES + 1)
+        self.recent: deque[tuple[BatchOrigins, int] | None] = deque([None], _HELD_BATCHES + 1)
         fetcher = fit._data_fetcher  # gone by the time of a checkpoint after `fit`
         self._reads_ahead = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
         # Resumed between epochs with max_steps, Lightning keeps the last epoch's count of
@@ -55,8 +51,9 @@ class Trace:
 
     def trained(self, fit: Any) -> Tracker:
         batches = fit.epoch_loop.batch_progress
-        held = int(self._reads_ahead and not self.ended)
-        held += batches.current.ready > batches.current.processed
+        held = 1 if self._reads_ahead and not self.ended else 0
+        if batches.current.ready > batches.current.processed:  # it is in a step
+            held += 1
         tracker = self._before(held)
         if not held and (self.ended or (batches.is_last_batch and not self._is_cut)):
             tracker.end_pass()  # a resumed fit loop goes on with the next epoch
@@ -68,19 +65,55 @@ class Trace:
         return tracker
 
 
-def place_first_pass(loader: "Loader", fit: Any, *, endless: bool) -> None:
-    """Take up a checkpoint's state that Lightning hasn't loaded, or else Lightning's epoch."""
-    state = _unloaded_state(loader, fit)
-    states = state if isinstance(state, list) else [state]
-    if state is None or not (state or endless):
-        loader.set_epoch(fit.epoch_progress.current.processed)
-    elif endless or any(one["sources"] for one in states):
-        loader.load_state_dict(state)
-    else:  # between epochs, the data and the settings are free to change
-        loader.set_epoch(states[0]["epoch"])
+class Start(NamedTuple):
+    """Where a pass must begin: at an epoch's start, a saved state or a position. Or as it would."""
+
+    epoch: int | None = None
+    state: Any = None
+    position: Tracker | None = None
 
 
-def _unloaded_state(loader: "Loader", fit: Any) -> Any:
+class Follower:
+    """What a loader knows of the fit loop that trains on it. It only gives decisions."""
+
+    def __init__(self, *, endless: bool) -> None:
+        self._endless = endless
+        self._trace: Trace | None = None  # of the last pass that was trained on
+        self._just_loaded = False
+
+    def loaded(self) -> None:
+        self._trace, self._just_loaded = None, True
+
+    def start(self, fit: Any, loader: object) -> Start:
+        just_loaded, self._just_loaded = self._just_loaded, False
+        if fit is None or just_loaded:
+            return Start()
+        if self._trace is not None and self._trace.fit_id == id(fit):
+            return Start(position=self._trace.unfinished())
+        return self._first_start(fit, _unloaded_state(loader, fit))
+
+    def trace(self, fit: Any, begun: Tracker) -> Trace | None:
+        """For a pass that has begun, if the fit loop trains on it."""
+        if fit is None:
+            return None
+        self._trace, self._just_loaded = Trace(begun, fit, endless=self._endless), False
+        return self._trace
+
+    def trained(self, fit: Any) -> Tracker | None:
+        """How far the fit loop has trained, which may be short of what it has been given."""
+        return None if fit is None or self._trace is None else self._trace.trained(fit)
+
+    def _first_start(self, fit: Any, state: Any) -> Start:
+        """A checkpoint's state that Lightning hasn't loaded, or else Lightning's epoch."""
+        states = state if isinstance(state, list) else [state]
+        if state is None or not (state or self._endless):
+            return Start(epoch=fit.epoch_progress.current.processed)
+        if self._endless or any(one["sources"] for one in states):
+            return Start(state=state)
+        return Start(epoch=states[0]["epoch"])  # between epochs, data and settings may change
+
+
+def _unloaded_state(loader: object, fit: Any) -> Any:
     if fit.is_resuming:
         states = fit._combined_loader_states_to_load
     else:  # `estimated_stepping_batches` starts the loader before the loops are restored
@@ -105,7 +138,7 @@ def checkpointed(state: dict[str, Any]) -> Any:
 
 
 def is_unknown(state: Any) -> bool:
-    if state != {} or caller() not in LIGHTNING:
+    if state != {}:
         return False
     warnings.warn(
         "This checkpoint has no position in the data, so the epoch, or an endless stream, begins "

@@ -1,16 +1,21 @@
 """Loaders as the Hugging Face Trainer's data sets."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from .checkpoints import gather
 
-if TYPE_CHECKING:
-    from ..loader.loader import Loader
-
 _STATE_FILE = "ringfeed_state.json"
+
+
+class Traits(NamedTuple):
+    """What a loader tells of itself."""
+
+    has_one_length: bool  # `len()` works, and holds for every epoch, resumed ones too
+    has_equal_steps: bool
+    can_resume: bool
 
 
 class TrainerMixin:
@@ -26,11 +31,11 @@ class TrainerMixin:
     train_dataset: Any
 
     def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
-        if not _is_loader(dataset):
+        if (traits := _traits_of(dataset)) is None:
             return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
         if options.get("is_training"):
-            return dataset if dataset._has_one_length() else _Epochs(dataset)
-        if dataset._engine.settings.uneven == "allow" and dataset._place().world_size > 1:
+            return dataset if traits.has_one_length else _Epochs(dataset)
+        if not traits.has_equal_steps:
             raise ValueError(
                 "The Trainer gathers every rank's results at each step of an evaluation, so "
                 "uneven='allow' would hang. Use 'pad' or 'drop'."
@@ -46,7 +51,7 @@ class TrainerMixin:
     def _save_rng_state(self, output_dir: str) -> None:
         """Of the Trainer's methods that learn the checkpoint's folder, every rank runs this one."""
         super()._save_rng_state(output_dir)  # type: ignore[misc]
-        if _is_loader(self.train_dataset) and not self.train_dataset._why_no_resume():
+        if (traits := _traits_of(self.train_dataset)) and traits.can_resume:
             states = gather(self.train_dataset.state_dict())
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
@@ -63,16 +68,20 @@ class TrainerMixin:
             self.train_dataset.load_state_dict(json.loads(path.read_text()))
 
 
-def _is_loader(dataset: Any) -> bool:
-    from ..loader.loader import Loader
+def _traits_of(dataset: Any) -> Traits | None:
+    """None for a data set that isn't a loader."""
+    traits: Traits | None = dataset._ringfeed_traits() if _is_loader(dataset) else None
+    return traits
 
-    return isinstance(dataset, Loader)
+
+def _is_loader(dataset: Any) -> bool:
+    return hasattr(type(dataset), "_ringfeed_traits")
 
 
 class _Pass:
     """It has no length, from which the Trainer would guess a number of rows."""
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: Iterable[Any]) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,27 +1,21 @@
-"""Putting Arrow batches and arrays into blocks, and viewing them there."""
+"""Putting Arrow batches into blocks, and viewing them there."""
 
 import pickle
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.memory import Bytes
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
-from ..tensors.specs import BFloat16
-from .ring import ALIGNMENT, Block, Heap, Ring
-
-# An array's dtype, shape and place in its block; or strings, which travel in the message.
-Field: TypeAlias = tuple[str, tuple[int, ...], int] | list[Any]
-BFLOAT16 = "bfloat16"
+from .ring import Allocator, Block, Heap
 
 
-class Form(NamedTuple):
+class WireSchema(NamedTuple):
     """A schema, the bytes that stand for it in messages, and its layout for the gather."""
 
     key: bytes
@@ -29,23 +23,23 @@ class Form(NamedTuple):
     layout: Layout
 
 
-_recent: deque[Form] = deque(maxlen=8)
+_recent: deque[WireSchema] = deque(maxlen=8)
 
 
-def form_of(schema: pa.Schema) -> Form:
+def wire_schema(schema: pa.Schema) -> WireSchema:
     """Comparing schemas is far cheaper than hashing or pickling them."""
-    for form in tuple(_recent):
-        if form.schema.equals(schema, check_metadata=True):
-            return form
-    form = Form(cloudpickle.dumps(schema), schema, Layout(schema.__arrow_c_schema__()))
-    _recent.appendleft(form)
-    return form
+    for wire in tuple(_recent):
+        if wire.schema.equals(schema, check_metadata=True):
+            return wire
+    wire = WireSchema(cloudpickle.dumps(schema), schema, Layout(schema.__arrow_c_schema__()))
+    _recent.appendleft(wire)
+    return wire
 
 
 @lru_cache(maxsize=32)
-def form_named(key: bytes) -> Form:
+def schema_from_key(key: bytes) -> WireSchema:
     schema = pickle.loads(key)
-    return Form(key, schema, Layout(schema.__arrow_c_schema__()))
+    return WireSchema(key, schema, Layout(schema.__arrow_c_schema__()))
 
 
 def export(batch: pa.RecordBatch) -> CArray:
@@ -72,76 +66,25 @@ def all_rows(sources: Sequence[CArray]) -> Rows:
     return rows
 
 
-def write(gather: Gather, ring: Ring | Heap) -> tuple[Block, Bytes]:
+def write(gather: Gather, ring: Allocator) -> tuple[Block, Bytes]:
     """Carry a gather out into a new block."""
     block, data = ring.take(gather.size)
     gather.write(data)
     return block, data
 
 
-def plan_copy(batches: Sequence[pa.RecordBatch], form: Form) -> Gather:
+def plan_copy(batches: Sequence[pa.RecordBatch], wire: WireSchema) -> Gather:
     """A gather of all the rows of some batches."""
     sources = [export(batch) for batch in batches]
-    return Gather(form.layout, sources, all_rows(sources))
+    return Gather(wire.layout, sources, all_rows(sources))
+
+
+def copied(gather: Gather, schema: pa.Schema) -> pa.RecordBatch:
+    """Carry a gather out into private memory."""
+    _, data = write(gather, Heap())
+    return as_batch(source_in(data), schema)
 
 
 def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
     """A compact copy of some batches as one, in private memory. Any Arrow type will do."""
-    return as_batch(source_in(write(plan_copy(batches, form_of(schema)), Heap())[1]), schema)
-
-
-def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | None:
-    """Where the arrays lie in a block, if they all do."""
-    base, fields = data.ctypes.data, dict[str, Field]()
-    for name, array in arrays.items():
-        if isinstance(array, list):
-            fields[name] = array
-            continue
-        place = array.ctypes.data - base
-        if not (array.flags.c_contiguous and 0 <= place <= len(data) - array.nbytes):
-            return None
-        fields[name] = _dtype_name(array), array.shape, place
-    return fields
-
-
-def write_arrays(arrays: Mapping[str, Any], ring: Ring | Heap) -> tuple[Block, dict[str, Field]]:
-    """Copy arrays into one new block."""
-    fields, size = plan_arrays(arrays)
-    block, data = ring.take(size)
-    fill_arrays(data, fields, arrays)
-    return block, fields
-
-
-def plan_arrays(
-    arrays: Mapping[str, Any], first: str | None = None
-) -> tuple[dict[str, Field], int]:
-    """Where each array goes in a block that starts with `first`, and the block's size."""
-    fields: dict[str, Field] = {}
-    size = 0 if first is None else aligned(arrays[first].nbytes)
-    for name, array in arrays.items():
-        if isinstance(array, list):
-            fields[name] = array
-        else:
-            fields[name] = _dtype_name(array), array.shape, 0 if name == first else size
-            size += 0 if name == first else aligned(array.nbytes)
-    return fields, size
-
-
-def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:
-    for name, array in arrays.items():
-        if not isinstance(field := fields[name], list):
-            np.copyto(array_in(data, field), array)
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
-def array_in(data: Bytes, field: tuple[str, tuple[int, ...], int]) -> np.ndarray[Any, Any]:
-    """A view of one array of a block. NumPy has no bfloat16, so that comes as its bits."""
-    dtype, shape, place = field
-    return np.ndarray(shape, "u2" if dtype == BFLOAT16 else dtype, data, place)
-
-
-def _dtype_name(array: np.ndarray[Any, Any]) -> str:
-    return BFLOAT16 if isinstance(array, BFloat16) else array.dtype.str
+    return copied(plan_copy(batches, wire_schema(schema)), schema)

@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ringfeed_readers.memory import Bytes
 
 from .. import _outputs
-from . import arrow_blocks as blocks
-from .arrow_blocks import Field
-from .ring import Block, Ring
+from . import array_blocks
+from .array_blocks import Field
+from .ring import Block, Ring, aligned
 
 _WORTH_BYTES = 256 << 10
 
 
-class Outputs:
+class _Slot(NamedTuple):
+    block: Block
+    data: Bytes
+
+
+class NumpyAllocator:
     """Offers NumPy a few blocks of the size that the last batches had. A process can have one.
 
     A block becomes a batch only once NumPy has freed its array, so an array that the transform
@@ -25,21 +30,21 @@ class Outputs:
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
-        self._slots: list[tuple[Block, Bytes] | None] = [None] * _outputs.SLOTS
+        self._slots: list[_Slot | None] = [None] * _outputs.SLOTS
         self._largest = self._others = 0  # bytes: the most that recent batches have needed
 
     @contextmanager
     def offered(self) -> Iterator[None]:
         for slot, held in enumerate(self._slots):
-            size = self._largest and self._largest + self._others
-            if _outputs.used(slot) or size == (len(held[1]) if held else 0):
+            size = self._largest + self._others
+            if _outputs.used(slot) or size == (len(held.data) if held else 0):
                 continue
             _outputs.offer(slot, 0, 0)
             if held:
-                self._ring.free(held[0])
-            held = self._slots[slot] = self._ring.take(size) if size else None
+                self._ring.free(held.block)
+            held = self._slots[slot] = _Slot(*self._ring.take(size)) if size else None
             if held:
-                _outputs.offer(slot, held[1].ctypes.data, self._largest)
+                _outputs.offer(slot, held.data.ctypes.data, self._largest)
         last = _outputs.set_handler(_outputs.HANDLER) if self._largest else None
         try:
             yield
@@ -52,17 +57,17 @@ class Outputs:
         sizes = {k: v.nbytes for k, v in arrays.items() if isinstance(v, np.ndarray)}
         name = max(sizes, key=sizes.__getitem__, default=None)
         if name is None or sizes[name] < _WORTH_BYTES:
-            return blocks.write_arrays(arrays, self._ring)
-        fields, size = blocks.plan_arrays(arrays, first=name)
-        largest = blocks.aligned(sizes[name])
+            return array_blocks.write_arrays(arrays, self._ring)
+        fields, size = array_blocks.plan_arrays(arrays, first=name)
+        largest = aligned(sizes[name])
         if not largest <= self._largest < 2 * largest:
             self._largest, self._others = largest, 0
         self._others = max(self._others, size - largest)
         slot = self._slot_of(arrays[name], size)
         if slot is None or (held := self._slots[slot]) is None:
-            return blocks.write_arrays(arrays, self._ring)
+            return array_blocks.write_arrays(arrays, self._ring)
         block, data = held
-        blocks.fill_arrays(data, fields, {k: v for k, v in arrays.items() if k != name})
+        array_blocks.fill_arrays(data, fields, {k: v for k, v in arrays.items() if k != name})
         arrays.clear()
         if _outputs.used(slot):
             block, copy = self._ring.take(size)
@@ -75,7 +80,7 @@ class Outputs:
     def _slot_of(self, array: np.ndarray[Any, Any], room: int) -> int | None:
         """The slot whose array is all of this one, if its block has that much room."""
         for slot, held in enumerate(self._slots):
-            if held and held[1].ctypes.data == array.ctypes.data and room <= len(held[1]):
+            if held and held.data.ctypes.data == array.ctypes.data and room <= len(held.data):
                 whole = array.flags.c_contiguous and array.nbytes == _outputs.used(slot)
                 return slot if whole else None
         return None

@@ -7,12 +7,32 @@ Where a stretch ends inside a split, the ranks on either side share it by `kept`
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ringfeed_readers.memory import ceil_div
+
+from .rules import SourceRules
 from .splits import UNIT, SplitOrder
 
 _GOLDEN = 10368889  # UNIT over the golden ratio: its multiples fill any stretch evenly
-_FEW_CHUNKS = 8
-_FEW_BYTES = 64 << 10
-_SLACK = 400  # a cut moves to a split's end if that changes a share by less than 1 in this
+
+
+class Stretch(NamedTuple):
+    """A part of a split or of a chunk's rows, in UNITs."""
+
+    low: int = 0
+    high: int = UNIT
+
+    def rows_of(self, rows: int) -> range:
+        return range(rows * self.low // UNIT, rows * self.high // UNIT)
+
+
+WHOLE = Stretch()
+
+
+class Span(NamedTuple):
+    """A part of the line."""
+
+    start: int
+    stop: int
 
 
 class Lane(NamedTuple):
@@ -23,13 +43,21 @@ class Lane(NamedTuple):
     low: int = 0
     high: int = UNIT
 
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.low, self.high)
+
+    @property
+    def span(self) -> Span:
+        return Span(self.position * UNIT + self.low, self.position * UNIT + self.high)
+
 
 class Cursor(NamedTuple):
     """What is left of a share of one pass: splits being read in turn, and stretches not begun."""
 
     epoch: int
     lanes: tuple[Lane, ...]
-    spans: tuple[tuple[int, int], ...]
+    spans: tuple[Span, ...]
 
 
 class OpenWindow(NamedTuple):
@@ -39,6 +67,10 @@ class OpenWindow(NamedTuple):
     chunks: int
     start: int
     stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 class Position(NamedTuple):
@@ -50,64 +82,64 @@ class Position(NamedTuple):
     padding: bool = False  # these rows are repeats, for equal steps
 
 
-def kept(chunk: int, low: int, high: int, size: int, chunk_bytes: int) -> tuple[int, int] | None:
+FINISHED = Position((), (), 0)
+
+
+def kept(chunk: int, stretch: Stretch, size: int | None, rules: SourceRules) -> Stretch | None:
     """The stretch of a chunk's rows that goes with a stretch of its split, if any.
 
-    A large split is dealt out in whole chunks, so that a rank decodes only its own.
+    A large split, or one of unknown `size`, is dealt out in whole chunks, so that a rank decodes
+    only its own.
     """
-    if size <= max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES):
-        return low, high
-    return (0, UNIT) if low <= chunk * _GOLDEN % UNIT < high else None
+    if size is not None and size <= rules.small_split_bytes:
+        return stretch
+    return WHOLE if stretch.low <= chunk * _GOLDEN % UNIT < stretch.high else None
 
 
-def row_range(rows: int, stretch: tuple[int, int]) -> tuple[int, int]:
-    return rows * stretch[0] // UNIT, rows * stretch[1] // UNIT
-
-
-def lanes_in(spans: Sequence[tuple[int, int]]) -> Iterator[Lane]:
+def lanes_in(spans: Sequence[Span]) -> Iterator[Lane]:
     """The splits that stretches of the line touch."""
     for start, stop in spans:
-        for position in range(start // UNIT, -(-stop // UNIT)):
+        for position in range(start // UNIT, ceil_div(stop, UNIT)):
             base = position * UNIT
             yield Lane(position, 0, max(start - base, 0), min(stop - base, UNIT))
 
 
 def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
     """One of `parts` shares of a whole pass, equal in bytes."""
-    whole = Cursor(epoch, (), ((0, order.length),) if order.length else ())
+    whole = Cursor(epoch, (), (Span(0, order.length),) if order.length else ())
     return whole if parts == 1 else divide(order, [whole], part, parts)
 
 
 def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) -> Cursor:
     """One of `parts` equal shares of all that some cursors of one pass have left."""
-    stretches = [
-        (lane.position * UNIT + lane.low, lane.position * UNIT + lane.high, lane.chunk)
-        for cursor in cursors
-        for lane in cursor.lanes
-    ]
-    stretches += [(start, stop, -1) for cursor in cursors for start, stop in cursor.spans]
-    weights = [_weight_left(order, *stretch) for stretch in stretches]
+    parts_left: list[Lane | Span] = [lane for cursor in cursors for lane in cursor.lanes]
+    parts_left += [span for cursor in cursors for span in cursor.spans]
+    weights = [_weight_left(order, left) for left in parts_left]
     total = sum(weights)
+    slack = total // parts // order.rules.slack_divisor
     lanes, spans, before = [], [], 0
-    for (start, stop, chunk), weight in zip(stretches, weights, strict=True):
-        low, high = (
-            _cut(order, start, stop, total * at // parts - before, weight, total // parts // _SLACK)
-            for at in (part, part + 1)
-        )
+    for left, weight in zip(parts_left, weights, strict=True):
+        start, stop = left.span if isinstance(left, Lane) else left
+        low = _cut(order, start, stop, total * part // parts - before, weight, slack)
+        high = _cut(order, start, stop, total * (part + 1) // parts - before, weight, slack)
         before += weight
-        if low < high and chunk < 0:
-            spans.append((low, high))
-        elif low < high:
-            position = start // UNIT
-            lanes.append(Lane(position, chunk, low - position * UNIT, high - position * UNIT))
+        if low >= high:
+            continue
+        if isinstance(left, Lane):
+            base = left.position * UNIT
+            lanes.append(left._replace(low=low - base, high=high - base))
+        else:
+            spans.append(Span(low, high))
     return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans))
 
 
-def _weight_left(order: SplitOrder, start: int, stop: int, chunk: int) -> int:
+def _weight_left(order: SplitOrder, left: Lane | Span) -> int:
+    start, stop = left.span if isinstance(left, Lane) else left
     weight = order.weight_before(stop) - order.weight_before(start)
-    if chunk > 0:  # sizes are estimates, so a split that seems finished still counts a little
-        size = order.table.shape(order[start // UNIT])[0]
-        weight = weight * max(size - chunk * order.table.chunk_bytes, size // 16) // size
+    if isinstance(left, Lane) and left.chunk:
+        # Sizes are estimates, so a split that seems finished still counts a little.
+        size = order.table.shape(order[left.position]).size
+        weight = weight * max(size - left.chunk * order.table.chunk_bytes, size // 16) // size
     return max(weight, 1)
 
 
@@ -126,11 +158,11 @@ def _cut(order: SplitOrder, start: int, stop: int, amount: int, weight: int, sla
 
 def divide_windows(windows: Sequence[OpenWindow], part: int, parts: int) -> tuple[OpenWindow, ...]:
     """One of `parts` equal shares of the rows that some windows have left."""
-    total = sum(window.stop - window.start for window in windows)
+    total = sum(window.rows for window in windows)
     low, high = total * part // parts, total * (part + 1) // parts
     mine = []
     for window in windows:
-        rows = window.stop - window.start
+        rows = window.rows
         if max(low, 0) < min(high, rows):
             start, stop = window.start + max(low, 0), window.start + min(high, rows)
             mine.append(window._replace(start=start, stop=stop))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 Scope: TypeAlias = Literal["world", "host", "rank"]
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
     copy: int = 0  # which of the rank's DataLoader workers this is
@@ -31,11 +31,11 @@ def process_group() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
-def find_place(rank: int | None, world_size: int | None) -> Place:
+def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
     """What was given, else the process group's, else the launcher's variables."""
     if rank is None or world_size is None:
         if dist := process_group():
-            return Place(dist.get_rank(), dist.get_world_size())
+            return RankInfo(dist.get_rank(), dist.get_world_size())
         world_size = int(os.environ.get("WORLD_SIZE", 1))
         if world_size > 1 and "RANK" not in os.environ:
             raise RuntimeError(
@@ -47,4 +47,4 @@ def find_place(rank: int | None, world_size: int | None) -> Place:
         raise ValueError(
             f"rank is {rank}, but must be from 0 to world_size - 1 ({world_size - 1})."
         )
-    return Place(rank, world_size)
+    return RankInfo(rank, world_size)

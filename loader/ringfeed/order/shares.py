@@ -1,55 +1,104 @@
-"""A rank's shares of a job's sources, and what they become when the number of ranks changes."""
+"""A rank's shares of the sources, and what they become when the number of ranks changes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
-from ..job import Job
-from ..steps.functions import derive
-from .cursors import Cursor, OpenWindow, Position, divide, divide_windows, share
-from .ranks import Place
-from .splits import SplitOrder
+from .cursors import (
+    FINISHED,
+    Cursor,
+    OpenWindow,
+    Position,
+    divide,
+    divide_windows,
+    kept,
+    lanes_in,
+    share,
+)
+from .ranks import RankInfo, Scope
+from .rules import Rules
+from .splits import SplitOrder, SplitTable
+
+Counts: TypeAlias = Sequence[Sequence[int]]  # rows by split, then by chunk
+
+
+class Sources(Protocol):
+    @property
+    def rules(self) -> Rules: ...
+
+    @property
+    def tables(self) -> Sequence[SplitTable]: ...
+
+    @property
+    def scopes(self) -> Sequence[Scope]: ...
 
 
 @dataclass
 class Shares:
-    job: Job
-    place: Place
-    endless: bool
-    _orders: dict[int, tuple[int, SplitOrder]] = field(default_factory=dict)
+    sources: Sources
+    rank: RankInfo
+    _orders: dict[int, tuple[int, SplitOrder]] = field(default_factory=dict, init=False)
 
-    def order(self, feed: int, epoch: int) -> SplitOrder:
+    @property
+    def repeats(self) -> bool:
+        """Whether a source that has ended begins another pass."""
+        return self.sources.rules.settings.endless
+
+    def order(self, source: int, epoch: int) -> SplitOrder:
         """The order of a source's splits in one pass, which is the same on every rank."""
-        if feed not in self._orders or self._orders[feed][0] != epoch:
-            shuffled = self.job.shuffle and not self.job.feeds[feed].has_pipe
-            seed = derive(self.job.seed, "splits", feed, epoch) if shuffled else None
-            self._orders[feed] = epoch, SplitOrder(self.job.feeds[feed].table, seed)
-        return self._orders[feed][1]
+        known_epoch, order = self._orders.get(source, (None, None))
+        if order is None or known_epoch != epoch:
+            rules = self.sources.rules
+            order = SplitOrder(self.sources.tables[source], rules.splits_seed(source, epoch), rules)
+            self._orders[source] = epoch, order
+        return order
 
-    def parts(self, feed: int) -> int:
+    def parts(self, source: int) -> int:
         """How many ranks share a source."""
-        return self.place.within(self.job.feeds[feed].scope)[1]
+        _, parts = self.rank.within(self.sources.scopes[source])
+        return parts
 
-    def cursor(self, feed: int, epoch: int, place: Place | None = None) -> Cursor:
+    def is_eager(self, source: int) -> bool:
+        """Whether a chunk ends wherever a read does."""
+        return self.sources.rules.sources[source].eager_alone and self.parts(source) == 1
+
+    def cursor(self, source: int, epoch: int, rank: RankInfo | None = None) -> Cursor:
         """A rank's share of one pass. Taking turns gives it another, even of a single file."""
-        part, parts = (place or self.place).within(self.job.feeds[feed].scope)
-        turn = epoch if self.job.shuffle or self.endless else 0
-        return share(self.order(feed, epoch), epoch, (part + turn) % parts, parts)
+        part, parts = (rank or self.rank).within(self.sources.scopes[source])
+        if self.sources.rules.settings.shuffle or self.repeats:
+            part = (part + epoch) % parts
+        return share(self.order(source, epoch), epoch, part, parts)
 
-    def start(self, epoch: int, place: Place | None = None) -> tuple[Position, ...]:
+    def start(self, epoch: int, rank: RankInfo | None = None) -> tuple[Position, ...]:
         """Each source's position before the first batch."""
-        if self.endless:
-            return tuple(Position((), (), 0) for _ in self.job.feeds)
-        return (Position((), (self.cursor(0, epoch, place),), 0),)
+        if self.repeats:
+            return tuple(FINISHED for _ in self.sources.tables)
+        return (Position((), (self.cursor(0, epoch, rank),), 0),)
 
     def inherit(self, old: Sequence[tuple[Position, ...]], rank: int) -> tuple[Position, ...]:
         """A rank's part of all that another number of ranks had left."""
-        return tuple(
-            self._inherit(feed, [p[feed] for p in old], rank) for feed in range(len(old[0]))
-        )
+        by_source = zip(*old, strict=True)
+        return tuple(self._inherit(source, own, rank) for source, own in enumerate(by_source))
 
-    def _inherit(self, feed: int, old: list[Position], rank: int) -> Position:
-        if self.job.feeds[feed].scope != "world":
+    def rows_left(self, position: Position, counts: Counts) -> int:
+        """The rows that are left of the only source at a position, padding aside."""
+        if position.padding:
+            return 0
+        rows, (rules,) = sum(window.rows for window in position.windows), self.sources.rules.sources
+        for cursor in position.cursors:
+            order = self.order(0, cursor.epoch)
+            for lane in (*cursor.lanes, *lanes_in(cursor.spans)):
+                split = order[lane.position]
+                shape = order.table.shape(split)
+                size = 0 if shape.is_one_chunk else shape.size
+                for chunk in range(lane.chunk, len(counts[split])):
+                    if stretch := kept(chunk, lane.stretch, size, rules):
+                        rows += len(stretch.rows_of(counts[split][chunk]))
+        return rows
+
+    def _inherit(self, source: int, old: Sequence[Position], rank: int) -> Position:
+        if self.sources.scopes[source] != "world":
             raise ValueError("Data that differs from host to host can't resume on other ranks.")
         next_pass = max(position.next_pass for position in old)
         left: dict[int, list[Cursor]] = defaultdict(list)
@@ -61,8 +110,8 @@ class Shares:
             for cursor in position.cursors:
                 left[cursor.epoch].append(cursor)
             for epoch in range(position.next_pass, next_pass):  # passes that others have begun
-                left[epoch].append(self.cursor(feed, epoch, Place(old_rank, len(old))))
-        world = self.place.world_size
-        cursors = (divide(self.order(feed, e), left[e], rank, world) for e in sorted(left))
+                left[epoch].append(self.cursor(source, epoch, RankInfo(old_rank, len(old))))
+        world = self.rank.world_size
+        cursors = (divide(self.order(source, e), left[e], rank, world) for e in sorted(left))
         cursors_left = tuple(cursor for cursor in cursors if cursor.lanes or cursor.spans)
         return Position(divide_windows(windows, rank, world), cursors_left, next_pass)

@@ -4,36 +4,24 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from ringfeed_readers.reader import CHUNK_BYTES, Split
+from ringfeed_readers.memory import ceil_div
+from ringfeed_readers.reader import Split
 
 from .._gather import permute
+from .rules import Rules
 
 UNIT = 1 << 24  # one split's length on the line of positions, so that ranks can share a split
-MIN_CHUNK_BYTES = 1 << 10
-CHUNKS_OF_SMALL_DATA = 256
-PLACES_PER_WINDOW = 128
-VIEW_BYTES = 32 << 20
-_WEIGHED_SPLITS = 1 << 21  # past this many, equal counts of splits are equal in bytes too
-_PAGE = 256
+_PAGE = 256  # positions that are permuted at a time
 
 
-def chunk_bytes_for(splits: Sequence[Split], window_bytes: int | None = None) -> int:
-    """Small data gets small chunks, and so does a small window, to draw from many places."""
-    size = CHUNK_BYTES
-    if not any(split.file.is_pipe for split in splits):
-        size = min(size, sum(split.size for split in splits) // CHUNKS_OF_SMALL_DATA)
-    if window_bytes is not None:
-        size = min(size, window_bytes // PLACES_PER_WINDOW)
-    return max(size, MIN_CHUNK_BYTES)
-
-
-def view_bytes_for(splits: Sequence[Split]) -> int:
-    """Chunks that are left in their mapped files take no memory, so they can be large."""
-    return min(VIEW_BYTES, 16 * sum(split.size for split in splits) // CHUNKS_OF_SMALL_DATA)
+class Shape(NamedTuple):
+    size: int
+    is_one_chunk: bool
 
 
 class SplitTable:
@@ -42,12 +30,7 @@ class SplitTable:
     def __init__(self, splits: Sequence[Split], chunk_bytes: int) -> None:
         self.chunk_bytes = chunk_bytes
         self._whole = [split for split in splits if split.file.size != 0]
-        cuts = [
-            max(1, min(-(-split.size // chunk_bytes), split.stop - split.start))
-            if split.divisible
-            else 1
-            for split in self._whole
-        ]
+        cuts = [_chunks_in(split, chunk_bytes) for split in self._whole]
         self._first: list[int] = [0, *np.cumsum(cuts, dtype=np.int64).tolist()]
         self._sizes = [max(1, s.size // n) for s, n in zip(self._whole, cuts, strict=True)]
 
@@ -74,32 +57,39 @@ class SplitTable:
             chunk_bytes=self.chunk_bytes,
         )
 
-    def shape(self, index: int) -> tuple[int, bool]:
-        """A split's size, and whether it is just one chunk."""
+    def shape(self, index: int) -> Shape:
         whole = self.whole(index)
-        return self._sizes[whole], self._whole[whole].divisible
+        return Shape(self._sizes[whole], self._whole[whole].divisible)
 
     def sizes(self, indices: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         wholes = np.searchsorted(self._first, indices, side="right") - 1
         return np.array(self._sizes, np.int64)[wholes]
 
 
+def _chunks_in(split: Split, chunk_bytes: int) -> int:
+    if not split.divisible:
+        return 1
+    return max(1, min(ceil_div(split.size, chunk_bytes), split.stop - split.start))
+
+
 class SplitOrder:
     """The splits of one pass, laid along a line: the one at position `p` starts at `p * UNIT`."""
 
-    def __init__(self, table: SplitTable, seed: int | None) -> None:
-        self.table, self._seed = table, seed
+    def __init__(self, table: SplitTable, seed: int | None, rules: Rules) -> None:
+        self.table, self.rules, self._seed = table, rules, seed
         self.length = len(table) * UNIT
-        self._page: tuple[int, list[int]] = -1, []
+        self._page_start = -1
+        self._page: list[int] = []
 
     def __getitem__(self, position: int) -> int:
         """The number of the split at a position."""
         if self._seed is None:
             return position
         start = position - position % _PAGE
-        if start != self._page[0]:
-            self._page = start, self._indices(start, min(start + _PAGE, len(self.table))).tolist()
-        return self._page[1][position - start]
+        if start != self._page_start:
+            self._page = self._indices(start, min(start + _PAGE, len(self.table))).tolist()
+            self._page_start = start
+        return self._page[position - start]
 
     def weight_before(self, point: int) -> int:
         """The bytes before a point of the line, times UNIT."""
@@ -107,7 +97,9 @@ class SplitOrder:
             return point
         position, fraction = divmod(point, UNIT)
         start = int(self._ends[position])
-        return start * UNIT + (fraction and fraction * (int(self._ends[position + 1]) - start))
+        if not fraction:
+            return start * UNIT
+        return start * UNIT + fraction * (int(self._ends[position + 1]) - start)
 
     def point_at(self, weight: int) -> int:
         """The inverse of `weight_before`."""
@@ -121,7 +113,7 @@ class SplitOrder:
 
     @cached_property
     def _ends(self) -> npt.NDArray[np.int64] | None:
-        if len(self.table) > _WEIGHED_SPLITS:
+        if len(self.table) > self.rules.weighed_splits:
             return None
         return np.cumsum(np.r_[0, self.table.sizes(self._indices(0, len(self.table)))])
 

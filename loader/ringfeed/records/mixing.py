@@ -2,14 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from ..steps.map import Align
-from .records import Records
+from .plan import Plan
+from .records import Records, plan_of
 
 _RESOLUTION = 1 << 30
+
+
+@dataclass(frozen=True)
+class Align:
+    """Gives a source of a mix the columns that all of them share."""
+
+    schema: pa.Schema
+
+    name = "mix"
+    rowwise = True
+    random = False
+    packed_row_bytes = 0
+
+    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        return batch.select(self.schema.names).cast(self.schema)
 
 
 def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
@@ -32,23 +47,22 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
         raise ValueError(f"Weights must be finite, not negative and not all 0, unlike {weights}.")
     feeds, schemas, shares = [], [], []
     for source, weight in zip(records, weights, strict=True):
-        inner = source._weights or (1,)
-        for (feed, schema), part in zip(source._settled, inner, strict=True):
+        plan = plan_of(source)
+        for (feed, schema), part in zip(plan.settled, plan.weights, strict=True):
             if schema is None:
                 raise ValueError("To mix a pipe, give its columns: map_batches(fn, schema=...).")
             if weight:
                 feeds.append(feed)
                 schemas.append(schema)
-                shares.append(
-                    max(1, round(weight / sum(weights) * part / sum(inner) * _RESOLUTION))
-                )
+                share = weight / sum(weights) * part / sum(plan.weights)
+                shares.append(max(1, round(share * _RESOLUTION)))
     common = _common(schemas, [feed.hidden for feed in feeds])
     hidden = frozenset().union(*(feed.hidden for feed in feeds))
-    aligned = (
-        replace(feed, hidden=hidden, steps=feed.steps + (Align(common),) * (not own.equals(common)))
-        for feed, own in zip(feeds, schemas, strict=True)
-    )
-    return Records(tuple(aligned), tuple(shares))
+    aligned = []
+    for feed, schema in zip(feeds, schemas, strict=True):
+        steps = feed.steps if schema.equals(common) else (*feed.steps, Align(common))
+        aligned.append(replace(feed, hidden=hidden, steps=steps))
+    return Records(Plan(tuple(aligned), tuple(shares)))
 
 
 def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema:

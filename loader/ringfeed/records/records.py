@@ -3,8 +3,6 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -12,20 +10,20 @@ import pyarrow as pa
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import Scan, open_scan
 
-from ..errors import whole
-from ..job import Feed, Job, Step
+from ..errors import require_int
+from ..job import Feed
 from ..memory.arrow_blocks import joined
 from ..order.cursors import apportion
 from ..order.ranks import Scope
+from ..order.rules import SPLITTING
+from ..steps.filter import filter_of
 from ..steps.functions import UserFunction
-from ..steps.map import Map, filter_of
+from ..steps.map import Map
 from ..steps.pack import Pack
 from ..tasks.sequential import batches_in_order
-from ..tensors.ids import TensorId
-from ..workers.counters import Counters
-from .schema import settle
+from ..tensors import TensorId
+from .plan import Plan
 
-_COUNT_IN_PROCESS_BYTES = 64 << 20
 _REPR_COLUMNS = 50
 _REPR_WIDTH = 100
 
@@ -83,7 +81,7 @@ def control_columns(columns: Sequence[Any] | None) -> tuple[list[str] | None, fr
     names, hidden, shown = [], set[str](), set[str]()
     for column in [columns] if isinstance(columns, str) else columns:
         control = column.index < 0 if isinstance(column, TensorId) else column.startswith("^")
-        name = column.name if isinstance(column, TensorId) else column[control:]
+        name = column.name if isinstance(column, TensorId) else column.removeprefix("^")
         (hidden if control else shown).add(name)
         names.append(name)
     if not shown and not hidden:
@@ -96,40 +94,19 @@ def records_of(
 ) -> "Records":
     piped = any(file.is_pipe for file in scan.source.files)
     scope = scope or ("rank" if piped else "world")
-    return Records((Feed(scan, scan.reader.splits(), (), hidden, max_errors, scope),))
+    return Records(Plan((Feed(scan, scan.splits(SPLITTING), (), hidden, max_errors, scope),)))
 
 
 class Records:
     """Rows in files, as `read` gives them. It is immutable, and reads nothing until asked."""
 
-    def __init__(self, feeds: tuple[Feed, ...], weights: tuple[int, ...] | None = None) -> None:
-        self._feeds, self._weights = feeds, weights
-        # Rows by split and chunk, for each size of chunk, seed and epoch that has been counted.
-        self._counts: dict[tuple[int, int, int], Sequence[Sequence[int]]] = {}
-        self._total: int | None = None
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
 
     @property
     def schema(self) -> pa.Schema:
         """The delivered columns. Of a pipe, just those that `schema=` named."""
-        schema = self._full_schema
-        if schema is None:
-            schema = pa.schema(self._feeds[0].scan.source.types.items())
-        hidden = self._feeds[0].hidden
-        return pa.schema([f for f in schema if f.name not in hidden], schema.metadata)
-
-    @cached_property
-    def _settled(self) -> list[tuple[Feed, pa.Schema | None]]:
-        """Each source with its maps' schemas known, and its own, control columns included."""
-        return [settle(feed) for feed in self._feeds]
-
-    @property
-    def _ready(self) -> tuple[Feed, ...]:
-        return tuple(feed for feed, _ in self._settled)
-
-    @property
-    def _full_schema(self) -> pa.Schema | None:
-        """None until a pipe is read."""
-        return self._settled[0][1]
+        return self._plan.delivered_schema
 
     def map_batches(
         self,
@@ -150,9 +127,10 @@ class Records:
         >>> read(tmp_path).map_batches(words).head().to_pydict()
         {'word': ['to', 'be', 'or']}
         """
-        size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        size = None if batch_size is None else require_int("batch_size", batch_size, 1)
         given = None if schema is None else pa.schema(schema)
-        return self._then(Map(UserFunction(fn), size, given, declared=given is not None))
+        step = Map(UserFunction(fn), size, given, declared=given is not None)
+        return Records(self._plan.then(step))
 
     def filter(self, expression_or_fn: Any) -> "Records":
         """Keep the rows for which a pyarrow expression, or a function of a batch, gives true.
@@ -162,7 +140,7 @@ class Records:
         >>> read(tmp_path).filter(pc.field("text") != "").count()
         2
         """
-        return self._then(filter_of(expression_or_fn))
+        return Records(self._plan.then(filter_of(expression_or_fn)))
 
     def pack(self, column: str, length: int, *, eos: int | None = None, pad: int = 0) -> "Records":
         """Pack token lists, in order, into rows of `length`, with `eos` after each if given.
@@ -175,19 +153,14 @@ class Records:
         ([[5, 6, 1, 7], [8, 9, 1, 0]], [[0, 1, 2, 0], [0, 1, 2, 0]])
         """
         eos = None if eos is None else operator.index(eos)
-        step = Pack(column, whole("length", length, 1), eos, operator.index(pad))
-        return self._then(step, hidden=frozenset())
-
-    def _then(self, step: Step, **changes: Any) -> "Records":
-        feeds = self._ready if "_settled" in vars(self) else self._feeds
-        steps = (replace(feed, steps=(*feed.steps, step), **changes) for feed in feeds)
-        return Records(tuple(steps), self._weights)
+        step = Pack(column, require_int("length", length, 1), eos, operator.index(pad))
+        return Records(self._plan.then(step, hidden=frozenset()))
 
     def head(self, n: int = 5) -> pa.Table:
         """The first `n` rows, read in this process. Of a mix, each source's in turn."""
         self._refuse_pipes("head()")
-        batches, shares = [], apportion(whole("n", n, 0), self._weights or (1,))
-        for feed, left in zip(self._ready, shares, strict=True):
+        batches, shares = [], apportion(require_int("n", n, 0), self._plan.weights)
+        for feed, left in zip(self._plan.ready, shares, strict=True):
             with closing(batches_in_order(feed)) as chunks:
                 while left and (batch := next(chunks, None)) is not None:
                     batches.append(batch[:left])
@@ -196,23 +169,10 @@ class Records:
 
     def count(self) -> int:
         """The number of rows: from metadata where it tells, else by reading. It is remembered."""
-        from ..scheduler.counting import count_chunks
-        from ..workers.pool import InlinePool, ProcessPool, default_workers
-
         self._refuse_pipes("count()")
-        if self._weights is not None:
+        if self._plan.mix:
             raise TypeError("A mix is endless. Count its sources.")
-        if self._total is None:
-            feed, job = self._ready[0], Job(self._ready)
-            small = sum(split.size for split in feed.splits) <= _COUNT_IN_PROCESS_BYTES
-            listed = len(feed.table) and feed.scan.reader.count(feed.table[0]) is not None
-            workers = default_workers() if feed.steps or not (small or listed) else 0
-            pool = ProcessPool(job, Counters(), workers) if workers else InlinePool(job, Counters())
-            with closing(pool):
-                counts = count_chunks(pool, 0, progress=True)
-            self._counts[feed.table.chunk_bytes, 0, 0] = counts
-            self._total = sum(map(sum, counts))
-        return self._total
+        return self._plan.count()
 
     def __arrow_c_schema__(self) -> Any:
         return self.schema.__arrow_c_schema__()
@@ -225,23 +185,29 @@ class Records:
         {'text': ['to', 'be']}
         """
         self._refuse_pipes("An Arrow stream")
-        if self._weights is not None:
+        if self._plan.mix:
             raise TypeError("A mix is endless. Stream its sources, or take its head().")
-        reader = pa.RecordBatchReader.from_batches(self.schema, batches_in_order(self._ready[0]))
+        (feed,) = self._plan.ready
+        reader = pa.RecordBatchReader.from_batches(self.schema, batches_in_order(feed))
         return reader.__arrow_c_stream__(requested_schema)
 
     def _refuse_pipes(self, what: str) -> None:
-        if any(feed.has_pipe for feed in self._feeds):
+        if self._plan.has_pipe:
             raise TypeError(f"{what} would use up the pipe's rows. Iterate over a Loader.")
 
     def __repr__(self) -> str:
-        from ..display.preview import preview_of
         from ..display.text import as_text
+        from .preview import preview_of
 
-        return f"Records: {as_text(preview_of(self), _REPR_WIDTH, _REPR_COLUMNS)}"
+        return f"Records: {as_text(preview_of(self._plan), _REPR_WIDTH, _REPR_COLUMNS)}"
 
     def _repr_html_(self) -> str:
         from ..display.page import as_html
-        from ..display.preview import preview_of
+        from .preview import preview_of
 
-        return as_html(preview_of(self), _REPR_COLUMNS)
+        return as_html(preview_of(self._plan), _REPR_COLUMNS)
+
+
+def plan_of(records: Records) -> Plan:
+    """All that the rest of the package may know of some records."""
+    return records._plan

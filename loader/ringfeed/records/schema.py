@@ -3,21 +3,27 @@
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from ..job import Feed
 from ..memory.arrow_blocks import joined
+from ..steps.filter import Filter
 from ..steps.functions import generators_kept
-from ..steps.map import Filter, Map, widest
+from ..steps.map import Map, widest
 from ..tasks.sequential import chunks_in_order
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_CHUNKS = 64
 
 
-def settle(feed: Feed) -> tuple[Feed, pa.Schema | None]:
-    """The source with each map's schema set, and its last schema. A pipe's may stay unknown."""
+class Settled(NamedTuple):
+    feed: Feed  # with each map's schema set
+    schema: pa.Schema | None  # after its steps. A pipe's may stay unknown
+
+
+def settle(feed: Feed) -> Settled:
     schema, done = feed.scan.schema, replace(feed, steps=())
     for step in feed.steps:
         if isinstance(step, Map):
@@ -27,7 +33,7 @@ def settle(feed: Feed) -> tuple[Feed, pa.Schema | None]:
         elif schema is not None and (step.rowwise or not isinstance(step, Filter)):
             schema = step(joined([], schema), 0).schema
         done = replace(done, steps=(*done.steps, step))
-    return done if feed.steps else feed, schema
+    return Settled(done if feed.steps else feed, schema)
 
 
 def _output_schema(step: Map, before: Feed, given: pa.Schema) -> pa.Schema:

@@ -1,22 +1,31 @@
-"""Counting the rows of each chunk, and from that the rows of any share."""
+"""Going over every chunk of a source once, in any order, to count its rows or find its damage."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
 
-from ..display.progress import progress_bar
-from ..order.cursors import Position, kept, lanes_in, row_range
-from ..order.shares import Shares
-from ..tasks.count import survey
-from ..workers.pool import Pool
+from ringfeed_readers.files import File
+from ringfeed_readers.reader import FramedReader
 
-Counts: TypeAlias = Sequence[Sequence[int]]  # by split, then by chunk
+from ..display.progress import Report, progress_bar
+from ..job import Job
+from ..order.shares import Counts
+from ..tasks.count import Part, Surveyed, SurveyTask
+from ..tasks.failure import Failure
+from ..workers.pool import Assignment, Pool
+from ..workers.reports import Reports
+from .pace import Pace
+from .scheduler import Scheduler
+
+_MAX_STRIDE = 8  # as each worker that shares a split frames all of it
+_WAIT_SECONDS = 0.05
 
 
-def count_chunks(pool: Pool, epoch: int, *, progress: bool = False) -> Counts:
+def count_chunks(scheduler: Scheduler, epoch: int, *, progress: bool = False) -> Counts:
     """Count a job's only source: from metadata where that tells, else by reading it."""
-    counts: list[list[int]] = [[] for _ in range(len(pool.job.feeds[0].table))]
+    counts: list[list[int]] = [[] for _ in range(len(scheduler.pool.job.table))]
     with progress_bar("Counting", enabled=progress) as report:
-        for surveyed in survey(pool, epoch, report):
+        for surveyed in survey(scheduler, epoch, report):
             own = counts[surveyed.part.split]
             for chunk, rows in surveyed.rows.items():
                 own += [0] * (chunk + 1 - len(own))
@@ -24,19 +33,100 @@ def count_chunks(pool: Pool, epoch: int, *, progress: bool = False) -> Counts:
     return counts
 
 
-def rows_left(position: Position, shares: Shares, counts: Counts) -> int:
-    """The rows that a rank has yet to deliver, padding aside."""
-    if position.padding:
-        return 0
-    rows = sum(window.stop - window.start for window in position.windows)
-    for cursor in position.cursors:
-        order = shares.order(0, cursor.epoch)
-        for lane in (*cursor.lanes, *lanes_in(cursor.spans)):
-            split = order[lane.position]
-            size, single = order.table.shape(split)
-            for chunk in range(lane.chunk, len(counts[split])):
-                size = 0 if single else size
-                if stretch := kept(chunk, lane.low, lane.high, size, order.table.chunk_bytes):
-                    start, stop = row_range(counts[split][chunk], stretch)
-                    rows += stop - start
-    return rows
+def survey(
+    scheduler: Scheduler, epoch: int, report: Report, *, checking: bool = False
+) -> Iterator[Surveyed]:
+    """The results for a job's only source, as they come.
+
+    With `checking`, metadata isn't trusted, and no file's error stops the others.
+    """
+    job, size, rows = scheduler.pool.job, 0.0, 0
+    for surveyed in scheduler.results(_Survey(scheduler.pool, epoch, checking)):
+        size += _bytes_done(job, surveyed)
+        rows += sum(surveyed.rows.values())
+        yield surveyed
+        report(min(size / max(job.feed.size, 1), 1), f"{rows:,} rows")
+
+
+class _Survey:
+    """A kind of `Work`. A worker has one task at a time, and goes on with a split that it began."""
+
+    def __init__(self, pool: Pool, epoch: int, checking: bool) -> None:
+        self.reports = Reports(pool.counters)
+        self._pool, self._epoch, self._checking = pool, epoch, checking
+        self._fresh, self._pace = _parts(pool.job, pool.size), Pace()
+        self._waiting: deque[Part] = deque()
+        self._begun: dict[int, Part] = {}  # by the worker that has its split open
+        self._busy: set[int] = set()
+        self._results: deque[Surveyed] = deque()
+        self._top_up()
+
+    def dispatch(self, burst: int) -> None:
+        for worker in self._pool.free_workers():
+            if worker not in self._busy and (parts := self._parts_for(worker)):
+                self._busy.add(worker)
+                task = SurveyTask(self._epoch, parts, self._checking)
+                done = partial(self._done, worker, parts)
+                self._pool.submit(worker, Assignment(task, done, self.reports))
+
+    def pop(self) -> Surveyed | None:
+        return self._results.popleft() if self._results else None
+
+    def is_over(self) -> bool:
+        return not (self._waiting or self._begun or self._busy)
+
+    def before_waiting(self) -> float:
+        return _WAIT_SECONDS
+
+    def close(self) -> None:
+        """A split that is left open is closed by the next count."""
+
+    def _parts_for(self, worker: int) -> list[Part]:
+        if worker in self._begun:
+            return [self._begun.pop(worker)]
+        parts = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._pace.units))]
+        self._top_up()
+        return parts
+
+    def _top_up(self) -> None:
+        while len(self._waiting) < self._pace.units and (parts := next(self._fresh, None)):
+            self._waiting += parts
+
+    def _done(
+        self, worker: int, parts: list[Part], result: list[Surveyed] | Failure, seconds: float
+    ) -> None:
+        self._busy.remove(worker)
+        if isinstance(result, Failure):
+            self.reports.fail(result.error)
+            return
+        self._results += result
+        self._waiting += parts[len(result) :]
+        self._pace.record(len(result), seconds, 0)
+        self._top_up()
+        if result[-1].rest is not None:
+            self._begun[worker] = result[-1].rest
+
+
+def _parts(job: Job, workers: int) -> Iterator[list[Part]]:
+    """Each split's parts. One that is several workers' share is dealt out, if that is cheap."""
+    framed, total = isinstance(job.feed.reader, FramedReader), max(job.feed.size, 1)
+    for index in range(len(job.table)):
+        size, is_one_chunk = job.table.shape(index)
+        stride = min(round(workers * size / total), _MAX_STRIDE)
+        if is_one_chunk or not framed or stride < 2 or not _is_plain(job.table[index].file):
+            stride = 1
+        yield [Part(index, phase, stride) for phase in range(stride)]
+
+
+def _is_plain(file: File) -> bool:
+    return file.is_seekable and not file.is_remote
+
+
+def _bytes_done(job: Job, surveyed: Surveyed) -> float:
+    """Of a split's size, which for a compressed file is a guess."""
+    size = job.table.shape(surveyed.part.split).size
+
+    def before(part: Part | None) -> float:
+        return size if part is None else min(part.next * job.table.chunk_bytes, 0.95 * size)
+
+    return (before(surveyed.rest) - before(surveyed.part)) / surveyed.part.stride

@@ -1,4 +1,6 @@
-"""Sizing tasks. This reads the clock, so it may change speed and nothing else."""
+"""What is learnt of the work as it is done. Its timings may change speed, and nothing else."""
+
+from dataclasses import dataclass, field
 
 TASK_BYTES = 16 << 20
 _TASK_SECONDS = 0.04
@@ -19,3 +21,22 @@ class Pace:
             self.bytes = keep * self.bytes + (1 - keep) * max(size / units, 1)
             fit = min(_TASK_SECONDS / self._seconds, TASK_BYTES / self.bytes + 0.5)
             self.units = max(1, min(int(fit), 4 * self.units, _MAX_UNITS))
+
+
+@dataclass
+class LearnedOfFeed:
+    """What a loader learns of a source as it reads, and keeps from pass to pass."""
+
+    reading: Pace = field(default_factory=Pace)
+    decoding: Pace = field(default_factory=Pace)
+    inferred_schema: bytes | None = None  # where only the first chunk could tell it
+    was_opened: bool = False
+
+
+@dataclass
+class Learned:
+    """What a loader learns as it runs, and keeps from pass to pass."""
+
+    feeds: list[LearnedOfFeed]
+    collating: Pace = field(default_factory=Pace)
+    schema: bytes | None = None  # of the rows after their steps

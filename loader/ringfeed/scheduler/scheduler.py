@@ -1,370 +1,245 @@
-"""One pass of a loader: cut the sources' rows into batches, and keep the workers busy."""
+"""The one owner of a pool: it takes in the workers' results, and hands out their tasks.
 
-import time
+That is a *turn*. The training loop's thread takes turns while it waits or is in a hurry, and a
+background thread while the step runs. A lock lets one take a turn at a time. What a turn has to
+tell goes into the reports of the work that it concerns, and is acted on by the loop's thread alone.
+"""
+
+import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
 
-from ..delivery.cpu import Load
-from ..memory.arrow_blocks import form_named
-from ..order.cursors import apportion
-from ..order.shares import Shares
-from ..order.state.encoding import Progress
-from ..steps.functions import derive
-from ..tasks.collate import CollateTask, Parcel
-from ..tasks.context import Failure, stored_form
 from ..workers.pool import Pool
-from .chunks.stream import FeedMemory
-from .equal_steps import Agreement
-from .pace import TASK_BYTES, Pace
-from .windows import Mark, Part, RowStream
+from ..workers.reports import Reports
+from .background import Background
+from .equal_steps.agreements import Agreement
+from .pace import Learned
+from .passes import Pass, PassPlan
+from .rhythm import Rhythm
 
-_POLL_SECONDS = 0.002  # between looks at the workers, while batches are at hand
-_WAIT_SECONDS = 0.05
-_WAIT_FOR_RANKS_SECONDS = 0.002
+_TURN_SECONDS = 0.002  # between the turns of a loop that is in a hurry
+_ENDED = "This pass has ended: its loader was closed, or its pipe reopened."
 
-
-class Trail(NamedTuple):
-    """Where some consecutive batches came from, which gives the state after any of them."""
-
-    before: Progress
-    parts: list[tuple[int, Mark, int, int]]
-    batch_size: int
-
-    def progress(self, rows: int) -> Progress:
-        assert self.before.positions is not None
-        positions, batches, left = list(self.before.positions), -(-rows // self.batch_size), rows
-        for feed, mark, start, stop in self.parts:
-            if left <= 0:
-                break
-            positions[feed] = mark.at(min(stop, start + left))
-            left -= stop - start
-        before = self.before
-        return replace(
-            before,
-            batches=before.batches + batches,
-            rows=before.rows + rows,
-            positions=tuple(positions),
-        )
+_Result = TypeVar("_Result", covariant=True)
 
 
-# A batch, its rows before any transform, and the trail with how many of its rows are now done.
-Delivery: TypeAlias = tuple[Any, int, Trail, int]
+class Work(Protocol[_Result]):
+    """Something that keeps workers busy, such as a pass or a count."""
+
+    reports: Reports
+
+    def dispatch(self, burst: int) -> None:
+        """Give tasks to the free workers. The loop takes `burst` batches at once."""
+
+    def pop(self) -> _Result | None:
+        """The next result, if it is ready. It is the one method that needs no lock."""
+
+    def is_over(self) -> bool:
+        """Whether no result will come. Raises what has ended it early."""
+
+    def before_waiting(self) -> float:
+        """The loop is about to sleep until a worker answers. For how many seconds at most?"""
+
+    def close(self) -> None: ...
 
 
-@dataclass(slots=True, eq=False)
-class _Order:
-    """Consecutive batches. A load that is None stands for what a collate task is making."""
+class Scheduler:
+    def __init__(self, pool: Pool, *, background: bool = True) -> None:
+        """Without `background`, nothing happens during a step but for calls of `serve`."""
+        self.pool = pool
+        self._owner = os.getpid()
+        self._lock = threading.RLock()
+        self._in_turn = self._closed = False
+        self._running: list[Work[Any]] = []
+        self._released: deque[Work[Any]] = deque()
+        self._latest: Pass | None = None  # of those running, until its successor is guessed
+        self._guess: Pass | None = None
+        self._guess_follows: Pass | None = None
+        self._rhythm = Rhythm()
+        self._next_turn = 0.0
+        self._background = None
+        if background and pool.size:
+            self._background = Background(self._rhythm, self.serve, pool.wait)
 
-    trail: Trail
-    rows: int
-    loads: list[Load | Failure | None]
-    ready: bool = True
+    def start(self, plan: PassPlan, agreement: Agreement, learned: Learned) -> Pass:
+        """Begin a pass. If it is the one that was guessed, its first batches are there."""
+        with self._turn():
+            if not self.pool.job.can_read_again:  # a pipe has one reader at a time
+                self._released += self._running
+            self._tidy()
+            started, self._guess, self._guess_follows = self._guess, None, None
+            if started is not None and started.plan.is_same(plan):
+                started.begin(agreement)
+                started.publish()
+            else:
+                if started is not None:
+                    started.close()
+                started = Pass(self.pool, learned, plan, agreement)
+            self._running.append(started)
+            self._latest = started
+            self._wake()
+        return started
 
+    def results(self, work: Work[_Result]) -> Iterator[_Result]:
+        """Run some other work to its end."""
+        with self._turn():
+            self._running.append(work)
+        try:
+            while (result := self.next(work)) is not None:
+                yield result
+        finally:
+            self.release(work)
 
-@dataclass
-class Memory:
-    """What a loader learns as it runs, and keeps from pass to pass."""
+    def next(self, work: Work[_Result], wait: bool = True) -> _Result | None:
+        """The next result. None if the work is over or, without `wait`, if none is ready."""
+        result = work.pop()
+        if result is None:
+            self._rhythm.arrived()
+            with self._turn():
+                result = self._wait_for(work) if wait else self._look_for(work)
+            self._rhythm.waited()
+        self._next_turn = 0.0  # there is room for another
+        self._wake()
+        self._surface(work)
+        return result
 
-    feeds: list[FeedMemory]
-    collating: Pace = field(default_factory=Pace)
-    schema: bytes | None = None  # of the rows after their steps
-    stored: bytes | None = None  # of those rows in a ring
+    def took_batch(self, work: Work[Any]) -> None:
+        """Call it for every batch that the loop is given."""
+        if self._closed or work.reports.is_closed:
+            raise RuntimeError(_ENDED)
+        now = self._rhythm.took_batch()
+        if now is not None and now > self._next_turn and self.pool.size:
+            has_room, self._next_turn = not self._next_turn, now + _TURN_SECONDS
+            with self._turn():
+                if self._take_in(0) or has_room:
+                    self._dispatch(work)
+            self._rhythm.waited()
+            self._surface(work)
 
+    def serve(self) -> bool | None:
+        """Take a turn during a step. Says whether tasks are under way; None if it couldn't."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            with self._turn():
+                self._take_in(0)
+                for work in self._running:
+                    self._dispatch(work)
+                self._prepare_next_epoch()
+                return self._is_sound and self.pool.has_tasks
+        finally:
+            self._lock.release()
 
-class Run:
-    """Nothing happens between calls of `next`, but for the tasks that workers have been sent."""
-
-    def __init__(
-        self,
-        pool: Pool,
-        shares: Shares,
-        start: Progress,
-        memory: Memory,
-        unload: Callable[[Load], Iterator[Any]],
-        agreement: Agreement | None,
-        *,
-        drop_last: bool,
-        in_order: bool,
-    ) -> None:
-        assert start.positions is not None
-        self._pool, self._job, self._memory, self._unload = pool, pool.job, memory, unload
-        self._agreement, self._drop_last, self._in_order = agreement, drop_last, in_order
-        self._streams = [
-            RowStream(pool, shares, feed, position, known, epoch=start.epoch, in_order=in_order)
-            for feed, (position, known) in enumerate(
-                zip(start.positions, memory.feeds, strict=True)
-            )
-        ]
-        place = shares.place
-        self._seed = derive(self._job.seed, "batch", -1 if shares.endless else start.epoch, *place)
-        job = self._job
-        # Whether a batch that lies within one stored chunk is only a slice of it.
-        self._slices = not (job.shuffle or job.transform or job.tensors or len(job.feeds) > 1)
-        self._slices = self._slices and not job.feeds[0].is_mapped
-        self._planned = start
-        self._own_rows = start.rows if start.positions[0].padding else None  # once all are known
-        self._all_planned = self._needs_ranks = False
-        self._orders: deque[_Order] = deque()
-        self._current: Iterator[Delivery] = iter(())
-        self._changed, self._polled = True, 0.0
-
-    def next(self, wait: bool = True) -> Delivery | None:
-        """The next batch. None if the pass is over or, without `wait`, if none is ready."""
-        if self._pool.closed or not self._streams:
-            raise RuntimeError("This pass has ended: its loader was closed, or its pipe reopened.")
-        waiting_since = 0.0
-        while (delivery := next(self._current, None)) is None:
-            if order := self._ready_order():
-                self._current, self._changed = self._deliveries(order), True
-                continue
-            if not wait:
-                self._serve()
-                if not (order := self._ready_order()):
-                    return None
-                self._current, self._changed = self._deliveries(order), True
-                continue
-            self._dispatch()
-            if self._orders and self._orders[0].ready:
-                continue
-            if not self._orders and self._is_over():
-                return None
-            if self._needs_ranks and self._agreement and not self._orders:
-                waiting_since = waiting_since or time.monotonic()
-                self._agreement.waited(time.monotonic() - waiting_since)
-                self._pool.counters.for_ranks += _WAIT_FOR_RANKS_SECONDS
-            self._pool.poll(_WAIT_FOR_RANKS_SECONDS if self._needs_ranks else _WAIT_SECONDS)
-        if self._pool.size and (self._changed or time.monotonic() - self._polled > _POLL_SECONDS):
-            self._serve()
-        return delivery
+    def release(self, work: Work[Any]) -> None:
+        """End some work. The garbage collector may be the caller, at any moment."""
+        if os.getpid() != self._owner:  # a fork's copy owns nothing
+            return
+        self._released.append(work)
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._in_turn:
+                    with self._turn():
+                        self._tidy()
+            finally:
+                self._lock.release()
+        self._wake()
 
     def close(self) -> None:
-        for stream in self._streams:
-            stream.close()
-        self._streams, self._current = [], iter(())
-        self._orders.clear()
+        """Stop the workers. Called in the middle of a turn, it leaves that to the turn's end."""
+        if os.getpid() != self._owner:
+            return
+        self._closed = True
+        if self._background:
+            self._background.stop()
+        with self._lock:
+            if self._in_turn:
+                return
+            with self._turn():
+                self._tidy()
+        if self._background:
+            self._background.join()
 
-    def _serve(self) -> None:
-        if self._pool.size and (self._pool.poll(0) or self._changed):
-            self._dispatch()
-        self._polled = time.monotonic()
+    @property
+    def _is_sound(self) -> bool:
+        return not (self._closed or self.pool.reports.failed)
 
-    def _ready_order(self) -> _Order | None:
-        for order in self._orders:
-            short = order.rows % self._job.batch_size and order is not self._orders[0]
-            if order.ready and not short:
-                self._orders.remove(order)
-                return order
-            if self._in_order:
-                break
-        return None
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            self._in_turn = True
+            try:
+                yield
+            finally:
+                try:
+                    self._tidy()
+                finally:
+                    self._in_turn = False
 
-    def _deliveries(self, order: _Order) -> Iterator[Delivery]:
-        done, size, loads = 0, self._job.batch_size, deque(order.loads)
-        order.loads = []
-        while loads:  # each is dropped as soon as it is delivered, which frees its block
-            load = loads.popleft()
-            if isinstance(load, Failure):
-                raise load.error
-            assert load is not None
-            for batch in self._unload(load):
-                rows = min(size, order.rows - done)
-                done += rows
-                yield batch, rows, order.trail, done
+    def _tidy(self) -> None:
+        """Do what `release` and `close` have asked for."""
+        if self._closed:
+            self._released += self._running
+            self._latest = self._guess = self._guess_follows = None
+            self.pool.close()
+        while self._released:
+            work = self._released.popleft()
+            if work in self._running:
+                self._running.remove(work)
+                work.reports.close()
+                work.close()
+            if work is self._latest:
+                self._latest = None
+            if work is self._guess_follows:
+                self._guess_follows = None
 
-    def _is_over(self) -> bool:
-        """With no batch left to deliver: whether the pass has ended. Raises what ended it early."""
-        if not self._all_planned:
-            for stream, need in zip(self._streams, self._needs(1), strict=True):
-                if stream.failure and stream.available < need:
-                    raise stream.failure
+    def _wake(self) -> None:
+        if self._background:
+            self._background.wake()
+
+    def _surface(self, work: Work[Any]) -> None:
+        self.pool.reports.surface()
+        work.reports.surface()
+
+    def _look_for(self, work: Work[_Result]) -> _Result | None:
+        self._take_in(0)
+        self._dispatch(work)
+        return work.pop()
+
+    def _wait_for(self, work: Work[_Result]) -> _Result | None:
+        while True:
+            self._dispatch(work)
+            self._surface(work)
+            if not self._is_sound or work not in self._running:
+                raise RuntimeError(_ENDED)
+            if (result := work.pop()) is not None or work.is_over():
+                return result
+            self._take_in(work.before_waiting())
+
+    def _take_in(self, seconds: float) -> bool:
+        if not self._is_sound:
             return False
-        stream = self._streams[0]
-        if not stream.padding:
-            # The rest of the share is read only to be counted.
-            while stream.available:
-                self._pool.counters.dropped += stream.available
-                stream.take(stream.available)
-                stream.fill(1)
-            if not (stream.ended or stream.failure or self._job.feeds[0].has_pipe):
-                self._dispatch()
-                return False
-        if self._agreement:
-            self._agreement.leave()
-        return True
-
-    def _dispatch(self) -> None:
-        """Batches come first, and reading ahead fills the workers' remaining room."""
-        self._changed = False
-        needs = self._needs(1)
-        for stream, need in zip(self._streams, needs, strict=True):
-            stream.fill(need)
-        streams = self._streams
-        if len(streams) > 1:
-            lack = [
-                stream.available / (need or 0.5)
-                for stream, need in zip(streams, needs, strict=True)
-            ]
-            streams = [streams[i] for i in sorted(range(len(lack)), key=lack.__getitem__)]
-        for worker in self._pool.free_workers():
-            if self._collate(worker) or (self._orders and not self._pool.size):
-                continue
-            any(stream.chunks and stream.chunks.employ(worker) for stream in streams)
-        for stream in streams:
-            if stream.chunks and (
-                self._pool.size or not (self._orders or stream.available >= needs[0])
-            ):
-                stream.chunks.read_pipe()
-
-    def _needs(self, batches: int) -> Sequence[int]:
-        """The rows that the next batches take from each source."""
-        rows, weights = self._planned.rows, self._job.weights
-        if len(weights) == 1:
-            return (batches * self._job.batch_size,)
-        after = apportion(rows + batches * self._job.batch_size, weights)
-        return [b - a for a, b in zip(apportion(rows, weights), after, strict=True)]
-
-    def _collate(self, worker: int) -> bool:
-        """Plan batches, until some need the worker. Says whether they did."""
-        while len(self._orders) <= 2 * self._pool.size + bool(self._pool.size):
-            parts = self._take_mixed() if len(self._streams) > 1 else self._take()
-            if not parts:
-                break
-            submitted = self._order(worker, parts)
-            for stream, need in zip(self._streams, self._needs(1), strict=True):
-                stream.fill(need)
-            if submitted:
-                return True
-        return False
-
-    def _take(self) -> list[Part]:
-        if self._all_planned:
-            return []
-        stream, size, planned = self._streams[0], self._job.batch_size, self._planned.rows
-        if self._own_rows is None and stream.ended and not stream.failure:
-            self._own_rows = planned + stream.available
-        known = self._own_rows is not None
-        own = planned + stream.available if self._own_rows is None else self._own_rows
-        limit, final = own, known
-        if self._agreement:
-            limit, final = self._agreement.limit(own, known, planned + size)
-            limit = max(limit, planned)  # after a resume, others may not have spoken yet
-            self._needs_ranks = not final and limit < planned + size and (known or limit < own)
-            if final and self._planned.limit is None:
-                self._planned = replace(self._planned, limit=limit)
-            wanted = limit - (limit - planned) % size if final and self._drop_last else limit
-            if known and wanted > own and not stream.padding:
-                stream.padding = True
-                stream.fill(size)
-        if final and self._drop_last:
-            limit -= (limit - planned) % size
-        rows = min(limit - planned, stream.available, self._batches_per_task() * size)
-        if rows > size and not self._in_order:  # a short batch waits to come last, so it goes alone
-            rows -= rows % size
-        self._all_planned = final and planned + rows == limit
-        if not self._all_planned:
-            rows -= rows % size
-        if known:
-            self._pool.counters.padded += max(0, planned + rows - max(own, planned))
-        return stream.take(rows)
-
-    def _take_mixed(self) -> list[Part]:
-        parts: list[Part] = []
-        size, weights = self._job.batch_size, self._job.weights
-        taken = apportion(self._planned.rows, weights)
-        for batches in range(1, self._batches_per_task() + 1):
-            after = apportion(self._planned.rows + batches * size, weights)
-            needs = [(s, b - a) for s, a, b in zip(self._streams, taken, after, strict=True)]
-            if any(stream.available < need for stream, need in needs):
-                break
-            parts += [part for stream, need in needs for part in stream.take(need)]
-            taken = after
-        return parts
-
-    def _batches_per_task(self) -> int:
-        if self._slices:  # they cost no time, but keep their chunks in memory
-            return max(1, self._streams[0].rows_in(TASK_BYTES) // self._job.batch_size)
-        return self._memory.collating.units
-
-    def _order(self, worker: int, parts: list[Part]) -> bool:
-        size, rows = self._job.batch_size, sum(part.stop - part.start for part in parts)
-        marks = [(feed, window.mark, start, stop) for feed, window, start, stop in parts]
-        order = _Order(Trail(self._planned, marks, size), rows, [])
-        first_batch, self._planned = self._planned.batches, order.trail.progress(rows)
-        self._orders.append(order)
-        schema = self._memory.schema = self._memory.schema or parts[0].window.schema
-        ranges = self._slice(order, parts, schema) if self._slices else [(0, rows)]
-        if not ranges:
+        try:
+            return self.pool.poll(seconds)
+        except Exception as error:
+            self.pool.reports.fail(error)
             return False
-        order.ready = False
-        windows = {part.window.spec.number: part.window for part in parts}
-        slots = {number: slot for slot, number in enumerate(windows)}
-        task = CollateTask(
-            [window.spec for window in windows.values()],
-            [(slots[window.spec.number], start, stop) for _, window, start, stop in parts],
-            ranges,
-            schema,
-            self._seed,
-            first_batch,
-        )
-        self._pool.submit(worker, task, partial(self._collated, order, task, windows))
-        return True
 
-    def _slice(self, order: _Order, parts: list[Part], schema: bytes) -> list[tuple[int, int]]:
-        """Serve the batches within a chunk from it. The others are left for a task."""
-        if self._memory.stored is None:
-            self._memory.stored = stored_form(self._job, form_named(schema)).key
-        size, ranges, at, served = self._job.batch_size, [], 0, 0
-        for _, window, start, stop in parts:
-            end = at + stop - start
-            first, last = at + -at % size, end if end == order.rows else end - end % size
-            if first < last and window.leases:
-                if served < first:
-                    ranges.append((served, first))
-                    order.loads.append(None)
-                shift = start - at
-                order.loads.append(
-                    Load(window.leases[0], self._memory.stored, first + shift, last + shift)
-                )
-                self._pool.counters.made_rows += last - first
-                self._pool.counters.bytes += (
-                    window.weight * (last - first) // window.spec.lengths[0]
-                )
-                served = last
-            at = end
-        if served < order.rows:
-            ranges.append((served, order.rows))
-            order.loads.append(None)
-        return ranges
+    def _dispatch(self, work: Work[Any]) -> None:
+        if self._is_sound and not (work.reports.failed or work.reports.is_closed):
+            try:
+                work.dispatch(self._rhythm.burst)
+            except Exception as error:
+                work.reports.fail(error)
 
-    def _collated(
-        self,
-        order: _Order,
-        task: CollateTask,
-        _: object,
-        made: list[Parcel | Failure],
-        seconds: float,
-    ) -> None:
-        lease, size = self._pool.ledger.lease, self._job.batch_size
-        loads = deque(
-            p if isinstance(p, Failure) else Load(lease(p.block), p.content, 0, p.rows)
-            for p in made
-        )
-        weight = sum(load.lease.size for load in loads if isinstance(load, Load))
-        batches = sum(-(-(stop - start) // size) for start, stop in task.ranges)
-        self._pool.counters.made_rows += sum(stop - start for start, stop in task.ranges)
-        self._pool.counters.bytes += weight
-        self._memory.collating.record(batches, seconds, weight)
-        merged: list[Load | Failure | None] = []
-        ranges = iter(task.ranges)
-        for slot in order.loads or [None]:
-            if slot is not None:
-                merged.append(slot)
-                continue
-            start, stop = next(ranges)
-            while start < stop and loads:
-                merged.append(load := loads.popleft())
-                start += stop if isinstance(load, Failure) else load.stop or size
-        order.loads, order.ready = merged, True
+    def _prepare_next_epoch(self) -> None:
+        """It has the workers that the running passes leave free, and only during a step."""
+        if self._latest is not None and self._is_sound:
+            self._guess = self._latest.successor()
+            if self._guess is not None:
+                self._guess_follows, self._latest = self._latest, None
+        if self._guess is not None:
+            self._guess.follow(self._guess_follows)
+            self._dispatch(self._guess)

@@ -2,12 +2,10 @@
 
 import textwrap
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..display.cells import counted, size_text
-
-if TYPE_CHECKING:
-    from .stats import Stats
+from .figures import Figures
 
 # Mid-tones, which show on light and dark pages, and differ for colour-blind readers too.
 COLOURS = {
@@ -29,7 +27,7 @@ class Part(NamedTuple):
     share: float
 
 
-def time_spent(stats: "Stats") -> dict[str, list[Part]]:
+def time_spent(stats: Figures) -> dict[str, list[Part]]:
     """Where the loop's time and the workers' went, after start-up."""
     period, count = stats._period, stats.num_workers
     loop = {"training step": period.seconds - period.waited, "waiting": period.waited}
@@ -46,7 +44,7 @@ def time_spent(stats: "Stats") -> dict[str, list[Part]]:
     }
 
 
-def as_text(stats: "Stats") -> str:
+def as_text(stats: Figures) -> str:
     if not stats.batches:
         return stats.verdict
     lines = [_headline(stats)]
@@ -60,7 +58,7 @@ def as_text(stats: "Stats") -> str:
     return "\n".join([*lines, _footnote(stats), *textwrap.wrap(stats.verdict, _WIDTH)])
 
 
-def as_html(stats: "Stats") -> str:
+def as_html(stats: Figures) -> str:
     """It sets no text or background colour, and so follows the page's theme."""
     finding, stop, advice = escape(stats.verdict).partition(". ")
     verdict = f'<div style="margin-top:.5em"><b>{finding}{stop}</b>{advice}</div>'
@@ -94,15 +92,15 @@ def _html_row(title: str, part: Part) -> str:
     return f'<tr style="background:none;{rule}">{row}</tr>'
 
 
-def _headline(stats: "Stats") -> str:
-    batches = f"{stats.batches:,} batch{'es' * (stats.batches != 1)}"
+def _headline(stats: Figures) -> str:
+    batches = "1 batch" if stats.batches == 1 else f"{stats.batches:,} batches"
     done = f"{counted(stats.rows, 'row')} in {batches}"
     if stats.batches < 2:
         return done
     return f"{done}: {stats.rows_per_second:,.0f} rows/s, {size_text(stats.bytes_per_second)}/s"
 
 
-def _footnote(stats: "Stats") -> str:
+def _footnote(stats: Figures) -> str:
     notes = [f"start-up {stats.startup_seconds:,.2f} s"]
     if stats.num_workers:
         notes.append(f"rings peaked at {size_text(stats.peak_ring_bytes)}")

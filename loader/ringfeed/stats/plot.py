@@ -8,11 +8,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from .display import COLOURS, time_spent
+from .figures import Figures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .stats import Stats
 
 _LABELLED_SHARE = 0.07
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -25,7 +24,7 @@ def _matplotlib(module: str) -> ModuleType:
         raise ModuleNotFoundError("Plots need matplotlib: pip install matplotlib") from error
 
 
-def draw_stats(stats: "Stats", ax: "Axes | None") -> "Axes":
+def draw_stats(stats: Figures, ax: "Axes | None") -> "Axes":
     if ax is None:
         ax = _matplotlib("pyplot").subplots(figsize=(7.5, 2.6), layout="constrained")[1]
     spent = time_spent(stats)
@@ -66,7 +65,7 @@ def check_destination(path: Path) -> None:
     _matplotlib("figure")
 
 
-def save_sweep(trials: "Sequence[Stats]", verdict: str, path: Path) -> None:
+def save_sweep(trials: Sequence[Figures], verdict: str, path: Path) -> None:
     """Rows per second by the number of workers, with each bar coloured by its limit."""
     figure = _matplotlib("figure").Figure(figsize=(7.5, 4), dpi=150, layout="constrained")
     ax = figure.subplots()

@@ -1,25 +1,21 @@
 """What a loader has done, and what limits it."""
 
-import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
-from ..system import linux
 from ..tasks.context import STAGES
 from ..workers.counters import Counters
-from ..workers.pool import rank_cores
 from .display import as_html, as_text
+from .figures import Figures
 from .plot import draw_stats
-from .verdict import Period, Setup, Verdict, judge
+from .verdict import Period, Setup, judge
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from ..loader.engine import Engine
-
 
 @dataclass(frozen=True, repr=False)
-class Stats:
+class Stats(Figures):
     """What this rank's loader has done so far, from `Loader.stats()`. Print it for a verdict.
 
     Totals cover everything. Rates, shares and the verdict leave out `startup_seconds`.
@@ -33,42 +29,6 @@ class Stats:
     >>> loader.stats().verdict
     'Too short a run to tell. It takes 10 batches, and 0.5 s after the first.'
     """
-
-    batches: int
-    rows: int
-    bytes: int
-    rows_per_second: float
-    bytes_per_second: float
-    seconds: float  # in passes over the loader, the training steps included
-    waited_seconds: float  # of those, inside next()
-    startup_seconds: float  # of those, for the very first batch
-    waited_share: float
-    num_workers: int
-    busy_share: float  # of the workers' time
-    stage_seconds: dict[str, float]  # of all workers: read, map, collate and transform
-    ring_bytes: int
-    peak_ring_bytes: int
-    restarts: int
-    skipped: int  # bad records, or rests of files
-    padded: int
-    dropped: int
-    _period: Period = field(compare=False)
-    _verdict: Verdict = field(compare=False)
-
-    @property
-    def limit(self) -> str | None:
-        """A stage's name, "training", "delivery" or "ranks". None if it is too soon to tell."""
-        return self._verdict.limit
-
-    @property
-    def verdict(self) -> str:
-        """What the limit is and what to try, in words."""
-        limit, finding, advice = self._verdict
-        if not self.batches:
-            return "No batch has been delivered in this process yet."
-        if limit is None:
-            return f"{finding.capitalize()}. {advice}"
-        return f"The loop waited {self.waited_share:.0%} of the time; {finding}. {advice}"
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
         """Every number, for a logger. The keys are always the same, and start with `prefix`."""
@@ -87,8 +47,8 @@ class Stats:
         return as_html(self)
 
 
-def stats_of(engine: "Engine") -> Stats:
-    now = engine.counters.snapshot()
+def stats_of(counters: Counters, setup: Setup) -> Stats:
+    now = counters.snapshot()
     start = now.startup or now
     period = _between(start, now)
     rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
@@ -106,14 +66,14 @@ def stats_of(engine: "Engine") -> Stats:
         num_workers=now.workers,
         busy_share=period.busy_share,
         stage_seconds=dict(zip(STAGES, now.stage_seconds, strict=True)),
-        ring_bytes=now.ring_bytes if engine.pool else 0,
+        ring_bytes=now.ring_bytes,
         peak_ring_bytes=now.peak_ring_bytes,
         restarts=now.restarts,
         skipped=now.skipped,
         padded=now.padded,
         dropped=now.dropped,
         _period=period,
-        _verdict=judge(period, _setup(engine)),
+        _verdict=judge(period, setup),
     )
 
 
@@ -130,17 +90,4 @@ def _between(start: Counters, now: Counters) -> Period:
         for_ranks=now.for_ranks - start.for_ranks,
         on_core=now.on_core - start.on_core,
         queued=now.queued - start.queued,
-    )
-
-
-def _setup(engine: "Engine") -> Setup:
-    feeds = engine.job.feeds
-    return Setup(
-        cores=rank_cores() if linux.AVAILABLE else os.cpu_count() or 1,
-        piped=any(feed.has_pipe for feed in feeds),
-        remote=any(feed.is_remote for feed in feeds),
-        sequential=any(not split.divisible for feed in feeds for split in feed.splits),
-        shuffle=engine.job.shuffle,
-        in_order=engine.settings.in_order,
-        endless=engine.endless,
     )

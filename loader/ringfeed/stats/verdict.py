@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..system.linux import spare_cores
+
 MIN_BATCHES = 10
 MIN_SECONDS = 0.5
 _WORTH_MENDING = 0.05  # of the loop's time, spent waiting for workers
@@ -119,7 +121,7 @@ def _on_work(period: Period, setup: Setup) -> tuple[str, str]:
             return "read", "The pipe's writer is slow, which more workers won't change."
         if workers > 1:
             return "read", "One worker reads all of a pipe. Decompress it earlier, or use files."
-    if period.on_core >= _FULL * setup.cores * seconds and workers >= _spare_cores(setup):
+    if period.on_core >= _FULL * setup.cores * seconds and workers >= spare_cores(setup.cores):
         return stage, _on_full_cores(stage, setup)
     if period.busy_share >= _FULL:
         return stage, _on_busy_workers(period, setup, asleep)
@@ -147,7 +149,7 @@ def _on_busy_workers(period: Period, setup: Setup, asleep: float) -> str:
         if more <= workers:
             return f"Workers mostly wait {cause}, and there are many already. Shorten that wait."
         return f"Workers mostly wait {cause}, which needs no core. Try num_workers={more}."
-    if workers >= _spare_cores(setup):
+    if workers >= spare_cores(setup.cores):
         return _on_full_cores(stage, setup)
     if period.queued > _STARVED * period.work:
         return _on_contention(period)
@@ -167,14 +169,13 @@ def _on_contention(period: Period) -> str:
 
 
 def _on_first_waits(period: Period, setup: Setup) -> str:
-    remedies = ["steps_per_epoch, which reads on across epochs"] * (not setup.endless)
-    remedies += ["a smaller shuffle_buffer_bytes"] * setup.shuffle
+    remedies = []
+    if not setup.endless:
+        remedies.append("steps_per_epoch, which reads on across epochs")
+    if setup.shuffle:
+        remedies.append("a smaller shuffle_buffer_bytes")
     advice = f": try {', or '.join(remedies)}" if remedies else ""
     return f" Most of the wait is for each epoch's first batch{advice}."
-
-
-def _spare_cores(setup: Setup) -> int:
-    return setup.cores - (setup.cores > 2)
 
 
 def _needed(period: Period) -> int:
@@ -184,4 +185,4 @@ def _needed(period: Period) -> int:
 
 
 def _enough(period: Period, setup: Setup) -> int:
-    return min(_needed(period), _spare_cores(setup))
+    return min(_needed(period), spare_cores(setup.cores))

@@ -1,6 +1,5 @@
-"""Seeds that depend on nothing but their inputs, and calling users' functions under them."""
+"""Calling users' functions, with every source of randomness seeded."""
 
-import hashlib
 import inspect
 import random
 import sys
@@ -10,12 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-
-
-def derive(*parts: int | str) -> int:
-    """64 bits from a path of names and numbers. Saved states rely on this never changing."""
-    text = "/".join(map(str, parts)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:

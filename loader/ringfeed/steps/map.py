@@ -1,6 +1,6 @@
-"""What `map_batches`, `filter` and `mix` do to each chunk, before the shuffle."""
+"""`map_batches`: replacing a chunk's rows by what a user's function makes of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._gather import Gather, Rows
-from ..memory import arrow_blocks as blocks
-from ..memory.ring import Heap
-from .functions import UserFunction, derive
+from ..memory.arrow_blocks import joined
+from ..order.seeds import derive
+from .functions import UserFunction
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Map:
     declared: bool  # the user gave the schema, so columns are cast to it
 
     rowwise = False
-    min_chunk_bytes = 0
+    packed_row_bytes = 0
 
     @property
     def name(self) -> str:
@@ -42,11 +41,11 @@ class Map:
         if schema is None:
             schema = widest([output.schema for output in outputs])
         outputs = [self._conformed(output, schema) for output in outputs]
-        return outputs[0] if len(outputs) == 1 else blocks.joined(outputs, schema)
+        return outputs[0] if len(outputs) == 1 else joined(outputs, schema)
 
     def _batch_of(self, result: Any) -> pa.RecordBatch:
         if isinstance(result, pa.Table):
-            result = blocks.joined(result.to_batches(), result.schema)
+            result = joined(result.to_batches(), result.schema)
         if isinstance(result, Mapping):
             names, columns = list(result), list(result.values())
         elif isinstance(result, pa.RecordBatch):
@@ -66,7 +65,7 @@ class Map:
 
     def _array(self, name: str, values: Any, kind: pa.DataType | None) -> pa.Array:
         try:
-            array = _to_arrow(values, kind)
+            array = to_arrow(values, kind)
             return array if kind is None or array.type == kind else array.cast(kind)
         except (pa.ArrowException, OverflowError) as error:
             raise TypeError(f'Column "{name}" from {self.function.name}: {error}') from error
@@ -76,7 +75,7 @@ class Map:
         if batch.schema.equals(schema, check_metadata=True):
             return batch
         if not len(batch):
-            return blocks.joined([], schema)
+            return joined([], schema)
         if sorted(batch.schema.names) == sorted(schema.names) and _fits(batch.schema, schema):
             return batch.select(schema.names).cast(schema)
         raise TypeError(
@@ -86,7 +85,7 @@ class Map:
         )
 
 
-def _to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
+def to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
     if isinstance(values, pa.ChunkedArray):
         return values.combine_chunks()
     if isinstance(values, pa.Array):
@@ -123,76 +122,3 @@ def _fits(given: pa.Schema, schema: pa.Schema) -> bool:
         return bool(pa.unify_schemas([schema, given]).types == schema.types)
     except pa.ArrowException:
         return False
-
-
-@dataclass(frozen=True)
-class Filter:
-    condition: Any  # a pyarrow expression, or a UserFunction
-
-    min_chunk_bytes = 0
-
-    @property
-    def name(self) -> str:
-        return f"filter({self.condition if self.rowwise else self.condition.name})"
-
-    @property
-    def rowwise(self) -> bool:
-        return not isinstance(self.condition, UserFunction)
-
-    @property
-    def random(self) -> bool:
-        return not self.rowwise and self.condition.takes_rng
-
-    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        keep = self._by_expression(batch) if self.rowwise else self._by_function(batch, seed)
-        if len(keep) == len(batch):
-            return batch
-        rows, form = Rows(), blocks.form_of(batch.schema)
-        rows.add_each(0, keep)
-        gather = Gather(form.layout, [blocks.export(batch)], rows)
-        return blocks.as_batch(blocks.source_in(blocks.write(gather, Heap())[1]), batch.schema)
-
-    def _by_expression(self, batch: pa.RecordBatch) -> np.ndarray[Any, Any]:
-        """pyarrow can't filter every type, so it only says which rows."""
-        from pyarrow import acero
-
-        source = acero.TableSourceNodeOptions(pa.Table.from_batches([batch]))
-        plan = acero.Declaration.from_sequence(
-            [
-                acero.Declaration("table_source", source),
-                acero.Declaration("project", acero.ProjectNodeOptions([self.condition], ["keep"])),
-            ]
-        )
-        return self._chosen(plan.to_table(use_threads=False)["keep"], len(batch))
-
-    def _by_function(self, batch: pa.RecordBatch, seed: int) -> np.ndarray[Any, Any]:
-        return self._chosen(self.condition(batch, seed), len(batch))
-
-    def _chosen(self, mask: Any, rows: int) -> np.ndarray[Any, Any]:
-        """The numbers of the rows for which `mask` is true. A null is not true."""
-        mask = _to_arrow(mask, None) if hasattr(mask, "__len__") else pa.nulls(0)
-        if len(mask) != rows or mask.type not in (pa.bool_(), pa.null()):
-            raise TypeError(
-                f"{self.name} must give a bool for each of its {rows} rows, not {len(mask)} of "
-                f"{mask.type}."
-            )
-        return np.flatnonzero(mask.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False))
-
-
-@dataclass(frozen=True)
-class Align:
-    """Gives a source of a mix the columns that all of them share."""
-
-    schema: pa.Schema
-
-    name = "mix"
-    rowwise, random, min_chunk_bytes = True, False, 0
-
-    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        return batch.select(self.schema.names).cast(self.schema)
-
-
-def filter_of(condition: Callable[..., Any] | Any) -> Filter:
-    import pyarrow.compute as pc
-
-    return Filter(condition if isinstance(condition, pc.Expression) else UserFunction(condition))

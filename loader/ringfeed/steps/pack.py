@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.memory import ceil_div
+
 _ADDED = ("position_ids", "attention_mask")
 _TOKEN_BYTES = 8
-_ROWS_PER_CHUNK = 128  # half a row of padding on average is then 0.4%
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class Pack:
         return f"pack({self.column}, {self.length}, {self.eos}, {self.pad})"
 
     @property
-    def min_chunk_bytes(self) -> int:
-        return min(_ROWS_PER_CHUNK * _TOKEN_BYTES * self.length, 32 << 20)
+    def packed_row_bytes(self) -> int:
+        return _TOKEN_BYTES * self.length
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         tokens, sizes = self._documents(batch)
         if self.eos is not None:
             tokens, sizes = np.insert(tokens, np.cumsum(sizes), self.eos), sizes + 1
-        count, total = len(tokens), len(tokens) + -len(tokens) % self.length
+        count, total = len(tokens), ceil_div(len(tokens), self.length) * self.length
         packed = np.full(total, self.pad, tokens.dtype)
         packed[:count] = tokens
         # A position counts from its document's start or, if that is in an earlier row, from its

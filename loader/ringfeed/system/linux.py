@@ -10,6 +10,9 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
+
+from ringfeed_readers.memory import ceil_div
 
 AVAILABLE = sys.platform == "linux"
 
@@ -77,8 +80,34 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
         quota, period = limit.read().split()
-        cores = min(cores, -(-int(quota) // int(period)))
+        cores = min(cores, ceil_div(int(quota), int(period)))
     return cores
+
+
+def rank_cores() -> int:
+    """This rank's part of the machine's cores."""
+    if not AVAILABLE:
+        return os.cpu_count() or 1
+    cores = usable_cores()
+    if cores * 2 > (os.cpu_count() or 1) or cores < len(os.sched_getaffinity(0)):
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # unless ranks are pinned apart
+    return max(cores, 1)
+
+
+def spare_cores(cores: int) -> int:
+    """Those for workers: all but one for training, where there are plenty."""
+    return cores - 1 if cores > 2 else cores
+
+
+def process_seconds(pid: int) -> tuple[float, float]:
+    """How long a process has run, and how long it has waited for a core."""
+    on_core = queued = 0.0
+    with suppress(OSError):  # it has gone, or this kernel keeps no `schedstat`
+        # `stat` covers all of its threads, and `schedstat` only the main one.
+        user, system = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[11:13]
+        on_core = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        queued = int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    return on_core, queued
 
 
 def _close_in_fork() -> None:

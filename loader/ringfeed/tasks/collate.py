@@ -1,21 +1,42 @@
-"""The task that turns rows of windows into batches: gather, transform, and lay out tensors."""
+"""The task that turns rows of windows into batches in a ring."""
 
+import pickle
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from .._gather import CArray, Gather, Rows
-from ..memory import arrow_blocks as blocks
-from ..memory.arrow_blocks import Field
+from ..memory import array_blocks, arrow_blocks
+from ..memory.leases import BatchBlock
 from ..memory.ring import Block, Heap
-from ..steps.functions import derive
-from ..tensors.specs import arrays_of
-from .context import COLLATE, TRANSFORM, Failure, Origin, Workbench
+from ..order.batchers import Cuts
+from ..order.seeds import derive
+from .context import COLLATE, Origin, TaskContext
+from .failure import Failure
+from .stages import BatchMemory, stages_of
+
+
+class BlockList:
+    """Every task on a window names all its blocks, so they are pickled once, and read on demand."""
+
+    def __init__(self, blocks: list[Block] | bytes) -> None:
+        self._given = blocks
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(self._given, pickle.HIGHEST_PROTOCOL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockList, (self._pickled,)
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(pickle.loads(self._given) if isinstance(self._given, bytes) else self._given)
 
 
 class WindowSpec(NamedTuple):
@@ -24,40 +45,38 @@ class WindowSpec(NamedTuple):
     number: int
     origin: Origin  # of its first chunk
     seed: int | None  # None for one chunk, in order
-    blocks: list[Block]  # none for a chunk that was left in its mapped file
+    blocks: BlockList | None  # None for a chunk that was left in its mapped file
     lengths: list[int]
 
 
-class Parcel(NamedTuple):
-    """A block that holds one batch or, if `rows` is set, several to be cut apart."""
-
-    block: Block
-    content: bytes | dict[str, Field]  # a schema, or tensors
-    rows: int | None
+class WindowRows(NamedTuple):
+    window: WindowSpec
+    start: int
+    stop: int
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CollateTask:
-    """Its rows are those of `parts`, one after another. Of them, it makes `ranges` into batches."""
+    """Makes some of the batches of a group, whose rows are those of `parts` one after another."""
 
-    windows: list[WindowSpec]
-    parts: list[tuple[int, int, int]]  # window, start, stop
-    ranges: list[tuple[int, int]]
+    parts: list[WindowRows]
+    cuts: Cuts  # of the whole group
+    wanted: list[Cuts]
     schema: bytes
     seed: int
     first_batch: int  # the number of the batch that starts at row 0
 
-    def run(self, bench: Workbench) -> list[Parcel | Failure]:
-        parcels: list[Parcel | Failure] = []
+    def run(self, context: TaskContext) -> list[BatchBlock | Failure]:
+        made: list[BatchBlock | Failure] = []
         try:
-            bench.enter(COLLATE, self.windows[0].origin)
-            parcels.extend(_Collation(self, bench).parcels())
+            context.enter(COLLATE, self.parts[0].window.origin)
+            made.extend(_Collation(self, context).blocks())
         except Exception as error:
-            parcels.append(Failure(error))
-        return parcels
+            made.append(Failure(error))
+        return made
 
 
-class _Stretch(NamedTuple):
+class _SourceRows(NamedTuple):
     source: int  # the window's first, in `_Collation.sources`
     window: WindowSpec
     start: int
@@ -65,148 +84,130 @@ class _Stretch(NamedTuple):
 
 
 class _Collation:
-    def __init__(self, task: CollateTask, bench: Workbench) -> None:
-        self.task, self.bench, self.job = task, bench, bench.job
-        self.schema = blocks.form_named(task.schema).schema
-        self.form = bench.stored_form(task.schema)
+    def __init__(self, task: CollateTask, context: TaskContext) -> None:
+        self.task, self.context, self.job = task, context, context.job
+        self.schema = arrow_blocks.schema_from_key(task.schema).schema
+        self.stored = context.stored_schema(task.schema)
+        self.stages = context.once("stages", lambda: stages_of(self.job))
         self.sources: list[CArray] = []
         self.mapped: dict[int, pa.RecordBatch] = {}
-        self.stretches = list(self._stretches())
-        self.starts = [0, *accumulate(s.stop - s.start for s in self.stretches)]
+        self.parts = list(self._open_parts())
+        self.starts = [0, *accumulate(part.stop - part.start for part in self.parts)]
 
-    def parcels(self) -> Iterator[Parcel]:
-        job, size = self.job, self.job.batch_size
-        # A dictionary's entries depend on the rows gathered with it, so those go batch by batch.
-        together = not (job.transform or job.one_block_per_batch or self.form.layout.has_dictionary)
-        together = together and (job.tensors is None or job.tensors.is_rowwise(self.schema))
-        for start, stop in self.task.ranges:
-            if together:
-                yield self._gathered(start, stop)._replace(rows=stop - start)
-                continue
-            for at in range(start, stop, size):
-                make = self._transformed if job.transform else self._gathered
-                yield make(at, min(at + size, stop))
+    def blocks(self) -> Iterator[BatchBlock]:
+        make = self._staged if self.stages else self._gathered
+        for cuts in self.task.wanted:
+            if self._can_share_a_block():
+                yield self._gathered(cuts)._replace(first_row=cuts.starts[0])
+            else:
+                yield from (make(Cuts([start], stop)) for start, stop in cuts.bounds())
 
-    def _stretches(self) -> Iterator[_Stretch]:
+    def _can_share_a_block(self) -> bool:
+        job = self.job
+        # A dictionary's entries depend on the rows gathered with it.
+        if self.stages or job.one_block_per_batch or self.stored.layout.has_dictionary:
+            return False
+        return job.tensors is None or job.tensors.is_rowwise(self.schema)
+
+    def _open_parts(self) -> Iterator[_SourceRows]:
         firsts: dict[int, int] = {}
-        parts = self.task.parts
-        at = 0
-        while at < len(parts):
-            slot, start, stop = parts[at]
-            window = self.task.windows[slot]
-            at += 1
-            if window.blocks:
-                if slot not in firsts:
-                    firsts[slot] = len(self.sources)
-                    self.sources += self._sources_of(window)
-                yield _Stretch(firsts[slot], window, start, stop)
+        parts = deque(self.task.parts)
+        while parts:
+            window, start, stop = parts[0]
+            if window.blocks is None:
+                yield from self._open_mapped(parts)
                 continue
-            # Neighbours in a mapped file are read as one, so a batch across them is still a view.
-            feed, first = window.origin[:2]
-            table, last, rows = self.job.feeds[feed].table, first, window.lengths[0]
-            while at < len(parts) and stop == rows and parts[at][1] == 0:
-                other = self.task.windows[parts[at][0]]
-                if other.blocks or other.origin[:2] != (feed, last + 1):
-                    break
-                if table.whole(last + 1) != table.whole(first):
-                    break
-                last, stop, rows = last + 1, rows + parts[at][2], rows + other.lengths[0]
-                at += 1
-            for batch in self.job.feeds[feed].scan.read(table.join(first, last + 1)):
-                if max(start, 0) < min(stop, len(batch)):
-                    part = self.job.as_stored(batch[max(start, 0) : stop])
-                    self.mapped[len(self.sources)] = part
-                    yield _Stretch(len(self.sources), window, 0, len(part))
-                    self.sources.append(blocks.export(part))
-                start, stop = start - len(batch), stop - len(batch)
-            if stop > 0:
-                raise OSError(f"{table[first].file.path} has changed while it was being read.")
+            parts.popleft()
+            if window.number not in firsts:
+                firsts[window.number] = len(self.sources)
+                self.sources += self._sources_of(window)
+            yield _SourceRows(firsts[window.number], window, start, stop)
+
+    def _open_mapped(self, parts: deque[WindowRows]) -> Iterator[_SourceRows]:
+        """Neighbours in a mapped file are read as one, so a batch across them is still a view."""
+        window, start, stop = parts.popleft()
+        feed, first = window.origin.feed, window.origin.split
+        table, last, rows = self.job.tables[feed], first, window.lengths[0]
+        while parts and stop == rows and parts[0].start == 0:
+            other = parts[0].window
+            is_next = (other.origin.feed, other.origin.split) == (feed, last + 1)
+            if other.blocks or not is_next or table.whole(last + 1) != table.whole(first):
+                break
+            last, stop, rows = last + 1, rows + parts.popleft().stop, rows + other.lengths[0]
+        for batch in self.job.feeds[feed].scan.read(table.join(first, last + 1)):
+            if max(start, 0) < min(stop, len(batch)):
+                part = self.job.as_stored(batch[max(start, 0) : stop])
+                self.mapped[len(self.sources)] = part
+                yield _SourceRows(len(self.sources), window, 0, len(part))
+                self.sources.append(arrow_blocks.export(part))
+            start, stop = start - len(batch), stop - len(batch)
+        if stop > 0:
+            raise OSError(f"{table[first].file.path} has changed while it was being read.")
 
     def _sources_of(self, window: WindowSpec) -> list[CArray]:
+        ring = self.context.chunks
+
         def open_all() -> list[CArray]:
-            return [blocks.source_in(self.bench.chunks.view(block)) for block in window.blocks]
+            return [arrow_blocks.source_in(ring.view(block)) for block in window.blocks or ()]
 
-        if len(window.blocks) == 1 or isinstance(self.bench.chunks, Heap):  # views would pin a heap
+        if len(window.lengths) == 1 or isinstance(ring, Heap):  # views would pin a heap
             return open_all()
-        sources: list[CArray] = self.bench.cached(("window", window.number), open_all)
-        return sources
+        return self.context.cached(("window", window.number), open_all)
 
-    def _within(self, start: int, stop: int) -> Iterator[_Stretch]:
+    def _within(self, start: int, stop: int) -> Iterator[_SourceRows]:
         index = bisect_right(self.starts, start) - 1
         while start < stop:
-            source, window, first, last = self.stretches[index]
+            source, window, first, last = self.parts[index]
             first += start - self.starts[index]
             last = min(last, first + stop - start)
-            yield _Stretch(source, window, first, last)
+            yield _SourceRows(source, window, first, last)
             start, index = start + last - first, index + 1
 
-    def _plan(self, start: int, stop: int) -> Gather:
+    def _plan(self, cuts: Cuts) -> Gather:
         rows = Rows()
-        mixed = self.job.shuffle and len(self.job.feeds) > 1
-        step = self.job.batch_size if mixed else stop - start
-        for at in range(start, stop, step):
-            for source, window, first, last in self._within(at, min(at + step, stop)):
-                if window.seed is None:
-                    rows.add(source, first, last - first)
-                else:
-                    rows.add_interleaved(window.seed, source, window.lengths, first, last)
-            if mixed:
-                rows.shuffle(self._seed("mix", at), at - start)
-        return Gather(self.form.layout, self.sources, rows)
+        if self.job.rules.settings.shuffle and len(self.job.feeds) > 1:
+            for start, stop in cuts.bounds():  # each batch's sources are mixed within it
+                self._add(rows, start, stop)
+                rows.shuffle(self._seed("mix", start), start - cuts.starts[0])
+        else:
+            self._add(rows, cuts.starts[0], cuts.rows)
+        return Gather(self.stored.layout, self.sources, rows)
+
+    def _add(self, rows: Rows, start: int, stop: int) -> None:
+        for source, window, first, last in self._within(start, stop):
+            if window.seed is None:
+                rows.add(source, first, last - first)
+            else:
+                rows.add_interleaved(window.seed, source, window.lengths, first, last)
 
     def _seed(self, purpose: str, row: int) -> int:
-        return derive(self.task.seed, purpose, self.task.first_batch + row // self.job.batch_size)
+        task = self.task
+        return derive(task.seed, purpose, task.first_batch + task.cuts.batches_before(row))
 
-    def _gathered(self, start: int, stop: int) -> Parcel:
-        ring, tensors = self.bench.batches, self.job.tensors
-        block, data = blocks.write(self._plan(start, stop), ring)
+    def _gathered(self, cuts: Cuts) -> BatchBlock:
+        ring, tensors = self.context.batches, self.job.tensors
+        block, data = arrow_blocks.write(self._plan(cuts), ring)
         if tensors is None:
-            return Parcel(block, self.form.key, None)
-        batch = blocks.as_batch(blocks.source_in(data), self.form.schema)
+            return BatchBlock(block, self.stored.key, cuts, None)
+        batch = arrow_blocks.as_batch(arrow_blocks.source_in(data), self.stored.schema)
         arrays = tensors.finish(batch, self.schema)
-        if (fields := blocks.fields_within(arrays, data)) is not None:
-            return Parcel(block, fields, None)
-        parcel = Parcel(*blocks.write_arrays(arrays, ring), None)
+        if (fields := array_blocks.fields_within(arrays, data)) is not None:
+            return BatchBlock(block, fields, cuts, None)
+        copy, fields = array_blocks.write_arrays(arrays, ring)
         ring.free(block)
-        return parcel
+        return BatchBlock(copy, fields, cuts, None)
 
-    def _transformed(self, start: int, stop: int) -> Parcel:
-        assert self.job.transform is not None
-        first, *others = self._within(start, stop)
+    def _staged(self, cuts: Cuts) -> BatchBlock:
+        context = self.context
+        first, *others = self._within(cuts.starts[0], cuts.rows)
         if not others and first.source in self.mapped:
             batch = self.mapped[first.source][first.start : first.stop]
         else:
-            data = blocks.write(self._plan(start, stop), Heap())[1]
-            batch = blocks.as_batch(blocks.source_in(data), self.form.schema)
-        outputs, ring = self.bench.outputs, self.bench.batches
-        self.bench.enter(TRANSFORM, first.window.origin)
-        with outputs.offered() if outputs else nullcontext():
-            result = self.job.transform(batch, self._seed("transform", start))
-        self.bench.enter(COLLATE, first.window.origin)
-        result = self._delivered(result)
-        if isinstance(result, dict):
-            block, fields = outputs.write(result) if outputs else blocks.write_arrays(result, ring)
-            return Parcel(block, fields, None)
-        form = blocks.form_of(result.schema)
-        return Parcel(blocks.write(blocks.plan_copy([result], form), ring)[0], form.key, None)
-
-    def _delivered(self, result: Any) -> Any:
-        """A transform's result as a RecordBatch, or as a new dict of arrays."""
-        job = self.job
-        if isinstance(result, pa.Table):
-            result = blocks.joined(result.to_batches(), result.schema)
-        if isinstance(result, Mapping):
-            if job.tensors is not None and not job.tensors_unless_dict:
-                raise TypeError(
-                    "The transform returned a dict, which is delivered as it is. "
-                    "Leave out tensors=, or return a RecordBatch."
-                )
-            return arrays_of({k: v for k, v in result.items() if k not in job.hidden})
-        if not isinstance(result, pa.RecordBatch):
-            raise TypeError(
-                "A transform must return a RecordBatch or a dict of arrays, "
-                f"not {type(result).__name__}."
-            )
-        if job.tensors is None:
-            return job.visible(result)
-        return job.tensors.finish(job.tensors.prepare(result), result.schema)
+            batch = arrow_blocks.copied(self._plan(cuts), self.stored.schema)
+        memory = context.once("memory", lambda: BatchMemory(context.batches))
+        seed = self._seed("transform", cuts.starts[0])
+        for stage in self.stages:
+            context.enter(stage.timed_as, first.window.origin)
+            batch = stage(batch, seed, memory)
+        block, content = memory.store(batch)
+        return BatchBlock(block, content, cuts, None)

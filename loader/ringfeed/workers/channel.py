@@ -3,10 +3,22 @@
 import pickle
 import socket
 import struct
-from typing import Any
+from typing import Any, NamedTuple
+
+from ..memory.ring import RingBlock
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
+
+
+class Greeting(NamedTuple):
+    """The first message to a worker."""
+
+    job: bytes
+    arena: int
+    ring: int  # for chunks; the next is for batches
+    segment_bytes: int
+    activity: RingBlock
 
 
 class Channel:

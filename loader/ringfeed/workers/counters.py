@@ -1,11 +1,8 @@
 """What a loader counts as it runs."""
 
-import os
-import select
-import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
+from ..system import linux
 from ..tasks.context import STAGES
 
 
@@ -33,7 +30,12 @@ class Counters:
     pids: set[int] = field(default_factory=set)  # of the live workers
     on_core: float = 0  # the seconds for which ended workers ran
     queued: float = 0  # and for which they could have, had a core been free
+    warned: set[str] = field(default_factory=set)  # the topics that are warned of only once
     startup: "Counters | None" = None  # the totals at the very first batch
+
+    def add(self, amounts: dict[str, float]) -> None:
+        for name, amount in amounts.items():
+            setattr(self, name, getattr(self, name) + amount)
 
     def add_task(self, seconds: list[float]) -> None:
         self.stage_seconds = [a + b for a, b in zip(self.stage_seconds, seconds, strict=True)]
@@ -42,12 +44,6 @@ class Counters:
         """Call it for a pass's first batch, once that is counted."""
         self.first_waits += seconds
         self.startup = self.startup or self.snapshot()
-
-    def block(self, poller: "select.poll", seconds: float) -> list[tuple[int, int]]:
-        start = time.perf_counter()
-        events = poller.poll(seconds * 1000)
-        self.blocked += time.perf_counter() - start
-        return events
 
     def retire(self, pid: int) -> None:
         """Call it before a worker is reaped, while the kernel still has its account."""
@@ -62,10 +58,6 @@ class Counters:
         return copy
 
     def _add_process(self, pid: int) -> None:
-        try:
-            # `stat` covers all of its threads, and `schedstat` only the main one.
-            user, system = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[11:13]
-            self.on_core += (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-            self.queued += int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
-        except OSError:  # it has gone, or this kernel keeps no `schedstat`
-            pass
+        on_core, queued = linux.process_seconds(pid)
+        self.on_core += on_core
+        self.queued += queued

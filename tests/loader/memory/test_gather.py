@@ -73,7 +73,7 @@ def columns(seed):
 
 
 def gathered(batches, rows):
-    form = blocks.form_of(batches[0].schema)
+    form = blocks.wire_schema(batches[0].schema)
     gather = Gather(form.layout, [blocks.export(batch) for batch in batches], rows)
     result = blocks.as_batch(blocks.source_in(blocks.write(gather, Heap())[1]), form.schema)
     result.validate(full=True)
@@ -114,7 +114,7 @@ def test_every_type_survives_the_ring(tmp_path, shuffle):
 def test_a_slice_takes_none_of_its_parent_along():
     texts = pa.array(["long enough to be outside the view"] * 10_000, pa.string_view())
     batch = pa.record_batch({"text": texts})[:2]
-    assert blocks.plan_copy([batch], blocks.form_of(batch.schema)).size < 1000
+    assert blocks.plan_copy([batch], blocks.wire_schema(batch.schema)).size < 1000
 
 
 def test_rows_past_the_end_are_refused():

@@ -3,7 +3,8 @@ import random
 import numpy as np
 
 from helpers.processes import ring_bytes
-from ringfeed.memory.ring import Arena, Ledger, Ring
+from ringfeed.memory.leases import Ledger
+from ringfeed.memory.ring import Arena, Ring
 
 
 def test_kept_views_are_never_overwritten_in_a_tiny_ring():

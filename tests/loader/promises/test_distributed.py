@@ -11,7 +11,7 @@ from helpers.writers import flat, write_lines, write_parquet
 SCENARIOS = """
     import datetime, json, os, threading, warnings
     import torch, torch.distributed as dist
-    import ringfeed, ringfeed.scheduler.equal_steps, ringfeed.loader.engine
+    import ringfeed, ringfeed.scheduler.equal_steps.store, ringfeed.loader.engine
     from helpers.writers import ids_of
 
     dist.init_process_group("gloo")
@@ -36,7 +36,7 @@ SCENARIOS = """
         finally:
             dist.barrier()
 
-    ringfeed.loader.engine.count_chunks = None  # nothing may scan the data first
+    del ringfeed.loader.engine.count_chunks  # nothing may scan the data first
     for uneven in ("pad", "drop", "allow"):
         found[uneven] = train(uneven=uneven)
         small = {"shuffle_buffer_bytes": 2000, "num_workers": int(uneven == "pad")}
@@ -56,7 +56,7 @@ SCENARIOS = """
     found["seed allowed"] = error_of(shuffle=True, seed=rank, uneven="allow")
 
     if rank == 0:
-        ringfeed.scheduler.equal_steps.WARN_SECONDS = 0.1
+        ringfeed.scheduler.equal_steps.store.WARN_SECONDS = 0.1
         store = dist.distributed_c10d._get_default_store()
         store.set_timeout(datetime.timedelta(seconds=1))
         with warnings.catch_warnings(record=True) as caught:

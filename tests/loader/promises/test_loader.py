@@ -106,7 +106,7 @@ def test_every_split_boundary_of_a_small_file(tmp_path, monkeypatch):
     lines = ["", "a", "", "", "bcd", "é" * 9, "e", ""]
     (tmp_path / "a.txt").write_text("\n".join(lines) + "\n")
     for size in range(1, 33):
-        monkeypatch.setattr("ringfeed.order.splits.MIN_CHUNK_BYTES", size)
+        monkeypatch.setattr("ringfeed.order.rules.MIN_CHUNK_BYTES", size)
         loader = Loader(read(tmp_path), 3, num_workers=0)
         assert flat(batch["text"].to_pylist() for batch in loader) == lines
 

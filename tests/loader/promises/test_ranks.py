@@ -8,6 +8,7 @@ import pytest
 from helpers.writers import WRITERS, batches_of, flat, write_gzip, write_lines, write_tfrecord
 from ringfeed import Loader, read
 from ringfeed.order.cursors import lanes_in, share
+from ringfeed.order.rules import OrderSettings, Rules
 from ringfeed.order.splits import UNIT, SplitOrder, SplitTable
 from ringfeed_readers.files import File
 from ringfeed_readers.formats.tfrecord.reader import TFRecordFormat
@@ -101,7 +102,7 @@ def test_the_schedule_of_100_terabytes_on_1024_ranks(divisible):
     sizes = (sizes * 1e14 / sizes.sum()).astype(np.int64).tolist()
     splits = [Split.whole(File(str(i), size), divisible=divisible) for i, size in enumerate(sizes)]
     tracemalloc.start()
-    order = SplitOrder(SplitTable(splits, 2 << 20), seed=5)
+    order = SplitOrder(SplitTable(splits, 2 << 20), 5, Rules(OrderSettings(), ()))
     share(order, 0, 7, 1024)
     assert tracemalloc.get_traced_memory()[1] < 50e6
     tracemalloc.stop()

@@ -94,7 +94,7 @@ def test_a_batch_larger_than_a_ring(records):
 
 
 def test_early_breaks_leave_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr("ringfeed.order.splits.MIN_CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr("ringfeed.order.rules.MIN_CHUNK_BYTES", 1 << 17)
 
     def usage():
         pids = [os.getpid(), *children()]

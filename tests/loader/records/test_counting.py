@@ -9,19 +9,23 @@ from helpers.processes import children
 from helpers.writers import WRITERS, write_parquet, write_tfrecord
 from ringfeed import read
 from ringfeed.job import Job
-from ringfeed.scheduler.counting import count_chunks
-from ringfeed.tasks.count import survey
-from ringfeed.workers.counters import Counters
-from ringfeed.workers.pool import InlinePool, ProcessPool
+from ringfeed.records.records import plan_of
+from ringfeed.scheduler.counting import count_chunks, survey
+from ringfeed.scheduler.scheduler import Scheduler
+from ringfeed.workers.opening import open_pool
 from ringfeed_readers.formats.parquet.reader import ParquetFormat
+
+
+def job_of(records):
+    return Job.in_file_order(*plan_of(records).ready)
 
 
 @pytest.mark.parametrize("write_files", WRITERS)
 def test_tasks_that_stop_after_each_chunk_count_the_same(tmp_path, monkeypatch, write_files):
-    feed = read(write_files(tmp_path, [900, 0, 1, 400]))._ready[0]
+    job = job_of(read(write_files(tmp_path, [900, 0, 1, 400])))
     monkeypatch.setattr("ringfeed.tasks.count._TASK_SECONDS", 0)
     shares = []
-    done = list(survey(InlinePool(Job((feed,)), Counters()), 0, lambda s, _: shares.append(s)))
+    done = list(survey(Scheduler(open_pool(job, 0)), 0, lambda s, _: shares.append(s)))
     assert sum(sum(one.rows.values()) for one in done) == 1301
     assert shares == sorted(shares)
     assert shares[0] < shares[-1] == pytest.approx(1, abs=0.01)
@@ -36,8 +40,8 @@ def test_metadata_is_counted_with_no_worker_and_no_reading(tmp_path, monkeypatch
 
 def test_workers_share_one_file_and_a_death_changes_no_count(tmp_path):
     (tmp_path / "data").mkdir()
-    feed = read(write_tfrecord(tmp_path / "data", [3000]))._ready[0]
-    expected = [[len(batch) for batch in feed.scan.read(feed.table[0])]]
+    plain = job_of(read(write_tfrecord(tmp_path / "data", [3000])))
+    expected = [[len(batch) for batch in plain.feed.scan.read(plain.table[0])]]
     parent = os.getpid()
 
     def note(batch):
@@ -48,9 +52,9 @@ def test_workers_share_one_file_and_a_death_changes_no_count(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    job = Job(read(tmp_path / "data").map_batches(note)._ready)
+    job = job_of(read(tmp_path / "data").map_batches(note))
     before = children()
-    with closing(ProcessPool(job, Counters(), 2)) as pool, pytest.warns(match="SIGKILL"):
-        assert count_chunks(pool, 0) == expected
+    with closing(Scheduler(open_pool(job, 2))) as scheduler, pytest.warns(match="SIGKILL"):
+        assert count_chunks(scheduler, 0) == expected
     assert len(list(tmp_path.glob("pid-*"))) == 3
     assert set(children()) <= set(before)

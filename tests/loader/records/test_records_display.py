@@ -19,7 +19,7 @@ from PIL import Image
 from helpers.tfrecords import example, write
 from helpers.writers import WRITERS, write_lines
 from ringfeed import Reader, mix, read
-from ringfeed.display import preview
+from ringfeed.records import preview
 from ringfeed_readers.registry import registry
 
 HOSTILE = '</td><script>alert("&amp;")</script><img src=x>\x1b[2J\x07\x9b\u202e\r\n'

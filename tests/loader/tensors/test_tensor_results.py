@@ -3,7 +3,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from ringfeed.tensors.specs import BFloat16, arrays_of
+from ringfeed.tensors.results import arrays_of
+from ringfeed.tensors.types import BFloat16
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ import pyarrow as pa
 import pytest
 import torch
 
-from ringfeed.tensors.specs import BFloat16, Stack, TensorPlan
+from ringfeed.tensors import Stack
+from ringfeed.tensors.plan import TensorPlan
+from ringfeed.tensors.types import BFloat16
 
 NAMES = [
     "bool",

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from ringfeed.tensors import Pad, Stack
 from ringfeed.tensors.ids import TensorId
-from ringfeed.tensors.specs import Pad, Stack, TensorPlan
+from ringfeed.tensors.plan import TensorPlan
 
 
 def run(tensors, columns, hidden=frozenset()):

@@ -62,10 +62,12 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
     from ringfeed_readers import ReadError
     from ringfeed_readers.paths import find_files
 
+    from ...records.records import plan_of
+
     left: list[str] | None = None
     while left != []:
         try:
-            feed = records_from(options)._feeds[0]
+            (feed,) = plan_of(records_from(options)).feeds
         except ReadError as error:
             if left is None:
                 given: dict[str, Any] = {"compression": "infer", **dict(options.option)}
@@ -91,20 +93,19 @@ def _read(feed: "Feed", workers: int | None, findings: "Findings") -> None:
 
     from ...display.progress import progress_bar
     from ...job import Job
-    from ...tasks.count import survey
-    from ...workers.counters import Counters
-    from ...workers.pool import InlinePool, ProcessPool, default_workers
+    from ...scheduler.counting import survey
+    from ...scheduler.scheduler import Scheduler
+    from ...workers.opening import open_pool
 
-    workers = 0 if feed.has_pipe else default_workers() if workers is None else workers
-    job = Job((feed,))
-    pool = ProcessPool(job, Counters(), workers) if workers else InlinePool(job, Counters())
-    with closing(pool), progress_bar("Checking") as report:
+    job = Job.in_file_order(feed)
+    scheduler = Scheduler(open_pool(job, workers if job.can_read_again else 0))
+    with closing(scheduler), progress_bar("Checking") as report:
 
         def report_damage(share: float, words: str) -> None:
             report(share, f"{words}, {findings.damaged:,} of the files damaged")
 
-        for surveyed in survey(pool, 0, report_damage, checking=True):
+        for surveyed in survey(scheduler, 0, report_damage, checking=True):
             findings.rows += sum(surveyed.rows.values())
             for chunk, error in surveyed.skipped:
-                path = feed.table[surveyed.part.split].file.path
+                path = job.table[surveyed.part.split].file.path
                 findings.add(path, (surveyed.part.split, chunk), error)

@@ -39,15 +39,17 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ...display.preview import preview_of
     from ...display.text import as_text
+    from ...records.preview import preview_of
+    from ...records.records import plan_of
 
     sample = {} if options.full_sample else {"sample_bytes": _SAMPLE_BYTES}
-    records = records_from(options, **sample)
-    scan = records._feeds[0].scan
+    plan = plan_of(records_from(options, **sample))
+    (feed,) = plan.feeds
+    scan = feed.scan
     # Standard input is this command's own, but a named FIFO's rows are meant for another reader.
     ours = all(file.descriptor is not None for file in scan.source.files if file.is_pipe)
-    preview = preview_of(records, options.rows, use_pipes=ours)
+    preview = preview_of(plan, options.rows, use_pipes=ours)
     if not options.full_sample and _is_sampled(scan):
         preview.notes.append(
             f"Types are from a sample of {_SAMPLE_BYTES >> 20} MiB. "

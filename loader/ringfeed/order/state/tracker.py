@@ -2,27 +2,29 @@
 
 from dataclasses import replace
 
-from ...scheduler.scheduler import Trail
-from ..cursors import Position
-from ..ranks import Place
-from .encoding import Progress, Saved
+from ..cursors import FINISHED
+from ..ranks import RankInfo
+from .progress import BatchOrigins, Progress, Saved
 
 
 class Tracker:
-    def __init__(self, endless: bool) -> None:
-        self._endless = endless
+    """For a loader whose every pass is an epoch, from the start of its share."""
+
+    def __init__(self) -> None:
         self._base = Progress()
         self._loaded: list[Saved] | None = None  # until a pass settles the rank
         self._begun = False  # a pass of this epoch has begun, so the next is of a new one
-        self.delivered: tuple[Trail, int] | None = None
+        self.delivered: tuple[BatchOrigins, int] | None = None  # with the rows of them that are
 
     @property
     def progress(self) -> Progress:
+        base = self._base
         if self.delivered is None:
-            return self._base
-        trail, rows = self.delivered
-        progress = trail.progress(rows)
-        return replace(progress, epoch=self._base.epoch, epoch_start=self._base.epoch_start)
+            return base
+        origins, rows = self.delivered
+        progress = origins.progress(rows)
+        limit = base.limit if progress.limit is None else progress.limit
+        return replace(progress, epoch=base.epoch, epoch_start=base.epoch_start, limit=limit)
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -36,43 +38,36 @@ class Tracker:
         if any(s.progress.positions is not None or s.progress.epoch > epoch for s in states):
             self._loaded = states
 
-    def resolve(self, place: Place) -> tuple[Progress, list[Saved] | None]:
+    def resolve(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
         """This rank's progress, and the states to inherit from if the ranks were others."""
-        states, base = self._loaded, self._base
+        states = self._loaded
         if states is None:
             return self.progress, None
-        if states[0].world_size == place.world_size:
-            for saved in states:
-                own = saved.progress
-                if saved.rank == place.rank and self._endless:
-                    return replace(own, epoch=base.epoch, epoch_start=base.epoch_start), None
-                if saved.rank == place.rank and own.epoch == base.epoch:
-                    return own, None
-                if saved.rank == place.rank:  # it had finished the epoch that the others are in
-                    return replace(base, positions=(Position((), (), 0),)), None
+        for saved in states:
+            if (saved.rank, saved.world_size) == (rank.rank, rank.world_size):
+                return self._own(saved.progress), None
         if len(states) < states[0].world_size:
             raise ValueError(
                 f"The state is from rank {states[0].rank} of {states[0].world_size}, but this is "
-                f"rank {place.rank} of {place.world_size}. Load this rank's own state, or the list "
+                f"rank {rank.rank} of {rank.world_size}. Load this rank's own state, or the list "
                 "of all ranks' states."
             )
-        return base, states
+        return self._base, states
 
     def set_epoch(self, epoch: int) -> None:
         if self._begun or epoch != self._base.epoch:
             self._move_to(epoch)
 
-    def begin_pass(self, place: Place) -> tuple[Progress, list[Saved] | None]:
-        if self._begun:
-            self._move_to(self._base.epoch + 1)
-        return self.resolve(place)
+    def begin_pass(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
+        self.end_pass()
+        return self.resolve(rank)
 
     def begun(self, progress: Progress) -> None:
         self._base, self._loaded, self._begun, self.delivered = progress, None, True, None
 
     def unbegun(self) -> "Tracker":
         """A tracker whose next pass goes on from here, rather than with a new epoch."""
-        tracker = Tracker(self._endless)
+        tracker = type(self)()
         tracker._base = self.progress
         return tracker
 
@@ -81,9 +76,24 @@ class Tracker:
             self._move_to(self._base.epoch + 1)
 
     def _move_to(self, epoch: int) -> None:
-        if self._endless:  # position alone decides the data
-            progress = self.progress
-            self._base = replace(progress, epoch=epoch, epoch_start=progress.batches)
-        else:
-            self._base, self._loaded = Progress(epoch), None
+        self._enter(epoch)
         self._begun, self.delivered = False, None
+
+    def _enter(self, epoch: int) -> None:
+        self._base, self._loaded = Progress(epoch), None
+
+    def _own(self, saved: Progress) -> Progress:
+        if saved.epoch == self._base.epoch:
+            return saved
+        return replace(self._base, positions=(FINISHED,))  # the others are still in that epoch
+
+
+class EndlessTracker(Tracker):
+    """For an endless stream, in which the position alone decides the data."""
+
+    def _enter(self, epoch: int) -> None:
+        progress = self.progress
+        self._base = replace(progress, epoch=epoch, epoch_start=progress.batches)
+
+    def _own(self, saved: Progress) -> Progress:
+        return replace(saved, epoch=self._base.epoch, epoch_start=self._base.epoch_start)

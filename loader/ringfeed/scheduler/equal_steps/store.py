@@ -1,4 +1,4 @@
-"""Equal steps: how ranks settle on one number of rows, and check that they read the same data.
+"""How ranks settle on one number of rows, and check that they read the same data.
 
 Ranks talk through the process group's store, never a collective. A rank publishes how many rows
 it has, at least, before it delivers any of them. So whatever another rank needs to know for a
@@ -9,78 +9,54 @@ import json
 import os
 import time
 import warnings
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from ..order.ranks import Place, process_group
-from ..order.state.encoding import differences
+from ...order.ranks import RankInfo, process_group
+from ...order.state.encoding import differences
+from .agreements import Agreement, Unsettled
 
 WARN_SECONDS = 30.0
 _ASK_SECONDS = 0.002
 _ONE_RANK = "If only one rank uses this loader, give it rank=0, world_size=1."
 
 
-class Agreement(Protocol):
-    def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
-        """How many rows every rank delivers at least, and whether that is all. Never blocks.
-
-        This rank has at least `own` rows, or just that many if `final`.
-        """
-
-    def waited(self, seconds: float) -> None:
-        """The training loop has had to wait this long for a higher limit."""
-
-    def leave(self) -> None:
-        """The pass is over."""
-
-
-class Counted:
-    """The limit is known from a count of every rank's rows."""
-
-    def __init__(self, rows: int, pad: bool) -> None:
-        self.rows, self._pad = rows, pad
-
-    def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
-        if (own > self.rows) if self._pad else (final and own < self.rows):
-            raise RuntimeError(
-                "This rank's rows differ from those that were counted. A map or filter must "
-                "draw its randomness from `rng`, or the ranks need a process group."
-            )
-        return self.rows, not self._pad or final
-
-    def waited(self, seconds: float) -> None:
-        """It never waits."""
-
-    def leave(self) -> None:
-        """No other rank depends on this one."""
-
-
-def group_store(place: Place) -> Any:
+def group_store(rank: RankInfo) -> Any:
     """The default group's store, if that group holds every rank."""
     dist = process_group()
-    if dist is None or dist.get_world_size() % place.world_size:
+    if dist is None or dist.get_world_size() % rank.world_size:
         return None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive a restart
     return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
 
 
+class _Rows(NamedTuple):
+    rows: int  # that a rank has at least
+    final: bool  # and just that many
+
+
 class ThroughStore:
     """One pass's agreement. As with collectives, all ranks must begin their passes in one order."""
 
-    def __init__(self, store: Any, place: Place, pad: bool, facts: dict[str, Any]) -> None:
-        self._store, self._rank, self._pad, self._facts = store, place.rank, pad, facts
+    is_saved = True
+
+    def __init__(self, store: Any, rank: RankInfo, pad: bool, facts: dict[str, Any]) -> None:
+        self._store, self._rank, self._pad, self._facts = store, rank.rank, pad, facts
         self._process = process_group().get_rank()
         self._turn = store.add(f"turn/{self._process}", 1)
-        self._keys = [f"{self._turn}/rows/{rank}" for rank in range(place.world_size)]
-        self._published = (0, False)
-        self._known: list[tuple[int, bool]] = []  # empty until every rank has begun
+        self._keys = [f"{self._turn}/rows/{other}" for other in range(rank.world_size)]
+        self._published = _Rows(0, False)
+        self._known: list[_Rows] = []  # empty until every rank has begun
         self._ask_after, self._warned, self._settled = 0.0, False, False
         store.set(f"{self._turn}/facts/{self._rank}", json.dumps(facts))
         store.compare_set(self._keys[self._rank], "", json.dumps(self._published))
 
+    def unsettled(self) -> Agreement:
+        return Unsettled(self._pad)
+
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         rows, ended = self._published
         if final != ended or rows < min(own, wanted):
-            self._published = own, final
+            self._published = _Rows(own, final)
             self._store.set(self._keys[self._rank], json.dumps(self._published))
         limit, settled = self._decide()
         may_ask = not self._known or final or not self._pad
@@ -97,19 +73,19 @@ class ThroughStore:
             return 0, False
         self._known[self._rank] = self._published
         if self._pad:
-            return max(self._known)[0], all(final for _, final in self._known)
-        fewest = min(self._known)[0]
+            return max(self._known).rows, all(final for _, final in self._known)
+        fewest = min(self._known).rows
         return fewest, (fewest, True) in self._known
 
     def _ask(self) -> None:
         began = time.monotonic()
         if not self._known and self._store.check(self._keys):
             keys = [key.replace("/rows/", "/facts/") for key in self._keys]
-            for rank, facts in enumerate(self._store.multi_get(keys)):
-                _compare(self._facts, json.loads(facts), f"rank {rank}")
-            self._known = [(0, False)] * len(keys)
+            for other, facts in enumerate(self._store.multi_get(keys)):
+                _compare(self._facts, json.loads(facts), f"rank {other}")
+            self._known = [_Rows(0, False)] * len(keys)
         if self._known:
-            self._known = [tuple(json.loads(value)) for value in self._store.multi_get(self._keys)]
+            self._known = [_Rows(*json.loads(value)) for value in self._store.multi_get(self._keys)]
         self._ask_after = time.monotonic() + max(_ASK_SECONDS, 4 * (time.monotonic() - began))
 
     def waited(self, seconds: float) -> None:

@@ -1,0 +1,77 @@
+"""Putting arrays into blocks, and viewing them there."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ringfeed_readers.memory import Bytes
+
+from ..tensors.types import BFloat16
+from .ring import Allocator, Block, aligned
+
+BFLOAT16 = "bfloat16"
+
+
+class ArrayField(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    place: int  # in its block
+
+
+Field: TypeAlias = ArrayField | list[Any]  # strings travel in the message
+
+
+def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | None:
+    """Where the arrays lie in a block, if they all do."""
+    base, fields = data.ctypes.data, dict[str, Field]()
+    for name, array in arrays.items():
+        if isinstance(array, list):
+            fields[name] = array
+            continue
+        place = array.ctypes.data - base
+        if not (array.flags.c_contiguous and 0 <= place <= len(data) - array.nbytes):
+            return None
+        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
+    return fields
+
+
+def write_arrays(arrays: Mapping[str, Any], ring: Allocator) -> tuple[Block, dict[str, Field]]:
+    """Copy arrays into one new block."""
+    fields, size = plan_arrays(arrays)
+    block, data = ring.take(size)
+    fill_arrays(data, fields, arrays)
+    return block, fields
+
+
+def plan_arrays(
+    arrays: Mapping[str, Any], first: str | None = None
+) -> tuple[dict[str, Field], int]:
+    """Where each array goes in a block that starts with `first`, and the block's size."""
+    fields: dict[str, Field] = {}
+    size = 0 if first is None else aligned(arrays[first].nbytes)
+    for name, array in arrays.items():
+        if isinstance(array, list):
+            fields[name] = array
+        elif name == first:
+            fields[name] = ArrayField(_dtype_name(array), array.shape, 0)
+        else:
+            fields[name] = ArrayField(_dtype_name(array), array.shape, size)
+            size += aligned(array.nbytes)
+    return fields, size
+
+
+def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(field := fields[name], list):
+            np.copyto(array_in(data, field), array)
+
+
+def array_in(data: Bytes, field: ArrayField) -> np.ndarray[Any, Any]:
+    """A view of one array of a block. NumPy has no bfloat16, so that comes as its bits."""
+    dtype, shape, place = field
+    return np.ndarray(shape, "u2" if dtype == BFLOAT16 else dtype, data, place)
+
+
+def _dtype_name(array: np.ndarray[Any, Any]) -> str:
+    return BFLOAT16 if isinstance(array, BFloat16) else array.dtype.str

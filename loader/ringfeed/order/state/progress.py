@@ -1,0 +1,94 @@
+"""How far a rank has got, and how to tell that after any batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..batchers import Cuts
+from ..cursors import OpenWindow, Position
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a rank has got. Only delivered batches count."""
+
+    epoch: int = 0
+    batches: int = 0  # of this epoch or, in an endless stream, of all
+    rows: int = 0  # likewise
+    positions: tuple[Position, ...] | None = None  # one per source; None before the first batch
+    epoch_start: int = 0  # in an endless stream, `batches` when this epoch began
+    limit: int | None = None  # the `rows` that all ranks will end on, once known
+    resized: bool = False  # the epoch began with another number of ranks
+
+
+@dataclass(frozen=True)
+class Saved:
+    rank: int
+    world_size: int
+    progress: Progress
+
+
+class Mark(NamedTuple):
+    """A window's place in the stream. It holds no memory, so it can outlive the window."""
+
+    window: OpenWindow
+    after: Position
+
+    def at(self, row: int) -> Position:
+        """The position once the window's rows before `row` are delivered."""
+        if row == self.window.stop:
+            return self.after
+        return self.after._replace(windows=(self.window._replace(start=row), *self.after.windows))
+
+
+class MarkedRows(NamedTuple):
+    """Rows `start..stop` of one of a source's windows."""
+
+    source: int
+    mark: Mark
+    start: int
+    stop: int
+
+
+class BatchOrigins(NamedTuple):
+    """Where some consecutive batches came from, which gives the state after any of them."""
+
+    before: Progress
+    parts: list[MarkedRows]
+    cuts: Cuts
+
+    def progress(self, rows: int) -> Progress:
+        """Once the batches that hold the first `rows` rows are delivered."""
+        before = self.before
+        assert before.positions is not None
+        positions, left = list(before.positions), rows
+        for source, mark, start, stop in self.parts:
+            if left <= 0:
+                break
+            positions[source] = mark.at(min(stop, start + left))
+            left -= stop - start
+        return replace(
+            before,
+            batches=before.batches + self.cuts.batches_before(rows),
+            rows=before.rows + rows,
+            positions=tuple(positions),
+        )
+
+
+def check_complete(states: Sequence[Saved]) -> list[Saved]:
+    """Every rank's state, in order. Processes of one rank may each have given theirs."""
+    by_rank = {saved.rank: saved for saved in states}
+    sizes = {saved.world_size for saved in states}
+    if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):
+        raise ValueError("A list of states must hold one from each rank of one run.")
+    world_size = sizes.pop()
+    if missing := [rank for rank in range(world_size) if rank not in by_rank]:
+        raise ValueError(
+            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
+            "would be lost. Gather them with torch.distributed.all_gather_object."
+        )
+    epochs = [saved.progress.epoch for saved in states]
+    ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]
+    if any(p.epoch > min(epochs) + 1 or (p.positions and not p.epoch_start) for p in ahead):
+        raise ValueError(f"The states are from different epochs: {sorted(set(epochs))}.")
+    return [by_rank[rank] for rank in range(world_size)]

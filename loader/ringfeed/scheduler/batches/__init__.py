@@ -1,0 +1,1 @@
+"""From the sources' rows to batches in rings."""

@@ -1,0 +1,1 @@
+"""Giving every rank the same number of steps."""

@@ -1,0 +1,261 @@
+"""One source's rows, from a position on.
+
+A window is the next chunks up to the size in the rules, and never reaches past the end of a pass.
+Its mark says all that comes after it, so no row is carried over from one window to the next.
+"""
+
+import json
+import math
+from collections import deque
+
+from ...memory.arrow_blocks import schema_from_key
+from ...order.cursors import Cursor, OpenWindow, Position, share
+from ...order.shares import Shares
+from ...order.state.progress import Mark
+from ...tasks.read import StoredChunk
+from ..chunks.read_ahead import ReadAhead, Reading
+from ..chunks.stream import ChunkStream, LeasedChunk
+from ..pace import TASK_BYTES
+from .window import Filling, Part, Window
+
+_FEW_PLACES = 8
+_LARGE_DATA = 64 << 20
+_CHANGED = "The data has fewer rows than when the state was saved. Has a file or function changed?"
+
+
+class WindowStream:
+    """For a source that can be read again."""
+
+    _read_ahead = ReadAhead
+
+    def __init__(self, reading: Reading, shares: Shares, position: Position, epoch: int) -> None:
+        job = reading.pool.job
+        self._reading, self._shares, self._epoch = reading, shares, epoch
+        self._number, self._feed, self._rules = reading.feed, job.feeds[reading.feed], job.rules
+        self._reopen, self._cursors = deque(position.windows), deque(position.cursors)
+        self._next_pass, self._padding = position.next_pass, position.padding
+        self._chunks: ChunkStream | None = None
+        self._filling = Filling()
+        self._start = Cursor(0, (), ())  # of the window that is filling
+        self._windows: deque[Window] = deque()
+        self._row = 0  # the next of the first window
+        self._empty_passes = 0
+        self._schema: bytes | None = None
+        self._window_bytes = self._rules.sources[self._number].window_bytes
+        self._buffer = 2 * self._window_bytes or max(reading.pool.size, 1) * TASK_BYTES
+        self._room_for_need: float = math.inf
+        self._room_ahead = self._buffer
+        # Only this object changes these.
+        self.available = 0  # rows
+        self.backlog = 0  # bytes, in the windows and the one that is filling
+        self.failure: Exception | None = None  # that comes after the available rows
+
+    @property
+    def ended(self) -> bool:
+        """Whether all the rows that will ever come are available."""
+        return not (self._chunks or self._reopen or self._cursors or self._repeats)
+
+    @property
+    def is_padding(self) -> bool:
+        return self._padding
+
+    @property
+    def _repeats(self) -> bool:
+        return self._shares.repeats or self._padding
+
+    def pad(self) -> None:
+        """Go on past the end, with repeats."""
+        self._padding = True
+
+    def share_buffer(self, others: int | None) -> None:
+        """While `others` bytes are another pass's, read only what is needed, and only in the rest.
+
+        None makes the whole buffer this stream's again.
+        """
+        self._room_ahead = self._buffer if others is None else 0
+        self._room_for_need = self._buffer - others if others else math.inf
+
+    def fill(self, need: int) -> None:
+        """Take in chunks until `need` rows are available, and then up to a window ahead."""
+        try:
+            while not self.failure and self._room(need) > 0:
+                if self._chunks is None:
+                    if not self._open(starved=self.available < need):
+                        return
+                elif chunk := self._chunks.pop():
+                    self._admit(chunk)
+                elif self._chunks.ended:
+                    self._end_pass()
+                else:
+                    break
+        except Exception as error:  # the rows before it are still delivered
+            self.failure = error
+            self.close()
+        if self._window_bytes and self._chunks:
+            self._chunks.reads.expect(int(min(self._room(need), self._buffer - self.backlog)))
+
+    def employ(self, worker: int) -> bool:
+        """Give a worker a task, if there is one for it."""
+        return self._chunks is not None and self._chunks.reads.employ(worker)
+
+    def employ_own(self) -> None:
+        if self._chunks is not None:
+            self._chunks.reads.employ_own()
+
+    def rows_in(self, size: int) -> int:
+        """About how many of the next rows take that many bytes."""
+        return size * self.available // max(self.backlog, 1)
+
+    def take(self, rows: int) -> list[Part]:
+        parts = []
+        self.available -= rows
+        while rows:
+            window = self._windows[0]
+            start, stop = window.mark.window.start + self._row, window.mark.window.stop
+            taken = min(rows, stop - start)
+            parts.append(Part(window, start, start + taken))
+            rows, self._row = rows - taken, self._row + taken
+            if start + taken == stop:
+                self._windows.popleft()
+                self._row = 0
+                self.backlog -= window.weight
+        return parts
+
+    def discard_rest(self) -> tuple[int, bool]:
+        """Leave rows out, only to count them. Gives their number, and whether that was all."""
+        if self._padding:
+            return 0, True
+        rows = 0
+        self.fill(1)
+        while self.available:
+            rows += self.available
+            self.take(self.available)
+            self.fill(1)
+        return rows, self.ended or self.failure is not None
+
+    def close(self) -> None:
+        """Stop reading. The available rows stay."""
+        if self._chunks is not None:
+            self._chunks.reads.close()
+        self._chunks, self._filling = None, Filling()
+
+    def _room(self, need: int) -> float:
+        return (self._room_for_need if self.available < need else self._room_ahead) - self.backlog
+
+    def _open(self, *, starved: bool) -> bool:
+        """Begin on what comes next: a window to rebuild, the rest of a pass, or another pass."""
+        if self._reopen:
+            cursor = self._reopen[0].cursor
+        elif self._cursors:
+            cursor = self._cursors.popleft()
+        elif self._repeats and (starved or self._may_read_another_pass()):
+            return self._repeat()
+        else:
+            return False
+        self._read_from(cursor)
+        return True
+
+    def _read_from(self, cursor: Cursor) -> None:
+        self._start = cursor
+        self._chunks = ChunkStream(self._reading, self._shares, cursor, self._read_ahead)
+
+    def _may_read_another_pass(self) -> bool:
+        """Reading ahead stops after one more pass, or tiny data would fill the whole buffer."""
+        if self._padding:
+            return False
+        return not self._windows or self._windows[0].mark.after.next_pass == self._next_pass
+
+    def _repeat(self) -> bool:
+        """Read this rank's share again or, if its shares keep having no rows, all of the data."""
+        parts = self._shares.parts(self._number)
+        patience = 0  # for passes with no rows
+        if parts > 1:
+            patience = 1 if self._padding else 2 * parts
+        if self._empty_passes > patience:
+            first = self._feed.scan.source.files[0].path
+            raise ValueError(f"The source that starts with {first} has no rows to repeat.")
+        epoch = self._epoch
+        if not self._padding:
+            epoch = self._next_pass
+            self._next_pass += 1
+        self._empty_passes += 1  # until it gives a row
+        if self._empty_passes > patience:
+            self._read_from(share(self._shares.order(self._number, epoch), epoch, 0, 1))
+        else:
+            self._read_from(self._shares.cursor(self._number, epoch))
+        return True
+
+    def _admit(self, chunk: LeasedChunk) -> None:
+        stored, filling = chunk.stored, self._filling
+        if not stored.rows:
+            return
+        if stored.schema != self._schema:
+            self._check_schema(stored)
+        filling.add(chunk)
+        self.backlog += stored.weight
+        self._empty_passes = 0
+        if self._reopen:
+            is_full = len(filling.chunks) == self._reopen[0].chunks
+        else:
+            is_heavy = filling.weight >= self._rules.window_bytes(self._number, self._padding)
+            is_full = is_heavy or len(filling.splits) >= self._rules.window_splits
+        if is_full:
+            self._close_window()
+
+    def _check_schema(self, chunk: StoredChunk) -> None:
+        assert chunk.schema is not None
+        if self._schema is not None:
+            first, later = schema_from_key(self._schema), schema_from_key(chunk.schema)
+            if not first.schema.equals(later.schema):
+                path = self._reading.pool.job.tables[self._number][chunk.origin.split].file.path
+                raise TypeError(
+                    f"A chunk of {path} has the columns\n{later.schema}\nbut the first had\n"
+                    f"{first.schema}\nPass schema= to settle them."
+                )
+        self._schema = chunk.schema
+
+    def _end_pass(self) -> None:
+        if self._reopen:
+            raise RuntimeError(_CHANGED)
+        if self._filling.chunks:
+            self._close_window()
+        self.close()
+
+    def _close_window(self) -> None:
+        assert self._chunks is not None
+        filling, rest = self._filling, self._chunks.cursor
+        window, goes_on = OpenWindow(self._start, len(filling.chunks), 0, filling.rows), True
+        if self._reopen:
+            if self._reopen[0].stop > window.stop:
+                raise RuntimeError(_CHANGED)
+            window = self._reopen.popleft()
+            goes_on = not self._reopen and bool(self._cursors) and self._cursors[0] == rest
+            if goes_on:  # the usual resume: the splits that are open stay open
+                self._cursors.popleft()
+        elif self._window_bytes and not self._chunks.ended and not self._padding:
+            self._warn_if_few_places()
+        cursors = tuple(self._cursors)
+        if goes_on and not self._chunks.ended:
+            cursors = (rest, *cursors)
+        after = Position(tuple(self._reopen), cursors, self._next_pass, self._padding)
+        seed = None
+        if self._window_bytes:
+            seed = self._rules.window_seed(self._number, json.dumps(self._start), self._padding)
+        self._queue(filling.window(seed, Mark(window, after)))
+        self._filling, self._start = Filling(), rest
+        if not goes_on:
+            self.close()
+
+    def _queue(self, window: Window) -> None:
+        self._windows.append(window)
+        self.available += window.mark.window.rows
+
+    def _warn_if_few_places(self) -> None:
+        places = len(self._filling.splits)
+        if places < _FEW_PLACES and self._feed.size > _LARGE_DATA:
+            self._reading.reports.warn(
+                f"A shuffle window draws from only {places} place(s) in the data, as files of this "
+                "kind are read from their start. If the data is sorted, raise "
+                "shuffle_buffer_bytes, or write it as more files or row groups.",
+                once=f"few places in source {self._number}",
+            )

@@ -1,0 +1,30 @@
+"""Choosing a pool."""
+
+from ..job import Job
+from ..system import linux
+from .counters import Counters
+from .inline_pool import InlinePool
+from .pool import Pool
+from .process_pool import ProcessPool, Supervision
+
+_MOST_WORKERS = 16
+
+
+def default_workers() -> int:
+    if not linux.AVAILABLE:
+        return 0
+    return min(linux.spare_cores(linux.rank_cores()), _MOST_WORKERS)
+
+
+def open_pool(
+    job: Job,
+    workers: int | None,
+    counters: Counters | None = None,
+    supervision: Supervision | None = None,
+) -> Pool:
+    """A pool of that many workers. None fits the cores, and 0 works in this process."""
+    counters = counters or Counters()
+    counters.workers = default_workers() if workers is None else workers
+    if not counters.workers:
+        return InlinePool(job, counters)
+    return ProcessPool(job, counters, counters.workers, supervision or Supervision())
