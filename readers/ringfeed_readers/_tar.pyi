@@ -20,7 +20,7 @@ class Stop(enum.Enum):
 def cut(
     data: Bytes, target: int, final: bool, limit: int, concatenated: bool, /
 ) -> tuple[int, Stop]:
-    """The end of whole samples, as a `framing.Cut` gives it, and what is wrong after it."""
+    """The end of whole samples, as a `frames.Cut` gives it, and what is wrong after it."""
 
 class Keys:
     """The keys that one archive has had so far."""

@@ -1,6 +1,6 @@
-"""A reader with its schema settled: what the loader's read tasks call."""
+"""A reader with its schema settled: the way to read a data set in any format."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ import pyarrow as pa
 from .errors import ReadError, skipping
 from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
-from .files.local import read_fully
+from .files.streams import read_fully
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
 from .reader import (
@@ -108,19 +108,35 @@ def open_scan(
         filesystem=filesystem,
         creation_timeout=file_creation_timeout,
     )
-    source = Source(
-        tuple(files),
-        None if columns is None else tuple(columns),
-        {} if schema is None else {field.name: field.type for field in pa.schema(schema)},
-        skip_errors,
-        max_record_bytes,
-        sample_bytes,
-    )
+    source = source_for(files, columns, schema, skip_errors, max_record_bytes, sample_bytes)
     if compression == "infer" and format != "parquet":
         sample = source.sample_files()
         for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
             _refuse_if_compressed(file)
     return scan_source(format, source, options)
+
+
+def source_for(
+    files: Iterable[File],
+    columns: Sequence[str] | None = None,
+    schema: pa.Schema | Mapping[str, Any] | None = None,
+    skip_errors: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    sample_bytes: int = SAMPLE_BYTES,
+) -> Source:
+    """A `Source`, from arguments as users give them.
+
+    >>> source_for([], ["x"], {"x": "int8"}).types
+    {'x': DataType(int8)}
+    """
+    return Source(
+        files=tuple(files),
+        columns=None if columns is None else tuple(columns),
+        types={} if schema is None else {field.name: field.type for field in pa.schema(schema)},
+        skip_errors=skip_errors,
+        max_record_bytes=max_record_bytes,
+        sample_bytes=sample_bytes,
+    )
 
 
 def _refuse_if_compressed(file: File) -> None:

@@ -16,7 +16,7 @@ import pytest
 from ringfeed_readers import ReadError
 from ringfeed_readers.files import File
 from ringfeed_readers.files.compression import recognize
-from ringfeed_readers.files.local import read_fully
+from ringfeed_readers.files.streams import read_fully
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
 

@@ -92,7 +92,7 @@ def test_an_installed_package_registers_and_a_broken_one_only_warns(tmp_path, mo
         "[ringfeed.readers]\nparquet = plugged_in:create\nbroken = plugged_in:absent\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    own = Registry({"parquet": ["parquet:ParquetFormat"]})
+    own = Registry({"parquet": ["parquet.reader:ParquetFormat"]})
     with pytest.warns(UserWarning, match="plugged_in:absent"):
         built_in, plugged = own.create_all("parquet", SOURCE)
     del sys.modules["plugged_in"]

@@ -16,7 +16,7 @@ constexpr size_t kBlock = 512;
 // The most that headers and padding may add to one member, and to one sample.
 constexpr size_t kMaxHeaderBytes = 1 << 20;
 
-// Why a member can't be read. tar.py puts each into words.
+// Why a member can't be read. formats/tar.py puts each into words.
 enum class Stop { kFine, kCut, kBadHeader, kLongHeader, kTooLong, kNoEnd, kAfterEnd };
 
 // Offsets are in the data that it was read from. Only `body` is sure to lie inside that.

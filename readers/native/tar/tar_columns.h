@@ -11,7 +11,7 @@ namespace ringfeed::tar {
 
 constexpr Text kKeyColumn = "__key__";
 
-// Why a sample is left out. `cause` is one of the keys that tar.py puts into words.
+// Why a sample is left out. `cause` is one of the keys that formats/tar.py puts into words.
 struct Fault {
   const char* cause;
   size_t offset;  // of the member, in its frame

@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import ReadError
-from .local import LocalStream, Stream, read_fully
+from .local import LocalStream
+from .streams import Leftover, Stream, read_fully
 
 CODECS = ("gzip", "zlib", "zstd", "lz4", "bz2")
 SUFFIXES = {
@@ -87,7 +88,7 @@ class Decompressed:
     """A `Stream` of what `stored` expands to. The bytes before a cut come before its error."""
 
     def __init__(self, path: str, codec: str, stored: Stream, *, piped: bool = False) -> None:
-        self._ready = memoryview(b"")
+        self._ready = Leftover()
         self._blocks: _Blocks | _Pump
         if piped and isinstance(stored, LocalStream):
             self._blocks = _Pump(path, codec, stored)
@@ -101,11 +102,8 @@ class Decompressed:
         while not self._ready:
             if (piece := self._blocks.next()) is None:
                 return 0
-            self._ready = piece
-        room = memoryview(buffer).cast("B")
-        count = min(len(room), len(self._ready))
-        room[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
+            self._ready = Leftover(piece)
+        return self._ready.move_to(buffer)
 
     def close(self) -> None:
         self._close()

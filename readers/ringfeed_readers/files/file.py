@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from ..errors import ReadError
 from .compression import Decompressed
-from .local import LocalStream, Stream, wait_for
-
-__all__ = ["File", "Stream", "wait_for"]
+from .local import LocalStream, wait_for
+from .streams import Stream
 
 
 @dataclass(frozen=True, slots=True)

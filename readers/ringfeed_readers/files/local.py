@@ -5,17 +5,10 @@ import select
 import stat
 import time
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import ReadError, Unavailable
-
-
-class Stream(Protocol):
-    """Bytes in order. `readinto` may fill less than it is given, and returns 0 only at the end."""
-
-    def readinto(self, buffer: Any, /) -> int: ...
-
-    def close(self) -> None: ...
+from .streams import shrank
 
 
 class LocalStream:
@@ -74,20 +67,6 @@ class LocalStream:
                 remedy = "Give each rank and each loader a FIFO of its own."
                 raise Unavailable(self._path, cause, remedy=remedy) from None
             self._locked = True
-
-
-def read_fully(stream: Stream, buffer: Any) -> int:
-    """Fill the buffer. The count is short only at the stream's end."""
-    room, filled = memoryview(buffer), 0
-    while filled < len(room) and (count := stream.readinto(room[filled:])):
-        filled += count
-    return filled
-
-
-def shrank(path: str, size: int, offset: int) -> ReadError:
-    """The error for a file that has no byte at `offset`, though it had when it was listed."""
-    cause = f"the file has shrunk since it was listed with {size:,} bytes"
-    return ReadError(path, cause, offset, remedy="Don't change files while they are read.")
 
 
 def wait_for(path: str, timeout: float) -> None:

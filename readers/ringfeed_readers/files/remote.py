@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from ..errors import ReadError, Unavailable
 from ..memory import Bytes
+from .streams import Leftover
 
 RETRY_SECONDS = (0.1, 0.4, 1.6, 4.0)  # the waits between attempts
 PIECE_BYTES = 2 << 20
@@ -147,30 +148,30 @@ class RemoteStream:
         self._asked, self._stop = start, size if stop is None else min(stop, size)
         self._step = _FIRST_PIECE_BYTES if stop is None else _RANGE_BYTES
         self._pending: deque[Future[Bytes]] = deque()
-        self._ready = memoryview(b"")
+        self._ready = Leftover()
         self._taken = 0
         self._open.add(self)
 
     def readinto(self, buffer: Any, /) -> int:
-        room = memoryview(buffer).cast("B")
-        if len(room) and not self._ready:
+        wanted = memoryview(buffer).nbytes
+        if wanted and not self._ready:
             if self._asked >= self._stop and not self._pending:
-                self._stop = min(self._size, self._asked + max(len(room), _OVERRUN_BYTES))
-            self._ask(min(1 + 2 * self._taken, max(2, _IN_FLIGHT // max(2, len(self._open)))))
+                self._stop = min(self._size, self._asked + max(wanted, _OVERRUN_BYTES))
+            fair_share = max(2, _IN_FLIGHT // max(2, len(self._open)))
+            self._ask(min(1 + 2 * self._taken, fair_share))
             if not self._pending:
                 return 0
-            self._ready = self._pending[0].result().data  # a failure stays for any later read
+            piece = self._pending[0].result()  # a failure stays for any later read
             self._pending.popleft()
+            self._ready = Leftover(piece.data)
             self._taken += 1
-        count = min(len(room), len(self._ready))
-        room[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
+        return self._ready.move_to(buffer)
 
     def close(self) -> None:
         self._open.discard(self)
         while self._pending:
             self._pending.pop().cancel()
-        self._ready = memoryview(b"")
+        self._ready = Leftover()
 
     def _ask(self, depth: int) -> None:
         while len(self._pending) < depth and self._asked < self._stop:

@@ -12,8 +12,9 @@ from pathlib import Path
 from ..errors import Unavailable
 from .compression import Decompressed
 from .file import File
-from .local import LocalStream, Stream
+from .local import LocalStream
 from .ownership import owner
+from .streams import Stream
 
 _POLL_SECONDS = 0.01
 _MIN_WRITER_WAIT_SECONDS = 1

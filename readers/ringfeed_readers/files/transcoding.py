@@ -4,8 +4,8 @@ import codecs
 from typing import Any
 
 from ..errors import ReadError
-from ..framing.lines import shrank
 from .file import File
+from .streams import Leftover, shrank
 
 _PIECE = 256 << 10
 _MARK = "ringfeed.mark"
@@ -29,17 +29,14 @@ class Transcoded:
         self._file, self._encoding = file, encoding
         self._decoder = codecs.getincrementaldecoder(encoding)(_MARK)
         self._raw = memoryview(bytearray(read_size or _PIECE))
-        self._ready = memoryview(b"")
+        self._ready = Leftover()
         self._offset, self._ended = 0, False
         self._stream = file.open()
 
     def readinto(self, buffer: Any, /) -> int:
         while not self._ready and not self._ended:
-            self._ready = memoryview(self._read_text().encode("utf-8", "surrogatepass"))
-        count = min(len(buffer), len(self._ready))
-        memoryview(buffer).cast("B")[:count] = self._ready[:count]
-        self._ready = self._ready[count:]
-        return count
+            self._ready = Leftover(self._read_text().encode("utf-8", "surrogatepass"))
+        return self._ready.move_to(buffer)
 
     def close(self) -> None:
         self._stream.close()
@@ -49,7 +46,7 @@ class Transcoded:
         left = (file.size or 0) - self._offset if file.is_seekable else None
         count = 0 if left == 0 else self._stream.readinto(self._raw[:left])
         if left and not count:
-            raise shrank(file, self._offset)
+            raise shrank(file.path, file.size or 0, self._offset)
         try:
             text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
         except UnicodeError as error:  # such as UTF-16 without a byte order mark

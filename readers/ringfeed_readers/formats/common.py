@@ -1,8 +1,8 @@
-"""What Parquet and Arrow files share: cached metadata, exact chunks, and pyarrow's errors."""
+"""What formats share: cached metadata and decoders, exact chunks, and pyarrow's errors."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ from ..schemas.unify import unify_files
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
 _LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other
+_MAX_DECODERS = 256
 
 _T = TypeVar("_T")
 
@@ -64,6 +65,32 @@ def _version(file: File) -> object:
     if status.st_size != file.size:
         raise changed(file)
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+class DecoderCache(Generic[_T]):
+    """The decoder for the schema that was last asked for, under each of a few keys.
+
+    It pickles as empty, because a decoder holds a kernel's plan, which can't be pickled.
+    """
+
+    def __init__(self, check_metadata: bool = False) -> None:
+        self._check_metadata = check_metadata
+        self._entries: dict[Hashable, tuple[pa.Schema, _T]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._check_metadata,)
+
+    def get(self, schema: pa.Schema, make: Callable[[], _T], key: Hashable = None) -> _T:
+        """`key` is whatever else the decoder depends on, such as a file's header."""
+        if entry := self._entries.get(key):
+            known, decoder = entry
+            if known is schema or known.equals(schema, self._check_metadata):
+                return decoder
+        if len(self._entries) >= _MAX_DECODERS:
+            self._entries.clear()
+        decoder = make()
+        self._entries[key] = schema, decoder
+        return decoder
 
 
 def changed(file: File) -> ReadError:
@@ -158,3 +185,21 @@ def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 def no_columns(rows: int) -> pa.RecordBatch:
     """The rows of a file that has none of the selected columns."""
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
+def refused_rows(
+    array: pa.Array, accepts: Callable[[pa.Array], bool], first: int = 0
+) -> Iterator[int]:
+    """The rows that a cast refuses, in order. Arrow doesn't say which, so this bisects.
+
+    >>> list(refused_rows(pa.array([1, None, 3, None]), lambda part: not part.null_count))
+    [1, 3]
+    """
+    if accepts(array):
+        return
+    if len(array) <= 1:
+        yield first
+        return
+    half = len(array) // 2
+    yield from refused_rows(array[:half], accepts, first)
+    yield from refused_rows(array[half:], accepts, first + half)

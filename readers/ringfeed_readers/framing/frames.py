@@ -5,7 +5,8 @@ from contextlib import closing
 from typing import TypeAlias
 
 from ..errors import ReadError
-from ..files.file import File, Stream
+from ..files.file import File
+from ..files.streams import Stream
 from ..memory import Bytes, allocate
 from ..reader import Frame
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from .. import _lines
 from ..errors import ReadError, damaged
-from ..files import local as streams
-from ..files.file import File, Stream
+from ..files.file import File
+from ..files.streams import Stream, read_fully, shrank
 from ..memory import Bytes, allocate
 from ..reader import CHUNK_BYTES, Frame, Split
 from .frames import READ_SIZE, cut_frames, too_long
@@ -181,16 +181,10 @@ def _read_range(
 
 
 def _read_exactly(file: File, stream: Stream, at: int, room: Bytes, read_size: int | None) -> None:
-    while len(room):
-        count = stream.readinto(room[:read_size])
-        if not count:
-            raise shrank(file, at)
-        at, room = at + count, room[count:]
-
-
-def shrank(file: File, offset: int) -> ReadError:
-    """The error for a file that has no byte at `offset`, though it had when it was listed."""
-    return streams.shrank(file.path, file.size or 0, offset)
+    """Fill `room` from a stream that stands at offset `at`, with bytes that the file once had."""
+    count = read_fully(stream, room, read_size)
+    if count < len(room):
+        raise shrank(file.path, file.size or 0, at + count)
 
 
 def _short_lines(frame: Frame, delimiter: int, limit: int) -> Iterator[Frame]:

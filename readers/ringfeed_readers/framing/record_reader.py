@@ -40,7 +40,7 @@ class RecordReader(ABC):
 
     @abstractmethod
     def _cut(self, data: Bytes, target: int, final: bool) -> int:
-        """The format's `framing.Cut`."""
+        """The format's `frames.Cut`."""
 
     @abstractmethod
     def _unpack(self, frame: Frame) -> Sequence[bytes | ReadError]:

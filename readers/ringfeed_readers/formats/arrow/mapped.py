@@ -1,6 +1,5 @@
 """A local, uncompressed Arrow IPC file, read as views of its pages."""
 
-import mmap
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from itertools import accumulate
 import pyarrow as pa
 
 from ...files.file import File
-from ...memory import MAP_NORESERVE
+from ...memory import map_file
 from ..common import changed, reading
 from .checks import check_layout, check_values, needs_scan
 from .footer import Extent
 
-# Without this, Linux refuses a private writable map that is larger than memory.
 _CHECK_BYTES = 2 << 20  # values are validated in runs of this size, each when it is first read
 _HELD_ARRAYS = 2048  # per file: each takes a few hundred bytes, whatever its rows
 
@@ -38,8 +36,7 @@ class MappedFile:
         self._held: dict[int, pa.RecordBatch] = {}
         self._checked: dict[int, _Checked] = {}
         with reading(file, "its Arrow footer"), file.open_random() as stream:
-            flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-            pages = pa.py_buffer(mmap.mmap(stream.fileno(), 0, flags, access))
+            pages = pa.py_buffer(map_file(stream.fileno()))
             options = pa.ipc.IpcReadOptions(use_threads=False)
             self._reader = pa.ipc.open_file(pages, options=options)
         types = self._reader.schema.types

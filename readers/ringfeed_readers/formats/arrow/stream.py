@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ...errors import ReadError
 from ...files.file import File
+from ...files.streams import read_fully
 from ...memory import allocate
 from ..common import COPY_AGAIN, reading
 from .footer import CONTINUATION, MAGIC
@@ -33,8 +34,7 @@ class _Input:
         data = allocate(wanted).data
         filled = min(wanted, len(self._ahead))
         data[:filled], self._ahead = self._ahead[:filled], self._ahead[filled:]
-        while filled < wanted and (count := self._stream.readinto(data[filled:])):
-            filled += count
+        filled += read_fully(self._stream, data[filled:])
         self.offset += filled
         self.ended = filled < size
         return pa.py_buffer(data[:filled])

@@ -35,7 +35,7 @@ class Decoder:
     """Decodes the columns that a header and the schema share, in the schema's order."""
 
     def __init__(self, header: Header, schema: pa.Schema, options: Options, source: Source) -> None:
-        self.schema, self._header, self._options = schema, header, options
+        self._header, self._options = header, options
         self._skip = source.skip_errors
         cells = {key: cell for cell, key in enumerate(header_keys(header))}
         wanted = [(cells.pop(key), field) for key, field in keyed(schema).items() if key in cells]

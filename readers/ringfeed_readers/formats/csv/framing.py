@@ -6,7 +6,8 @@ import numpy as np
 
 from ... import _csv, _lines
 from ...errors import ReadError
-from ...files.file import File, Stream
+from ...files.file import File
+from ...files.streams import Leftover, Stream
 from ...framing.frames import LostFraming, too_long
 from ...framing.lines import LF
 from ...memory import Bytes
@@ -52,7 +53,8 @@ class Top:
 
     def __init__(self, file: File, stream: Stream, max_record_bytes: int) -> None:
         self.file, self._stream, self._limit = file, stream, max_record_bytes
-        self._held = bytearray()
+        self._held = bytearray()  # the stream's top, until `start`
+        self._ready = Leftover()  # and from then on
         self._ended = False
         self._failure: ReadError | None = None  # belongs after the bytes that are held
 
@@ -87,14 +89,12 @@ class Top:
         return len(prefix) if self._held.startswith(prefix) else 0
 
     def start(self, at: int) -> None:
-        self._held = self._held[at:]
+        self._ready = Leftover(self._held[at:])
+        self._held = bytearray()
 
     def readinto(self, buffer: Any, /) -> int:
-        if self._held:
-            count = min(len(buffer), len(self._held))
-            memoryview(buffer)[:count] = self._held[:count]
-            del self._held[:count]
-            return count
+        if self._ready:
+            return self._ready.move_to(buffer)
         if self._failure:
             raise self._failure
         return 0 if self._ended else self._stream.readinto(buffer)

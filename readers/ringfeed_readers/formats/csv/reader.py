@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
 
 import pyarrow as pa
 
@@ -14,13 +13,12 @@ from ...framing.lines import LF
 from ...memory import allocate
 from ...reader import Frame, FramedReader, Source, Split
 from ...schemas.unify import check_names
+from ..common import DecoderCache
 from .decoder import Decoder, header_keys, make_plan
 from .framing import CsvCut, Top
 from .header import Header, read_header
 from .options import Options
 from .types import cast_text, decoding, is_comma_numbers, type_of
-
-_MAX_DECODERS = 256
 
 
 class CsvFormat(FramedReader):
@@ -57,12 +55,9 @@ class CsvFormat(FramedReader):
         self.options = Options(
             delimiter, quote, header, column_names, skip_rows, encoding, decimal, null_values
         )
-        self._decoders: dict[Header, Decoder] = {}
+        self._decoders: DecoderCache[Decoder] = DecoderCache()
         for name, type in source.types.items():
             _check_type(name, type)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoders": {}}
 
     def frames(self, split: Split) -> Iterator[Frame]:
         file, limit, options = split.file, self.source.max_record_bytes, self.options
@@ -125,12 +120,10 @@ class CsvFormat(FramedReader):
         return pa.schema([(name, type_of(bits)) for (name, _), bits in seen.items()])
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        decoder = self._decoders.get(frame.context)
-        if decoder is None or not (decoder.schema is schema or decoder.schema.equals(schema)):
-            if len(self._decoders) >= _MAX_DECODERS:
-                self._decoders.clear()
-            decoder = Decoder(frame.context, schema, self.options, self.source)
-            self._decoders[frame.context] = decoder
+        header: Header = frame.context
+        decoder = self._decoders.get(
+            schema, lambda: Decoder(header, schema, self.options, self.source), key=header
+        )
         return decoder.decode(frame)
 
 

@@ -1,10 +1,13 @@
 """A CSV column's type from what its cells hold, and how each type is decoded."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 from pyarrow import types
 
 from ... import _csv
 from ..._csv import Kind
+from ..common import refused_rows
 
 _NATIVE = {
     pa.int8(): Kind.INT8,
@@ -87,11 +90,6 @@ def cast_text(text: pa.Array, to: pa.DataType) -> pa.Array | None:
         return None
 
 
-def misfits(text: pa.Array, to: pa.DataType, first: int = 0) -> list[int]:
-    """The rows that `cast_text` refuses, found by halving."""
-    if cast_text(text, to) is not None:
-        return []
-    if len(text) == 1:
-        return [first]
-    half = len(text) // 2
-    return misfits(text[:half], to, first) + misfits(text[half:], to, first + half)
+def misfits(text: pa.Array, to: pa.DataType) -> Iterator[int]:
+    """The rows that `cast_text` refuses."""
+    return refused_rows(text, lambda part: cast_text(part, to) is not None)

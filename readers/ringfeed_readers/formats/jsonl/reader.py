@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ... import _json, _lines
 from ...errors import ReadError, damaged
 from ...framing.lines import LF, line_frames, without_bom
 from ...reader import Frame, FramedReader, Source, Split
+from ..common import DecoderCache, refused_rows
 from .errors import Fault, bad_cast, bad_line, bad_value, locate
 from .plan import Plan
 from .types import infer_field
@@ -19,7 +21,7 @@ from .types import infer_field
 class JsonlFormat(FramedReader):
     r"""A row for each line that isn't blank, with the values that Python's `json` gives.
 
-    >>> from .files import File
+    >>> from ringfeed_readers import File
     >>> text = b'{"x": 1, "tags": ["a"]}\n\n{"x": 2.5}\n'
     >>> frame = Frame(File("a.jsonl", len(text)), 0, np.frombuffer(text, np.uint8))
     >>> reader = JsonlFormat(Source(()))
@@ -31,10 +33,8 @@ class JsonlFormat(FramedReader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._plan: Plan | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plan": None}
+        # A field's metadata says whether it holds JSON text.
+        self._plans: DecoderCache[Plan] = DecoderCache(check_metadata=True)
 
     def splits(self) -> list[Split]:
         return [Split.whole(file, divisible=True) for file in self.source.files]
@@ -87,10 +87,8 @@ class JsonlFormat(FramedReader):
         return batch
 
     def _plan_for(self, schema: pa.Schema) -> Plan:
-        plan = self._plan
-        if plan is None or not (plan.schema is schema or plan.schema.equals(schema, True)):
-            plan = self._plan = Plan(schema, self.source.types, self.source.columns is not None)
-        return plan
+        selective = self.source.columns is not None
+        return self._plans.get(schema, lambda: Plan(schema, self.source.types, selective))
 
     def _refuse(self, frame: Frame, fault: Fault, words: tuple[str, str]) -> None:
         if not self.source.skip_errors:  # then the parser stopped at this line
@@ -104,7 +102,7 @@ class JsonlFormat(FramedReader):
         except pa.ArrowInvalid:
             refused: dict[int, int] = {}
             for index, type in plan.casts.items():
-                for row in _uncastable(batch.column(index), type, 0):
+                for row in refused_rows(batch.column(index), partial(_casts_to, type)):
                     refused.setdefault(row, index)
                     if not self.source.skip_errors:
                         break
@@ -123,13 +121,9 @@ def _in_schema(batch: pa.RecordBatch, plan: Plan) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
 
-def _uncastable(array: pa.Array, type: pa.DataType, first: int) -> Iterator[int]:
-    """The rows that a cast refuses, in order. Arrow doesn't say which, so this bisects."""
+def _casts_to(type: pa.DataType, array: pa.Array) -> bool:
     try:
         pa.concat_arrays([array]).cast(type)  # a copy, or a slice's cast could see its neighbours
     except pa.ArrowInvalid:
-        if half := len(array) // 2:
-            yield from _uncastable(array[:half], type, first)
-            yield from _uncastable(array[half:], type, first + half)
-        else:
-            yield first
+        return False
+    return True

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 from numpy.lib.format import MAGIC_PREFIX, read_array_header_2_0
 
-from ...files.file import Stream
+from ...files.streams import Stream, read_fully
 
 _MAX_HEADER_BYTES = 1 << 16
 
@@ -45,18 +45,11 @@ class Header:
         return plain and self.start % self.dtype.itemsize == 0
 
 
-def fill(stream: Stream, buffer: Any) -> int:
-    """Read until the buffer is full or the stream ends, and count the bytes."""
-    view, held = memoryview(buffer), 0
-    while held < len(view) and (count := stream.readinto(view[held:])):
-        held += count
-    return held
-
-
 def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
     """The header at a stream's start, or None if the stream is empty."""
     lead = bytearray(8)
-    if not (held := fill(stream, lead)):
+    held = read_fully(stream, lead)
+    if not held:
         return None
     if held < 8 or not lead.startswith(MAGIC_PREFIX) or lead[6] not in (1, 2, 3):
         raise Refusal(
@@ -83,7 +76,7 @@ def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
 
 def _take(stream: Stream, size: int) -> bytearray:
     data = bytearray(size)
-    if fill(stream, data) < size:
+    if read_fully(stream, data) < size:
         raise Refusal("the file ends inside its header", "Copy it again.")
     return data
 

@@ -1,7 +1,6 @@
 """The `npy` format: one NumPy array, with a row for each index of its first axis."""
 
 import math
-import mmap
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,14 +12,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ...errors import ReadError
-from ...files.file import File, Stream
-from ...memory import MAP_NORESERVE, Bytes, allocate
+from ...files.file import File
+from ...files.streams import Stream, read_fully
+from ...memory import Bytes, allocate, map_file
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
-from .header import Header, Refusal, fill, read_header, shaped, to_arrow
+from .header import Header, Refusal, read_header, shaped, to_arrow
 
 COLUMN = "values"
-# Without this, Linux refuses a private writable map that is larger than memory.
 _USUAL_HEADER_BYTES = 4096
 _REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
 
@@ -185,8 +184,7 @@ def _view(header: Header, data: Bytes) -> npt.NDArray[Any]:
 
 def _map(file: File) -> Bytes:
     with reading(file, "its values"), file.open_random() as stream:
-        flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-        pages = np.frombuffer(mmap.mmap(stream.fileno(), 0, flags, access), np.uint8)
+        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
     if len(pages) != file.size:
         raise changed(file)
     return pages
@@ -194,7 +192,7 @@ def _map(file: File) -> Bytes:
 
 def _read_at(file: File, start: int, data: Bytes) -> None:
     with closing(file.open(start, start + len(data))) as stream:
-        if fill(stream, data) < len(data):
+        if read_fully(stream, data) < len(data):
             raise changed(file)
 
 

@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import pyarrow as pa
 
@@ -16,6 +15,7 @@ from ...framing.frames import LostFraming, cut_frames, too_long
 from ...framing.record_reader import RecordReader
 from ...memory import Bytes
 from ...reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+from ..common import DecoderCache
 from .sagemaker import Decoder, infer_schema
 from .table import TYPES, Column, Kind, fault_error, shape_and_value, to_batch
 
@@ -34,7 +34,7 @@ _MXNET = pa.schema(
 
 
 def cut_rows(limit: int, group: int, data: Bytes, target: int, final: bool) -> int:
-    """With a limit on a row's size, and the number of records in a row, a `framing.Cut`."""
+    """With a limit on a row's size, and the number of records in a row, a `frames.Cut`."""
     end, stop = _recordio.cut(data, target, min(limit, 2**63), group)
     if stop == _TOO_LONG:
         raise too_long(end, limit)
@@ -119,10 +119,7 @@ class RecordIOFormat(FramedReader):
         self.payload, self.sparse = payload, bool(sparse)
         self._dialect = _dialect_number(dialect or _DIALECT_OF_PAYLOAD[payload])
         self._records = _record_columns(attribute_names, source)
-        self._decoder: Decoder | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoder": None}
+        self._decoders: DecoderCache[Decoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
         limit = self.source.max_record_bytes
@@ -153,9 +150,9 @@ class RecordIOFormat(FramedReader):
             return to_batch(frame, table, self._records)
         if self.payload == "mxnet":
             return self._decode_mxnet(frame, schema)
-        decoder = self._decoder
-        if decoder is None or not (decoder.schema is schema or decoder.schema.equals(schema)):
-            decoder = self._decoder = Decoder(schema, self.source, self._dialect, self.sparse)
+        decoder = self._decoders.get(
+            schema, lambda: Decoder(schema, self.source, self._dialect, self.sparse)
+        )
         return decoder.decode(frame)
 
     def _decode_mxnet(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:

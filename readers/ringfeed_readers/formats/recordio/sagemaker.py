@@ -65,7 +65,7 @@ class Decoder:
     """Decodes frames into the columns of one schema."""
 
     def __init__(self, schema: pa.Schema, source: Source, dialect: int, sparse: bool) -> None:
-        self.schema, self._source, self._dialect = schema, source, dialect
+        self._source, self._dialect = source, dialect
         self._columns: list[Column] = []
         self._routes: list[tuple[int, str, int, int, int]] = []
         for name, type in zip(schema.names, schema.types, strict=True):

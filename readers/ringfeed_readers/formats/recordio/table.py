@@ -12,6 +12,7 @@ import pyarrow as pa
 from ...errors import ReadError, damaged
 from ...memory import Bytes
 from ...reader import Frame
+from ..common import no_columns
 
 Fault: TypeAlias = tuple[int, int, int, int]  # cause, offset, column, what was found
 Table: TypeAlias = tuple[int, list[tuple[Bytes, Bytes, Bytes, Bytes]], list[Fault]]
@@ -118,7 +119,7 @@ def to_batch(frame: Frame, table: Table, columns: Sequence[Column]) -> pa.Record
     for fault in faults:
         damaged(fault_error(frame, fault, columns))
     if not columns:  # records with no entries are still rows
-        return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+        return no_columns(rows)
     arrays = [_array(column, *buffers) for column, buffers in zip(columns, filled, strict=True)]
     return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
 

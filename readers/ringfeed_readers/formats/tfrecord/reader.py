@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from ...framing.frames import LostFraming, cut_frames, too_long
 from ...framing.record_reader import RecordReader
 from ...memory import Bytes, allocate
 from ...reader import Frame, FramedReader, Source, Split
+from ..common import DecoderCache
 from .errors import bad_crc
 from .example import Decoder, infer_schema
 
@@ -21,7 +21,7 @@ _RECORDS = pa.schema({"record": pa.large_binary()})
 
 
 def cut_records(limit: int, data: Bytes, target: int, final: bool) -> int:
-    """With a limit on a payload's size, a `framing.Cut`. It checks each header's CRC."""
+    """With a limit on a payload's size, a `frames.Cut`. It checks each header's CRC."""
     end, bad_header, over_limit = _tfrecord.cut(data, target, min(limit, 2**63))
     if bad_header:
         remedy = "The file is damaged or isn't a TFRecord: check format= and compression=."
@@ -68,10 +68,7 @@ class TFRecordFormat(FramedReader):
             known = ", ".join(map(repr, _PAYLOADS))
             raise ValueError(f"Unknown payload {payload!r}. Known: {known}.")
         self.payload = payload
-        self._decoder: Decoder | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoder": None}
+        self._decoders: DecoderCache[Decoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
         limit = self.source.max_record_bytes
@@ -86,10 +83,9 @@ class TFRecordFormat(FramedReader):
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":
             return _payloads(frame)
-        decoder = self._decoder
-        if decoder is None or not (decoder.schema is schema or decoder.schema.equals(schema)):
-            sequences = self.payload == "sequence_example"
-            decoder = self._decoder = Decoder(schema, sequences, warn=self.source.columns is None)
+        sequences = self.payload == "sequence_example"
+        warn = self.source.columns is None
+        decoder = self._decoders.get(schema, lambda: Decoder(schema, sequences, warn=warn))
         return decoder.decode(frame)
 
 
