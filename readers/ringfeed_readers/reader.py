@@ -178,7 +178,8 @@ class FramedReader(Reader):
     def _sample(self) -> Iterator[Frame]:
         """The start of each sampled file. Small files go first, and leave the rest their share."""
         files = self.source.sample_files()
-        left, shares = self.source.sample_bytes, {}
+        left = self.source.sample_bytes
+        shares = {}
         for done, file in enumerate(sorted(files, key=lambda file: file.size or 0)):
             shares[file.path] = max(1, left // (len(files) - done))
             left -= min(shares[file.path], Split.whole(file).size)
@@ -191,7 +192,8 @@ class FramedReader(Reader):
                 yield from frames
 
     def _first_frames(self, file: File, share: int) -> list[Frame]:
-        split, frames = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES)), []
+        split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
+        frames = []
         with skipping(self.source.skip_errors):
             for frame in self.frames(split):
                 frames.append(frame)

@@ -141,10 +141,12 @@ def source_for(
 
 def _refuse_if_compressed(file: File) -> None:
     """A plain name on compressed bytes could pass for rows, in a format that takes any bytes."""
-    head, codec = bytearray(HEAD_BYTES), None
+    codec = None
     if file.is_seekable:  # and a file that can't be read says so when its turn comes
         with suppress(ReadError), closing(file.open(0, HEAD_BYTES)) as stream:
-            codec = recognize(bytes(head[: read_fully(stream, head)]))
+            head = bytearray(HEAD_BYTES)
+            count = read_fully(stream, head)
+            codec = recognize(bytes(head[:count]))
     if codec:
         cause = f"is compressed with {codec}, though its name doesn't say so"
         remedy = f"{remedy_for(codec)} To read its bytes as they are, pass compression=None."
@@ -153,7 +155,8 @@ def _refuse_if_compressed(file: File) -> None:
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
     """As `open_scan`, for files that are already found."""
-    if (types := key_types(source.files)) and source.sample_files():
+    types = key_types(source.files)
+    if types and source.sample_files():
         return _scan_partitions(format, source, options, types)
     return _scan(format, source, options)
 
@@ -172,7 +175,7 @@ def _scan_partitions(
     named = {name: type for name, type in source.types.items() if name not in own}
     scan = _scan(format, replace(source, columns=columns, types=named), options)
     assert scan.schema is not None
-    keys = [pa.field(*key) for key in types.items() if key[0] not in scan.schema.names]
+    keys = [pa.field(name, type) for name, type in types.items() if name not in scan.schema.names]
     schema = settle(pa.schema([*scan.schema, *keys], scan.schema.metadata), source)
     return replace(scan, schema=schema, keys=Keys.parse(source.files, schema), stored=scan.schema)
 

@@ -115,7 +115,8 @@ def spelling_hint(advice: str) -> str | None:
     names = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", advice))
     others = [name for name in names if name not in _FLAGS]
     spelled = [f"{name}= is {_FLAGS[name]}" for name in names if name in _FLAGS]
-    spelled += [f"{name}= is -o {name}=VALUE" for name in others[:1]]
+    if others:  # one example serves for them all
+        spelled.append(f"{others[0]}= is -o {others[0]}=VALUE")
     return f"On the command line, {', and '.join(spelled)}." if spelled else None
 
 

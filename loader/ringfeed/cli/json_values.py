@@ -31,7 +31,9 @@ def _json_value(value: pa.Scalar) -> Any:
         return None
     if isinstance(value, pa.BinaryScalar):
         data = value.as_buffer().to_pybytes()
-        return (data if is_string(value) else base64.b64encode(data)).decode(errors="replace")
+        if is_string(value):
+            return data.decode(errors="replace")
+        return base64.b64encode(data).decode()
     if isinstance(value, pa.StructScalar):
         return json_object(kind.names, (value[index] for index in range(kind.num_fields)))
     if isinstance(value, pa.ListScalar):

@@ -51,7 +51,8 @@ def cell(value: pa.Scalar, limit: int) -> list[Part]:
     kept, room = list[Part](), limit - len(ending)
     for part in parts:
         if width_of(str(part)) > room:
-            kept += [_start(part, room)] if isinstance(part, str) else []
+            if isinstance(part, str):
+                kept.append(_start(part, room))
             break
         kept.append(part)
         room -= width_of(str(part))
@@ -122,13 +123,14 @@ def size_text(size: float) -> str:
     if size < 1000:
         return f"{size:.0f} B"
     for unit in ("kB", "MB", "GB", "TB", "PB"):  # noqa: B007
-        if (size := size / 1000) < 999.95:
+        size /= 1000
+        if size < 999.95:
             break
     return f"{size:.1f} {unit}"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def width_of(text: str) -> int:
@@ -148,7 +150,8 @@ def _columns(character: str) -> int:
 
 def _start(text: str, room: int) -> str:
     for index, character in enumerate(text):
-        if (room := room - _columns(character)) < 0:
+        room -= _columns(character)
+        if room < 0:
             return text[:index]
     return text
 
@@ -162,17 +165,22 @@ def _parts(value: pa.Scalar, limit: int) -> Iterator[Part]:
     elif isinstance(value, pa.StructScalar):
         yield "{"
         for index, field in enumerate(value.type):
-            yield f"{', ' * bool(index)}{printable(field.name)}: "
+            separator = ", " if index else ""
+            yield f"{separator}{printable(field.name)}: "
             yield from _parts(value[index], limit)
         yield "}"
     elif isinstance(value, pa.ListScalar):
         is_map = pa.types.is_map(value.type)
         yield "{" if is_map else "["
         for index, item in enumerate(value.values):
-            yield ", " * bool(index)
+            yield ", " if index else ""
             if is_map:
-                yield from (*_parts(item[0], limit), ": ")
-            yield from _parts(item[1] if is_map else item, limit)
+                key, member = item[0], item[1]
+                yield from _parts(key, limit)
+                yield ": "
+                yield from _parts(member, limit)
+            else:
+                yield from _parts(item, limit)
         yield "}" if is_map else "]"
     else:
         yield printable(leaf_text(value))
@@ -181,7 +189,9 @@ def _parts(value: pa.Scalar, limit: int) -> Iterator[Part]:
 def _bytes_part(value: Any, limit: int) -> Part:
     data = value.as_buffer()
     start = data[: min(len(data), 4 * limit + 16)].to_pybytes()  # a character has up to 4 bytes
-    more = "…" * limit * (len(start) < len(data))  # so that it is cut, however narrow they are
+    more = ""
+    if len(start) < len(data):
+        more = "…" * limit  # so that it is cut, however narrow the characters are
     if is_string(value):
         text = start.decode(errors="replace").replace("\\", "\\\\").replace('"', '\\"')
         return f'"{printable(text)}{more}"'

@@ -72,7 +72,8 @@ def _row(values: list[pa.Scalar]) -> str:
         parts = cell(value, _VALUE_WIDTH)
         shown = []
         for part in parts:
-            images += isinstance(part, Image)
+            if isinstance(part, Image):
+                images += 1
             shown.append(_part(part) if images <= _MAX_THUMBNAILS else escape(str(part)))
         content = "".join(shown) if plain(value).is_valid else '<i class="dim">null</i>'
         look = _look(value.type, sum(len(str(part)) for part in parts))
@@ -81,8 +82,9 @@ def _row(values: list[pa.Scalar]) -> str:
 
 
 def _part(part: Part) -> str:
-    if isinstance(part, str) or (small := thumbnail(part)) is None:
+    small = thumbnail(part) if isinstance(part, Image) else None
+    if small is None:
         return escape(str(part))
-    label = escape(f"{str(part)[1:-1]}, {small.original[0]} x {small.original[1]}")
-    size = f'width="{small.shown[0]}" height="{small.shown[1]}"'
+    label = escape(f"{str(part)[1:-1]}, {small.original.width} x {small.original.height}")
+    size = f'width="{small.shown.width}" height="{small.shown.height}"'
     return f'<img src="{small.uri}" {size} alt="{label}" title="{label}">'

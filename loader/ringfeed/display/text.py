@@ -31,7 +31,10 @@ def as_text(preview: Preview, width: int, max_columns: int | None = None) -> str
         notes = [cut(note, 4 * width) for note in notes]
     if hidden := len(preview.schema) - len(fields):
         notes.append(f"And {counted(hidden, 'more column')}: see .schema.")
-    if notes := [*notes, *preview.notes, *filter(None, [preview.problem])]:
+    notes += preview.notes
+    if preview.problem:
+        notes.append(preview.problem)
+    if notes:
         wrapper = textwrap.TextWrapper(
             width, subsequent_indent=_GAP, break_long_words=False, break_on_hyphens=False
         )
@@ -54,7 +57,8 @@ def _fair_limit(widths: list[int], width: int) -> int:
     """Narrow columns stay whole, and the wide ones share what room is left."""
     room = width - len(_GAP) * (len(widths) - 1)
     for done, own in enumerate(sorted(widths)):
-        if own > (share := room // (len(widths) - done)):
+        share = room // (len(widths) - done)
+        if own > share:
             return min(width, max(share, _NARROWEST_CUT))
         room -= own
     return width

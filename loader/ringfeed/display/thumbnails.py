@@ -11,10 +11,15 @@ _SIDE = 80
 _MAX_PIXELS = 1 << 25  # decoded; a small file can claim far more
 
 
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
 class Thumbnail(NamedTuple):
     uri: str
-    shown: tuple[int, int]
-    original: tuple[int, int]
+    shown: Size
+    original: Size
 
 
 def thumbnail(image: Image) -> Thumbnail | None:
@@ -31,7 +36,7 @@ def _thumbnail(image: Image) -> Thumbnail | None:
     import PIL.Image
 
     with PIL.Image.open(io.BytesIO(image.data), formats=[image.format]) as opened:
-        original = opened.size
+        original = Size(*opened.size)
         opened.draft("RGB", (2 * _SIDE, 2 * _SIDE))
         if opened.width * opened.height > _MAX_PIXELS:
             return None
@@ -42,7 +47,8 @@ def _thumbnail(image: Image) -> Thumbnail | None:
     small.thumbnail((_SIDE, _SIDE))
     small.info.clear()  # a colour profile can outweigh the pixels
     kind = "png" if clear or max(original) <= _SIDE else "jpeg"
-    small.save(out := io.BytesIO(), kind)
+    out = io.BytesIO()
+    small.save(out, kind)
     zoom = max(1, min(2, _SIDE // max(small.size)))
     uri = f"data:image/{kind};base64,{base64.b64encode(out.getvalue()).decode()}"
-    return Thumbnail(uri, (small.width * zoom, small.height * zoom), original)
+    return Thumbnail(uri, Size(small.width * zoom, small.height * zoom), original)

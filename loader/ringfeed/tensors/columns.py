@@ -116,7 +116,9 @@ def _members(
         kind = kind.field(0).type
     is_struct = pa.types.is_struct(kind)
     yield name, path, not is_struct
-    for index, field in enumerate(kind if is_struct else ()):
+    if not is_struct:
+        return
+    for index, field in enumerate(kind):
         yield from _members(f"{name}.{field.name}", (*path, index), field.type)
 
 
@@ -230,7 +232,8 @@ def take_apart(batch: pa.RecordBatch, column: Column) -> Parts:
     rows = nulls = _nulls(array)
     offsets, has_null_lists = [], False
     for level in range(column.depth):
-        has_null_lists |= level > 0 and nulls is not None
+        if level > 0 and nulls is not None:
+            has_null_lists = True
         starts, items = _open_lists(array, nulls)
         offsets.append(starts)
         array = _member(items, members)
@@ -241,7 +244,9 @@ def take_apart(batch: pa.RecordBatch, column: Column) -> Parts:
         above, nulls = nulls, _nulls(array)
         if above is not None:
             nulls = above.repeat(size) if nulls is None else above.repeat(size) | nulls
-    explained = 0 if rows is None or column.depth else int(rows.sum()) * math.prod(column.shape)
+    explained = 0  # null leaves that only stand for null rows
+    if rows is not None and not column.depth:
+        explained = int(rows.sum()) * math.prod(column.shape)
     has_null_items = nulls is not None and int(nulls.sum()) > explained
     return Parts(batch.num_rows, rows, offsets, array, nulls, has_null_lists, has_null_items)
 
@@ -251,7 +256,8 @@ def _open_lists(array: pa.Array, nulls: Array | None) -> tuple[Array, pa.Array]:
     kind = array.type
     if isinstance(kind, (*_SMALL_LISTS, pa.LargeListType)):
         stored = offsets_of(array)
-        starts, sizes = stored[:-1], np.diff(stored) if nulls is not None else None
+        starts = stored[:-1]
+        sizes = None if nulls is None else np.diff(stored)
         if sizes is None or not sizes[nulls].any():
             items = array.values.slice(stored[0], stored[-1] - stored[0])
             return np.subtract(stored, stored[0], dtype=np.int64), items

@@ -54,12 +54,11 @@ class Layout:
         places = {index: place for place, index in enumerate(exported)}
         self._stacks = [(each, [places[i] for i in each.sources]) for each in stacks.values()]
         self._nested = [(place, item) for place, item in enumerate(self._items) if item.levels]
-        self._dense = [
-            (place, key, item.dense)
-            for place, (item, each) in enumerate(zip(self._items, wanted.values(), strict=False))
-            if not item.levels
-            for key in each
-        ]
+        self._dense = []
+        for place, indices in enumerate(wanted.values()):
+            item = self._items[place]
+            if not item.levels:
+                self._dense += [(place, key, item.dense) for key in indices]
         rest = {key: Dense(each.number, (each.width,)) for key, each in stacks.items()}
         rest |= dict.fromkeys(self._masks, Dense(BOOL))
         self._dense += [(place, key, rest[key]) for place, key in enumerate(rest, len(self._items))]

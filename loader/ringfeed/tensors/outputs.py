@@ -22,6 +22,7 @@ from .columns import (
     wrap,
     wrap_lists,
 )
+from .ids import MASK, OFFSETS, VALUES
 from .types import BFLOAT16, BOOL, BYTE, Array, BFloat16, Number, Output, number_of
 
 Spans = list[tuple[int, int, str]]  # the addresses that each view covers, and its key
@@ -36,7 +37,8 @@ class Dense:
 
     def finish(self, array: pa.Array, key: str, spans: Spans) -> Array:
         count = len(array)
-        if size := count * self._item_size:
+        size = count * self._item_size
+        if size:
             data, start = array.buffers()[-1], array.offset * self._item_size
             # Items that end where the buffer does leave no room for an offset in the child.
             if self.shape and start + size != data.size:
@@ -68,7 +70,9 @@ class _Items:
                 + remedy
             )
         self.column, self.dense = column, Dense(number, column.item_shape)
-        self.levels = column.depth + column.is_text  # a string is a list of bytes
+        self.levels = column.depth
+        if column.is_text:  # a string is a list of bytes
+            self.levels += 1
 
     def _assemble(self, parts: Parts, fill: bytes) -> pa.Array:
         array = self._texts(parts) if self.column.is_text else self._numbers(parts, fill)
@@ -107,8 +111,14 @@ class _Items:
                 array = array.values.slice(start, count)
             else:
                 data = array.buffers()[2] if count else pa.py_buffer(b"")
-                array = pa.Array.from_buffers(pa.uint8(), count, [None, data], 0, count and start)
+                offset = start if count else 0
+                array = pa.Array.from_buffers(pa.uint8(), count, [None, data], 0, offset)
         return offsets, array
+
+
+def _level_of(index: int) -> int:
+    """The level of lists whose offsets a tensor id names. Its indices skip the mask's."""
+    return 0 if index == OFFSETS else index - MASK
 
 
 class Values(_Items):
@@ -117,12 +127,14 @@ class Values(_Items):
     def __init__(self, column: Column, keys: dict[str, int], masked: bool) -> None:
         super().__init__(column)
         self._masked = masked
-        self._value_keys = [key for key, index in keys.items() if index == 0]
-        self._offset_keys = {key: max(index - 2, 0) for key, index in keys.items() if index}
+        self._value_keys = [key for key, index in keys.items() if index == VALUES]
+        self._offset_keys = {
+            key: _level_of(index) for key, index in keys.items() if index != VALUES
+        }
         for key, level in self._offset_keys.items():
             if level >= self.levels:
-                last = self.levels + 1 if self.levels > 1 else 2
-                known = [i for i in range(last + 1) if i != 1 or self.levels]
+                last = self.levels + 1 if self.levels > 1 else MASK
+                known = [i for i in range(last + 1) if i != OFFSETS or self.levels]
                 raise ValueError(
                     f"tensors: column {column.name!r} is {column.type}, which has no offsets "
                     f"'{column.name}:{keys[key]}'. Its indices are {', '.join(map(str, known))}."
@@ -133,8 +145,10 @@ class Values(_Items):
 
     def prepare(self, batch: pa.RecordBatch) -> pa.Array:
         column = self.column
-        if self._is_ready and not (array := batch.column(column.path[0])).null_count:
-            return array
+        if self._is_ready:
+            array = batch.column(column.path[0])
+            if not array.null_count:
+                return array
         parts = take_apart(batch, column)
         if parts.null_rows is not None and not self._masked:
             raise ValueError(
@@ -157,7 +171,8 @@ class Values(_Items):
         return f"Stack([{column.name!r}], fill=...)"
 
     def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
-        offsets, array = self._open(array, self.levels - self._as_list)
+        levels = self.levels - 1 if self._as_list else self.levels  # strings stay unopened
+        offsets, array = self._open(array, levels)
         for key, level in self._offset_keys.items():
             out[key] = offsets[level].copy()  # two keys may name one level
         for key in self._value_keys:

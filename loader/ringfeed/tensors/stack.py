@@ -63,9 +63,8 @@ class Stacker:
         rows, number = batch.num_rows, self.number
         out = allocate(rows * len(places) * number.dtype.itemsize)
         schema, array = exported
-        if failure := _stack.stack(
-            schema, array, places, self._masked, number.code, self._fill, out
-        ):
+        failure = _stack.stack(schema, array, places, self._masked, number.code, self._fill, out)
+        if failure:
             raise self._explain(batch, *failure)
         values = wrap(out.view(number.dtype), number.stored)
         return pa.Array.from_buffers(self._type, rows, [None], 0, children=[values])

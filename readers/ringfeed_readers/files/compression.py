@@ -122,7 +122,10 @@ class _Input:
         data = np.empty(size, np.uint8).data
         if self.wait:
             self.wait()
-        data = data[: self.stream.readinto(data) if self.wait else read_fully(self.stream, data)]
+            count = self.stream.readinto(data)
+        else:
+            count = read_fully(self.stream, data)
+        data = data[:count]
         if len(self.head) < HEAD_BYTES:
             self.head += data[: HEAD_BYTES - len(self.head)]
         return data
@@ -206,7 +209,8 @@ class _Blocks:
 
     def _give(self, stop: int) -> memoryview:
         piece = self._block.data[self._given : stop]
-        self._offset, self._given = self._offset + len(piece), stop
+        self._offset += len(piece)
+        self._given = stop
         return piece
 
     def _explain(self, detail: str) -> ReadError:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import cloudpickle
@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable
-from ..memory import Bytes
+from ..memory import Bytes, ceil_div
 from .streams import Leftover
 
 RETRY_SECONDS = (0.1, 0.4, 1.6, 4.0)  # the waits between attempts
@@ -43,7 +43,8 @@ def retrying(path: str, offset: int | None, request: Callable[[], _T]) -> _T:
             raise ReadError(path, "does not exist", remedy="Check the path.") from error
         except Exception as error:  # each fsspec filesystem has exceptions of its own
             refused = isinstance(error, PermissionError | ValueError)
-            if refused or (wait := next(waits, None)) is None:
+            wait = next(waits, None)
+            if refused or wait is None:
                 detail = " ".join(str(error).split())[:300] or type(error).__name__
                 remedy = "Check the network, the endpoint and the credentials."
                 raise Unavailable(
@@ -181,6 +182,17 @@ class RemoteStream:
             self._step = PIECE_BYTES
 
 
+class _Span(NamedTuple):
+    """A run of a file's bytes. Each `PIECE_BYTES` of it is there once its request is done."""
+
+    start: int
+    data: Bytes
+    pieces: list[Future[None]]
+
+    def covers(self, start: int, stop: int) -> bool:
+        return self.start <= start and stop <= self.start + len(self.data)
+
+
 class _RandomAccess:
     """A file as pyarrow wants it. `ranges` are fetched side by side, and the rest on demand."""
 
@@ -193,7 +205,8 @@ class _RandomAccess:
         self._spans = [self._start(*span) for span in _coalesce(ranges, size)]
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
@@ -202,19 +215,20 @@ class _RandomAccess:
     def read(self, count: int) -> memoryview:
         start = min(self._position, self._size)
         self._position = stop = min(start + count, self._size)
-        held = (span for span in self._spans if span[0] <= start and stop <= span[0] + len(span[1]))
-        base, data, pieces = next(held, None) or self._start(start, stop)
-        for piece in pieces[(start - base) // PIECE_BYTES : -((base - stop) // PIECE_BYTES)]:
+        held = (span for span in self._spans if span.covers(start, stop))
+        span = next(held, None) or self._start(start, stop)
+        low, high = start - span.start, stop - span.start
+        for piece in span.pieces[low // PIECE_BYTES : ceil_div(high, PIECE_BYTES)]:
             piece.result()
-        return data[start - base : stop - base].data
+        return span.data[low:high].data
 
     def close(self) -> None:
         self.closed = True
         while self._spans:
-            for piece in self._spans.pop()[2]:
+            for piece in self._spans.pop().pieces:
                 piece.cancel()
 
-    def _start(self, start: int, stop: int) -> tuple[int, Bytes, list[Future[None]]]:
+    def _start(self, start: int, stop: int) -> _Span:
         data = np.empty(stop - start, np.uint8)
 
         def fill(at: int) -> None:
@@ -222,7 +236,7 @@ class _RandomAccess:
             data[at - start : end - start] = self._store.fetch(self._path, self._size, at, end)
 
         pool = _requests(os.getpid())
-        return start, data, [pool.submit(fill, at) for at in range(start, stop, PIECE_BYTES)]
+        return _Span(start, data, [pool.submit(fill, at) for at in range(start, stop, PIECE_BYTES)])
 
 
 def _coalesce(ranges: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
@@ -233,8 +247,12 @@ def _coalesce(ranges: Iterable[tuple[int, int]], size: int) -> list[tuple[int, i
     """
     spans: list[tuple[int, int]] = []
     for start, stop in sorted((max(0, start), min(stop, size)) for start, stop in ranges):
-        if start < stop and spans and start <= spans[-1][1] + _GAP_BYTES:
-            spans[-1] = spans[-1][0], max(stop, spans[-1][1])
-        elif start < stop:
-            spans.append((start, stop))
+        if start >= stop:
+            continue
+        if spans:
+            last_start, last_stop = spans[-1]
+            if start <= last_stop + _GAP_BYTES:
+                spans[-1] = last_start, max(stop, last_stop)
+                continue
+        spans.append((start, stop))
     return spans

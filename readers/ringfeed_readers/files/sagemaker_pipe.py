@@ -89,15 +89,16 @@ class ChannelPipe(File):
             theirs = os.read(descriptor, 256).decode(errors="replace").split()
             if theirs == ours:
                 return
-            if len(theirs) == 3 and (
-                theirs[2] != rank or _start_time(theirs[0]) == theirs[1] != "-"
-            ):
-                cause = (
-                    f"process {theirs[0]} (local rank {theirs[2]}) reads this channel, and a "
-                    "second one would split its FIFO or take its next epoch"
-                )
-                remedy = "Give each process of a host its own channel, or use FastFile mode."
-                raise Unavailable(self.path, cause, remedy=remedy)
+            if len(theirs) == len(ours):
+                their_pid, their_start, their_rank = theirs
+                is_alive = their_start != "-" and _start_time(their_pid) == their_start
+                if their_rank != rank or is_alive:
+                    cause = (
+                        f"process {their_pid} (local rank {their_rank}) reads this channel, and a "
+                        "second one would split its FIFO or take its next epoch"
+                    )
+                    remedy = "Give each process of a host its own channel, or use FastFile mode."
+                    raise Unavailable(self.path, cause, remedy=remedy)
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, " ".join(ours).encode(), 0)
 
@@ -108,7 +109,8 @@ def _start_time(pid: int | str) -> str:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
     except OSError:
         return "-"
-    return "-" if fields[0] in (b"Z", b"X") else fields[19].decode()
+    state, start_time = fields[0], fields[19]
+    return "-" if state in (b"Z", b"X") else start_time.decode()
 
 
 @contextmanager

@@ -53,5 +53,6 @@ class Transcoded:
             cause = f"the text is not {self._encoding}: {error}"
             remedy = "Pass the file's encoding=."
             raise ReadError(file.path, cause, self._offset, remedy=remedy) from error
-        self._offset, self._ended = self._offset + count, not count
+        self._offset += count
+        self._ended = count == 0
         return text

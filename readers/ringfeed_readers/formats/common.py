@@ -5,12 +5,14 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable, damaged
 from ..files.file import File
+from ..memory import ceil_div
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from ..schemas.unify import unify_files
 
@@ -21,6 +23,13 @@ _MAX_DECODERS = 256
 _T = TypeVar("_T")
 
 
+@dataclass(frozen=True)
+class _Entry(Generic[_T]):
+    version: object
+    value: _T
+    weight: int
+
+
 class FileCache(Generic[_T]):
     """What was last loaded from a few files, for as long as they stay as they were.
 
@@ -29,7 +38,7 @@ class FileCache(Generic[_T]):
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._entries: dict[str, tuple[object, _T, int]] = {}  # least recently used first
+        self._entries: dict[str, _Entry[_T]] = {}  # least recently used first
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,18 +50,18 @@ class FileCache(Generic[_T]):
 
     def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
         entry, version = self._entries.pop(file.path, None), _version(file)
-        if entry is None or entry[0] != version:
+        if entry is None or entry.version != version:
             value = load(file)
-            entry = (version, value, weigh(value))
+            entry = _Entry(version, value, weigh(value))
             others = list(self._entries.copy().items())
-            weight = entry[2] + sum(other[2] for _, other in others)
+            weight = entry.weight + sum(other.weight for _, other in others)
             for done, (path, other) in enumerate(others):
                 if weight <= self._budget and len(others) - done < SAMPLE_FILES:
                     break
                 self._entries.pop(path, None)
-                weight -= other[2]
+                weight -= other.weight
         self._entries[file.path] = entry
-        return entry[1]
+        return entry.value
 
 
 def _version(file: File) -> object:
@@ -149,7 +158,7 @@ def chunk_rows(rows: int, size: int, chunk_bytes: int) -> list[int]:
     if rows <= 0:
         return []
     parts = max(1, (size + chunk_bytes // 2) // chunk_bytes)
-    step = -(-rows // parts)
+    step = ceil_div(rows, parts)
     return [min(step, rows - start) for start in range(0, rows, step)]
 
 
@@ -164,8 +173,10 @@ def recut(batches: Iterable[pa.RecordBatch], counts: Iterable[int]) -> Iterator[
                 batch, used = next(source, None), 0
                 if batch is None:
                     raise pa.ArrowInvalid("it holds fewer rows than the footer says")
-            parts.append(batch.slice(used, count) if used or count < len(batch) else batch)
-            used, count = used + len(parts[-1]), count - len(parts[-1])
+            part = batch.slice(used, count) if used or count < len(batch) else batch
+            parts.append(part)
+            used += len(part)
+            count -= len(part)
             if used == len(batch):
                 batch = None
         yield join(parts)

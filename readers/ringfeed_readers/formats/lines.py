@@ -25,7 +25,7 @@ from ..framing.lines import (
     without_bom,
 )
 from ..framing.record_reader import RecordReader
-from ..memory import Bytes, allocate
+from ..memory import Bytes, allocate, ceil_div
 from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
@@ -146,7 +146,10 @@ class LinesFormat(FramedReader):
             return
         for part in byte_ranges(split):
             batch = self._read_in_pieces(part)
-            yield from super().read(part, schema) if batch is None else [batch]
+            if batch is None:
+                yield from super().read(part, schema)
+            else:
+                yield batch
 
     def _read_in_pieces(self, split: Split) -> pa.RecordBatch | None:
         """A range's rows, without a frame in between. None leaves what is unusual to frames."""
@@ -214,9 +217,11 @@ class _Column:
     """A string column being filled. Its offsets and values are aligned, in one allocation."""
 
     def __init__(self, max_rows: int, max_bytes: int) -> None:
-        head = -(-4 * (max_rows + 1) // 64) * 64
+        head = 64 * ceil_div(4 * (max_rows + 1), 64)
         memory = allocate(head + max_bytes)
-        self.offsets, self.values, self.rows = memory[:head].view(np.int32), memory[head:], 0
+        self.offsets = memory[:head].view(np.int32)
+        self.values = memory[head:]
+        self.rows = 0
 
     def batch(self, schema: pa.Schema) -> pa.RecordBatch:
         offsets = self.offsets[: self.rows + 1]

@@ -12,7 +12,7 @@ from .. import _tar
 from .._tar import Stop
 from ..errors import ReadError, damaged
 from ..framing.frames import LostFraming, cut_frames, too_long
-from ..memory import Bytes, allocate
+from ..memory import Bytes, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
 from .common import no_columns
 
@@ -79,7 +79,8 @@ class TarFormat(FramedReader):
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         names, keys = {*self.source.types}, _tar.Keys([])
         for frame in frames:
-            keys = keys if frame.offset else _tar.Keys([])
+            if frame.offset == 0:  # another file starts
+                keys = _tar.Keys([])
             offset, key, _ = keys.add(frame.data)
             if offset >= 0:
                 damaged(_scattered(frame, offset, key))
@@ -152,7 +153,7 @@ def _columns(frame: Frame) -> _tar.Columns:
 
 def _array(columns: _tar.Columns, field: pa.Field, size: int) -> pa.Array:
     rows = columns.rows
-    validity, values = allocate((rows + 7) // 8), allocate(size)
+    validity, values = allocate(ceil_div(rows, 8)), allocate(size)
     offsets = allocate(8 * (rows + 1)).view(np.int64)
     nulls = columns.fill(field.name, validity, offsets, values)
     buffers = [pa.py_buffer(validity) if nulls else None, *map(pa.py_buffer, (offsets, values))]

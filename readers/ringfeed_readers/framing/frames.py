@@ -98,7 +98,8 @@ class _ReadAhead:
 
     def take(self, count: int, *, keep_buffer: bool) -> Bytes:
         taken = self.data()[:count]
-        self._start, self.held = self._start + count, self.held - count
+        self._start += count
+        self.held -= count
         if count > self.held and not keep_buffer:  # so that a suspended reader pins no frame
             self._buffer, self._start = self.data().copy(), 0
         return taken
@@ -110,9 +111,11 @@ class _ReadAhead:
             buffer[: self.held] = self.data()
             self._buffer, self._start = buffer, 0
         try:
-            while len(room := self._buffer[self._start + self.held :][: self._read_size]):
-                count = self._stream.readinto(room)
-                self.held, self.ended = self.held + count, not count
+            while self._start + self.held < len(self._buffer):
+                room = self._buffer[self._start + self.held :]
+                count = self._stream.readinto(room[: self._read_size])
+                self.held += count
+                self.ended = count == 0
                 if once or self.ended:
                     break
         except ReadError as error:

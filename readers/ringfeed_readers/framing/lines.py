@@ -79,7 +79,8 @@ def line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
                 yield None
                 return
             yield data[first:end]
-            buffer[:held], base = data[end:], base + end
+            buffer[:held] = data[end:]
+            base += end
 
 
 def without_bom(frame: Frame) -> Frame:
@@ -104,7 +105,8 @@ def line_number(frame: Frame, position: int, delimiter: int = LF) -> int | None:
     buffer, left = allocate(min(frame.offset, CHUNK_BYTES)), frame.offset
     with suppress(ReadError), closing(file.open()) as stream:  # the first error matters more
         while left and (count := stream.readinto(buffer[:left])):
-            line, left = line + _lines.count(buffer[:count], delimiter), left - count
+            line += _lines.count(buffer[:count], delimiter)
+            left -= count
     return None if left else line
 
 
@@ -125,7 +127,8 @@ class LineCut:
             end = reach
         else:
             end = _lines.last_end(data[self._searched :], self._delimiter)
-            end += self._searched if end else 0
+            if end:
+                end += self._searched
         self._searched = 0 if end else len(data)
         return end
 
@@ -142,7 +145,8 @@ def _stream_frames(
 
     def numbered(frame: Frame) -> Frame:
         nonlocal line
-        first, line = line, line + _lines.count(frame.data, delimiter)
+        first = line
+        line += _lines.count(frame.data, delimiter)
         return replace(frame, line=first)
 
     frames = cut_frames(
@@ -172,7 +176,7 @@ def _read_range(
             return stop, data[:0]
         last = _lines.find(data, delimiter, own - 1)
         most = min(available, own + limit)  # a line that hasn't ended by then is too long
-        while last == len(data) < most:
+        while last == len(data) and len(data) < most:
             grown = allocate(min(most, last + max(READ_SIZE, 3 * (last - own))))
             grown[:last] = data
             _read_exactly(file, stream, base + last, grown[last:], read_size)

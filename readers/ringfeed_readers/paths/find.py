@@ -100,7 +100,8 @@ def _names(paths: Any) -> Iterator[str]:
 def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
     if not listing and not os.path.lexists(name):
         name = os.path.expanduser(name)
-    if "{" not in name or (listing.exists if listing else os.path.lexists)(name):
+    exists = listing.exists if listing else os.path.lexists
+    if "{" not in name or exists(name):
         return [name]
     try:
         return list(braceexpand(name, escape=False))
@@ -111,7 +112,8 @@ def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
 def _await(pattern: str, listing: "Listing | None", deadline: float, timeout: float) -> list[Found]:
     while not (found := listing.match(pattern) if listing else _match(pattern)):
         if time.monotonic() >= deadline:
-            if listing.exists(pattern) if listing else os.path.isdir(pattern):
+            is_folder = listing.exists(pattern) if listing else os.path.isdir(pattern)
+            if is_folder:
                 cause = "holds no data files"
             else:
                 cause = "matches no files" if WILDCARD.search(pattern) else "does not exist"
@@ -176,13 +178,13 @@ def _parts(path: str) -> list[str]:
 
 def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Found]]:
     """The one format, and the files less those of another kind that a search came across."""
-    if format and all(root is None for _, _, root, _ in found):
+    if format and all(item.root is None for item in found):
         return format, found
     suffixes = {s: name for name in reversed(registry.names()) for s in registry.suffixes(name)}
     if format:
         suffixes |= dict.fromkeys(registry.suffixes(format), format)
     endings = tuple(sorted(suffixes, key=len, reverse=True))
-    kinds = [suffixes.get(_suffix(path, endings)) for path, *_ in found]
+    kinds = [suffixes.get(_suffix(item.path, endings)) for item in found]
     if format:
         wanted = {format, None} if format in kinds else set(kinds)
     else:
@@ -205,11 +207,11 @@ def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Fo
 
 def _only_format(found: list[Found], kinds: list[str | None]) -> str:
     examples: dict[str, str] = {}
-    for (path, _, root, _), kind in zip(found, kinds, strict=True):
+    for item, kind in zip(found, kinds, strict=True):
         if kind:
-            examples.setdefault(kind, path)
-        elif root is None:
-            raise _unsettled(path)
+            examples.setdefault(kind, item.path)
+        elif item.root is None:
+            raise _unsettled(item.path)
     if not examples:
         raise _unsettled(found[0].path)
     if len(examples) > 1:

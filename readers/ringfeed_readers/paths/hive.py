@@ -26,7 +26,12 @@ def keys_of(path: str, root: str | None, *, above: bool) -> tuple[tuple[str, str
     if "=" not in path:
         return ()
     folders = path.replace(os.sep, "/").split("/")[:-1]
-    start = len(folders) if root is None else len(root.rstrip("/").split("/")) if root else 0
+    if root is None:
+        start = len(folders)
+    elif root:
+        start = len(root.rstrip("/").split("/"))
+    else:
+        start = 0
     while above and start and _KEY.fullmatch(folders[start - 1]):
         start -= 1
     keys: dict[str, str | None] = {}
@@ -75,11 +80,12 @@ class Keys:
         """The batch with its file's keys. Values that the file itself stores are kept."""
         for key in file.keys:
             if (value := self.values.get(key)) is not None:
-                index = batch.schema.get_field_index(key[0])
+                name, _ = key
+                index = batch.schema.get_field_index(name)
                 if index < 0:
-                    batch = batch.append_column(key[0], pa.repeat(value[0], len(batch)))
+                    batch = batch.append_column(name, pa.repeat(value[0], len(batch)))
                 elif batch.column(index).null_count == len(batch):
-                    batch = batch.set_column(index, key[0], pa.repeat(value[0], len(batch)))
+                    batch = batch.set_column(index, name, pa.repeat(value[0], len(batch)))
         return batch
 
 

@@ -155,6 +155,7 @@ def _matches(name: list[str], pattern: list[str]) -> bool:
         return not name and not pattern
     shown = pattern[0].startswith(".") or not name[0].startswith(".")
     if pattern[0] == "**":
-        deeper = shown and (name[1:] == pattern[1:] == [] or _matches(name[1:], pattern))
+        both_end = len(name) == 1 and len(pattern) == 1
+        deeper = shown and (both_end or _matches(name[1:], pattern))
         return deeper or _matches(name, pattern[1:])
     return shown and fnmatchcase(name[0], pattern[0]) and _matches(name[1:], pattern[1:])

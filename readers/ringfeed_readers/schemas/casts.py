@@ -40,12 +40,13 @@ def keyed(fields: Iterable[pa.Field]) -> dict[tuple[str, int], pa.Field]:
 def common_fields(a: Iterable[pa.Field], b: Iterable[pa.Field], prefix: str = "") -> list[pa.Field]:
     """The fields of both, matched by name. One that either side lacks is nullable."""
     left, right = keyed(a), keyed(b)
-    return [
-        _common_field(left[key], right[key], prefix + key[0])
-        if key in left and key in right
-        else field.with_nullable(True)
-        for key, field in (left | right).items()
-    ]
+    fields = []
+    for key, field in (left | right).items():
+        if key in left and key in right:
+            fields.append(_common_field(left[key], right[key], prefix + field.name))
+        else:
+            fields.append(field.with_nullable(True))
+    return fields
 
 
 def _common_field(a: pa.Field, b: pa.Field, column: str) -> pa.Field:
@@ -197,7 +198,8 @@ def _validity(array: pa.Array) -> pa.Buffer | None:
 def _round(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
     wide = array if types.is_floating(array.type) else array.cast(pa.float64(), safe=False)
     result = wide.cast(to, safe=False)
-    if (infinite := np.isinf(result.to_numpy(zero_copy_only=False))).any():
+    infinite = np.isinf(result.to_numpy(zero_copy_only=False))
+    if infinite.any():
         for index in np.flatnonzero(infinite & ~np.isinf(wide.to_numpy(zero_copy_only=False))):
             raise Misfit(column, f"is {to}, but holds {str(array[index])!r} ({array.type})")
     return result

@@ -119,7 +119,7 @@ def test_a_huge_row_group_is_never_held_whole(tmp_path):
     before = pa.total_allocated_bytes()
     held = [pa.total_allocated_bytes() - before for _ in scan.chunks(split)]
     assert len(held) > 40 and max(held) < rows * 8 / 3
-    assert scan.reader.max_open() >= 8
+    assert scan.reader.open_bytes(fetching=False) <= 128 << 20  # so that a shuffle opens eight
 
 
 def flip(path, offset):

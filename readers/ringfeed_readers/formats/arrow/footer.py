@@ -23,6 +23,10 @@ class Extent:
     header: int
     body: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.header + self.body
+
 
 @dataclass(frozen=True, slots=True)
 class _Table:
@@ -80,7 +84,7 @@ def read_footer(stream: pa.NativeFile) -> tuple[list[Extent], bool]:
     for extent in extents:
         if extent.offset < reached or extent.header < 8 or extent.body < 0:
             raise pa.ArrowInvalid("its record batches overlap")
-        reached = extent.offset + extent.header + extent.body
+        reached = extent.end
     if reached > end:
         raise pa.ArrowInvalid("its record batches pass the end of the file")
     if extents and _is_record_batch(stream.read_at(min(end - reached, 1 << 20), reached)):

@@ -8,7 +8,7 @@ from itertools import accumulate
 import pyarrow as pa
 
 from ...files.file import File
-from ...memory import map_file
+from ...memory import ceil_div, map_file
 from ..common import changed, reading
 from .checks import check_layout, check_values, needs_scan
 from .footer import Extent
@@ -77,7 +77,7 @@ class MappedFile:
             if index not in self._checked:
                 check_layout(batch)
                 step = max(1, rows * _CHECK_BYTES // max(extent.body, 1))
-                self._checked[index] = _Checked(step, bytearray(-(-rows // step)))
+                self._checked[index] = _Checked(step, bytearray(ceil_div(rows, step)))
         if len(self._held) * batch.num_columns >= _HELD_ARRAYS:
             self._held.pop(next(iter(self._held)), None)
         self._held[index] = batch
@@ -85,7 +85,7 @@ class MappedFile:
 
     def _check(self, index: int, batch: pa.RecordBatch, low: int, high: int) -> None:
         step, runs = self._checked[index].step, self._checked[index].runs
-        while (run := runs.find(0, low // step, -(-high // step))) >= 0:
+        while (run := runs.find(0, low // step, ceil_div(high, step))) >= 0:
             with reading(self._file, f"record batch {index}", self._extents[index].offset):
                 for column in self._scanned:
                     check_values(batch.column(column).slice(run * step, step))

@@ -101,7 +101,7 @@ class ArrowFormat(Reader):
             target = self.source.splitting.run_bytes
         splits, start = [], 0
         for extent in layout.extents:
-            stop = extent.offset + extent.header + extent.body
+            stop = extent.end
             if stop - start >= target or extent is layout.extents[-1]:
                 splits.append(Split(file, start, stop, (stop - start) * ratio))
                 start = stop
@@ -118,16 +118,17 @@ class ArrowFormat(Reader):
     def _indexed(self, split: Split) -> Iterator[pa.RecordBatch]:
         file, layout = split.file, self._layout(split.file)
         columns = self._columns(layout.schema)
-        # To pyarrow no fields means all of them, so one is read for the number of rows.
-        fields = columns if columns or columns is None else [0][: len(layout.schema)]
+        fields = columns
+        if columns == [] and len(layout.schema):
+            fields = [0]  # to pyarrow no fields means all, so one is read for the number of rows
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-        for run in _runs(layout.extents or [], split):
-            last = run[-1][1]
-            ranges = [(run[0][1].offset, last.offset + last.header + last.body), _tail(file)]
+        extents = layout.extents or []
+        for run in _runs(extents, split):
+            ranges = [(extents[run[0]].offset, extents[run[-1]].end), _tail(file)]
             with reading(file, "its Arrow footer"), file.open_random(ranges) as stream:
                 reader = pa.ipc.open_file(stream, options=options)
-                for index, extent in run:
-                    with reading(file, f"record batch {index}", extent.offset):
+                for index in run:
+                    with reading(file, f"record batch {index}", extents[index].offset):
                         batch = reader.get_batch(index)
                         check_batch(batch)
                     yield batch.select([]) if columns == [] else batch
@@ -167,16 +168,17 @@ class ArrowFormat(Reader):
         return layout.mapped
 
 
-def _runs(extents: list[Extent], split: Split) -> list[list[tuple[int, Extent]]]:
-    """A split's numbered record batches, in runs that a store can fetch and hold at once."""
-    runs: list[list[tuple[int, Extent]]] = []
+def _runs(extents: list[Extent], split: Split) -> list[list[int]]:
+    """The indices of a split's record batches, in runs that a store can fetch and hold at once."""
+    runs: list[list[int]] = []
+    run_offset = 0
     for index, extent in enumerate(extents):
         if split.start <= extent.offset < split.stop:
-            if not runs or (
-                split.file.is_remote and extent.offset - runs[-1][0][1].offset >= _FETCH_BYTES
-            ):
+            is_full = split.file.is_remote and extent.offset - run_offset >= _FETCH_BYTES
+            if not runs or is_full:
                 runs.append([])
-            runs[-1].append((index, extent))
+                run_offset = extent.offset
+            runs[-1].append(index)
     return runs
 
 

@@ -1,6 +1,7 @@
 """The frames of files with one header, as batches, and the message for a row that doesn't fit."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,14 @@ from .header import Header
 from .options import Options
 from .types import cast_text, decoding, is_comma_numbers, misfits, wider_type
 
-# Why, the row's offset in its frame, its number of cells or the column at fault, and the cell.
-_Fault = tuple[Cause, int, int, bytes]
+
+class _Fault(NamedTuple):
+    """A row that was left out."""
+
+    cause: Cause
+    start: int  # the row's offset in its frame
+    number: int  # its number of cells, or the column at fault
+    cell: bytes
 
 
 def header_keys(header: Header) -> list[tuple[str, int]]:
@@ -47,7 +54,7 @@ class Decoder:
             kind, type = decoding(field.type)
             columns.append((cell, kind, field.name in source.types))
             decoded.append(pa.field(field.name, type))
-        self._uncast = [index for index, column in enumerate(columns) if column[1] is Kind.UNCAST]
+        self._uncast = [index for index, (_, kind, _) in enumerate(columns) if kind is Kind.UNCAST]
         if self._uncast:
             columns.append((0, Kind.ROW_START, False))
             decoded.append(pa.field("", pa.uint32()))
@@ -55,12 +62,14 @@ class Decoder:
         self._plan = make_plan(header, options, columns)
 
     def decode(self, frame: Frame) -> pa.RecordBatch:
-        batch, faults = self._plan.decode(frame.data, self._skip, self._import)
+        batch, found = self._plan.decode(frame.data, self._skip, self._import)
+        faults = [_Fault(*fault) for fault in found]
         if self._uncast:
             batch = self._cast(batch, faults)
         line, counted = frame.line or 1, 0
         for cause, start, number, cell in faults:
-            line, counted = line + _lines.count(frame.data[counted:start], LF), start
+            line += _lines.count(frame.data[counted:start], LF)
+            counted = start
             text, remedy = self._describe(cause, number, cell)
             damaged(ReadError(frame.file.path, text, frame.offset + start, line, remedy))
         return batch
@@ -80,10 +89,10 @@ class Decoder:
                 continue
             for row in misfits(text, to):
                 cell = columns[index][row].as_py().encode()
-                bad.setdefault(row, (Cause.MISFIT, starts[row].as_py(), index, cell))
+                bad.setdefault(row, _Fault(Cause.MISFIT, starts[row].as_py(), index, cell))
         if not bad:
             return pa.RecordBatch.from_arrays(columns, [field.name for field in self._fields])
-        faults[:] = sorted([*faults, *bad.values()], key=lambda fault: fault[1])
+        faults[:] = sorted([*faults, *bad.values()], key=lambda fault: fault.start)
         return self._cast(batch.take(np.delete(np.arange(len(batch)), list(bad))), faults)
 
     def _pointed(self, text: pa.Array, index: int) -> pa.Array:

@@ -60,10 +60,12 @@ class _Search:
         if self._options.skip_rows is None:
             at, comments = self._pass_comments(at)
         for _ in range(self._options.skip_rows or 0):
-            if not (found := self._top.record(at, _LINES)):
+            record = self._top.record(at, _LINES)
+            if record is None:
                 return None
-            at = found[1]
-        if not (line := next(self._rows(at, _LINES), None)):
+            _, at = record
+        line = next(self._rows(at, _LINES), None)
+        if line is None:
             return None
         self._check_line(line)
         dialect = self._options.dialect(self._delimiter or self._find_delimiter(line))
@@ -79,10 +81,11 @@ class _Search:
         return Header(dialect, names), first.end if self._headed or repeats else first.start
 
     def _rows(self, at: int, dialect: Dialect, wait: bool = True) -> Iterator[_Row]:
-        while found := self._top.record(at, dialect, wait=wait):
-            if found[0].strip(b" \r"):
-                yield _Row(at, found[1], found[0], dialect)
-            at = found[1]
+        while record := self._top.record(at, dialect, wait=wait):
+            text, end = record
+            if text.strip(b" \r"):
+                yield _Row(at, end, text, dialect)
+            at = end
 
     def _peek(self, at: int, dialect: Dialect, count: int, wait: bool = True) -> list[_Row]:
         """Rows as evidence. Damage among them is reported when their turn comes."""
@@ -150,8 +153,10 @@ class _Search:
         if len(fitting) > 1:
             cause = f"cells could be separated by {' or '.join(map(repr, fitting))}"
             raise self._top.error(line.start, cause, "Pass delimiter=.")
-        if fitting or not widths or (self._names and len(self._names) == 1):
-            return fitting[0] if fitting else self._usual
+        if fitting:
+            return fitting[0]
+        if not widths or (self._names and len(self._names) == 1):
+            return self._usual
         return max(widths, key=widths.__getitem__)
 
     def _check_title(self, first: _Row) -> None:
@@ -159,7 +164,8 @@ class _Search:
         cells = first.cells
         named = "".join("x" if cell else " " for cell in cells)
         sparse = named.rstrip() == "x" or (" " in named.strip() and named.lstrip().count(" ") > 1)
-        if len(cells) > 1 and sparse and self._options.header is self._options.skip_rows is None:
+        unguided = self._options.header is None and self._options.skip_rows is None
+        if len(cells) > 1 and sparse and unguided:
             cause = "the header has empty names, as a title or a row of groups would"
             remedy = "Pass skip_rows= to pass over a title, or header=True."
             raise self._top.error(first.start, cause, remedy)

@@ -63,7 +63,8 @@ class CsvFormat(FramedReader):
         file, limit, options = split.file, self.source.max_record_bytes, self.options
         stream = Transcoded(file, options.encoding) if options.transcodes else file.open()
         with closing(Top(file, stream, limit)) as top:
-            if not (found := read_header(top, options, eager=split.eager)):
+            found = read_header(top, options, eager=split.eager)
+            if found is None:
                 return
             header, start = found
             line, framed = top.line_number(start), False
@@ -71,7 +72,9 @@ class CsvFormat(FramedReader):
 
             def placed(frame: Frame) -> Frame:
                 nonlocal line, framed
-                first, line, framed = line, line + _lines.count(frame.data, LF), True
+                first = line
+                line += _lines.count(frame.data, LF)
+                framed = True
                 return Frame(file, start + frame.offset, frame.data, first, header)
 
             cut = CsvCut(header.dialect, limit)
@@ -94,13 +97,13 @@ class CsvFormat(FramedReader):
         commas: dict[tuple[str, int], str] = {}  # the first file with such a number
         for frame in frames:
             keys = header_keys(frame.context)
-            open_cells = [
-                cell
-                for cell, key in enumerate(keys)
-                if not seen.setdefault(key, 0) & _csv.OTHER
-                and key[0] not in declared
-                and (selected is None or key[0] in selected)
-            ]
+            open_cells = []  # whose type more rows could still change
+            for cell, key in enumerate(keys):
+                name, _ = key
+                is_text = seen.setdefault(key, 0) & _csv.OTHER
+                is_selected = selected is None or name in selected
+                if is_selected and not is_text and name not in declared:
+                    open_cells.append(cell)
             if not open_cells:
                 continue
             columns = [(cell, _csv.Kind.BINARY, False) for cell in open_cells]
@@ -111,7 +114,8 @@ class CsvFormat(FramedReader):
                     commas.setdefault(keys[cell], frame.file.path)
         for key, path in commas.items():
             if self.options.decimal is None and is_comma_numbers(seen[key]):
-                cause = f'column "{key[0]}" holds numbers that are written with commas'
+                name, _ = key
+                cause = f'column "{name}" holds numbers that are written with commas'
                 remedy = 'Pass decimal="," if they are decimal marks, or decimal="." to get text.'
                 error = ReadError(path, cause, remedy=remedy)
                 raise ValueError(str(error)) if self.source.skip_errors else error  # not damage
@@ -128,7 +132,8 @@ class CsvFormat(FramedReader):
 
 
 def _check_type(name: str, type: pa.DataType) -> None:
-    if decoding(type)[0] is _csv.Kind.UNCAST:
+    kind, _ = decoding(type)
+    if kind is _csv.Kind.UNCAST:
         try:
             if not pa.types.is_nested(type):
                 cast_text(pa.nulls(1, pa.string()), type)

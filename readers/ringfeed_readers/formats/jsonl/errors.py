@@ -36,7 +36,8 @@ def locate(frame: Frame, fault: Fault, words: tuple[str, str], *, recount: bool)
         line = frame.line + fault.line_index
     elif recount:
         line = line_number(frame, fault.line_start)
-    return ReadError(frame.file.path, words[0], frame.offset + fault.at, line, words[1])
+    cause, remedy = words
+    return ReadError(frame.file.path, cause, frame.offset + fault.at, line, remedy)
 
 
 def bad_line(frame: Frame, fault: Fault) -> tuple[str, str]:

@@ -92,7 +92,8 @@ def _kind(type: pa.DataType) -> tuple[Kind | None, int, pa.DataType | None]:
     if types.is_struct(type):
         return Kind.STRUCT, 0, None
     if types.is_map(type):
-        return Kind.MAP if _kind(type.key_type)[0] is Kind.STRING else None, 0, None
+        key_kind, _, _ = _kind(type.key_type)
+        return (Kind.MAP if key_kind is Kind.STRING else None), 0, None
     if types.is_fixed_size_list(type):
         return Kind.FIXED_LIST, type.list_size, None
     if types.is_list(type) or types.is_large_list(type):

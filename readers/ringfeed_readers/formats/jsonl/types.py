@@ -57,7 +57,8 @@ def suggest(column: pa.Field, path: Sequence[int], value: bytes) -> str:
     """
     survey = _json.Survey(None)
     survey.add(np.frombuffer(b'{"":%b}' % value, np.uint8), False)
-    shape = survey.shape()[2].get("")
+    _, _, members = survey.shape()
+    shape = members.get("")
     found = _declarable(infer_field("", shape)) if shape else pa.json_()
     wider = _replace(_declarable(column), path, found)
     return spell(wider).replace(spell(pa.json_()), "pa.json_()")
@@ -102,6 +103,6 @@ def _widen(have: pa.DataType, found: pa.DataType) -> pa.DataType:
         return found
     if have in (pa.float16(), pa.float32()) and found in numbers:
         return pa.float64()
-    if found == pa.string() != have and (types.is_temporal(have) or types.is_decimal(have)):
+    if found == pa.string() and (types.is_temporal(have) or types.is_decimal(have)):
         return found
     return pa.json_()

@@ -51,16 +51,17 @@ def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
     held = read_fully(stream, lead)
     if not held:
         return None
-    if held < 8 or not lead.startswith(MAGIC_PREFIX) or lead[6] not in (1, 2, 3):
+    version = lead[len(MAGIC_PREFIX)]
+    if held < 8 or not lead.startswith(MAGIC_PREFIX) or version not in (1, 2, 3):
         raise Refusal(
             "doesn't start as a .npy file of version 1 to 3 does",
             "Check format= and compression=. An .npz file must be unzipped first.",
         )
-    width = 2 if lead[6] == 1 else 4
+    width = 2 if version == 1 else 4
     size = int.from_bytes(_take(stream, width), "little")
     if size > _MAX_HEADER_BYTES:
         raise Refusal(f"the header is longer than {_MAX_HEADER_BYTES:,} bytes", "Copy it again.")
-    shape, fortran, dtype = _parse(_take(stream, size), "utf-8" if lead[6] == 3 else "latin-1")
+    shape, fortran, dtype = _parse(_take(stream, size), "utf-8" if version == 3 else "latin-1")
     if not shape:
         raise Refusal("holds a 0-d array, which has no rows", "Save it with np.atleast_1d.")
     row_shape = shape[1:]

@@ -14,7 +14,7 @@ import pyarrow as pa
 from ...errors import ReadError
 from ...files.file import File
 from ...files.streams import Stream, read_fully
-from ...memory import Bytes, allocate, map_file
+from ...memory import Bytes, allocate, ceil_div, map_file
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
 from .header import Header, Refusal, read_header, shaped, to_arrow
@@ -127,10 +127,12 @@ class NpyFormat(Reader):
                     opened.pages = _map(file)
                 values = _view(header, opened.pages[header.start : header.end])
                 values = values[rows.start : rows.stop]
+            elif header.fortran:
+                values = _read_columns(file, header, rows)
             else:
-                values = (_read_columns if header.fortran else _read_rows)(file, header, rows)
+                values = _read_rows(file, header, rows)
             yield _batch(file, header, values, schema)
-        if split.stop == file.size != header.end:
+        if split.stop == file.size and file.size != header.end:
             raise _wrong_size(file, header, split.stop)
 
     def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
@@ -172,8 +174,14 @@ def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.Dat
 def _rows_in(header: Header, split: Split) -> range:
     """The split's rows, less any that a cut has taken values from."""
     stored = ((split.file.size or 0) - header.start) // header.row_bytes
-    whole = header.rows if stored >= header.rows else 0 if header.fortran else stored
-    first, stop = (-((header.start - at) // header.row_bytes) for at in (split.start, split.stop))
+    if stored >= header.rows:
+        whole = header.rows
+    elif header.fortran:
+        whole = 0
+    else:
+        whole = stored
+    first = ceil_div(split.start - header.start, header.row_bytes)
+    stop = ceil_div(split.stop - header.start, header.row_bytes)
     return range(max(first, 0), min(stop, whole))
 
 

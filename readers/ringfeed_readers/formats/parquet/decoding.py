@@ -26,15 +26,21 @@ def decode(footer: Footer, group: Group, step: int) -> Iterator[pa.RecordBatch]:
     if not footer.leaves:
         yield no_columns(group.rows)
         return
-    remote, numbers = footer.file.is_remote, []
+    remote = footer.file.is_remote
+    numbers = []
     prefetch = remote and group.stored <= PREFETCH_BYTES
     if prefetch or not remote:  # the kernel asks for each page alone
         storage = footer.storage[group.index].tolist()
         numbers = [leaf for leaf in footer.leaves if _suits_kernel(leaf, *storage[leaf.index])]
-    buffer_size = 0 if prefetch else _REMOTE_READ_BYTES if remote else _LOCAL_READ_BYTES
-    ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]] if prefetch else ()
-    with footer.file.open_random((int(start), int(stop)) for start, stop in ranges) as stream:
-        decoder, done = _Decoder(footer, group, step, stream, buffer_size), 0
+    if prefetch:
+        buffer_size = 0
+        ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
+    else:
+        buffer_size = _REMOTE_READ_BYTES if remote else _LOCAL_READ_BYTES
+        ranges = []
+    with footer.file.open_random(ranges) as stream:
+        decoder = _Decoder(footer, group, step, stream, buffer_size)
+        done = 0
         if numbers:
             for batch in decoder.with_kernel(numbers):
                 if batch is None:

@@ -131,18 +131,18 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
     width = np.array([-1 if leaf.width is None else leaf.width for leaf in leaves], np.int64)
     # Where the writer gave no exact size, a dictionary hides all but two values' lengths.
     typical = np.where(least >= 0, (least + greatest) // 2, _ASSUMED_VALUE_BYTES)
-    guess = np.maximum(encoded, values * (4 + typical * (encodings & _DICTIONARY_ENCODINGS > 0)))
+    has_dictionary = (encodings & _DICTIONARY_ENCODINGS) > 0
+    guess = np.maximum(encoded, values * (4 + np.where(has_dictionary, typical, 0)))
     variable = np.where(exact >= 0, exact + 4 * values, guess)
-    size = np.where(width >= 0, values * width, variable) + 4 * rows * repeated
+    size = np.where(width >= 0, values * width, variable) + np.where(repeated, 4 * rows, 0)
     agree = np.where(repeated, values >= rows, values == rows).all(1)
     consistent = agree & (rows[:, 0] >= 0) & (rows[:, 0] < _LARGEST)
-    true_rows = rows[:, 0] * consistent
-    starts: npt.NDArray[np.int64] = dictionary_at * (dictionary_at > 0)
-    starts += data_at * (starts == 0)
+    true_rows = np.where(consistent, rows[:, 0], 0)
+    starts = np.where(dictionary_at > 0, dictionary_at, data_at)
     table = (
         true_rows,
         starts.min(1, initial=_LARGEST),
-        np.maximum(size.sum(1) * consistent, true_rows.clip(1)),
+        np.maximum(np.where(consistent, size.sum(1), 0), true_rows.clip(1)),
         stored.sum(1),
         encoded.clip(0, _COLUMN_BYTES).sum(1),
         consistent,

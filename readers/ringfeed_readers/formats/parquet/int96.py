@@ -64,8 +64,9 @@ def _timestamps(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
     # which wrap back to the right microsecond.
     negative_day = whole >= _NEGATIVE_DAYS
     negative_time = negative_day & (fraction % 1000 == _WRAP_NANOS % 1000)
-    whole = whole - negative_day * (2**32 * _DAY) - negative_time * _WRAP_SECONDS
-    fraction = fraction - negative_time * _WRAP_NANOS
+    whole = np.where(negative_day, whole - 2**32 * _DAY, whole)
+    whole = np.where(negative_time, whole - _WRAP_SECONDS, whole)
+    fraction = np.where(negative_time, fraction - _WRAP_NANOS, fraction)
     too_far = (whole >= 2**63 // 10**6) | (whole < -(2**63 // 10**6) - _UNIX_EPOCH_DAY * _DAY)
     if too_far.any() or (fraction % 1000).any():
         raise pa.ArrowInvalid("its INT96 timestamps fit neither nanoseconds nor microseconds")
@@ -81,7 +82,6 @@ def _integers(array: pa.Array) -> npt.NDArray[np.int64]:
     stop = array.offset + len(array)
     values = np.frombuffer(data, np.int64, stop)
     if array.null_count:
-        values = values * np.unpackbits(
-            np.frombuffer(validity, np.uint8), count=stop, bitorder="little"
-        )
+        valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=stop, bitorder="little")
+        values = np.where(valid, values, 0)
     return values[array.offset :]

@@ -157,7 +157,9 @@ class RecordIOFormat(FramedReader):
 
     def _decode_mxnet(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         names = schema.names
-        shape = shape_and_value(schema.field("label").type)[0] if "label" in names else None
+        shape = None
+        if "label" in names:
+            shape, _ = shape_and_value(schema.field("label").type)
         label = Column("label", Kind.FLOAT32, shape)
         table = _recordio.decode_mxnet(frame.data, self._dialect, label.count, "image" in names)
         rest = Column("id", Kind.UINT64), Column("id2", Kind.UINT64), Column("image", Kind.BYTES)

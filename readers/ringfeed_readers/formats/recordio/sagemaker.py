@@ -39,12 +39,13 @@ def infer_schema(frames: Iterable[Frame], source: Source, dialect: int, sparse: 
         for field, key, saw in _recordio.survey(frame.data, dialect):
             seen[field, key] |= saw
     if first and not seen:  # if that is because nothing parses, say so now
-        to_batch(first, _recordio.decode_sagemaker(first.data, dialect, [], 0)[0], [])
+        table, _ = _recordio.decode_sagemaker(first.data, dialect, [], 0)
+        to_batch(first, table, [])
     types = {}
     for (field, key), saw in sorted(seen.items()):
         name = _name(field, key)
         types[name] = pa.large_string() if field in _STRINGS else _tensor_type(saw)
-        keyed = sparse and field == _FEATURES and not saw >> Kind.BYTES & 1
+        keyed = sparse and field == _FEATURES and Kind.BYTES not in _kinds_in(saw)
         if keyed:
             types[name + _SUFFIXES[_Aspect.KEYS]] = pa.large_list(pa.int64())
         if keyed or saw & _recordio.SAW_MATRIX:
@@ -54,8 +55,9 @@ def infer_schema(frames: Iterable[Frame], source: Source, dialect: int, sparse: 
     types |= source.types
     if sparse:  # stored values mean nothing without their keys, so a named feature gets them too
         for name, type in source.types.items():
-            aspect = _route(name, sparse)[2]
-            if aspect == _Aspect.STORED and _kind(shape_and_value(type)[1]) < Kind.BYTES:
+            _, _, aspect = _route(name, sparse)
+            _, value = shape_and_value(type)
+            if aspect == _Aspect.STORED and _kind(value) < Kind.BYTES:
                 for added in (_Aspect.KEYS, _Aspect.SHAPE):
                     types.setdefault(name + _SUFFIXES[added], pa.large_list(pa.int64()))
     return pa.schema(types)
@@ -78,7 +80,9 @@ class Decoder:
     def decode(self, frame: Frame) -> pa.RecordBatch:
         limit = min(self._source.max_record_bytes, 2**62)
         table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, self._routes, limit)
-        for field, key in unknown if self._source.columns is None else ():
+        if self._source.columns is not None:
+            unknown = []  # the rest is left out on purpose
+        for field, key in unknown:
             warnings.warn(  # the text names no file, so that Python shows it once
                 f"Column {_name(field, key)!r} is left out: it isn't in the schema, which was "
                 "settled without it. Name it in schema= to read it.",
@@ -119,8 +123,13 @@ def _entry(name: str) -> tuple[int, str]:
     return _FEATURES, name
 
 
+def _kinds_in(saw: int) -> list[Kind]:
+    """A survey sets a bit for each kind that it sees."""
+    return [kind for kind in Kind if saw & (1 << kind)]
+
+
 def _tensor_type(saw: int) -> pa.DataType:
-    kinds = [kind for kind in Kind if saw >> kind & 1]
+    kinds = _kinds_in(saw)
     numbers = [kind for kind in kinds if kind != Kind.BYTES]
     if not kinds:
         return pa.null()

@@ -127,7 +127,9 @@ def to_batch(frame: Frame, table: Table, columns: Sequence[Column]) -> pa.Record
 def _array(column: Column, valid: Bytes, offsets: Bytes, values: Bytes, data: Bytes) -> pa.Array:
     rows, type = len(valid), TYPES[column.kind]
     validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    buffers = [pa.py_buffer(values)] + ([pa.py_buffer(data)] if column.kind >= Kind.BYTES else [])
+    buffers = [pa.py_buffer(values)]
+    if column.kind >= Kind.BYTES:
+        buffers.append(pa.py_buffer(data))
     if column.shape == ():
         return pa.Array.from_buffers(type, rows, [validity, *buffers])
     array = pa.Array.from_buffers(type, int(offsets.view(np.int64)[-1]), [None, *buffers])

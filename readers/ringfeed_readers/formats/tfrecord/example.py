@@ -28,7 +28,7 @@ def infer_schema(frames: Iterable[Frame], source: Source, sequences: bool) -> pa
     for (part, key), kinds in sightings.items():
         name, steps = key, part == _LISTS
         if sequences:
-            shared = (_CONTEXT + _LISTS - part, key) in sightings
+            shared = (_CONTEXT, key) in sightings and (_LISTS, key) in sightings
             qualified = key + _SUFFIXES[part]
             asked = qualified in source.types or qualified in (selected or ())
             if shared and key in source.types:
@@ -58,7 +58,8 @@ def _survey(frames: Iterable[Frame], sequences: bool) -> _Sightings:
         for cause, offset, _, _ in faults:
             error = bad_record(frame, offset, cause, sequences)
             damaged(error)
-            refusal = refusal or (error if cause != "crc" else None)
+            if refusal is None and cause != "crc":
+                refusal = error
         if foreign >= 0:
             refusal = refusal or bad_record(frame, foreign, "malformed", sequences)
         place = replace(frame, data=frame.data[:0].copy())
@@ -104,7 +105,12 @@ class Decoder:
             else:
                 steps = cause != "only_steps" and (self._of_steps[column] or "steps" in cause)
                 damaged(misfit(frame, offset, cause, self.schema.field(column), found, steps))
-        for key in unknown if self._warn else ():
+        if self._warn:
+            self._warn_of(unknown)
+        return batch
+
+    def _warn_of(self, unknown: Iterable[str]) -> None:
+        for key in unknown:
             if key not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(key)
                 warnings.warn(  # the text names no file, so that it can be shown once
@@ -112,7 +118,6 @@ class Decoder:
                     "Name it in schema= to read it.",
                     stacklevel=1,
                 )
-        return batch
 
     def _import(self, address: int) -> pa.RecordBatch:
         return pa.RecordBatch._import_from_c(address, self._decoded)

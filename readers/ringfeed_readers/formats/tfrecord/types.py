@@ -38,7 +38,8 @@ def layout_of(field: pa.Field, sequences: bool) -> Layout:
     """The layout nearest to a column's type."""
     layout = _layout(field.type)
     # Only a feature's own length may vary, and that of a feature list around it.
-    if layout is None or 0 in layout.levels or min(layout.levels[1 + sequences :], default=1) < 0:
+    varying = 2 if sequences else 1
+    if layout is None or 0 in layout.levels or min(layout.levels[varying:], default=1) < 0:
         raise ValueError(
             f"Column {field.name!r} can't be {spell(field.type)}. A feature is a number, bytes or "
             "a string, or a list or fixed shape of them. A list of those needs "
