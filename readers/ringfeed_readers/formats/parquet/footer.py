@@ -141,7 +141,7 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
     starts = np.where(dictionary_at > 0, dictionary_at, data_at)
     table = (
         true_rows,
-        starts.min(1, initial=_LARGEST),
+        np.min(starts, axis=1, initial=_LARGEST),
         np.maximum(np.where(consistent, size.sum(1), 0), true_rows.clip(1)),
         stored.sum(1),
         encoded.clip(0, _COLUMN_BYTES).sum(1),
