@@ -21,15 +21,19 @@ def _environment(**more):
 
 
 def _script(folder, source):
+    """`source` is a script's text, or its `Path`."""
+    if isinstance(source, Path):
+        return str(source)
     (folder / "job.py").write_text(textwrap.dedent(source))
     return str(folder / "job.py")
 
 
-def run_ranks(folder, source, *arguments, world=2):
+def run_ranks(folder, source, *arguments, world=2, variables=None):
     """Run a script once per rank, with a launcher's variables, and require that all succeed."""
     command = [sys.executable, _script(folder, source), *map(str, arguments)]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
+    shared |= variables or {}
     ranks = [
         subprocess.Popen(command, cwd=folder, env=_environment(RANK=r, LOCAL_RANK=r, **shared))
         for r in map(str, range(world))

@@ -1,0 +1,73 @@
+"""One rank of the scenarios in test_trainer.py."""
+
+import torch.distributed as dist
+import transformers
+from common import KINDS, error_of, make, run
+from model import Model
+
+from ringfeed.frameworks import TrainerMixin
+
+SAVING = {"save_strategy": "steps", "save_steps": 3}
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+class Saver(transformers.TrainerCallback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step in self.steps
+
+
+def trainer(folder, loader, cls=Trainer, **options):
+    quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no"}
+    options = {"save_strategy": "no", "label_names": ["id"], **quiet, **options}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, **options)
+    made = cls(Model(), arguments, train_dataset=loader)
+    made.remove_callback(transformers.PrinterCallback)
+    return made
+
+
+def trained(made, checkpoint=None):
+    made.train(checkpoint)
+    dist.barrier()
+    return made.model.seen
+
+
+def save_and_resume(found):
+    for kind, options in KINDS.items():
+        sizes = [len(epoch) for epoch in found[f"loop {kind}"]]
+        length = {"max_steps": sum(sizes)} if kind in ("plain", "counted") else {}
+        folder, points = f"trainer {kind}", {"middle": sizes[0] + 2, "end": sizes[0] + sizes[1]}
+        made = trainer(folder, make(**options), **length)
+        made.add_callback(Saver(list(points.values())))
+        seen = iter(trained(made))
+        found[folder] = [[next(seen) for _ in range(size)] for size in sizes]
+        assert not list(seen)
+        for point, step in points.items():
+            made = trainer(folder, make(**options), **length)
+            found[f"{folder} {point}"] = step, trained(made, f"{folder}/checkpoint-{step}")
+
+
+def accumulate(found):
+    options = {"max_steps": 6, "gradient_accumulation_steps": 3}
+    found["accumulated"] = trained(trainer("sum", make(), **options, **SAVING))
+    found["accumulated rest"] = trained(trainer("sum", make(), **options), "sum/checkpoint-3")
+
+
+def refuse_and_predict(found):
+    trained(trainer("unordered", make(in_order=False), max_steps=3, **SAVING))
+    made = trainer("unordered", make(in_order=False), max_steps=6)
+    found["stateless"] = error_of(lambda: made.train("unordered/checkpoint-3"))
+
+    found["predicted"] = made.predict(make(shuffle=False)).predictions.tolist()
+    found["uneven"] = error_of(lambda: made.evaluate(make(uneven="allow")))
+    found["unmixed"] = error_of(trainer("no", make(), transformers.Trainer, max_steps=3).train)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    run(save_and_resume, accumulate, refuse_and_predict)

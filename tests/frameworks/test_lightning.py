@@ -1,0 +1,66 @@
+"""Lightning on two ranks. The scenarios are in jobs/lightning_job.py."""
+
+from itertools import product
+
+import pytest
+
+from frameworks.scenarios import KINDS, ROWS, assert_resumed, audit, launch
+from helpers.writers import flat
+
+
+@pytest.fixture(scope="module")
+def lightning(tmp_path_factory):
+    return launch(tmp_path_factory, "lightning_job.py", "lightning")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lightning_trains_and_validates_on_whole_epochs(lightning, kind):
+    audit(lightning, kind, kind)
+    assert sorted(flat(lightning[f"{kind} checked"])) == sorted(list(range(ROWS)) * 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "point"),
+    [
+        ("counted", "middle"),
+        *product(["plain", "endless", "alone"], ["middle", "last", "validated", "end"]),
+    ],
+)
+def test_lightning_resumes_every_rank_from_one_checkpoint(lightning, kind, point):
+    assert_resumed(lightning, f"{kind} {point}", kind)
+
+
+@pytest.mark.parametrize("point", ["middle", "end"])
+@pytest.mark.parametrize("kind", ["plain", "endless"])
+def test_lightning_resumes_after_estimating_its_steps(lightning, kind, point):
+    assert_resumed(lightning, f"estimated {kind} {point}", kind)
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "endless", "alone"])
+def test_lightning_resumes_between_epochs_with_max_steps(lightning, kind, validate):
+    assert_resumed(lightning, f"by steps {kind} {validate}", kind)
+
+
+def test_a_new_loader_for_each_epoch_gets_lightnings_epoch(lightning):
+    audit(lightning, "reloaded", "plain")
+
+
+def test_a_checkpoint_after_max_steps_finishes_its_epoch(lightning):
+    for rest, epochs in zip(lightning["stopped"], lightning["loop plain"], strict=True):
+        assert rest == flat(epochs)[3:10]
+
+
+def test_a_step_that_failed_is_trained_again(lightning):
+    assert_resumed(lightning, "failed", "plain")
+
+
+def test_ranks_that_failed_at_different_steps_begin_the_epoch_again(lightning):
+    audit(lightning, "apart", "plain")
+    for warnings in lightning["apart warnings"]:  # the other is for the loader that can't resume
+        assert sum("repeats rows" in warning for warning in warnings) == 2
+
+
+def test_a_loader_that_cannot_resume_does_not_stop_checkpoints(lightning):
+    for rest, epochs in zip(lightning["unordered"], lightning["loop plain"], strict=True):
+        assert set(flat(rest)) == set(flat(flat(epochs[1:]))) and len(rest) == len(flat(epochs[1:]))
