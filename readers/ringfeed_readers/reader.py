@@ -98,8 +98,8 @@ class Reader(ABC):
     ...     def schema(self):
     ...         return pa.schema({"word": pa.string()})
     ...     def read(self, split, schema):
-    ...         with open(split.file.path) as text:
-    ...             yield pa.record_batch({"word": text.read().split()})
+    ...         with split.file.open_binary() as file:
+    ...             yield pa.record_batch({"word": file.read().decode().split()})
 
     The same split must always give the same batches: shuffling and resuming rely on it.
     """

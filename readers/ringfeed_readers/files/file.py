@@ -1,5 +1,6 @@
-"""One input file, and the two ways to open it."""
+"""One input file, and the ways to open it."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,9 @@ import pyarrow as pa
 from ..errors import ReadError
 from .compression import Decompressed
 from .local import LocalStream, wait_for
-from .streams import Stream
+from .streams import RawFile, Stream
+
+_BUFFER_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,17 @@ class File:
         if self.compression is None:
             return stored
         return Decompressed(self.path, self.compression, stored, piped=self.is_pipe)
+
+    def open_binary(self, start: int = 0, stop: int | None = None) -> io.BufferedReader:
+        r"""What `open` gives, as a standard binary file object. It can't seek.
+
+        >>> import gzip
+        >>> size = (tmp_path / "a.gz").write_bytes(gzip.compress(b"one\ntwo\n"))
+        >>> with File(str(tmp_path / "a.gz"), size, "gzip").open_binary() as file:
+        ...     file.readlines()
+        [b'one\n', b'two\n']
+        """
+        return io.BufferedReader(RawFile(self.open(start, stop)), _BUFFER_BYTES)
 
     def open_random(self, ranges: Iterable[tuple[int, int]] = ()) -> pa.NativeFile:
         """Random access to a seekable file. A store fetches `ranges` at once, and holds them."""

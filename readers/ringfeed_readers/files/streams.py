@@ -1,5 +1,6 @@
 """`Stream`, which every way of opening a file gives, and what streams share."""
 
+import io
 from typing import Any, Protocol
 
 from ..errors import ReadError
@@ -47,6 +48,24 @@ class Leftover:
         room[:count] = self._data[:count]
         self._data = self._data[count:] or _NOTHING  # an empty slice would still pin the bytes
         return count
+
+
+class RawFile(io.RawIOBase):
+    """A `Stream` as Python's own file classes want it."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self._stream.readinto(buffer)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._stream.close()
 
 
 def shrank(path: str, size: int, offset: int) -> ReadError:
