@@ -1,6 +1,6 @@
-"""A reader with its schema settled: what the loader's read tasks call."""
+"""A reader with its schema settled: the way to read a data set in any format."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ import pyarrow as pa
 from .errors import ReadError, skipping
 from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
-from .files.local import read_fully
+from .files.streams import read_fully
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
 from .reader import (
@@ -108,14 +108,7 @@ def open_scan(
         filesystem=filesystem,
         creation_timeout=file_creation_timeout,
     )
-    source = Source(
-        tuple(files),
-        None if columns is None else tuple(columns),
-        {} if schema is None else {field.name: field.type for field in pa.schema(schema)},
-        skip_errors,
-        max_record_bytes,
-        sample_bytes,
-    )
+    source = source_for(files, columns, schema, skip_errors, max_record_bytes, sample_bytes)
     if compression == "infer" and format != "parquet":
         sample = source.sample_files()
         for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
@@ -123,12 +116,37 @@ def open_scan(
     return scan_source(format, source, options)
 
 
+def source_for(
+    files: Iterable[File],
+    columns: Sequence[str] | None = None,
+    schema: pa.Schema | Mapping[str, Any] | None = None,
+    skip_errors: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    sample_bytes: int = SAMPLE_BYTES,
+) -> Source:
+    """A `Source`, from arguments as users give them.
+
+    >>> source_for([], ["x"], {"x": "int8"}).types
+    {'x': DataType(int8)}
+    """
+    return Source(
+        files=tuple(files),
+        columns=None if columns is None else tuple(columns),
+        types={} if schema is None else {field.name: field.type for field in pa.schema(schema)},
+        skip_errors=skip_errors,
+        max_record_bytes=max_record_bytes,
+        sample_bytes=sample_bytes,
+    )
+
+
 def _refuse_if_compressed(file: File) -> None:
     """A plain name on compressed bytes could pass for rows, in a format that takes any bytes."""
-    head, codec = bytearray(HEAD_BYTES), None
+    codec = None
     if file.is_seekable:  # and a file that can't be read says so when its turn comes
         with suppress(ReadError), closing(file.open(0, HEAD_BYTES)) as stream:
-            codec = recognize(bytes(head[: read_fully(stream, head)]))
+            head = bytearray(HEAD_BYTES)
+            count = read_fully(stream, head)
+            codec = recognize(bytes(head[:count]))
     if codec:
         cause = f"is compressed with {codec}, though its name doesn't say so"
         remedy = f"{remedy_for(codec)} To read its bytes as they are, pass compression=None."
@@ -137,7 +155,8 @@ def _refuse_if_compressed(file: File) -> None:
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
     """As `open_scan`, for files that are already found."""
-    if (types := key_types(source.files)) and source.sample_files():
+    types = key_types(source.files)
+    if types and source.sample_files():
         return _scan_partitions(format, source, options, types)
     return _scan(format, source, options)
 
@@ -156,7 +175,7 @@ def _scan_partitions(
     named = {name: type for name, type in source.types.items() if name not in own}
     scan = _scan(format, replace(source, columns=columns, types=named), options)
     assert scan.schema is not None
-    keys = [pa.field(*key) for key in types.items() if key[0] not in scan.schema.names]
+    keys = [pa.field(name, type) for name, type in types.items() if name not in scan.schema.names]
     schema = settle(pa.schema([*scan.schema, *keys], scan.schema.metadata), source)
     return replace(scan, schema=schema, keys=Keys.parse(source.files, schema), stored=scan.schema)
 

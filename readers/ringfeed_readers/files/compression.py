@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import ReadError
-from .local import LocalStream, Stream, read_fully
+from .local import LocalStream
+from .streams import Leftover, Stream, read_fully
 
 CODECS = ("gzip", "zlib", "zstd", "lz4", "bz2")
 SUFFIXES = {
@@ -87,7 +88,7 @@ class Decompressed:
     """A `Stream` of what `stored` expands to. The bytes before a cut come before its error."""
 
     def __init__(self, path: str, codec: str, stored: Stream, *, piped: bool = False) -> None:
-        self._ready = memoryview(b"")
+        self._ready = Leftover()
         self._blocks: _Blocks | _Pump
         if piped and isinstance(stored, LocalStream):
             self._blocks = _Pump(path, codec, stored)
@@ -101,11 +102,8 @@ class Decompressed:
         while not self._ready:
             if (piece := self._blocks.next()) is None:
                 return 0
-            self._ready = piece
-        room = memoryview(buffer).cast("B")
-        count = min(len(room), len(self._ready))
-        room[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
+            self._ready = Leftover(piece)
+        return self._ready.move_to(buffer)
 
     def close(self) -> None:
         self._close()
@@ -124,7 +122,10 @@ class _Input:
         data = np.empty(size, np.uint8).data
         if self.wait:
             self.wait()
-        data = data[: self.stream.readinto(data) if self.wait else read_fully(self.stream, data)]
+            count = self.stream.readinto(data)
+        else:
+            count = read_fully(self.stream, data)
+        data = data[:count]
         if len(self.head) < HEAD_BYTES:
             self.head += data[: HEAD_BYTES - len(self.head)]
         return data
@@ -208,7 +209,8 @@ class _Blocks:
 
     def _give(self, stop: int) -> memoryview:
         piece = self._block.data[self._given : stop]
-        self._offset, self._given = self._offset + len(piece), stop
+        self._offset += len(piece)
+        self._given = stop
         return piece
 
     def _explain(self, detail: str) -> ReadError:

@@ -1,23 +1,33 @@
-"""What Parquet and Arrow files share: cached metadata, exact chunks, and pyarrow's errors."""
+"""What formats share: cached metadata and decoders, exact chunks, and pyarrow's errors."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable, damaged
 from ..files.file import File
+from ..memory import ceil_div
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from ..schemas.unify import unify_files
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
 _LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other
+_MAX_DECODERS = 256
 
 _T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Entry(Generic[_T]):
+    version: object
+    value: _T
+    weight: int
 
 
 class FileCache(Generic[_T]):
@@ -28,7 +38,7 @@ class FileCache(Generic[_T]):
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._entries: dict[str, tuple[object, _T, int]] = {}  # least recently used first
+        self._entries: dict[str, _Entry[_T]] = {}  # least recently used first
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,18 +50,18 @@ class FileCache(Generic[_T]):
 
     def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
         entry, version = self._entries.pop(file.path, None), _version(file)
-        if entry is None or entry[0] != version:
+        if entry is None or entry.version != version:
             value = load(file)
-            entry = (version, value, weigh(value))
+            entry = _Entry(version, value, weigh(value))
             others = list(self._entries.copy().items())
-            weight = entry[2] + sum(other[2] for _, other in others)
+            weight = entry.weight + sum(other.weight for _, other in others)
             for done, (path, other) in enumerate(others):
                 if weight <= self._budget and len(others) - done < SAMPLE_FILES:
                     break
                 self._entries.pop(path, None)
-                weight -= other[2]
+                weight -= other.weight
         self._entries[file.path] = entry
-        return entry[1]
+        return entry.value
 
 
 def _version(file: File) -> object:
@@ -64,6 +74,32 @@ def _version(file: File) -> object:
     if status.st_size != file.size:
         raise changed(file)
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+class DecoderCache(Generic[_T]):
+    """The decoder for the schema that was last asked for, under each of a few keys.
+
+    It pickles as empty, because a decoder holds a kernel's plan, which can't be pickled.
+    """
+
+    def __init__(self, check_metadata: bool = False) -> None:
+        self._check_metadata = check_metadata
+        self._entries: dict[Hashable, tuple[pa.Schema, _T]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._check_metadata,)
+
+    def get(self, schema: pa.Schema, make: Callable[[], _T], key: Hashable = None) -> _T:
+        """`key` is whatever else the decoder depends on, such as a file's header."""
+        if entry := self._entries.get(key):
+            known, decoder = entry
+            if known is schema or known.equals(schema, self._check_metadata):
+                return decoder
+        if len(self._entries) >= _MAX_DECODERS:
+            self._entries.clear()
+        decoder = make()
+        self._entries[key] = schema, decoder
+        return decoder
 
 
 def changed(file: File) -> ReadError:
@@ -122,7 +158,7 @@ def chunk_rows(rows: int, size: int, chunk_bytes: int) -> list[int]:
     if rows <= 0:
         return []
     parts = max(1, (size + chunk_bytes // 2) // chunk_bytes)
-    step = -(-rows // parts)
+    step = ceil_div(rows, parts)
     return [min(step, rows - start) for start in range(0, rows, step)]
 
 
@@ -137,8 +173,10 @@ def recut(batches: Iterable[pa.RecordBatch], counts: Iterable[int]) -> Iterator[
                 batch, used = next(source, None), 0
                 if batch is None:
                     raise pa.ArrowInvalid("it holds fewer rows than the footer says")
-            parts.append(batch.slice(used, count) if used or count < len(batch) else batch)
-            used, count = used + len(parts[-1]), count - len(parts[-1])
+            part = batch.slice(used, count) if used or count < len(batch) else batch
+            parts.append(part)
+            used += len(part)
+            count -= len(part)
             if used == len(batch):
                 batch = None
         yield join(parts)
@@ -158,3 +196,21 @@ def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 def no_columns(rows: int) -> pa.RecordBatch:
     """The rows of a file that has none of the selected columns."""
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
+def refused_rows(
+    array: pa.Array, accepts: Callable[[pa.Array], bool], first: int = 0
+) -> Iterator[int]:
+    """The rows that a cast refuses, in order. Arrow doesn't say which, so this bisects.
+
+    >>> list(refused_rows(pa.array([1, None, 3, None]), lambda part: not part.null_count))
+    [1, 3]
+    """
+    if accepts(array):
+        return
+    if len(array) <= 1:
+        yield first
+        return
+    half = len(array) // 2
+    yield from refused_rows(array[:half], accepts, first)
+    yield from refused_rows(array[half:], accepts, first + half)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from .. import _lines
 from ..errors import ReadError, damaged
-from ..files import local as streams
-from ..files.file import File, Stream
+from ..files.file import File
+from ..files.streams import Stream, read_fully, shrank
 from ..memory import Bytes, allocate
 from ..reader import CHUNK_BYTES, Frame, Split
 from .frames import READ_SIZE, cut_frames, too_long
@@ -79,7 +79,8 @@ def line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
                 yield None
                 return
             yield data[first:end]
-            buffer[:held], base = data[end:], base + end
+            buffer[:held] = data[end:]
+            base += end
 
 
 def without_bom(frame: Frame) -> Frame:
@@ -104,7 +105,8 @@ def line_number(frame: Frame, position: int, delimiter: int = LF) -> int | None:
     buffer, left = allocate(min(frame.offset, CHUNK_BYTES)), frame.offset
     with suppress(ReadError), closing(file.open()) as stream:  # the first error matters more
         while left and (count := stream.readinto(buffer[:left])):
-            line, left = line + _lines.count(buffer[:count], delimiter), left - count
+            line += _lines.count(buffer[:count], delimiter)
+            left -= count
     return None if left else line
 
 
@@ -125,7 +127,8 @@ class LineCut:
             end = reach
         else:
             end = _lines.last_end(data[self._searched :], self._delimiter)
-            end += self._searched if end else 0
+            if end:
+                end += self._searched
         self._searched = 0 if end else len(data)
         return end
 
@@ -142,7 +145,8 @@ def _stream_frames(
 
     def numbered(frame: Frame) -> Frame:
         nonlocal line
-        first, line = line, line + _lines.count(frame.data, delimiter)
+        first = line
+        line += _lines.count(frame.data, delimiter)
         return replace(frame, line=first)
 
     frames = cut_frames(
@@ -172,7 +176,7 @@ def _read_range(
             return stop, data[:0]
         last = _lines.find(data, delimiter, own - 1)
         most = min(available, own + limit)  # a line that hasn't ended by then is too long
-        while last == len(data) < most:
+        while last == len(data) and len(data) < most:
             grown = allocate(min(most, last + max(READ_SIZE, 3 * (last - own))))
             grown[:last] = data
             _read_exactly(file, stream, base + last, grown[last:], read_size)
@@ -181,16 +185,10 @@ def _read_range(
 
 
 def _read_exactly(file: File, stream: Stream, at: int, room: Bytes, read_size: int | None) -> None:
-    while len(room):
-        count = stream.readinto(room[:read_size])
-        if not count:
-            raise shrank(file, at)
-        at, room = at + count, room[count:]
-
-
-def shrank(file: File, offset: int) -> ReadError:
-    """The error for a file that has no byte at `offset`, though it had when it was listed."""
-    return streams.shrank(file.path, file.size or 0, offset)
+    """Fill `room` from a stream that stands at offset `at`, with bytes that the file once had."""
+    count = read_fully(stream, room, read_size)
+    if count < len(room):
+        raise shrank(file.path, file.size or 0, at + count)
 
 
 def _short_lines(frame: Frame, delimiter: int, limit: int) -> Iterator[Frame]:

@@ -1,6 +1,5 @@
 """A local, uncompressed Arrow IPC file, read as views of its pages."""
 
-import mmap
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from itertools import accumulate
 import pyarrow as pa
 
 from ...files.file import File
-from ...memory import MAP_NORESERVE
+from ...memory import ceil_div, map_file
 from ..common import changed, reading
 from .checks import check_layout, check_values, needs_scan
 from .footer import Extent
 
-# Without this, Linux refuses a private writable map that is larger than memory.
 _CHECK_BYTES = 2 << 20  # values are validated in runs of this size, each when it is first read
 _HELD_ARRAYS = 2048  # per file: each takes a few hundred bytes, whatever its rows
 
@@ -38,8 +36,7 @@ class MappedFile:
         self._held: dict[int, pa.RecordBatch] = {}
         self._checked: dict[int, _Checked] = {}
         with reading(file, "its Arrow footer"), file.open_random() as stream:
-            flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-            pages = pa.py_buffer(mmap.mmap(stream.fileno(), 0, flags, access))
+            pages = pa.py_buffer(map_file(stream.fileno()))
             options = pa.ipc.IpcReadOptions(use_threads=False)
             self._reader = pa.ipc.open_file(pages, options=options)
         types = self._reader.schema.types
@@ -80,7 +77,7 @@ class MappedFile:
             if index not in self._checked:
                 check_layout(batch)
                 step = max(1, rows * _CHECK_BYTES // max(extent.body, 1))
-                self._checked[index] = _Checked(step, bytearray(-(-rows // step)))
+                self._checked[index] = _Checked(step, bytearray(ceil_div(rows, step)))
         if len(self._held) * batch.num_columns >= _HELD_ARRAYS:
             self._held.pop(next(iter(self._held)), None)
         self._held[index] = batch
@@ -88,7 +85,7 @@ class MappedFile:
 
     def _check(self, index: int, batch: pa.RecordBatch, low: int, high: int) -> None:
         step, runs = self._checked[index].step, self._checked[index].runs
-        while (run := runs.find(0, low // step, -(-high // step))) >= 0:
+        while (run := runs.find(0, low // step, ceil_div(high, step))) >= 0:
             with reading(self._file, f"record batch {index}", self._extents[index].offset):
                 for column in self._scanned:
                     check_values(batch.column(column).slice(run * step, step))

@@ -1,7 +1,6 @@
 """The `npy` format: one NumPy array, with a row for each index of its first axis."""
 
 import math
-import mmap
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,14 +12,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ...errors import ReadError
-from ...files.file import File, Stream
-from ...memory import MAP_NORESERVE, Bytes, allocate
+from ...files.file import File
+from ...files.streams import Stream, read_fully
+from ...memory import Bytes, allocate, ceil_div, map_file
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
-from .header import Header, Refusal, fill, read_header, shaped, to_arrow
+from .header import Header, Refusal, read_header, shaped, to_arrow
 
 COLUMN = "values"
-# Without this, Linux refuses a private writable map that is larger than memory.
 _USUAL_HEADER_BYTES = 4096
 _REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
 
@@ -128,10 +127,12 @@ class NpyFormat(Reader):
                     opened.pages = _map(file)
                 values = _view(header, opened.pages[header.start : header.end])
                 values = values[rows.start : rows.stop]
+            elif header.fortran:
+                values = _read_columns(file, header, rows)
             else:
-                values = (_read_columns if header.fortran else _read_rows)(file, header, rows)
+                values = _read_rows(file, header, rows)
             yield _batch(file, header, values, schema)
-        if split.stop == file.size != header.end:
+        if split.stop == file.size and file.size != header.end:
             raise _wrong_size(file, header, split.stop)
 
     def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
@@ -173,8 +174,14 @@ def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.Dat
 def _rows_in(header: Header, split: Split) -> range:
     """The split's rows, less any that a cut has taken values from."""
     stored = ((split.file.size or 0) - header.start) // header.row_bytes
-    whole = header.rows if stored >= header.rows else 0 if header.fortran else stored
-    first, stop = (-((header.start - at) // header.row_bytes) for at in (split.start, split.stop))
+    if stored >= header.rows:
+        whole = header.rows
+    elif header.fortran:
+        whole = 0
+    else:
+        whole = stored
+    first = ceil_div(split.start - header.start, header.row_bytes)
+    stop = ceil_div(split.stop - header.start, header.row_bytes)
     return range(max(first, 0), min(stop, whole))
 
 
@@ -185,8 +192,7 @@ def _view(header: Header, data: Bytes) -> npt.NDArray[Any]:
 
 def _map(file: File) -> Bytes:
     with reading(file, "its values"), file.open_random() as stream:
-        flags, access = mmap.MAP_PRIVATE | MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-        pages = np.frombuffer(mmap.mmap(stream.fileno(), 0, flags, access), np.uint8)
+        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
     if len(pages) != file.size:
         raise changed(file)
     return pages
@@ -194,7 +200,7 @@ def _map(file: File) -> Bytes:
 
 def _read_at(file: File, start: int, data: Bytes) -> None:
     with closing(file.open(start, start + len(data))) as stream:
-        if fill(stream, data) < len(data):
+        if read_fully(stream, data) < len(data):
             raise changed(file)
 
 
