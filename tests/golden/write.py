@@ -1,6 +1,6 @@
 """Write a fixture with the ringfeed that is installed. From `tests/`:
 
-python -m golden.write states_v2.json
+python -m golden.write states_v2.json [the commit that is installed, if not HEAD]
 """
 
 import json
@@ -109,13 +109,13 @@ WRITERS = {
 }
 
 
-def main(name):
+def main(name, revision="HEAD"):
     path, kind = HERE / name, name.partition("_")[0]
     if kind not in WRITERS or not path.match("*_v*.json"):
         sys.exit(f"Name the file KIND_vN.json, where KIND is one of {', '.join(WRITERS)}.")
     if path.exists():
         sys.exit(f"{path} exists, and a fixture is never written again. Pick a new name.")
-    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=HERE, text=True).strip()
+    commit = subprocess.check_output(["git", "rev-parse", revision], cwd=HERE, text=True).strip()
     path.write_text(dump({"commit": commit, **WRITERS[kind]()}, 2) + "\n")
 
 
