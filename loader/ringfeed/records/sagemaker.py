@@ -12,8 +12,8 @@ import pyarrow as pa
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.files.compression import codec_of
 from ringfeed_readers.files.sagemaker_pipe import ChannelPipe
-from ringfeed_readers.reader import MAX_RECORD_BYTES, Source
-from ringfeed_readers.scan import open_scan, scan_source
+from ringfeed_readers.reader import MAX_RECORD_BYTES
+from ringfeed_readers.scan import open_scan, scan_source, source_for
 
 from .records import Records, control_columns, records_of, skips_errors
 
@@ -55,13 +55,7 @@ def read_channel(
     config = _channel(channel, Path(config_dir, "inputdataconfig.json"))
     format, options = _format(channel, config, format, options)
     names, hidden = control_columns(columns)
-    source = Source(
-        (),
-        None if names is None else tuple(names),
-        {} if schema is None else {field.name: field.type for field in pa.schema(schema)},
-        skips_errors(on_error),
-        max_record_bytes,
-    )
+    source = source_for((), names, schema, skips_errors(on_error), max_record_bytes)
     folder = Path(pipe_dir, channel).absolute()
     if config.piped:
         pipe = ChannelPipe(
