@@ -49,13 +49,13 @@ class Scan:
     def _reader_schema(self) -> pa.Schema | None:
         return self.stored if self.keys else self.schema
 
-    def splits(self, splitting: Splitting) -> list[Split]:
-        """The reader's splits, under the caller's choices."""
+    def with_splitting(self, splitting: Splitting) -> "Scan":
+        """The same files, whose reader lists and cuts its splits under other choices."""
         if splitting == self.source.splitting:
-            return self.reader.splits()
+            return self
         reader = copy(self.reader)
         reader.source = replace(self.source, splitting=splitting)
-        return reader.splits()
+        return replace(self, reader=reader)
 
     def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
         """The chunks of a split that isn't divisible, each to be given to `decode`."""

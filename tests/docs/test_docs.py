@@ -20,7 +20,7 @@ from ringfeed.records.records import plan_of
 from ringfeed.workers import opening
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(
     r"^(?: *<!-- not run: (?P<excuse>.+) -->\n)? *```(?P<language>\w*)\n(?P<code>(?s:.*?))^ *```$",
     re.MULTILINE,

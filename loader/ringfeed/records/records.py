@@ -94,7 +94,8 @@ def records_of(
 ) -> "Records":
     piped = any(file.is_pipe for file in scan.source.files)
     scope = scope or ("rank" if piped else "world")
-    return Records(Plan((Feed(scan, scan.splits(SPLITTING), (), hidden, max_errors, scope),)))
+    scan = scan.with_splitting(SPLITTING)
+    return Records(Plan((Feed(scan, scan.reader.splits(), (), hidden, max_errors, scope),)))
 
 
 class Records:

@@ -2,7 +2,8 @@
 
 from time import perf_counter
 
-_STEP_SECONDS = 0.0005  # the shortest absence that counts as a training step
+_STEP_SECONDS = 0.002  # the shortest absence that counts as a training step
+_LEAVING_SECONDS = 0.0003  # in which a loop that has its batch gets out of the loader's code
 _LONGEST_BURST = 64
 
 
@@ -11,12 +12,15 @@ class Rhythm:
 
     def __init__(self) -> None:
         self._seen = perf_counter()
+        self._has_stepped = False
         self._batches = self._batches_before = 0  # since the last step, and just before it
 
     @property
     def is_stepping(self) -> bool:
-        """Whether the loop has been away for long enough to be in a step."""
-        return perf_counter() - self._seen > _STEP_SECONDS
+        """Whether the loop is in a step. One that has just made one will likely make more."""
+        return perf_counter() - self._seen > (
+            _LEAVING_SECONDS if self._has_stepped else _STEP_SECONDS
+        )
 
     @property
     def burst(self) -> int:
@@ -28,11 +32,10 @@ class Rhythm:
         """The loop is here. Says whether it has come from a step."""
         now, seen = perf_counter(), self._seen
         self._seen = now
-        if now - seen <= _STEP_SECONDS:
-            return False
-        if self._batches:
+        self._has_stepped = now - seen > _STEP_SECONDS
+        if self._has_stepped and self._batches:
             self._batches, self._batches_before = 0, self._batches
-        return True
+        return self._has_stepped
 
     def waited(self) -> None:
         """The time since it arrived was no step."""
