@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import pyarrow as pa
 
@@ -23,13 +23,24 @@ _FILE_BYTES = 1 << 20  # held for an open file that is plain and local
 _STREAM_BYTES = 8 << 20  # and for one with a decompressor, or a store's read-ahead
 
 
+# A place in a split, in numbers of the reader's choice. They depend on the data alone.
+Bookmark: TypeAlias = tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Splitting:
-    """The choices that a format has when it lists its splits. They are the caller's to make."""
+    """The choices that a format has when it lists and cuts its splits. The caller makes them.
 
-    listed_files: int = SAMPLE_FILES  # with more files than this, each is one split, unopened
+    Saved states hold them. So a new choice is a new field, whose default keeps the splits as they
+    were.
+    """
+
+    listed_files: int = SAMPLE_FILES  # with more files than this, none is opened to list them
     run_bytes: int = 16 << 20  # a split of a file's own batches takes about this many at most,
     runs: int = 128  # and fewer where the data would otherwise have under this many splits
+    cuts_unlisted: bool = False  # such files are still cut into splits, and not each taken whole
+    same_everywhere: bool = False  # a store's files get the splits and chunks of a disk's
+    row_multiple: int = 1  # a chunk's rows are a multiple of this, where the format can choose
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,7 @@ class Split:
     # dry should give what it has.
     chunk_bytes: int = CHUNK_BYTES
     eager: bool = False
+    viewable: bool = False  # it is `mapped`, or would be if its file were on a disk
 
     @classmethod
     def whole(cls, file: File, *, divisible: bool = False) -> "Split":
@@ -89,6 +101,7 @@ class Frame:
     data: Bytes
     line: int | None = None  # of the first record, where known
     context: Any = None  # small and picklable, such as the file's header
+    bookmark: Bookmark = ()  # from which the split's next frame can be read, if it can
 
 
 class Reader(ABC):

@@ -17,6 +17,7 @@ from .paths.hive import Keys, key_types
 from .reader import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
+    Bookmark,
     Frame,
     FramedReader,
     Reader,
@@ -57,8 +58,13 @@ class Scan:
         reader.source = replace(self.source, splitting=splitting)
         return replace(self, reader=reader)
 
-    def chunks(self, split: Split, first: int = 0) -> Iterator[pa.RecordBatch | Frame]:
-        """The chunks of a split that isn't divisible, each to be given to `decode`."""
+    def chunks(
+        self, split: Split, first: int = 0, bookmark: Bookmark = ()
+    ) -> Iterator[pa.RecordBatch | Frame]:
+        """The chunks of a split that isn't divisible, each to be given to `decode`.
+
+        The `bookmark` of the frame before number `first` spares reading up to it.
+        """
         return self.reader.chunks(split, self._reader_schema, first)
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
