@@ -35,7 +35,11 @@ class Turns:
 
     def current(self) -> Lane:
         """The split whose turn it is."""
-        return next(self._unopened()) if self._is_opening() else self._lanes[0]
+        if not self._is_opening():
+            return self._lanes[0]
+        if not self._listed:
+            self._listed.append(next(self._unlisted))
+        return self._listed[0]
 
     def advance(self, rest: Lane | None) -> None:
         """End the current turn. `rest` is what is left of its split, if anything may be."""

@@ -62,23 +62,26 @@ class Pass:
             )
         seed = rules.batches_seed(start.epoch, plan.shares.rank)
         self._queue = BatchQueue(pool, learned, self.reports, seed, in_order=plan.in_order)
+        self._queues = [self._queue]  # that share the room for batches
         self.pop = self._queue.pop
         self._burst = 1
 
     def successor(self) -> "Pass | None":
         """The next epoch's pass, not yet begun, once this one has read all of its own rows."""
-        if not (self._pool.job.can_read_again and all(stream.ended for stream in self._streams)):
+        has_read_all = all(stream.ended or stream.is_padding for stream in self._streams)
+        if not (has_read_all and self._pool.job.can_read_again):
             return None
         return Pass(self._pool, self._learned, self.plan.following(), self._agreement.unsettled())
 
     def follow(self, running: "Pass | None") -> None:
-        """Until it begins, a pass has only the part of the buffer that the running one leaves."""
+        """Until it begins, a pass has only the room for rows and batches that the other leaves."""
+        self._queues = [self._queue, running._queue] if running else [self._queue]
         for number, stream in enumerate(self._streams):
             stream.share_buffer(running._streams[number].backlog if running else 0)
 
     def begin(self, agreement: Agreement) -> None:
         """Make a successor the running pass."""
-        self._agreement = agreement
+        self._agreement, self._queues = agreement, [self._queue]
         self._cutter.agree(agreement)
         for stream in self._streams:
             stream.share_buffer(None)
@@ -142,7 +145,9 @@ class Pass:
         """Two groups for each worker and two to spare, or what the loop takes at once."""
         if not self._pool.size:
             return not self._queue
-        return len(self._queue) < 2 * self._pool.size + 2 or self._queue.batches < self._burst
+        if sum(map(len, self._queues)) < 2 * self._pool.size + 2:
+            return True
+        return self._burst > 1 and sum(queue.batches for queue in self._queues) < self._burst
 
     def _group_size(self) -> int:
         if not self._queue.slices_chunks:

@@ -1,11 +1,9 @@
 """The task that turns rows of windows into batches in a ring."""
 
-import pickle
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ import pyarrow as pa
 from .._gather import CArray, Gather, Rows
 from ..memory import array_blocks, arrow_blocks
 from ..memory.leases import BatchBlock
-from ..memory.ring import Block, Heap
+from ..memory.ring import Block, Heap, RingBlock
 from ..order.batchers import Cuts
 from ..order.seeds import derive
 from .context import COLLATE, Origin, TaskContext
@@ -22,21 +20,13 @@ from .failure import Failure
 from .stages import BatchMemory, stages_of
 
 
-class BlockList:
-    """Every task on a window names all its blocks, so they are pickled once, and read on demand."""
+def unnamed(block: Block) -> Any:
+    """Every task on a window names all its blocks, and a plain tuple pickles ten times as fast."""
+    return tuple(block) if isinstance(block, RingBlock) else block
 
-    def __init__(self, blocks: list[Block] | bytes) -> None:
-        self._given = blocks
 
-    @cached_property
-    def _pickled(self) -> bytes:
-        return pickle.dumps(self._given, pickle.HIGHEST_PROTOCOL)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockList, (self._pickled,)
-
-    def __iter__(self) -> Iterator[Block]:
-        return iter(pickle.loads(self._given) if isinstance(self._given, bytes) else self._given)
+def _named(block: Any) -> Block:
+    return RingBlock(*block) if isinstance(block, tuple) else block
 
 
 class WindowSpec(NamedTuple):
@@ -45,21 +35,15 @@ class WindowSpec(NamedTuple):
     number: int
     origin: Origin  # of its first chunk
     seed: int | None  # None for one chunk, in order
-    blocks: BlockList | None  # None for a chunk that was left in its mapped file
+    blocks: list[Any]  # each `unnamed`; none for a chunk that was left in its mapped file
     lengths: list[int]
-
-
-class WindowRows(NamedTuple):
-    window: WindowSpec
-    start: int
-    stop: int
 
 
 @dataclass(kw_only=True)
 class CollateTask:
     """Makes some of the batches of a group, whose rows are those of `parts` one after another."""
 
-    parts: list[WindowRows]
+    parts: list[tuple[WindowSpec, int, int]]  # a window, and the start and end of its rows
     cuts: Cuts  # of the whole group
     wanted: list[Cuts]
     schema: bytes
@@ -69,7 +53,8 @@ class CollateTask:
     def run(self, context: TaskContext) -> list[BatchBlock | Failure]:
         made: list[BatchBlock | Failure] = []
         try:
-            context.enter(COLLATE, self.parts[0].window.origin)
+            first, _, _ = self.parts[0]
+            context.enter(COLLATE, first.origin)
             made.extend(_Collation(self, context).blocks())
         except Exception as error:
             made.append(Failure(error))
@@ -114,7 +99,7 @@ class _Collation:
         parts = deque(self.task.parts)
         while parts:
             window, start, stop = parts[0]
-            if window.blocks is None:
+            if not window.blocks:
                 yield from self._open_mapped(parts)
                 continue
             parts.popleft()
@@ -123,17 +108,18 @@ class _Collation:
                 self.sources += self._sources_of(window)
             yield _SourceRows(firsts[window.number], window, start, stop)
 
-    def _open_mapped(self, parts: deque[WindowRows]) -> Iterator[_SourceRows]:
+    def _open_mapped(self, parts: deque[tuple[WindowSpec, int, int]]) -> Iterator[_SourceRows]:
         """Neighbours in a mapped file are read as one, so a batch across them is still a view."""
         window, start, stop = parts.popleft()
         feed, first = window.origin.feed, window.origin.split
         table, last, rows = self.job.tables[feed], first, window.lengths[0]
-        while parts and stop == rows and parts[0].start == 0:
-            other = parts[0].window
-            is_next = (other.origin.feed, other.origin.split) == (feed, last + 1)
+        while parts and stop == rows:
+            other, other_start, other_stop = parts[0]
+            is_next = (other.origin.feed, other.origin.split, other_start) == (feed, last + 1, 0)
             if other.blocks or not is_next or table.whole(last + 1) != table.whole(first):
                 break
-            last, stop, rows = last + 1, rows + parts.popleft().stop, rows + other.lengths[0]
+            parts.popleft()
+            last, stop, rows = last + 1, rows + other_stop, rows + other.lengths[0]
         for batch in self.job.feeds[feed].scan.read(table.join(first, last + 1)):
             if max(start, 0) < min(stop, len(batch)):
                 part = self.job.as_stored(batch[max(start, 0) : stop])
@@ -148,7 +134,7 @@ class _Collation:
         ring = self.context.chunks
 
         def open_all() -> list[CArray]:
-            return [arrow_blocks.source_in(ring.view(block)) for block in window.blocks or ()]
+            return [arrow_blocks.source_in(ring.view(_named(block))) for block in window.blocks]
 
         if len(window.lengths) == 1 or isinstance(ring, Heap):  # views would pin a heap
             return open_all()

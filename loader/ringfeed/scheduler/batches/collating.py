@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from ...memory.leases import BatchBlock
 from ...order.batchers import Cuts
 from ...order.state.progress import BatchOrigins
-from ...tasks.collate import CollateTask, WindowRows
+from ...tasks.collate import CollateTask
 from ...tasks.context import stored_schema
 from ...tasks.failure import Failure
 from ...workers.pool import Assignment, Pool
@@ -70,7 +70,7 @@ class BatchQueue:
             pending.is_made = True
             return False
         task = CollateTask(
-            parts=[WindowRows(window.spec, start, stop) for window, start, stop in group.parts],
+            parts=[(window.spec, start, stop) for window, start, stop in group.parts],
             cuts=cuts,
             wanted=wanted,
             schema=self._learned.schema,

@@ -263,6 +263,9 @@ class ReadAhead:
                 opened += 1
             if spare <= 0 or opened > workers:
                 return
+            if split.is_one_chunk and split.asked:  # the usual case, of many
+                spare -= 1
+                continue
             if (room := split.room(spare)) > 0:
                 yield split, room
             spare -= len(split.chunks) + split.pending

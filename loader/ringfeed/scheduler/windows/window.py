@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...memory.leases import Lease
 from ...order.state.progress import Mark
-from ...tasks.collate import BlockList, WindowSpec
+from ...tasks.collate import WindowSpec, unnamed
 from ..chunks.stream import LeasedChunk
 
 _window_numbers = count()
@@ -48,12 +48,12 @@ class Filling:
 
     def window(self, seed: int | None, mark: Mark) -> Window:
         stored = [chunk.stored for chunk in self.chunks]
-        blocks = [chunk.block for chunk in stored if chunk.block is not None]
+        blocks = [unnamed(chunk.block) for chunk in stored if chunk.block is not None]
         spec = WindowSpec(
             next(_window_numbers),
             stored[0].origin,
             seed,
-            BlockList(blocks) if blocks else None,
+            blocks,
             [chunk.rows for chunk in stored],
         )
         leases, schema = [chunk.lease for chunk in self.chunks if chunk.lease], stored[-1].schema
