@@ -1,16 +1,16 @@
 """What a loader's tasks work on: the sources, the rules and the stages. Each worker gets a copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
 
-from ringfeed_readers.reader import Reader, Split
+from ringfeed_readers.reader import Reader, Split, Splitting
 from ringfeed_readers.scan import Scan
 
 from .order.ranks import Scope
-from .order.rules import OrderSettings, Rules, make_rules
+from .order.rules import OrderSettings, RowSizes, Rules, StepFacts, make_rules
 from .order.seeds import derive
 from .order.splits import SplitTable
 from .steps import Step
@@ -28,6 +28,7 @@ class Feed:
     hidden: frozenset[str] = frozenset()  # the ^control columns
     max_errors: int = 0
     scope: Scope = "world"
+    row_sizes: RowSizes | None = None  # sampled where steps need them
 
     @property
     def reader(self) -> Reader:
@@ -57,10 +58,6 @@ class Feed:
         return not self.steps and any(split.mapped for split in self.splits)
 
     @property
-    def has_steps(self) -> bool:
-        return bool(self.steps)
-
-    @property
     def rowwise(self) -> bool:
         return all(step.rowwise for step in self.steps)
 
@@ -70,8 +67,13 @@ class Feed:
         return any(step.random for step in self.steps)
 
     @property
-    def packed_row_bytes(self) -> int:
-        return max((step.packed_row_bytes for step in self.steps), default=0)
+    def step_facts(self) -> list[StepFacts]:
+        return [step.facts for step in self.steps]
+
+    def split_by(self, splitting: Splitting) -> "Feed":
+        if (scan := self.scan.with_splitting(splitting)) is self.scan:
+            return self
+        return replace(self, scan=scan, splits=scan.reader.splits())
 
     def apply_steps(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         for number, step in enumerate(self.steps):
@@ -91,9 +93,12 @@ class Job:
     hidden: frozenset[str] = frozenset()
 
     @classmethod
-    def in_file_order(cls, feed: Feed) -> "Job":
+    def in_file_order(cls, feed: Feed, chunk_bytes: int | None = None) -> "Job":
         """The job of reading one source as it is."""
-        return cls(feeds=(feed,), rules=make_rules([feed], OrderSettings()), hidden=feed.hidden)
+        rules = make_rules([feed], OrderSettings())
+        if chunk_bytes is not None:
+            rules = replace(rules, sources=(replace(rules.sources[0], chunk_bytes=chunk_bytes),))
+        return cls(feeds=(feed,), rules=rules, hidden=feed.hidden)
 
     @property
     def feed(self) -> Feed:

@@ -69,7 +69,7 @@ class Start(NamedTuple):
     """Where a pass must begin: at an epoch's start, a saved state or a position. Or as it would."""
 
     epoch: int | None = None
-    state: Any = None
+    state: Any = None  # beside an epoch, only for its rules
     position: Tracker | None = None
 
 
@@ -110,7 +110,7 @@ class Follower:
             return Start(epoch=fit.epoch_progress.current.processed)
         if self._endless or any(one["sources"] for one in states):
             return Start(state=state)
-        return Start(epoch=states[0]["epoch"])  # between epochs, data and settings may change
+        return Start(epoch=states[0]["epoch"], state=state)
 
 
 def _unloaded_state(loader: object, fit: Any) -> Any:

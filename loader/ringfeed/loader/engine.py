@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.memory import ceil_div
 
 from ..delivery.cpu import Unload, Unloader, moved
@@ -14,6 +15,8 @@ from ..memory.arrow_blocks import wire_schema
 from ..order.cursors import FINISHED, Position
 from ..order.ranks import RankInfo
 from ..order.shares import Counts, Shares
+from ..order.state.digests import digest
+from ..order.state.encoding import VERSION, encode_rules
 from ..order.state.progress import Progress, Saved
 from ..records.plan import Plan
 from ..scheduler.counting import count_chunks
@@ -25,6 +28,7 @@ from ..scheduler.scheduler import Scheduler
 from ..stats.stats import Stats, stats_of
 from ..stats.verdict import Setup
 from ..system.linux import rank_cores
+from ..tasks.sequential import count_here
 from ..workers.counters import Counters
 from ..workers.opening import open_pool
 from ..workers.process_pool import Supervision
@@ -51,9 +55,11 @@ class Settings:
 class Engine:
     """It never refers to its loader, so that dropping the loader stops the workers at once."""
 
-    def __init__(self, plan: Plan, job: Job, settings: Settings) -> None:
+    def __init__(
+        self, plan: Plan, job: Job, settings: Settings, counters: Counters | None = None
+    ) -> None:
         self.plan, self.job, self.settings = plan, job, settings
-        self.counters = Counters()
+        self.counters = counters or Counters()
         self._scheduler: Scheduler | None = None
         self._sender: Sender | None = None
         self._owner = os.getpid()
@@ -71,9 +77,13 @@ class Engine:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        order, settings = self.job.rules.settings, self.settings
+        return self.facts_of(self.job, VERSION)
+
+    def facts_of(self, job: Job, version: int) -> dict[str, Any]:
+        order, settings = job.rules.settings, self.settings
         return fingerprint(
-            self.job,
+            self.plan,
+            job,
             {
                 "batch_size": order.batch_size,
                 "shuffle": order.shuffle,
@@ -83,13 +93,15 @@ class Engine:
                 "uneven": settings.uneven,
                 "steps_per_epoch": settings.steps_per_epoch,
             },
+            version,
         )
 
     def begin(
         self, rank: RankInfo, progress: Progress, inherited: list[Saved] | None
     ) -> tuple[Batches, Progress]:
         """A pass from `progress`, or from this rank's part of what other ranks had left."""
-        shares = self._shares(rank)
+        self._check_sharing(rank)
+        shares = self._shares(rank, inherited)
         old = None if inherited is None else _positions_of(inherited, shares)
         if inherited is not None:
             progress = self.inherit(rank, progress, inherited)
@@ -98,8 +110,9 @@ class Engine:
         scheduler = self._open(self.settings.num_workers)
         agreement: Agreement = Alone()
         if rank.world_size > 1:
+            facts = self.facts | {"rules": digest(encode_rules(self.job.rules))}
             agreement = self._equal_steps.agree(
-                self.job, shares, progress, old, self.facts, self._counts
+                self.job, shares, progress, old, facts, self._counts
             )
         if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.rows)
@@ -113,13 +126,14 @@ class Engine:
 
     def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:
         """An epoch of a copy in a DataLoader's worker, whose batches must own their memory."""
-        shares, scheduler = self._shares(rank), self._open(0)
+        self._check_sharing(rank)
+        shares, scheduler = Shares(self.job, rank), self._open(0)
         progress = Progress(epoch, positions=shares.start(epoch))
         unload = Unloader(scheduler.pool.ledger, always_copy=True)
         return self._start(scheduler, shares, progress, Alone(), unload)
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[Saved]) -> Progress:
-        shares = Shares(self.job, rank)
+        shares = self._shares(rank, old)
         positions = shares.inherit(_positions_of(old, shares), rank.rank)
         return replace(progress, positions=positions, limit=None, resized=True)
 
@@ -127,8 +141,8 @@ class Engine:
         """The batches in a whole epoch, once the records have been counted."""
         rows, size = self.plan.counts.total, self.job.rules.settings.batch_size
         assert rows is not None
-        if rank.world_size > 1 or self.job.feed.is_random:
-            rows = self._equal_steps.rows(Shares(self.job, rank), epoch, self._counts(epoch))
+        if rank.world_size > 1 or not self.job.feed.rowwise:  # its rows depend on its chunks
+            rows = self._equal_steps.rows(self._shares(rank), epoch, self._counts(epoch))
         return rows // size if self.settings.drop_last else ceil_div(rows, size)
 
     def stats(self) -> Stats:
@@ -154,13 +168,24 @@ class Engine:
             if scheduler is not None:
                 scheduler.close()
 
-    def _shares(self, rank: RankInfo) -> Shares:
+    def _shares(self, rank: RankInfo, inherited: list[Saved] | None = None) -> Shares:
+        are_several = rank.world_size > 1 or len(inherited or ()) > 1
+        if are_several and any(source.equal_rows for source in self.job.rules.sources):
+            try:
+                counts = self.plan.counts.of(self.job, 0, lambda _: count_here(self.job))
+                return Shares(self.job, rank, counts)
+            except Unavailable:
+                raise
+            except ReadError:
+                pass  # every rank meets that damage here, and one of them again when its turn comes
+        return Shares(self.job, rank)
+
+    def _check_sharing(self, rank: RankInfo) -> None:
         for feed in self.job.feeds:
             if feed.scope == "rank" and rank.world_size > 1 and feed.scan.source.sample_files():
                 raise ValueError(
                     "Ranks can't share a list of both files and pipes. Read them apart."
                 )
-        return Shares(self.job, rank)
 
     def _open(self, workers: int | None) -> Scheduler:
         if self._scheduler is None:
@@ -187,11 +212,11 @@ class Engine:
         )
         return Unloading(scheduler, scheduler.start(plan, agreement, self._learned), unload)
 
-    def _counts(self, epoch: int) -> Counts:
+    def _counts(self, epoch: int, eager: bool = False) -> Counts:
         def count(epoch: int) -> Counts:
-            return count_chunks(self._open(self.settings.num_workers), epoch)
+            return count_chunks(self._open(self.settings.num_workers), epoch, eager=eager)
 
-        return self.plan.counts.of(self.job, epoch, count)
+        return self.plan.counts.of(self.job, epoch, count, eager=eager)
 
 
 def _positions_of(states: list[Saved], shares: Shares) -> list[tuple[Position, ...]]:

@@ -5,6 +5,7 @@ import operator
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any, Literal
 
@@ -18,8 +19,8 @@ from ..frameworks.trainer import Traits
 from ..job import Job
 from ..order.ranks import RankInfo, find_rank, process_group
 from ..order.rules import OrderSettings, make_rules
-from ..order.state.encoding import decode, encode
-from ..order.state.progress import Saved, check_complete
+from ..order.state.encoding import encode
+from ..order.state.progress import Saved
 from ..records.plan import Plan
 from ..records.records import Records, plan_of
 from ..stats.stats import Stats
@@ -29,6 +30,7 @@ from .batches import Batches
 from .dataloader import OUTSIDE, SharedEpoch, check_copy
 from .engine import Engine, Settings
 from .epochs import EndlessEpochs, Epochs
+from .resuming import read_states
 
 
 class Loader(IterableDataset[Any]):
@@ -209,6 +211,10 @@ class Loader(IterableDataset[Any]):
         """If a fit loop is calling, move to where it would have this pass begin."""
         start = self._follower.start(host.fit_loop, self)
         if start.epoch is not None:
+            if start.state:
+                with suppress(ValueError):  # between epochs, the data and settings may change
+                    _, job = read_states(start.state, self._engine)
+                    self._take_rules(job)
             self.set_epoch(start.epoch)
         elif start.state is not None:
             self.load_state_dict(start.state)
@@ -255,15 +261,15 @@ class Loader(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the last delivered batch, as plain data for JSON."""
-        host, rank = detect(self), self._rank()
+        host, rank, engine = detect(self), self._rank(), self._engine
         if host.fit_loop is not None and self._why_no_resume():
             return {}  # the weights must be saved all the same
         self._check_resumable()
         tracker = self._follower.trained(host.fit_loop) or self._position
         progress, inherited = tracker.resolve(rank)
         if inherited is not None:
-            progress = self._engine.inherit(rank, progress, inherited)
-        state = encode(Saved(rank.rank, rank.world_size, progress), self._engine.facts)
+            progress = engine.inherit(rank, progress, inherited)
+        state = encode(Saved(rank.rank, rank.world_size, progress), engine.facts, engine.job.rules)
         saved: dict[str, Any] = host.checkpointed(state)
         return saved
 
@@ -272,16 +278,23 @@ class Loader(IterableDataset[Any]):
         if detect(self).lacks_position(state):
             return
         self._check_resumable()
-        facts, tracker = self._engine.facts, self._epochs.new_tracker()
-        if isinstance(state, list | tuple):
-            tracker.load(check_complete([decode(one, facts) for one in state]))
-        else:
-            tracker.load([decode(state, facts)])  # type: ignore[arg-type]
+        states, job = read_states(state, self._engine)
+        tracker = self._epochs.new_tracker()
+        tracker.load(states)
         if self._engine.settings.rank is not None or process_group():
             tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
+        self._take_rules(job)
         self._position, self._shared.epoch = tracker, tracker.progress.epoch
         self._follower.loaded()
         self._epochs.moved()
+
+    def _take_rules(self, job: Job) -> None:
+        """Go on by a loaded state's rules. Workers know only those that they started with."""
+        old = self._engine
+        if job is not old.job:
+            self.close()
+            self._engine = Engine(old.plan, job, old.settings, old.counters)
+            weakref.finalize(self, self._engine.close)
 
     def _check_resumable(self) -> None:
         if reason := self._why_no_resume():

@@ -4,15 +4,18 @@ A pass lays its splits along a line (`SplitOrder`), and a rank's share is a stre
 Where a stretch ends inside a split, the ranks on either side share it by `kept`.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ringfeed_readers.memory import ceil_div
+from ringfeed_readers.reader import Bookmark
 
 from .rules import SourceRules
 from .splits import UNIT, SplitOrder
 
-_GOLDEN = 10368889  # UNIT over the golden ratio: its multiples fill any stretch evenly
+GOLDEN = 10368889  # UNIT over the golden ratio: its multiples fill any stretch evenly
+_CYCLES = 8  # in a split, so that the last, which may be short, matters little
 
 
 class Stretch(NamedTuple):
@@ -21,8 +24,10 @@ class Stretch(NamedTuple):
     low: int = 0
     high: int = UNIT
 
-    def rows_of(self, rows: int) -> range:
-        return range(rows * self.low // UNIT, rows * self.high // UNIT)
+    def rows_of(self, rows: int, chunk: int, rules: SourceRules) -> range:
+        """Its rows, of the `rows` in a split's chunk number `chunk`."""
+        dither = chunk * GOLDEN % UNIT if rules.dithers else 0
+        return range((rows * self.low + dither) // UNIT, (rows * self.high + dither) // UNIT)
 
 
 WHOLE = Stretch()
@@ -42,6 +47,9 @@ class Lane(NamedTuple):
     chunk: int = 0
     low: int = 0
     high: int = UNIT
+    begin: int = 0  # in timed turns, when its chunk 0 was due
+    stride: int = 0  # and the time for each chunk. 0 until it is opened
+    bookmark: Bookmark = ()  # at which the reader finds chunk number `chunk`
 
     @property
     def stretch(self) -> Stretch:
@@ -58,6 +66,14 @@ class Cursor(NamedTuple):
     epoch: int
     lanes: tuple[Lane, ...]
     spans: tuple[Span, ...]
+    eager: bool = False  # a chunk ends wherever a read does
+    slots: int = 0  # in timed turns, the open splits that others replace. 0 until they begin
+
+    @property
+    def place(self) -> str:
+        """Its chunks, in the words that a window's seed is derived from."""
+        lanes = [(lane.position, lane.chunk, lane.low, lane.high) for lane in self.lanes]
+        return json.dumps([self.epoch, lanes, self.spans])
 
 
 class OpenWindow(NamedTuple):
@@ -67,6 +83,7 @@ class OpenWindow(NamedTuple):
     chunks: int
     start: int
     stop: int
+    digest: str = ""  # of what the window must be when it is rebuilt, where that is known
 
     @property
     def rows(self) -> int:
@@ -93,7 +110,12 @@ def kept(chunk: int, stretch: Stretch, size: int | None, rules: SourceRules) -> 
     """
     if size is not None and size <= rules.small_split_bytes:
         return stretch
-    return WHOLE if stretch.low <= chunk * _GOLDEN % UNIT < stretch.high else None
+    if size is not None and (chunks := size // rules.chunk_bytes) < rules.cycled_chunks:
+        # Whole chunks would be too coarse. Each run of `cycle` chunks is shared as one instead.
+        cycle = max(1, chunks // _CYCLES)
+        low, high = (min(max(end * cycle - chunk % cycle * UNIT, 0), UNIT) for end in stretch)
+        return Stretch(low, high) if low < high else None
+    return WHOLE if stretch.low <= chunk * GOLDEN % UNIT < stretch.high else None
 
 
 def lanes_in(spans: Sequence[Span]) -> Iterator[Lane]:
@@ -104,9 +126,13 @@ def lanes_in(spans: Sequence[Span]) -> Iterator[Lane]:
             yield Lane(position, 0, max(start - base, 0), min(stop - base, UNIT))
 
 
+def cursor_over(span: Span, epoch: int) -> Cursor:
+    return Cursor(epoch, (), (span,) if span.start < span.stop else ())
+
+
 def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
     """One of `parts` shares of a whole pass, equal in bytes."""
-    whole = Cursor(epoch, (), (Span(0, order.length),) if order.length else ())
+    whole = cursor_over(Span(0, order.length), epoch)
     return whole if parts == 1 else divide(order, [whole], part, parts)
 
 
@@ -127,10 +153,10 @@ def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) 
             continue
         if isinstance(left, Lane):
             base = left.position * UNIT
-            lanes.append(left._replace(low=low - base, high=high - base))
+            lanes.append(left._replace(low=low - base, high=high - base, begin=0, stride=0))
         else:
             spans.append(Span(low, high))
-    return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans))
+    return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans), cursors[0].eager)
 
 
 def _weight_left(order: SplitOrder, left: Lane | Span) -> int:

@@ -1,8 +1,10 @@
 """The rules: one frozen value that holds all that decides which row comes when.
 
-Every number in this module changes the order of rows. No number outside it may.
+A state saves them, and a resume uses the saved ones. So the constants here order new runs alone,
+and are free to change. The rules depend on the data and the settings, never on where the files are.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,13 +13,15 @@ from ringfeed_readers.reader import Reader, Split, Splitting
 
 from .seeds import derive
 
-SPLITTING = Splitting(listed_files=128, run_bytes=16 << 20, runs=128)
+SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True)
 MIN_CHUNK_BYTES = 1 << 10
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_OF_SMALL_DATA = 256
 _PLACES_PER_WINDOW = 128
 _VIEW_BYTES = 32 << 20
 _VIEWS_OF_SMALL_DATA = 16
+_STEP_ROWS = 1024  # that a chunk of small data still has, so that a call is worth making
+_ASSUMED_GROWTH = 4  # of a map that may not be tried in the training process
 _PACKED_ROWS = 128  # in a chunk: half a row of padding on average is then 0.4%
 _PACKED_BYTES = 32 << 20
 _OPEN_BYTES = 128 << 20  # for all the splits that a shuffle holds open
@@ -25,6 +29,24 @@ _MOST_OPEN = 128
 _ENOUGH_OPEN = 8  # a shuffle over fewer is poor enough to be worth that many times the memory
 _FEW_CHUNKS = 8
 _FEW_BYTES = 64 << 10
+_COUNTED_BYTES = 64 << 20  # data of up to this size is counted, to give ranks equal rows
+_COUNTED_FILES = 2048
+_CYCLED_CHUNKS = 256
+
+
+class StepFacts(NamedTuple):
+    """What one step asks of a chunk's size."""
+
+    growth: float | None = 1  # its output's bytes for each of its input's. None if unknown
+    call_rows: int = 0  # that it wants in each call
+    packed_row_bytes: int = 0  # of the rows that it fills from a chunk
+
+
+class RowSizes(NamedTuple):
+    """The bytes of a source's typical row, as its splits count them and once it is decoded."""
+
+    stored: float = 1
+    decoded: float = 1
 
 
 class SourceFacts(Protocol):
@@ -40,18 +62,17 @@ class SourceFacts(Protocol):
     def has_pipe(self) -> bool: ...
 
     @property
-    def is_remote(self) -> bool: ...
-
-    @property
-    def has_steps(self) -> bool: ...
+    def size(self) -> int: ...
 
     @property
     def rowwise(self) -> bool:
         """Whether its rows are the same wherever chunks are cut."""
 
     @property
-    def packed_row_bytes(self) -> int:
-        """The size of the rows that a step fills from a chunk, or 0."""
+    def step_facts(self) -> Sequence[StepFacts]: ...
+
+    @property
+    def row_sizes(self) -> RowSizes | None: ...
 
 
 class OrderSettings(NamedTuple):
@@ -65,8 +86,11 @@ class OrderSettings(NamedTuple):
     endless: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SourceRules:
+    """A new rule is a new field, whose default is what states without it meant."""
+
+    number: int  # that its seeds are derived from
     splitting: Splitting
     chunk_bytes: int
     window_bytes: int  # 0 where a window is one chunk
@@ -74,6 +98,10 @@ class SourceRules:
     open_splits: int  # that give chunks in turn
     small_split_bytes: int  # ranks share a split of up to this size by rows, and others by chunks
     eager_alone: bool  # where no ranks share the source, a chunk ends wherever a read does
+    timed_turns: bool = False  # open splits give chunks by their sizes, and not one each
+    cycled_chunks: int = 0  # ranks share a split of fewer chunks by rows of several at a time
+    dithers: bool = False  # chunks that ranks share by rows don't all round the same way
+    equal_rows: bool = False  # shares are equal in counted rows, and not in bytes
 
 
 @dataclass(frozen=True)
@@ -89,13 +117,13 @@ class Rules:
     def splits_seed(self, source: int, epoch: int) -> int | None:
         if not self.sources[source].shuffles_splits:
             return None
-        return derive(self.settings.seed, "splits", source, epoch)
+        return derive(self.settings.seed, "splits", self.sources[source].number, epoch)
 
     def chunk_seed(self, source: int, epoch: int, split: int, chunk: int) -> int:
-        return derive(self.settings.seed, "chunk", source, epoch, split, chunk)
+        return derive(self.settings.seed, "chunk", self.sources[source].number, epoch, split, chunk)
 
     def window_seed(self, source: int, place: str, padding: bool) -> int:
-        return derive(self.settings.seed, "window", source, place, padding)
+        return derive(self.settings.seed, "window", self.sources[source].number, place, padding)
 
     def batches_seed(self, epoch: int, rank: Sequence[int]) -> int:
         """An endless stream's batches are numbered through, whatever the epoch is called."""
@@ -108,46 +136,72 @@ class Rules:
 
 def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules:
     """The rules for a new run."""
-    made = []
-    for source, weight in zip(sources, settings.weights, strict=True):
-        window = 0
-        if settings.shuffle:
-            window = max(1, settings.buffer_bytes * weight // sum(settings.weights))
-        chunk_bytes = _chunk_bytes(source, window)
-        shuffles_splits = settings.shuffle and not source.has_pipe
-        made.append(
-            SourceRules(
-                splitting=SPLITTING,
-                chunk_bytes=chunk_bytes,
-                window_bytes=window,
-                shuffles_splits=shuffles_splits,
-                open_splits=_open_splits(source) if shuffles_splits else 1,
-                small_split_bytes=max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES),
-                eager_alone=source.rowwise and not settings.shuffle,
-            )
-        )
+    made = (_source_rules(number, source, settings) for number, source in enumerate(sources))
     return Rules(settings, tuple(made))
+
+
+def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> SourceRules:
+    weight, weights = settings.weights[number], sum(settings.weights)
+    window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.shuffle else 0
+    chunk_bytes = _chunk_bytes(source, window_bytes)
+    shuffles_splits, open_splits = settings.shuffle and not source.has_pipe, 1
+    if shuffles_splits and not all(split.divisible for split in source.splits):
+        open_splits = max(1, _open_splits(source.reader) * weight // weights)
+    is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
+    equal_rows = is_small and not (source.step_facts or source.has_pipe or settings.endless)
+    small_split_bytes = max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES)
+    return SourceRules(
+        number=number,
+        splitting=source.reader.source.splitting,
+        chunk_bytes=chunk_bytes,
+        window_bytes=window_bytes,
+        shuffles_splits=shuffles_splits,
+        open_splits=open_splits,
+        small_split_bytes=_COUNTED_BYTES if equal_rows else small_split_bytes,
+        eager_alone=source.has_pipe and source.rowwise and not settings.shuffle,
+        timed_turns=open_splits > 1,
+        cycled_chunks=0 if source.rowwise else _CYCLED_CHUNKS,
+        dithers=True,
+        equal_rows=equal_rows,
+    )
 
 
 def _chunk_bytes(source: SourceFacts, window_bytes: int) -> int:
     """Small data gets small chunks, and so does a small window, to draw from many places."""
-    size, total = _CHUNK_BYTES, sum(split.size for split in source.splits)
+    size = _CHUNK_BYTES
     if not source.has_pipe:
-        size = min(size, total // _CHUNKS_OF_SMALL_DATA)
-    # What a map or pack makes of a chunk must not depend on a loader's settings.
-    if window_bytes and source.rowwise:
+        size = min(size, source.size // _CHUNKS_OF_SMALL_DATA)
+    if not source.rowwise:  # what a map or pack makes must not depend on a loader's settings
+        size = _bytes_for_steps(source, size)
+    elif window_bytes:
         size = min(size, window_bytes // _PLACES_PER_WINDOW)
-    # Chunks that are left in their mapped files take no memory, so they can be large.
-    if not window_bytes and not source.has_steps and all(s.mapped for s in source.splits):
-        size = max(size, min(_VIEW_BYTES, total // _VIEWS_OF_SMALL_DATA))
-    return max(size, MIN_CHUNK_BYTES, min(_PACKED_ROWS * source.packed_row_bytes, _PACKED_BYTES))
+    elif not source.step_facts and all(split.viewable or split.mapped for split in source.splits):
+        # Chunks that are left in their mapped files take no memory, so they can be large.
+        size = max(size, min(_VIEW_BYTES, source.size // _VIEWS_OF_SMALL_DATA))
+    return max(size, MIN_CHUNK_BYTES)
 
 
-def _open_splits(source: SourceFacts) -> int:
-    reader = source.reader
+def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
+    """Enough for the calls that the steps want, and else a usual chunk at their largest."""
+    row = source.row_sizes or RowSizes()
+    growth = max(1, row.decoded / row.stored)
+    peak, passed_on, least, wanted = growth, 1.0, 0.0, max(usual, _STEP_ROWS * row.stored)
+    for step in source.step_facts:
+        if step.call_rows:
+            # Splits are cut evenly, so a chunk may have half the bytes that it is allowed.
+            least = max(least, 2 * step.call_rows * row.stored / max(passed_on, 1))
+            wanted = _CHUNK_BYTES  # a chunk's last call is short, so there should be few chunks
+        least = max(least, min(_PACKED_ROWS * step.packed_row_bytes, _PACKED_BYTES))
+        passed_on *= _ASSUMED_GROWTH if step.growth is None else step.growth
+        peak = max(peak, growth * passed_on)
+    return math.ceil(max(least, min(wanted, _CHUNK_BYTES / peak)))
+
+
+def _open_splits(reader: Reader) -> int:
+    """As many as fit from a store, so that a disk gives the same order."""
     if type(reader).max_open is not Reader.max_open:
         return reader.max_open()
-    each = reader.open_bytes(fetching=source.is_remote)
+    each = reader.open_bytes(fetching=True)
     fitting = min(_MOST_OPEN, _OPEN_BYTES // each)
     stretched = min(_ENOUGH_OPEN, _ENOUGH_OPEN * _OPEN_BYTES // each)
     return max(2, fitting, stretched)

@@ -1,8 +1,10 @@
 """A rank's shares of the sources, and what they become when the number of ranks changes."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Protocol, TypeAlias
 
 from .cursors import (
@@ -10,6 +12,9 @@ from .cursors import (
     Cursor,
     OpenWindow,
     Position,
+    Span,
+    Stretch,
+    cursor_over,
     divide,
     divide_windows,
     kept,
@@ -17,8 +22,8 @@ from .cursors import (
     share,
 )
 from .ranks import RankInfo, Scope
-from .rules import Rules
-from .splits import SplitOrder, SplitTable
+from .rules import Rules, SourceRules
+from .splits import UNIT, SplitOrder, SplitTable
 
 Counts: TypeAlias = Sequence[Sequence[int]]  # rows by split, then by chunk
 
@@ -38,7 +43,9 @@ class Sources(Protocol):
 class Shares:
     sources: Sources
     rank: RankInfo
+    counts: Counts | None = None  # of the only source, if its shares are to be equal in rows
     _orders: dict[int, tuple[int, SplitOrder]] = field(default_factory=dict, init=False)
+    _row_lines: dict[int, "_RowLine"] = field(default_factory=dict, init=False)
 
     @property
     def repeats(self) -> bool:
@@ -59,16 +66,22 @@ class Shares:
         _, parts = self.rank.within(self.sources.scopes[source])
         return parts
 
-    def is_eager(self, source: int) -> bool:
-        """Whether a chunk ends wherever a read does."""
-        return self.sources.rules.sources[source].eager_alone and self.parts(source) == 1
+    def is_eager(self, source: int, rank: RankInfo | None = None) -> bool:
+        """Whether, in a pass that a rank begins, a chunk ends wherever a read does."""
+        _, parts = (rank or self.rank).within(self.sources.scopes[source])
+        return parts == 1 and self.sources.rules.sources[source].eager_alone
 
     def cursor(self, source: int, epoch: int, rank: RankInfo | None = None) -> Cursor:
         """A rank's share of one pass. Taking turns gives it another, even of a single file."""
         part, parts = (rank or self.rank).within(self.sources.scopes[source])
         if self.sources.rules.settings.shuffle or self.repeats:
             part = (part + epoch) % parts
-        return share(self.order(source, epoch), epoch, part, parts)
+        if self.counts is None or parts == 1:
+            cursor = share(self.order(source, epoch), epoch, part, parts)
+        else:
+            line = self._row_line(epoch)
+            cursor = cursor_over(Span(line.cut(part, parts), line.cut(part + 1, parts)), epoch)
+        return cursor._replace(eager=self.is_eager(source, rank))
 
     def start(self, epoch: int, rank: RankInfo | None = None) -> tuple[Position, ...]:
         """Each source's position before the first batch."""
@@ -94,8 +107,15 @@ class Shares:
                 size = 0 if shape.is_one_chunk else shape.size
                 for chunk in range(lane.chunk, len(counts[split])):
                     if stretch := kept(chunk, lane.stretch, size, rules):
-                        rows += len(stretch.rows_of(counts[split][chunk]))
+                        rows += len(stretch.rows_of(counts[split][chunk], chunk, rules))
         return rows
+
+    def _row_line(self, epoch: int) -> "_RowLine":
+        if epoch not in self._row_lines:
+            assert self.counts is not None
+            (rules,) = self.sources.rules.sources
+            self._row_lines = {epoch: _RowLine(self.order(0, epoch), self.counts, rules)}
+        return self._row_lines[epoch]
 
     def _inherit(self, source: int, old: Sequence[Position], rank: int) -> Position:
         if self.sources.scopes[source] != "world":
@@ -115,3 +135,27 @@ class Shares:
         cursors = (divide(self.order(source, e), left[e], rank, world) for e in sorted(left))
         cursors_left = tuple(cursor for cursor in cursors if cursor.lanes or cursor.spans)
         return Position(divide_windows(windows, rank, world), cursors_left, next_pass)
+
+
+class _RowLine:
+    """A pass's line, measured in rows. Ranks must share all of its splits by rows."""
+
+    def __init__(self, order: SplitOrder, counts: Counts, rules: SourceRules) -> None:
+        self._length, self._rules = order.length, rules
+        self._chunks = [counts[order[position]] for position in range(len(order.table))]
+        self._rows_before = [0, *accumulate(map(sum, self._chunks))]
+
+    def cut(self, part: int, parts: int) -> int:
+        """The point at which share number `part` of `parts` begins."""
+        if part in (0, parts) or not self._rows_before[-1]:
+            return self._length if part else 0
+        rows = self._rows_before[-1] * part // parts
+        position = bisect_right(self._rows_before, rows) - 1
+        chunks = list(enumerate(self._chunks[position]))
+
+        def rows_below(high: int) -> int:
+            below = Stretch(0, high)
+            return sum(len(below.rows_of(count, chunk, self._rules)) for chunk, count in chunks)
+
+        inside = rows - self._rows_before[position]
+        return position * UNIT + bisect_left(range(UNIT), inside, key=rows_below)

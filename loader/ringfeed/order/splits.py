@@ -111,6 +111,15 @@ class SplitOrder:
         start, stop = self._ends[position : position + 2].tolist()
         return position * UNIT + int((weight - start * UNIT) // (stop - start))
 
+    def heavier_than(self, size: int, start: int, stop: int) -> list[int]:
+        """The positions from `start` up to `stop` whose splits have more bytes than that."""
+        if self._ends is None:
+            return []
+        heavy: list[int] = (
+            np.flatnonzero(np.diff(self._ends[start : stop + 1]) > size) + start
+        ).tolist()
+        return heavy
+
     @cached_property
     def _ends(self) -> npt.NDArray[np.int64] | None:
         if len(self.table) > self.rules.weighed_splits:

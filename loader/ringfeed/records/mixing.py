@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from ..order.rules import StepFacts
 from .plan import Plan
 from .records import Records, plan_of
 
@@ -21,7 +22,8 @@ class Align:
     name = "mix"
     rowwise = True
     random = False
-    packed_row_bytes = 0
+    facts = StepFacts()
+    values = ()
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         return batch.select(self.schema.names).cast(self.schema)

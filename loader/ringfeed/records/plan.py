@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ringfeed_readers.reader import Splitting
+
 from ..job import Feed, Job
 from ..order.shares import Counts
 from ..steps import Step
@@ -17,9 +19,11 @@ _COUNT_IN_PROCESS_BYTES = 64 << 20
 
 
 class _CountedFor(NamedTuple):
+    splitting: Splitting
     chunk_bytes: int
-    seed: int
-    epoch: int
+    eager: bool
+    seed: int = 0
+    epoch: int = 0
 
 
 class RowCounts:
@@ -29,9 +33,12 @@ class RowCounts:
         self.total: int | None = None  # once `Records.count` has been called
         self._known: dict[_CountedFor, Counts] = {}
 
-    def of(self, job: Job, epoch: int, count: Callable[[int], Counts]) -> Counts:
+    def of(
+        self, job: Job, epoch: int, count: Callable[[int], Counts], *, eager: bool = False
+    ) -> Counts:
         """The rows in a job's chunks. `count` is called with an epoch, if they aren't known."""
-        key = _CountedFor(job.table.chunk_bytes, 0, 0)
+        (rules,) = job.rules.sources
+        key = _CountedFor(rules.splitting, rules.chunk_bytes, eager)
         if job.feed.is_random:
             key = key._replace(seed=job.rules.settings.seed, epoch=epoch)
         if key not in self._known:

@@ -1,7 +1,7 @@
 """Going over every chunk of a source once, in any order, to count its rows or find its damage."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ringfeed_readers.files import File
@@ -21,11 +21,13 @@ _MAX_STRIDE = 8  # as each worker that shares a split frames all of it
 _WAIT_SECONDS = 0.05
 
 
-def count_chunks(scheduler: Scheduler, epoch: int, *, progress: bool = False) -> Counts:
+def count_chunks(
+    scheduler: Scheduler, epoch: int, *, progress: bool = False, eager: bool = False
+) -> Counts:
     """Count a job's only source: from metadata where that tells, else by reading it."""
     counts: list[list[int]] = [[] for _ in range(len(scheduler.pool.job.table))]
     with progress_bar("Counting", enabled=progress) as report:
-        for surveyed in survey(scheduler, epoch, report):
+        for surveyed in survey(scheduler, epoch, report, eager=eager):
             own = counts[surveyed.part.split]
             for chunk, rows in surveyed.rows.items():
                 own += [0] * (chunk + 1 - len(own))
@@ -34,14 +36,15 @@ def count_chunks(scheduler: Scheduler, epoch: int, *, progress: bool = False) ->
 
 
 def survey(
-    scheduler: Scheduler, epoch: int, report: Report, *, checking: bool = False
+    scheduler: Scheduler, epoch: int, report: Report, *, checking: bool = False, eager: bool = False
 ) -> Iterator[Surveyed]:
     """The results for a job's only source, as they come.
 
     With `checking`, metadata isn't trusted, and no file's error stops the others.
     """
     job, size, rows = scheduler.pool.job, 0.0, 0
-    for surveyed in scheduler.results(_Survey(scheduler.pool, epoch, checking)):
+    task = partial(SurveyTask, epoch=epoch, checking=checking, eager=eager)
+    for surveyed in scheduler.results(_Survey(scheduler.pool, task)):
         size += _bytes_done(job, surveyed)
         rows += sum(surveyed.rows.values())
         yield surveyed
@@ -51,9 +54,9 @@ def survey(
 class _Survey:
     """A kind of `Work`. A worker has one task at a time, and goes on with a split that it began."""
 
-    def __init__(self, pool: Pool, epoch: int, checking: bool) -> None:
+    def __init__(self, pool: Pool, task: Callable[[list[Part]], SurveyTask]) -> None:
         self.reports = Reports(pool.counters)
-        self._pool, self._epoch, self._checking = pool, epoch, checking
+        self._pool, self._task = pool, task
         self._fresh, self._pace = _parts(pool.job, pool.size), Pace()
         self._waiting: deque[Part] = deque()
         self._begun: dict[int, Part] = {}  # by the worker that has its split open
@@ -65,9 +68,8 @@ class _Survey:
         for worker in self._pool.free_workers():
             if worker not in self._busy and (parts := self._parts_for(worker)):
                 self._busy.add(worker)
-                task = SurveyTask(self._epoch, parts, self._checking)
                 done = partial(self._done, worker, parts)
-                self._pool.submit(worker, Assignment(task, done, self.reports))
+                self._pool.submit(worker, Assignment(self._task(parts), done, self.reports))
 
     def pop(self) -> Surveyed | None:
         return self._results.popleft() if self._results else None

@@ -32,7 +32,7 @@ class PassPlan:
 
     def following(self) -> "PassPlan":
         """The plan of the next epoch."""
-        shares, epoch = Shares(self.shares.sources, self.shares.rank), self.start.epoch + 1
+        shares, epoch = replace(self.shares), self.start.epoch + 1
         return replace(self, shares=shares, start=Progress(epoch, positions=shares.start(epoch)))
 
     def is_same(self, other: "PassPlan") -> bool:
@@ -120,7 +120,6 @@ class Pass:
     def close(self) -> None:
         for stream in self._streams:
             stream.close()
-            stream.take(stream.available)
         self._queue.close()
 
     def _may_read(self) -> bool:

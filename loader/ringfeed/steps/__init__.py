@@ -1,8 +1,11 @@
 """What is done to each chunk before the shuffle."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import pyarrow as pa
+
+from ..order.rules import StepFacts
 
 
 class Step(Protocol):
@@ -21,7 +24,11 @@ class Step(Protocol):
         """Whether it asks for `rng`."""
 
     @property
-    def packed_row_bytes(self) -> int:
-        """The size of the rows that it fills from a chunk, or 0."""
+    def facts(self) -> StepFacts:
+        """What it asks of a chunk's size."""
+
+    @property
+    def values(self) -> Sequence[Any]:
+        """The constants that decide its rows, and that its name may leave out."""
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch: ...

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from .._gather import Gather, Rows
 from ..memory import arrow_blocks
+from ..order.rules import StepFacts
 from .functions import UserFunction
 from .map import to_arrow
 
@@ -17,7 +18,20 @@ from .map import to_arrow
 class Filter:
     condition: Any  # a pyarrow expression, or a UserFunction
 
-    packed_row_bytes = 0
+    facts = StepFacts()
+
+    @property
+    def values(self) -> list[Any]:
+        """The sets of an expression's `isin`s, of which its printed form shows only the ends."""
+        if not self.rowwise:
+            return []
+        # pyarrow pickles an expression as an Arrow file, with a column for each call's options.
+        _, (stored,) = self.condition.__reduce__()
+        options = (column[0] for column in pa.ipc.open_file(stored).get_batch(0).columns)
+        fields = (
+            field for one in options if isinstance(one, pa.StructScalar) for field in one.values()
+        )
+        return [field.values for field in fields if isinstance(field, pa.ListScalar)]
 
     @property
     def name(self) -> str:

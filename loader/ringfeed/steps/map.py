@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..memory.arrow_blocks import joined
+from ..order.rules import StepFacts
 from ..order.seeds import derive
 from .functions import UserFunction
 
@@ -19,9 +20,14 @@ class Map:
     batch_size: int | None
     schema: pa.Schema | None  # of its output, once settled
     declared: bool  # the user gave the schema, so columns are cast to it
+    growth: float | None = None  # of a sample's bytes, once it has been tried
 
     rowwise = False
-    packed_row_bytes = 0
+    values = ()
+
+    @property
+    def facts(self) -> StepFacts:
+        return StepFacts(self.growth, self.batch_size or 0)
 
     @property
     def name(self) -> str:

@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from ringfeed_readers.memory import ceil_div
 
+from ..order.rules import StepFacts
+
 _ADDED = ("position_ids", "attention_mask")
 _TOKEN_BYTES = 8
 
@@ -20,6 +22,7 @@ class Pack:
     pad: int
 
     rowwise = random = False
+    values = ()
 
     def __post_init__(self) -> None:
         if self.column in _ADDED:
@@ -30,8 +33,8 @@ class Pack:
         return f"pack({self.column}, {self.length}, {self.eos}, {self.pad})"
 
     @property
-    def packed_row_bytes(self) -> int:
-        return _TOKEN_BYTES * self.length
+    def facts(self) -> StepFacts:
+        return StepFacts(packed_row_bytes=_TOKEN_BYTES * self.length)
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         tokens, sizes = self._documents(batch)

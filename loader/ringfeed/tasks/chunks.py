@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.reader import Frame, FramedReader
+from ringfeed_readers.reader import Bookmark, Frame, FramedReader
 
 from ..job import Feed, Job
 from ..memory.arrow_blocks import joined, schema_from_key, wire_schema
@@ -24,6 +24,7 @@ class RawChunk(NamedTuple):
     stretch: Stretch
     content: Frame | list[pa.RecordBatch]
     skipped: list[ReadError]
+    bookmark: Bookmark = ()  # of the chunk after it
 
 
 class OpenSplit:
@@ -36,6 +37,8 @@ class OpenSplit:
         split: int,
         first: int = 0,
         stretch: Stretch = WHOLE,
+        *,
+        bookmark: Bookmark = (),
         eager: bool = False,
     ) -> None:
         self._scan, self._rules = job.feeds[feed].scan, job.rules.sources[feed]
@@ -46,11 +49,17 @@ class OpenSplit:
         self.next = Origin(feed, split, first, offset)
         self.ended = False
         self._chunks: Iterator[Any] | None = None
+        self._bookmark = bookmark
 
     def read(self) -> RawChunk | None:
         """Read on by one chunk. None if there was none, or if it is another rank's."""
         self.ended = True
         return self._read_whole() if self._split.divisible else self._read_next()
+
+    def suspend(self) -> None:
+        """Close the file, if the next `read` can open it at its place."""
+        if self._bookmark:
+            self._chunks = None
 
     def _read_whole(self) -> RawChunk:
         batches: list[pa.RecordBatch] = []
@@ -63,10 +72,11 @@ class OpenSplit:
         chunks, self._chunks = self._chunks, None
         with skipping(self._scan.source.skip_errors) as skipped:
             if chunks is None:
-                chunks = iter(self._scan.chunks(split, origin.chunk))
+                chunks = iter(self._scan.chunks(split, origin.chunk, self._bookmark))
             chunk = next(chunks, None)
-        end = NO_OFFSET
+        end, self._bookmark = NO_OFFSET, ()
         if isinstance(chunk, Frame):
+            self._bookmark = chunk.bookmark
             origin, end = origin._replace(offset=chunk.offset), chunk.offset + len(chunk.data)
         self.next = Origin(origin.feed, origin.split, origin.chunk + 1, end)
         if chunk is not None:
@@ -74,8 +84,8 @@ class OpenSplit:
             size = None if split.file.is_pipe else split.size
             if stretch := kept(origin.chunk, self._stretch, size, self._rules):
                 content = chunk if isinstance(chunk, Frame) else [chunk]
-                return RawChunk(origin, stretch, content, skipped)
-        return RawChunk(origin, WHOLE, [], skipped) if skipped else None
+                return RawChunk(origin, stretch, content, skipped, self._bookmark)
+        return RawChunk(origin, WHOLE, [], skipped, self._bookmark) if skipped else None
 
 
 def inferred_schema(context: TaskContext, chunk: RawChunk) -> bytes | None:

@@ -36,9 +36,10 @@ class Surveyed(NamedTuple):
 class SurveyTask:
     """It does parts in turn until its time is up, and answers for those that it has begun."""
 
-    epoch: int
     parts: list[Part]
+    epoch: int
     checking: bool
+    eager: bool
 
     def run(self, context: TaskContext) -> list[Surveyed] | Failure:
         deadline, done = time.monotonic() + _TASK_SECONDS, []
@@ -64,7 +65,7 @@ class SurveyTask:
     def _read(self, context: TaskContext, part: Part, deadline: float) -> Surveyed:
         split = context.open_splits.pop(_OPEN_SPLIT, None)
         if split is None or not part.next:
-            split = OpenSplit(context.job, 0, part.split, part.next)
+            split = OpenSplit(context.job, 0, part.split, part.next, eager=self.eager)
         surveyed = Surveyed(part, {}, [], None)
         while True:
             number = split.next.chunk

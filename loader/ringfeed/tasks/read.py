@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.reader import Frame
+from ringfeed_readers.reader import Bookmark, Frame
 
 from .._gather import Gather
 from ..memory import arrow_blocks
@@ -20,6 +20,7 @@ from .context import READ, Origin, TaskContext
 from .failure import Failure
 
 REMOTE_READS = 16  # splits of one task that wait for a store at once
+_MOST_OPEN = 256
 
 
 class Request(NamedTuple):
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     first: int
     stop: int
     stretch: Stretch
+    bookmark: Bookmark  # of chunk `first`, where it is known
 
 
 class StoredChunk(NamedTuple):
@@ -41,6 +43,7 @@ class StoredChunk(NamedTuple):
     block: Block | None
     schema: bytes | None
     skipped: list[ReadError]
+    bookmark: Bookmark  # of the chunk after it
 
 
 class _FrameDetails(NamedTuple):
@@ -57,6 +60,7 @@ class UndecodedChunk(NamedTuple):
     block: Block
     content: bytes | _FrameDetails  # a batch's schema, or what makes the bytes a frame again
     skipped: list[ReadError]
+    bookmark: Bookmark
 
 
 class ReadResult(NamedTuple):
@@ -80,6 +84,10 @@ class ReadTask:
         else:
             fetched = (self._fetch(context, request, watched=True) for request in self.requests)
         results = [self._result(context, chunks) for chunks in fetched]
+        if len(context.open_splits) > _MOST_OPEN:  # as in a mix of very many sources
+            for request in self.requests:
+                if split := context.open_splits.get(request.number):
+                    split.suspend()
         return results, self.schema
 
     def _fetch_together(self, context: TaskContext) -> Iterator[list[RawChunk | Failure | None]]:
@@ -97,7 +105,13 @@ class ReadTask:
         """The request's chunks as read, then None if the split has ended."""
         try:
             split = context.open_splits.get(request.number) or OpenSplit(
-                context.job, self.feed, request.split, request.first, request.stretch, self.eager
+                context.job,
+                self.feed,
+                request.split,
+                request.first,
+                request.stretch,
+                bookmark=request.bookmark,
+                eager=self.eager,
             )
             if not context.job.tables[self.feed].shape(request.split).is_one_chunk:
                 context.open_splits[request.number] = split
@@ -135,7 +149,7 @@ class ReadTask:
         if self.share_above is None or not chunk.content:
             return False
         shape = context.job.tables[self.feed].shape(chunk.origin.split)
-        has_work_left = isinstance(chunk.content, Frame) or context.job.feeds[self.feed].has_steps
+        has_work_left = isinstance(chunk.content, Frame) or bool(context.job.feeds[self.feed].steps)
         return has_work_left and not shape.is_one_chunk and shape.size > self.share_above
 
 
@@ -162,7 +176,7 @@ class DecodeTask:
                 file, origin.offset, data[: details.size], details.line, details.context
             )
         try:
-            raw = RawChunk(origin, chunk.stretch, content, list(chunk.skipped))
+            raw = RawChunk(origin, chunk.stretch, content, list(chunk.skipped), chunk.bookmark)
             return _store(context, self.epoch, raw, self.schema)
         except Exception as error:
             return Failure(error)
@@ -174,25 +188,29 @@ def _store_undecoded(context: TaskContext, chunk: RawChunk) -> UndecodedChunk:
         block, data = context.chunks.take(len(content.data))
         np.copyto(data[: len(content.data)], content.data)
         details = _FrameDetails(len(content.data), content.line, content.context)
-        return UndecodedChunk(chunk.origin, chunk.stretch, block, details, chunk.skipped)
+        return UndecodedChunk(
+            chunk.origin, chunk.stretch, block, details, chunk.skipped, chunk.bookmark
+        )
     wire = arrow_blocks.wire_schema(content[0].schema)
     block, _ = arrow_blocks.write(arrow_blocks.plan_copy(content, wire), context.chunks)
-    return UndecodedChunk(chunk.origin, chunk.stretch, block, wire.key, chunk.skipped)
+    return UndecodedChunk(
+        chunk.origin, chunk.stretch, block, wire.key, chunk.skipped, chunk.bookmark
+    )
 
 
 def _store(context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | None) -> StoredChunk:
     job, origin = context.job, chunk.origin
     batches = rows_of(context, epoch, chunk, schema)
     total = sum(map(len, batches))
-    ours = chunk.stretch.rows_of(total)
+    ours = chunk.stretch.rows_of(total, origin.chunk, job.rules.sources[origin.feed])
     if not ours:
-        return StoredChunk(origin, 0, 0, None, None, chunk.skipped)
+        return StoredChunk(origin, 0, 0, None, None, chunk.skipped, chunk.bookmark)
     wire, shuffle = arrow_blocks.wire_schema(batches[0].schema), job.rules.settings.shuffle
     is_cut = len(ours) < total
     if not (shuffle or job.feeds[origin.feed].steps or chunk.skipped or is_cut):
         split = job.tables[origin.feed][origin.split]
         if split.mapped:
-            return StoredChunk(origin, total, split.size, None, wire.key, [])
+            return StoredChunk(origin, total, split.size, None, wire.key, [], ())
 
     stored = [job.as_stored(batch) for batch in batches]
     sources = [arrow_blocks.export(batch) for batch in stored]
@@ -207,4 +225,6 @@ def _store(context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | No
         # Windows are cut by weight, and their order must not depend on the tensors asked for.
         weight = arrow_blocks.plan_copy(batches, wire).weight * len(ours) // total
     block, _ = arrow_blocks.write(gather, context.chunks)
-    return StoredChunk(origin, len(ours), max(weight, len(ours)), block, wire.key, chunk.skipped)
+    return StoredChunk(
+        origin, len(ours), max(weight, len(ours)), block, wire.key, chunk.skipped, chunk.bookmark
+    )

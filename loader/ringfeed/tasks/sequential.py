@@ -1,7 +1,8 @@
-"""Reading a source's chunks one by one, in this process: for previews, `head` and streams."""
+"""Reading a source's chunks one by one, in this process, with no scheduler and no ring."""
 
 import warnings
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ import pyarrow as pa
 from ringfeed_readers.errors import ReadError
 
 from ..job import Feed, Job
+from ..order.shares import Counts
 from ..steps.functions import generators_kept
 from .chunks import OpenSplit, SkipBudget, inferred_schema, rows_of
 from .context import TaskContext
+from .read import REMOTE_READS
 
 
 class Chunk(NamedTuple):
@@ -42,3 +45,23 @@ def batches_in_order(feed: Feed) -> Generator[pa.RecordBatch, None, None]:
                 if warning := budget.spend(error):
                     warnings.warn(warning, stacklevel=2)
             yield from batches
+
+
+def count_here(job: Job) -> Counts:
+    """The rows in each chunk of a small source with no steps. A store's splits wait together."""
+    feed, context = job.feed, TaskContext(job)
+
+    def count(number: int) -> list[int]:
+        listed = None if feed.scan.source.skip_errors else feed.reader.count(job.table[number])
+        if listed is not None:
+            return listed
+        split, counts = OpenSplit(job, 0, number), []
+        while not split.ended:
+            chunk = split.read()
+            counts.append(sum(map(len, rows_of(context, 0, chunk, None))) if chunk else 0)
+        return counts
+
+    if not feed.is_remote:
+        return [count(number) for number in range(len(job.table))]
+    with ThreadPoolExecutor(REMOTE_READS) as threads:
+        return list(threads.map(count, range(len(job.table))))

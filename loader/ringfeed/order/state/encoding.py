@@ -1,13 +1,25 @@
-"""The plain data that a loader's progress is saved as."""
+"""The plain data that a loader's progress is saved as.
+
+Format 2 holds the rules, and a digest of each open window. Format 1, which had neither, is read.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
+from ringfeed_readers.reader import Splitting
+
 from ..cursors import WHOLE, Cursor, Lane, OpenWindow, Position, Span
+from ..ranks import RankInfo
+from ..rules import OrderSettings, Rules, SourceRules
+from ..shares import Shares
+from .digests import format1_digest
 from .progress import Progress, Saved
 
-VERSION = 1
+VERSION = 2
+_NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
@@ -16,51 +28,93 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, t
     return "; ".join(f"{n} is {ours.get(n)!r} {here}, but {theirs.get(n)!r} {there}" for n in names)
 
 
-def encode(saved: Saved, facts: Mapping[str, Any]) -> dict[str, Any]:
+def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
     progress = saved.progress
     positions = progress.positions and [_encode_position(p) for p in progress.positions]
     return {
         "version": VERSION,
         "fingerprint": json.loads(json.dumps(facts)),
+        "rules": encode_rules(rules),
         "rank": saved.rank,
         "world_size": saved.world_size,
-        "epoch": progress.epoch,
-        "batches": progress.batches,
-        "rows": progress.rows,
-        "epoch_start": progress.epoch_start,
-        "limit": progress.limit,
-        "resized": progress.resized,
+        **{name: getattr(progress, name) for name in _NUMBERS},
         "sources": positions,
     }
 
 
-def decode(state: Mapping[str, Any], facts: Mapping[str, Any]) -> Saved:
-    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+def encode_rules(rules: Rules) -> dict[str, Any]:
+    """Without the settings, which are in the fingerprint."""
+    encoded = {name: value for name, value in vars(rules).items() if name != "settings"}
+    return encoded | {"sources": [asdict(source) for source in rules.sources]}
+
+
+def version_of(state: Any) -> int:
+    if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
         raise ValueError("This is not a state from Loader.state_dict(), nor a list of them.")
-    if state["version"] != VERSION:
+    if not 1 <= version <= VERSION:
         raise ValueError(
-            f"The state has format version {state['version']}, and this ringfeed reads "
+            f"The state has format version {version}, and this ringfeed reads up to "
             f"version {VERSION}. Upgrade ringfeed."
         )
-    try:
+    return version
+
+
+def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | None:
+    """None for format 1."""
+    if version_of(state) == 1:
+        return None
+    with _well_formed():
+        encoded = state["rules"]
+        sources = tuple(
+            SourceRules(**{**source, "splitting": Splitting(**source["splitting"])})
+            for source in encoded["sources"]
+        )
+        return Rules(**{**encoded, "settings": settings, "sources": sources})
+
+
+def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    with _well_formed():
         found = differences(facts, state["fingerprint"], "now", "in the state")
-        positions = state["sources"] and tuple(map(_decode_position, state["sources"]))
-        numbers = {
-            k: state[k] for k in ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
-        }
-        saved = Saved(state["rank"], state["world_size"], Progress(positions=positions, **numbers))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"The state is damaged: {error!r}.") from error
     if found:
         raise ValueError(f"The state is from another loader: {found}.")
-    return saved
+
+
+def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
+    """`shares` are any rank's, under the state's rules."""
+    version = version_of(state)
+    with _well_formed():
+        rank = RankInfo(state["rank"], state["world_size"])
+        positions = state["sources"] and tuple(map(_decode_position, state["sources"]))
+        if positions and version == 1:
+            positions = tuple(
+                _from_format1(position, shares.is_eager(source, rank), state["resized"])
+                for source, position in enumerate(positions)
+            )
+        progress = Progress(positions=positions, **{name: state[name] for name in _NUMBERS})
+    return Saved(rank.rank, rank.world_size, progress)
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"The state is damaged: {error!r}.") from error
+
+
+def _from_format1(position: Position, eager: bool, resized: bool) -> Position:
+    """Its chunks ended as the saving rank's did. A resize has left only parts of its windows."""
+    cursors = tuple(cursor._replace(eager=eager) for cursor in position.cursors)
+    windows = []
+    for window in position.windows:
+        digest = "" if resized else format1_digest(window.stop, cursors[0] if cursors else None)
+        windows.append(window._replace(cursor=window.cursor._replace(eager=eager), digest=digest))
+    return position._replace(windows=tuple(windows), cursors=cursors)
 
 
 def _encode_position(position: Position) -> dict[str, Any]:
     return {
-        "windows": [
-            [_encode_cursor(w.cursor), w.chunks, w.start, w.stop] for w in position.windows
-        ],
+        "windows": [[_encode_cursor(cursor), *rest] for cursor, *rest in position.windows],
         "cursors": [_encode_cursor(cursor) for cursor in position.cursors],
         "next_pass": position.next_pass,
         "padding": position.padding,
@@ -75,13 +129,21 @@ def _decode_position(data: Mapping[str, Any]) -> Position:
 
 def _encode_cursor(cursor: Cursor) -> list[Any]:
     lanes = [_encode_lane(lane) for lane in cursor.lanes]
-    return [cursor.epoch, lanes, [list(span) for span in cursor.spans]]
-
-
-def _encode_lane(lane: Lane) -> list[int]:
-    return [lane.position, lane.chunk] if lane.stretch == WHOLE else list(lane)
+    return [cursor.epoch, lanes, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
 
 
 def _decode_cursor(data: Sequence[Any]) -> Cursor:
-    epoch, lanes, spans = data
-    return Cursor(epoch, tuple(Lane(*lane) for lane in lanes), tuple(Span(*span) for span in spans))
+    epoch, lanes, spans, *rest = data
+    return Cursor(epoch, tuple(map(_decode_lane, lanes)), tuple(Span(*s) for s in spans), *rest)
+
+
+def _encode_lane(lane: Lane) -> list[Any]:
+    if lane.stretch == WHOLE and not lane.stride and not lane.bookmark:
+        return [lane.position, lane.chunk]
+    *numbers, bookmark = lane
+    return [*numbers, list(bookmark)]
+
+
+def _decode_lane(data: Sequence[Any]) -> Lane:
+    lane = Lane(*data)
+    return lane._replace(bookmark=tuple(lane.bookmark))

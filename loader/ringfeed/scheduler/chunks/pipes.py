@@ -10,13 +10,11 @@ from .read_ahead import ReadAhead, Reading, SplitReads
 class PipeReadAhead(ReadAhead):
     """A worker of their own reads the pipes, one chunk at a time. The others decode."""
 
-    def __init__(
-        self, reading: Reading, turns: Turns, order: SplitOrder, epoch: int, *, eager: bool
-    ) -> None:
+    def __init__(self, reading: Reading, turns: Turns, order: SplitOrder) -> None:
         if reading.learned.was_opened and reading.pool.job.feeds[reading.feed].descriptors:
             raise RuntimeError("Standard input and inherited pipes can be read only once.")
         reading.learned.was_opened = True
-        super().__init__(reading, turns, order, epoch, eager=eager)
+        super().__init__(reading, turns, order)
 
     def employ(self, worker: int) -> bool:
         return self._decode(worker)

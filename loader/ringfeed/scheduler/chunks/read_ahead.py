@@ -53,8 +53,8 @@ class SplitReads:
     """A split's chunks that were asked for, and those that have come."""
 
     __slots__ = (
-        "asked", "chunks", "ended", "expected", "is_long", "is_one_chunk", "number", "pending",
-        "split", "stretch", "worker",
+        "asked", "bookmark", "chunks", "ended", "expected", "is_long", "is_one_chunk", "number",
+        "pending", "split", "stretch", "worker",
     )  # fmt: skip
 
     def __init__(self, lane: Lane, order: SplitOrder) -> None:
@@ -67,7 +67,8 @@ class SplitReads:
         self.asked = lane.chunk  # the number of the next chunk to ask for
         self.pending = 0  # chunks asked for that have not come
         self.worker: int | None = None  # that has it open
-        self.ended = False
+        self.bookmark = lane.bookmark  # of that chunk, where it is known
+        self.ended = self.is_one_chunk and lane.chunk > 0
 
     @property
     def has_ready(self) -> bool:
@@ -88,22 +89,27 @@ class SplitReads:
             return 0
         return room
 
+    def note_bookmark(self) -> None:
+        """With it, the replacement of a worker that dies needn't read the split from its start."""
+        if self.chunks and not isinstance(last := self.chunks[-1].content, Failure):
+            self.bookmark = last.bookmark if last.origin.chunk + 1 == self.asked else ()
+
     def request(self, chunks: int) -> Request:
         """For about that many of this rank's chunks, which lie among the other ranks'."""
         first, width = self.asked, self.stretch.high - self.stretch.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
         self.pending += chunks
-        return Request(self.number, self.split, first, self.asked, self.stretch)
+        bookmark, self.bookmark = self.bookmark, ()
+        return Request(self.number, self.split, first, self.asked, self.stretch, bookmark)
 
 
 class ReadAhead:
     """For files, which any worker can open."""
 
-    def __init__(
-        self, reading: Reading, turns: Turns, order: SplitOrder, epoch: int, *, eager: bool
-    ) -> None:
+    def __init__(self, reading: Reading, turns: Turns, order: SplitOrder) -> None:
         self._pool, self._feed, self._learned, self._reports, self._in_order = reading
-        self._turns, self._order, self._epoch, self._eager = turns, order, epoch, eager
+        self._turns, self._order = turns, order
+        self._epoch, self._eager = turns.cursor.epoch, turns.cursor.eager
         self._is_remote = self._pool.job.feeds[self._feed].is_remote
         self._splits: dict[tuple[int, int], SplitReads] = {}
         self._undecoded: deque[Chunk] = deque()
@@ -222,8 +228,9 @@ class ReadAhead:
     def _share_above(self) -> int | None:
         """Where too few splits are open to keep all workers busy, they share the decoding."""
         workers, table = self._pool.size, self._order.table
-        are_few = max(self._turns.open, len(table)) < 2 * workers or self._turns.width < workers
-        return 2 * table.chunk_bytes if workers > 1 and are_few else None
+        are_few = max(self._turns.open, len(table)) < 2 * workers
+        is_uneven = self._turns.largest_part() * workers > 1
+        return 2 * table.chunk_bytes if workers > 1 and (are_few or is_uneven) else None
 
     def _most_chunks(self) -> int:
         """How many chunks may be outstanding."""
@@ -237,8 +244,8 @@ class ReadAhead:
     def _wanted(self, ahead: int) -> Iterator[tuple[SplitReads, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""
         width, budget = self._turns.width, ahead
-        each = max(1, budget // min(width, len(self._order.table) or 1))
-        for split in map(self.of, self._turns.in_turn()):
+        for lane, part in self._turns.in_turn():
+            split, each = self.of(lane), max(1, int(ahead * part))
             if (room := split.room(min(each, budget))) > 0:
                 yield split, room
             budget -= min(each, len(split.chunks) + split.pending)
@@ -254,6 +261,7 @@ class ReadAhead:
         if not workers:
             return
         opened, spare = 0, ahead
+        most_opened = workers // len(self._pool.job.feeds)  # the sources share them
         are_plenty = self._turns.width >= 2 * workers and not self._is_remote
         lanes = islice(self._turns.later(), _MOST_LATER_SPLITS if self._in_order else None)
         for split in map(self.of, lanes):
@@ -261,7 +269,7 @@ class ReadAhead:
                 spare = min(spare, budget)
             if split.is_long and not split.ended:
                 opened += 1
-            if spare <= 0 or opened > workers:
+            if spare <= 0 or opened > most_opened:
                 return
             if split.is_one_chunk and split.asked:  # the usual case, of many
                 spare -= 1
@@ -286,6 +294,7 @@ class ReadAhead:
             split.chunks += came
             split.pending -= wanted
             split.ended = split.ended or result.ended
+            split.note_bookmark()
             self._outstanding += len(came) - wanted
             if split.ended and not split.pending and not split.is_one_chunk:
                 assert split.worker is not None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...memory.leases import Lease
 from ...order.cursors import Cursor
 from ...order.shares import Shares
-from ...order.turns import Turns
+from ...order.turns import turns_from
 from ...tasks.chunks import SkipBudget
 from ...tasks.failure import Failure
 from ...tasks.read import StoredChunk
@@ -26,12 +26,10 @@ class ChunkStream:
     ) -> None:
         job, feed = reading.pool.job, reading.feed
         self._reports, self._in_order = reading.reports, reading.in_order
-        self._turns = Turns(cursor, job.rules.sources[feed].open_splits)
-        self._skips = SkipBudget(job.feeds[feed])
         order = shares.order(feed, cursor.epoch)
-        self.reads = read_ahead(
-            reading, self._turns, order, cursor.epoch, eager=shares.is_eager(feed)
-        )
+        self._turns = turns_from(cursor, order, job.rules.sources[feed])
+        self._skips = SkipBudget(job.feeds[feed])
+        self.reads = read_ahead(reading, self._turns, order)
 
     @property
     def cursor(self) -> Cursor:
@@ -56,11 +54,10 @@ class ChunkStream:
                 other = None if self._in_order else reads.any_ready()
                 return self._checked(reads.take(other)) if other else None
             chunk = self._checked(reads.take(split))
+            origin, bookmark = chunk.stored.origin, chunk.stored.bookmark
+            turns.advance(lane._replace(chunk=origin.chunk + 1, bookmark=bookmark))
             if split.is_one_chunk:
-                turns.advance(None)
                 reads.forget(lane)
-            else:
-                turns.advance(lane._replace(chunk=chunk.stored.origin.chunk + 1))
             return chunk
         return None
 

@@ -30,7 +30,7 @@ class EqualSteps:
         progress: Progress,
         inherited: Sequence[tuple[Position, ...]] | None,
         facts: dict[str, Any],
-        counts_of: Callable[[int], Counts],
+        counts_of: Callable[[int, bool], Counts],
     ) -> Agreement:
         """For a pass from `progress`, which may be a part of what other ranks had left.
 
@@ -41,7 +41,7 @@ class EqualSteps:
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
         sees_all = job.can_read_again and all(scope == "world" for scope in job.scopes)
         if not sees_all:  # each host or rank has files of its own
-            own = ("files", "splits", "columns")
+            own = ("files", "split", "columns", "types", "rules")
             facts = {name: fact for name, fact in facts.items() if not name.startswith(own)}
         if self._uneven == "allow" or shares.repeats:
             if store is not None:
@@ -57,7 +57,8 @@ class EqualSteps:
                 "which can't be counted here. Call torch.distributed.init_process_group() first, "
                 "or pass steps_per_epoch=, or uneven='allow'."
             )
-        counts = counts_of(progress.epoch)
+        cursors = (cursor for old in inherited or () for cursor in old[0].cursors)
+        counts = counts_of(progress.epoch, any(cursor.eager for cursor in cursors))
         if inherited is None:
             return Counted(self.rows(shares, progress.epoch, counts), pad)
         starts = [shares.inherit(inherited, other) for other in range(rank.world_size)]

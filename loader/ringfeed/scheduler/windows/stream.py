@@ -4,13 +4,14 @@ A window is the next chunks up to the size in the rules, and never reaches past 
 Its mark says all that comes after it, so no row is carried over from one window to the next.
 """
 
-import json
 import math
 from collections import deque
 
 from ...memory.arrow_blocks import schema_from_key
 from ...order.cursors import Cursor, OpenWindow, Position, share
+from ...order.quality import poor_shuffle
 from ...order.shares import Shares
+from ...order.state.digests import is_same_window
 from ...order.state.progress import Mark
 from ...tasks.read import StoredChunk
 from ..chunks.read_ahead import ReadAhead, Reading
@@ -18,9 +19,10 @@ from ..chunks.stream import ChunkStream, LeasedChunk
 from ..pace import TASK_BYTES
 from .window import Filling, Part, Window
 
-_FEW_PLACES = 8
-_LARGE_DATA = 64 << 20
-_CHANGED = "The data has fewer rows than when the state was saved. Has a file or function changed?"
+_CHANGED = (
+    "The data isn't what it was when the state was saved: a window of {path} has other rows, so "
+    "going on would lose or repeat some. Has a file, a function or a read option changed?"
+)
 
 
 class WindowStream:
@@ -40,6 +42,7 @@ class WindowStream:
         self._windows: deque[Window] = deque()
         self._row = 0  # the next of the first window
         self._empty_passes = 0
+        self._is_judged = False
         self._schema: bytes | None = None
         self._window_bytes = self._rules.sources[self._number].window_bytes
         self._buffer = 2 * self._window_bytes or max(reading.pool.size, 1) * TASK_BYTES
@@ -90,7 +93,7 @@ class WindowStream:
                     break
         except Exception as error:  # the rows before it are still delivered
             self.failure = error
-            self.close()
+            self._stop_reading()
         if self._window_bytes and self._chunks:
             self._chunks.reads.expect(int(min(self._room(need), self._buffer - self.backlog)))
 
@@ -123,7 +126,8 @@ class WindowStream:
 
     def discard_rest(self) -> tuple[int, bool]:
         """Leave rows out, only to count them. Gives their number, and whether that was all."""
-        if self._padding:
+        if self._padding:  # repeats aren't counted, and their room can serve the next epoch
+            self.close()
             return 0, True
         rows = 0
         self.fill(1)
@@ -134,7 +138,12 @@ class WindowStream:
         return rows, self.ended or self.failure is not None
 
     def close(self) -> None:
-        """Stop reading. The available rows stay."""
+        """Let go of all rows, and read no more."""
+        self._stop_reading()
+        self.take(self.available)
+        self.backlog = self._room_for_need = self._room_ahead = 0
+
+    def _stop_reading(self) -> None:
         if self._chunks is not None:
             self._chunks.reads.close()
         self._chunks, self._filling = None, Filling()
@@ -180,7 +189,8 @@ class WindowStream:
             self._next_pass += 1
         self._empty_passes += 1  # until it gives a row
         if self._empty_passes > patience:
-            self._read_from(share(self._shares.order(self._number, epoch), epoch, 0, 1))
+            whole = share(self._shares.order(self._number, epoch), epoch, 0, 1)
+            self._read_from(whole._replace(eager=self._shares.is_eager(self._number)))
         else:
             self._read_from(self._shares.cursor(self._number, epoch))
         return True
@@ -216,46 +226,57 @@ class WindowStream:
 
     def _end_pass(self) -> None:
         if self._reopen:
-            raise RuntimeError(_CHANGED)
+            raise self._changed()
         if self._filling.chunks:
             self._close_window()
-        self.close()
+        self._stop_reading()
 
     def _close_window(self) -> None:
         assert self._chunks is not None
         filling, rest = self._filling, self._chunks.cursor
-        window, goes_on = OpenWindow(self._start, len(filling.chunks), 0, filling.rows), True
+        window = OpenWindow(self._start, len(filling.chunks), 0, filling.rows, filling.digest())
+        goes_on = True
         if self._reopen:
-            if self._reopen[0].stop > window.stop:
-                raise RuntimeError(_CHANGED)
-            window = self._reopen.popleft()
-            goes_on = not self._reopen and bool(self._cursors) and self._cursors[0] == rest
+            saved = self._reopen.popleft()
+            is_same = is_same_window(saved.digest, window.digest, window.stop, rest)
+            if saved.stop > window.stop or not is_same:
+                raise self._changed()
+            window = saved._replace(digest=window.digest)
+            goes_on = not self._reopen and bool(self._cursors) and _is_same(self._cursors[0], rest)
             if goes_on:  # the usual resume: the splits that are open stay open
                 self._cursors.popleft()
-        elif self._window_bytes and not self._chunks.ended and not self._padding:
-            self._warn_if_few_places()
+        elif self._window_bytes and not (self._is_judged or self._chunks.ended or self._padding):
+            self._judge_shuffle()
         cursors = tuple(self._cursors)
         if goes_on and not self._chunks.ended:
             cursors = (rest, *cursors)
         after = Position(tuple(self._reopen), cursors, self._next_pass, self._padding)
         seed = None
         if self._window_bytes:
-            seed = self._rules.window_seed(self._number, json.dumps(self._start), self._padding)
+            seed = self._rules.window_seed(self._number, self._start.place, self._padding)
         self._queue(filling.window(seed, Mark(window, after)))
         self._filling, self._start = Filling(), rest
         if not goes_on:
-            self.close()
+            self._stop_reading()
+
+    def _changed(self) -> RuntimeError:
+        files = self._feed.scan.source.files
+        return RuntimeError(_CHANGED.format(path=files[0].path + (" …" if len(files) > 1 else "")))
 
     def _queue(self, window: Window) -> None:
         self._windows.append(window)
         self.available += window.mark.window.rows
 
-    def _warn_if_few_places(self) -> None:
-        places = len(self._filling.splits)
-        if places < _FEW_PLACES and self._feed.size > _LARGE_DATA:
-            self._reading.reports.warn(
-                f"A shuffle window draws from only {places} place(s) in the data, as files of this "
-                "kind are read from their start. If the data is sorted, raise "
-                "shuffle_buffer_bytes, or write it as more files or row groups.",
-                once=f"few places in source {self._number}",
-            )
+    def _judge_shuffle(self) -> None:
+        self._is_judged = True
+        filling, rules = self._filling, self._rules.sources[self._number]
+        ranks = self._shares.parts(self._number)
+        if warning := poor_shuffle(
+            self._feed.splits, rules, ranks, len(filling.chunks), filling.weight
+        ):
+            self._reading.reports.warn(warning, once="a poor shuffle")
+
+
+def _is_same(saved: Cursor, found: Cursor) -> bool:
+    """But for bookmarks, which a state of format 1 lacks. After a resize, the slots differ."""
+    return (saved.place, saved.slots) == (found.place, found.slots)

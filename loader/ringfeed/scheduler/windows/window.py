@@ -5,6 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ...memory.leases import Lease
+from ...order.state.digests import chunks_digest
 from ...order.state.progress import Mark
 from ...tasks.collate import WindowSpec, unnamed
 from ..chunks.stream import LeasedChunk
@@ -45,6 +46,10 @@ class Filling:
         self.splits.add(chunk.stored.origin.split)
         self.rows += chunk.stored.rows
         self.weight += chunk.stored.weight
+
+    def digest(self) -> str:
+        stored = ((chunk.stored.origin, chunk.stored.rows) for chunk in self.chunks)
+        return chunks_digest([(at.split, at.chunk, at.offset, rows) for at, rows in stored])
 
     def window(self, seed: int | None, mark: Mark) -> Window:
         stored = [chunk.stored for chunk in self.chunks]
