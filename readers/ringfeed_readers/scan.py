@@ -12,6 +12,7 @@ from .errors import ReadError, skipping
 from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
 from .files.streams import read_fully
+from .framing.bookmarks import is_resumable, takes_bookmarks
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
 from .reader import (
@@ -65,6 +66,8 @@ class Scan:
 
         The `bookmark` of the frame before number `first` spares reading up to it.
         """
+        if bookmark and takes_bookmarks(split) and is_resumable(self.reader):
+            return self.reader.chunks_after(split, self._reader_schema, bookmark)
         return self.reader.chunks(split, self._reader_schema, first)
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:

@@ -129,14 +129,17 @@ class LinesFormat(FramedReader):
         return [Split.whole(file, divisible=not self._transcodes) for file in self.source.files]
 
     def frames(self, split: Split) -> Iterator[Frame]:
-        if self.buffer_capacity:
-            split = replace(split, chunk_bytes=min(split.chunk_bytes, self.buffer_capacity))
+        capacity, read_size = self.buffer_capacity, self.read_size
+        if capacity and (split.eager or not self.source.splitting.same_everywhere):
+            split = replace(split, chunk_bytes=min(split.chunk_bytes, capacity))
+        elif capacity:  # a resume may change it, so it must move no frame's end
+            read_size = min(capacity, read_size or capacity)
         open_stream = None
         if self.encoding and self._transcodes:
             open_stream = partial(Transcoded, split.file, self.encoding, self.read_size)
         limit = self.source.max_record_bytes
         return line_frames(
-            split, self.delimiter, limit, read_size=self.read_size, open_stream=open_stream
+            split, self.delimiter, limit, read_size=read_size, open_stream=open_stream
         )
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:

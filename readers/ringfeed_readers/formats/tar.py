@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import dropwhile, islice, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,10 @@ import pyarrow as pa
 from .. import _tar
 from .._tar import Stop
 from ..errors import ReadError, damaged
-from ..framing.frames import LostFraming, cut_frames, too_long
+from ..framing.bookmarks import ResumableReader, marked_frames
+from ..framing.frames import LostFraming, too_long
 from ..memory import Bytes, allocate, ceil_div
-from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
+from ..reader import CHUNK_BYTES, Bookmark, Frame, Source, Split
 from .common import no_columns
 
 KEY = "__key__"
@@ -46,7 +47,7 @@ _FAULTS = {
 }
 
 
-class TarFormat(FramedReader):
+class TarFormat(ResumableReader):
     """WebDataset samples: `__key__`, and a binary column for each extension.
 
     >>> import tarfile, ringfeed
@@ -66,15 +67,40 @@ class TarFormat(FramedReader):
         self.concatenated = bool(concatenated)
 
     def frames(self, split: Split) -> Generator[Frame, None, None]:
-        # A sample is held with its own headers and the next one's, so `_cut` refuses first.
-        most = self.source.max_record_bytes + 2 * _tar.MAX_HEADER_BYTES
-        return cut_frames(split.file, self._cut, split.chunk_bytes, most, eager=split.eager)
+        return self._frames_after(split, ())
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         return (self.decode(frame, schema) for frame in self._whole_samples(split, schema))
 
     def chunks(self, split: Split, schema: pa.Schema | None, first: int) -> Iterator[Frame]:
         return islice(self._whole_samples(split, schema), first, None)
+
+    def chunks_after(
+        self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
+    ) -> Iterator[Frame]:
+        """A bookmark ends with 1 if the file was searched, and has no key that comes again.
+
+        The keys before it are unknown here. So at the first sign of a sample in parts, an archive
+        that wasn't searched is read from its start after all.
+        """
+        place, searched = bookmark[:-1], bookmark[-1]
+        keys = _keys_for(schema)
+        doubtful: list[int] = []  # the offset of the frame with that sign
+
+        def is_sure(frame: Frame) -> bool:
+            offset, _, lacking = keys.add(frame.data)
+            if offset >= 0 or lacking:
+                doubtful.append(frame.offset)
+            return not doubtful
+
+        def marked(frame: Frame) -> Frame:
+            return replace(frame, bookmark=(*frame.bookmark, searched))
+
+        with closing(self._frames_after(split, place)) as frames:
+            yield from map(marked, frames if searched else takewhile(is_sure, frames))
+        if doubtful:
+            again = self._whole_samples(split, schema)
+            yield from dropwhile(lambda frame: frame.offset < doubtful[0], again)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         names, keys = {*self.source.types}, _tar.Keys([])
@@ -103,6 +129,11 @@ class TarFormat(FramedReader):
             return no_columns(columns.rows)
         return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
 
+    def _frames_after(self, split: Split, place: Bookmark) -> Generator[Frame, None, None]:
+        # A sample is held with its own headers and the next one's, so `_cut` refuses first.
+        most = self.source.max_record_bytes + 2 * _tar.MAX_HEADER_BYTES
+        return marked_frames(split, self._cut, most, place)
+
     def _cut(self, data: Bytes, target: int, final: bool) -> int:
         limit = self.source.max_record_bytes
         end, stop = _tar.cut(data, target, final, min(limit, 2**62), self.concatenated)
@@ -117,20 +148,30 @@ class TarFormat(FramedReader):
 
         A sample that lacks a column may have it further on. Before one is given out, the file is
         searched if that is cheap, or if errors are skipped and so a late one would stop nothing.
+
+        A bookmark can't hold the keys so far. So unless the file was searched, a frame has one only
+        where forgetting them can change no row: all samples were whole, and errors are raised.
         """
-        size = split.file.size
-        search = size is not None and (size <= LOOK_AHEAD_BYTES or self.source.skip_errors)
-        keys = _tar.Keys([] if schema is None else [name for name in schema.names if name != KEY])
+        size, skips = split.file.size, self.source.skip_errors
+        may_search = size is not None and (size <= LOOK_AHEAD_BYTES or skips)
+        keys, searched, all_whole = _keys_for(schema), False, True
+
+        def checked(frame: Frame) -> Frame:
+            nonlocal searched, all_whole
+            offset, key, lacking = keys.add(frame.data)
+            if offset >= 0:
+                raise _scattered(frame, offset, key)
+            all_whole = all_whole and not lacking
+            if lacking and may_search and not searched:
+                if error := self._find_scattered(split):
+                    raise error
+                searched = True
+            if frame.bookmark and (searched or (all_whole and not skips)):
+                return replace(frame, bookmark=(*frame.bookmark, int(searched)))
+            return replace(frame, bookmark=())
+
         with closing(self.frames(split)) as frames:
-            for frame in frames:
-                offset, key, lacking = keys.add(frame.data)
-                if offset >= 0:
-                    raise _scattered(frame, offset, key)
-                if lacking and search:
-                    search = False
-                    if error := self._find_scattered(split):
-                        raise error
-                yield frame
+            yield from map(checked, frames)  # unlike a loop, this holds no frame while suspended
 
     def _find_scattered(self, split: Split) -> ReadError | None:
         keys, frames = _tar.Keys([]), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
@@ -140,6 +181,10 @@ class TarFormat(FramedReader):
                 if offset >= 0:
                     return _scattered(frame, offset, key)
         return None
+
+
+def _keys_for(schema: pa.Schema | None) -> _tar.Keys:
+    return _tar.Keys([] if schema is None else [name for name in schema.names if name != KEY])
 
 
 def _columns(frame: Frame) -> _tar.Columns:

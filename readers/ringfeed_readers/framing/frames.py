@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeAlias
 
-from ..errors import ReadError
+from ..errors import ReadError, Unavailable
 from ..files.file import File
 from ..files.streams import Stream
 from ..memory import Bytes, allocate
@@ -43,15 +43,17 @@ def cut_frames(
     eager: bool = False,
     read_size: int | None = None,
     open_stream: Callable[[], Stream] | None = None,
+    start: int = 0,
 ) -> Generator[Frame, None, None]:
     """Frames of about `target` bytes, whose ends depend on the data and never on read sizes.
 
     With `eager`, every read ends a frame if it can, so a slow pipe's records don't wait.
-    No read asks for more than `read_size`. `open_stream` stands in for `file.open`.
+    No read asks for more than `read_size`. `open_stream` stands in for `file.open`, and its first
+    byte has the offset `start`.
     """
     target = max(1, target)
     longest = max_record_bytes + READ_SIZE  # a record may have headers that the limit leaves out
-    offset = 0
+    offset = start
     with closing((open_stream or file.open)()) as stream:
         ahead = _ReadAhead(stream, read_size)
         while ahead.held or not ahead.ended:
@@ -63,7 +65,9 @@ def cut_frames(
                 end, lost = error.offset, error
             if not lost and end < target and ahead.held - end > longest:
                 lost = too_long(end, max_record_bytes)
-            if end and (end >= target or lost or ahead.ended or eager):
+            # Another reading may get the bytes that this one couldn't, and so a longer frame.
+            is_last = ahead.ended and not isinstance(ahead.failure, Unavailable)
+            if end and (end >= target or lost or is_last or eager):
                 yield Frame(file, offset, ahead.take(end, keep_buffer=eager))
                 offset += end
             elif not lost and not ahead.ended:

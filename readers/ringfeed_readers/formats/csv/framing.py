@@ -13,7 +13,7 @@ from ...framing.lines import LF
 from ...memory import Bytes
 from .options import Dialect
 
-_TOP_READ = 16 << 10
+TOP_READ = 16 << 10
 _QUOTE_REMEDY = "Mend the quote, or pass quote=None if quotes are plain text here."
 
 
@@ -74,7 +74,7 @@ class Top:
                 return text.removesuffix(b"\n").rstrip(b"\r"), at + size
             if self._ended or not wait:
                 return None
-            self._read(max(_TOP_READ, min(len(self._held) - at, 4 << 20)))
+            self._read(max(TOP_READ, min(len(self._held) - at, 4 << 20)))
 
     def line_number(self, at: int) -> int:
         return 1 + self._held.count(b"\n", 0, at)
@@ -85,7 +85,7 @@ class Top:
     def skip(self, prefix: bytes) -> int:
         """The prefix's length if the stream starts with it, or else 0."""
         while len(self._held) < len(prefix) and prefix.startswith(self._held) and not self._ended:
-            self._read(_TOP_READ)
+            self._read(TOP_READ)
         return len(prefix) if self._held.startswith(prefix) else 0
 
     def start(self, at: int) -> None:

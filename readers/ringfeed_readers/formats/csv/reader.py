@@ -1,27 +1,31 @@
 """Rows of cells, separated by commas, tabs or the like."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import pyarrow as pa
 
 from ... import _csv, _lines
-from ...errors import ReadError
+from ...errors import ReadError, Unavailable
+from ...files.file import File
+from ...files.streams import Stream
 from ...files.transcoding import Transcoded
+from ...framing.bookmarks import Place, ResumableReader, takes_bookmarks
 from ...framing.frames import cut_frames
 from ...framing.lines import LF
 from ...memory import allocate
-from ...reader import Frame, FramedReader, Source, Split
+from ...reader import Bookmark, Frame, Source, Split
 from ...schemas.unify import check_names
 from ..common import DecoderCache
 from .decoder import Decoder, header_keys, make_plan
-from .framing import CsvCut, Top
+from .framing import TOP_READ, CsvCut, Top
 from .header import Header, read_header
 from .options import Options
 from .types import cast_text, decoding, is_comma_numbers, type_of
 
 
-class CsvFormat(FramedReader):
+class CsvFormat(ResumableReader):
     r"""A column for each name in the header, typed so that no value changes.
 
     >>> import pathlib, tempfile
@@ -67,29 +71,66 @@ class CsvFormat(FramedReader):
             if found is None:
                 return
             header, start = found
-            line, framed = top.line_number(start), False
+            line = top.line_number(start)
             top.start(start)
+            end = yield from self._rows(split, header, lambda: top, start, line)
+            if end == start:  # a header alone still names columns
+                yield self._frame(split, header, Frame(file, start, allocate(0)), line, line)
 
-            def placed(frame: Frame) -> Frame:
-                nonlocal line, framed
-                first = line
-                line += _lines.count(frame.data, LF)
-                framed = True
-                return Frame(file, start + frame.offset, frame.data, first, header)
+    def chunks_after(
+        self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
+    ) -> Iterator[Frame]:
+        """A bookmark ends with the number of the line that follows its place."""
+        *numbers, line = bookmark
+        place = Place(*numbers)
+        header = self._header_above(split.file, place)
+        yield from self._rows(split, header, partial(place.open, split.file), place.offset, line)
 
-            cut = CsvCut(header.dialect, limit)
-            frames = cut_frames(
-                file, cut, split.chunk_bytes, limit, eager=split.eager, open_stream=lambda: top
-            )
+    def _header_above(self, file: File, place: Place) -> Header:
+        """The header was sound when the place was reached, so a fault in it now is a change."""
+        with closing(Top(file, file.open(0, TOP_READ), self.source.max_record_bytes)) as top:
             try:
-                yield from map(placed, frames)  # unlike a loop, this holds no frame while suspended
+                found = read_header(top, self.options, eager=False)
+            except Unavailable:
+                raise
             except ReadError as error:
-                if not cut.lost:
-                    raise
-                offset = start + (error.offset or 0)
-                raise ReadError(file.path, error.cause, offset, line, error.remedy) from None
-            if not framed:  # a header alone still names columns
-                yield Frame(file, start, allocate(0), line, header)
+                raise place.changed(file) from error
+        if found is None:
+            raise place.changed(file)
+        header, _ = found
+        return header
+
+    def _rows(
+        self, split: Split, header: Header, open_stream: Callable[[], Stream], start: int, line: int
+    ) -> Generator[Frame, None, int]:
+        """The frames of a stream that begins at this offset and line. It returns their end."""
+        file, limit, end = split.file, self.source.max_record_bytes, start
+
+        def placed(frame: Frame) -> Frame:
+            nonlocal line, end
+            first = line
+            line += _lines.count(frame.data, LF)
+            end += len(frame.data)
+            return self._frame(split, header, frame, first, line)
+
+        cut, size = CsvCut(header.dialect, limit), split.chunk_bytes
+        frames = cut_frames(
+            file, cut, size, limit, eager=split.eager, open_stream=open_stream, start=start
+        )
+        try:
+            with closing(frames):  # unlike a loop, `map` holds no frame while it is suspended
+                yield from map(placed, frames)
+        except ReadError as error:
+            if not cut.lost:
+                raise
+            raise ReadError(file.path, error.cause, error.offset, line, error.remedy) from None
+        return end
+
+    def _frame(self, split: Split, header: Header, cut: Frame, line: int, next_line: int) -> Frame:
+        bookmark: Bookmark = ()
+        if takes_bookmarks(split) and not self.options.transcodes:
+            bookmark = (*Place.after(cut.offset, cut.data), next_line)
+        return Frame(cut.file, cut.offset, cut.data, line, header, bookmark)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         declared, selected = self.source.types, self.source.columns

@@ -1,7 +1,8 @@
 """RecordIO files: their records as bytes, as MXNet's image records, or as SageMaker's tensors."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -11,10 +12,11 @@ import pyarrow as pa
 
 from ... import _recordio
 from ...errors import ReadError
-from ...framing.frames import LostFraming, cut_frames, too_long
+from ...framing.bookmarks import Place, ResumableReader, marked_frames
+from ...framing.frames import LostFraming, too_long
 from ...framing.record_reader import RecordReader
 from ...memory import Bytes
-from ...reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+from ...reader import MAX_RECORD_BYTES, Bookmark, Frame, Source, Split
 from ..common import DecoderCache
 from .sagemaker import Decoder, infer_schema
 from .table import TYPES, Column, Kind, fault_error, shape_and_value, to_batch
@@ -87,7 +89,7 @@ class RecordIOReader(RecordReader):
         return [item if isinstance(item, bytes) else fault_error(frame, item) for item in found]
 
 
-class RecordIOFormat(FramedReader):
+class RecordIOFormat(ResumableReader):
     """The `recordio` format. `payload` is "bytes", "mxnet" or "sagemaker".
 
     >>> RecordIOFormat(Source(()), payload="mxnet").schema().names
@@ -122,19 +124,14 @@ class RecordIOFormat(FramedReader):
         self._decoders: DecoderCache[Decoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
-        limit = self.source.max_record_bytes
-        cut = partial(cut_rows, limit, len(self._records))
-        frames = cut_frames(split.file, cut, split.chunk_bytes, limit, eager=split.eager)
-        if self.payload != "sagemaker":
-            yield from frames
-            return
-        # A few stored bytes can expand to a wide row, so a chunk is bounded by that size too.
-        cells = max(split.chunk_bytes, _MIN_EXPANDED_CELLS)
-        with closing(frames):
-            for frame in frames:
-                ends = _recordio.divide(frame.data, self._dialect, self.sparse, cells)
-                for start, stop in pairwise([0, *ends]):
-                    yield replace(frame, offset=frame.offset + start, data=frame.data[start:stop])
+        return self.chunks_after(split, None, ())
+
+    def chunks_after(
+        self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
+    ) -> Iterator[Frame]:
+        if self.payload == "sagemaker":
+            return self._divided_frames(split, bookmark)
+        return self._whole_frames(split, bookmark)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         if self.payload == "sagemaker":
@@ -154,6 +151,36 @@ class RecordIOFormat(FramedReader):
             schema, lambda: Decoder(schema, self.source, self._dialect, self.sparse)
         )
         return decoder.decode(frame)
+
+    def _whole_frames(self, split: Split, after: Bookmark) -> Generator[Frame, None, None]:
+        limit = self.source.max_record_bytes
+        return marked_frames(split, partial(cut_rows, limit, len(self._records)), limit, after)
+
+    def _divided_frames(self, split: Split, bookmark: Bookmark) -> Iterator[Frame]:
+        """Parts of frames. A part's bookmark ends with the bytes that its frame has left."""
+        # A few stored bytes can expand to a wide row, so a chunk is bounded by that size too.
+        cells = max(split.chunk_bytes, _MIN_EXPANDED_CELLS)
+        place, left = bookmark[:-1], bookmark[-1] if bookmark else 0
+        if left:
+            with closing(self._whole_frames(replace(split, chunk_bytes=left), place)) as frames:
+                rest = next(frames)
+            place, parts = rest.bookmark, self._parts(cells, rest)
+            del rest
+            yield from parts
+        with closing(self._whole_frames(split, place)) as frames:
+            for parts in map(partial(self._parts, cells), frames):
+                yield from parts
+
+    def _parts(self, cells: int, frame: Frame) -> Iterator[Frame]:
+        """Each is let go of as it is given, so a reader that has given all pins no frame."""
+        ends = _recordio.divide(frame.data, self._dialect, self.sparse, cells)
+        parts: deque[Frame] = deque()
+        for start, stop in pairwise([0, *ends]):
+            offset, data = frame.offset + start, frame.data[start:stop]
+            left = len(frame.data) - stop
+            bookmark = (*Place.after(offset, data), left) if frame.bookmark else ()
+            parts.append(Frame(frame.file, offset, data, bookmark=bookmark))
+        return (parts.popleft() for _ in ends)
 
     def _decode_mxnet(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         names = schema.names

@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from ... import _tfrecord
 from ...errors import ReadError, damaged
-from ...framing.frames import LostFraming, cut_frames, too_long
+from ...framing.bookmarks import ResumableReader, marked_frames
+from ...framing.frames import LostFraming, too_long
 from ...framing.record_reader import RecordReader
 from ...memory import Bytes, allocate
-from ...reader import Frame, FramedReader, Source, Split
+from ...reader import Bookmark, Frame, Source, Split
 from ..common import DecoderCache
 from .errors import bad_crc
 from .example import Decoder, infer_schema
@@ -53,7 +54,7 @@ class TFRecordReader(RecordReader):
         return [item if isinstance(item, bytes) else bad_crc(frame, item) for item in found]
 
 
-class TFRecordFormat(FramedReader):
+class TFRecordFormat(ResumableReader):
     """The `tfrecord` format. `payload` is "example", "sequence_example" or "bytes".
 
     >>> TFRecordFormat(Source(()), payload="bytes").schema()
@@ -71,9 +72,13 @@ class TFRecordFormat(FramedReader):
         self._decoders: DecoderCache[Decoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
+        return self.chunks_after(split, None, ())
+
+    def chunks_after(
+        self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
+    ) -> Iterator[Frame]:
         limit = self.source.max_record_bytes
-        cut = partial(cut_records, limit)
-        return cut_frames(split.file, cut, split.chunk_bytes, limit, eager=split.eager)
+        return marked_frames(split, partial(cut_records, limit), limit, bookmark)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         if self.payload == "bytes":
