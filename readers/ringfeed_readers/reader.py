@@ -19,8 +19,10 @@ SAMPLE_BYTES = 32 << 20
 SAMPLE_FILES = 128
 REMOTE_THREADS = 16  # files that wait for the network side by side
 _ASSUMED_COMPRESSION_RATIO = 4
-_FILE_BYTES = 1 << 20  # held for an open file that is plain and local
-_STREAM_BYTES = 8 << 20  # and for one with a decompressor, or a store's read-ahead
+_STREAM_BYTES = 8 << 20  # held for an open file, where no more is known of its reader
+# What framing holds between two frames, by codec: for zstd with its usual window of 2 MiB, and for
+# lz4 with the blocks of 4 MiB that its command writes. Stores bound their read-ahead themselves.
+_FRAMING_MIB = {None: 1, "gzip": 2, "zlib": 2, "zstd": 4, "bz2": 4, "lz4": 9}
 
 
 # A place in a split, in numbers of the reader's choice. They depend on the data alone.
@@ -185,8 +187,8 @@ class FramedReader(Reader):
         return islice(self.frames(split), first, None)
 
     def open_bytes(self, *, fetching: bool) -> int:
-        plain = all(file.is_seekable for file in self.source.files)
-        return _FILE_BYTES if plain and not fetching else _STREAM_BYTES
+        codecs = {file.compression for file in self.source.files}
+        return max((_FRAMING_MIB[codec] for codec in codecs), default=1) << 20
 
     def _sample(self) -> Iterator[Frame]:
         """The start of each sampled file. Small files go first, and leave the rest their share."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.fs
 import pytest
 
@@ -305,3 +306,19 @@ def test_a_tar_key_that_comes_again(tmp_path, monkeypatch, again, skip_errors, l
         assert resumed.error is None and resumed.frames[: len(frames) - 5] == frames[5:]
     else:
         assert resumed == (frames[5:], error)
+
+
+@pytest.mark.parametrize("codec", ["", ".gz", ".zst"])
+@pytest.mark.parametrize("draw", [draw_csv, draw_tfrecord, draw_recordio, draw_tar])
+def test_a_suspended_split_holds_no_frame_and_less_than_it_states(tmp_path, draw, codec):
+    path, options = written(tmp_path, draw)
+    data = path.read_bytes() * 30
+    (path := tmp_path / f"long{path.suffix}{codec}").write_bytes(COMPRESSORS[codec](data))
+    options |= {"concatenated": True} if draw is draw_tar else {}
+    scan, split = opened(path, 2 << 20, **options)
+    stated = scan.reader.open_bytes(fetching=False)
+    assert stated == scan.reader.open_bytes(fetching=True)
+    for chunks in scan.chunks(split), scan.chunks(split, 1, next(scan.chunks(split)).bookmark):
+        before = pa.total_allocated_bytes()
+        assert len(next(chunks).data) >= 2 << 20
+        assert pa.total_allocated_bytes() - before < min(stated, 2 << 20)
