@@ -102,7 +102,6 @@ class Engine:
         """A pass from `progress`, or from this rank's part of what other ranks had left."""
         self._check_sharing(rank)
         shares = self._shares(rank, inherited)
-        old = None if inherited is None else _positions_of(inherited, shares)
         if inherited is not None:
             progress = self.inherit(rank, progress, inherited)
         elif progress.positions is None:
@@ -111,9 +110,7 @@ class Engine:
         agreement: Agreement = Alone()
         if rank.world_size > 1:
             facts = self.facts | {"rules": digest(encode_rules(self.job.rules))}
-            agreement = self._equal_steps.agree(
-                self.job, shares, progress, old, facts, self._counts
-            )
+            agreement = self._equal_steps.agree(self.job, shares, progress, facts, self._counts)
         if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.rows)
         ledger, device = scheduler.pool.ledger, self.settings.device
@@ -134,8 +131,10 @@ class Engine:
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[Saved]) -> Progress:
         shares = self._shares(rank, old)
-        positions = shares.inherit(_positions_of(old, shares), rank.rank)
-        return replace(progress, positions=positions, limit=None, resized=True)
+        left = _positions_of(old, shares)
+        positions = shares.inherit(left, rank.rank)
+        limit = self._equal_steps.limit_after_resize(shares, progress, left, self._counts)
+        return replace(progress, positions=positions, limit=limit, resized=True)
 
     def steps(self, rank: RankInfo, epoch: int) -> int:
         """The batches in a whole epoch, once the records have been counted."""

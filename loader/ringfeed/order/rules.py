@@ -21,6 +21,7 @@ _PLACES_PER_WINDOW = 128
 _VIEW_BYTES = 32 << 20
 _VIEWS_OF_SMALL_DATA = 16
 _STEP_ROWS = 1024  # that a chunk of small data still has, so that a call is worth making
+_STEP_CALLS = 32  # in a chunk of small data, as its last call is short
 _ASSUMED_GROWTH = 4  # of a map that may not be tried in the training process
 _PACKED_ROWS = 128  # in a chunk: half a row of padding on average is then 0.4%
 _PACKED_BYTES = 32 << 20
@@ -189,8 +190,8 @@ def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
     for step in source.step_facts:
         if step.call_rows:
             # Splits are cut evenly, so a chunk may have half the bytes that it is allowed.
-            least = max(least, 2 * step.call_rows * row.stored / max(passed_on, 1))
-            wanted = _CHUNK_BYTES  # a chunk's last call is short, so there should be few chunks
+            call_bytes = step.call_rows * row.stored / max(passed_on, 1)
+            least, wanted = max(least, 2 * call_bytes), max(wanted, _STEP_CALLS * call_bytes)
         least = max(least, min(_PACKED_ROWS * step.packed_row_bytes, _PACKED_BYTES))
         passed_on *= _ASSUMED_GROWTH if step.growth is None else step.growth
         peak = max(peak, growth * passed_on)

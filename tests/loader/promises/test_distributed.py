@@ -36,7 +36,8 @@ SCENARIOS = """
         finally:
             dist.barrier()
 
-    del ringfeed.loader.engine.count_chunks  # nothing may scan the data first
+    ringfeed.order.rules._COUNTED_BYTES = 0  # as for large data, which nothing may scan first
+    del ringfeed.loader.engine.count_chunks, ringfeed.loader.engine.count_here
     for uneven in ("pad", "drop", "allow"):
         found[uneven] = train(uneven=uneven)
         small = {"shuffle_buffer_bytes": 2000, "num_workers": int(uneven == "pad")}

@@ -47,6 +47,7 @@ def test_one_gzip_file_is_shared_within_five_percent(tmp_path):
 
 
 def test_a_rank_decodes_only_its_own_share_of_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("ringfeed.order.rules._COUNTED_BYTES", 0)  # small data is counted first
     records, decoded, decode = read(write_tfrecord(tmp_path, [8000])), [], TFRecordFormat.decode
 
     def counting(*arguments):

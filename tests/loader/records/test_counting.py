@@ -40,8 +40,7 @@ def test_metadata_is_counted_with_no_worker_and_no_reading(tmp_path, monkeypatch
 
 def test_workers_share_one_file_and_a_death_changes_no_count(tmp_path):
     (tmp_path / "data").mkdir()
-    plain = job_of(read(write_tfrecord(tmp_path / "data", [3000])))
-    expected = [[len(batch) for batch in plain.feed.scan.read(plain.table[0])]]
+    write_tfrecord(tmp_path / "data", [30_000])
     parent = os.getpid()
 
     def note(batch):
@@ -53,6 +52,7 @@ def test_workers_share_one_file_and_a_death_changes_no_count(tmp_path):
         return batch
 
     job = job_of(read(tmp_path / "data").map_batches(note))
+    expected = [[len(batch) for batch in job.feed.scan.read(job.table[0])]]
     before = children()
     with closing(Scheduler(open_pool(job, 2))) as scheduler, pytest.warns(match="SIGKILL"):
         assert count_chunks(scheduler, 0) == expected

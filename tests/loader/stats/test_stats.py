@@ -79,7 +79,7 @@ def test_a_slow_map_in_process_gets_workers_advised(tmp_path):
         time.sleep(0.06)
         return batch
 
-    lines = read(write_lines(tmp_path, [2000], width=100)).map_batches(tokenize)
+    lines = read(write_lines(tmp_path, [2000], width=100)).map_batches(tokenize, batch_size=20)
     stats = run(Loader(lines, 10, num_workers=0))
     assert stats.limit == "map"
     assert "Try num_workers=" in stats.verdict

@@ -230,7 +230,10 @@ class ReadAhead:
         workers, table = self._pool.size, self._order.table
         are_few = max(self._turns.open, len(table)) < 2 * workers
         is_uneven = self._turns.largest_part() * workers > 1
-        return 2 * table.chunk_bytes if workers > 1 and (are_few or is_uneven) else None
+        if workers < 2 or not (are_few or is_uneven):
+            return None
+        # A compressed split's size is a guess, and a step may be slow on however few rows.
+        return 0 if self._pool.job.feeds[self._feed].steps else 2 * table.chunk_bytes
 
     def _most_chunks(self) -> int:
         """How many chunks may be outstanding."""

@@ -13,6 +13,8 @@ from .agreements import Agreement, Alone, Counted
 from .store import ThroughStore, compare_without_waiting, group_store
 
 Uneven: TypeAlias = Literal["pad", "drop", "allow"]
+# From an epoch, and whether chunks end where reads do. It may read all the data: a last resort.
+CountsOf: TypeAlias = Callable[[int, bool], Counts]
 
 _checked_loaders = count()
 
@@ -28,14 +30,10 @@ class EqualSteps:
         job: Job,
         shares: Shares,
         progress: Progress,
-        inherited: Sequence[tuple[Position, ...]] | None,
         facts: dict[str, Any],
-        counts_of: Callable[[int, bool], Counts],
+        counts_of: CountsOf,
     ) -> Agreement:
-        """For a pass from `progress`, which may be a part of what other ranks had left.
-
-        `counts_of` an epoch may have to read all the data, so it is the last resort.
-        """
+        """For a pass from `progress`."""
         rank, pad = shares.rank, self._uneven == "pad"
         store = group_store(rank)
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
@@ -51,18 +49,29 @@ class EqualSteps:
             return ThroughStore(store, rank, pad, {**facts, "step": progress.batches})
         if progress.limit is not None:
             return Counted(progress.limit, pad)
-        if not sees_all or (progress.resized and inherited is None):
+        if not sees_all or progress.resized:
             raise RuntimeError(
                 f"Equal steps (uneven={self._uneven!r}) need the other ranks' row counts, "
                 "which can't be counted here. Call torch.distributed.init_process_group() first, "
                 "or pass steps_per_epoch=, or uneven='allow'."
             )
-        cursors = (cursor for old in inherited or () for cursor in old[0].cursors)
-        counts = counts_of(progress.epoch, any(cursor.eager for cursor in cursors))
-        if inherited is None:
-            return Counted(self.rows(shares, progress.epoch, counts), pad)
-        starts = [shares.inherit(inherited, other) for other in range(rank.world_size)]
-        return Counted(progress.rows + self._agreed(shares, starts, counts), pad)
+        return Counted(self.rows(shares, progress.epoch, counts_of(progress.epoch, False)), pad)
+
+    def limit_after_resize(
+        self,
+        shares: Shares,
+        progress: Progress,
+        old: Sequence[tuple[Position, ...]],
+        counts_of: CountsOf,
+    ) -> int | None:
+        """Where ranks can't ask each other, it must be counted while the old states are at hand."""
+        rank = shares.rank
+        is_alone = rank.world_size == 1 or self._uneven == "allow" or shares.repeats
+        if is_alone or group_store(rank) is not None:
+            return None
+        is_eager = any(cursor.eager for (position,) in old for cursor in position.cursors)
+        starts = [shares.inherit(old, other) for other in range(rank.world_size)]
+        return progress.rows + self._agreed(shares, starts, counts_of(progress.epoch, is_eager))
 
     def rows(self, shares: Shares, epoch: int, counts: Counts) -> int:
         """The rows that this rank delivers in a whole epoch."""
