@@ -52,8 +52,6 @@ def test_a_state_saved_again_resumes_to_the_same_batches(golden_inputs, name, pi
     """New loaders take over before each pass and after its first batch, and name the epoch."""
     case, world_size = CASES[name], len(pin["batches"])
     records = records_of(name, golden_inputs.root)
-    # Without a process group, equal steps after a resize are settled only by the first batch.
-    unsettled = len(pin["saved"]) != world_size and case.options.get("uneven") != "allow"
 
     def resumed(state, rank):
         loader = case.loader(records, rank, world_size)
@@ -63,8 +61,7 @@ def test_a_state_saved_again_resumes_to_the_same_batches(golden_inputs, name, pi
     for rank, passes in enumerate(pin["batches"]):
         loader = resumed(pin["saved"], rank)
         for epoch, expected in enumerate(passes, pin["saved"][0]["epoch"]):
-            if not unsettled or epoch > pin["saved"][0]["epoch"]:
-                loader = resumed(loader.state_dict(), rank)
+            loader = resumed(loader.state_dict(), rank)
             loader.set_epoch(epoch)
             batches = list(islice(loader, 1))
             if batches:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from helpers.resuming import resumed, stored, unbroken
 from helpers.writers import (
     WRITERS,
     batches_of,
@@ -21,25 +22,6 @@ from ringfeed import Loader, read
 SIZES = [400, 0, 3, 250, 347]
 ROWS = sum(SIZES)
 SHUFFLED = {"shuffle": True, "shuffle_buffer_bytes": 4000, "num_workers": 0}
-
-
-def stored(loader):
-    return json.loads(json.dumps(loader.state_dict()))
-
-
-def resumed(records, state, size=64, **options):
-    loader = Loader(records, size, **options)
-    loader.load_state_dict(state)
-    return loader
-
-
-def unbroken(loader):
-    """An epoch's batches, and the state before each and after the last."""
-    batches, states = [], [stored(loader)]
-    for batch in loader:
-        batches.append(ids_of(batch))
-        states.append(stored(loader))
-    return batches, states
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -255,3 +237,18 @@ def test_states_of_format_version_1_resume_to_the_same_rows(tmp_path):
     for case in json.loads((Path(__file__).parent / "states_v1.json").read_text()):
         loader = resumed(records, case["state"], 100, num_workers=0, **case["options"])
         assert [[len(b), b[0], sum(b)] for b in batches_of(loader)] == case["batches"]
+
+
+@pytest.mark.parametrize("changed", ["the window's rows", "the cursor after it"])
+def test_a_state_of_format_version_1_checks_all_that_it_holds(tmp_path, changed):
+    case = json.loads((Path(__file__).parent / "states_v1.json").read_text())[1]
+    write_fixture_data(tmp_path)
+    if changed == "the window's rows":
+        for path in tmp_path.glob("*.txt"):  # the same size, with fewer lines
+            path.write_text(path.read_text().replace("xx\n", "xx "))
+    else:
+        ((_, (lane,), _),) = case["state"]["sources"][0]["cursors"]
+        lane[1] += 1
+    loader = resumed(read(tmp_path), case["state"], 100, num_workers=0, **case["options"])
+    with pytest.raises(RuntimeError, match="has other rows"):
+        next(iter(loader))
