@@ -103,7 +103,8 @@ def test_a_state_is_small_with_128_files_open(tmp_path):
         500,
         **{**SHUFFLED, "shuffle_buffer_bytes": 9000},
     )
-    assert 2000 < max(len(json.dumps(state)) for state in unbroken(loader)[1]) < 4000
+    # Two cursors each hold every open file's offset and turn.
+    assert 2000 < max(len(json.dumps(state)) for state in unbroken(loader)[1]) < 20_000
 
 
 def test_a_mismatch_says_what_differs(tmp_path):
