@@ -6,6 +6,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 import ringfeed
+import ringfeed.order.rules
+
+ringfeed.order.rules._COUNTED_BYTES = 0  # so that shares are uneven in rows, as large data's are
 
 TIMEOUT = timedelta(seconds=120)
 KINDS = {
