@@ -150,10 +150,12 @@ def test_each_language_batch_is_three_quarters_web(language):
     with language.make_loader(num_workers=0) as loader:
         for batch in plain(loader):
             rows = [tokenizer.decode(ids) for ids in batch["input_ids"]]
-            assert sum(bool(re.search("spring|summer|autumn|winter", row)) for row in rows) == 2
+            books = sum(bool(re.search("spring|summer|autumn|winter", row)) for row in rows)
+            ends = rows.count("")  # a file's last row may hold only its last document's eos
+            assert len(rows) == 8 and ends <= 1 and books in (2, 2 - ends)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_page_shows_the_scripts_own_code(name):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "jobs.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "guides/jobs.md").read_text(), re.DOTALL)
     assert inspect.getsource(script(name).make_loader) in blocks

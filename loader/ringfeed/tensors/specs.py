@@ -18,6 +18,7 @@ class Stack:
     Columns of mixed types need a `dtype`: NumPy's, Arrow's or torch's, or its name. A float
     `dtype` may round. Any other change to a value is an error.
 
+    >>> import pyarrow as pa
     >>> Stack(["age", "income"], fill=0, dtype=pa.float32())
     Stack(columns=('age', 'income'), fill=0, dtype='float32')
     """
