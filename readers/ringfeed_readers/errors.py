@@ -1,9 +1,26 @@
-"""`ReadError`, and the way a reader reports damage that it can step over."""
+"""`ReadError`, what tells damage from a shortage, and how a reader steps over damage."""
 
+import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+
+# What a damaged file's offsets and lengths can draw from the system. No other errno is damage.
+_ERRNOS_OF_DAMAGE = (errno.EINVAL, errno.EOVERFLOW)
+# Codecs and Arrow's threads report a shortage in words only.
+_SHORTAGE_IN_WORDS = re.compile(
+    r"(out of|not enough|insufficient) memory|bad_alloc|allocation.(failed|error)"
+    r"|alloc of size \d+ failed|failed to launch worker thread|can't start new thread",
+    re.IGNORECASE,
+)
+_REMEDIES: dict[int | None, str] = {
+    errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
+    errno.ENFILE: "Raise the system's limit on open files, fs.file-max.",
+    errno.ENOMEM: "Give the process more memory, or lower num_workers= or max_record_bytes=.",
+    errno.EACCES: "Check its permissions.",
+}
 
 
 class ReadError(Exception):
@@ -38,6 +55,53 @@ class ReadError(Exception):
 
 class Unavailable(ReadError):
     """The bytes may be sound, but can't be had. That is not damage, so it is never skipped."""
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the machine or the store is at fault, so that another try could read the same bytes.
+
+    >>> is_shortage(OSError(errno.EIO, "Input/output error")), is_shortage(OSError("bad header"))
+    (True, False)
+    """
+    if isinstance(error, ReadError):
+        return isinstance(error, Unavailable)
+    if isinstance(error, MemoryError):  # pyarrow's too
+        return True
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno not in _ERRNOS_OF_DAMAGE
+    return bool(_SHORTAGE_IN_WORDS.search(str(error)))
+
+
+def read_error(
+    error: BaseException, file: str, what: str, offset: int | None = None, remedy: str | None = None
+) -> ReadError:
+    """The `ReadError` for what the system or a library raised: `Unavailable` if it is a shortage.
+
+    `remedy` is the advice for damage. A shortage has its own.
+
+    >>> print(read_error(OSError(errno.EMFILE, "Too many open files"), "a.csv", "can't be opened"))
+    a.csv: can't be opened: Too many open files. Raise the limit on open files, with `ulimit -n`.
+    """
+    if isinstance(error, ReadError):
+        return error
+    detail = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    cause = f"{what}: {' '.join(detail.split())[:300]}"
+    if not is_shortage(error):
+        return ReadError(file, cause, offset, remedy=remedy)
+    number = getattr(error, "errno", None) or errno.ENOMEM
+    remedy = _REMEDIES.get(number, "Check the disk or the mount, and run again.")
+    return Unavailable(file, cause, offset, remedy=remedy)
+
+
+@contextmanager
+def ignoring_damage() -> Iterator[None]:
+    """End the block quietly at damage that will be met again in its turn. A shortage is raised."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except ReadError:
+        pass
 
 
 def printable(text: str) -> str:

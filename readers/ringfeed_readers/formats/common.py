@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
-from ..errors import ReadError, Unavailable, damaged
+from ..errors import ReadError, Unavailable, damaged, read_error
 from ..files.file import File
 from ..memory import ceil_div
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
@@ -70,7 +70,7 @@ def _version(file: File) -> object:
     try:
         status = os.stat(file.path)
     except OSError as error:
-        raise ReadError(file.path, f"can't be opened: {error.strerror}") from error
+        raise read_error(error, file.path, "can't be opened") from error
     if status.st_size != file.size:
         raise changed(file)
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
@@ -104,18 +104,16 @@ class DecoderCache(Generic[_T]):
 
 def changed(file: File) -> ReadError:
     """The refusal of a file that its splits no longer describe."""
-    return ReadError(file.path, "has changed since it was listed", remedy="Call read() again.")
+    return Unavailable(file.path, "has changed since it was listed", remedy="Call read() again.")
 
 
 @contextmanager
 def reading(file: File, what: str, offset: int | None = None) -> Iterator[None]:
-    """Turn what pyarrow raises on bad data into a `ReadError`."""
+    """Turn what pyarrow raises into a `ReadError`, which is `Unavailable` for a shortage."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        detail = " ".join(str(error).split())[:300]
-        cause = f"{what} can't be read: {detail}"
-        raise ReadError(file.path, cause, offset, remedy=COPY_AGAIN) from error
+    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
+        raise read_error(error, file.path, f"{what} can't be read", offset, COPY_AGAIN) from error
 
 
 def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T | ReadError]:
