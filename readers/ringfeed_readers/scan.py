@@ -1,14 +1,15 @@
 """A reader with its schema settled: the way to read a data set in any format."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from .errors import ReadError, skipping
+from .errors import ReadError, ignoring_damage, skipping
 from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
 from .files.streams import read_fully
@@ -30,6 +31,8 @@ from .registry import registry
 from .schemas.unify import conform, settle
 
 _PROBE_BYTES = 64 << 10
+
+_Chunk = TypeVar("_Chunk")
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,10 @@ class Scan:
 
         The `bookmark` of the frame before number `first` spares reading up to it.
         """
-        if bookmark and takes_bookmarks(split) and is_resumable(self.reader):
-            return self.reader.chunks_after(split, self._reader_schema, bookmark)
-        return self.reader.chunks(split, self._reader_schema, first)
+        reader, schema = self.reader, self._reader_schema
+        if bookmark and takes_bookmarks(split) and is_resumable(reader):
+            return _as_listed(split.file, partial(reader.chunks_after, split, schema, bookmark))
+        return _as_listed(split.file, partial(reader.chunks, split, schema, first))
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
         """A chunk's rows, in the settled schema."""
@@ -82,7 +86,7 @@ class Scan:
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
-        batches = self.reader.read(split, self._reader_schema)
+        batches = _as_listed(split.file, partial(self.reader.read, split, self._reader_schema))
         return (self.decode(batch, split) for batch in batches)
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
@@ -93,6 +97,24 @@ class Scan:
         with skipping(self.source.skip_errors):  # the chunk's damage is counted when it is decoded
             return settle(self.reader.infer([chunk]), self.source)
         return settle(self.reader.infer([]), self.source)
+
+
+def _as_listed(file: File, read: Callable[[], Iterable[_Chunk]]) -> Iterator[_Chunk]:
+    """What `read` gives, each part once the file is known not to have changed while it was read.
+
+    A change can also look like damage or like an early end, so those are checked too.
+    """
+
+    def checked(chunk: _Chunk) -> _Chunk:
+        file.check_version()
+        return chunk
+
+    try:
+        yield from map(checked, read())  # unlike a loop, this holds no chunk while it is suspended
+    except ReadError:
+        file.check_version()
+        raise
+    file.check_version()
 
 
 def open_scan(
@@ -151,8 +173,8 @@ def source_for(
 def _refuse_if_compressed(file: File) -> None:
     """A plain name on compressed bytes could pass for rows, in a format that takes any bytes."""
     codec = None
-    if file.is_seekable:  # and a file that can't be read says so when its turn comes
-        with suppress(ReadError), closing(file.open(0, HEAD_BYTES)) as stream:
+    if file.is_seekable:  # and a damaged file says so when its turn comes
+        with ignoring_damage(), closing(file.open(0, HEAD_BYTES)) as stream:
             head = bytearray(HEAD_BYTES)
             count = read_fully(stream, head)
             codec = recognize(bytes(head[:count]))
@@ -178,7 +200,7 @@ def _scan_partitions(
     if own & {*(source.columns or ()), *source.types}:
         first = tuple(source.sample_files()[:1])
         probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
-        with suppress(ReadError):  # damage is met again below
+        with ignoring_damage():  # it is met again below
             own -= set(registry.create(format, probe, **options).schema().names)
     columns = source.columns and tuple(name for name in source.columns if name not in own)
     named = {name: type for name, type in source.types.items() if name not in own}

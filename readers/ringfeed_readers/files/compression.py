@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..errors import ReadError
+from ..errors import ReadError, is_shortage, read_error
 from .local import LocalStream
 from .streams import Leftover, Stream, read_fully
 
@@ -192,9 +192,9 @@ class _Blocks:
         self._given = 0
         try:
             count = self._stream.readinto(self._block.data)
-        except (ReadError, OSError, pa.ArrowException) as error:
+        except (ReadError, OSError, MemoryError, pa.ArrowException) as error:
             piece = self.written()
-            self._failure = error if isinstance(error, ReadError) else self._explain(str(error))
+            self._failure = self._explain(error)
             return piece
         return self._give(count) if count else None
 
@@ -213,8 +213,10 @@ class _Blocks:
         self._given = stop
         return piece
 
-    def _explain(self, detail: str) -> ReadError:
-        codec, head = self._codec, self._stored.head
+    def _explain(self, error: Exception) -> ReadError:
+        if isinstance(error, ReadError) or is_shortage(error):
+            return read_error(error, self._path, "can't be decompressed", self._offset)
+        codec, head, detail = self._codec, self._stored.head, str(error)
         if "too much memory" in detail:
             cause = "its zstd window is over 128 MiB, the most that pyarrow's decoder allows"
             remedy = "Compress it without --long, or read a pipe from `zstd -dc --long=31`."

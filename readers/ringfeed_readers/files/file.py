@@ -2,15 +2,15 @@
 
 import io
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from ..errors import ReadError
 from .compression import Decompressed
 from .local import LocalStream, wait_for
 from .streams import RawFile, Stream
+from .versions import LocalVersion, ObjectVersion, opening_failed
 
 _BUFFER_BYTES = 64 << 10
 
@@ -26,6 +26,10 @@ class File:
     creation_timeout: float = 0
     descriptor: int | None = None  # of an inherited pipe, which is read in place of `path`
     keys: tuple[tuple[str, str | None], ...] = ()  # its Hive partition's names and values
+    # What it was when it was listed. Equal files may differ in this, as a copy's does.
+    version: LocalVersion | ObjectVersion | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )
 
     @property
     def is_pipe(self) -> bool:
@@ -39,6 +43,11 @@ class File:
     def is_seekable(self) -> bool:
         return self.size is not None and self.compression is None
 
+    def check_version(self) -> None:
+        """Raise if a local file has changed since it was listed. A store checks every read."""
+        if isinstance(self.version, LocalVersion):
+            self.version.check(self.path)
+
     def open(self, start: int = 0, stop: int | None = None) -> Stream:
         """The file's bytes, decompressed. Only a seekable file can start past 0.
 
@@ -46,7 +55,9 @@ class File:
         """
         stored: Stream
         if self.is_remote:
-            stored = self.filesystem.open(self.path, self.size, start, stop)
+            stored = self.filesystem.open(self.path, self.size, self.version, start, stop)
+        elif isinstance(self.version, LocalVersion):
+            stored = LocalStream(self.path, self.size, start, version=self.version)
         else:
             if self.descriptor is None:
                 wait_for(self.path, self.creation_timeout)
@@ -69,8 +80,11 @@ class File:
     def open_random(self, ranges: Iterable[tuple[int, int]] = ()) -> pa.NativeFile:
         """Random access to a seekable file. A store fetches `ranges` at once, and holds them."""
         if self.is_remote:
-            return self.filesystem.open_random(self.path, self.size, ranges)
+            return self.filesystem.open_random(self.path, self.size, self.version, ranges)
         try:
-            return pa.OSFile(self.path)
+            opened = pa.OSFile(self.path)
         except OSError as error:
-            raise ReadError(self.path, f"can't be opened: {error}") from error
+            raise opening_failed(error, self.path) from error
+        if isinstance(self.version, LocalVersion):
+            self.version.check(self.path, opened.fileno())
+        return opened

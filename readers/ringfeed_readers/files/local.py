@@ -7,33 +7,50 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from ..errors import ReadError, Unavailable
+from ..errors import Unavailable, read_error
 from .streams import shrank
+from .versions import LocalVersion, opening_failed
 
 
 class LocalStream:
-    """A `Stream` of a file from `start` on, of a FIFO, or of an inherited `descriptor`."""
+    """A `Stream` of a file from `start` on, of a FIFO, or of an inherited `descriptor`.
+
+    With a `version`, the file must still be that one, and bytes appended since are left unread.
+    """
 
     def __init__(
-        self, path: str, size: int | None, start: int = 0, descriptor: int | None = None
+        self,
+        path: str,
+        size: int | None,
+        start: int = 0,
+        descriptor: int | None = None,
+        version: LocalVersion | None = None,
     ) -> None:
         self._path, self._size, self._offset, self._locked = path, size, start, False
+        self._end = version.size if version else None
         try:
             self._file = open(path if descriptor is None else os.dup(descriptor), "rb", 0)  # noqa: SIM115
+        except OSError as error:
+            raise opening_failed(error, path) from error
+        try:
+            if version:
+                version.check(path, self._file.fileno())
             if start:
                 self._file.seek(start)
-        except OSError as error:
-            raise ReadError(path, f"can't be opened: {error.strerror}") from error
+        except (OSError, Unavailable) as error:
+            self._file.close()
+            raise read_error(error, path, "can't be opened") from None
         if size is None and descriptor is None:
             self._claim_fifo()
 
     def readinto(self, buffer: Any, /) -> int:
+        if self._end is not None:
+            buffer = memoryview(buffer).cast("B")[: max(0, self._end - self._offset)]
         try:
             while (count := self._file.readinto(buffer)) is None:  # inherited as non-blocking
                 self.wait(None)
         except OSError as error:
-            cause = f"can't be read: {error.strerror or error}"
-            raise ReadError(self._path, cause, self._offset) from error
+            raise read_error(error, self._path, "can't be read", self._offset) from error
         if not count and len(buffer) and self._offset < (self._size or 0):
             raise shrank(self._path, self._size or 0, self._offset)
         self._offset += count
@@ -75,5 +92,6 @@ def wait_for(path: str, timeout: float) -> None:
     while not os.path.exists(path):
         if time.monotonic() >= deadline:
             cause = f"did not appear within {timeout:g} s" if timeout else "does not exist"
-            raise ReadError(path, cause, remedy="Check the path, or raise file_creation_timeout=.")
+            remedy = "Check the path, or raise file_creation_timeout=."
+            raise Unavailable(path, cause, remedy=remedy)
         time.sleep(0.01)

@@ -3,7 +3,7 @@
 import io
 from typing import Any, Protocol
 
-from ..errors import ReadError
+from ..errors import Unavailable
 
 _NOTHING = memoryview(b"")
 
@@ -68,7 +68,7 @@ class RawFile(io.RawIOBase):
             self._stream.close()
 
 
-def shrank(path: str, size: int, offset: int) -> ReadError:
+def shrank(path: str, size: int, offset: int) -> Unavailable:
     """The error for a file that has no byte at `offset`, though it had when it was listed."""
     cause = f"the file has shrunk since it was listed with {size:,} bytes"
-    return ReadError(path, cause, offset, remedy="Don't change files while they are read.")
+    return Unavailable(path, cause, offset, remedy="Don't change files while they are read.")

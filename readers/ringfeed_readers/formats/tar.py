@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .. import _tar
 from .._tar import Stop
-from ..errors import ReadError, damaged
+from ..errors import ReadError, damaged, ignoring_damage
 from ..framing.bookmarks import ResumableReader, marked_frames
 from ..framing.frames import LostFraming, too_long
 from ..memory import Bytes, allocate, ceil_div
@@ -175,7 +175,7 @@ class TarFormat(ResumableReader):
 
     def _find_scattered(self, split: Split) -> ReadError | None:
         keys, frames = _tar.Keys([]), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
-        with closing(frames), suppress(ReadError):  # other damage is raised when its turn comes
+        with closing(frames), ignoring_damage():  # other damage is raised when its turn comes
             for frame in frames:
                 offset, key, _ = keys.add(frame.data)
                 if offset >= 0:

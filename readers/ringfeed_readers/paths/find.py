@@ -1,20 +1,23 @@
 """From what a user names (files, folders, globs, braces) to an ordered list of files."""
 
 import glob
+import heapq
 import os
 import re
 import stat
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
-from ..errors import ReadError
+from ..errors import ReadError, read_error
 from ..files.compression import SUFFIXES, codec_of
 from ..files.file import File
+from ..files.versions import LocalVersion
 from ..registry import registry
 from .hive import keys_of
 from .names import WILDCARD, Found, is_data, matched_data
@@ -26,6 +29,8 @@ _COMPRESSED = tuple(SUFFIXES)
 _INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _PARTITIONED = ("parquet", "arrow")
+_ENDS_WITH_FOOTER = ("parquet", "arrow")
+_GROWING_FILES = 128
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
 
@@ -57,7 +62,7 @@ def find_files(
     format, found = _settle_format(found, format and format.lower())
     if format == "parquet" and compression == "infer":
         compression = None  # in a.parquet.gzip, the suffix tells how the pages are compressed
-    return format, [
+    files = [
         File(
             path,
             size,
@@ -66,9 +71,24 @@ def find_files(
             creation_timeout,
             _descriptor(path) if size is None else None,
             keys_of(path, root, above=format in _PARTITIONED),
+            version=version,
         )
-        for path, size, root, store in found
+        for path, size, root, store, version in found
     ]
+    if format not in _ENDS_WITH_FOOTER:
+        _allow_appends(files)
+    return format, files
+
+
+def _allow_appends(files: list[File]) -> None:
+    """Telling an append from a rewrite costs a read now, so only the newest files get that."""
+    plain = [
+        (file.version.modified_ns, number, file.version)
+        for number, file in enumerate(files)
+        if file.is_seekable and isinstance(file.version, LocalVersion)
+    ]
+    for _, number, version in heapq.nlargest(_GROWING_FILES, plain):
+        files[number] = replace(files[number], version=version.with_ends(files[number].path))
 
 
 def _places(paths: Any, filesystem: Any) -> Iterator[tuple["Listing | None", str]]:
@@ -146,15 +166,16 @@ def _match(pattern: str) -> list[Found]:
         names = sorted(glob.glob(rest, root_dir=root, recursive=True), key=_parts)
         data = matched_data(names, rest)
         found = (item for name in data for item in _visit(os.path.join(root, name), root))
-        return list(dict.fromkeys(found))  # ** matches a folder and its files alike
+        by_path = {item.path: item for item in found}  # ** matches a folder and its files alike
+        return list(by_path.values())
     except OSError as error:
-        raise ReadError(error.filename or pattern, f"can't be read: {error.strerror}") from error
+        raise read_error(error, error.filename or pattern, "can't be read") from error
 
 
 def _visit(path: str, root: str | None, above: tuple[Any, ...] = ()) -> Iterator[Found]:
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode):
-        yield Found(path, status.st_size, root)
+        yield Found(path, status.st_size, root, version=LocalVersion.of(status))
     elif stat.S_ISFIFO(status.st_mode):
         yield Found(path, None, root)
     elif stat.S_ISDIR(status.st_mode):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..files.versions import LocalVersion, ObjectVersion
+
 WILDCARD = re.compile(r"[*?[]")
 # What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
 _NOT_DATA = re.compile(
@@ -22,6 +24,7 @@ class Found(NamedTuple):
     size: int | None
     root: str | None  # the folder in which a search found it; None if it was named
     store: Any = None
+    version: LocalVersion | ObjectVersion | None = None
 
 
 def is_data(parts: Iterable[str]) -> bool:

@@ -10,6 +10,7 @@ from pyarrow import fs
 
 from ..errors import ReadError
 from ..files.remote import Store, retrying
+from ..files.versions import ObjectVersion
 from .names import WILDCARD, Found, is_data, matched_data
 
 _URI = re.compile(
@@ -67,13 +68,29 @@ class Stores:
         return self._listings[probe], f"{label}/{uri['rest']}".rstrip("/")
 
 
+class _Handler(fs.FSSpecHandler):  # type: ignore[misc]
+    """Keeps what an fsspec filesystem says of each file's version, which pyarrow would drop."""
+
+    def __init__(self, filesystem: Any, versions: dict[str, ObjectVersion]) -> None:
+        super().__init__(filesystem)
+        self._versions = versions
+
+    def _create_file_info(self, path: str, info: dict[str, Any]) -> fs.FileInfo:
+        self._versions[path] = ObjectVersion.of(info)
+        return super()._create_file_info(path, info)
+
+
 class Listing:
     """What a store holds. It remembers folders, so that braces cost no request for each name."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         own = store.filesystem
-        self._fs = own if isinstance(own, fs.FileSystem) else fs.PyFileSystem(fs.FSSpecHandler(own))
+        self._versions: dict[str, ObjectVersion] = {}
+        if not isinstance(own, fs.FileSystem):
+            own.invalidate_cache()  # a listing that it remembers may be of older versions
+            own = fs.PyFileSystem(_Handler(own, self._versions))
+        self._fs = own
         self._lookups: Counter[str] = Counter()
         self._folders: dict[str, dict[str, fs.FileInfo]] = {}
 
@@ -115,7 +132,8 @@ class Listing:
     def _found(self, path: str, info: fs.FileInfo, root: str | None) -> Found:
         if info.size is None:
             raise ReadError(path, "has no known size", remedy="Copy it, or read it from a pipe.")
-        return Found(path, info.size, root, self.store)
+        version = self._versions.get(info.path) or ObjectVersion(info.mtime_ns)
+        return Found(path, info.size, root, self.store, version)
 
     def _info(self, path: str) -> fs.FileInfo:
         folder, _, name = path.rpartition("/")

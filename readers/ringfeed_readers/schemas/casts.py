@@ -113,6 +113,8 @@ def cast(
         raise Misfit(column, "is declared never null, but is null or absent here")
     try:
         return _cast(array, field.type, column, unknown, rounds)
+    except MemoryError:  # pyarrow's is an ArrowException too, but says nothing of the values
+        raise
     except pa.ArrowException as error:
         raise Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
 

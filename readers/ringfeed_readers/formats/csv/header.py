@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from ... import _csv
-from ...errors import ReadError
+from ...errors import ignoring_damage
 from ...framing.lines import BOM
 from .framing import Top
 from .options import Dialect, Options
@@ -90,7 +89,7 @@ class _Search:
     def _peek(self, at: int, dialect: Dialect, count: int, wait: bool = True) -> list[_Row]:
         """Rows as evidence. Damage among them is reported when their turn comes."""
         rows: list[_Row] = []
-        with suppress(ReadError):
+        with ignoring_damage():
             rows.extend(islice(self._rows(at, dialect, wait), count))
         return rows
 

@@ -1,0 +1,158 @@
+"""An object read in order, with a read-ahead that all of a process's streams share."""
+
+import os
+import threading
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from ...memory import Bytes
+from .ranges import PIECE_BYTES, Ranges
+
+READ_AHEAD_BYTES = 48 << 20  # in a process, fetched or on their way
+
+_LARGEST_SHARE_BYTES = 32 << 20
+_SMALLEST_PIECE_BYTES = 16 << 10
+_FIRST_PIECE_BYTES = 1 << 20  # a sample or a header often needs no more
+_RANGE_BYTES = 8 << 20  # a range that is known to be wanted is one request up to this size
+_OVERRUN_BYTES = 64 << 10
+
+_streams: "WeakValueDictionary[int, RemoteStream]" = WeakValueDictionary()
+os.register_at_fork(after_in_child=_streams.clear)
+
+
+class _Piece(NamedTuple):
+    """The bytes of one request."""
+
+    start: int
+    stop: int
+    request: Future[int]
+    received: list[Bytes]  # empty until they arrive
+
+
+class _ReadEnds:
+    """Where a stream's reads come short: after 1 MiB (8 of a range), and then after every 2.
+
+    Saved states hold chunks that ended where a read did. So these places are frozen, and don't
+    follow the requests, whose sizes depend on how many streams are open.
+    """
+
+    def __init__(self, size: int, start: int, stop: int | None) -> None:
+        self.stop = size if stop is None else min(stop, size)  # nothing past it is fetched
+        self._size, self._end = size, start
+        self._step = 8 << 20 if stop is not None else 1 << 20
+
+    def of_read(self, position: int, wanted: int) -> int:
+        if position >= self.stop:
+            self.stop = min(self._size, position + max(wanted, _OVERRUN_BYTES))
+        if self._end == position < self.stop:
+            self._end, self._step = min(position + self._step, self.stop), 2 << 20
+        return min(position + wanted, self._end)
+
+
+class RemoteStream:
+    """A `Stream` that keeps more requests ahead of its reader the further that reader goes.
+
+    It reads ahead by an equal share of `READ_AHEAD_BYTES`. When streams that opened earlier hold
+    too much, they drop their farthest pieces, and fetch them again in their turn.
+    """
+
+    def __init__(self, ranges: Ranges, start: int, stop: int | None) -> None:
+        self._ranges, self._ends = ranges, _ReadEnds(ranges.size, start, stop)
+        self._start, self._is_range = start, stop is not None
+        self._position = start
+        self._pieces: deque[_Piece] = deque()  # adjacent, and the first holds `_position`
+        self._held = 0  # their bytes
+        self._taken = 0  # pieces read to their end
+        self._in_use = threading.RLock()  # a collection may close it on a thread that trims it
+        _streams[id(self)] = self
+
+    def readinto(self, buffer: Any, /) -> int:
+        room = memoryview(buffer).cast("B")
+        if not room:
+            return 0
+        with self._in_use:
+            end = self._ends.of_read(self._position, len(room))
+            if end == self._position:
+                return 0
+            # A reader that gets less than it asked for comes back for the rest.
+            self._ask(min(self._position + len(room), end + PIECE_BYTES, self._ends.stop))
+            pieces = [piece for piece in self._pieces if piece.start < end]
+            self._ranges.wait([piece.request for piece in pieces])
+            return self._move(pieces, end, room)
+
+    def close(self) -> None:
+        _streams.pop(id(self), None)
+        with self._in_use:
+            self._keep(0)
+
+    @property
+    def _asked(self) -> int:
+        return self._pieces[-1].stop if self._pieces else self._position
+
+    def _move(self, pieces: list[_Piece], end: int, room: memoryview) -> int:
+        count = 0
+        for piece in pieces:
+            part = piece.received[0].data[self._position - piece.start : end - piece.start]
+            room[count : count + len(part)] = part
+            count += len(part)
+            self._position += len(part)
+            if self._position == piece.stop:
+                self._pieces.popleft()
+                self._held -= piece.stop - piece.start
+                self._taken += 1
+        return count
+
+    def _ask(self, needed: int) -> None:
+        """Request the bytes up to `needed`, and as many more as the stream's share allows."""
+        before = self._held
+        share = min(_LARGEST_SHARE_BYTES, READ_AHEAD_BYTES // max(1, len(_streams)))
+        step = max(_SMALLEST_PIECE_BYTES, min(PIECE_BYTES, share // 2))
+        while self._asked < needed:
+            if self._asked > self._start:
+                self._request(min(PIECE_BYTES, max(step, needed - self._asked)))
+            elif self._is_range:
+                self._request(_RANGE_BYTES)
+            else:
+                self._request(min(_FIRST_PIECE_BYTES, max(step, needed - self._asked)))
+        self._read_ahead(needed, share, step)
+        if self._held > before:
+            _trim_others(self, share)
+
+    def _read_ahead(self, needed: int, share: int, step: int) -> None:
+        """While the network keeps up, requests go out in bursts, which share one lookup."""
+        ahead = sum(piece.stop - piece.start for piece in self._pieces if piece.stop > needed)
+        if 2 * ahead > share and self._pieces[0].request.done():
+            return
+        depth = 1 + 2 * self._taken
+        while ahead + step <= share and len(self._pieces) < depth and self._asked < self._ends.stop:
+            self._request(step)
+            ahead += step
+
+    def _request(self, size: int) -> None:
+        start = self._asked
+        stop = min(start + size, self._ends.stop)
+        received: list[Bytes] = []
+        request = self._ranges.request(start, stop, received.append)
+        self._pieces.append(_Piece(start, stop, request, received))
+        self._held += stop - start
+
+    def _keep(self, most: int) -> None:
+        while self._held > most:
+            piece = self._pieces.pop()
+            self._held -= piece.stop - piece.start
+            piece.request.cancel()
+
+
+def _trim_others(asking: RemoteStream, share: int) -> None:
+    """If the process is over its budget, cut every stream that isn't being read to its share."""
+    streams = [stream for reference in _streams.valuerefs() if (stream := reference())]
+    if sum(stream._held for stream in streams) <= READ_AHEAD_BYTES:
+        return
+    for stream in streams:
+        if stream is not asking and stream._held > share and stream._in_use.acquire(blocking=False):
+            try:
+                stream._keep(share)
+            finally:
+                stream._in_use.release()
