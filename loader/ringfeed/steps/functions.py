@@ -1,14 +1,29 @@
 """Calling users' functions, with every source of randomness seeded."""
 
 import inspect
+import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
+
+_keeps_generators = ContextVar("keeps_generators", default=False)
+_generators_in_use = threading.RLock()  # a user's function may itself run a loader
+
+
+def _renew_lock() -> None:
+    """A fork doesn't have the thread that may be holding it."""
+    global _generators_in_use
+    _generators_in_use = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:
@@ -40,6 +55,12 @@ class UserFunction:
 
     def __call__(self, batch: Any, seed: int) -> Any:
         """Call it with Python's, NumPy's and torch's global generators seeded."""
+        if not _keeps_generators.get():
+            return self._call(batch, seed)
+        with _generators_in_use, _generators_restored():
+            return self._call(batch, seed)
+
+    def _call(self, batch: Any, seed: int) -> Any:
         if self._built is None:
             self._built = _seeded(0, self.function)  # every worker builds the same object
         built = self._built
@@ -67,7 +88,20 @@ def _seeded(seed: int, call: Callable[[], Any]) -> Any:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Put the global generators back afterwards, for calls in the training process."""
+    """For calls in the training process, whose threads all share the global generators.
+
+    Each call of a `UserFunction` within it has them to itself, and puts them back afterwards.
+    Only the calls take turns, so that a thread that waits for a file holds up no other.
+    """
+    token = _keeps_generators.set(True)
+    try:
+        yield
+    finally:
+        _keeps_generators.reset(token)
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
     torch = sys.modules.get("torch")
     python, numpy = random.getstate(), np.random.get_state()
     torch_state = torch and torch.get_rng_state()
