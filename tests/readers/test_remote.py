@@ -189,6 +189,26 @@ def test_an_object_that_was_replaced_is_an_error(s3):
         texts(records)
 
 
+@every_format
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_an_object_replaced_between_two_requests_is_never_spliced(s3, name, on_error):
+    """It keeps its size, and often its time too, which S3 gives in seconds."""
+    old = encoded(name)
+    s3.put(name, old)
+    records = ringfeed.read(s3.uri(name), on_error=on_error)
+    requests = count()
+
+    def replace_at_the_second_request(asked):
+        if next(requests) == 1:
+            s3.put(name, old.replace(b"17", b"71"))
+
+    s3.fault, got = replace_at_the_second_request, []
+    with pytest.raises(ringfeed.ReadError, match=f"{name}: has changed"):
+        for batch in ringfeed.Loader(records, 100, num_workers=0):
+            got += batch["text"].to_pylist()
+    assert got == LINES[: len(got)]
+
+
 @pytest.mark.parametrize(
     "pattern", ["", "a/", "*", "**", "**/*.txt", "a*/*.txt", "{a-b,a}", "a/.x/*", "c{1,2}.txt"]
 )

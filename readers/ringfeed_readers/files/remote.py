@@ -190,4 +190,5 @@ class _Object:
             raise resized(self._path, self._size, size)
         if not self._version.matches(found):
             raise rewritten(self._path)
-        self._version.tag = self._version.tag or found.tag
+        if found.modified_ns is not None or self._version.modified_ns is None:
+            self._version.tag = self._version.tag or found.tag  # it is the listed version's

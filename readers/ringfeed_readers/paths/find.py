@@ -1,6 +1,5 @@
 """From what a user names (files, folders, globs, braces) to an ordered list of files."""
 
-import glob
 import heapq
 import os
 import re
@@ -21,6 +20,7 @@ from ..files.versions import LocalVersion
 from ..registry import registry
 from .hive import keys_of
 from .names import WILDCARD, Found, is_data, matched_data
+from .wildcards import glob_below
 
 if TYPE_CHECKING:
     from .remote import Listing
@@ -163,7 +163,7 @@ def _match(pattern: str) -> list[Found]:
             return []
         fixed = os.path.dirname(pattern[: wildcard.start()])
         root, rest = _absolute(fixed), pattern[len(fixed) :].lstrip(os.sep)
-        names = sorted(glob.glob(rest, root_dir=root, recursive=True), key=_parts)
+        names = sorted(glob_below(root, rest), key=_parts)
         data = matched_data(names, rest)
         found = (item for name in data for item in _visit(os.path.join(root, name), root))
         by_path = {item.path: item for item in found}  # ** matches a folder and its files alike

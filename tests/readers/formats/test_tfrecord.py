@@ -198,8 +198,8 @@ def test_a_conflict_matters_only_in_a_selected_column(path):
 
 
 def test_a_late_feature_warns_once_and_the_reader_still_pickles(path):
-    scan = open_scan(str(write(path, [example({"a": 1})])))
-    write(path, [example({"a": 1, "late": 1})] * 3)
+    write(path, [example({"a": 1}), *[example({"a": 1, "late": 1})] * 3])
+    scan = open_scan(str(path), sample_bytes=1)
     split = replace(scan.reader.splits()[0], chunk_bytes=1)
     with pytest.warns(UserWarning, match="'late'") as caught:
         batches = list(scan.read(split))

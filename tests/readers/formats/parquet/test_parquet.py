@@ -19,7 +19,7 @@ from helpers.columnar_files import (
 )
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.files import File
-from ringfeed_readers.scan import open_scan
+from ringfeed_readers.scan import open_scan, scan_source, source_for
 
 
 def write(path, columns, **options):
@@ -214,8 +214,11 @@ def test_a_dotted_name_is_not_taken_for_a_member(tmp_path):
 
 def test_a_rewritten_file_is_never_read_with_its_old_footer(tmp_path):
     path = write(tmp_path / "a.parquet", {"x": [1], "y": [2]})
-    scan = open_scan(path)
+    listed = open_scan(path)
+    scan = scan_source("parquet", source_for([File(str(path), os.path.getsize(path))]), {})
     os.replace(write(tmp_path / "new", {"y": [1], "x": [2]}), path)
+    with pytest.raises(ReadError, match="has changed"):
+        batches_of(listed)
     assert rows_of(batches_of(scan)) == [{"x": 2, "y": 1}]
     write(path, {"x": range(100)})
     with pytest.raises(ReadError, match="has changed"):
