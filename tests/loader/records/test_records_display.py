@@ -220,13 +220,16 @@ def test_a_damaged_or_enormous_image_is_only_named(tmp_path):
 def test_damage_is_shown_and_not_raised(tmp_path):
     paths = [write(tmp_path / f"{i}.tfrecord", [example({"id": i})]) for i in range(3)]
     strict, lenient = read(tmp_path), read(tmp_path, on_error="skip")
-    paths[1].write_bytes(b"\xff" * paths[1].stat().st_size)
+    listed = paths[1].stat()
+    paths[1].write_bytes(b"\xff" * listed.st_size)
+    os.utime(paths[1], ns=(listed.st_atime_ns, listed.st_mtime_ns))  # decay leaves the time alone
     assert Page(strict).rows[1:] == [["[0]"]]
     assert Page(lenient).rows[1:] == [["[0]"], ["[2]"]]
     assert all("1.tfrecord, offset 0" in text for text in (Page(strict).text, Page(lenient).text))
+    assert "ZeroDivisionError" in repr(lenient.map_batches(lambda batch: 1 / 0))
     paths[0].unlink()
     assert "Can't be read" in repr(strict)
-    assert "ZeroDivisionError" in repr(lenient.map_batches(lambda batch: 1 / 0))
+    assert "does not exist any more" in repr(lenient)
 
 
 def test_a_mix_shows_each_source_and_hides_control_columns(tmp_path):
