@@ -9,11 +9,15 @@ from pyarrow._parquet import ParquetReader
 from ... import _parquet
 from ..common import no_columns
 from . import int96
+from .fetching import fetched_bytes, open_group
 from .footer import Footer, Group, Leaf
+from .long_rows import PageCheck, check_footer
+from .pages import first_pages
 
-PREFETCH_BYTES = 256 << 20  # a larger remote row group is fetched piece by piece
-_LOCAL_READ_BYTES = 64 << 10
-_REMOTE_READ_BYTES = 4 << 20
+DECODE_BYTES = 2 << 20  # decoded in one call
+_USUAL_PAGE_BYTES = 1 << 20
+_SMALL_COLUMN_BYTES = 512 << 10  # taken to be held whole, with no look at its pages
+_MOST_LOOKS = 64  # at columns' pages, as each may be two requests
 
 # By their numbers in parquet.thrift. Other codecs don't tell when a page inflates to too little.
 _CODECS = {0: None, 1: "snappy", 6: "zstd"}
@@ -21,39 +25,47 @@ _CODECS = {0: None, 1: "snappy", 6: "zstd"}
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
 
 
-def decode(footer: Footer, group: Group, step: int) -> Iterator[pa.RecordBatch]:
-    """A row group, about `step` rows at a time."""
+def decode(footer: Footer, group: Group, step: int, limit: int) -> Iterator[pa.RecordBatch]:
+    """A row group, about `step` rows at a time.
+
+    It ends with an error rather than make a large allocation for a row of over `limit` bytes.
+    """
     if not footer.leaves:
         yield no_columns(group.rows)
         return
-    remote = footer.file.is_remote
-    numbers = []
-    prefetch = remote and group.stored <= PREFETCH_BYTES
-    if prefetch or not remote:  # the kernel asks for each page alone
-        storage = footer.storage[group.index].tolist()
-        numbers = [leaf for leaf in footer.leaves if _suits_kernel(leaf, *storage[leaf.index])]
-    if prefetch:
-        buffer_size = 0
-        ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
-    else:
-        buffer_size = _REMOTE_READ_BYTES if remote else _LOCAL_READ_BYTES
-        ranges = []
-    with footer.file.open_random(ranges) as stream:
-        decoder = _Decoder(footer, group, step, stream, buffer_size)
+    check_footer(footer, group, limit)
+    with open_group(footer, group) as opened:
+        pages = PageCheck(footer, group, opened.peek, limit)
+        pages.check_rows(step)
         done = 0
-        if numbers:
-            for batch in decoder.with_kernel(numbers):
-                if batch is None:
-                    break
-                done += len(batch)
-                yield batch
-            else:
-                return
-        # Where the kernel declines, pyarrow either goes on or says what is wrong.
-        for batch in decoder.with_pyarrow(footer.leaves):
-            if done < len(batch):
-                yield batch.slice(done) if done else batch
-            done = max(0, done - len(batch))
+        for batch in _Decoder(footer, group, step, opened.stream, opened.buffer_size).batches():
+            yield batch
+            done += len(batch)
+            pages.check_rows(done + step)
+
+
+def held_bytes(footer: Footer, group: Group, *, fetching: bool) -> int:
+    """About the memory that `decode` holds between two batches.
+
+    It looks at page headers, as one writer makes pages of 100 KiB and another of 100 MiB.
+    """
+    sizes = footer.contents[group.index, :, 1].tolist()
+    large = [leaf.index for leaf in footer.leaves if sizes[leaf.index] > _SMALL_COLUMN_BYTES]
+    large.sort(key=lambda index: -sizes[index])
+    seen = first_pages(footer, group, large[:_MOST_LOOKS]) if large else {}
+    held = min(group.size, DECODE_BYTES)
+    for leaf in footer.leaves:
+        start, stop = footer.ranges[group.index, leaf.index].tolist()
+        if pages := seen.get(leaf.index):
+            stored_page = max(page.stored for page in pages)
+            dictionary = sum(page.size for page in pages if page.is_dictionary)
+            held += stored_page + max(page.size for page in pages) + dictionary
+        else:
+            stored_page = min(stop - start, _USUAL_PAGE_BYTES)
+            held += stored_page + min(sizes[leaf.index], 2 * _USUAL_PAGE_BYTES)
+        if fetching:
+            held += fetched_bytes(leaf, stop - start, stored_page)
+    return held
 
 
 def _suits_kernel(leaf: Leaf, codec: int, encodings: int) -> bool:
@@ -66,6 +78,23 @@ class _Decoder:
     ) -> None:
         self._footer, self._group, self._step = footer, group, step
         self._stream, self._buffer_size = stream, buffer_size
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        leaves, storage = self._footer.leaves, self._footer.storage[self._group.index].tolist()
+        done = 0
+        if numbers := [leaf for leaf in leaves if _suits_kernel(leaf, *storage[leaf.index])]:
+            for batch in self.with_kernel(numbers):
+                if batch is None:
+                    break
+                done += len(batch)
+                yield batch
+            else:
+                return
+        # Where the kernel declines, pyarrow either goes on or says what is wrong.
+        for batch in self.with_pyarrow(leaves):
+            if done < len(batch):
+                yield batch.slice(done) if done else batch
+            done = max(0, done - len(batch))
 
     def with_kernel(self, numbers: list[Leaf]) -> Iterator[pa.RecordBatch | None]:
         """All the selected columns, with `numbers` from the kernel. None once it declines."""

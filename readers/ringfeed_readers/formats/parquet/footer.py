@@ -23,9 +23,9 @@ _FIRST_READ_BYTES = 64 << 10  # holds most footers whole
 _FACTS = 11
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
-_COLUMN_BYTES = 2 << 20  # a decoder's page and dictionary, at the usual 1 MiB each
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
+_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4, "DOUBLE": 4}
 _NUMBERS = {  # the types whose values are stored bit for bit
     "INT32": (pa.int32(), pa.uint32()),
     "INT64": (pa.int64(), pa.uint64()),
@@ -45,6 +45,7 @@ class Leaf:
     is_int96: bool
     optional: bool
     number: pa.Field | None  # its field, if it is a whole column of one of `_NUMBERS`
+    least_width: int  # of a value, whichever Arrow type it is given
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Group:
     offset: int
     size: int  # decoded, by estimate
     stored: int
-    decoder_bytes: int
+    least_size: int  # decoded, as far as the footer is sure
     consistent: bool  # its columns agree on its rows; if not, `rows` is 0
 
 
@@ -71,6 +72,7 @@ class Footer:
     groups: list[Group]
     ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
     storage: npt.NDArray[np.int64]  # the codec of each, and a bit for each of its encodings
+    contents: npt.NDArray[np.int64]  # its values, its decompressed bytes, and its first data page
 
 
 def load_footer(file: File, columns: Collection[str] | None) -> Footer:
@@ -92,7 +94,9 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
                 field = None if members or repeated else fields.get(name)
                 number = field if field and field.type in _NUMBERS.get(kind, ()) else None
                 optional = leaf.max_definition_level > 0
-                leaves.append(Leaf(index, name, width, repeated, kind == "INT96", optional, number))
+                least = _LEAST_WIDTHS.get(kind, width or 0)
+                is_int96 = kind == "INT96"
+                leaves.append(Leaf(index, name, width, repeated, is_int96, optional, number, least))
         shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
         facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
         if facts is None or not _parquet.read_footer(data, facts):
@@ -101,7 +105,8 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
         ranges = np.stack([starts, starts + stored], axis=2)
         groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
-        return Footer(file, metadata, schema, leaves, groups, ranges, storage)
+        contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
+        return Footer(file, metadata, schema, leaves, groups, ranges, storage, contents)
 
 
 def _fetch(file: File) -> bytes:
@@ -135,6 +140,10 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
     guess = np.maximum(encoded, values * (4 + np.where(has_dictionary, typical, 0)))
     variable = np.where(exact >= 0, exact + 4 * values, guess)
     size = np.where(width >= 0, values * width, variable) + np.where(repeated, 4 * rows, 0)
+    # The footer counts a list that is null or empty as a value.
+    items = np.where(repeated, values - rows, values).clip(0)
+    least_width = np.array([leaf.least_width for leaf in leaves], np.int64)
+    least_size = np.where(width >= 0, items * least_width, exact).clip(0, _LARGEST)
     agree = np.where(repeated, values >= rows, values == rows).all(1)
     consistent = agree & (rows[:, 0] >= 0) & (rows[:, 0] < _LARGEST)
     true_rows = np.where(consistent, rows[:, 0], 0)
@@ -144,7 +153,7 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
         np.min(starts, axis=1, initial=_LARGEST),
         np.maximum(np.where(consistent, size.sum(1), 0), true_rows.clip(1)),
         stored.sum(1),
-        encoded.clip(0, _COLUMN_BYTES).sum(1),
+        least_size.sum(1),
         consistent,
     )
     entries = zip(*(column.tolist() for column in table), strict=True)

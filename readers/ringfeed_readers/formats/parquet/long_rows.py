@@ -1,0 +1,138 @@
+"""Holding rows to `max_record_bytes`. A row's length is that of its selected columns' values.
+
+A decoded row that is too long is left out alone. Where decoding it would take much memory, and the
+footer or a page's header proves it, its row group is refused instead.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from ...errors import ReadError, damaged
+from ..common import join
+from .footer import Footer, Group
+from .pages import Page, Peek, pages_in
+
+_LARGE_BYTES = 32 << 20  # less is decoded, which spares the long row's neighbours
+# No encoding adds more to a page's strings, for their lengths and their levels.
+_PAGE_OVERHEAD, _VALUE_OVERHEAD = 64 << 10, 16
+_OFFSET_BYTES = 4
+
+_Lengths = npt.NDArray[np.int64]
+
+
+def must_hold_a_long_row(group: Group, limit: int) -> bool:
+    """Whether even its average row is too long."""
+    return group.rows > 0 and group.least_size > group.rows * limit
+
+
+def check_footer(footer: Footer, group: Group, limit: int) -> None:
+    if group.least_size > _LARGE_BYTES and must_hold_a_long_row(group, limit):
+        raise _too_long(footer, group, limit)
+
+
+@dataclass
+class _Column:
+    pages: Iterator[Page]
+    values: int
+    checked: int = 0  # of its values
+
+
+class PageCheck:
+    """Reads page headers just ahead of the decoder, in columns large enough to hold a long row."""
+
+    def __init__(self, footer: Footer, group: Group, peek: Peek, limit: int) -> None:
+        self._footer, self._group, self._limit = footer, group, limit
+        self._columns = []
+        for index in (leaf.index for leaf in footer.leaves if leaf.width is None):
+            values, size, _ = footer.contents[group.index, index].tolist()
+            if size > max(limit, _LARGE_BYTES):
+                start, stop = footer.ranges[group.index, index].tolist()
+                self._columns.append(_Column(pages_in(peek, start, stop), values))
+
+    def check_rows(self, rows: int) -> None:
+        """Check the pages of the first `rows`. Lists are taken to be equally long."""
+        for column in self._columns:
+            while column.checked * self._group.rows < rows * column.values:
+                if (page := next(column.pages, None)) is None:
+                    break
+                most = _PAGE_OVERHEAD + page.values * (self._limit + _VALUE_OVERHEAD)
+                if page.size > max(most, _LARGE_BYTES):
+                    raise _too_long(self._footer, self._group, self._limit)
+                if not page.is_dictionary:
+                    column.checked += page.values
+
+
+def without_long_rows(
+    chunk: pa.RecordBatch,
+    limit: int,
+    place: Callable[[int], tuple[Footer, Group, int]],
+    first: int,
+) -> pa.RecordBatch:
+    """The chunk, less the rows that it reports. `place` finds them, counting from `first`."""
+    if chunk.get_total_buffer_size() <= limit:
+        return chunk
+    lengths = sum(map(_lengths, chunk.columns))
+    start, kept = 0, []
+    for row in np.flatnonzero(lengths > limit).tolist():
+        footer, group, number = place(first + row)
+        damaged(_too_long(footer, group, limit, f"row {number} of "))
+        kept.append(chunk[start:row])
+        start = row + 1
+    return join([*kept, chunk[start:]]) if kept else chunk
+
+
+def _too_long(footer: Footer, group: Group, limit: int, row: str = "") -> ReadError:
+    cause = f"a record is longer than max_record_bytes ({limit:,}), in {row}row group {group.index}"
+    remedy = "Leave its column out of columns=, or raise max_record_bytes=."
+    return ReadError(footer.file.path, cause, group.offset, remedy=remedy)
+
+
+def _lengths(array: pa.Array) -> _Lengths:
+    """The bytes of each row's values."""
+    type, rows, types = array.type, len(array), pa.types
+    if not rows or types.is_null(type):
+        return np.zeros(rows, np.int64)
+    if isinstance(type, pa.BaseExtensionType):
+        return _lengths(array.storage)
+    if types.is_dictionary(type):
+        entries = np.append(_lengths(array.dictionary), 0)  # the last is a null's
+        return entries[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    if types.is_struct(type):
+        members = (_lengths(array.field(index)) for index in range(type.num_fields))
+        return sum(members, np.zeros(rows, np.int64))
+    if types.is_nested(type):
+        return _list_lengths(array)
+    if types.is_string_view(type) or types.is_binary_view(type):
+        return _lengths(array.cast(pa.large_binary()))
+    if types.is_string(type) or types.is_binary(type):
+        return np.diff(_offsets(array, np.int32))
+    if types.is_large_string(type) or types.is_large_binary(type):
+        return np.diff(_offsets(array, np.int64))
+    return np.full(rows, type.bit_width // 8, np.int64)
+
+
+def _list_lengths(array: pa.Array) -> _Lengths:
+    if pa.types.is_fixed_size_list(array.type):
+        starts = (array.offset + np.arange(len(array))) * array.type.list_size
+        stops = starts + array.type.list_size
+    elif pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type):
+        starts = array.offsets.to_numpy().astype(np.int64)
+        stops = starts + array.sizes.to_numpy()
+    else:
+        offsets = _offsets(array, np.int64 if pa.types.is_large_list(array.type) else np.int32)
+        starts, stops = offsets[:-1], offsets[1:]
+    low, high = int(starts.min()), int(stops.max())
+    items = array.values[low:high]
+    if pa.types.is_primitive(items.type) and not pa.types.is_null(items.type):
+        return (stops - starts) * items.type.bit_width // 8  # with no array as long as the items
+    before = np.append(0, np.cumsum(_lengths(items) + _OFFSET_BYTES))
+    return before[stops - low] - before[starts - low]
+
+
+def _offsets(array: pa.Array, dtype: type[np.int32] | type[np.int64]) -> _Lengths:
+    offsets = np.frombuffer(array.buffers()[1], dtype, array.offset + len(array) + 1)
+    return offsets[array.offset :].astype(np.int64)
