@@ -20,7 +20,6 @@ from .pages import Peek
 AHEAD_BYTES = 32 << 20  # shared by the row groups that a process has open
 _SMALLEST_PIECE_BYTES = 256 << 10
 _LARGEST_PIECE_BYTES = 2 << 20
-_PIECES_AHEAD = 4  # of a column, so that the next requests go out before the last are used up
 _REREAD_BYTES = 1 << 10  # the kernel reads on into the next header, and later goes back to it
 _BUFFER_BYTES = 64 << 10
 
@@ -92,7 +91,7 @@ class _Column:
         self.start, self.stop = start, min(stop, file.size or 0)
         self._file, self._part = file, part
         self._pieces: deque[_Piece] = deque()  # adjacent
-        self._ask(start, start + max(self._ahead, _SMALLEST_PIECE_BYTES))
+        self._ask(start, start)
 
     def holds(self, start: int, stop: int) -> bool:
         pieces = self._pieces
@@ -109,7 +108,7 @@ class _Column:
     def read(self, start: int, stop: int) -> bytes:
         if not self.holds(start, start):  # as when pyarrow starts over where the kernel declines
             self.close()
-        self._ask(start, stop + max(self._ahead, min(stop - start, _LARGEST_PIECE_BYTES)))
+        self._ask(start, stop)
         data = self.peek(start, stop)
         while self._pieces and self._pieces[0].stop <= stop - _REREAD_BYTES:
             self._pieces.popleft().stream.close()
@@ -119,14 +118,17 @@ class _Column:
         while self._pieces:
             self._pieces.pop().stream.close()
 
-    @property
-    def _ahead(self) -> int:
-        return int(_share() * self._part)
-
     def _ask(self, start: int, stop: int) -> None:
-        step = min(max(self._ahead // _PIECES_AHEAD, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
+        """Request the bytes of a read, and those ahead of it. The next may be as long as this.
+
+        The share grows with what was read, as a shuffle's first row group isn't alone for long.
+        """
+        share = min(int(_share() * self._part), start - self.start)
+        page = min(stop - start, _LARGEST_PIECE_BYTES)
+        step = min(max(share // 2, page, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
+        wanted = min(stop + max(share - step, page, 1), self.stop)
         at = self._pieces[-1].stop if self._pieces else start
-        while at < min(stop, self.stop):
+        while at < wanted:
             end = min(at + step, self.stop)
             self._pieces.append(_Piece(at, end, self._file.open_random([(at, end)])))
             at = end
