@@ -85,7 +85,7 @@ class _Piece(NamedTuple):
 
 
 class _Column:
-    """A column that is fetched ahead by its `part` of its row group's share, or by one page."""
+    """A column that is fetched ahead by up to its `part` of the share, or by one page."""
 
     def __init__(self, file: File, start: int, stop: int, part: float) -> None:
         self.start, self.stop = start, min(stop, file.size or 0)
@@ -119,14 +119,14 @@ class _Column:
             self._pieces.pop().stream.close()
 
     def _ask(self, start: int, stop: int) -> None:
-        """Request the bytes of a read, and those ahead of it. The next may be as long as this.
+        """Request the bytes of a read, and some ahead, but never more than were read before it.
 
-        The share grows with what was read, as a shuffle's first row group isn't alone for long.
+        A shuffle's first row group isn't alone for long, and a dictionary is no typical page.
         """
-        share = min(int(_share() * self._part), start - self.start)
-        page = min(stop - start, _LARGEST_PIECE_BYTES)
-        step = min(max(share // 2, page, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
-        wanted = min(stop + max(share - step, page, 1), self.stop)
+        before, page = start - self.start, min(stop - start, _LARGEST_PIECE_BYTES)
+        ahead = min(max(int(_share() * self._part) // 2, page), before)
+        step = min(max(ahead, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
+        wanted = min(stop + ahead + 1, self.stop)
         at = self._pieces[-1].stop if self._pieces else start
         while at < wanted:
             end = min(at + step, self.stop)

@@ -25,7 +25,7 @@ _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
-_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4, "DOUBLE": 4}
+_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
 _NUMBERS = {  # the types whose values are stored bit for bit
     "INT32": (pa.int32(), pa.uint32()),
     "INT64": (pa.int64(), pa.uint64()),
