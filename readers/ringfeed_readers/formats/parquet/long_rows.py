@@ -100,7 +100,8 @@ def _lengths(array: pa.Array) -> _Lengths:
         return _lengths(array.storage)
     if types.is_dictionary(type):
         entries = np.append(_lengths(array.dictionary), 0)  # the last is a null's
-        return entries[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+        indices: _Lengths = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return entries[indices]
     if types.is_struct(type):
         members = (_lengths(array.field(index)) for index in range(type.num_fields))
         return sum(members, np.zeros(rows, np.int64))
@@ -116,6 +117,8 @@ def _lengths(array: pa.Array) -> _Lengths:
 
 
 def _list_lengths(array: pa.Array) -> _Lengths:
+    starts: _Lengths
+    stops: _Lengths
     if pa.types.is_fixed_size_list(array.type):
         starts = (array.offset + np.arange(len(array))) * array.type.list_size
         stops = starts + array.type.list_size
@@ -128,8 +131,9 @@ def _list_lengths(array: pa.Array) -> _Lengths:
     low, high = int(starts.min()), int(stops.max())
     items = array.values[low:high]
     if pa.types.is_primitive(items.type) and not pa.types.is_null(items.type):
-        return (stops - starts) * items.type.bit_width // 8  # with no array as long as the items
-    before = np.append(0, np.cumsum(_lengths(items) + _OFFSET_BYTES))
+        bits: int = items.type.bit_width
+        return (stops - starts) * bits // 8  # with no array as long as the items
+    before: _Lengths = np.append(0, np.cumsum(_lengths(items) + _OFFSET_BYTES))
     return before[stops - low] - before[starts - low]
 
 
