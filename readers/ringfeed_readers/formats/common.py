@@ -36,13 +36,13 @@ class FileCache(Generic[_T]):
     It pickles as empty, so each process has its own, and it goes when its reader does.
     """
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    def __init__(self, budget: int, files: int = SAMPLE_FILES) -> None:
+        self._budget, self._files = budget, files
         self._entries: dict[str, _Entry[_T]] = {}  # least recently used first
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._budget,)
+        return type(self), (self._budget, self._files)
 
     def get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
         with self._locks[hash(file.path) % _LOCKS]:  # threads that want one file load it once
@@ -56,7 +56,7 @@ class FileCache(Generic[_T]):
             others = list(self._entries.copy().items())
             weight = entry.weight + sum(other.weight for _, other in others)
             for done, (path, other) in enumerate(others):
-                if weight <= self._budget and len(others) - done < SAMPLE_FILES:
+                if weight <= self._budget and len(others) - done < self._files:
                     break
                 self._entries.pop(path, None)
                 weight -= other.weight

@@ -1,27 +1,25 @@
 """The `npy` format: one NumPy array, with a row for each index of its first axis."""
 
-import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from ...errors import ReadError
 from ...files.file import File
-from ...files.streams import Stream, read_fully
-from ...memory import Bytes, allocate, ceil_div, map_file
+from ...files.streams import Stream
+from ...memory import Bytes, allocate, can_map, ceil_div
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
 from .header import Header, Refusal, read_header, shaped, to_arrow
+from .values import has_short_columns, map_pages, read_columns, read_rows, view_values
 
 COLUMN = "values"
 _USUAL_HEADER_BYTES = 4096
-_REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
 
 
 @dataclass
@@ -71,8 +69,10 @@ class NpyFormat(Reader):
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size != 0]
-        if len(files) > self.source.splitting.listed_files:
-            return [Split.whole(file, divisible=True) for file in files]
+        splitting = self.source.splitting
+        if len(files) > splitting.listed_files:
+            viewable = splitting.cuts_unlisted and self._sample_is_viewable()
+            return [_whole(file, viewable and file.is_seekable) for file in files]
         return [
             Split.whole(file) if isinstance(split, ReadError) else split  # raised in its turn
             for file, split in zip(files, for_each(files, self._split), strict=True)
@@ -81,6 +81,8 @@ class NpyFormat(Reader):
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         if split.divisible:
             return self._ranged(split, schema)
+        if not split.file.is_remote and (header := self._whole_header(split.file)):
+            return self._in_steps(split, header, schema)
         return self._streamed(split, schema)
 
     def chunks(
@@ -89,19 +91,55 @@ class NpyFormat(Reader):
         return islice(self.read(split, schema), first, None)
 
     def count(self, split: Split) -> list[int] | None:
-        header = self._opened(split.file).header if split.divisible else None
-        if isinstance(header, Header) and header.end == split.file.size:
-            return [len(_rows_in(header, split))]
-        return None
+        header, splitting = self._whole_header(split.file), self.source.splitting
+        if header is None or not (split.divisible or splitting.same_everywhere):
+            return None
+        if split.divisible:
+            return [len(_rows_in(header, split, splitting.row_multiple))]
+        return list(map(len, self._steps(header, split)))
 
     def _split(self, file: File) -> Split:
-        header = self._opened(file).header if file.is_seekable else None
-        if not isinstance(header, Header):
+        header = self._seekable_header(file)
+        if header is None:
             return Split.whole(file)
-        if header.fortran and file.is_remote and header.end <= self.source.max_record_bytes:
-            return Split.whole(file)  # one request, not one for each column of each chunk
-        viewed = header.is_arrow_layout and header.type == self._type and header.end == file.size
-        return replace(Split.whole(file, divisible=True), mapped=viewed and not file.is_remote)
+        if header.fortran and header.end <= self.source.max_record_bytes:
+            is_held_whole = file.is_remote  # one request, not one for each column of each chunk
+            if self.source.splitting.same_everywhere:
+                is_held_whole = has_short_columns(header)
+            if is_held_whole:
+                return Split.whole(file)
+        return _whole(file, self._is_viewable(file, header))
+
+    def _is_viewable(self, file: File, header: Header) -> bool:
+        return header.is_arrow_layout and header.type == self._type and header.end == file.size
+
+    def _sample_is_viewable(self) -> bool:
+        """The other files are taken to be like the sound ones of the sample."""
+        files = self.source.sample_files()
+        viewable = [
+            self._is_viewable(file, header)
+            for file, header in zip(files, for_each(files, self._whole_header), strict=True)
+            if isinstance(header, Header)
+        ]
+        return bool(viewable) and all(viewable)
+
+    def _seekable_header(self, file: File) -> Header | None:
+        header = self._opened(file).header if file.is_seekable else None
+        return header if isinstance(header, Header) else None
+
+    def _whole_header(self, file: File) -> Header | None:
+        """That of a seekable file that holds its array and no more."""
+        header = self._seekable_header(file)
+        return header if header and header.end == file.size else None
+
+    def _steps(self, header: Header, split: Split) -> list[range]:
+        """The rows of each chunk of a split that isn't divisible."""
+        rows, step = range(header.rows), self._chunk_rows(header, split)
+        return [rows[first : first + step] for first in rows[::step]]
+
+    def _chunk_rows(self, header: Header, split: Split) -> int:
+        multiple = self.source.splitting.row_multiple
+        return max(1, split.chunk_bytes // header.row_bytes // multiple) * multiple
 
     def _opened(self, file: File) -> _Opened:
         return self._files.get(file, self._load, lambda _: 1)
@@ -121,19 +159,18 @@ class NpyFormat(Reader):
             if split.start == 0:
                 raise changed(file) if header is None else _refused(file, header)
             return
-        if rows := _rows_in(header, split):
-            if split.mapped or (header.fortran and not file.is_remote):
-                if opened.pages is None:
-                    opened.pages = _map(file)
-                values = _view(header, opened.pages[header.start : header.end])
-                values = values[rows.start : rows.stop]
-            elif header.fortran:
-                values = _read_columns(file, header, rows)
-            else:
-                values = _read_rows(file, header, rows)
-            yield _batch(file, header, values, schema)
+        if rows := _rows_in(header, split, self.source.splitting.row_multiple):
+            yield _batch(file, header, _values(split, opened, header, rows), schema)
         if split.stop == file.size and file.size != header.end:
             raise _wrong_size(file, header, split.stop)
+
+    def _in_steps(
+        self, split: Split, header: Header, schema: pa.Schema
+    ) -> Iterator[pa.RecordBatch]:
+        """The chunks that `_streamed` would give, without holding a local array whole."""
+        for rows in self._steps(header, split):
+            values = _values(split, self._opened(split.file), header, rows)
+            yield _batch(split.file, header, values, schema)
 
     def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
         file, limit = split.file, self.source.max_record_bytes
@@ -151,12 +188,29 @@ class NpyFormat(Reader):
                     f"longer than max_record_bytes ({limit:,})",
                     remedy="Save it with np.ascontiguousarray, or raise max_record_bytes=.",
                 )
-            step = max(1, split.chunk_bytes // header.row_bytes)
+            step = self._chunk_rows(header, split)
+            if self.source.splitting.row_multiple > 1:
+                split = replace(split, eager=False)
             for values in _runs(split, header, stream, header.rows if header.fortran else step):
                 for first in range(0, len(values), step):
                     yield _batch(file, header, values[first : first + step], schema)
             if stream.readinto(bytearray(1)):
                 raise _wrong_size(file, header, header.end + 1)
+
+
+def _whole(file: File, viewable: bool) -> Split:
+    split = Split.whole(file, divisible=True)
+    return replace(split, mapped=not file.is_remote, viewable=True) if viewable else split
+
+
+def _values(split: Split, opened: _Opened, header: Header, rows: range) -> npt.NDArray[Any]:
+    file = split.file
+    if opened.pages is None and not file.is_remote and (split.mapped or header.fortran):
+        is_whole = header.end <= (file.size or 0)
+        opened.pages = map_pages(file) if is_whole and can_map() else None
+    if opened.pages is not None:
+        return view_values(header, opened.pages[header.start : header.end])[rows.start : rows.stop]
+    return (read_columns if header.fortran else read_rows)(file, header, rows)
 
 
 def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.DataType:
@@ -171,8 +225,8 @@ def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.Dat
     return pa.large_list(value_type) if others else shaped(value_type, shape)
 
 
-def _rows_in(header: Header, split: Split) -> range:
-    """The split's rows, less any that a cut has taken values from."""
+def _rows_in(header: Header, split: Split, multiple: int) -> range:
+    """The split's rows, less any that a cut has taken values from. Its ends are rounded up."""
     stored = ((split.file.size or 0) - header.start) // header.row_bytes
     if stored >= header.rows:
         whole = header.rows
@@ -180,48 +234,9 @@ def _rows_in(header: Header, split: Split) -> range:
         whole = 0
     else:
         whole = stored
-    first = ceil_div(split.start - header.start, header.row_bytes)
-    stop = ceil_div(split.stop - header.start, header.row_bytes)
+    first = ceil_div(split.start - header.start, header.row_bytes * multiple) * multiple
+    stop = ceil_div(split.stop - header.start, header.row_bytes * multiple) * multiple
     return range(max(first, 0), min(stop, whole))
-
-
-def _view(header: Header, data: Bytes) -> npt.NDArray[Any]:
-    order: Any = "F" if header.fortran else "C"
-    return data.view(header.dtype).reshape((-1, *header.row_shape), order=order)
-
-
-def _map(file: File) -> Bytes:
-    with reading(file, "its values"), file.open_random() as stream:
-        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
-    if len(pages) != file.size:
-        raise changed(file)
-    return pages
-
-
-def _read_at(file: File, start: int, data: Bytes) -> None:
-    with closing(file.open(start, start + len(data))) as stream:
-        if read_fully(stream, data) < len(data):
-            raise changed(file)
-
-
-def _read_rows(file: File, header: Header, rows: range) -> npt.NDArray[Any]:
-    data = allocate(len(rows) * header.row_bytes)
-    _read_at(file, header.start + rows.start * header.row_bytes, data)
-    return _view(header, data)
-
-
-def _read_columns(file: File, header: Header, rows: range) -> npt.NDArray[Any]:
-    """In Fortran order, each value of a row lies in another column as long as the array."""
-    size, columns = header.dtype.itemsize, math.prod(header.row_shape)
-    stride, wanted = header.rows * size, len(rows) * size
-    data, step = allocate(columns * wanted), max(1, _REQUEST_BYTES // stride)
-    for first in range(0, columns, step):
-        count = min(step, columns - first)
-        span = allocate((count - 1) * stride + wanted)
-        _read_at(file, header.start + first * stride + rows.start * size, span)
-        parts = np.ndarray((count, wanted), np.uint8, span, strides=(stride, 1))
-        data.reshape(columns, wanted)[first : first + count] = parts
-    return _view(header, data)
 
 
 def _runs(split: Split, header: Header, stream: Stream, step: int) -> Iterator[npt.NDArray[Any]]:
@@ -241,7 +256,7 @@ def _runs(split: Split, header: Header, stream: Stream, step: int) -> Iterator[n
             if held == len(data) or ((split.eager or failure) and not header.fortran):
                 whole = held - held % size
                 if whole > given:
-                    yield _view(header, data[given:whole])
+                    yield view_values(header, data[given:whole])
                 given = whole
         if failure:
             raise failure
