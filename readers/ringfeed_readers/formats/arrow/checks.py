@@ -3,9 +3,16 @@
 The IPC reader trusts offsets, indices and lengths, and a bad one would crash whoever used it.
 """
 
+from typing import Any
+
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 from pyarrow import types
+
+_BYTES = {type.id for type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())}
+_LARGE = {type.id for type in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
+_VIEWS = {pa.string_view().id, pa.binary_view().id}
 
 
 def needs_scan(type: pa.DataType) -> bool:
@@ -47,7 +54,7 @@ def _check_nulls(array: pa.Array) -> None:
     if types.is_struct(type):
         for index in range(type.num_fields):
             _check_nulls(array.field(index))
-    elif types.is_fixed_size_list(type) or _has_offsets(type):
+    elif types.is_fixed_size_list(type) or is_list(type):
         _check_nulls(array.values)
 
 
@@ -67,10 +74,8 @@ def check_values(array: pa.Array) -> None:
     elif types.is_fixed_size_list(type):
         size = type.list_size
         check_values(array.values.slice(array.offset * size, len(array) * size))
-    elif _has_offsets(type):
-        dtype = np.dtype(np.int64 if types.is_large_list(type) else np.int32)
-        skip = array.offset * dtype.itemsize
-        offsets = np.frombuffer(array.buffers()[1], dtype, len(array) + 1, skip)
+    elif is_list(type):
+        offsets = offsets_of(array)
         start, stop, values = int(offsets[0]), int(offsets[-1]), array.values
         if start < 0 or stop > len(values) or (offsets[1:] < offsets[:-1]).any():
             raise pa.ArrowInvalid("a list's offsets are out of order or out of bounds")
@@ -79,5 +84,53 @@ def check_values(array: pa.Array) -> None:
         array.validate(full=True)
 
 
-def _has_offsets(type: pa.DataType) -> bool:
+def is_list(type: pa.DataType) -> bool:
+    """Whether its offsets point into a child."""
     return isinstance(type, pa.ListType | pa.LargeListType | pa.MapType)
+
+
+def is_bytes(type: pa.DataType) -> bool:
+    """Whether its offsets point into a buffer."""
+    return type.id in _BYTES
+
+
+def is_view(type: pa.DataType) -> bool:
+    """Whether it holds string or binary views."""
+    return type.id in _VIEWS
+
+
+def offset_width(type: pa.DataType) -> int:
+    """The bytes of one offset of a list, string or binary."""
+    return 8 if type.id in _LARGE else 4
+
+
+def offsets_of(array: pa.Array) -> npt.NDArray[Any]:
+    """Where each row of a list, string or binary starts, and the last ends. It has a row."""
+    width = offset_width(array.type)
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
+
+
+def views_of(array: pa.Array) -> npt.NDArray[np.int32]:
+    """Each view's length, prefix, buffer and offset. Those of nulls, which mean nothing, are 0."""
+    views = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)
+    if not array.null_count:
+        return views.reshape(-1, 4)
+    is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+    return np.where(is_valid[:, None], views.reshape(-1, 4), 0)
+
+
+def selected(schema: pa.Schema, names: tuple[str, ...] | None) -> list[int] | None:
+    """Where the named columns are in a file, in the order asked. None is all of them."""
+    if names is None:
+        return None
+    places = (schema.get_all_field_indices(name) for name in dict.fromkeys(names))
+    return [index for indices in places for index in sorted(indices)]
+
+
+def checked_columns(batch: pa.RecordBatch, names: tuple[str, ...] | None) -> pa.RecordBatch:
+    """The named columns of a whole record batch, which are valid."""
+    if names is not None:
+        batch.validate()  # with no column left, nothing would vouch for its length
+        batch = batch.select(selected(batch.schema, names))
+    check_batch(batch)
+    return batch

@@ -11,7 +11,9 @@ from ...files.file import File
 from ...files.streams import read_fully
 from ...memory import allocate
 from ..common import COPY_AGAIN, reading
-from .footer import CONTINUATION, MAGIC
+from .checks import checked_columns, selected
+from .footer import CONTINUATION, MAGIC, RECORD_BATCH, Message
+from .limits import may_hold_too_much, states_too_much, too_long, within_limit
 
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _DRAIN_BYTES = 64 << 10
@@ -48,6 +50,48 @@ class _Input:
         self._stream.close()
 
 
+class _LimitedInput:
+    """An `_Input` that refuses a record batch whose metadata shows a row to be too long.
+
+    pyarrow reads a message's length, its metadata and its body, each with one call.
+    """
+
+    closed = False
+
+    def __init__(
+        self, input: _Input, file: File, names: tuple[str, ...] | None, limit: int
+    ) -> None:
+        self._input, self._file, self._names, self._limit = input, file, names, limit
+        self._length = self._metadata = pa.py_buffer(b"")  # the last two reads
+        self.schema = pa.schema([])
+
+    def read(self, size: int) -> pa.Buffer:
+        if may_hold_too_much(size, self._limit) and (message := self._record_batch(size)):
+            data = self._read_body(message, size)
+        else:
+            data = self._input.read(size)
+        self._length, self._metadata = self._metadata, data
+        return data
+
+    def _record_batch(self, size: int) -> Message | None:
+        """The record batch whose body is next, if one's is."""
+        if len(self._length) != 4 or int.from_bytes(self._length, "little") != len(self._metadata):
+            return None
+        if len(self._metadata) <= 4:
+            return None
+        message = Message(self._metadata.to_pybytes())
+        return message if message.kind == RECORD_BATCH and message.body_bytes() == size else None
+
+    def _read_body(self, message: Message, size: int) -> pa.Buffer:
+        offset = self._input.offset - len(self._metadata) - 8
+        body = self._input.read(size) if message.header().compressed else None
+        columns = selected(self.schema, self._names)
+        read = pa.BufferReader(body or b"").read_at
+        if states_too_much(message, self.schema, columns, self._limit, read):
+            raise too_long(self._file, offset, self._limit)
+        return self._input.read(size) if body is None else body
+
+
 def stream_schema(file: File) -> pa.Schema:
     """The schema at the start of a file, which has no columns if the file is empty."""
     with closing(_Input(file)) as source, reading(file, "its Arrow schema"):
@@ -57,13 +101,25 @@ def stream_schema(file: File) -> pa.Schema:
         return pa.ipc.open_stream(source, options=_OPTIONS).schema
 
 
-def stream_batches(file: File) -> Iterator[tuple[int, pa.RecordBatch]]:
+def stream_rows(file: File, names: tuple[str, ...] | None, limit: int) -> Iterator[pa.RecordBatch]:
+    """The named columns of each record batch, which are valid and hold no row past `limit`."""
+    for offset, batch in _stream_batches(file, names, limit):
+        with reading(file, "a record batch", offset):
+            batch = checked_columns(batch, names)
+        yield from within_limit(batch, file, offset, limit)
+
+
+def _stream_batches(
+    file: File, names: tuple[str, ...] | None, limit: int
+) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Each record batch, not yet validated, and its offset. One stream may follow another."""
     with closing(_Input(file)) as source:
         has_footer = _skip_magic(source, file)
         while source.peek(1):
+            limited = _LimitedInput(source, file, names, limit)
             with reading(file, "an Arrow schema", source.offset):
-                reader = pa.ipc.open_stream(source, options=_OPTIONS)
+                reader = pa.ipc.open_stream(limited, options=_OPTIONS)
+            limited.schema = reader.schema
             while True:
                 offset = source.offset
                 with reading(file, "a record batch", offset):
@@ -73,15 +129,19 @@ def stream_batches(file: File) -> Iterator[tuple[int, pa.RecordBatch]]:
                 yield offset, batch
             if has_footer:
                 break
-            if source.ended:  # the format lets a writer end this way, so it can't be refused
-                warnings.warn(
-                    f"{file.path!r} has no end-of-stream marker: it is cut short, or its writer "
-                    "wasn't closed.",
-                    stacklevel=1,
-                )
+            if source.ended:
+                warn_of_no_end(file)
                 break
         if has_footer:
             _check_end(source, file)
+
+
+def warn_of_no_end(file: File) -> None:
+    """The format lets a writer leave the marker out, so that can't be refused."""
+    warnings.warn(
+        f"{file.path!r} has no end-of-stream marker: it is cut short, or its writer wasn't closed.",
+        stacklevel=1,
+    )
 
 
 def _skip_magic(source: _Input, file: File) -> bool:
