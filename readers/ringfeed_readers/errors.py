@@ -15,6 +15,7 @@ _SHORTAGE_IN_WORDS = re.compile(
     r"|alloc of size \d+ failed|failed to launch worker thread|can't start new thread",
     re.IGNORECASE,
 )
+_ABSURD_ALLOCATION = re.compile(r"alloc of size \d{15}")  # 100 TB, which only damage asks for
 _REMEDIES: dict[int | None, str] = {
     errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
     errno.ENFILE: "Raise the system's limit on open files, fs.file-max.",
@@ -65,6 +66,8 @@ def is_shortage(error: BaseException) -> bool:
     """
     if isinstance(error, ReadError):
         return isinstance(error, Unavailable)
+    if _ABSURD_ALLOCATION.search(str(error)):
+        return False
     if isinstance(error, MemoryError):  # pyarrow's too
         return True
     if isinstance(error, OSError) and error.errno is not None:

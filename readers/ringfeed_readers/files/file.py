@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from .compression import Decompressed
+from .fetching.random_access import GAP_BYTES
 from .local import LocalStream, wait_for
 from .streams import RawFile, Stream
 from .versions import LocalVersion, ObjectVersion, opening_failed
@@ -77,10 +78,15 @@ class File:
         """
         return io.BufferedReader(RawFile(self.open(start, stop)), _BUFFER_BYTES)
 
-    def open_random(self, ranges: Iterable[tuple[int, int]] = ()) -> pa.NativeFile:
-        """Random access to a seekable file. A store fetches `ranges` at once, and holds them."""
+    def open_random(
+        self, ranges: Iterable[tuple[int, int]] = (), gap: int = GAP_BYTES
+    ) -> pa.NativeFile:
+        """Random access to a seekable file. A store fetches `ranges` at once, and holds them.
+
+        Ranges that are up to `gap` bytes apart take one request.
+        """
         if self.is_remote:
-            return self.filesystem.open_random(self.path, self.size, self.version, ranges)
+            return self.filesystem.open_random(self.path, self.size, self.version, ranges, gap)
         try:
             opened = pa.OSFile(self.path)
         except OSError as error:

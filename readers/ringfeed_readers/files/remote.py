@@ -83,9 +83,14 @@ class Store:
         return RemoteStream(self._ranges(path, size, version), start, stop)
 
     def open_random(
-        self, path: str, size: int, version: ObjectVersion | None, wanted: Iterable[tuple[int, int]]
+        self,
+        path: str,
+        size: int,
+        version: ObjectVersion | None,
+        wanted: Iterable[tuple[int, int]],
+        gap: int,
     ) -> pa.NativeFile:
-        return pa.PythonFile(RandomAccess(self._ranges(path, size, version), wanted), "r")
+        return pa.PythonFile(RandomAccess(self._ranges(path, size, version), wanted, gap), "r")
 
     def _ranges(self, path: str, size: int, version: ObjectVersion | None) -> Ranges:
         listed = _Object(self, path, size, version or ObjectVersion(None))

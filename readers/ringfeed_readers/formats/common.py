@@ -40,6 +40,7 @@ class FileCache(Generic[_T]):
         self._budget, self._files = budget, files
         self._entries: dict[str, _Entry[_T]] = {}  # least recently used first
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
+        self._weight, self._keeping = 0, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._budget, self._files)
@@ -49,19 +50,22 @@ class FileCache(Generic[_T]):
             return self._get(file, load, weigh)
 
     def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
-        entry, version = self._entries.pop(file.path, None), _version(file)
+        entry, version = self._entries.get(file.path), _version(file)
         if entry is None or entry.version != version:
             value = load(file)
             entry = _Entry(version, value, weigh(value))
-            others = list(self._entries.copy().items())
-            weight = entry.weight + sum(other.weight for _, other in others)
-            for done, (path, other) in enumerate(others):
-                if weight <= self._budget and len(others) - done < self._files:
-                    break
-                self._entries.pop(path, None)
-                weight -= other.weight
-        self._entries[file.path] = entry
+        self._keep(file.path, entry)
         return entry.value
+
+    def _keep(self, path: str, entry: _Entry[_T]) -> None:
+        entries = self._entries
+        with self._keeping:
+            if (old := entries.pop(path, None)) is not None:
+                self._weight -= old.weight
+            self._weight += entry.weight
+            while entries and (self._weight > self._budget or len(entries) >= self._files):
+                self._weight -= entries.pop(next(iter(entries))).weight
+            entries[path] = entry
 
 
 def _version(file: File) -> object:

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import fs
 
+import ringfeed
 from helpers.columnar_files import mixed_table, rows_of
 from ringfeed_readers.errors import ReadError, Unavailable, skipping
 from ringfeed_readers.files import File
-from ringfeed_readers.files.remote import Store
+from ringfeed_readers.files.remote import _Object
 from ringfeed_readers.formats.arrow.ranges import fetched
 from ringfeed_readers.formats.npy import values as npy
 from ringfeed_readers.reader import Splitting
@@ -124,19 +125,20 @@ def every_type(rows):
 def in_parts(monkeypatch):
     """No record batch is small enough to be fetched whole."""
     monkeypatch.setattr(fetched, "GAP_BYTES", 0)
+    monkeypatch.setattr(fetched, "SMALL_BYTES", 0)
 
 
 @pytest.fixture
 def requests(monkeypatch):
     """The size of each request to a store."""
-    sizes, fetch = [], Store.fetch
+    sizes, fetch = [], _Object.fetch
 
     def counted(*args, **options):
         data = fetch(*args, **options)
         sizes.append(len(data))
         return data
 
-    monkeypatch.setattr(Store, "fetch", counted)
+    monkeypatch.setattr(_Object, "fetch", counted)
     return sizes
 
 
@@ -169,7 +171,7 @@ def test_a_store_gives_a_disks_chunks(tmp_path, kind, multiple, folder):
 @pytest.mark.parametrize(("order", "short"), [("C", 0), ("F", 0), ("F", 10**6)])
 @pytest.mark.parametrize("multiple", [1, 16])
 def test_a_store_gives_a_disks_npy_chunks(tmp_path, monkeypatch, name, order, short, multiple):
-    monkeypatch.setattr(npy, "_GAP_BYTES", 1500)
+    monkeypatch.setattr(npy, "GAP_BYTES", 1500)
     monkeypatch.setattr(npy, "_SHORT_COLUMN_BYTES", short)
     array = np.arange(900).reshape(300, 3)
     with pa.output_stream(tmp_path / name) as file:
@@ -208,6 +210,27 @@ def test_a_stores_bytes_are_fetched_about_once(tmp_path, requests, kind, multipl
     rows = sum(len(b) for split in splits for b in pickle.loads(pickle.dumps(store)).read(split))
     assert rows == (len(array) if is_npy else array.size)
     assert len(data) * 0.99 < sum(requests) < len(data) * 1.3
+
+
+@pytest.mark.parametrize("batch_rows", [1000, 20_000])
+def test_a_shuffled_state_moves_to_a_store_whose_bytes_are_fetched_about_once(
+    tmp_path, requests, batch_rows
+):
+    ids = np.arange(150_000)
+    data = encode({"id": ids} | {f"c{n}": ids * n for n in range(19)}, "file", batch_rows)
+    (tmp_path / "a.arrow").write_bytes(data)
+    store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    disk, remote = (
+        ringfeed.Loader(records, 1000, shuffle=True, shuffle_buffer_bytes=16 << 20, num_workers=0)
+        for records in (ringfeed.read(tmp_path), ringfeed.read("a.arrow", filesystem=store))
+    )
+    batches = iter(disk)
+    seen = next(batches)["id"].to_pylist()
+    remote.load_state_dict(disk.state_dict())
+    rest = flat(batch["id"].to_pylist() for batch in remote)
+    assert rest == flat(batch["id"].to_pylist() for batch in batches)
+    assert sorted(seen + rest) == ids.tolist()
+    assert sum(requests) < 1.3 * len(data)
 
 
 def test_a_split_that_counts_rows_is_rounded_too(tmp_path):
@@ -341,7 +364,7 @@ def test_no_range_is_silent_about_a_file_that_cant_be_fetched(tmp_path, monkeypa
     def fail(*_):
         raise error("a.arrow", "is gone")
 
-    monkeypatch.setattr(Store, "fetch", fail)
+    monkeypatch.setattr(_Object, "fetch", fail)
     with pytest.raises(error, match="is gone"):
         list(store.read(replace(split, start=100, stop=200)))
 
@@ -414,6 +437,15 @@ def test_rows_just_within_the_limit_are_read_quietly(tmp_path, kind):
         assert flat(chunks_of(scan)[0]) == table.to_pylist()
 
 
+@pytest.mark.parametrize("kind", ["zstd", "zstd stream"])
+def test_a_length_that_no_machine_could_hold_is_damage(tmp_path, kind):
+    stated, absurd = (size.to_bytes(8, "little") for size in (40_008, 1 << 60))
+    data = encode({"x": range(5001)}, kind)
+    (tmp_path / "a.arrow").write_bytes(data.replace(stated, absurd))
+    chunks, errors = same_chunks(tmp_path, skip_errors=True)
+    assert not flat(chunks) and len(errors) == 1
+
+
 def test_random_damage_on_a_store_gives_an_error_or_valid_rows(tmp_path, in_parts):
     data, rng = encode(mixed_table(12), "file", 6), np.random.default_rng(5)
     refused = 0
@@ -429,3 +461,39 @@ def test_random_damage_on_a_store_gives_an_error_or_valid_rows(tmp_path, in_part
         else:
             assert len(flat(chunks)) == 12
     assert refused > 15
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "C", "F"])
+@pytest.mark.parametrize("files", [1, 130])
+def test_a_file_that_cant_be_opened_for_now_is_never_skipped(tmp_path, kind, files):
+    is_npy = kind in ("C", "F")
+    data = encode(np.ones((9, 2)) if is_npy else {"x": range(9)}, kind)
+    for number in range(files):
+        (tmp_path / f"{number:03}.{'npy' if is_npy else 'arrow'}").write_bytes(data)
+    scan = open_scan(tmp_path, skip_errors=True).with_splitting(NEW)
+    split = scan.reader.splits()[-1]
+    scan = pickle.loads(pickle.dumps(scan))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for attempt in scan.reader.splits, lambda: list(scan.read(split)):
+        with pytest.raises(Unavailable, match="ulimit"), skipping(True):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            try:
+                attempt()
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sum(map(len, scan.read(split))) == 9
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_failed_allocation_is_neither_skipped_nor_remembered(tmp_path, monkeypatch, kind):
+    def fail(*_, **__):
+        raise pa.ArrowMemoryError("malloc of size 64 failed")
+
+    (tmp_path / "a.arrow").write_bytes(encode({"x": range(9)}, kind))
+    for scan in scans(tmp_path, skip_errors=True):
+        (split,) = scan.reader.splits()
+        scan = pickle.loads(pickle.dumps(scan))
+        with monkeypatch.context() as patch, pytest.raises(Unavailable), skipping(True):
+            patch.setattr(pa.ipc, "open_stream" if "stream" in kind else "open_file", fail)
+            list(scan.read(split))
+        assert sum(map(len, scan.read(split))) == 9

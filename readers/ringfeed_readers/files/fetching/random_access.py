@@ -11,7 +11,7 @@ import numpy as np
 from ...memory import Bytes, ceil_div
 from .ranges import PIECE_BYTES, Ranges
 
-_GAP_BYTES = 256 << 10  # reading through a gap this small is cheaper than another request
+GAP_BYTES = 256 << 10  # reading through a gap this small is cheaper than another request
 
 
 class _Span(NamedTuple):
@@ -30,9 +30,11 @@ class RandomAccess:
 
     closed = False
 
-    def __init__(self, ranges: Ranges, wanted: Iterable[tuple[int, int]]) -> None:
+    def __init__(
+        self, ranges: Ranges, wanted: Iterable[tuple[int, int]], gap: int = GAP_BYTES
+    ) -> None:
         self._ranges, self._size, self._position = ranges, ranges.size, 0
-        self._spans = [self._start(*span) for span in _coalesce(wanted, ranges.size)]
+        self._spans = [self._start(*span) for span in _coalesce(wanted, ranges.size, gap)]
 
     def seek(self, offset: int, whence: int = 0) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
@@ -65,10 +67,10 @@ class RandomAccess:
         return _Span(start, data, pieces)
 
 
-def _coalesce(ranges: Iterable[tuple[int, int]], size: int) -> list[tuple[int, int]]:
+def _coalesce(ranges: Iterable[tuple[int, int]], size: int, gap: int) -> list[tuple[int, int]]:
     """The ranges within a file, with near neighbours joined.
 
-    >>> _coalesce([(50, 60), (-5, 10), (900_000, 2_000_000)], 1_000_000)
+    >>> _coalesce([(50, 60), (-5, 10), (900_000, 2_000_000)], 1_000_000, GAP_BYTES)
     [(0, 60), (900000, 1000000)]
     """
     spans: list[tuple[int, int]] = []
@@ -77,7 +79,7 @@ def _coalesce(ranges: Iterable[tuple[int, int]], size: int) -> list[tuple[int, i
             continue
         if spans:
             last_start, last_stop = spans[-1]
-            if start <= last_stop + _GAP_BYTES:
+            if start <= last_stop + gap:
                 spans[-1] = last_start, max(stop, last_stop)
                 continue
         spans.append((start, stop))

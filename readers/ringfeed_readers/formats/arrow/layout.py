@@ -11,15 +11,15 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from ...errors import ReadError, Unavailable
+from ...files.fetching.random_access import GAP_BYTES
 from ...files.file import File
 from ..common import FileCache, changed, reading
 from .footer import MAGIC, Extent, Header, Message, read_footer
 
 CACHED_EXTENTS = 1 << 18
 FETCH_BYTES = 8 << 20  # held at once from a store
-GAP_BYTES = 256 << 10  # a store reads through a gap this small
 _TAIL_BYTES = 64 << 10  # holds most footers whole
-_CACHED_FILES = 2048
+_CACHED_FILES = 4096
 
 Span: TypeAlias = tuple[int, int]  # a start and a stop, in a file's bytes
 
@@ -125,10 +125,10 @@ def header_span(extent: Extent) -> Span:
     return extent.offset, extent.offset + extent.header
 
 
-def fetch(file: File, spans: list[Span]) -> Iterator[pa.Buffer]:
+def fetch(file: File, spans: list[Span], gap: int = GAP_BYTES) -> Iterator[pa.Buffer]:
     """The bytes of spans that are in order. A store is asked for many at once."""
-    for group in _groups(spans):
-        with reading(file, "its bytes", group[0][0]), file.open_random(group) as stream:
+    for group in _groups(spans, gap):
+        with reading(file, "its bytes", group[0][0]), file.open_random(group, gap) as stream:
             for start, stop in group:
                 stream.seek(start)
                 data = stream.read_buffer(stop - start)
@@ -137,12 +137,11 @@ def fetch(file: File, spans: list[Span]) -> Iterator[pa.Buffer]:
                 yield data
 
 
-def _groups(spans: list[Span]) -> Iterator[list[Span]]:
+def _groups(spans: list[Span], gap: int) -> Iterator[list[Span]]:
     group: list[Span] = []
     held = reached = 0
     for start, stop in spans:
-        gap = start - reached
-        held += stop - start + (gap if 0 < gap <= GAP_BYTES else 0)
+        held += stop - (reached if 0 < start - reached <= gap else start)
         if group and held > FETCH_BYTES:
             yield group
             group, held = [], stop - start

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ...files.fetching.random_access import GAP_BYTES
 from ...files.file import File
 from ...files.streams import read_fully
 from ...memory import Bytes, allocate, map_file
@@ -14,7 +15,6 @@ from ..common import changed, reading
 from .header import Header
 
 _REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
-_GAP_BYTES = 256 << 10  # and longer ones are fetched side by side
 _SHORT_COLUMN_BYTES = 512 << 10  # it decides splits, so it can't change
 
 
@@ -53,11 +53,11 @@ def read_columns(file: File, header: Header, rows: range) -> npt.NDArray[Any]:
     size, columns = header.dtype.itemsize, math.prod(header.row_shape)
     stride, wanted = header.rows * size, len(rows) * size
     data = allocate(columns * wanted)
-    step = max(1, _REQUEST_BYTES // min(stride, wanted + _GAP_BYTES))
+    step = max(1, _REQUEST_BYTES // min(stride, wanted + GAP_BYTES))
     for first in range(0, columns, step):
         parts = data.reshape(columns, wanted)[first : first + step]
         start = header.start + first * stride + rows.start * size
-        if stride > wanted + _GAP_BYTES:
+        if stride > wanted + GAP_BYTES:
             _read_apart(file, start, stride, parts)
         else:
             span = allocate((len(parts) - 1) * stride + wanted)

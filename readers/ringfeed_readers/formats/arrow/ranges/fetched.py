@@ -7,17 +7,19 @@ from itertools import zip_longest
 import pyarrow as pa
 
 from ....errors import ReadError, Unavailable
+from ....files.fetching.random_access import GAP_BYTES
 from ....reader import Source
 from ...common import reading
 from ..checks import check_layout, check_values, checked_columns, selected
 from ..footer import Message
-from ..layout import FETCH_BYTES, GAP_BYTES, Span, header_span, parsing
+from ..layout import FETCH_BYTES, Span, header_span, parsing
 from ..limits import RowLimit, states_too_much, too_long, within_limit
-from .image import Image, has_slices, span_rounds
+from .image import SMALL_BYTES, Image, has_slices, span_rounds
 from .selection import Selection
 
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _GROUP_BATCHES = 1024
+_MANY_BATCHES = 8  # of which a range shares only two with its neighbours
 
 
 def groups(selection: Selection, source: Source) -> Iterator[range]:
@@ -40,7 +42,8 @@ def _first_span(selection: Selection, source: Source, index: int) -> Span:
         return extent.offset, extent.offset
     is_inside = selection.batches.start < index < selection.batches.stop - 1
     is_wanted = is_inside and source.columns is None and extent.body <= source.max_record_bytes
-    if is_wanted or extent.body <= GAP_BYTES:
+    small = GAP_BYTES if is_inside or len(selection.batches) >= _MANY_BATCHES else SMALL_BYTES
+    if is_wanted or extent.body <= small:
         return extent.offset, extent.end
     return header_span(extent)
 

@@ -4,18 +4,23 @@ Pages that are never filled take no memory. pyarrow opens the image, and the add
 buffers then say which bytes it needs: first its offsets, and then the values that those point to.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from ....files.fetching.random_access import GAP_BYTES
 from ....files.file import File
 from ....memory import blank_pages, ceil_div
 from ...common import reading
 from ..checks import is_bytes, is_list, is_view, needs_scan, offset_width, offsets_of, views_of
 from ..layout import Span, fetch
 
+SMALL_BYTES = 16 << 10  # are worth fetching in vain, to spare a request
+_SPARE_DIVISOR = 4
 _INLINE_BYTES = 12  # a view holds a value of up to this size itself
 
 
@@ -40,7 +45,8 @@ class Image:
 
     def fill(self, spans: Iterable[Span]) -> None:
         missing = sorted({(start, stop) for start, stop in spans if start < stop} - self._filled)
-        for (start, _), data in zip(missing, fetch(self._file, missing), strict=True):
+        fetched = fetch(self._file, missing, _affordable_gap(missing))
+        for (start, _), data in zip(missing, fetched, strict=True):
             self.put(start, data)
         self._filled.update(missing)
 
@@ -54,6 +60,19 @@ class Image:
         if not 0 <= offset <= self.buffer.size - buffer.size:
             raise RuntimeError("pyarrow has copied a buffer that was not yet fetched.")
         return offset + start, offset + stop
+
+
+def _affordable_gap(spans: list[Span]) -> int:
+    """The widest gap to read through. Other ranges fetch those bytes too, so they must be few."""
+    spare = max(sum(stop - start for start, stop in spans) // _SPARE_DIVISOR, SMALL_BYTES)
+    gaps = Counter(start - stop for (_, stop), (start, _) in pairwise(spans) if start > stop)
+    widest = 0
+    for gap, count in sorted(gaps.items()):
+        spare -= gap * count
+        if spare < 0 or gap > GAP_BYTES:
+            break
+        widest = gap
+    return widest
 
 
 def has_slices(type: pa.DataType) -> bool:
