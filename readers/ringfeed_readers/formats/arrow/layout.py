@@ -13,7 +13,7 @@ import pyarrow as pa
 from ...errors import ReadError, Unavailable
 from ...files.fetching.random_access import GAP_BYTES
 from ...files.file import File
-from ..common import FileCache, changed, reading
+from ..common import COPY_AGAIN, FileCache, changed, reading
 from .footer import MAGIC, Extent, Header, Message, read_footer
 
 CACHED_EXTENTS = 1 << 18
@@ -53,6 +53,7 @@ class Checked:
 
     step: int
     runs: bytearray
+    is_sound: bool  # all of it
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Layout:
     preludes: list[tuple[Extent, ...]] = field(default_factory=list)
     has_end: bool = True  # a stream's marker
     headers: dict[int, Header | Damage] = field(default_factory=dict)
+    viewable: set[int] = field(default_factory=set)  # those that hold values as Arrow does
     checked: dict[int, Checked] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -88,10 +90,14 @@ class Layout:
 
     def add_header(self, index: int, data: bytes) -> None:
         try:
-            with parsing(self.file, "a record batch's header", self.extents[index].offset):
-                self.headers[index] = Message.framed(data).header()
-        except Damage as damage:
-            self.headers[index] = damage.again()
+            header = self.headers[index] = Message.framed(data).header()
+        except pa.ArrowInvalid as error:
+            cause = f"a record batch's header can't be read: {error}"
+            offset = self.extents[index].offset
+            self.headers[index] = Damage(self.file.path, cause, offset, remedy=COPY_AGAIN)
+        else:
+            if self.native and not header.compressed:
+                self.viewable.add(index)
 
     def rows(self, index: int) -> int:
         """Of a record batch whose header has been read. If that is damaged, it has none."""
@@ -114,10 +120,12 @@ class Layout:
     def footer_span(self) -> Span:
         return (self.file.size or 0) - len(self.footer), self.file.size or 0
 
-    def is_viewable(self, index: int) -> bool:
-        """Whether a record batch, whose header has been read, holds its values as Arrow does."""
-        header = self.headers[index]
-        return self.native and isinstance(header, Header) and not header.compressed
+    def are_viewable(self, indices: range) -> bool:
+        """It reads these record batches' headers."""
+        if len(self.viewable) == len(self.extents):
+            return True
+        self.read_headers(indices)
+        return self.viewable.issuperset(indices)
 
 
 def header_span(extent: Extent) -> Span:

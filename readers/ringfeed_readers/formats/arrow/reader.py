@@ -14,7 +14,7 @@ from ..common import reading, sampled_schema
 from .checks import check_batch, selected
 from .chunks import resized
 from .footer import Extent, Message
-from .layout import FETCH_BYTES, Damage, Layout, Layouts
+from .layout import FETCH_BYTES, Layout, Layouts
 from .limits import may_hold_too_much, states_too_much, too_long, within_limit
 from .ranges.reader import RangeReader
 from .splits import counts_rows, list_splits
@@ -60,12 +60,8 @@ class ArrowFormat(Reader):
         if not split.divisible or self.source.skip_errors:
             return None
         in_rows = counts_rows(self.source, self._file_count)
-        layout, batches, _, rows_in = self._ranges.select(split, self.source, counts_rows=in_rows)
-        layout.read_headers(batches)
-        has_bad_header = any(isinstance(layout.headers[index], Damage) for index in batches)
-        if has_bad_header or layout.damage or not layout.extents:
-            return None
-        return [sum(len(rows_in(index)) for index in batches)]
+        rows = self._ranges.count(split, self.source, counts_rows=in_rows)
+        return None if rows is None else [rows]
 
     def _schema_of(self, file: File) -> pa.Schema:
         if file.is_seekable and (schema := self._layouts.sound(file).schema) is not None:

@@ -66,10 +66,10 @@ class FetchedBatches:
             if index not in layout.headers:
                 layout.add_header(index, self._image.get(header_span(layout.extents[index])))
         wanted = {index: rows for index in indices if (rows := selection.rows_in(index))}
-        self._fetch_encoded([index for index in wanted if not layout.is_viewable(index)])
+        self._fetch_encoded([index for index in wanted if index not in layout.viewable])
         self._parts: dict[int, pa.RecordBatch] = {}
         self._errors: dict[int, ReadError] = {}
-        self._fetch_viewable({i: rows for i, rows in wanted.items() if layout.is_viewable(i)})
+        self._fetch_viewable({i: rows for i, rows in wanted.items() if i in layout.viewable})
 
     def take(self, index: int, rows: range) -> Iterator[pa.RecordBatch]:
         """The selection's rows in one record batch, as one part unless a row is too long."""

@@ -9,7 +9,6 @@ from ....memory import ceil_div, map_file
 from ....reader import Source
 from ...common import changed, reading
 from ..checks import check_layout, check_values, needs_scan, selected
-from ..footer import Header
 from ..layout import Checked, Layout, parsing
 from ..limits import RowLimit
 
@@ -44,6 +43,8 @@ class MappedFile:
             batch = self._load(index)
         part = batch if len(rows) == len(batch) else batch.slice(rows.start, len(rows))
         checked = self.layout.checked[index]
+        if checked.is_sound:
+            return (part,)
         first, stop = rows.start // checked.step, ceil_div(rows.stop, checked.step)
         if checked.runs.count(_SOUND, first, stop) == stop - first:
             return [part]
@@ -53,8 +54,8 @@ class MappedFile:
             if self._blames_runs:
                 raise
             self._check_values(index, part)
-        is_sound = checked.runs.count(_SOUND, first, stop) == stop - first
-        if is_sound or not self._must_measure(index):
+        checked.is_sound = checked.runs.count(_SOUND) == len(checked.runs)
+        if not self._must_measure(index):
             return [part]
         return self._limit.kept(part, self.layout.extents[index].offset)
 
@@ -69,7 +70,7 @@ class MappedFile:
         with parsing(self._file, f"record batch {index}", extent.offset):
             batch = self._reader.get_batch(index)
             rows = len(batch)
-            if self.layout.headers[index] != Header(rows, compressed=False):
+            if rows != self.layout.rows(index):
                 raise changed(self._file)
             if self._columns is not None:
                 batch.validate()  # with no column left, nothing would vouch for its length
@@ -77,8 +78,8 @@ class MappedFile:
             if index not in checked:
                 check_layout(batch)
                 step = max(1, rows * _CHECK_BYTES // max(extent.body, 1))
-                state = _UNCHECKED if self._scanned or self._must_measure(index) else _SOUND
-                checked[index] = Checked(step, bytearray([state]) * ceil_div(rows, step))
+                is_sound = not (self._scanned or self._must_measure(index))
+                checked[index] = Checked(step, bytearray(ceil_div(rows, step)), is_sound)
         if len(self._held) * batch.num_columns >= _HELD_ARRAYS:
             self._held.pop(next(iter(self._held)), None)
         self._held[index] = batch

@@ -7,8 +7,9 @@ from functools import partial
 import pyarrow as pa
 
 from ....errors import ReadError, damaged
+from ....files.file import File
 from ....memory import can_map
-from ....reader import SAMPLE_FILES, Source, Split
+from ....reader import Source, Split
 from ...common import FileCache
 from ..layout import CACHED_EXTENTS, Damage, Layout, Layouts, fetch
 from ..limits import within_limit
@@ -25,6 +26,7 @@ _Take = Callable[[int, range], Iterable[pa.RecordBatch]]  # some rows of a recor
 
 @dataclass
 class _Open:
+    layout: Layout
     mapped: MappedFile | None = None
 
 
@@ -33,27 +35,28 @@ class RangeReader:
 
     def __init__(self, layouts: Layouts) -> None:
         self._layouts = layouts
-        self._walks: FileCache[Layout] = FileCache(CACHED_EXTENTS)
-        self._maps: FileCache[_Open] = FileCache(SAMPLE_FILES)
+        self._files: FileCache[_Open] = FileCache(CACHED_EXTENTS)
         self._dictionaries: FileCache[list[pa.Buffer]] = FileCache(_CACHED_DICTIONARY_BYTES)
         self._decoded: FileCache[dict[int, pa.RecordBatch]] = FileCache(1)
 
     def read_rows(self, split: Split, source: Source) -> Iterator[pa.RecordBatch]:
         """A range that counts rows. Any damage ends it."""
-        selection = self.select(split, source, counts_rows=True)
-        for indices, take in self._takers(selection, split, source):
+        opened = self._open(split.file)
+        selection = select_rows(opened.layout, split, source.splitting.row_multiple)
+        for indices, take in self._takers(opened, selection, split, source):
             for index in indices:
                 if rows := selection.rows_in(index):
                     yield from take(index, rows)
 
     def read_bytes(self, split: Split, source: Source) -> Iterator[pa.RecordBatch]:
         """A range that counts bytes. Of all that meet the same damage, only one reports it."""
-        selection = self.select(split, source, counts_rows=False)
-        layout = selection.layout
+        opened = self._open(split.file)
+        layout = opened.layout
+        selection = select_bytes(layout, split, source.splitting.row_multiple)
         if layout.schema is not None and not layout.extents and split.start == 0 < split.stop:
             # A footer that lists nothing is cheap to doubt.
             yield from stream_rows(split.file, source.columns, source.max_record_bytes)
-        for indices, take in self._takers(selection, split, source):
+        for indices, take in self._takers(opened, selection, split, source):
             for index in indices:
                 if isinstance(header := layout.headers[index], Damage):
                     if index in selection.owned:
@@ -72,35 +75,41 @@ class RangeReader:
             elif not layout.has_end:
                 warn_of_no_end(split.file)
 
-    def select(self, split: Split, source: Source, *, counts_rows: bool) -> Selection:
-        layout = self._layouts.of(split.file)
-        if layout.schema is None and not layout.damage:
-            layout = self._walks.get(split.file, walk_stream, Layout.weight)
+    def count(self, split: Split, source: Source, *, counts_rows: bool) -> int | None:
+        """None where reading would find damage in the metadata, or doubt it."""
+        layout = self._open(split.file).layout
         select = select_rows if counts_rows else select_bytes
-        return select(layout, split, source.splitting.row_multiple)
+        _, batches, _, rows_in = select(layout, split, source.splitting.row_multiple)
+        layout.read_headers(batches)
+        has_bad_header = any(isinstance(layout.headers[index], Damage) for index in batches)
+        if has_bad_header or layout.damage or not layout.extents:
+            return None
+        return sum(len(rows_in(index)) for index in batches)
+
+    def _open(self, file: File) -> _Open:
+        return self._files.get(file, self._load, lambda opened: opened.layout.weight())
+
+    def _load(self, file: File) -> _Open:
+        layout = self._layouts.of(file)
+        is_stream = layout.schema is None and not layout.damage
+        return _Open(walk_stream(file) if is_stream else layout)
 
     def _takers(
-        self, selection: Selection, split: Split, source: Source
+        self, opened: _Open, selection: Selection, split: Split, source: Source
     ) -> Iterator[tuple[range, _Take]]:
         """Runs of the record batches, with their headers read, and what gives their rows."""
         layout, batches = selection.layout, selection.batches
-        if batches and not split.file.is_remote:
-            layout.read_headers(batches)
-            if all(map(layout.is_viewable, batches)) and (mapped := self._mapped(layout, source)):
-                yield batches, mapped.take
+        if batches and not split.file.is_remote and layout.are_viewable(batches):
+            if opened.mapped is None or opened.mapped.source is not source:
+                opened.mapped = MappedFile(layout, source) if can_map() else None
+            if opened.mapped is not None:
+                yield batches, opened.mapped.take
                 return
         for indices in groups(selection, source):
-            if split.mapped and len(indices) == 1 and not layout.is_viewable(indices[0]):
+            if split.mapped and len(indices) == 1 and indices[0] not in layout.viewable:
                 yield indices, partial(self._take_decoded, selection, source)
             else:
                 yield indices, self._fetched(selection, source, indices).take
-
-    def _mapped(self, layout: Layout, source: Source) -> MappedFile | None:
-        opened = self._maps.get(layout.file, lambda _: _Open(), lambda _: 1)
-        known = opened.mapped
-        if known is None or known.layout is not layout or known.source is not source:
-            opened.mapped = MappedFile(layout, source) if can_map() else None
-        return opened.mapped
 
     def _fetched(self, selection: Selection, source: Source, indices: range) -> FetchedBatches:
         layout, dictionaries = selection.layout, []

@@ -92,7 +92,7 @@ def _rows_before(layout: Layout, index: int, byte: int) -> int:
     extent, rows = layout.extents[index], layout.rows(index)
     if byte <= extent.offset:
         return 0
-    if byte >= extent.end or not layout.is_viewable(index):
+    if byte >= extent.end or index not in layout.viewable:
         return rows
     return ceil_div(rows * (byte - extent.offset), extent.header + extent.body)
 
