@@ -31,6 +31,7 @@ class _Opened:
 class NpyFormat(Reader):
     """Arrays as `np.save` writes them. Rows with a shape of their own are tensors.
 
+    >>> import numpy as np
     >>> import ringfeed
     >>> np.save(tmp_path / "x.npy", np.arange(6).reshape(3, 2))
     >>> ringfeed.read(tmp_path / "x.npy").head(2).to_pydict()
