@@ -14,13 +14,14 @@ import pyarrow as pa
 from ringfeed_readers.files.ownership import read_for
 
 from .memory.ring import Arena, Ring
+from .memory.spare_pages import SparePages
 from .tasks import (
     collate,  # noqa: F401  (loaded before the first task is timed)
     read,  # noqa: F401  (loaded before the first task is timed)
 )
 from .tasks.context import TaskContext
 from .tasks.failure import Failure
-from .workers.channel import Channel, Greeting
+from .workers.channel import Channel, Greeting, Instructions
 
 
 def main(connection: int) -> None:
@@ -45,17 +46,23 @@ def main(connection: int) -> None:
     arena = Arena(greeting.arena)
     rings = [Ring(arena, greeting.ring + i, greeting.segment_bytes) for i in range(2)]
     context = TaskContext(job, rings[0], rings[1], arena.view(greeting.activity))
+    spare = SparePages(rings[:1] if greeting.pins_batches else rings)
     gc.freeze()  # what the imports made needn't be searched for cycles again and again
-    for number, task, freed, finished in messages:
-        for block in freed:
+    told: Instructions
+    for told in messages:
+        for block in told.freed:
             rings[block.ring - greeting.ring].free(block)
-        for split in finished:
+        for split in told.finished_splits:
             context.close_split(split)
-        result, seconds = context.run(number, task)
+        if told.owed_bytes:
+            spare.give_back(told.owed_bytes)
+        if told.task is None:
+            continue
+        result, seconds = context.run(told.number, told.task)
         for stream in (sys.stdout, sys.stderr):  # a worker ends by a kill
             if stream:
                 stream.flush()
-        channel.send((result, seconds, noticed))
+        channel.send((result, seconds, noticed, spare.surplus))
         noticed.clear()
 
 

@@ -20,6 +20,7 @@ REGION_BYTES = 1 << 40
 MAX_RINGS = 1 << 16
 SEGMENT_BYTES = 32 << 20
 ALIGNMENT = 64
+PAGE_BYTES = mmap.PAGESIZE
 
 
 class RingBlock(NamedTuple):
@@ -72,7 +73,7 @@ class Arena:
         return self.segment_of(block).data[block.start : block.start + block.size]
 
     def give_back(self, block: RingBlock) -> None:
-        """Free the pages of a block whose ring is gone."""
+        """Free the whole pages within a block that nobody holds."""
         linux.give_back(self.fd, block.place, block.place + block.size)
 
     def give_back_between(self, start: int, stop: int, keep: Iterable[RingBlock]) -> None:
@@ -92,12 +93,18 @@ class Arena:
 
 
 class Ring:
-    """A worker's allocator. It steps over held blocks, and favours pages that are already warm."""
+    """A worker's allocator. It steps over held blocks.
+
+    It takes from its start and gives pages back from its end, so it favours pages that are warm.
+    """
 
     def __init__(self, arena: Arena, number: int, segment_bytes: int = SEGMENT_BYTES) -> None:
         self._arena, self._segment_bytes = arena, segment_bytes
         self._end = number * REGION_BYTES
         self._gaps: list[RingBlock] = []  # free blocks, sorted
+        self._resident: dict[int, bytearray] = {}  # by segment: 1 for each page that was taken
+        self.spare_bytes = 0  # of those pages, and in no block
+        self.largest_block = 0
 
     def take(self, size: int) -> tuple[Block, Bytes]:
         """A block of at least `size` bytes, and its bytes."""
@@ -111,11 +118,14 @@ class Ring:
         else:
             del self._gaps[index]
         block = RingBlock(segment, segment_size, start, size)
+        self.spare_bytes += self._mark_resident(block) * PAGE_BYTES - size
+        self.largest_block = max(self.largest_block, size)
         return block, self._arena.view(block)
 
     def free(self, block: Block) -> None:
-        """Give a block back, joining it to the gaps beside it."""
+        """Join a block to the gaps beside it. Its pages stay."""
         assert isinstance(block, RingBlock)
+        self.spare_bytes += block.size
         gaps, start, size = self._gaps, block.start, block.size
         low = high = bisect(gaps, block)
         if high < len(gaps) and block.is_just_before(gaps[high]):
@@ -126,8 +136,16 @@ class Ring:
             start, size = gaps[low].start, gaps[low].size + size
         gaps[low:high] = [RingBlock(block.segment, block.segment_size, start, size)]
 
+    def give_back(self, size: int) -> None:
+        """Return that many spare bytes to the system, as far as whole pages lie in the gaps."""
+        wanted = ceil_div(size, PAGE_BYTES)
+        for gap in reversed(self._gaps):
+            if wanted <= 0:
+                return
+            wanted -= self._give_back_last(gap, wanted)
+
     def shrink(self, block: Block, size: int) -> Block:
-        """A block's first `size` bytes, an aligned number. The rest are given back."""
+        """A block's first `size` bytes, an aligned number. The rest are freed."""
         assert isinstance(block, RingBlock)
         if size < block.size:
             self.free(block._replace(start=block.start + size, size=block.size - size))
@@ -140,7 +158,31 @@ class Ring:
     def _grow(self, size: int) -> None:
         length = max(self._segment_bytes, 1 << (size - 1).bit_length())
         self._gaps.append(RingBlock(self._end, length, 0, length))
+        self._resident[self._end] = bytearray(ceil_div(length, PAGE_BYTES))
         self._end += length
+
+    def _mark_resident(self, block: RingBlock) -> int:
+        """Counts the pages that weren't."""
+        pages = self._resident[block.segment]
+        first, stop = block.start // PAGE_BYTES, ceil_div(block.start + block.size, PAGE_BYTES)
+        if fresh := pages.count(0, first, stop):
+            pages[first:stop] = b"\1" * (stop - first)
+        return fresh
+
+    def _give_back_last(self, gap: RingBlock, most: int) -> int:
+        """Free a gap's last resident pages, and count them."""
+        pages = self._resident[gap.segment]
+        first, stop = ceil_div(gap.start, PAGE_BYTES), (gap.start + gap.size) // PAGE_BYTES
+        count = 0
+        while count < most and (last := pages.rfind(1, first, stop)) >= 0:
+            stop = last + 1
+            start = max(first, stop - (most - count))
+            count += pages.count(1, start, stop)
+            pages[start:stop] = bytes(stop - start)
+            part = gap._replace(start=start * PAGE_BYTES, size=(stop - start) * PAGE_BYTES)
+            self._arena.give_back(part)
+        self.spare_bytes -= count * PAGE_BYTES
+        return count
 
 
 class Heap:

@@ -6,6 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from ..memory.ring import RingBlock
+from ..tasks.context import Task
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
@@ -19,6 +20,17 @@ class Greeting(NamedTuple):
     ring: int  # for chunks; the next is for batches
     segment_bytes: int
     activity: RingBlock
+    pins_batches: bool  # a GPU would go on reading the old pages, so that ring gives none back
+
+
+class Instructions(NamedTuple):
+    """Every later message: what the worker can let go of, then a task. Only a task is answered."""
+
+    freed: list[RingBlock]
+    finished_splits: list[int]
+    owed_bytes: int  # of spare pages, to the system
+    number: int
+    task: Task | None
 
 
 class Channel:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
 import cloudpickle
 
@@ -17,10 +16,11 @@ from ..errors import WorkerError
 from ..job import Job
 from ..memory.leases import Ledger
 from ..memory.ring import REGION_BYTES, SEGMENT_BYTES, Arena, RingBlock
+from ..memory.spare_pages import Account, ask_back_excess
 from ..system import linux
-from ..tasks.context import ACTIVITY, COLLATE, NO_OFFSET, STAGES, Activity
+from ..tasks.context import ACTIVITY, COLLATE, NO_OFFSET, STAGES, Activity, Task
 from ..tasks.failure import Failure
-from .channel import Greeting
+from .channel import Greeting, Instructions
 from .counters import Counters
 from .pool import Assignment
 from .process import WorkerProcess
@@ -56,15 +56,16 @@ class _Worker:
         self.sent: deque[_Sent] = deque()
         self.freed: list[RingBlock] = []
         self.finished_splits: list[int] = []
+        self.pages = Account()
         self.failed_starts = 0
         self.last_seen: Activity | None = None
         self.seen_since = 0.0
 
-    def message(self, sent: _Sent) -> tuple[Any, ...]:
-        """A task, with what the worker can now free and close."""
-        freed, self.freed = self.freed, []
-        splits, self.finished_splits = self.finished_splits, []
-        return sent.number, sent.assignment.task, freed, splits
+    def instructions(self, number: int = 0, task: Task | None = None) -> Instructions:
+        """What the worker can now let go of, and perhaps a task."""
+        told = Instructions(self.freed, self.finished_splits, self.pages.owed, number, task)
+        self.freed, self.finished_splits, self.pages.owed = [], [], 0
+        return told
 
 
 class ProcessPool:
@@ -79,6 +80,7 @@ class ProcessPool:
         self._pickled = _pickled(job)
         self._arena = Arena()
         self.ledger, self._closed = Ledger(self._arena), False
+        self._pins_batches = job.one_block_per_batch
         self._owner = os.getpid()
         self._workers: dict[int, _Worker] = {}
         self._by_fd: dict[int, int] = {}
@@ -131,6 +133,8 @@ class ProcessPool:
         if seconds and (now := time.monotonic()) > self._next_check:
             self._next_check = now + _CHECK_SECONDS
             self._check_stalls(now)
+        if events:
+            self._shed_memory()
         return bool(events)
 
     def wait(self, seconds: float) -> None:
@@ -140,7 +144,7 @@ class ProcessPool:
         poller.poll(1000 * seconds)
 
     def close_split(self, worker: int, number: int) -> None:
-        """It goes with the worker's next task."""
+        """It goes with the worker's next message."""
         if worker in self._workers:
             self._workers[worker].finished_splits.append(number)
 
@@ -176,7 +180,10 @@ class ProcessPool:
                 self._watch(fd, select.POLLIN)
         window = sum(source.window_bytes for source in self.job.rules.sources)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
-        self._send(worker, Greeting(self._pickled, self._arena.fd, worker.ring, segment, activity))
+        greeting = Greeting(
+            self._pickled, self._arena.fd, worker.ring, segment, activity, self._pins_batches
+        )
+        self._send(worker, greeting)
         return worker
 
     def _stop(self, index: int) -> str:
@@ -197,9 +204,10 @@ class ProcessPool:
 
     def _hand_over(self, worker: _Worker, sent: _Sent) -> None:
         worker.sent.append(sent)
-        self._send(worker, worker.message(sent))
+        worker.pages.note_task()
+        self._send(worker, worker.instructions(sent.number, sent.assignment.task))
 
-    def _send(self, worker: _Worker, message: Any) -> None:
+    def _send(self, worker: _Worker, message: Greeting | Instructions) -> None:
         channel = worker.process.channel
         channel.send(message)
         if channel.has_unsent:
@@ -212,8 +220,20 @@ class ProcessPool:
         for block in self.ledger.collect():
             if worker := self._by_ring.get(block.ring):
                 worker.freed.append(block)
+                if block.ring == worker.ring or not self._pins_batches:
+                    worker.pages.add(block.size)
             else:
                 self._arena.give_back(block)
+
+    def _shed_memory(self) -> None:
+        """Call it after results have come, as only a task makes a ring grow."""
+        self._collect()
+        workers, counters = self._workers.values(), self.counters
+        room = counters.peak_ring_bytes - self.ledger.held_bytes
+        ask_back_excess([worker.pages for worker in workers], room)
+        for worker in workers:
+            if not worker.sent and (worker.pages.owed or worker.finished_splits):
+                self._send(worker, worker.instructions())  # its next task may be long in coming
 
     def _attend(self, worker: _Worker, fd: int, event: int) -> bool:
         """Act on an event, and say whether the worker lives."""
@@ -230,7 +250,8 @@ class ProcessPool:
         for message in messages or ():
             if isinstance(message, Failure):  # it couldn't load the job
                 raise message.error
-            result, seconds, noticed = message
+            result, seconds, noticed, surplus = message
+            worker.pages.note_result(surplus)
             worker.failed_starts = 0
             assignment = worker.sent.popleft().assignment
             assignment.reports.count_task(seconds)
