@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from .ring import Ring
 
 ALLOWANCE_BYTES = 16 << 20  # and the largest block, as a worker's need moves by whole blocks
+LEAST_POOL_ALLOWANCE_BYTES = 96 << 20  # among few workers, the load swings by several tasks
 _WORTH_A_MESSAGE_BYTES = 4 << 20
 
 
@@ -64,6 +65,7 @@ class Account:
 
 def ask_back_excess(accounts: Sequence[Account], room: int) -> None:
     """Bring the surpluses within `room`, at the expense of the largest."""
+    room += max(0, LEAST_POOL_ALLOWANCE_BYTES - len(accounts) * ALLOWANCE_BYTES)
     excess = sum(account.surplus for account in accounts) - room
     if excess < _WORTH_A_MESSAGE_BYTES:
         return
