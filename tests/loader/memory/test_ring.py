@@ -1,3 +1,5 @@
+import mmap
+import os
 import random
 
 import numpy as np
@@ -30,6 +32,46 @@ def test_kept_views_are_never_overwritten_in_a_tiny_ring():
     assert all((view == value).all() for view, value in kept)
     assert sum(length for _, length in segments) < 1 << 20  # of 54 MB that went through
     ledger.close()
+
+
+def test_giving_back_spares_held_blocks_and_counts_as_the_kernel_does():
+    r, arena = random.Random(2), Arena()
+    ring, held, given = Ring(arena, 2, segment_bytes=1 << 18), [], 0
+
+    def resident():
+        return os.fstat(arena.fd).st_blocks * 512
+
+    for number in range(3000):
+        block, data = ring.take(r.choice([r.randrange(1, 3000), r.randrange(1, 60_000)]))
+        data[:] = value = number % 250 + 1
+        held.append((block, data, value))
+        while len(held) > r.randrange(60):
+            block, data, value = held.pop(r.randrange(len(held)))
+            assert (data == value).all()
+            ring.free(block)
+        before, asked = resident(), r.randrange(8) * mmap.PAGESIZE
+        ring.give_back(asked)
+        assert before - resident() <= asked
+        given += before - resident()
+        assert ring.spare_bytes == resident() - sum(block.size for block, _, _ in held)
+    assert given > 10 << 20
+    for block, _, _ in held:
+        ring.free(block)
+    ring.give_back(ring.spare_bytes)
+    assert resident() == 0
+    arena.close()
+
+
+def test_the_pages_that_stay_are_those_that_are_taken_next():
+    arena = Arena()
+    ring = Ring(arena, 2, segment_bytes=1 << 18)
+    blocks = [ring.take(1 << 16) for _ in range(12)]
+    for block, data in blocks:
+        data[:] = 1
+        ring.free(block)
+    ring.give_back(5 << 16)
+    assert [int(ring.take(1 << 16)[1].mean()) for _ in range(12)] == [1] * 7 + [0] * 5
+    arena.close()
 
 
 def test_gaps_join_up_again():
