@@ -70,17 +70,28 @@ def run(
     With `check`, `RINGFEED` does what `CHECK` does once it has been timed.
     """
     files = workload.files(data.resolve())
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    timing = {"seconds": seconds, "memory": memory, "whole_epochs": whole_epochs}
     with (
         tempfile.TemporaryDirectory() as scratch,
-        tempfile.TemporaryFile() as log,
         offering(workload, files, Path(scratch)) as (paths, variables),
     ):
+        return in_fresh_process(
+            [python, "-m", "benchmarks.harness.trial"],
+            [contender, workload.name, files, paths, timing, check],
+            variables,
+            title=f"{workload.name}, {contender}",
+        )
+
+
+def in_fresh_process(
+    command: list[str], arguments: list[Any], variables: dict[str, str], *, title: str
+) -> dict[str, Any]:
+    """Run a command offline. It is given `arguments` as JSON, and a file for its JSON result."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         result = Path(scratch, "result.json")
-        timing = {"seconds": seconds, "memory": memory, "whole_epochs": whole_epochs}
-        arguments = json.dumps([contender, workload.name, files, paths, timing, check])
         process = subprocess.Popen(
-            [python, "-m", "benchmarks.harness.trial", arguments, result],
+            [*command, json.dumps(arguments), result],
             cwd=ROOT,
             env={**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch},
             stdin=subprocess.DEVNULL,
@@ -97,7 +108,7 @@ def run(
         if status:
             log.seek(0)
             output = log.read().decode(errors="replace")
-            raise TrialError(f"{workload.name}, {contender}: exit status {status}\n{output}")
+            raise TrialError(f"{title}: exit status {status}\n{output}")
         return json.loads(result.read_text())
 
 
