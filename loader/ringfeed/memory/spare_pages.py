@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from .ring import Ring
 
-ALLOWANCE_BYTES = 16 << 20  # and the largest block, as a worker's need moves by whole blocks
-LEAST_POOL_ALLOWANCE_BYTES = 96 << 20  # among few workers, the load swings by several tasks
+_ALLOWANCE_BYTES = 32 << 20  # what two tasks fill, unless their blocks are larger
+_LEAST_POOL_ALLOWANCE_BYTES = 128 << 20  # among few workers, the load swings by more
 _WORTH_A_MESSAGE_BYTES = 4 << 20
 
 
@@ -26,7 +26,7 @@ class SparePages:
 
     @property
     def surplus(self) -> int:
-        allowance = ALLOWANCE_BYTES + max(ring.largest_block for ring in self._rings)
+        allowance = max(_ALLOWANCE_BYTES, *(2 * ring.largest_block for ring in self._rings))
         return sum(ring.spare_bytes for ring in self._rings) - allowance
 
     def give_back(self, size: int) -> None:
@@ -65,7 +65,7 @@ class Account:
 
 def ask_back_excess(accounts: Sequence[Account], room: int) -> None:
     """Bring the surpluses within `room`, at the expense of the largest."""
-    room += max(0, LEAST_POOL_ALLOWANCE_BYTES - len(accounts) * ALLOWANCE_BYTES)
+    room += max(0, _LEAST_POOL_ALLOWANCE_BYTES - len(accounts) * _ALLOWANCE_BYTES)
     excess = sum(account.surplus for account in accounts) - room
     if excess < _WORTH_A_MESSAGE_BYTES:
         return

@@ -17,7 +17,7 @@ from ringfeed.workers.opening import open_pool
 from ringfeed.workers.pool import Assignment
 
 MIB = 1 << 20
-SLACK = 96 + 3 + 4  # MiB: the pool's allowance, a block for each worker, and what isn't asked for
+SLACK = 128 + 4  # MiB: the pool's allowance, and an excess too small to ask back
 
 
 class Rig:
