@@ -60,3 +60,17 @@ def torchrun(folder, source, *arguments, nodes=1, per_node=2, restarts=0):
     finally:
         for agent in agents:
             agent.terminate()
+
+
+def run_alone(folder, source, *arguments, launcher=()):
+    """Run a script that starts its own ranks, or whose `launcher` does."""
+    command = [*launcher, sys.executable, _script(folder, source), *map(str, arguments)]
+    variables = _environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    subprocess.run(command, cwd=folder, env=variables, check=True)
+
+
+def mpirun(folder, source, *arguments):
+    """Run a script as two tasks of Open MPI."""
+    command = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--host", "localhost"]
+    on_loopback = ["--mca", "oob_tcp_if_include", "lo", "--mca", "plm", "isolated"]
+    run_alone(folder, source, *arguments, launcher=command + on_loopback)

@@ -26,8 +26,8 @@ class Event(Protocol):
 class Device(Protocol):
     """All that is asked of a GPU."""
 
-    def register(self, address: int, size: int) -> bool:
-        """Pin host memory, and say whether that worked."""
+    def register(self, address: int, size: int) -> str | None:
+        """Pin host memory. Gives CUDA's words for a failure."""
 
     def unregister(self, address: int) -> None: ...
 
@@ -49,25 +49,28 @@ class Cuda:
         self._device = torch.device("cuda", index)
         self._stream = torch.cuda.Stream(self._device)
 
-    def register(self, address: int, size: int) -> bool:
+    def register(self, address: int, size: int) -> str | None:
         return self._call(torch.cuda.cudart().cudaHostRegister, address, size, _PORTABLE)
 
     def unregister(self, address: int) -> None:
         self._call(torch.cuda.cudart().cudaHostUnregister, address)
 
-    def _call(self, function: Callable[..., Any], *arguments: int) -> bool:
+    def _call(self, function: Callable[..., Any], *arguments: int) -> str | None:
         with torch.cuda.device(self._device):
-            if int(function(*arguments)) == 0:
-                return True
+            code = function(*arguments)
+            if int(code) == 0:
+                return None
             with suppress(RuntimeError):  # the next kernel reports the failure, which clears it
                 torch.ones(1, device=self._device)
-        return False
+        return f"CUDA error {int(code)}: {torch.cuda.cudart().cudaGetErrorString(code)}"
 
     def stage(self, host: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(host, pin_memory=True).copy_(host)
+        with torch.cuda.device(self._device):
+            return torch.empty_like(host, pin_memory=True).copy_(host)
 
     def copy(self, host: torch.Tensor) -> tuple[torch.Tensor, Event]:
-        with torch.cuda.stream(self._stream):
+        # Without the guard, leaving the stream would open a context on the thread's own device.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return host.to(self._device, non_blocking=True), self._stream.record_event()
 
     def hand_over(self, data: torch.Tensor, event: Any) -> None:
@@ -138,13 +141,14 @@ class Sender:
         is_alive = self._arena.is_mapped(place)  # a dead worker's last blocks aren't worth pinning
         if place not in self._registered and self._can_register and is_alive:
             self._unpin_retired()
-            self._can_register = self._device.register(segment.address, len(segment.data))
-            if self._can_register:
+            failure = self._device.register(segment.address, len(segment.data))
+            if failure is None:
                 self._registered[place] = segment
             else:
+                self._can_register = False
                 warnings.warn(
-                    "The rings can't be pinned, so batches take an extra copy on their way to the "
-                    "GPU. The system's limit on locked memory may be too low.",
+                    f"The rings can't be pinned ({failure}), so batches take an extra copy on "
+                    "their way to the GPU.",
                     RuntimeWarning,
                     stacklevel=2,
                 )

@@ -5,13 +5,14 @@ meet the others' all-reduce, and hang or crash with no word of why.
 """
 
 import json
-import os
 import time
 import warnings
 from typing import Any
 
-from ..order.ranks import RankInfo, process_group
+from ..order.ranks import RankInfo
 from ..scheduler.equal_steps.store import group_store
+from ..system.group import process_group
+from ..system.launchers import is_first_on_host
 
 PATIENCE_SECONDS = 30.0
 _KEPT_TURNS = 16  # no process that reads is this many checkpoints behind
@@ -21,17 +22,27 @@ _ASK_SECONDS = 0.005
 def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
     """The list of every rank's state on each host's first process, and `state` on the others."""
     rank = RankInfo(state["rank"], state["world_size"])
-    if rank.world_size == 1 or (store := group_store(rank)) is None:
+    if rank.world_size == 1 or (dist := process_group()) is None:
         return state
-    process, processes = process_group().get_rank(), process_group().get_world_size()
+    process, processes = dist.get_rank(), dist.get_world_size()
+    if (store := group_store(rank)) is None:
+        if not patient or processes % rank.world_size:
+            return state
+        states: list[Any] = [None] * processes  # MPI's group has no store
+        dist.all_gather_object(states, state)
+        return _one_for_each_rank(states)
     turn = store.add(f"saves/{process}", 1)
     store.set(f"state/{turn}/{process}", json.dumps(state))
     store.delete_key(f"state/{turn - _KEPT_TURNS}/{process}")
-    if process and os.environ.get("LOCAL_RANK") != "0":
+    if process and not is_first_on_host():
         return state
     keys = [f"state/{turn}/{other}" for other in range(processes)]
     _wait(store, keys, store.timeout.total_seconds() if patient else PATIENCE_SECONDS)
-    return list({one["rank"]: one for one in map(json.loads, store.multi_get(keys))}.values())
+    return _one_for_each_rank([json.loads(text) for text in store.multi_get(keys)])
+
+
+def _one_for_each_rank(states: list[Any]) -> list[Any]:
+    return list({state["rank"]: state for state in states}.values())
 
 
 def _wait(store: Any, keys: list[str], limit: float) -> None:

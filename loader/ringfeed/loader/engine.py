@@ -13,7 +13,7 @@ from ..delivery.cuda import Sender, open_device
 from ..job import Job
 from ..memory.arrow_blocks import wire_schema
 from ..order.cursors import FINISHED, Position
-from ..order.ranks import RankInfo
+from ..order.ranks import RankInfo, warn_of_unranked_tasks
 from ..order.shares import Counts, Shares
 from ..order.state.digests import digest
 from ..order.state.encoding import VERSION, encode_rules
@@ -27,7 +27,7 @@ from ..scheduler.passes import PassPlan
 from ..scheduler.scheduler import Scheduler
 from ..stats.stats import Stats, stats_of
 from ..stats.verdict import Setup
-from ..system.linux import rank_cores
+from ..system.cores import rank_cores
 from ..tasks.sequential import count_here
 from ..workers.counters import Counters
 from ..workers.opening import open_pool
@@ -147,7 +147,7 @@ class Engine:
     def stats(self) -> Stats:
         feeds, order = self.job.feeds, self.job.rules.settings
         setup = Setup(
-            cores=rank_cores(),
+            cores=rank_cores(ask_others=False),
             piped=not self.job.can_read_again,
             remote=any(feed.is_remote for feed in feeds),
             sequential=any(not split.divisible for feed in feeds for split in feed.splits),
@@ -180,7 +180,10 @@ class Engine:
         return Shares(self.job, rank)
 
     def _check_sharing(self, rank: RankInfo) -> None:
+        if self.settings.rank is None:
+            warn_of_unranked_tasks()
         for feed in self.job.feeds:
+            rank.within(feed.scope)  # it may wait for the others, or raise, so not in a turn
             if feed.scope == "rank" and rank.world_size > 1 and feed.scan.source.sample_files():
                 raise ValueError(
                     "Ranks can't share a list of both files and pipes. Read them apart."

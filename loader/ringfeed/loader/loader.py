@@ -17,7 +17,7 @@ from ..frameworks.detect import Host, detect
 from ..frameworks.lightning import Follower, Trace
 from ..frameworks.trainer import Traits
 from ..job import Job
-from ..order.ranks import RankInfo, find_rank, process_group
+from ..order.ranks import RankInfo, find_rank
 from ..order.rules import OrderSettings, make_rules
 from ..order.state.encoding import encode
 from ..order.state.progress import Saved
@@ -25,6 +25,7 @@ from ..records.plan import Plan
 from ..records.records import Records, plan_of
 from ..stats.stats import Stats
 from ..steps.functions import UserFunction
+from ..system.group import process_group
 from ..tensors.plan import TensorPlan
 from .batches import Batches
 from .dataloader import OUTSIDE, SharedEpoch, check_copy

@@ -1,4 +1,8 @@
-"""Putting arrays into blocks, and viewing them there."""
+"""Putting arrays into blocks, and viewing them there.
+
+The widest types come first. On a GPU a batch's tensors share one storage, and `torch.compile`
+compares their offsets in items: in any other order it takes them to overlap, and refuses a write.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -45,20 +49,24 @@ def write_arrays(arrays: Mapping[str, Any], ring: Allocator) -> tuple[Block, dic
 
 
 def plan_arrays(
-    arrays: Mapping[str, Any], first: str | None = None
+    arrays: Mapping[str, Any], earliest: Mapping[str, int] | None = None
 ) -> tuple[dict[str, Field], int]:
-    """Where each array goes in a block that starts with `first`, and the block's size."""
-    fields: dict[str, Field] = {}
-    size = 0 if first is None else aligned(arrays[first].nbytes)
-    for name, array in arrays.items():
-        if isinstance(array, list):
-            fields[name] = array
-        elif name == first:
-            fields[name] = ArrayField(_dtype_name(array), array.shape, 0)
-        else:
-            fields[name] = ArrayField(_dtype_name(array), array.shape, size)
-            size += aligned(array.nbytes)
+    """Where each array goes in a block, and the block's size. Some may have an `earliest` place."""
+    fields: dict[str, Field] = dict(arrays)
+    names = [name for name, array in arrays.items() if not isinstance(array, list)]
+    size = 0
+    for name in sorted(names, key=lambda name: -arrays[name].itemsize):
+        array, place = arrays[name], max(size, (earliest or {}).get(name, 0))
+        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
+        size = place + aligned(array.nbytes)
     return fields, size
+
+
+def is_widest_first(arrays: Mapping[str, Any]) -> bool:
+    """Of arrays that lie in one block."""
+    placed = (array for array in arrays.values() if not isinstance(array, list) and array.size)
+    widths = [array.itemsize for array in sorted(placed, key=lambda array: array.ctypes.data)]
+    return widths == sorted(widths, reverse=True)
 
 
 def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """Which rank this process is, and of how many."""
 
 import os
-import sys
-from typing import Any, Literal, NamedTuple, TypeAlias
+import warnings
+from typing import Literal, NamedTuple, TypeAlias
+
+from ..system.group import process_group
+from ..system.launchers import OnHost, launches, on_host
 
 # Who sees the same data, and so must share it out: all ranks, a host's, or (a pipe) just this one.
 Scope: TypeAlias = Literal["world", "host", "rank"]
@@ -20,15 +23,17 @@ class RankInfo(NamedTuple):
         if scope == "rank":
             rank, ranks = 0, 1
         elif scope == "host" and ranks > 1:
-            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            rank = int(os.environ.get("LOCAL_RANK", rank % ranks))
+            rank, ranks = self._on_host()
         return rank * self.copies + self.copy, ranks * self.copies
 
-
-def process_group() -> Any:
-    """`torch.distributed`, if it is initialised."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist and dist.is_available() and dist.is_initialized() else None
+    def _on_host(self) -> OnHost:
+        if (place := on_host(self.rank, self.world_size, patience=None)) is None:
+            raise RuntimeError(
+                "This host has data of its own, which its ranks must share out, but nothing tells "
+                f"which of the {self.world_size} ranks are here. Set LOCAL_RANK and "
+                "LOCAL_WORLD_SIZE, or call torch.distributed.init_process_group() first."
+            )
+        return place
 
 
 def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
@@ -48,3 +53,16 @@ def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
             f"rank is {rank}, but must be from 0 to world_size - 1 ({world_size - 1})."
         )
     return RankInfo(rank, world_size)
+
+
+def warn_of_unranked_tasks() -> None:
+    """For a loader that was given no rank. Its tasks may be separate jobs, so it's no error."""
+    if process_group() or "WORLD_SIZE" in os.environ:
+        return
+    if launch := next((launch for launch in launches() if launch.tasks > 1), None):
+        warnings.warn(
+            f"{launch.variable} is {launch.tasks}, but no rank is set, so every task reads all the "
+            "rows. Call torch.distributed.init_process_group() first, or pass rank= and "
+            "world_size=. If the tasks are separate jobs, pass rank=0, world_size=1.",
+            stacklevel=2,
+        )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..system.linux import spare_cores
+from ..system.cores import spare_cores
 
 MIN_BATCHES = 10
 MIN_SECONDS = 0.5

@@ -12,8 +12,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from ringfeed_readers.memory import ceil_div
-
 AVAILABLE = sys.platform == "linux"
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
@@ -73,30 +71,6 @@ def exit_watch(pid: int) -> int | None:
     with suppress(OSError, AttributeError):
         return os.pidfd_open(pid)
     return None
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
-        quota, period = limit.read().split()
-        cores = min(cores, ceil_div(int(quota), int(period)))
-    return cores
-
-
-def rank_cores() -> int:
-    """This rank's part of the machine's cores."""
-    if not AVAILABLE:
-        return os.cpu_count() or 1
-    cores = usable_cores()
-    if cores * 2 > (os.cpu_count() or 1) or cores < len(os.sched_getaffinity(0)):
-        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # unless ranks are pinned apart
-    return max(cores, 1)
-
-
-def spare_cores(cores: int) -> int:
-    """Those for workers: all but one for training, where there are plenty."""
-    return cores - 1 if cores > 2 else cores
 
 
 def process_seconds(pid: int) -> tuple[float, float]:

@@ -10,6 +10,8 @@ from .outputs import Dense, Padded, Spans, Values, prepare_mask
 from .stack import Stacker
 from .types import BOOL, Output
 
+_OFFSET_BYTES = 8
+
 Ids = dict[str, tuple[Column, int]]  # by key: a column, and the index of its output
 
 
@@ -27,7 +29,10 @@ def every_column(columns: Columns) -> Ids:
 
 
 class Layout:
-    """Prepared batches hold the lists and values first, then the stacks, then the masks."""
+    """A prepared batch has a column for each list or value, each stack and each mask.
+
+    The widest come first, so that a gathered block needs no copy to be in a GPU's order.
+    """
 
     def __init__(
         self,
@@ -62,7 +67,13 @@ class Layout:
         rest = {key: Dense(each.number, (each.width,)) for key, each in stacks.items()}
         rest |= dict.fromkeys(self._masks, Dense(BOOL))
         self._dense += [(place, key, rest[key]) for place, key in enumerate(rest, len(self._items))]
-        self._names = [*(column.name for column in wanted), *pads, *stacks, *self._masks]
+        names = [*(column.name for column in wanted), *pads, *stacks, *self._masks]
+        widths = {place: dense.number.dtype.itemsize for place, _, dense in self._dense}
+        self._order = sorted(range(len(names)), key=lambda place: -widths.get(place, _OFFSET_BYTES))
+        self._names = [names[place] for place in self._order]
+        column_of = {place: column for column, place in enumerate(self._order)}
+        self._nested = [(column_of[place], item) for place, item in self._nested]
+        self._dense = [(column_of[place], key, dense) for place, key, dense in self._dense]
         self._in_order: dict[str, Output] = {key: [] for key in keys}
         self.is_rowwise = all(item.is_rowwise for item in self._items)
 
@@ -74,7 +85,7 @@ class Layout:
             exported = (batch.select(self._sources) if self._selects else batch).__arrow_c_array__()
         arrays += [each.stack(batch, exported, places) for each, places in self._stacks]
         arrays += [prepare_mask(batch, column) for column in self._masks.values()]
-        return pa.RecordBatch.from_arrays(arrays, self._names)
+        return pa.RecordBatch.from_arrays([arrays[place] for place in self._order], self._names)
 
     def finish(self, prepared: pa.RecordBatch) -> dict[str, Output]:
         out = self._in_order.copy()

@@ -2,6 +2,7 @@
 
 from ..job import Job
 from ..system import linux
+from ..system.cores import rank_cores, spare_cores
 from .counters import Counters
 from .inline_pool import InlinePool
 from .pool import Pool
@@ -13,7 +14,7 @@ _MOST_WORKERS = 16
 def default_workers() -> int:
     if not linux.AVAILABLE:
         return 0
-    return min(linux.spare_cores(linux.rank_cores()), _MOST_WORKERS)
+    return min(spare_cores(rank_cores()), _MOST_WORKERS)
 
 
 def open_pool(

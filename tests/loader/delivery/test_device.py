@@ -1,14 +1,18 @@
 import ctypes
 import os
 import signal
+from unittest.mock import MagicMock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from helpers.processes import children
 from helpers.writers import write_parquet
-from ringfeed import Loader, Stack, read
+from ringfeed import Loader, Pad, Stack, read
+from ringfeed.delivery.cuda import Cuda
 
 
 class LateDevice:
@@ -22,7 +26,7 @@ class LateDevice:
         self.log.append("register")
         if self.can_register:
             self.pinned[address] = size
-        return self.can_register
+        return None if self.can_register else "CUDA error 2: out of memory"
 
     def unregister(self, address):
         assert all(copy.done for copy in self.copies)
@@ -126,7 +130,7 @@ def test_copies_run_ahead_but_the_state_counts_only_delivered_batches(records, d
 def test_a_refused_registration_stages_and_warns_once(records, device):
     device.can_register, job = False, jobs()[0]
     loader = Loader(records, 30, shuffle=True, num_workers=2, device="cuda", **job)
-    with pytest.warns(RuntimeWarning, match="pinned") as caught, loader:
+    with pytest.warns(RuntimeWarning, match="pinned .CUDA error 2: out of m") as caught, loader:
         batches = list(loader)
     assert same(batches, on_cpu(records, job))
     assert len(caught) == device.log.count("register") == 1 and device.log.count("stage") == 100
@@ -180,3 +184,55 @@ def test_on_a_gpu_values_hold_under_ring_reuse_and_a_busy_stream(records, job, w
                 )
         torch.cuda.synchronize()
     assert same(batches, on_cpu(records, job))
+
+
+def large_and_narrow_first():
+    def transform(batch):
+        ids = batch["id"].to_numpy()
+        return {"x": np.ones((len(ids), 1 << 12), np.float32), "odd": ids % 2 == 1, "id": ids}
+
+    return transform
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"tensors": {"x": Stack(["x", "id"], dtype="float32"), "id": "id"}},
+        {
+            "tensors": {
+                "x": Pad("tags", length=3, fill=0),
+                "tags": "tags:0",
+                "id": "id",
+                "ends": "tags:1",
+            }
+        },
+        {"transform": large_and_narrow_first()},
+    ],
+)
+def test_a_compiled_step_may_write_to_a_narrow_tensor_named_first(tmp_path, device, job):
+    tags = pa.array([[i] * (i % 3) for i in range(150)], pa.list_(pa.int16()))
+    ids = np.arange(150)
+    pq.write_table(pa.table({"id": ids, "x": ids / 2, "tags": tags}), tmp_path / "a.parquet")
+
+    def step(x, ids):
+        return x.mul_(2).sum(1) + ids
+
+    with Loader(read(tmp_path), 30, shuffle=True, num_workers=1, device="cuda", **job) as loader:
+        batches = list(loader)
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager")
+    for batch, expected in zip(batches, on_cpu(read(tmp_path), job), strict=True):
+        assert list(batch) == list(expected)
+        assert len({tensor.untyped_storage().data_ptr() for tensor in batch.values()}) == 1
+        assert torch.equal(compiled(batch["x"], batch["id"]), step(expected["x"], expected["id"]))
+
+
+def test_a_copy_leaves_its_stream_under_its_own_device(monkeypatch):
+    """Only the order of the calls to torch is checked here."""
+    calls = MagicMock()
+    for name in ("is_available", "Stream", "device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    Cuda(torch.device("cuda:3")).copy(MagicMock())
+    entered = [name for name, _, _ in calls.mock_calls if name.endswith(("__enter__", "__exit__"))]
+    assert [name.partition("(")[0] for name in entered] == ["device", "stream", "stream", "device"]
+    calls.device.assert_called_once_with(torch.device("cuda:3"))

@@ -62,9 +62,10 @@ def test_results_are_right_however_the_transform_treats_its_arrays(records):
         assert batch["wide"].shape[1] == (WIDTH * 3 // 4 if number % 10 == 5 else WIDTH)
 
 
-def test_a_large_result_is_delivered_where_it_was_built(records):
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_large_result_is_delivered_where_it_was_built(records, dtype):
     def transform(batch):
-        wide = np.ones((len(batch), WIDTH))
+        wide = np.ones((len(batch), WIDTH), dtype)
         return {"wide": wide, "address": np.array([wide.ctypes.data])}
 
     with ringfeed.Loader(records, 10, num_workers=1, transform=transform) as loader:

@@ -53,7 +53,7 @@ class EqualSteps:
             raise RuntimeError(
                 f"Equal steps (uneven={self._uneven!r}) need the other ranks' row counts, "
                 "which can't be counted here. Call torch.distributed.init_process_group() first, "
-                "or pass steps_per_epoch=, or uneven='allow'."
+                "with any backend but 'mpi', or pass steps_per_epoch=, or uneven='allow'."
             )
         return Counted(self.rows(shares, progress.epoch, counts_of(progress.epoch, False)), pad)
 

@@ -6,13 +6,13 @@ step is there before this one can block in that step's all-reduce.
 """
 
 import json
-import os
 import time
 import warnings
 from typing import Any, NamedTuple
 
-from ...order.ranks import RankInfo, process_group
+from ...order.ranks import RankInfo
 from ...order.state.encoding import differences
+from ...system.group import default_store, process_group
 from .agreements import Agreement, Unsettled
 
 WARN_SECONDS = 30.0
@@ -25,8 +25,7 @@ def group_store(rank: RankInfo) -> Any:
     dist = process_group()
     if dist is None or dist.get_world_size() % rank.world_size:
         return None
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive a restart
-    return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
+    return default_store()
 
 
 class _Rows(NamedTuple):
