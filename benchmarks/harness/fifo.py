@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PIPE_BYTES = 1 << 20
+_F_SETPIPE_SZ = 1031  # not every Python on Linux names it
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def feeding(fifo: Path, files: list[str]) -> Iterator[None]:
 
 def _send(files: list[str], pipe: int) -> None:
     """`sendfile` lends the page cache's pages, so feeding takes little from the reader's cores."""
-    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
     for path in files:
         with open(path, "rb") as file:
             while os.sendfile(pipe, file.fileno(), None, PIPE_BYTES):

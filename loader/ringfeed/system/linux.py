@@ -1,7 +1,10 @@
-"""The calls that only Linux has. `num_workers=0` needs none of them."""
+"""The calls that only Linux has. `num_workers=0` needs none of them.
+
+A Python that was built for an old glibc, such as conda-forge's or uv's, lacks the newer calls and
+constants whatever system it runs on. So those come from libc, and are written as numbers.
+"""
 
 import ctypes
-import fcntl
 import mmap
 import os
 import signal
@@ -16,7 +19,13 @@ from ringfeed_readers.memory import ceil_div
 
 AVAILABLE = sys.platform == "linux"
 
+if AVAILABLE:
+    import fcntl
+
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_SETSIG, _F_ADD_SEALS, _F_SEAL_SHRINK = 10, 1033, 2
+_SYS_PIDFD_OPEN = 434
 
 _private: set[int] = set()
 
@@ -27,10 +36,23 @@ def memory_file(size: int) -> int:
         with tempfile.TemporaryFile() as file:
             file.truncate(size)
             return os.dup(file.fileno())
-    fd = os.memfd_create("ringfeed", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # so that no view meets SIGBUS
+    fd = _call_libc("memfd_create", b"ringfeed", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # so that no view meets SIGBUS
+    except BaseException:
+        os.close(fd)
+        raise
     return fd
+
+
+def _call_libc(name: str, *arguments: object) -> int:
+    """Call a function that returns an int, and fails as those of `os` do."""
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
 
 
 def give_back(fd: int, start: int, stop: int) -> None:
@@ -58,7 +80,7 @@ def lifeline() -> tuple[int, int]:
 def arm(theirs: int, pid: int) -> None:
     """Have the kernel kill `pid` when our end closes, however we end and whatever it is doing."""
     fcntl.fcntl(theirs, fcntl.F_SETOWN, pid)
-    fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(theirs, _F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
 
 
@@ -70,8 +92,8 @@ def cut(ours: int) -> None:
 
 def exit_watch(pid: int) -> int | None:
     """A descriptor that is readable once `pid` has ended, where the kernel has them."""
-    with suppress(OSError, AttributeError):
-        return os.pidfd_open(pid)
+    with suppress(OSError):  # libc has had a function for it only since glibc 2.36
+        return _call_libc("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return None
 
 
@@ -115,4 +137,5 @@ def _close_in_fork() -> None:
         os.close(_private.pop())
 
 
-os.register_at_fork(after_in_child=_close_in_fork)
+if AVAILABLE:
+    os.register_at_fork(after_in_child=_close_in_fork)

@@ -1,6 +1,5 @@
 """A SageMaker channel in Pipe mode: a FIFO for each epoch, and the stored index of the next."""
 
-import fcntl
 import os
 import threading
 import time
@@ -115,6 +114,8 @@ def _start_time(pid: int | str) -> str:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[int]:
+    import fcntl
+
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
