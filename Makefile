@@ -7,7 +7,19 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard loader/native/*.* loade
 QUICK_TESTS := tests/golden/test_states.py tests/golden/test_interface.py tests/loader/order \
 	tests/loader/scheduler tests/loader/memory tests/loader/tensors tests/test_layout.py
 
-.PHONY: demo test quick lint
+# Each environment in tests/compat, and what runs in it.
+COMPAT := oldest oldest-trainer newest-torch newest-python
+TESTS_oldest := $(QUICK_TESTS) tests/loader/system tests/loader/stats \
+	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
+TESTS_oldest-trainer := tests/frameworks/test_trainer.py
+TESTS_newest-torch := $(QUICK_TESTS) tests/loader/system
+TESTS_newest-python := $(TESTS_newest-torch)
+CONDA ?= micromamba
+
+# A wheel serves one version of Python, so each has a folder, which keeps its compiled kernels.
+WHEEL := build/wheel/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
+
+.PHONY: demo test quick lint wheel compat $(COMPAT:%=compat-%)
 
 demo: $(VENV)/.ringfeed
 	$(BIN)/ringfeed demo
@@ -24,6 +36,36 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $$(find loader readers tests -name '*.h' -o -name '*.cpp')
+
+wheel: $(WHEEL)/.tools
+	rm -rf $(WHEEL)/plain $(WHEEL)/repaired
+	. $(WHEEL)/tools/bin/activate && \
+	pip wheel --quiet --no-deps --no-build-isolation --check-build-dependencies \
+		--config-settings=build-dir=$(WHEEL)/kernels --wheel-dir=$(WHEEL)/plain . && \
+	auditwheel repair --wheel-dir=$(WHEEL)/repaired $(WHEEL)/plain/*.whl
+	mkdir -p dist
+	cp $(WHEEL)/repaired/*.whl dist
+
+$(WHEEL)/.tools:
+	$(PYTHON) -m venv --clear $(WHEEL)/tools
+	$(WHEEL)/tools/bin/pip install --quiet auditwheel cmake nanobind ninja patchelf scikit-build-core
+	touch $@
+
+compat: $(COMPAT:%=compat-%)
+
+# The wheel is installed with no compiler on the path, and must leave the environment's torch alone.
+$(COMPAT:%=compat-%): compat-%: build/compat/%/.made
+	$(MAKE) wheel PYTHON=$(<D)/bin/python
+	PATH= $(<D)/bin/python -m pip uninstall --quiet --yes ringfeed
+	PATH= $(<D)/bin/python -m pip install --quiet --no-index --find-links=dist ringfeed
+	$(<D)/bin/python --version
+	$(<D)/bin/python -m pip list | grep -iE '^(accelerate|lightning|numpy|pillow|pyarrow|torch|transformers)'
+	$(<D)/bin/python -m pytest --quiet $(TESTS_$*)
+
+build/compat/%/.made: tests/compat/%.yml
+	rm -rf $(@D)
+	$(CONDA) env create --quiet --yes --prefix=$(CURDIR)/$(@D) --file=$<
+	touch $@
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -41,6 +41,12 @@ def test_the_trainer_accumulates_gradients_across_epochs(trainer):
         assert trainer["accumulated rest"][rank] == flat(epochs)[9:18]
 
 
+def test_other_data_sets_resume_as_the_trainer_would_have_them(trainer):
+    for whole, rest in zip(trainer["listed"], trainer["listed rest"], strict=True):
+        assert len(whole) == 5 and rest == whole[3:]
+    assert trainer["skipper"] == ["accelerate.data_loader"] * 2
+
+
 def test_the_trainer_refuses_a_checkpoint_with_no_position(trainer):
     assert all("ignore_data_skip" in error for error in trainer["stateless"])
 

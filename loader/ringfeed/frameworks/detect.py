@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from . import lightning
+from . import lightning, versions
 from .callers import caller, stack
 from .checkpoints import gather
 
@@ -60,6 +60,8 @@ class _Lightning(Host):
 
     def __init__(self) -> None:
         self.fit_loop = lightning.fit_loop()
+        if self.fit_loop is not None:
+            versions.require(type(self.fit_loop).__module__.partition(".")[0])
 
     def checkpointed(self, state: dict[str, Any]) -> Any:
         return state if self.fit_loop is None else lightning.checkpointed(state)
@@ -75,6 +77,9 @@ _HOSTS |= dict.fromkeys(_LIGHTNING, _Lightning)
 def detect(loader: object) -> Host:
     if os.environ.get("RINGFEED_DETECT_FRAMEWORKS") == "0":
         return Host()
+    callers = {module.partition(".")[0] for module, _ in stack()}
+    for package in callers & {"accelerate", "torchdata"}:
+        versions.warn_if_old(package)
     host = _HOSTS.get(caller(type(loader)), Host)()
     host.shares_out_again = _is_under_accelerates_sharding()
     return host

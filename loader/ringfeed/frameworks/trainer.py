@@ -1,10 +1,13 @@
 """Loaders as the Hugging Face Trainer's data sets."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import versions
 from .checkpoints import gather
 
 _STATE_FILE = "ringfeed_state.json"
@@ -29,6 +32,17 @@ class TrainerMixin:
 
     args: Any
     train_dataset: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        versions.require("transformers")
+        versions.warn_if_old("accelerate")
+        super().__init_subclass__(**options)
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        if hasattr(super(), "get_resumed_dataloader") or not _is_loader(self.train_dataset):
+            return super().train(*args, **options)  # type: ignore[misc]
+        with _skipping_no_loader():
+            return super().train(*args, **options)  # type: ignore[misc]
 
     def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
         if (traits := _traits_of(dataset)) is None:
@@ -66,6 +80,28 @@ class TrainerMixin:
                     "again, set ignore_data_skip=True."
                 )
             self.train_dataset.load_state_dict(json.loads(path.read_text()))
+
+
+@contextmanager
+def _skipping_no_loader() -> Iterator[None]:
+    """Stand in for `get_resumed_dataloader`, which only recent versions of transformers have.
+
+    An older Trainer calls a function of its own module instead. That function takes only a
+    DataLoader, so it is replaced for as long as the Trainer trains.
+    """
+    names = vars(sys.modules["transformers.trainer"])
+    original = names["skip_first_batches"]
+
+    def skip_first_batches(dataloader: Any, *args: Any, **options: Any) -> Any:
+        if _is_loader(dataloader) or isinstance(dataloader, _Epochs):
+            return dataloader
+        return original(dataloader, *args, **options)
+
+    names["skip_first_batches"] = skip_first_batches
+    try:
+        yield
+    finally:
+        names["skip_first_batches"] = original
 
 
 def _traits_of(dataset: Any) -> Traits | None:

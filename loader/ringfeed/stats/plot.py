@@ -19,6 +19,8 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 def _matplotlib(module: str) -> ModuleType:
     try:
+        if getattr(import_module("matplotlib"), "__version_info__", ()) < (3, 6):
+            raise ImportError("Plots need matplotlib 3.6 or later: pip install -U matplotlib")
         return import_module(f"matplotlib.{module}")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("Plots need matplotlib: pip install matplotlib") from error

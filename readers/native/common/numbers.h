@@ -2,13 +2,22 @@
 // Each format has a grammar of its own, which fills a Decimal.
 #pragma once
 
+#include <locale.h>
+#include <stdlib.h>
+#ifdef __APPLE__
+#include <xlocale.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace ringfeed {
 
@@ -39,10 +48,29 @@ inline int64_t extend_exponent(int64_t power, uint8_t digit) {
   return std::min(power * 10 + (digit - '0'), int64_t{1} << 40);
 }
 
+// `nearest_float` by the C library, whatever the process's locale.
+template <class T>
+__attribute__((noinline)) bool nearest_float_by_libc(std::string_view text, T& value) {
+  static const locale_t kPlain = newlocale(LC_ALL_MASK, "C", nullptr);
+  const std::string terminated(text);
+  if constexpr (std::is_same_v<T, float>) {
+    value = strtof_l(terminated.c_str(), nullptr, kPlain);
+  } else {
+    value = strtod_l(terminated.c_str(), nullptr, kPlain);
+  }
+  if (value != 0) return !std::isinf(value);
+  const std::string_view mantissa = text.substr(0, text.find_first_of("eE"));
+  return mantissa.find_first_not_of("0.") == std::string_view::npos;
+}
+
 // The float nearest to digits that have a point as their decimal mark. False if it is out of range.
+// libc++ has long had no `from_chars` for floats, and libstdc++'s may refuse subnormal ones.
 template <class T>
 bool nearest_float(std::string_view text, T& value) {
-  return std::from_chars(text.data(), text.data() + text.size(), value).ec == std::errc{};
+#ifdef __cpp_lib_to_chars
+  if (std::from_chars(text.data(), text.data() + text.size(), value).ec == std::errc{}) return true;
+#endif
+  return nearest_float_by_libc(text, value);
 }
 
 // A number whose magnitude is digits * 10^exponent.

@@ -58,6 +58,15 @@ def accumulate(found):
     found["accumulated rest"] = trained(trainer("sum", make(), **options), "sum/checkpoint-3")
 
 
+def resume_a_plain_dataset(found):
+    """After loaders have trained, the Trainer still skips what another data set has given."""
+    rows = [{"id": number, "x": 0.0} for number in range(96)]
+    options = {"max_steps": 5, "remove_unused_columns": False}
+    found["listed"] = trained(trainer("listed", rows, **options, **SAVING))
+    found["listed rest"] = trained(trainer("listed", rows, **options), "listed/checkpoint-3")
+    found["skipper"] = transformers.trainer.skip_first_batches.__module__
+
+
 def refuse_and_predict(found):
     trained(trainer("unordered", make(in_order=False), max_steps=3, **SAVING))
     made = trainer("unordered", make(in_order=False), max_steps=6)
@@ -70,4 +79,4 @@ def refuse_and_predict(found):
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    run(save_and_resume, accumulate, refuse_and_predict)
+    run(save_and_resume, accumulate, resume_a_plain_dataset, refuse_and_predict)

@@ -1,0 +1,8 @@
+# The newest Python that has a CPU build of torch.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python>=3.14
+  - python-gil
+  - pytorch=*=cpu_generic*
+  - pip
+  - pip: [braceexpand, cloudpickle, crc32c, pillow, protobuf, pyarrow, pytest, pytest-timeout, tqdm]

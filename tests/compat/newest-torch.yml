@@ -1,0 +1,7 @@
+# The newest CPU build of torch.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python
+  - pytorch >=2.14.1 cpu*
+  - pip
+  - pip: [braceexpand, cloudpickle, crc32c, pillow, protobuf, pyarrow, pytest, pytest-timeout, tqdm]

@@ -1,0 +1,17 @@
+# The oldest transformers, which loads no checkpoint's optimizer with a torch before 2.6.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.10
+  - pytorch=2.6.0=cpu_generic*
+  - pip
+  - pip:
+      - accelerate==1.1.0
+      - transformers==4.57.1
+      - braceexpand
+      - cloudpickle
+      - pillow
+      - pyarrow
+      - crc32c
+      - protobuf
+      - pytest
+      - pytest-timeout

@@ -1,0 +1,22 @@
+# The floors in pyproject.toml. Those of the Trainer are in oldest-trainer.yml.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.10
+  - pytorch=2.4.0=cpu_generic*
+  - numpy=1.26.4
+  - pip
+  - pip:
+      - accelerate==1.1.0
+      - braceexpand==0.1.7
+      - cloudpickle==3.0.0
+      - lightning==2.5.3
+      - matplotlib==3.6.0
+      - numpy==1.26.4
+      - pillow==10.0.0
+      - pyarrow==25.0.0
+      - torchdata==0.11.0
+      - tqdm==4.60.0
+      - crc32c
+      - protobuf
+      - pytest
+      - pytest-timeout
