@@ -64,7 +64,7 @@ def _resident_bytes(path: str) -> int:
 
 
 def _ring_files() -> list[str]:
-    """A path for each pool's file. Its first descriptor lasts as long as the pool."""
+    """A path for each ring's file. Its first descriptor lasts as long as the pool."""
     files: dict[int, str] = {}
     for descriptor in sorted(map(int, os.listdir("/proc/self/fd"))):
         path = f"/proc/self/fd/{descriptor}"

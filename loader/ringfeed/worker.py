@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +22,29 @@ from .tasks import (
 )
 from .tasks.context import TaskContext
 from .tasks.failure import Failure
-from .workers.channel import Channel, Greeting, Instructions
+from .workers.channel import Channel, Exit, Greeting, Instructions
 
 
 def main(connection: int) -> None:
     pa.set_cpu_count(1)
     read_for(os.getppid())
+    os.set_inheritable(connection, False)
+    if "PYTHONBREAKPOINT" not in os.environ:
+        sys.breakpointhook = _refuse_breakpoint
     channel = Channel(socket.socket(fileno=connection))
+    try:
+        _serve(channel)
+    except SystemExit as ending:
+        _flush_output()
+        channel.send(Exit(f"called sys.exit({ending.code!r})"))
+    except BaseException as error:
+        traceback.print_exc()
+        _flush_output()
+        channel.send(Exit(f"raised {error!r}"))
+    os._exit(1)  # a thread or an exit handler of the user's could keep the process
+
+
+def _serve(channel: Channel) -> None:
     messages = _messages(channel)
     greeting: Greeting = next(messages)
     noticed: list[tuple[type[Warning], str]] = []
@@ -43,15 +60,19 @@ def main(connection: int) -> None:
     except Exception as error:
         channel.send(Failure(error))
         return
-    arena = Arena(greeting.arena)
-    rings = [Ring(arena, greeting.ring + i, greeting.segment_bytes) for i in range(2)]
-    context = TaskContext(job, rings[0], rings[1], arena.view(greeting.activity))
-    spare = SparePages(rings[:1] if greeting.pins_batches else rings)
+    for file in greeting.files:
+        os.set_inheritable(file, False)
+    arena = Arena(greeting.files)
+    chunks = Ring(arena, greeting.chunks, greeting.chunk_segment_bytes)
+    batches = Ring(arena, greeting.batches)  # whose segments stay small, as each is pinned whole
+    context = TaskContext(job, chunks, batches, arena.view(greeting.activity))
+    spare = SparePages([chunks] if greeting.pins_batches else [chunks, batches])
     gc.freeze()  # what the imports made needn't be searched for cycles again and again
     told: Instructions
     for told in messages:
         for block in told.freed:
-            rings[block.ring - greeting.ring].free(block)
+            ring = chunks if block.segment < greeting.batches else batches
+            ring.free(block)
         for split in told.finished_splits:
             context.close_split(split)
         if told.owed_bytes:
@@ -59,11 +80,22 @@ def main(connection: int) -> None:
         if told.task is None:
             continue
         result, seconds = context.run(told.number, told.task)
-        for stream in (sys.stdout, sys.stderr):  # a worker ends by a kill
-            if stream:
-                stream.flush()
+        _flush_output()
         channel.send((result, seconds, noticed, spare.surplus))
         noticed.clear()
+
+
+def _flush_output() -> None:
+    """A worker ends by a kill, which flushes nothing."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream:
+            stream.flush()
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        "breakpoint() was called in a worker, which has no terminal. Pass num_workers=0 to debug."
+    )
 
 
 def _messages(channel: Channel) -> Iterator[Any]:

@@ -33,14 +33,26 @@ def map_file(descriptor: int) -> mmap.mmap:
     return pages
 
 
-def can_map() -> bool:
-    """False while maps of files hold a quarter of the descriptors that the process may have."""
-    return len(_maps) < os.sysconf("SC_OPEN_MAX") // 4
+def can_map(size: int) -> bool:
+    """Maps of files may take a quarter of the process's descriptors, and of its `ulimit -d`."""
+    if len(_maps) >= os.sysconf("SC_OPEN_MAX") // 4:
+        return False
+    room = _private_room()
+    return room is None or size + sum(map(len, _maps)) <= room
+
+
+def _private_room() -> int | None:
+    """A private, writable map counts as data in full, however little of it is written."""
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    return None if limit == resource.RLIM_INFINITY else limit // 4
 
 
 def blank_pages(size: int) -> mmap.mmap:
     """Zeros, which take memory only where they are written to."""
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    kind = mmap.MAP_PRIVATE if _private_room() is None else mmap.MAP_SHARED
+    pages = mmap.mmap(-1, size, kind | _MAP_NORESERVE)
     with suppress(AttributeError, OSError):  # each small write would take a huge page
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return pages

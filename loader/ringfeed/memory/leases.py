@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..order.batchers import Cuts
 from .array_blocks import Field
-from .ring import MAX_RINGS, REGION_BYTES, Arena, Block, RingBlock, Segment
+from .ring import Arena, Block, RingBlock, Segment
 
 _LENT_BYTES = 128 << 20
 _LENT_BLOCKS = 8
@@ -91,15 +91,16 @@ class Ledger:
                     self._lent_bytes -= block.size
         return blocks
 
-    def retire(self, start: int, stop: int) -> None:
-        """Free a dead worker's rings, but for the blocks that are held."""
+    def retire(self, ring: int) -> None:
+        """Free a dead worker's ring, but for the blocks that are held."""
         assert self.arena is not None
-        self.arena.give_back_between(start, stop, self._held)
-        self.arena.forget(start, stop)
+        self.arena.give_back_ring(ring, self._held)
+        self.arena.forget(ring)
 
     def close(self) -> None:
-        """Free all but the user's batches. One view, or a fork, would keep the whole file."""
+        """Free all but the user's batches. One view, or a fork, would keep a whole file."""
         assert self.arena is not None
         self.collect()
-        self.arena.give_back_between(0, REGION_BYTES * MAX_RINGS, self._lent)
+        for ring in range(len(self.arena.files)):
+            self.arena.give_back_ring(ring, self._lent)
         self.arena.close()

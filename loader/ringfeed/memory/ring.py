@@ -1,13 +1,15 @@
 """Shared memory: workers take blocks from their rings.
 
-All rings of a pool lie in one sparse file, each in a region of its own. A ring grows by segments,
-so it never has to wait for room, and each process maps a segment when it first meets it.
+Each ring has a sparse file, and the files of a pool are numbered as regions of one range of places.
+A ring grows by segments, so it never has to wait for room, and each process maps a segment when it
+first meets it.
 """
 
+import errno
 import mmap
 import os
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,14 +19,15 @@ from ringfeed_readers.memory import Bytes, allocate, ceil_div
 from ..system import linux
 
 REGION_BYTES = 1 << 40
-MAX_RINGS = 1 << 16
 SEGMENT_BYTES = 32 << 20
 ALIGNMENT = 64
 PAGE_BYTES = mmap.PAGESIZE
 
+_LEAST_FILE_BYTES = 1 << 20
+
 
 class RingBlock(NamedTuple):
-    segment: int  # its place in the file
+    segment: int  # its place in the arena
     segment_size: int
     start: int  # in the segment
     size: int
@@ -35,7 +38,7 @@ class RingBlock(NamedTuple):
 
     @property
     def place(self) -> int:
-        """In the file."""
+        """In the arena."""
         return self.segment + self.start
 
     def is_just_before(self, other: "RingBlock") -> bool:
@@ -51,15 +54,41 @@ class Segment(NamedTuple):
 
 
 class Arena:
-    """One process's mappings of the file. Views keep their mapping alive after `close`."""
+    """One process's mappings of the files. Views keep their mapping alive after `close`."""
 
-    def __init__(self, fd: int | None = None) -> None:
-        self.fd = linux.memory_file(REGION_BYTES * MAX_RINGS) if fd is None else fd
+    def __init__(self, files: Sequence[int]) -> None:
+        self.files = list(files)
         self._segments: dict[int, Segment] = {}
+        self._ends = [ring * REGION_BYTES for ring in range(len(files))]
+
+    @classmethod
+    def create(cls, rings: int) -> "Arena":
+        """One file for all would do, but `ulimit -f` bounds each."""
+        size = min(REGION_BYTES, linux.largest_file()) // PAGE_BYTES * PAGE_BYTES
+        if size < _LEAST_FILE_BYTES:
+            raise _no_room(_LEAST_FILE_BYTES)
+        files: list[int] = []
+        try:
+            while len(files) < rings:
+                files.append(linux.memory_file(size))
+        except BaseException:
+            cls(files).close()
+            raise
+        return cls(files)
+
+    def room_after(self, place: int) -> int:
+        ring, offset = divmod(place, REGION_BYTES)
+        return os.fstat(self.files[ring]).st_size - offset
+
+    def end_of(self, ring: int) -> int:
+        """The place after the last of a ring's segments that this process has ever mapped."""
+        return self._ends[ring]
 
     def segment_of(self, block: RingBlock) -> Segment:
         if block.segment not in self._segments:
-            mapping = mmap.mmap(self.fd, block.segment_size, offset=block.segment)
+            ring, offset = divmod(block.segment, REGION_BYTES)
+            mapping = mmap.mmap(self.files[ring], block.segment_size, offset=offset)
+            self._ends[ring] = max(self._ends[ring], block.segment + block.segment_size)
             data = np.frombuffer(mapping, np.uint8)
             self._segments[block.segment] = Segment(data, data.ctypes.data)
         return self._segments[block.segment]
@@ -74,22 +103,37 @@ class Arena:
 
     def give_back(self, block: RingBlock) -> None:
         """Free the whole pages within a block that nobody holds."""
-        linux.give_back(self.fd, block.place, block.place + block.size)
+        self._give_back(block.ring, block.place, block.place + block.size)
 
-    def give_back_between(self, start: int, stop: int, keep: Iterable[RingBlock]) -> None:
-        """Free the pages of a part of the file, but for those of some blocks."""
-        for block in sorted(block for block in keep if start <= block.segment < stop):
-            linux.give_back(self.fd, start, block.place)
+    def give_back_ring(self, ring: int, keep: Iterable[RingBlock]) -> None:
+        """Free the pages of a ring's file, but for those of some blocks."""
+        start = ring * REGION_BYTES
+        for block in sorted(block for block in keep if block.ring == ring):
+            self._give_back(ring, start, block.place)
             start = block.place + block.size
-        linux.give_back(self.fd, start, stop)
+        self._give_back(ring, start, (ring + 1) * REGION_BYTES)
 
-    def forget(self, start: int, stop: int) -> None:
-        """Unmap the segments in a part of the file, each as soon as it has no views."""
-        self._segments = {at: s for at, s in self._segments.items() if not start <= at < stop}
+    def _give_back(self, ring: int, start: int, stop: int) -> None:
+        first = ring * REGION_BYTES
+        linux.give_back(self.files[ring], start - first, stop - first)
+
+    def forget(self, ring: int) -> None:
+        """Unmap a ring's segments, each as soon as it has no views."""
+        self._segments = {at: s for at, s in self._segments.items() if at // REGION_BYTES != ring}
 
     def close(self) -> None:
         self._segments.clear()
-        os.close(self.fd)
+        for file in self.files:
+            os.close(file)
+
+
+def _no_room(size: int) -> OSError:
+    return OSError(
+        errno.EFBIG,
+        f"A worker needs a file of shared memory of {size >> 20:,} MiB or more, which is past the "
+        "limit on a file's size. Raise `ulimit -f`, or pass a smaller shuffle_buffer_bytes or "
+        "num_workers=0.",
+    )
 
 
 class Ring:
@@ -98,9 +142,9 @@ class Ring:
     It takes from its start and gives pages back from its end, so it favours pages that are warm.
     """
 
-    def __init__(self, arena: Arena, number: int, segment_bytes: int = SEGMENT_BYTES) -> None:
+    def __init__(self, arena: Arena, start: int, segment_bytes: int = SEGMENT_BYTES) -> None:
         self._arena, self._segment_bytes = arena, segment_bytes
-        self._end = number * REGION_BYTES
+        self._end = start
         self._gaps: list[RingBlock] = []  # free blocks, sorted
         self._resident: dict[int, bytearray] = {}  # by segment: 1 for each page that was taken
         self.spare_bytes = 0  # of those pages, and in no block
@@ -156,7 +200,10 @@ class Ring:
         return self._arena.view(block)
 
     def _grow(self, size: int) -> None:
-        length = max(self._segment_bytes, 1 << (size - 1).bit_length())
+        wanted = max(self._segment_bytes, 1 << (size - 1).bit_length())
+        length = min(wanted, self._arena.room_after(self._end))
+        if length < size:
+            raise _no_room(self._end % REGION_BYTES + wanted)
         self._gaps.append(RingBlock(self._end, length, 0, length))
         self._resident[self._end] = bytearray(ceil_div(length, PAGE_BYTES))
         self._end += length

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 from ..workers.pool import Pool
 from ..workers.reports import Reports
@@ -22,6 +23,9 @@ from .rhythm import Rhythm
 
 _TURN_SECONDS = 0.002  # between the turns of a loop that is in a hurry
 _ENDED = "This pass has ended: its loader was closed, or its pipe reopened."
+_FORKED = "A fork can't go on with its parent's pass. Call iter(loader) there for one of its own."
+
+_schedulers: WeakSet["Scheduler"] = WeakSet()
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -50,7 +54,8 @@ class Scheduler:
     def __init__(self, pool: Pool, *, background: bool = True) -> None:
         """Without `background`, nothing happens during a step but for calls of `serve`."""
         self.pool = pool
-        self._owner = os.getpid()
+        self._is_inherited = False  # a fork's copy owns nothing
+        _schedulers.add(self)
         self._lock = threading.RLock()
         self._in_turn = self._closed = False
         self._running: list[Work[Any]] = []
@@ -95,6 +100,8 @@ class Scheduler:
 
     def next(self, work: Work[_Result], wait: bool = True) -> _Result | None:
         """The next result. None if the work is over or, without `wait`, if none is ready."""
+        if self._is_inherited:
+            raise RuntimeError(_FORKED)
         result = work.pop()
         if result is None:
             self._rhythm.arrived()
@@ -109,7 +116,7 @@ class Scheduler:
     def took_batch(self, work: Work[Any]) -> None:
         """Call it for every batch that the loop is given."""
         if self._closed or work.reports.is_closed:
-            raise RuntimeError(_ENDED)
+            raise RuntimeError(_FORKED if self._is_inherited else _ENDED)
         now = self._rhythm.took_batch()
         if now is not None and now > self._next_turn and self.pool.size:
             has_room, self._next_turn = not self._next_turn, now + _TURN_SECONDS
@@ -135,7 +142,7 @@ class Scheduler:
 
     def release(self, work: Work[Any]) -> None:
         """End some work. The garbage collector may be the caller, at any moment."""
-        if os.getpid() != self._owner:  # a fork's copy owns nothing
+        if self._is_inherited:
             return
         self._released.append(work)
         if self._lock.acquire(blocking=False):
@@ -149,7 +156,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Stop the workers. Called in the middle of a turn, it leaves that to the turn's end."""
-        if os.getpid() != self._owner:
+        if self._is_inherited:
             return
         self._closed = True
         if self._background:
@@ -243,3 +250,12 @@ class Scheduler:
         if self._guess is not None:
             self._guess.follow(self._guess_follows)
             self._dispatch(self._guess)
+
+
+def _disown_all() -> None:
+    for scheduler in _schedulers:
+        scheduler._is_inherited = scheduler._closed = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -9,7 +9,6 @@ import mmap
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -19,6 +18,7 @@ AVAILABLE = sys.platform == "linux"
 
 if AVAILABLE:
     import fcntl
+    import resource
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -30,10 +30,6 @@ _private: set[int] = set()
 
 def memory_file(size: int) -> int:
     """A descriptor of sparse shared memory with no name, which goes with its last user."""
-    if not AVAILABLE:
-        with tempfile.TemporaryFile() as file:
-            file.truncate(size)
-            return os.dup(file.fileno())
     fd = _call_libc("memfd_create", b"ringfeed", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
@@ -42,6 +38,12 @@ def memory_file(size: int) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def largest_file() -> int:
+    """The bytes that `ulimit -f` allows a file, one in memory too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def _call_libc(name: str, *arguments: object) -> int:
@@ -75,9 +77,9 @@ def lifeline() -> tuple[int, int]:
     return theirs, ours
 
 
-def arm(theirs: int, pid: int) -> None:
-    """Have the kernel kill `pid` when our end closes, however we end and whatever it is doing."""
-    fcntl.fcntl(theirs, fcntl.F_SETOWN, pid)
+def arm(theirs: int, group: int) -> None:
+    """Have the kernel kill a process group when our end closes, however we end."""
+    fcntl.fcntl(theirs, fcntl.F_SETOWN, -group)
     fcntl.fcntl(theirs, _F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
 

@@ -16,9 +16,10 @@ class Greeting(NamedTuple):
     """The first message to a worker."""
 
     job: bytes
-    arena: int
-    ring: int  # for chunks; the next is for batches
-    segment_bytes: int
+    files: list[int]  # the arena's
+    chunks: int  # the place where its ring for chunks starts
+    batches: int
+    chunk_segment_bytes: int
     activity: RingBlock
     pins_batches: bool  # a GPU would go on reading the old pages, so that ring gives none back
 
@@ -31,6 +32,12 @@ class Instructions(NamedTuple):
     owed_bytes: int  # of spare pages, to the system
     number: int
     task: Task | None
+
+
+class Exit(NamedTuple):
+    """A worker's last message, if Python code ends it."""
+
+    how: str
 
 
 class Channel:

@@ -1,18 +1,20 @@
 """Starting and ending one worker process."""
 
-import json
+import marshal
 import os
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from ..system import linux
 from .channel import Channel
 
+# `-c` puts the current folder on the path, so only built-in modules come before the path is set.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    "import marshal, sys; sys.path[:] = marshal.load(open(int(sys.argv.pop()), 'rb')); "
     "from ringfeed.worker import main; main(int(sys.argv.pop()))"
 )
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -24,25 +26,25 @@ class WorkerProcess:
     """A fresh interpreter, not a fork: it needs no `__main__` guard and doesn't load torch."""
 
     def __init__(self, inherit: Sequence[int]) -> None:
-        ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = linux.lifeline()
         threads = {f"{name}_NUM_THREADS": "1" for name in _ONE_THREAD}
-        try:
+        with ExitStack() as always, ExitStack() as on_failure:
+            path = _import_path_file()
+            always.callback(os.close, path)
+            ours, theirs = socket.socketpair()
+            always.enter_context(theirs)
+            on_failure.enter_context(ours)
+            lifeline, self._lifeline = linux.lifeline()
+            always.callback(os.close, lifeline)
+            on_failure.callback(linux.cut, self._lifeline)
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), json.dumps(_import_path())],
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(path)],
                 stdin=None if 0 in inherit else subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), lifeline, *inherit],
+                pass_fds=[theirs.fileno(), path, lifeline, *inherit],
                 env={**_KEEP_PAGES, **os.environ, **threads},
                 start_new_session=True,  # Ctrl-C is for the training process to handle
             )
             linux.arm(lifeline, self._process.pid)
-        except BaseException:
-            ours.close()
-            linux.cut(self._lifeline)
-            raise
-        finally:
-            theirs.close()
-            os.close(lifeline)
+            on_failure.pop_all()
         ours.setblocking(False)
         self.pid = self._process.pid
         self.channel = Channel(ours)
@@ -50,7 +52,10 @@ class WorkerProcess:
         self.exit_watch = linux.exit_watch(self.pid)
 
     def kill(self) -> None:
-        self._process.kill()
+        """Its children too. Until it is waited for, no other group can have its number."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> str:
         """End the process if it lives, and say how it ended."""
@@ -66,5 +71,9 @@ class WorkerProcess:
         return f"was killed by {name}"
 
 
-def _import_path() -> list[str]:
-    return [entry for entry in sys.path if isinstance(entry, str)]
+def _import_path_file() -> int:
+    """A descriptor of `sys.path`, which may be too long for an argument."""
+    path = marshal.dumps([str(entry) for entry in sys.path if isinstance(entry, str)])
+    file = linux.memory_file(len(path))
+    os.pwrite(file, path, 0)
+    return file

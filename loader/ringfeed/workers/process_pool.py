@@ -15,12 +15,13 @@ from ringfeed_readers.errors import printable
 from ..errors import WorkerError
 from ..job import Job
 from ..memory.leases import Ledger
-from ..memory.ring import REGION_BYTES, SEGMENT_BYTES, Arena, RingBlock
+from ..memory.ring import SEGMENT_BYTES, Arena, RingBlock
 from ..memory.spare_pages import Account, ask_back_excess
 from ..system import linux
-from ..tasks.context import ACTIVITY, COLLATE, NO_OFFSET, STAGES, Activity, Task
+from ..tasks.context import ACTIVITY, Task
 from ..tasks.failure import Failure
-from .channel import Greeting, Instructions
+from .activity import Watch
+from .channel import Exit, Greeting, Instructions
 from .counters import Counters
 from .pool import Assignment
 from .process import WorkerProcess
@@ -51,15 +52,15 @@ class _Sent:
 class _Worker:
     """A place in the pool, and the process that fills it now."""
 
-    def __init__(self, process: WorkerProcess, ring: int, activity: RingBlock) -> None:
-        self.process, self.ring, self.activity = process, ring, activity
+    def __init__(self, process: WorkerProcess, starts: dict[int, int], watch: Watch) -> None:
+        self.process, self.watch = process, watch
+        self.starts = starts  # by ring. What lies before is a dead worker's
         self.sent: deque[_Sent] = deque()
         self.freed: list[RingBlock] = []
         self.finished_splits: list[int] = []
         self.pages = Account()
         self.failed_starts = 0
-        self.last_seen: Activity | None = None
-        self.seen_since = 0.0
+        self.exit: Exit | None = None
 
     def instructions(self, number: int = 0, task: Task | None = None) -> Instructions:
         """What the worker can now let go of, and perhaps a task."""
@@ -78,7 +79,10 @@ class ProcessPool:
         self.reports = Reports(counters)
         self._supervision = supervision
         self._pickled = _pickled(job)
-        self._arena = Arena()
+        pipes = [size + i for i, feed in enumerate(job.feeds) if feed.has_pipe]
+        # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
+        self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
+        self._arena = Arena.create(1 + 2 * len(self._rings))
         self.ledger, self._closed = Ledger(self._arena), False
         self._pins_batches = job.one_block_per_batch
         self._owner = os.getpid()
@@ -87,7 +91,7 @@ class ProcessPool:
         self._by_ring: dict[int, _Worker] = {}
         self._poller = select.poll()
         self._watched: dict[int, int] = {}  # what the poller waits for, by descriptor
-        self._task_numbers, self._ring_numbers = count(1), count(2, 2)
+        self._task_numbers = count(1)
         self._next_check = 0.0
         try:
             for index in range(size):
@@ -165,14 +169,17 @@ class ProcessPool:
         self.counters.ring_bytes = 0
 
     def _start(self, index: int) -> _Worker:
-        inherit = [self._arena.fd]
+        arena, ring = self._arena, self._rings[index]
+        inherit = list(arena.files)
         if index >= self.size:
             inherit += self.job.feeds[index - self.size].descriptors
-        activity = RingBlock(0, _ACTIVITY_BYTES, index * 64, ACTIVITY.size)
-        self._arena.view(activity)[:] = 0
-        worker = _Worker(WorkerProcess(inherit), next(self._ring_numbers), activity)
-        self._workers[index] = worker
-        self._by_ring[worker.ring] = self._by_ring[worker.ring + 1] = worker
+        activity = RingBlock(0, _ACTIVITY_BYTES, ring // 2 * 64, ACTIVITY.size)
+        arena.view(activity)[:] = 0
+        chunks, batches = arena.end_of(ring), arena.end_of(ring + 1)
+        process = WorkerProcess(inherit)
+        watch = Watch(self.job, process.pid, arena.view(activity))
+        worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch)
+        self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
         self.counters.pids.add(worker.process.pid)
         for fd in (worker.process.channel.socket.fileno(), worker.process.exit_watch):
             if fd is not None:
@@ -181,22 +188,23 @@ class ProcessPool:
         window = sum(source.window_bytes for source in self.job.rules.sources)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
         greeting = Greeting(
-            self._pickled, self._arena.fd, worker.ring, segment, activity, self._pins_batches
+            self._pickled, arena.files, chunks, batches, segment, activity, self._pins_batches
         )
         self._send(worker, greeting)
         return worker
 
     def _stop(self, index: int) -> str:
         worker = self._workers.pop(index)
-        del self._by_ring[worker.ring], self._by_ring[worker.ring + 1]
         for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
             del self._by_fd[fd], self._watched[fd]
             self._poller.unregister(fd)
         self.counters.retire(worker.process.pid)
         ending = worker.process.close()
-        if not self._closed:
-            self.ledger.retire(worker.ring * REGION_BYTES, (worker.ring + 2) * REGION_BYTES)
-        return ending
+        for ring in worker.starts:
+            del self._by_ring[ring]
+            if not self._closed:
+                self.ledger.retire(ring)
+        return printable(worker.exit.how) if worker.exit else ending
 
     def _watch(self, fd: int, events: int) -> None:
         self._watched[fd] = events
@@ -218,9 +226,10 @@ class ProcessPool:
         counters.ring_bytes = self.ledger.held_bytes
         counters.peak_ring_bytes = max(counters.peak_ring_bytes, counters.ring_bytes)
         for block in self.ledger.collect():
-            if worker := self._by_ring.get(block.ring):
+            worker = self._by_ring.get(block.ring)
+            if worker and block.segment >= worker.starts[block.ring]:
                 worker.freed.append(block)
-                if block.ring == worker.ring or not self._pins_batches:
+                if block.ring == min(worker.starts) or not self._pins_batches:
                     worker.pages.add(block.size)
             else:
                 self._arena.give_back(block)
@@ -250,6 +259,9 @@ class ProcessPool:
         for message in messages or ():
             if isinstance(message, Failure):  # it couldn't load the job
                 raise message.error
+            if isinstance(message, Exit):
+                worker.exit = message
+                return False
             result, seconds, noticed, surplus = message
             worker.pages.note_result(surplus)
             worker.failed_starts = 0
@@ -265,11 +277,11 @@ class ProcessPool:
         old, most = self._workers[index], self._supervision.max_restarts
         while self._read(old):  # what it finished before it died is good
             pass
-        activity = self._activity(old)
+        was_in_task = bool(old.sent) and old.watch.has_begun(old.sent[0].number)
         what = f"Worker {index} (pid {old.process.pid}) {self._stop(index)}"
         reports, is_used_up = self.reports, not most
-        if activity:
-            what += f" {self._describe(activity)}"
+        if was_in_task:
+            what += f" {old.watch.describe(old.sent[0].number)}"
             old.sent[0].deaths += 1
             reports, is_used_up = old.sent[0].assignment.reports, old.sent[0].deaths > most
         if index >= self.size:
@@ -282,7 +294,7 @@ class ProcessPool:
         else:
             reports.count(restarts=1)
             reports.warn(f"{what}. A new one redoes its tasks.", RuntimeWarning)
-        self._restart(index, old).failed_starts = 0 if activity else old.failed_starts + 1
+        self._restart(index, old).failed_starts = 0 if was_in_task else old.failed_starts + 1
 
     def _restart(self, index: int, old: _Worker) -> _Worker:
         new = self._start(index)
@@ -291,34 +303,17 @@ class ProcessPool:
                 self._hand_over(new, sent)
         return new
 
-    def _activity(self, worker: _Worker) -> Activity | None:
-        """What a worker is doing, if it has begun the first of its tasks."""
-        activity = Activity(*ACTIVITY.unpack_from(self._arena.view(worker.activity).data))
-        return activity if worker.sent and activity.task == worker.sent[0].number else None
-
-    def _describe(self, activity: Activity) -> str:
-        split = self.job.tables[activity.feed][activity.split]
-        path, place = printable(split.file.path), f"offset {activity.offset}"
-        if activity.offset == NO_OFFSET:
-            place = (
-                f"chunk {activity.chunk} of its split at {split.start} (a row group, row or offset)"
-            )
-        rows = "on a window that starts with" if activity.stage >= COLLATE else "on"
-        return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
-
     def _check_stalls(self, now: float) -> None:
         timeout = self._supervision.timeout
         for index, worker in list(self._workers.items()):
-            activity = self._activity(worker)
-            if activity is None:
+            if not worker.sent:
                 continue
-            if worker.last_seen != activity:  # a read can be torn, so only our own clock counts
-                worker.last_seen, worker.seen_since = activity, now
-            seconds, sent = now - worker.seen_since, worker.sent[0]
+            sent = worker.sent[0]
+            seconds = worker.watch.seconds_stalled(sent.number, now)
             is_late = timeout is not None and seconds > timeout
             if not is_late and (seconds <= STALL_SECONDS or sent.warned):
                 continue
-            what = f"Worker {index} has spent {seconds:.1f} s {self._describe(activity)}"
+            what = f"Worker {index} has spent {seconds:.1f} s {worker.watch.describe(sent.number)}"
             if is_late:
                 error = WorkerError(f"{what}, which is past timeout={timeout:g}.")
                 sent.assignment.reports.fail(error)

@@ -10,8 +10,8 @@ from ringfeed.memory.ring import Arena, Ring
 
 
 def test_kept_views_are_never_overwritten_in_a_tiny_ring():
-    r, arena = random.Random(0), Arena()
-    ring, ledger = Ring(arena, 2, segment_bytes=1 << 14), Ledger(arena)
+    r, arena = random.Random(0), Arena.create(1)
+    ring, ledger = Ring(arena, 0, segment_bytes=1 << 14), Ledger(arena)
     kept, segments = [], set()
     for number in range(10_000):
         size = r.choice([1, 64, r.randrange(1, 3000), r.randrange(1, 40_000)])
@@ -35,11 +35,11 @@ def test_kept_views_are_never_overwritten_in_a_tiny_ring():
 
 
 def test_giving_back_spares_held_blocks_and_counts_as_the_kernel_does():
-    r, arena = random.Random(2), Arena()
-    ring, held, given = Ring(arena, 2, segment_bytes=1 << 18), [], 0
+    r, arena = random.Random(2), Arena.create(1)
+    ring, held, given = Ring(arena, 0, segment_bytes=1 << 18), [], 0
 
     def resident():
-        return os.fstat(arena.fd).st_blocks * 512
+        return os.fstat(arena.files[0]).st_blocks * 512
 
     for number in range(3000):
         block, data = ring.take(r.choice([r.randrange(1, 3000), r.randrange(1, 60_000)]))
@@ -63,8 +63,8 @@ def test_giving_back_spares_held_blocks_and_counts_as_the_kernel_does():
 
 
 def test_the_pages_that_stay_are_those_that_are_taken_next():
-    arena = Arena()
-    ring = Ring(arena, 2, segment_bytes=1 << 18)
+    arena = Arena.create(1)
+    ring = Ring(arena, 0, segment_bytes=1 << 18)
     blocks = [ring.take(1 << 16) for _ in range(12)]
     for block, data in blocks:
         data[:] = 1
@@ -75,8 +75,8 @@ def test_the_pages_that_stay_are_those_that_are_taken_next():
 
 
 def test_gaps_join_up_again():
-    arena = Arena()
-    ring = Ring(arena, 2, segment_bytes=1 << 16)
+    arena = Arena.create(1)
+    ring = Ring(arena, 0, segment_bytes=1 << 16)
     blocks = [ring.take(1024)[0] for _ in range(64)]
     random.Random(1).shuffle(blocks)
     for block in blocks:
@@ -86,8 +86,8 @@ def test_gaps_join_up_again():
 
 
 def test_closing_frees_all_but_the_lent_blocks():
-    before, arena = ring_bytes(), Arena()
-    ring, ledger = Ring(arena, 2), Ledger(arena)
+    before, arena = ring_bytes(), Arena.create(1)
+    ring, ledger = Ring(arena, 0), Ledger(arena)
     leases = []
     for _ in range(8):
         block, data = ring.take((1 << 20) + 64)

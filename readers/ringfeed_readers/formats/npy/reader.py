@@ -208,7 +208,7 @@ def _values(split: Split, opened: _Opened, header: Header, rows: range) -> npt.N
     file = split.file
     if opened.pages is None and not file.is_remote and (split.mapped or header.fortran):
         is_whole = header.end <= (file.size or 0)
-        opened.pages = map_pages(file) if is_whole and can_map() else None
+        opened.pages = map_pages(file) if is_whole and can_map(file.size or 0) else None
     if opened.pages is not None:
         return view_values(header, opened.pages[header.start : header.end])[rows.start : rows.stop]
     return (read_columns if header.fortran else read_rows)(file, header, rows)

@@ -101,7 +101,8 @@ class RangeReader:
         layout, batches = selection.layout, selection.batches
         if batches and not split.file.is_remote and layout.are_viewable(batches):
             if opened.mapped is None or opened.mapped.source is not source:
-                opened.mapped = MappedFile(layout, source) if can_map() else None
+                has_room = can_map(split.file.size or 0)
+                opened.mapped = MappedFile(layout, source) if has_room else None
             if opened.mapped is not None:
                 yield batches, opened.mapped.take
                 return
