@@ -126,13 +126,21 @@ def test_a_cast_without_memory_is_no_misfit(monkeypatch):
 
 
 def test_what_pyarrow_raises_is_told_apart(tmp_path):
-    with pytest.raises(MemoryError) as memory:
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, limits[1]))
+    try:
+        with pytest.raises(MemoryError) as memory:
+            pa.allocate_buffer(1 << 41)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    with pytest.raises(MemoryError) as absurd:  # only damage asks for so much
         pa.allocate_buffer(1 << 60)
     with pytest.raises(OSError) as descriptors, no_descriptors():
         pa.OSFile(__file__)
     with pytest.raises(OSError) as damage:
         pa.decompress(b"not zstd", 10, "zstd")
-    assert [is_shortage(c.value) for c in (memory, descriptors, damage)] == [True, True, False]
+    assert is_shortage(memory.value) and is_shortage(descriptors.value)
+    assert not is_shortage(absurd.value) and not is_shortage(damage.value)
 
 
 @pytest.mark.parametrize("pattern", ["*/*.txt", "**/*.txt", "**"])

@@ -122,7 +122,9 @@ def test_early_breaks_leave_nothing_behind(tmp_path, monkeypatch):
 
 
 SCRIPT = """
-    import os, sys, time, ringfeed
+    import os, signal, sys, ringfeed
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
 
     def transform(batch):
         if batch["text"][0].as_py() != "0 ":
