@@ -38,7 +38,7 @@ def test_a_peak_has_childrens_memory_and_unmapped_rings_but_not_our_own():
         pass
     ours, arena = b"1" * (200 * MB), Arena.create(1)
     Ring(arena, 0).take(20 * MB)[1][:] = 1
-    arena.forget(0, 1 << 60)
+    arena.forget(0)
     script = f"theirs = b'1' * {60 * MB}; print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:

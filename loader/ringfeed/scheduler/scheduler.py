@@ -5,13 +5,14 @@ background thread while the step runs. A lock lets one take a turn at a time. Wh
 tell goes into the reports of the work that it concerns, and is acted on by the loop's thread alone.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
+
+from ringfeed_readers.files.ownership import in_each_fork
 
 from ..workers.pool import Pool
 from ..workers.reports import Reports
@@ -257,5 +258,4 @@ def _disown_all() -> None:
         scheduler._is_inherited = scheduler._closed = True
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+in_each_fork(_disown_all)

@@ -1,7 +1,6 @@
 """Calling users' functions, with every source of randomness seeded."""
 
 import inspect
-import os
 import random
 import sys
 import threading
@@ -13,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from ringfeed_readers.files.ownership import in_each_fork
+
 _keeps_generators = ContextVar("keeps_generators", default=False)
 _generators_in_use = threading.RLock()  # a user's function may itself run a loader
 
@@ -23,7 +24,7 @@ def _renew_lock() -> None:
     _generators_in_use = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+in_each_fork(_renew_lock)
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:

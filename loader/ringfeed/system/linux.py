@@ -9,10 +9,13 @@ import mmap
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from ringfeed_readers.files.ownership import in_each_fork
 
 AVAILABLE = sys.platform == "linux"
 
@@ -30,6 +33,10 @@ _private: set[int] = set()
 
 def memory_file(size: int) -> int:
     """A descriptor of sparse shared memory with no name, which goes with its last user."""
+    if not AVAILABLE:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size)
+            return os.dup(file.fileno())
     fd = _call_libc("memfd_create", b"ringfeed", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
@@ -113,5 +120,4 @@ def _close_in_fork() -> None:
         os.close(_private.pop())
 
 
-if AVAILABLE:
-    os.register_at_fork(after_in_child=_close_in_fork)
+in_each_fork(_close_in_fork)

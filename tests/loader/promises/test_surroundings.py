@@ -97,7 +97,7 @@ def test_workers_run_under_a_limit_on_file_size(tmp_path, limit):
     assert output_of(tmp_path, LIMITED, write_lines(tmp_path / "data", [3000]), limit) == "3000"
 
 
-@pytest.mark.parametrize("limit", [1000, 1 << 20])
+@pytest.mark.parametrize("limit", [100_000, 1 << 20])
 def test_a_limit_on_file_size_that_leaves_no_room_is_named(tmp_path, limit):
     (tmp_path / "a.txt").write_text("".join(f"{i:0999}\n" for i in range(8000)))
     assert "Raise `ulimit -f`" in output_of(tmp_path, LIMITED, tmp_path / "a.txt", limit)

@@ -1,6 +1,5 @@
 """An object read in order, with a read-ahead that all of a process's streams share."""
 
-import os
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ...memory import Bytes
+from ..ownership import in_each_fork
 from .ranges import PIECE_BYTES, Ranges
 
 READ_AHEAD_BYTES = 48 << 20  # in a process, fetched or on their way
@@ -19,7 +19,7 @@ _RANGE_BYTES = 8 << 20  # a range that is known to be wanted is one request up t
 _OVERRUN_BYTES = 64 << 10
 
 _streams: "WeakValueDictionary[int, RemoteStream]" = WeakValueDictionary()
-os.register_at_fork(after_in_child=_streams.clear)
+in_each_fork(_streams.clear)
 
 
 class _Piece(NamedTuple):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ...files.file import File
+from ...files.ownership import in_each_fork
 from .footer import Footer, Group, Leaf
 from .pages import Peek
 
@@ -24,7 +25,7 @@ _REREAD_BYTES = 1 << 10  # the kernel reads on into the next header, and later g
 _BUFFER_BYTES = 64 << 10
 
 _open_groups: set[object] = set()
-os.register_at_fork(after_in_child=_open_groups.clear)
+in_each_fork(_open_groups.clear)
 
 
 class Opened(NamedTuple):
