@@ -127,6 +127,15 @@ class Job:
         return not any(feed.has_pipe for feed in self.feeds)
 
     @property
+    def counts_vary(self) -> bool:
+        """Whether the rows that each chunk gives may differ by seed and epoch."""
+        for feed, rules in zip(self.feeds, self.rules.sources, strict=True):
+            may_lose_rows = bool(feed.steps) or feed.scan.source.skip_errors
+            if feed.is_random or (rules.permutes_rows and may_lose_rows):
+                return True
+        return False
+
+    @property
     def calls_user(self) -> bool:
         return self.transform is not None or any(feed.steps for feed in self.feeds)
 

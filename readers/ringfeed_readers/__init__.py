@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import ReadError, damaged
 from .files import File
+from .indexed import IndexedReader
 from .reader import Frame, FramedReader, Reader, Source, Split
 from .registry import registry
 
@@ -26,6 +27,7 @@ __all__ = [
     "File",
     "Frame",
     "FramedReader",
+    "IndexedReader",
     "ReadError",
     "Reader",
     "RecordIOReader",

@@ -14,6 +14,7 @@ from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
 from .files.streams import read_fully
 from .framing.bookmarks import is_resumable, takes_bookmarks
+from .indexed import IndexedReader, Indices
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
 from .reader import (
@@ -87,6 +88,13 @@ class Scan:
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
         batches = _as_listed(split.file, partial(self.reader.read, split, self._reader_schema))
+        return (self.decode(batch, split) for batch in batches)
+
+    def take(self, split: Split, indices: Indices) -> Iterator[pa.RecordBatch]:
+        """Any rows of an indexed source, in place of those of one of its splits."""
+        reader = self.reader
+        assert isinstance(reader, IndexedReader)
+        batches = _as_listed(split.file, lambda: [reader.take(indices)])
         return (self.decode(batch, split) for batch in batches)
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:

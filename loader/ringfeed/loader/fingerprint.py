@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.indexed import IndexedReader
+
 from ..job import Feed, Job
 from ..order.splits import SplitTable
 from ..order.state.digests import digest
@@ -48,7 +50,10 @@ def _format1_facts(feed: Feed, table: SplitTable) -> dict[str, Any]:
 
 
 def _format2_facts(feed: Feed, schema: pa.Schema | None) -> dict[str, Any]:
+    reader = feed.reader
+    identity = reader.identity() if isinstance(reader, IndexedReader) else None
     return {
+        **({} if identity is None else {"files": identity}),
         "options": digest([(name, _described(value)) for name, value in _options(feed)]),
         "types": digest(_described([feed.scan.schema, schema])),
         "filter values": digest(_described([step.values for step in feed.steps])),

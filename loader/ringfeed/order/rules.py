@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.reader import Reader, Split, Splitting
 
 from .seeds import derive
@@ -33,6 +34,7 @@ _FEW_BYTES = 64 << 10
 _COUNTED_BYTES = 64 << 20  # data of up to this size is counted, to give ranks equal rows
 _COUNTED_FILES = 2048
 _CYCLED_CHUNKS = 256
+_NO_SLACK = 1 << 50  # a share of an indexed source loses nothing by ending inside a split
 
 
 class StepFacts(NamedTuple):
@@ -103,6 +105,7 @@ class SourceRules:
     cycled_chunks: int = 0  # ranks share a split of fewer chunks by rows of several at a time
     dithers: bool = False  # chunks that ranks share by rows don't all round the same way
     equal_rows: bool = False  # shares are equal in counted rows, and not in bytes
+    permutes_rows: bool = False  # its splits are ranges of positions in a permutation of all rows
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,11 @@ class Rules:
         if not self.sources[source].shuffles_splits:
             return None
         return derive(self.settings.seed, "splits", self.sources[source].number, epoch)
+
+    def rows_seed(self, source: int, epoch: int) -> int | None:
+        if not self.sources[source].permutes_rows:
+            return None
+        return derive(self.settings.seed, "rows", self.sources[source].number, epoch)
 
     def chunk_seed(self, source: int, epoch: int, split: int, chunk: int) -> int:
         return derive(self.settings.seed, "chunk", self.sources[source].number, epoch, split, chunk)
@@ -138,14 +146,19 @@ class Rules:
 def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules:
     """The rules for a new run."""
     made = (_source_rules(number, source, settings) for number, source in enumerate(sources))
+    if all(isinstance(source.reader, IndexedReader) for source in sources):
+        return Rules(settings, tuple(made), slack_divisor=_NO_SLACK)
     return Rules(settings, tuple(made))
 
 
 def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> SourceRules:
     weight, weights = settings.weights[number], sum(settings.weights)
     window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.shuffle else 0
+    permutes_rows = settings.shuffle and isinstance(source.reader, IndexedReader)
+    if permutes_rows and source.rowwise:  # else a window parts the rows that are made of one
+        window_bytes = 0
     chunk_bytes = _chunk_bytes(source, window_bytes)
-    shuffles_splits, open_splits = settings.shuffle and not source.has_pipe, 1
+    shuffles_splits, open_splits = settings.shuffle and not (source.has_pipe or permutes_rows), 1
     if shuffles_splits and not all(split.divisible for split in source.splits):
         open_splits = max(1, _open_splits(source.reader) * weight // weights)
     is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
@@ -164,6 +177,7 @@ def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> 
         cycled_chunks=0 if source.rowwise else _CYCLED_CHUNKS,
         dithers=True,
         equal_rows=equal_rows,
+        permutes_rows=permutes_rows,
     )
 
 

@@ -22,6 +22,7 @@ class _CountedFor(NamedTuple):
     splitting: Splitting
     chunk_bytes: int
     eager: bool
+    permuted: bool
     seed: int = 0
     epoch: int = 0
 
@@ -38,12 +39,12 @@ class RowCounts:
     ) -> Counts:
         """The rows in a job's chunks. `count` is called with an epoch, if they aren't known."""
         (rules,) = job.rules.sources
-        key = _CountedFor(rules.splitting, rules.chunk_bytes, eager)
-        if job.feed.is_random:
+        key = _CountedFor(rules.splitting, rules.chunk_bytes, eager, rules.permutes_rows)
+        if job.counts_vary:
             key = key._replace(seed=job.rules.settings.seed, epoch=epoch)
         if key not in self._known:
             counts = count(key.epoch)
-            if job.feed.is_random:
+            if job.counts_vary:
                 self._known.clear()
             self._known[key] = counts
         return self._known[key]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import Scan, open_scan
 
@@ -95,7 +96,10 @@ def records_of(
     piped = any(file.is_pipe for file in scan.source.files)
     scope = scope or ("rank" if piped else "world")
     scan = scan.with_splitting(SPLITTING)
-    return Records(Plan((Feed(scan, scan.reader.splits(), (), hidden, max_errors, scope),)))
+    plan = Plan((Feed(scan, scan.reader.splits(), (), hidden, max_errors, scope),))
+    if isinstance(scan.reader, IndexedReader) and not scan.source.skip_errors:
+        plan.counts.total = len(scan.reader)
+    return Records(plan)
 
 
 class Records:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
+from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.reader import Bookmark, Frame, FramedReader
 
+from .._gather import permute
 from ..job import Feed, Job
 from ..memory.arrow_blocks import joined, schema_from_key, wire_schema
 from ..order.cursors import WHOLE, Stretch, kept
@@ -38,9 +41,11 @@ class OpenSplit:
         first: int = 0,
         stretch: Stretch = WHOLE,
         *,
+        epoch: int = 0,
         bookmark: Bookmark = (),
         eager: bool = False,
     ) -> None:
+        self._rows_seed = job.rules.rows_seed(feed, epoch)
         self._scan, self._rules = job.feeds[feed].scan, job.rules.sources[feed]
         self._split, self._stretch = replace(job.tables[feed][split], eager=eager), stretch
         offset = NO_OFFSET
@@ -64,8 +69,17 @@ class OpenSplit:
     def _read_whole(self) -> RawChunk:
         batches: list[pa.RecordBatch] = []
         with skipping(self._scan.source.skip_errors) as skipped:
-            batches.extend(self._scan.read(self._split))
+            batches.extend(self._rows())
         return RawChunk(self.next, self._stretch, batches, skipped)
+
+    def _rows(self) -> Iterator[pa.RecordBatch]:
+        scan, split = self._scan, self._split
+        if self._rows_seed is None:
+            return scan.read(split)
+        assert isinstance(scan.reader, IndexedReader)
+        indices = np.arange(split.start, split.stop, dtype=np.int64)
+        permute(self._rows_seed, len(scan.reader), indices)
+        return scan.take(split, indices)
 
     def _read_next(self) -> RawChunk | None:
         origin, split, chunk = self.next._replace(offset=NO_OFFSET), self._split, None

@@ -110,6 +110,7 @@ class ReadTask:
                 request.split,
                 request.first,
                 request.stretch,
+                epoch=self.epoch,
                 bookmark=request.bookmark,
                 eager=self.eager,
             )
