@@ -17,6 +17,9 @@ SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True)
 MIN_CHUNK_BYTES = 1 << 10
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_OF_SMALL_DATA = 256
+_LARGE_BYTES = 128 << 20
+_LARGE_CHUNK_BYTES = 4 << 20
+_CHUNKS_OF_LARGE_DATA = 64
 _PLACES_PER_WINDOW = 128
 _VIEW_BYTES = 32 << 20
 _VIEWS_OF_SMALL_DATA = 16
@@ -151,6 +154,7 @@ def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> 
     is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
     equal_rows = is_small and not (source.step_facts or source.has_pipe or settings.endless)
     small_split_bytes = max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES)
+    has_few_chunks = _has_large_chunks(source) and source.size < _CYCLED_CHUNKS * chunk_bytes
     return SourceRules(
         number=number,
         splitting=source.reader.source.splitting,
@@ -161,16 +165,23 @@ def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> 
         small_split_bytes=_COUNTED_BYTES if equal_rows else small_split_bytes,
         eager_alone=source.has_pipe and source.rowwise and not settings.shuffle,
         timed_turns=open_splits > 1,
-        cycled_chunks=0 if source.rowwise else _CYCLED_CHUNKS,
+        cycled_chunks=_CYCLED_CHUNKS if has_few_chunks or not source.rowwise else 0,
         dithers=True,
         equal_rows=equal_rows,
     )
 
 
+def _has_large_chunks(source: SourceFacts) -> bool:
+    """With no step to run, a tenth of the time goes into what is done once for each chunk."""
+    return source.size > _LARGE_BYTES and not (source.step_facts or source.has_pipe)
+
+
 def _chunk_bytes(source: SourceFacts, window_bytes: int) -> int:
     """Small data gets small chunks, and so does a small window, to draw from many places."""
     size = _CHUNK_BYTES
-    if not source.has_pipe:
+    if _has_large_chunks(source):
+        size = min(_LARGE_CHUNK_BYTES, source.size // _CHUNKS_OF_LARGE_DATA)
+    elif not source.has_pipe:
         size = min(size, source.size // _CHUNKS_OF_SMALL_DATA)
     if not source.rowwise:  # what a map or pack makes must not depend on a loader's settings
         size = _bytes_for_steps(source, size)

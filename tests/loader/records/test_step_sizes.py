@@ -65,3 +65,16 @@ def test_ranks_share_the_output_of_one_chunk_by_rows(tmp_path):
     shares = on_ranks(records, 8, uneven="allow")
     assert sorted(flat(shares)) == list(range(603))
     assert {len(share) for share in shares} == {75, 76}
+
+
+def test_ranks_share_a_file_of_few_large_chunks_evenly(tmp_path, monkeypatch):
+    monkeypatch.setattr("ringfeed.order.rules._LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr("ringfeed.order.rules._COUNTED_BYTES", 0)
+    (tmp_path / "a.csv").write_text("id\n" + "".join(f"{n}\n" for n in range(10**6, 1_200_000)))
+    records, options = read(tmp_path), {"num_workers": 0, "uneven": "allow", "world_size": 7}
+    shares = [
+        [n for batch in Loader(records, 5000, rank=rank, **options) for n in batch[0].to_pylist()]
+        for rank in range(7)
+    ]
+    assert sorted(n for share in shares for n in share) == list(range(10**6, 1_200_000))
+    assert max(map(len, shares)) < 1.03 * 200_000 / 7
