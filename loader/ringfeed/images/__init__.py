@@ -1,0 +1,1 @@
+"""Encoded images, decoded to pixels of one size."""
