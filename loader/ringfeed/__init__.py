@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
     from .errors import WorkerError
+    from .images.spec import Image
     from .loader.loader import Loader
     from .records.mixing import mix
     from .records.records import Records, read
@@ -19,6 +20,7 @@ __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
+    "Image": ".images.spec",
     "Loader": ".loader.loader",
     "Pad": ".tensors.specs",
     "ReadError": "ringfeed_readers",
@@ -36,6 +38,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Image",
     "Loader",
     "Pad",
     "ReadError",

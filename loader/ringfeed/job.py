@@ -13,8 +13,10 @@ from .order.ranks import Scope
 from .order.rules import OrderSettings, RowSizes, Rules, StepFacts, make_rules
 from .order.seeds import derive
 from .order.splits import SplitTable
+from .results.samples import Collator
 from .steps import Step
 from .steps.functions import UserFunction
+from .tensors.images import Provenance
 from .tensors.plan import TensorPlan
 
 
@@ -87,6 +89,7 @@ class Job:
     feeds: tuple[Feed, ...]
     rules: Rules
     transform: UserFunction | None = None
+    collator: Collator | None = None  # in place of a transform and tensors
     tensors: TensorPlan | None = None
     tensors_unless_dict: bool = False  # `tensors` is only what `device` implies
     one_block_per_batch: bool = False
@@ -137,7 +140,13 @@ class Job:
 
     @property
     def calls_user(self) -> bool:
-        return self.transform is not None or any(feed.steps for feed in self.feeds)
+        has_steps = any(feed.steps for feed in self.feeds)
+        return has_steps or self.transform is not None or self.collator is not None
+
+    @property
+    def delivers_rows(self) -> bool:
+        """Whether a batch is its rows as they are stored."""
+        return self.transform is None and self.collator is None and self.tensors is None
 
     def visible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A batch without its control columns."""
@@ -146,8 +155,11 @@ class Job:
         names = batch.schema.names
         return batch.select([i for i, name in enumerate(names) if name not in self.hidden])
 
-    def as_stored(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def as_stored(self, batch: pa.RecordBatch, feed: int = 0, file: str = "") -> pa.RecordBatch:
         """A chunk as the ring holds it. Stacking before the shuffle moves few wide columns."""
         if self.transform is not None:
             return batch
-        return self.visible(batch) if self.tensors is None else self.tensors.prepare(batch)
+        if self.tensors is None:
+            return self.visible(batch)
+        skips = self.feeds[feed].scan.source.skip_errors
+        return self.tensors.prepare(batch, Provenance(file, skips))

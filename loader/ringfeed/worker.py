@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pickle
 import socket
 import sys
 import traceback
@@ -56,7 +55,8 @@ def _serve(channel: Channel) -> None:
 
     warnings.showwarning = notice
     try:
-        job = pickle.loads(greeting.job)
+        job = greeting.job.load()
+        greeting.job.close()
     except Exception as error:
         channel.send(Failure(error))
         return

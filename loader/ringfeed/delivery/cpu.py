@@ -1,6 +1,7 @@
 """Turning leased blocks into the user's batches. These are views, unless too many are kept."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,29 +11,31 @@ from .._gather import unpack
 from ..memory.array_blocks import BFLOAT16, Field, array_in
 from ..memory.arrow_blocks import as_batch, joined, schema_from_key
 from ..memory.leases import BatchBlock, Lease, Ledger
+from ..results import nesting
 
 Unload: TypeAlias = Callable[[BatchBlock], Iterator[Any]]  # a block's batches, one for each cut
 
 
 class Unloader:
-    def __init__(self, ledger: Ledger, *, always_copy: bool = False) -> None:
-        self._ledger, self._always_copy = ledger, always_copy
+    def __init__(
+        self, ledger: Ledger, device: torch.device | None = None, *, always_copy: bool = False
+    ) -> None:
+        """`device` is any but CUDA."""
+        self._ledger, self._device, self._always_copy = ledger, device, always_copy
 
     def __call__(self, block: BatchBlock) -> Iterator[Any]:
         copy = self._always_copy or not self._ledger.lend(block.block)
         if isinstance(block.content, bytes):
             return _record_batches(block, block.content, copy)
-        return _tensors(block, block.content, copy)
+        batches = _tensors(block, block.content, copy)
+        if self._device is not None:
+            batches = map(self._moved, batches)
+        if block.skeleton is not None:
+            batches = map(partial(nesting.unpack, block.skeleton), batches)
+        return batches
 
-
-def moved(unload: Unload, device: torch.device) -> Unload:
-    """For a device that isn't CUDA."""
-
-    def move(block: BatchBlock) -> Iterator[Any]:
-        for batch in unload(block):
-            yield {k: v if isinstance(v, list) else v.to(device) for k, v in batch.items()}
-
-    return move
+    def _moved(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {k: v if isinstance(v, list) else v.to(self._device) for k, v in batch.items()}
 
 
 def _record_batches(block: BatchBlock, key: bytes, copy: bool) -> Iterator[Any]:

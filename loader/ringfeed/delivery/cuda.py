@@ -12,6 +12,7 @@ import torch
 from ..memory.array_blocks import BFLOAT16, Field
 from ..memory.leases import BatchBlock, Lease, Ledger
 from ..memory.ring import RingBlock, Segment
+from ..results import nesting
 
 _MAX_IN_FLIGHT = 8
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -87,6 +88,7 @@ class _Sent(NamedTuple):
     data: torch.Tensor
     event: Event
     fields: dict[str, Field]
+    skeleton: bytes | None
 
 
 class _Copy(NamedTuple):
@@ -111,15 +113,16 @@ class Sender:
             host = self._device.stage(host)
         data, event = self._device.copy(host)
         self._in_flight.append(_Copy(event, host))
-        yield _Sent(data, event, block.content)
+        yield _Sent(data, event, block.content, block.skeleton)
 
-    def receive(self, sent: _Sent) -> dict[str, Any]:
+    def receive(self, sent: _Sent) -> Any:
         """A batch's tensors, ready for the caller's stream."""
         self._device.hand_over(sent.data, sent.event)
-        return {
+        tensors = {
             name: field if isinstance(field, list) else _tensor_in(sent.data, *field)
             for name, field in sent.fields.items()
         }
+        return nesting.unpack(sent.skeleton, tensors)
 
     def close(self) -> None:
         self._release(0)

@@ -8,7 +8,7 @@ from typing import Any
 from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.memory import ceil_div
 
-from ..delivery.cpu import Unload, Unloader, moved
+from ..delivery.cpu import Unload, Unloader
 from ..delivery.cuda import Sender, open_device
 from ..job import Job
 from ..memory.arrow_blocks import wire_schema
@@ -118,7 +118,7 @@ class Engine:
             self._sender = self._sender or Sender(open_device(device), ledger)
             batches = self._start(scheduler, shares, progress, agreement, self._sender)
             return CopyingAhead(batches, self._sender), progress
-        unload = Unloader(ledger) if device is None else moved(Unloader(ledger), device)
+        unload = Unloader(ledger, device)
         return self._start(scheduler, shares, progress, agreement, unload), progress
 
     def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:

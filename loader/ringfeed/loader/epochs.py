@@ -53,7 +53,7 @@ class Epochs:
     def has_one_length(self, engine: Engine, rank: RankInfo) -> bool:
         """Whether `len()` works, and holds for every epoch, resumed ones too."""
         is_counted = engine.plan.counts.total is not None
-        return is_counted and not engine.job.feed.is_random and rank.world_size == 1
+        return is_counted and not engine.job.counts_vary and rank.world_size == 1
 
 
 class EndlessEpochs(Epochs):

@@ -10,7 +10,7 @@ from copy import copy
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ..errors import require_int
 from ..frameworks.detect import Host, detect
@@ -21,12 +21,10 @@ from ..order.ranks import RankInfo, find_rank
 from ..order.rules import OrderSettings, make_rules
 from ..order.state.encoding import encode
 from ..order.state.progress import Saved
-from ..records.plan import Plan
-from ..records.records import Records, plan_of
+from ..records.records import Records
 from ..stats.stats import Stats
-from ..steps.functions import UserFunction
 from ..system.group import process_group
-from ..tensors.plan import TensorPlan
+from .arguments import plan_for, refuse_unknown, stages_for
 from .batches import Batches
 from .dataloader import OUTSIDE, SharedEpoch, check_copy
 from .engine import Engine, Settings
@@ -35,7 +33,7 @@ from .resuming import read_states
 
 
 class Loader(IterableDataset[Any]):
-    """Batches of some records: `pyarrow.RecordBatch`es, or dicts of tensors.
+    """Batches of some records, as `pyarrow.RecordBatch`es or dicts of tensors, or of a Dataset.
 
     >>> from ringfeed import read
     >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\nor\\n")
@@ -43,17 +41,17 @@ class Loader(IterableDataset[Any]):
     [['to', 'be'], ['or']]
 
     Args:
-        records: From `read`.
+        records: From `read`, or a map-style Dataset.
         batch_size: Rows per batch. Only an epoch's last batch can be short.
         shuffle: Unshuffled means file order.
         seed: It decides the order and all randomness in users' functions, with the epoch.
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
         drop_last: Leave out a short last batch.
         num_workers: None fits the cores that this rank may use, and 0 works in-process.
-        transform: Runs in a worker on each batch, and returns a RecordBatch or a dict of arrays.
+        transform: Runs in a worker on each batch, and returns a RecordBatch, or anything picklable.
             If it has a parameter `rng`, it gets a NumPy generator.
         tensors: True for every column, a list of tensor ids, or a dict of name to tensor id,
-            `Stack` or `Pad`.
+            `Stack`, `Pad` or `Image`.
         device: Deliver the tensors there.
         rank, world_size: Default from `torch.distributed`, else its environment variables.
         uneven: Give ranks equal steps by repeating rows ("pad") or leaving some out ("drop"),
@@ -62,11 +60,12 @@ class Loader(IterableDataset[Any]):
         in_order: False delivers whatever is ready, so runs differ and can't be resumed.
         timeout: Seconds after which a stalled worker is an error.
         max_restarts: How often one task may be redone after its worker died.
+        collate_fn: As DataLoader's. It gets a list of a Dataset's samples, or of rows as dicts.
     """
 
     def __init__(
         self,
-        records: Records,
+        records: Records | Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -84,9 +83,11 @@ class Loader(IterableDataset[Any]):
         in_order: bool = True,
         timeout: float | None = None,
         max_restarts: int = 3,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **unknown: Any,
     ) -> None:
-        if not isinstance(records, Records):
-            raise TypeError(f"Expected what ringfeed.read() gives, not {type(records).__name__}.")
+        refuse_unknown(unknown)
+        plan = plan_for(records)
         if uneven not in ("pad", "drop", "allow"):
             raise ValueError(f"uneven must be 'pad', 'drop' or 'allow', not {uneven!r}.")
         if (rank is None) != (world_size is None):
@@ -97,7 +98,6 @@ class Loader(IterableDataset[Any]):
                 require_int("world_size", world_size, 1),
             )
             find_rank(rank, world_size)
-        plan = plan_of(records)
         if steps_per_epoch is not None:
             steps_per_epoch = require_int("steps_per_epoch", steps_per_epoch, 1)
         elif plan.mix:
@@ -125,13 +125,18 @@ class Loader(IterableDataset[Any]):
             weights=plan.weights,
             endless=steps_per_epoch is not None,
         )
-        is_implied = tensors is None and device is not None
+        stages = stages_for(
+            records,
+            plan,
+            transform=transform,
+            collate_fn=collate_fn,
+            tensors=tensors,
+            device=device,
+        )
         job = Job(
-            tensors=_tensor_plan(plan, True if is_implied else tensors, transform),
+            **stages,
             feeds=plan.ready,
             rules=make_rules(plan.ready, order),
-            transform=None if transform is None else UserFunction(transform),
-            tensors_unless_dict=is_implied,
             one_block_per_batch=device is not None and device.type == "cuda",
             hidden=plan.hidden,
         )
@@ -145,6 +150,14 @@ class Loader(IterableDataset[Any]):
         """Take over an engine, with no pass running."""
         self._engine, self._epochs = engine, copy(self._epochs)
         weakref.finalize(self, engine.close)
+
+    @property
+    def dataset(self) -> Any:
+        """The Dataset that it was given, as a DataLoader has it."""
+        collator = self._engine.job.collator
+        if collator is None or collator.dataset is None:
+            raise AttributeError("This loader reads Records, and has no dataset.")
+        return collator.dataset
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -198,6 +211,7 @@ class Loader(IterableDataset[Any]):
 
     def _begin(self) -> tuple[Batches, float, Trace | None]:
         """A new pass's batches, how many it may give, and its trace if Lightning trains on it."""
+        self._check_dataset()
         host, rank = detect(self), self._rank()
         host.refuse_second_sharding(rank.world_size)
         if (info := get_worker_info()) is not None:
@@ -207,6 +221,14 @@ class Loader(IterableDataset[Any]):
         self._follow(host)
         batches, steps = self._epochs.begin(self._engine, self._position, rank)
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
+
+    def _check_dataset(self) -> None:
+        length = self._engine.plan.counts.total
+        if hasattr(self, "dataset") and len(self.dataset) != length:
+            raise RuntimeError(
+                f"The Dataset had {length:,} samples when this loader was made, and has "
+                f"{len(self.dataset):,} now. Make a new Loader."
+            )
 
     def _follow(self, host: Host) -> None:
         """If a fit loop is calling, move to where it would have this pass begin."""
@@ -324,12 +346,3 @@ class Loader(IterableDataset[Any]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _tensor_plan(plan: Plan, tensors: Any, transform: Any) -> TensorPlan | None:
-    if tensors is None or tensors is False:
-        return None
-    tensor_plan = TensorPlan(tensors, plan.hidden)
-    if transform is None and plan.schema is not None:
-        tensor_plan.check(plan.schema)
-    return tensor_plan

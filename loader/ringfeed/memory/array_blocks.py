@@ -28,16 +28,20 @@ Field: TypeAlias = ArrayField | list[Any]  # strings travel in the message
 
 def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | None:
     """Where the arrays lie in a block, if they all do."""
-    base, fields = data.ctypes.data, dict[str, Field]()
+    fields = dict[str, Field]()
     for name, array in arrays.items():
         if isinstance(array, list):
             fields[name] = array
             continue
-        place = array.ctypes.data - base
-        if not (array.flags.c_contiguous and 0 <= place <= len(data) - array.nbytes):
+        if (place := place_in(array, data)) is None:
             return None
         fields[name] = ArrayField(_dtype_name(array), array.shape, place)
     return fields
+
+
+def place_in(array: np.ndarray[Any, Any], data: Bytes) -> int | None:
+    place: int = array.ctypes.data - data.ctypes.data
+    return place if array.flags.c_contiguous and 0 <= place <= len(data) - array.nbytes else None
 
 
 def write_arrays(arrays: Mapping[str, Any], ring: Allocator) -> tuple[Block, dict[str, Field]]:

@@ -2,7 +2,10 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from ringfeed_readers.errors import ReadError
 
 from ..order.batchers import Cuts
 from .array_blocks import Field
@@ -44,6 +47,8 @@ class BatchBlock(NamedTuple):
     content: bytes | dict[str, Field]  # a schema, or tensors
     cuts: Cuts  # its batches, by their rows among those of their group
     first_row: int | None  # of the group, at the block's start. None for one batch as it is
+    skeleton: bytes | None = None  # of one batch that is more than a dict of tensors
+    skipped: Sequence[ReadError] = ()  # for each row that one batch lacks
 
 
 class Ledger:

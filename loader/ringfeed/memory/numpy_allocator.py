@@ -78,7 +78,7 @@ class NumpyAllocator:
             return block, fields
         _outputs.offer(slot, 0, 0)
         self._slots[slot] = None
-        return self._ring.shrink(block, size), fields
+        return self._ring.trim(block, 0, size), fields
 
     def _slot_of(self, array: np.ndarray[Any, Any], place: int, room: int) -> int | None:
         """The slot whose array is all of this one, if it is at that place in that much room."""

@@ -188,12 +188,14 @@ class Ring:
                 return
             wanted -= self._give_back_last(gap, wanted)
 
-    def shrink(self, block: Block, size: int) -> Block:
-        """A block's first `size` bytes, an aligned number. The rest are freed."""
+    def trim(self, block: Block, start: int, stop: int) -> Block:
+        """A part of a block, between two aligned offsets. The rest is freed."""
         assert isinstance(block, RingBlock)
-        if size < block.size:
-            self.free(block._replace(start=block.start + size, size=block.size - size))
-        return block._replace(size=size)
+        if start:
+            self.free(block._replace(size=start))
+        if stop < block.size:
+            self.free(block._replace(start=block.start + stop, size=block.size - stop))
+        return block._replace(start=block.start + start, size=stop - start)
 
     def view(self, block: Block) -> Bytes:
         """The bytes of a block from any ring."""
@@ -241,6 +243,9 @@ class Heap:
 
     def free(self, block: Block) -> None:
         """The garbage collector does it."""
+
+    def trim(self, block: Block, start: int, stop: int) -> Block:
+        return self.view(block)[start:stop]
 
     def view(self, block: Block) -> Bytes:
         assert not isinstance(block, RingBlock)

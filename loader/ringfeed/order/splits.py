@@ -57,6 +57,9 @@ class SplitTable:
             chunk_bytes=self.chunk_bytes,
         )
 
+    def path(self, index: int) -> str:
+        return self._whole[self.whole(index)].file.path
+
     def shape(self, index: int) -> Shape:
         whole = self.whole(index)
         return Shape(self._sizes[whole], self._whole[whole].divisible)

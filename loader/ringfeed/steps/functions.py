@@ -56,18 +56,20 @@ class UserFunction:
 
     def __call__(self, batch: Any, seed: int) -> Any:
         """Call it with Python's, NumPy's and torch's global generators seeded."""
-        if not _keeps_generators.get():
-            return self._call(batch, seed)
-        with _generators_in_use, _generators_restored():
-            return self._call(batch, seed)
-
-    def _call(self, batch: Any, seed: int) -> Any:
         if self._built is None:
-            self._built = _seeded(0, self.function)  # every worker builds the same object
+            self._built = call_seeded(0, self.function)  # every worker builds the same object
         built = self._built
         if self.takes_rng:
-            return _seeded(seed, lambda: built(batch, rng=np.random.default_rng([seed, 1])))
-        return _seeded(seed, lambda: built(batch))
+            return call_seeded(seed, lambda: built(batch, rng=np.random.default_rng([seed, 1])))
+        return call_seeded(seed, lambda: built(batch))
+
+
+def call_seeded(seed: int, call: Callable[[], Any]) -> Any:
+    """For any code of a user's, which may draw from the global generators."""
+    if not _keeps_generators.get():
+        return _seeded(seed, call)
+    with _generators_in_use, _generators_restored():
+        return _seeded(seed, call)
 
 
 def _seeded(seed: int, call: Callable[[], Any]) -> Any:
@@ -91,7 +93,7 @@ def _seeded(seed: int, call: Callable[[], Any]) -> Any:
 def generators_kept() -> Iterator[None]:
     """For calls in the training process, whose threads all share the global generators.
 
-    Each call of a `UserFunction` within it has them to itself, and puts them back afterwards.
+    Each `call_seeded` within it has them to itself, and puts them back afterwards.
     Only the calls take turns, so that a thread that waits for a file holds up no other.
     """
     token = _keeps_generators.set(True)

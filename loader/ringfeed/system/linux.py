@@ -77,6 +77,17 @@ def _fallocate() -> Callable[[int, int, int, int], int]:
     return call
 
 
+def mapped_path(address: int) -> str | None:
+    """Of the file that is mapped there. One that was removed or replaced has "(deleted)" added."""
+    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            span, *_, path = line.rstrip("\n").split(maxsplit=5)
+            start, stop = (int(end, 16) for end in span.split("-"))
+            if start <= address < stop:
+                return path
+    return None
+
+
 def lifeline() -> tuple[int, int]:
     """A pipe's two ends: one for a child, and one that no fork of this process keeps."""
     theirs, ours = os.pipe()

@@ -11,13 +11,15 @@ import pyarrow as pa
 
 from .._gather import CArray, Gather, Rows
 from ..memory import array_blocks, arrow_blocks
+from ..memory.batch_memory import BatchMemory
 from ..memory.leases import BatchBlock
 from ..memory.ring import Block, Heap, RingBlock
 from ..order.batchers import Cuts
 from ..order.seeds import derive
+from ..results.nesting import Packed
 from .context import COLLATE, Origin, TaskContext
 from .failure import Failure
-from .stages import BatchMemory, stages_of
+from .stages import Setting, stages_of
 
 
 def unnamed(block: Block) -> Any:
@@ -122,7 +124,7 @@ class _Collation:
             last, stop, rows = last + 1, rows + other_stop, rows + other.lengths[0]
         for batch in self.job.feeds[feed].scan.read(table.join(first, last + 1)):
             if max(start, 0) < min(stop, len(batch)):
-                part = self.job.as_stored(batch[max(start, 0) : stop])
+                part = self.job.as_stored(batch[max(start, 0) : stop], feed, table.path(first))
                 self.mapped[len(self.sources)] = part
                 yield _SourceRows(len(self.sources), window, 0, len(part))
                 self.sources.append(arrow_blocks.export(part))
@@ -191,10 +193,19 @@ class _Collation:
             batch = self.mapped[first.source][first.start : first.stop]
         else:
             batch = arrow_blocks.copied(self._plan(cuts), self.stored.schema)
-        memory = context.once("memory", lambda: BatchMemory(context.batches))
-        seed = self._seed("transform", cuts.starts[0])
+        origin, memory = first.window.origin, context.once("memory", self._new_memory)
+        file = self.job.tables[origin.feed].path(origin.split)
+        setting = Setting(self._seed("transform", cuts.starts[0]), memory, self.schema, file)
+        memory.abandon()  # whatever a batch that failed has left
         for stage in self.stages:
-            context.enter(stage.timed_as, first.window.origin)
-            batch = stage(batch, seed, memory)
-        block, content = memory.store(batch)
-        return BatchBlock(block, content, cuts, None)
+            context.enter(stage.timed_as, origin)
+            batch = stage(batch, setting)
+        if isinstance(batch, Packed):
+            block, fields = memory.store(batch.arrays)
+            return BatchBlock(block, fields, cuts, None, batch.skeleton, batch.skipped)
+        wire = arrow_blocks.wire_schema(batch.schema)
+        block, _ = arrow_blocks.write(arrow_blocks.plan_copy([batch], wire), context.batches)
+        return BatchBlock(block, wire.key, cuts, None)
+
+    def _new_memory(self) -> BatchMemory:
+        return BatchMemory(self.context.batches, widest_first=self.job.one_block_per_batch)

@@ -213,7 +213,8 @@ def _store(context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | No
         if split.mapped:
             return StoredChunk(origin, total, split.size, None, wire.key, [], ())
 
-    stored = [job.as_stored(batch) for batch in batches]
+    path = job.tables[origin.feed].path(origin.split)
+    stored = [job.as_stored(batch, origin.feed, path) for batch in batches]
     sources = [arrow_blocks.export(batch) for batch in stored]
     rows = arrow_blocks.all_rows(sources)
     if shuffle:

@@ -1,44 +1,34 @@
 """The stages of a collate task: what happens to a batch between its gather and its block.
 
 Each is given the batch, a seed and an allocator of ring memory, and returns the next one's batch.
+The last returns a RecordBatch, or something `Packed`.
 """
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from ..job import Job
-from ..memory import array_blocks, arrow_blocks
-from ..memory.array_blocks import Field
-from ..memory.numpy_allocator import NumpyAllocator
-from ..memory.ring import Allocator, Block, Ring
+from ..memory import arrow_blocks
+from ..memory.batch_memory import BatchMemory
+from ..results.nesting import Packed, pack
+from ..results.samples import Collator
+from ..results.transforms import arrays_of
 from ..steps.functions import UserFunction
-from ..tensors.results import arrays_of
+from ..steps.map import to_arrow
+from ..tensors.images import Provenance
+from ..tensors.plan import TensorPlan
 from .context import COLLATE, TRANSFORM
 
 
-class BatchMemory:
-    """The ring that batches are delivered in."""
+class Setting(NamedTuple):
+    """What a stage is given beside its batch."""
 
-    def __init__(self, ring: Allocator) -> None:
-        self._ring = ring
-        self._numpy = NumpyAllocator(ring) if isinstance(ring, Ring) else None
-
-    def offered(self) -> AbstractContextManager[None]:
-        """While it lasts, NumPy may build a large array in the ring itself."""
-        return self._numpy.offered() if self._numpy else nullcontext()
-
-    def store(self, batch: Any) -> tuple[Block, bytes | dict[str, Field]]:
-        """Put a RecordBatch, or a dict that is its arrays' last owner, into one block."""
-        if not isinstance(batch, dict):
-            wire = arrow_blocks.wire_schema(batch.schema)
-            block, _ = arrow_blocks.write(arrow_blocks.plan_copy([batch], wire), self._ring)
-            return block, wire.key
-        if self._numpy:
-            return self._numpy.write(batch)
-        return array_blocks.write_arrays(batch, self._ring)
+    seed: int
+    memory: BatchMemory
+    schema: pa.Schema  # of the rows after their steps
+    file: str  # of the first rows of the batch's window
 
 
 class Stage(Protocol):
@@ -46,14 +36,29 @@ class Stage(Protocol):
     def timed_as(self) -> int:
         """One of `context.STAGES`."""
 
-    def __call__(self, batch: Any, seed: int, memory: BatchMemory) -> Any: ...
+    def __call__(self, batch: Any, setting: Setting, /) -> Any: ...
 
 
 def stages_of(job: Job) -> list[Stage]:
     """With none, rows are gathered straight into the block that is delivered."""
-    if job.transform is None:
-        return []
-    return [_Transform(job.transform), _LayOut(job)]
+    if job.collator is not None:
+        return [_Collate(job.collator)]
+    if job.transform is not None:
+        return [_Transform(job.transform), _LayOut(job)]
+    if job.tensors is not None and job.tensors.images:
+        return [_Finish(job.tensors)]
+    return []
+
+
+class _Collate:
+    timed_as = TRANSFORM
+
+    def __init__(self, collator: Collator) -> None:
+        self._collator = collator
+
+    def __call__(self, batch: pa.RecordBatch, setting: Setting) -> Packed:
+        result = self._collator(batch, setting.seed, setting.memory.empty)
+        return pack(result, keeps_numpy=self._collator.keeps_numpy)
 
 
 class _Transform:
@@ -62,35 +67,57 @@ class _Transform:
     def __init__(self, function: UserFunction) -> None:
         self._function = function
 
-    def __call__(self, batch: Any, seed: int, memory: BatchMemory) -> Any:
-        with memory.offered():
-            return self._function(batch, seed)
+    def __call__(self, batch: pa.RecordBatch, setting: Setting) -> Any:
+        with setting.memory.offered():
+            return self._function(batch, setting.seed)
+
+
+class _Finish:
+    """Makes the tensors of rows that were prepared for them."""
+
+    timed_as = COLLATE
+
+    def __init__(self, tensors: TensorPlan) -> None:
+        self._tensors = tensors
+
+    def __call__(self, prepared: pa.RecordBatch, setting: Setting) -> Packed:
+        tensors, schema = self._tensors, setting.schema
+        if not tensors.images:
+            return Packed(tensors.finish(prepared, schema))
+        from ..results.pixels import finish_with_images
+
+        return finish_with_images(tensors, prepared, schema, setting.seed, setting.memory.empty)
 
 
 class _LayOut:
-    """Makes a transform's result a RecordBatch, or a new dict of arrays."""
+    """Makes a transform's result ready for its block."""
 
     timed_as = COLLATE
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._skips = all(feed.scan.source.skip_errors for feed in job.feeds)
 
-    def __call__(self, batch: Any, seed: int, memory: BatchMemory) -> Any:
+    def __call__(self, result: Any, setting: Setting) -> pa.RecordBatch | Packed:
+        job, tensors = self._job, self._job.tensors
+        if isinstance(result, pa.Table):
+            result = arrow_blocks.joined(result.to_batches(), result.schema)
+        if isinstance(result, Mapping) and tensors is not None and tensors.images:
+            result = pa.record_batch({key: to_arrow(value, None) for key, value in result.items()})
+        if not isinstance(result, pa.RecordBatch):
+            return self._as_it_is(result)
+        if tensors is None:
+            return job.visible(result)
+        prepared = tensors.prepare(result, Provenance(f"{setting.file} or nearby", self._skips))
+        return _Finish(tensors)(prepared, setting._replace(schema=result.schema))
+
+    def _as_it_is(self, result: Any) -> Packed:
         job = self._job
-        if isinstance(batch, pa.Table):
-            batch = arrow_blocks.joined(batch.to_batches(), batch.schema)
-        if isinstance(batch, Mapping):
-            if job.tensors is not None and not job.tensors_unless_dict:
-                raise TypeError(
-                    "The transform returned a dict, which is delivered as it is. "
-                    "Leave out tensors=, or return a RecordBatch."
-                )
-            return arrays_of({k: v for k, v in batch.items() if k not in job.hidden})
-        if not isinstance(batch, pa.RecordBatch):
+        if job.tensors is not None and not job.tensors_unless_dict:
             raise TypeError(
-                "A transform must return a RecordBatch or a dict of arrays, "
-                f"not {type(batch).__name__}."
+                f"The transform returned a {type(result).__name__}, which is delivered as it is. "
+                "Leave out tensors=, or return a RecordBatch."
             )
-        if job.tensors is None:
-            return job.visible(batch)
-        return job.tensors.finish(job.tensors.prepare(batch), batch.schema)
+        if isinstance(result, Mapping):
+            result = arrays_of({k: v for k, v in result.items() if k not in job.hidden})
+        return pack(result)

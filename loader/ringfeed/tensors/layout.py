@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from .columns import Column, Columns
 from .ids import MASK, OFFSETS, VALUES
+from .images import ImageColumns
 from .outputs import Dense, Padded, Spans, Values, prepare_mask
 from .stack import Stacker
 from .types import BOOL, Output
@@ -41,7 +42,9 @@ class Layout:
         ids: Ids,
         stacks: Mapping[str, Stacker],
         pads: Mapping[str, Padded],
+        images: ImageColumns | None = None,
     ) -> None:
+        self.images = images
         self._masks = {key: column for key, (column, index) in ids.items() if index == MASK}
         masked = {column.path for column in self._masks.values()}
         wanted: dict[Column, dict[str, int]] = {}

@@ -4,8 +4,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..images.spec import Image
 from .columns import Column, Columns, control_error
 from .ids import MASK, VALUES, TensorId
+from .images import ImageColumns, Provenance
 from .layout import Layout, every_column
 from .outputs import Padded
 from .specs import Pad, Stack, Tensors, named_specs
@@ -13,6 +15,7 @@ from .stack import Stacker
 from .types import Output
 
 _SCHEMAS_KEPT = 16
+_NOWHERE = Provenance()
 
 
 class TensorPlan:
@@ -24,10 +27,18 @@ class TensorPlan:
     {'x': array([[ 2, -1]])}
     """
 
-    def __init__(self, tensors: Tensors, hidden: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        hidden: frozenset[str] = frozenset(),
+        *,
+        normalises_on_device: bool = False,
+    ) -> None:
         self._specs = None if tensors is True else named_specs(tensors)
-        self._hidden = hidden
+        self._hidden, self.normalises_on_device = hidden, normalises_on_device
         self._layouts: list[tuple[pa.Schema, Layout]] = []
+        specs = (self._specs or {}).items()
+        self.images = {key: spec for key, spec in specs if isinstance(spec, Image)}
         for spec in (self._specs or {}).values():
             # Any other text with a ^ may be a column's exact name, which only a schema can tell.
             if isinstance(spec, str) and spec.startswith("^") and spec[1:] in hidden:
@@ -40,19 +51,27 @@ class TensorPlan:
         """Raise whatever the schema alone shows to be wrong."""
         self._layout(schema)
 
-    def prepare(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def prepare(self, batch: pa.RecordBatch, provenance: Provenance = _NOWHERE) -> pa.RecordBatch:
         """The same rows, decoded, stacked and free of nulls. Every bad value is found here.
 
         The result's schema depends only on the batch's.
         """
-        return self._layout(batch.schema).prepare(batch)
+        layout = self._layout(batch.schema)
+        prepared = layout.prepare(batch)
+        return layout.images.added_to(prepared, batch, provenance) if layout.images else prepared
 
     def finish(self, prepared: pa.RecordBatch, schema: pa.Schema) -> dict[str, Output]:
         """The outputs for any selection of prepared rows, whose input had this `schema`.
 
         Arrays are C-contiguous, view `prepared` where they can, and never overlap each other.
+        Those of `images` are left empty.
         """
         return self._layout(schema).finish(prepared)
+
+    def image_columns(self, schema: pa.Schema) -> ImageColumns:
+        images = self._layout(schema).images
+        assert images is not None
+        return images
 
     def is_rowwise(self, schema: pa.Schema) -> bool:
         """Whether slicing the outputs is the same as finishing a slice of the rows."""
@@ -85,7 +104,8 @@ class TensorPlan:
             elif isinstance(spec, Pad):
                 column = _values(columns, key, spec.column)
                 pads[key] = Padded(key, column, spec.fill, spec.length, spec.truncate)
-        return Layout(schema, list(self._specs), ids, stacks, pads)
+        images = ImageColumns(schema, columns, self.images.values()) if self.images else None
+        return Layout(schema, list(self._specs), ids, stacks, pads, images)
 
 
 def _values(columns: Columns, key: str, wanted: str | TensorId) -> Column:

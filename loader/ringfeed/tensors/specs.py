@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
+from ..images.spec import Image
 from .columns import control_error
 from .ids import CONTROL, TensorId
 from .types import dtype_name, plain_number
@@ -66,7 +67,7 @@ class Pad:
             raise ValueError("Pad(truncate=True) needs a length to cut the rows to. Pass length=.")
 
 
-Spec: TypeAlias = str | TensorId | Stack | Pad
+Spec: TypeAlias = str | TensorId | Stack | Pad | Image
 Tensors: TypeAlias = bool | Iterable[str | TensorId] | Mapping[str, Spec]
 
 
@@ -81,18 +82,18 @@ def checked_id(wanted: object) -> str | TensorId:
 def named_specs(tensors: Tensors) -> dict[str, Spec]:
     if isinstance(tensors, (bool, str, bytes)) or not isinstance(tensors, Iterable):
         raise TypeError(
-            "tensors must be True, a list of tensor ids, or a dict of name to tensor id, Stack "
-            f"or Pad, not {tensors!r}."
+            "tensors must be True, a list of tensor ids, or a dict of name to tensor id, Stack, "
+            f"Pad or Image, not {tensors!r}."
         )
     specs: dict[str, Spec] = {}
     if isinstance(tensors, Mapping):
         for key, spec in tensors.items():
             if not isinstance(key, str):
                 raise TypeError(f"tensors: the key {key!r} must be a string.")
-            specs[key] = spec if isinstance(spec, (Stack, Pad)) else checked_id(spec)
+            specs[key] = spec if isinstance(spec, (Stack, Pad, Image)) else checked_id(spec)
     else:
         for wanted in tensors:
-            if isinstance(wanted, (Stack, Pad)):
+            if isinstance(wanted, (Stack, Pad, Image)):
                 raise TypeError(f"tensors: {wanted} needs a name. Pass a dict of name to tensor.")
             if str(wanted) in specs:
                 raise ValueError(f"tensors: {str(wanted)!r} is listed twice. List it once.")

@@ -6,6 +6,7 @@ import struct
 from typing import Any, NamedTuple
 
 from ..memory.ring import RingBlock
+from ..memory.sharing import Shared
 from ..tasks.context import Task
 
 _LENGTH = struct.Struct("Q")
@@ -15,7 +16,7 @@ _READ_BYTES = 1 << 16
 class Greeting(NamedTuple):
     """The first message to a worker."""
 
-    job: bytes
+    job: Shared
     files: list[int]  # the arena's
     chunks: int  # the place where its ring for chunks starts
     batches: int

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-import cloudpickle
-
 from ringfeed_readers.errors import printable
 
 from ..errors import WorkerError
 from ..job import Job
 from ..memory.leases import Ledger
 from ..memory.ring import SEGMENT_BYTES, Arena, RingBlock
+from ..memory.sharing import Shared, share
 from ..memory.spare_pages import Account, ask_back_excess
 from ..system import linux
 from ..tasks.context import ACTIVITY, Task
@@ -78,11 +77,15 @@ class ProcessPool:
         self.job, self.counters, self.size = job, counters, size
         self.reports = Reports(counters)
         self._supervision = supervision
-        self._pickled = _pickled(job)
         pipes = [size + i for i, feed in enumerate(job.feeds) if feed.has_pipe]
         # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
         self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
-        self._arena = Arena.create(1 + 2 * len(self._rings))
+        self._shared = _shared(job)
+        try:
+            self._arena = Arena.create(1 + 2 * len(self._rings))
+        except BaseException:
+            self._shared.close()
+            raise
         self.ledger, self._closed = Ledger(self._arena), False
         self._pins_batches = job.one_block_per_batch
         self._owner = os.getpid()
@@ -166,11 +169,14 @@ class ProcessPool:
         for index in list(self._workers):
             self._stop(index)
         self.ledger.close()
+        self._shared.close()
         self.counters.ring_bytes = 0
 
     def _start(self, index: int) -> _Worker:
         arena, ring = self._arena, self._rings[index]
         inherit = list(arena.files)
+        if self._shared.file is not None:
+            inherit.append(self._shared.file)
         if index >= self.size:
             inherit += self.job.feeds[index - self.size].descriptors
         activity = RingBlock(0, _ACTIVITY_BYTES, ring // 2 * 64, ACTIVITY.size)
@@ -188,7 +194,7 @@ class ProcessPool:
         window = sum(source.window_bytes for source in self.job.rules.sources)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
         greeting = Greeting(
-            self._pickled, arena.files, chunks, batches, segment, activity, self._pins_batches
+            self._shared, arena.files, chunks, batches, segment, activity, self._pins_batches
         )
         self._send(worker, greeting)
         return worker
@@ -324,12 +330,14 @@ class ProcessPool:
                 self.reports.warn(f"{what}. Pass timeout= to make that an error.", RuntimeWarning)
 
 
-def _pickled(job: Job) -> bytes:
+def _shared(job: Job) -> Shared:
     try:
-        pickled: bytes = cloudpickle.dumps(job)
+        return share(job)
+    except (MemoryError, OSError):
+        raise
     except Exception as error:
         raise TypeError(
-            f"A function or reader can't be sent to the workers: {error}. Build that object "
-            "inside it (a class is built once per worker), or pass num_workers=0."
+            f"A function, Dataset or reader can't be sent to the workers: {error}. Build that "
+            "object inside it, at its first use (a class as a function is built once per worker), "
+            "or pass num_workers=0."
         ) from error
-    return pickled

@@ -8,9 +8,12 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from ringfeed_readers.errors import ReadError
+
 from ...memory.leases import BatchBlock
 from ...order.batchers import Cuts
 from ...order.state.progress import BatchOrigins
+from ...tasks.chunks import SkipBudget
 from ...tasks.collate import CollateTask
 from ...tasks.context import stored_schema
 from ...tasks.failure import Failure
@@ -40,6 +43,8 @@ class BatchQueue:
         self._making: deque[PendingBatches] = deque()
         self._ready: deque[PendingBatches] = deque()
         self._added = self._taken = 0  # batches
+        self._skips = SkipBudget(max(pool.job.feeds, key=lambda feed: feed.max_errors))
+        self._skipped: set[str] = set()
 
     def __len__(self) -> int:
         """The groups that the loop has yet to take."""
@@ -53,7 +58,7 @@ class BatchQueue:
     def slices_chunks(self) -> bool:
         """Whether a batch that lies within one stored chunk is only a slice of it."""
         job = self._job
-        if job.rules.settings.shuffle or job.transform or job.tensors or len(job.feeds) > 1:
+        if job.rules.settings.shuffle or not job.delivers_rows or len(job.feeds) > 1:
             return False
         return not job.feed.is_mapped
 
@@ -141,7 +146,22 @@ class BatchQueue:
             pending.failure = made[-1]
             first_missing = _gaps(group.origins.cuts, pending.blocks)[0].starts[0]
             pending.blocks = [block for block in pending.blocks if block.cuts.rows <= first_missing]
+        for number, block in enumerate(pending.blocks):
+            try:
+                for error in block.skipped:
+                    self._count_skipped(error)
+            except ReadError as error:
+                pending.blocks, pending.failure = pending.blocks[:number], Failure(error)
+                break
         pending.is_made = True
+
+    def _count_skipped(self, error: ReadError) -> None:
+        """A row that a stage has left out. An endless stream meets each again and again."""
+        if not (self._job.rules.settings.endless and str(error) in self._skipped):
+            if warning := self._skips.spend(error):
+                self._reports.warn(warning)
+            self._skipped.add(str(error))
+        self._reports.count(skipped=1, rows=-1)
 
 
 def _gaps(cuts: Cuts, blocks: list[BatchBlock]) -> list[Cuts]:

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from ringfeed.tensors.results import arrays_of
+from ringfeed.results.transforms import arrays_of
 from ringfeed.tensors.types import BFloat16
 
 

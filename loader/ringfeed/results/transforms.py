@@ -1,39 +1,59 @@
 """Turns the dict that a transform returns into arrays that tensors can wrap."""
 
+import numbers
 import sys
+from array import ArrayType
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from .columns import Columns
-from .layout import Layout, every_column
-from .types import NUMBERS, Array, BFloat16, Output
+from ..tensors.columns import Columns
+from ..tensors.layout import Layout, every_column
+from ..tensors.types import Array, BFloat16, Output
+from .nesting import DTYPES
 
-_DTYPES = {number.dtype for number in NUMBERS.values()} | {np.dtype("c8"), np.dtype("c16")}
+_SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # that NumPy reads as numbers
+_NUMBERS = (numbers.Number, np.generic, type(None))
 
 
-def arrays_of(result: Mapping[str, Any]) -> dict[str, Output]:
+def arrays_of(result: Mapping[Any, Any]) -> dict[Any, Any]:
     """Each value as a NumPy array, or a list of strings or bytes. Arrays keep their strides.
 
+    Only what is neither, such as None, a dict or a list of dicts, stays as it is.
     An Arrow array gives what `tensors=True` would, so a ragged one adds `key:1`.
 
     >>> arrays_of({"ids": [1, 2], "names": ["a", "b"], "weight": 0.5})
     {'ids': array([1, 2]), 'names': ['a', 'b'], 'weight': array(0.5)}
     """
-    out: dict[str, Output] = {}
+    out: dict[Any, Any] = {}
     for key, value in result.items():
-        if not isinstance(key, str):
-            raise TypeError(f"The transform returned the key {key!r}. Keys must be strings.")
         if not isinstance(value, (pa.Array, pa.ChunkedArray)):
-            out[key] = _convert(key, value)
+            out[key] = _convert(key, value) if _is_numeric(value) or _is_text(value) else value
             continue
-        for name, array in _from_arrow(key, value).items():
+        for name, array in _from_arrow(str(key), value).items():
             if name != key and name in result:
                 raise ValueError(_problem(key, f"also makes {name!r}. Rename one of them"))
             out[name] = array
     return out
+
+
+def _is_numeric(value: Any) -> bool:
+    """Whether it is meant as a tensor: an array, a number, or lists of those with any None."""
+    if not isinstance(value, (list, tuple)):
+        is_scalar = isinstance(value, (numbers.Number, pa.Scalar, *_SEQUENCES))
+        is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        return (is_scalar or is_array) and not isinstance(value, (str, bytes))
+    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
+        return True
+    return all(item is None or _is_numeric(item) for item in value)
+
+
+def _is_text(value: Any) -> bool:
+    is_list = isinstance(value, (list, tuple))
+    return is_list and all(issubclass(kind, (str, bytes)) for kind in set(map(type, value)))
 
 
 def _problem(key: str, text: str) -> str:
@@ -52,7 +72,7 @@ def _from_arrow(key: str, array: pa.Array | pa.ChunkedArray) -> dict[str, Output
 
 
 def _convert(key: str, value: Any) -> Output:
-    if type(value) is np.ndarray and value.dtype in _DTYPES:
+    if type(value) is np.ndarray and value.dtype in DTYPES:
         return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
@@ -78,7 +98,7 @@ def _checked(key: str, array: Array, source: str) -> Array:
         if np.isnat(array).any():
             raise ValueError(_problem(key, "has a NaT. Fill it, and return a mask if you need one"))
         array = array.view(np.int64)
-    if array.dtype not in _DTYPES:
+    if array.dtype not in DTYPES:
         raise TypeError(
             _problem(key, f"is a {source} ({array.dtype}), which a tensor can't hold")
             + " Return numbers of at most 64 bits with no None, or a list of strings or bytes."
@@ -114,7 +134,8 @@ def _from_list(key: str, values: list[Any]) -> Output:
         array = np.array(values)
     except ValueError as error:
         raise ValueError(
-            _problem(key, "has rows of different shapes. Pad them, or return values and offsets")
+            _problem(key, "has rows of different shapes")
+            + " Pad them, or return values and offsets, or a list of dicts with a row in each."
         ) from error
     if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
         array = _exactly(key, values, array)

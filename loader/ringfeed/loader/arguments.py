@@ -1,0 +1,97 @@
+"""What a loader is given: checking it, and making the job's stages of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from ..records.dataset import plan_of_dataset
+from ..records.plan import Plan
+from ..records.records import Records, plan_of
+from ..results.samples import Collator, added_handlers
+from ..steps.functions import UserFunction
+from ..tensors.plan import TensorPlan
+
+_NOT_NEEDED = "Leave it out: "
+_DATALOADER_ARGUMENTS = {
+    "dataset": "Pass the Dataset as the first argument, with no name.",
+    "sampler": (
+        "Pass shuffle=True for a random order. Ranks get their shares with no DistributedSampler. "
+        "For a subset or repeats, pass torch.utils.data.Subset(dataset, indices)."
+    ),
+    "batch_sampler": "Pass batch_size=, shuffle= and drop_last=.",
+    "pin_memory": 'Pass device="cuda", which delivers batches on the GPU from pinned memory.',
+    "pin_memory_device": "Pass device=, which delivers batches there.",
+    "generator": "Pass seed=, which decides the order and the augmentation.",
+    "worker_init_fn": (
+        _NOT_NEEDED + "Python's, NumPy's and torch's generators are seeded for each batch. "
+        "Open files and connections at their first use in __getitem__."
+    ),
+    "persistent_workers": _NOT_NEEDED + "workers always persist, until close().",
+    "prefetch_factor": _NOT_NEEDED + "workers keep as far ahead as the loop needs.",
+    "multiprocessing_context": _NOT_NEEDED + "workers are always new interpreters.",
+}
+
+
+def refuse_unknown(arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        if name not in _DATALOADER_ARGUMENTS:
+            raise TypeError(f"Loader got an unexpected keyword argument {name!r}.")
+        raise TypeError(f"Loader has no {name}=. {_DATALOADER_ARGUMENTS[name]}")
+
+
+def plan_for(records: Any) -> Plan:
+    if isinstance(records, Records):
+        return plan_of(records)
+    if isinstance(records, IterableDataset):
+        raise TypeError(
+            f"{type(records).__name__} is an IterableDataset, which can be neither shared out nor "
+            "resumed. Pass a map-style Dataset, or ringfeed.read() of its files."
+        )
+    return plan_of_dataset(records)
+
+
+def stages_for(
+    records: Any,
+    plan: Plan,
+    *,
+    transform: Callable[..., Any] | None,
+    collate_fn: Callable[[Any], Any] | None,
+    tensors: Any,
+    device: torch.device | None,
+) -> dict[str, Any]:
+    """The fields of a `Job` that say what becomes of a batch's rows."""
+    dataset = None if isinstance(records, Records) else records
+    if dataset is None and collate_fn is None:
+        is_implied = tensors is None and device is not None
+        return {
+            "tensors": _tensor_plan(plan, True if is_implied else tensors, transform, device),
+            "transform": None if transform is None else UserFunction(transform),
+            "tensors_unless_dict": is_implied,
+        }
+    if transform is not None or not (tensors is None or tensors is False):
+        name = "tensors" if transform is None else "transform"
+        if dataset is None:
+            raise ValueError(f"collate_fn makes the whole batch, so it excludes {name}=.")
+        raise ValueError(
+            f"A Dataset has no columns, so it takes no {name}=. Do that work in its __getitem__ "
+            "or in collate_fn=, or pass ringfeed.read() of its files."
+        )
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
+    own = None if collate_fn is default_collate else collate_fn
+    handlers = added_handlers() if own is None else None
+    return {"collator": Collator(own, dataset, handlers, keeps_numpy=device is None)}
+
+
+def _tensor_plan(
+    plan: Plan, tensors: Any, transform: Any, device: torch.device | None
+) -> TensorPlan | None:
+    if tensors is None or tensors is False:
+        return None
+    is_far = device is not None and device.type != "cpu"
+    tensor_plan = TensorPlan(tensors, plan.hidden, normalises_on_device=is_far)
+    if transform is None and plan.schema is not None:
+        tensor_plan.check(plan.schema)
+    return tensor_plan
