@@ -171,5 +171,5 @@ def _mapped_again(path: str, is_writeable: bool) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _viewed_as(array: np.ndarray[Any, Any], dtype: Any) -> np.ndarray[Any, Any]:
+def _viewed_as(array: np.ndarray[Any, Any], dtype: Any) -> Any:
     return array.view(dtype)

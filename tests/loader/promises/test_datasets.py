@@ -233,6 +233,9 @@ class Stream(IterableDataset):
     def __len__(self):
         return 1
 
+    def __iter__(self):
+        yield 0
+
 
 @pytest.mark.parametrize(
     "given", ["data/", b"x", Path("data"), {0: 1}, pa.table({"a": [1]}), Stream(), iter([]), None]
