@@ -97,7 +97,8 @@ class Registry:
             raise TypeError(
                 f"Format {name!r} can't take these options: {refusal}. Its own are: "
                 f"{', '.join(own) or 'none'}. Every format takes columns, schema, on_error, "
-                "max_errors, compression, filesystem, file_creation_timeout and max_record_bytes."
+                "max_errors, compression, filesystem, cache_dir, cache_bytes, "
+                "file_creation_timeout and max_record_bytes."
             )
 
     def _creators(self) -> dict[str, list[Creator]]:

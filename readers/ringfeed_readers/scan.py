@@ -1,5 +1,6 @@
 """A reader with its schema settled: the way to read a data set in any format."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy
@@ -126,6 +127,8 @@ def open_scan(
     skip_errors: bool = False,
     compression: str | None = "infer",
     filesystem: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
     file_creation_timeout: float = 0,
     max_record_bytes: int = MAX_RECORD_BYTES,
     sample_bytes: int = SAMPLE_BYTES,
@@ -138,6 +141,8 @@ def open_scan(
         compression=compression,
         filesystem=filesystem,
         creation_timeout=file_creation_timeout,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
     )
     source = source_for(files, columns, schema, skip_errors, max_record_bytes, sample_bytes)
     if compression == "infer" and format != "parquet":

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import fs
 
 import ringfeed
-from ringfeed_readers.files import remote
+from ringfeed_readers.files.stores import retries
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
 
@@ -95,7 +95,7 @@ def server():
 
 @pytest.fixture
 def s3(server, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0))
     server.fault, server.bucket = None, f"bucket{next(_buckets)}"
     server.client.create_dir(server.bucket)
     return server

@@ -1,6 +1,7 @@
 """`read` and `Records`: what the data is."""
 
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
@@ -38,6 +39,8 @@ def read(
     max_errors: int = 100,
     compression: str | None = "infer",
     filesystem: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
     file_creation_timeout: float = 0,
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Any,
@@ -46,13 +49,18 @@ def read(
 
     `paths` is a file, folder, glob, brace pattern, URI or FIFO, or a list of them. `format`
     defaults from the suffix, and `options` are that format's own. A column written `^name` is
-    read for filters and transforms, but not delivered.
+    read for filters and transforms, but not delivered. With `cache_dir`, a store's bytes are kept
+    there as they are read, up to `cache_bytes`.
 
     >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\n")
     >>> read(tmp_path / "*.txt").head().to_pydict()
     {'text': ['to', 'be']}
     """
     names, hidden = control_columns(columns)
+    if cache_bytes is not None:
+        cache_bytes = require_int("cache_bytes", cache_bytes, 1)
+        if cache_dir is None:
+            raise ValueError("cache_bytes limits a cache. Pass cache_dir= too.")
     scan = open_scan(
         paths,
         format,
@@ -61,6 +69,8 @@ def read(
         skip_errors=skips_errors(on_error),
         compression=compression,
         filesystem=filesystem,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
         file_creation_timeout=file_creation_timeout,
         max_record_bytes=max_record_bytes,
         **options,

@@ -1,81 +1,79 @@
-"""Files in an object store: every read is a ranged request, and each is retried alone."""
+"""Files in a store: every read is a ranged request, and each is retried alone."""
 
 import os
 import threading
-import time
-from collections.abc import Callable, Hashable, Iterable
-from functools import cache, cached_property, lru_cache
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from ..errors import ReadError, Unavailable
+from ..errors import ReadError
 from ..memory import Bytes
+from .caching.folder import CacheFolder
+from .caching.objects import CachedObject, ThroughCache, cached_object
 from .fetching.random_access import RandomAccess
 from .fetching.ranges import Ranges
 from .fetching.stream import RemoteStream
-from .versions import ObjectVersion, resized, rewritten, vanished
-
-RETRY_SECONDS = (0.1, 0.4, 1.6, 4.0)  # the waits between attempts
-HANDLES = 128  # that a process keeps open, over all stores
+from .stores.client import Client, Listed
+from .stores.retries import retrying
+from .versions import ObjectVersion, vanished
 
 _T = TypeVar("_T")
 
 
-def retrying(path: str, offset: int | None, request: Callable[[], _T]) -> _T:
-    """The request's result, after a bounded number of attempts."""
-    waits = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return request()
-        except ReadError:
-            raise
-        except FileNotFoundError as error:
-            raise Unavailable(path, "does not exist", remedy="Check the path.") from error
-        except Exception as error:  # each fsspec filesystem has exceptions of its own
-            refused = isinstance(error, PermissionError | ValueError)
-            wait = next(waits, None)
-            if refused or wait is None:
-                detail = " ".join(str(error).split())[:300] or type(error).__name__
-                remedy = "Check the network, the endpoint and the credentials."
-                raise Unavailable(
-                    path, f"the store fails: {detail}", offset, None, remedy
-                ) from error
-        time.sleep(wait)
+@dataclass(frozen=True)
+class Address:
+    """Where a store is. A path that users know as `label + x` is `root + x + query` in it."""
+
+    identity: str  # tells it from other stores, in a cache's keys
+    label: str | None = ""  # None if the store is one object, which needs no name
+    root: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def relative(self, path: str) -> str:
+        return "" if self.label is None else path[len(self.label) :]
+
+    def name_of(self, path: str) -> str:
+        return self.root + self.relative(path) + self.query
 
 
 class Store:
-    """A pyarrow or fsspec filesystem. A path that users know as `label + x` is `root + x` in it.
+    """It is pickled once, and a process that is sent it makes one client, on its first request."""
 
-    It is pickled once, and a process that is sent it makes one client, on its first request.
-    """
-
-    def __init__(self, filesystem: Any, label: str = "", root: str = "") -> None:
-        self.label, self.root = label, root
-        self._filesystem, self._pid = filesystem, os.getpid()
+    def __init__(self, client: Client | bytes, address: Address, cache: CacheFolder | None) -> None:
+        self.address, self.cache = address, cache
+        self._client, self._pid = client, os.getpid()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self._pickled, self.label, self.root)
+        return _received, (self._pickled, self.address, self.cache)
+
+    def __repr__(self) -> str:
+        return f"Store({self.address.label or ''!r})"
 
     @cached_property
     def _pickled(self) -> bytes:
-        own = self._filesystem
+        own = self._client
         return own if isinstance(own, bytes) else bytes(cloudpickle.dumps(own))
 
     @property
-    def filesystem(self) -> Any:
+    def client(self) -> Client:
         with self._lock:
-            if isinstance(self._filesystem, bytes) or self._pid != os.getpid():
-                self._filesystem = cloudpickle.loads(self._pickled)  # a fork shares no connection
+            if isinstance(self._client, bytes) or self._pid != os.getpid():
+                self._client = cloudpickle.loads(self._pickled)  # a fork shares no connection
                 self._pid = os.getpid()
-            return self._filesystem
+            assert isinstance(self._client, Client)
+            return self._client
 
-    def inner(self, path: str) -> str:
-        """The filesystem's own name for a path."""
-        return self.root + path[len(self.label) :]
+    def ask(self, path: str, request: Callable[[Client], _T], offset: int | None = None) -> _T:
+        """A request's result, or a `ReadError` that names `path` and shows no secret."""
+        return retrying(path, offset, lambda: request(self.client), self.address.secrets)
 
     def open(
         self, path: str, size: int, version: ObjectVersion | None, start: int, stop: int | None
@@ -93,107 +91,71 @@ class Store:
         return pa.PythonFile(RandomAccess(self._ranges(path, size, version), wanted, gap), "r")
 
     def _ranges(self, path: str, size: int, version: ObjectVersion | None) -> Ranges:
-        listed = _Object(self, path, size, version or ObjectVersion(None))
-        return Ranges(path, size, listed.fetch, listed.check)
+        listed = Listed(path, self.address.name_of(path), size, version or ObjectVersion(None))
+        stored = _Object(self, listed)
+        if self.cache is None:
+            return Ranges(path, size, stored.fetch, stored.check)
+        through = ThroughCache(stored.cached, stored.fetch, stored.check)
+        return Ranges(path, size, through.fetch, through.check)
 
 
 @lru_cache(64)
-def _received(pickled: bytes, label: str, root: str) -> Store:
-    return Store(pickled, label, root)
-
-
-class _Handles:
-    """pyarrow's open files. Opening costs a request, so the latest are kept while they work."""
-
-    def __init__(self) -> None:
-        self._open: dict[Hashable, pa.NativeFile] = {}  # least recently used first
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, open_file: Callable[[], pa.NativeFile]) -> pa.NativeFile:
-        handle = self._open.get(key)
-        if handle is None:
-            handle = open_file()
-        with self._lock:
-            self._open.pop(key, None)
-            self._open[key] = handle
-            if len(self._open) > HANDLES:
-                del self._open[next(iter(self._open))]  # it closes once no request is using it
-        return handle
-
-    def drop(self, key: Hashable) -> None:
-        with self._lock:
-            self._open.pop(key, None)
-
-
-@cache
-def _handles(pid: int) -> _Handles:
-    """Keyed by process, because a fork shares no connection."""
-    return _Handles()
+def _received(pickled: bytes, address: Address, cache: CacheFolder | None) -> Store:
+    return Store(pickled, address, cache)
 
 
 class _Object:
     """The requests about one object, as it was listed."""
 
-    def __init__(self, store: Store, path: str, size: int, version: ObjectVersion) -> None:
-        self._store, self._path, self._size, self._version = store, path, size, version
-        self._inner = store.inner(path)
-        self._key = store, path, size, version.modified_ns
+    def __init__(self, store: Store, listed: Listed) -> None:
+        self._store, self._listed = store, listed
+        self._found: list[CachedObject | None] = []  # empty until `cached` is first called
+        self._finding = threading.Lock()
 
     def fetch(self, start: int, stop: int) -> Bytes:
         """Exactly these bytes."""
 
-        def request() -> Bytes:
-            filesystem = self._store.filesystem
+        def request(client: Client) -> Bytes:
             try:
-                if hasattr(filesystem, "cat_file"):
-                    data = filesystem.cat_file(self._inner, start=start, end=stop)
-                else:
-                    data = self._handle().read_at(stop - start, start)
+                data = client.read(self._listed, start, stop)
                 if len(data) != stop - start:
                     raise OSError(f"it gave {len(data):,} bytes for a range of {stop - start:,}")
             except ReadError:
                 raise
             except Exception:
-                _handles(os.getpid()).drop(self._key)
-                self._look_up()  # a change is the better explanation, and no retry mends it
+                self._look_up(client.check)  # a change is the better explanation, and is final
                 raise
             return np.frombuffer(data, np.uint8)
 
-        return retrying(self._path, start, request)
+        return self._store.ask(self._listed.path, request, start)
 
     def check(self) -> None:
         """Raise unless the store still has the listed version."""
-        retrying(self._path, None, self._look_up)
+        self._store.ask(self._listed.path, lambda client: self._look_up(client.check))
 
-    def _handle(self) -> pa.NativeFile:
-        return _handles(os.getpid()).get(self._key, self._open)
+    def cached(self) -> CachedObject | None:
+        """Its place in the cache. Times are coarse, so the key has the tag wherever one exists."""
+        with self._finding:
+            if not self._found:
+                self._found.append(self._find_cached())
+            return self._found[0]
 
-    def _open(self) -> pa.NativeFile:
-        handle = self._store.filesystem.open_input_file(self._inner)
-        self._compare(handle.size(), ObjectVersion.of(handle.metadata()))
-        return handle
+    def _find_cached(self) -> CachedObject | None:
+        store, (path, _, size, version) = self._store, self._listed
+        if version.tag is None:
+            store.ask(path, lambda client: self._look_up(client.find_tag))
+        address = store.address
+        cached = cached_object(store.cache, address.identity, address.relative(path), size, version)
+        if cached is None:
+            warnings.warn(
+                "A store tells neither a tag nor a time of its objects, so a changed one couldn't "
+                "be noticed. They are left out of cache_dir.",
+                stacklevel=1,
+            )
+        return cached
 
-    def _look_up(self) -> None:
-        filesystem = self._store.filesystem
+    def _look_up(self, request: Callable[[Listed], None]) -> None:
         try:
-            if hasattr(filesystem, "cat_file"):
-                filesystem.invalidate_cache(self._inner)
-                info = filesystem.info(self._inner)
-                self._compare(info["size"], ObjectVersion.of(info))
-            elif self._version.tag is not None:  # which pyarrow tells only of an open file
-                self._open().close()
-            else:
-                info = filesystem.get_file_info(self._inner)
-                if not info.is_file:
-                    raise vanished(self._path)
-                self._compare(info.size, ObjectVersion(info.mtime_ns))
-        except FileNotFoundError as error:
-            raise vanished(self._path) from error
-
-    def _compare(self, size: int | None, found: ObjectVersion) -> None:
-        if size is not None and size != self._size:
-            raise resized(self._path, self._size, size)
-        if not self._version.matches(found):
-            raise rewritten(self._path)
-        if found.modified_ns is not None or self._version.modified_ns is None:
-            self._version.tag = self._version.tag or found.tag  # it is the listed version's
+            request(self._listed)
+        except FileNotFoundError:
+            raise vanished(self._listed.path) from None

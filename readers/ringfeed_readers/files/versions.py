@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 from ..errors import ReadError, Unavailable, read_error
@@ -18,8 +19,8 @@ from ..errors import ReadError, Unavailable, read_error
 _HOST = platform.node()
 _END_BYTES = 4 << 10
 _SECOND_NS = 10**9
-_TAG_KEYS = ("generation", "ETag", "etag")
-_TIME_KEYS = ("mtime", "LastModified", "Last-Modified", "last_modified", "created")
+_TAG_KEYS = ("generation", "ETag", "etag", "blob_id", "xet_hash")
+_TIME_KEYS = ("mtime", "LastModified", "Last-Modified", "last_modified", "modify", "created")
 
 
 def _changed(path: str, how: str) -> Unavailable:
@@ -112,14 +113,16 @@ class ObjectVersion:
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "ObjectVersion":
-        """From fsspec's `info` or pyarrow's `metadata`, whose keys differ from store to store.
+        """From fsspec's `info`, pyarrow's `metadata` or HTTP's headers, whose keys all differ.
 
         >>> ObjectVersion.of({"ETag": b'"9f"', "Last-Modified": b"1970-01-01T00:00:07Z"})
         ObjectVersion(modified_ns=7000000000, tag='9f')
         """
         time = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
         tag = next((info[key] for key in _TAG_KEYS if info.get(key)), None)
-        return cls(_nanoseconds(time), None if tag is None else _text(tag).strip('"'))
+        return cls(
+            _nanoseconds(time), None if tag is None else _text(tag).removeprefix("W/").strip('"')
+        )
 
     def matches(self, other: "ObjectVersion") -> bool:
         """S3 gives the time in milliseconds when it lists, and in seconds when it looks up.
@@ -143,10 +146,19 @@ def _text(value: object) -> str:
 
 
 def _nanoseconds(time: object) -> int | None:
-    """None for a time in a form that isn't known."""
+    """None for a time in a form that isn't known.
+
+    >>> _nanoseconds("Thu, 01 Jan 1970 00:00:07 GMT"), _nanoseconds("19700101000007")
+    (7000000000, 7000000000)
+    """
     if isinstance(time, bytes | str):
+        text = _text(time)
         with suppress(ValueError):
-            time = datetime.strptime(_text(time), "%Y-%m-%dT%H:%M:%S%z")
+            time = datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z")
+        with suppress(ValueError):  # FTP's
+            time = datetime.strptime(text.partition(".")[0] + "Z", "%Y%m%d%H%M%S%z")
+        with suppress(ValueError):  # HTTP's
+            time = parsedate_to_datetime(text)
     if isinstance(time, datetime):
         time = time.timestamp()
     return round(time * 10**6) * 1000 if isinstance(time, int | float) else None

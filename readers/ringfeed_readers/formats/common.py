@@ -70,7 +70,7 @@ class FileCache(Generic[_T]):
 
 def _version(file: File) -> object:
     if file.is_remote:
-        return file.size
+        return file.size, file.filesystem.address.identity
     try:
         status = os.stat(file.path)
     except OSError as error:

@@ -7,9 +7,10 @@ import stat
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
@@ -17,13 +18,11 @@ from ..errors import ReadError, read_error
 from ..files.compression import SUFFIXES, codec_of
 from ..files.file import File
 from ..files.versions import LocalVersion
+from ..reader import REMOTE_THREADS
 from ..registry import registry
 from .hive import keys_of
-from .names import WILDCARD, Found, is_data, matched_data
+from .names import WILDCARD, Finder, Found, is_data, matched_data
 from .wildcards import glob_below
-
-if TYPE_CHECKING:
-    from .remote import Listing
 
 _COMPRESSED = tuple(SUFFIXES)
 _INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
@@ -42,6 +41,8 @@ def find_files(
     compression: str | None = "infer",
     filesystem: Any = None,
     creation_timeout: float = 0,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
 ) -> tuple[str, list[File]]:
     """The format and the files. Lists and braces keep their order; folders and globs are sorted.
 
@@ -50,13 +51,9 @@ def find_files(
     """
     if format is not None:
         registry[format]  # an unknown name fails before any wait
-    deadline = time.monotonic() + creation_timeout
-    found = [
-        item
-        for listing, name in _places(paths, filesystem)
-        for pattern in _expand_braces(name, listing)
-        for item in _await(pattern, listing, deadline, creation_timeout)
-    ]
+        if isinstance(paths, list) and paths and all(isinstance(path, File) for path in paths):
+            return format, paths  # from an earlier call. A path alone may lack its URI's query
+    found = _find(list(_places(paths, filesystem, cache_dir, cache_bytes)), creation_timeout)
     if not found:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
     format, found = _settle_format(found, format and format.lower())
@@ -77,7 +74,32 @@ def find_files(
     ]
     if format not in _ENDS_WITH_FOOTER:
         _allow_appends(files)
+    _number_namesakes(files)
     return format, files
+
+
+def _find(places: list[tuple[Finder | None, str]], timeout: float) -> list[Found]:
+    deadline = time.monotonic() + timeout
+    patterns = ((each, finder) for finder, name in places for each in _expand_braces(name, finder))
+
+    def match(pattern: tuple[str, Finder | None]) -> list[Found]:
+        return _await(*pattern, deadline, timeout)
+
+    if all(finder and finder.is_thread_safe for finder, _ in places):
+        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
+            return [item for items in threads.map(match, patterns) for item in items]
+    return [item for items in map(match, patterns) for item in items]
+
+
+def _number_namesakes(files: list[File]) -> None:
+    """URLs that only their queries tell apart get paths that differ: `x`, `x#2`, `x#3`."""
+    numbers: dict[str, dict[str, int]] = {}
+    for index, file in enumerate(files):
+        if file.is_remote and file.filesystem.address.label is None:
+            known = numbers.setdefault(file.path, {})
+            number = known.setdefault(file.filesystem.address.identity, len(known) + 1)
+            if number > 1:
+                files[index] = replace(file, path=f"{file.path}#{number}")
 
 
 def _allow_appends(files: list[File]) -> None:
@@ -91,8 +113,10 @@ def _allow_appends(files: list[File]) -> None:
         files[number] = replace(files[number], version=version.with_ends(files[number].path))
 
 
-def _places(paths: Any, filesystem: Any) -> Iterator[tuple["Listing | None", str]]:
-    """Each name, with the listing of its store if it isn't local."""
+def _places(
+    paths: Any, filesystem: Any, cache_dir: str | os.PathLike[str] | None, cache_bytes: int | None
+) -> Iterator[tuple[Finder | None, str]]:
+    """Each name, with the finder of its store if it isn't local."""
     stores = None
     for name in _names(paths):
         if not name:
@@ -100,9 +124,9 @@ def _places(paths: Any, filesystem: Any) -> Iterator[tuple["Listing | None", str
         if filesystem is None and (not _URI.match(name) or os.path.lexists(name)):
             yield None, name
             continue
-        from .remote import Stores  # it loads every cloud's client library
+        from .stores import Stores  # it loads every cloud's client library
 
-        stores = stores or Stores(filesystem)
+        stores = stores or Stores(filesystem, cache_dir, cache_bytes)
         yield stores.resolve(name)
 
 
@@ -117,10 +141,10 @@ def _names(paths: Any) -> Iterator[str]:
         raise TypeError(f"paths must be a path or a list of paths, not {type(paths).__name__}.")
 
 
-def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
-    if not listing and not os.path.lexists(name):
+def _expand_braces(name: str, finder: Finder | None) -> list[str]:
+    if not finder and not os.path.lexists(name):
         name = os.path.expanduser(name)
-    exists = listing.exists if listing else os.path.lexists
+    exists = finder.exists if finder else os.path.lexists
     if "{" not in name or exists(name):
         return [name]
     try:
@@ -129,10 +153,10 @@ def _expand_braces(name: str, listing: "Listing | None") -> list[str]:
         return [name]
 
 
-def _await(pattern: str, listing: "Listing | None", deadline: float, timeout: float) -> list[Found]:
-    while not (found := listing.match(pattern) if listing else _match(pattern)):
+def _await(pattern: str, finder: Finder | None, deadline: float, timeout: float) -> list[Found]:
+    while not (found := finder.match(pattern) if finder else _match(pattern)):
         if time.monotonic() >= deadline:
-            is_folder = listing.exists(pattern) if listing else os.path.isdir(pattern)
+            is_folder = finder.exists(pattern) if finder else os.path.isdir(pattern)
             if is_folder:
                 cause = "holds no data files"
             else:
@@ -140,8 +164,8 @@ def _await(pattern: str, listing: "Listing | None", deadline: float, timeout: fl
             if timeout:
                 cause += f" after a wait of {timeout:g} s"
             remedy = "Check the path, or raise file_creation_timeout= to wait for it."
-            raise ReadError(pattern if listing else _absolute(pattern), cause, remedy=remedy)
-        time.sleep(min(1, timeout / 4) if listing else 0.01)
+            raise ReadError(pattern if finder else _absolute(pattern), cause, remedy=remedy)
+        time.sleep(min(1, timeout / 4) if finder else 0.01)
     return found
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..files.versions import LocalVersion, ObjectVersion
 
@@ -25,6 +25,17 @@ class Found(NamedTuple):
     root: str | None  # the folder in which a search found it; None if it was named
     store: Any = None
     version: LocalVersion | ObjectVersion | None = None
+
+
+class Finder(Protocol):
+    """What finds the files of one store. Its paths hold no password or query."""
+
+    is_thread_safe: bool
+
+    def exists(self, path: str) -> bool:
+        """Whether the path is to be taken as written, and not as a pattern."""
+
+    def match(self, pattern: str) -> list[Found]: ...
 
 
 def is_data(parts: Iterable[str]) -> bool:

@@ -59,12 +59,12 @@ def run(options: argparse.Namespace) -> int:
 
 def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
     """The files, less those that `read` refuses at once. Those are findings too."""
-    from ringfeed_readers import ReadError
+    from ringfeed_readers import File, ReadError
     from ringfeed_readers.paths import find_files
 
     from ...records.records import plan_of
 
-    left: list[str] | None = None
+    left: list[File] | None = None
     while left != []:
         try:
             (feed,) = plan_of(records_from(options)).feeds
@@ -75,11 +75,11 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
                     options.paths, options.format, compression=given["compression"]
                 )
                 findings.name_files(format, files)
-                left = [file.path for file in files]
-            if error.file not in left:
+                left = files
+            if all(file.path != error.file for file in left):
                 raise
             findings.add(error.file, (0, 0), error)
-            left = [path for path in left if path != error.file]
+            left = [file for file in left if file.path != error.file]
             options = argparse.Namespace(**vars(options) | {"paths": left, "format": format})
         else:
             if left is None:

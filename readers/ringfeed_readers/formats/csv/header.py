@@ -49,7 +49,7 @@ class _Search:
         self._top, self._options, self._eager = top, options, eager
         self._names = options.column_names
         self._headed = self._names is None if options.header is None else options.header
-        suffix = re.search(r"\.(tsv|tab|psv)(\.\w+)?$", top.file.path.lower())
+        suffix = re.search(r"\.(tsv|tab|psv)(\.\w+)?(#\d+)?$", top.file.path.lower())
         self._usual = _BY_SUFFIX[suffix[1]] if suffix else ","
         self._delimiter = options.delimiter
 

@@ -1,0 +1,1 @@
+"""Objects that `http://` and `https://` URLs name."""
