@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 from contextlib import closing
+from functools import partial
 from itertools import count
 
 import fsspec
@@ -15,6 +16,7 @@ import pytest
 from pyarrow import fs
 
 import ringfeed
+from helpers.web_server import self_signed
 from ringfeed_readers.files.stores import retries
 from ringfeed_readers.paths import find_files
 from ringfeed_readers.scan import open_scan
@@ -50,8 +52,10 @@ class Server:
         asked = environ.get("HTTP_RANGE")
         self.log.append((environ["REQUEST_METHOD"], asked))
         fault = self.fault(asked) if self.fault and asked else None
-        if fault == "refuse":
-            respond("403 Forbidden", [("Content-Length", "0")])
+        if fault in ("refuse", "busy"):
+            respond(
+                "403 Forbidden" if fault == "refuse" else "503 Slow Down", [("Content-Length", "0")]
+            )
             return []
         body = self.app(environ, respond)
         return self.cut(b"".join(body)) if fault else body
@@ -233,3 +237,47 @@ def test_an_fsspec_filesystem_reaches_workers(tmp_path):
     filesystem = fsspec.filesystem("dir", path=str(tmp_path), fs=fsspec.filesystem("file"))
     records = ringfeed.read("*.parquet", filesystem=filesystem)
     assert sorted(texts(records, num_workers=1, shuffle=True)) == sorted(LINES)
+
+
+def test_a_cache_tells_versions_of_one_size_and_second_apart(s3, tmp_path):
+    for text in ("old", "new"):
+        s3.put("a.txt", f"{text}\n".encode())
+        assert texts(ringfeed.read(s3.uri("a.txt"), cache_dir=tmp_path)) == [text]
+    s3.log.clear()
+    assert texts(ringfeed.read(s3.uri("*.txt"), cache_dir=tmp_path), num_workers=1) == ["new"]
+    assert not [asked for _, asked in s3.log if asked]
+
+
+def test_workers_skip_the_check_of_certificates_if_the_user_does(s3, tmp_path):
+    from werkzeug.serving import make_server
+
+    s3.put("a.txt", b"a\n")
+    https = make_server("127.0.0.1", 0, s3, threaded=True, ssl_context=self_signed(tmp_path))
+    threading.Thread(target=https.serve_forever, args=(0.01,), daemon=True).start()
+    query = f"endpoint_override=127.0.0.1:{https.server_port}&region=us-east-1"
+    uri = f"s3://dummy:se%2Fcret@{s3.bucket}/a.txt?{query}&tls_verify_certificates=false"
+    filesystem, path = fs.FileSystem.from_uri(uri)
+    subtree = fs.SubTreeFileSystem(s3.bucket, filesystem)
+    try:
+        assert texts(ringfeed.read(uri), num_workers=1) == ["a"]
+        for records in (
+            ringfeed.read(path, filesystem=filesystem),
+            ringfeed.read("a.txt", filesystem=subtree),
+        ):
+            assert texts(pickle.loads(pickle.dumps(records))) == ["a"]
+    finally:
+        https.shutdown()
+        https.server_close()
+
+
+def test_a_function_gives_each_process_the_options_that_pickling_drops(s3):
+    _, (options,) = s3.client.__reduce__()
+    once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
+    s3.put("a.txt", b"a\n")
+    make = partial(fs.S3FileSystem, **options, retry_strategy=once)
+    records = pickle.loads(pickle.dumps(ringfeed.read(f"{s3.bucket}/a.txt", filesystem=make)))
+    s3.fault = lambda asked: "busy"
+    s3.log.clear()
+    with pytest.raises(ringfeed.ReadError, match="the store fails"):
+        records.head()
+    assert len([asked for _, asked in s3.log if asked]) == 1 + len(retries.RETRY_SECONDS)

@@ -1,0 +1,143 @@
+"""fsspec's filesystems: SFTP, FTP and HTTP on loopback, and archives."""
+
+import os
+import shutil
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+from pyarrow import fs
+
+import ringfeed
+from helpers.login_servers import PASSWORD, USER, ftp_server, sftp_server
+from helpers.stored_rows import all_said_by, encoded, lines, loaded
+from helpers.web_server import Answer
+
+NAMES = ["0.txt", "1.txt", "2.txt", "more/3.txt"]
+LINES = [line for number in range(len(NAMES)) for line in lines(2000, number)]
+NO_KEYS = {"look_for_keys": False, "allow_agent": False}
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "data" / "more").mkdir(parents=True)
+    for number, name in enumerate(NAMES):
+        (tmp_path / "data" / name).write_bytes(encoded(name, lines(2000, number)))
+    return tmp_path
+
+
+@pytest.fixture
+def sftp(root):
+    with sftp_server(root) as (port, hang_up):
+        login = {"username": USER, "password": PASSWORD, **NO_KEYS}
+        yield fsspec.filesystem("sftp", host="127.0.0.1", port=port, **login), hang_up
+
+
+@pytest.fixture
+def ftp(root):
+    with ftp_server(root) as (port, busy):
+        login = {"username": USER, "password": PASSWORD}
+        yield fsspec.filesystem("ftp", host="127.0.0.1", port=port, **login), busy
+
+
+@pytest.fixture
+def tar(root):
+    return fsspec.filesystem("tar", fo=shutil.make_archive(root / "a", "tar", root, "data")), None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("protocol", ["sftp", "ftp", "tar"])
+def test_one_connection_or_file_position_gives_the_order_of_a_disk(
+    request, root, protocol, workers
+):
+    records = ringfeed.read("data", filesystem=request.getfixturevalue(protocol)[0])
+    got = loaded(records, shuffle=True, num_workers=workers)
+    assert got == loaded(ringfeed.read(root / "data"), shuffle=True)
+    assert sorted(got) == LINES
+
+
+@pytest.mark.parametrize("wrapper", ["dir", "pyarrow"])
+def test_a_wrapper_makes_no_filesystem_thread_safe(tar, wrapper):
+    if wrapper == "dir":
+        wrapped = fsspec.filesystem("dir", path="data", fs=tar[0])
+    else:
+        wrapped = fs.SubTreeFileSystem("data", fs.PyFileSystem(fs.FSSpecHandler(tar[0])))
+    assert sorted(loaded(ringfeed.read(NAMES, filesystem=wrapped), shuffle=True)) == LINES
+
+
+def test_a_broken_connection_is_made_again(sftp):
+    filesystem, hang_up = sftp
+    records = ringfeed.read("data", filesystem=filesystem)
+    hang_up()
+    assert loaded(records) == LINES
+
+
+def test_the_users_own_connection_is_left_alone(ftp):
+    filesystem, _ = ftp
+    commands, send = [], filesystem.ftp.putcmd
+    filesystem.ftp.putcmd = lambda command: commands.append(command) or send(command)
+    assert loaded(ringfeed.read("data/0.txt", filesystem=filesystem)) == LINES[:2000]
+    assert not commands
+
+
+def test_ftp_tells_a_change_by_its_time(root, ftp):
+    records = ringfeed.read("data/0.txt", filesystem=ftp[0])
+    os.utime(root / "data" / "0.txt", (1e9, 1e9))
+    with pytest.raises(ringfeed.ReadError, match="has changed"):
+        loaded(records)
+
+
+def test_a_folder_that_ftp_fails_to_list_is_not_empty(ftp):
+    filesystem, busy = ftp
+    busy.append("more")
+    assert loaded(ringfeed.read("data", filesystem=filesystem)) == LINES
+    assert not busy
+
+
+def test_a_uris_password_is_not_shown(ftp):
+    filesystem, _ = ftp
+    origin = f"ftp://{USER}:{PASSWORD}@127.0.0.1:{filesystem.port}"
+    for prefix, options in [("fsspec+", {}), ("", {"filesystem": filesystem})]:
+        records = ringfeed.read(f"{prefix}{origin}/data/*.txt", **options)
+        assert records.count() == 6000 and PASSWORD not in repr(records)
+        with pytest.raises(ringfeed.ReadError, match=r"no\.txt: does not exist") as caught:
+            ringfeed.read(f"{prefix}{origin}/no.txt", **options)
+        assert PASSWORD not in all_said_by(caught.value)
+
+
+def test_a_listing_that_fails_is_retried_and_never_taken_for_empty(root):
+    failures = []
+
+    class Flaky(LocalFileSystem):
+        def ls(self, path, **options):
+            if path.endswith("more") and failures:
+                raise failures.pop()
+            return super().ls(path, **options)
+
+    failures += [ConnectionResetError()] * 2
+    assert loaded(ringfeed.read(root / "data", filesystem=Flaky())) == LINES
+    failures += [ConnectionResetError("reset")] * 9
+    with pytest.raises(ringfeed.ReadError, match="more: the store fails: reset"):
+        ringfeed.read(root / "data", filesystem=Flaky())
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_has_not_lost_its_files(web, status):
+    web.files |= {f"{number}.txt": f"{number}\n".encode() for number in range(10)}
+    refusals = []
+    web.intercept = lambda *_: Answer(refusals.pop()) if refusals else None
+    refusals += [status] * 2  # fsspec tries HEAD, and then GET
+    records = ringfeed.read(f"fsspec+{web.origin}/{{0..9}}.txt", on_error="skip")
+    refusals += [status] * 3
+    assert loaded(records) == list("0123456789")
+    refusals += [status] * 99
+    with pytest.raises(ringfeed.ReadError, match=f"the store fails: {status}"):
+        ringfeed.read(f"fsspec+{web.origin}/0.txt")
+
+
+def test_an_http_filesystem_sends_its_headers_and_hides_a_query(web):
+    web.files["a.txt?key=open-sesame"] = b"a\n"
+    web.intercept = lambda request, _: None if request.headers["X-Team"] else Answer(401)
+    filesystem = fsspec.filesystem("http", headers={"X-Team": "7"})
+    records = ringfeed.read(f"{web.origin}/a.txt?key=open-sesame", filesystem=filesystem)
+    assert loaded(records) == ["a"] and "sesame" not in repr(records)
