@@ -16,13 +16,18 @@ def lines(count, salt=0):
     return [f"{salt} {n:06} {rng.randbytes(95).hex()}" for n in range(count)]
 
 
+def lines_for(name):
+    """Enough for a few requests, which for some formats is a request for every few rows."""
+    return lines(12_000 if name.endswith((".gz", ".parquet")) else 100)
+
+
 def encoded(name, texts):
     sink, table = pa.BufferOutputStream(), pa.table({"text": texts, "n": range(len(texts))})
     if name.endswith(".parquet"):
         pq.write_table(table, sink, row_group_size=5000, use_dictionary=False, compression=None)
     elif name.endswith(".arrow"):
         with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table, 1000)
+            writer.write_table(table, 30)
     else:
         text = "".join(line + "\n" for line in texts).encode()
         return gzip.compress(text, 0) if name.endswith(".gz") else text

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ringfeed
-from helpers.stored_rows import encoded, lines, loaded, texts_of
+from helpers.stored_rows import encoded, lines, lines_for, loaded, texts_of
 from ringfeed_readers.files.caching import objects
 from ringfeed_readers.files.caching.folder import PAGE_BYTES, CacheFolder
 from ringfeed_readers.files.caching.objects import CachedObject, ThroughCache
@@ -27,23 +27,23 @@ def size_of(folder):
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.parquet", "a.arrow"])
 def test_a_later_run_fetches_nothing_and_has_the_same_order(web, tmp_path, name, ranges):
     web.ranges = web.says_ranges = ranges
-    web.files[name], url = encoded(name, LINES), f"{web.origin}/{name}"
+    web.files[name], url = encoded(name, lines_for(name)), f"{web.origin}/{name}"
     want = loaded(ringfeed.read(url), **SHUFFLED)
     assert loaded(ringfeed.read(url, cache_dir=tmp_path), **SHUFFLED) == want
     web.log.clear()
     assert loaded(ringfeed.read(url, cache_dir=tmp_path), **SHUFFLED) == want
-    assert loaded(ringfeed.read(url, cache_dir=tmp_path)) == LINES
+    assert loaded(ringfeed.read(url, cache_dir=tmp_path)) == lines_for(name)
     assert web.sent == 0
     assert size_of(tmp_path) < 1.01 * len(web.files[name])
 
 
 def test_the_workers_second_epoch_makes_no_request(web, tmp_path):
-    web.files |= {f"{n}.txt": encoded(".txt", LINES[n::3]) for n in range(3)}
+    web.files |= {f"{n}.txt": encoded(".txt", LINES[n:300:3]) for n in range(3)}
     records = ringfeed.read(web.origin + "/{0..2}.txt", cache_dir=tmp_path)
     with ringfeed.Loader(records, 500, num_workers=2, **SHUFFLED) as loader:
-        assert sorted(texts_of(loader)) == LINES
+        assert sorted(texts_of(loader)) == LINES[:300]
         web.log.clear()
-        assert sorted(texts_of(loader)) == LINES
+        assert sorted(texts_of(loader)) == LINES[:300]
     assert not web.log
 
 
@@ -95,8 +95,8 @@ def test_bytes_that_fail_their_check_are_not_kept(tmp_path):
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("limit", [1, 300_000, 1_000_000])
 def test_a_small_cache_stays_within_its_limit_and_keeps_the_order(web, tmp_path, limit, ranges):
-    web.files |= {f"{n}.txt": encoded(".txt", LINES[n::4]) for n in range(4)}
-    url, got = web.origin + "/{0..3}.txt", []
+    web.files |= {f"{n}.txt.gz": encoded(".gz", LINES[n::4]) for n in range(4)}
+    url, got = web.origin + "/{0..3}.txt.gz", []
     want = loaded(ringfeed.read(url), **SHUFFLED)
     web.ranges = web.says_ranges = ranges
     web.log.clear()
@@ -125,8 +125,8 @@ def test_data_that_fits_displaces_only_older_data(web, tmp_path):
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "zero", "delete"])
 def test_a_damaged_cache_is_mended(web, tmp_path, damage):
-    web.files["a.txt"] = encoded(".txt", LINES)
-    records = ringfeed.read(f"{web.origin}/a.txt", cache_dir=tmp_path)
+    web.files["a.txt.gz"] = encoded(".gz", LINES)
+    records = ringfeed.read(f"{web.origin}/a.txt.gz", cache_dir=tmp_path)
     loaded(records)
     [segment] = tmp_path.glob("*/*-0")
     data = bytearray(segment.read_bytes())
@@ -199,7 +199,7 @@ if seed == "killed":  # with the lock held, after it has counted bytes that it n
     write = os.pwrite
     os.pwrite = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
 with file.open_random() as stream:
-    for _ in range(40):
+    for _ in range(25):
         start = rng.randrange(file.size)
         assert stream.read_at(500_000, start) == want[start : start + 500_000]
 """

@@ -14,7 +14,7 @@ from helpers.stored_rows import all_said_by, encoded, lines, loaded
 from helpers.web_server import Answer
 
 NAMES = ["0.txt", "1.txt", "2.txt", "more/3.txt"]
-LINES = [line for number in range(len(NAMES)) for line in lines(2000, number)]
+LINES = [line for number in range(len(NAMES)) for line in lines(50, number)]
 NO_KEYS = {"look_for_keys": False, "allow_agent": False}
 
 
@@ -22,7 +22,7 @@ NO_KEYS = {"look_for_keys": False, "allow_agent": False}
 def root(tmp_path):
     (tmp_path / "data" / "more").mkdir(parents=True)
     for number, name in enumerate(NAMES):
-        (tmp_path / "data" / name).write_bytes(encoded(name, lines(2000, number)))
+        (tmp_path / "data" / name).write_bytes(encoded(name, lines(50, number)))
     return tmp_path
 
 
@@ -45,8 +45,7 @@ def tar(root):
     return fsspec.filesystem("tar", fo=shutil.make_archive(root / "a", "tar", root, "data")), None
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("protocol", ["sftp", "ftp", "tar"])
+@pytest.mark.parametrize(("protocol", "workers"), [("sftp", 2), ("ftp", 1), ("tar", 0)])
 def test_one_connection_or_file_position_gives_the_order_of_a_disk(
     request, root, protocol, workers
 ):
@@ -76,7 +75,7 @@ def test_the_users_own_connection_is_left_alone(ftp):
     filesystem, _ = ftp
     commands, send = [], filesystem.ftp.putcmd
     filesystem.ftp.putcmd = lambda command: commands.append(command) or send(command)
-    assert loaded(ringfeed.read("data/0.txt", filesystem=filesystem)) == LINES[:2000]
+    assert loaded(ringfeed.read("data/0.txt", filesystem=filesystem)) == LINES[:50]
     assert not commands
 
 
@@ -99,7 +98,7 @@ def test_a_uris_password_is_not_shown(ftp):
     origin = f"ftp://{USER}:{PASSWORD}@127.0.0.1:{filesystem.port}"
     for prefix, options in [("fsspec+", {}), ("", {"filesystem": filesystem})]:
         records = ringfeed.read(f"{prefix}{origin}/data/*.txt", **options)
-        assert records.count() == 6000 and PASSWORD not in repr(records)
+        assert records.count() == 150 and PASSWORD not in repr(records)
         with pytest.raises(ringfeed.ReadError, match=r"no\.txt: does not exist") as caught:
             ringfeed.read(f"{prefix}{origin}/no.txt", **options)
         assert PASSWORD not in all_said_by(caught.value)

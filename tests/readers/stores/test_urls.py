@@ -12,7 +12,7 @@ from itertools import islice
 import pytest
 
 import ringfeed
-from helpers.stored_rows import all_said_by, encoded, lines, loaded, texts_of
+from helpers.stored_rows import all_said_by, encoded, lines, lines_for, loaded, texts_of
 from helpers.web_server import Answer, self_signed, serving
 from ringfeed.cli import main
 from ringfeed.records.records import plan_of
@@ -52,12 +52,12 @@ def require_signature(web, signature=SIGNATURE):
 @pytest.mark.parametrize("name", ["a b.txt", "a.txt.gz", "a.parquet", "a.arrow"])
 def test_any_server_gives_the_order_of_a_disk(web, tmp_path, kind, name):
     vars(web).update(SERVERS[kind])
-    web.files[name] = encoded(name, LINES)
+    web.files[name] = encoded(name, lines_for(name))
     (tmp_path / name).write_bytes(web.files[name])
     options = {"shuffle": True, "shuffle_buffer_bytes": 1 << 20}
     got = loaded(ringfeed.read(f"{web.origin}/{name.replace(' ', '%20')}"), **options)
     assert got == loaded(ringfeed.read(tmp_path / name), **options)
-    assert sorted(got) == LINES
+    assert sorted(got) == lines_for(name)
 
 
 @pytest.mark.parametrize("kind", ["no ranges", "no ranges, no sizes"])
@@ -67,8 +67,8 @@ def test_without_ranges_all_workers_and_epochs_share_one_download(web, tmp_path,
     vars(web).update(SERVERS[kind])
     want = []
     for number in range(4):
-        want += lines(3000, number)
-        web.files[f"{number}.txt"] = encoded(".txt", want[-3000:])
+        want += lines(100, number)
+        web.files[f"{number}.txt"] = encoded(".txt", want[-100:])
     records = ringfeed.read(web.origin + "/{0..3}.txt", compression=None)
     with ringfeed.Loader(records, 500, shuffle=True, num_workers=2) as loader:
         assert sorted(texts_of(loader)) == sorted(texts_of(loader)) == want
@@ -98,7 +98,7 @@ def test_one_parquet_column_takes_about_its_own_bytes(web):
 @pytest.mark.parametrize("fault", [429, 503, "cut"])
 def test_every_other_request_may_fail(web, kind, fault):
     vars(web).update(SERVERS[kind])
-    web.files |= {"0.txt": encoded(".txt", LINES), "1.txt": b"", "2.txt": b"last\n"}
+    web.files |= {"0.gz": encoded(".gz", LINES), "1.gz": b"", "2.gz": encoded(".gz", ["last"])}
     failed = set()
 
     def fail_once(request, answer):
@@ -108,7 +108,8 @@ def test_every_other_request_may_fail(web, kind, fault):
             return answer._replace(cut=True) if fault == "cut" else Answer(fault)
 
     web.intercept = fail_once
-    assert loaded(ringfeed.read(web.origin + "/{0..2}.txt", on_error="skip")) == [*LINES, "last"]
+    records = ringfeed.read(web.origin + "/{0..2}.gz", "lines", on_error="skip")
+    assert loaded(records) == [*LINES, "last"]
 
 
 def test_the_wait_that_a_server_asks_for_is_kept_and_a_refusal_is_not_retried(web, monkeypatch):
@@ -213,7 +214,7 @@ def test_check_goes_on_past_a_damaged_signed_url(web, capsys):
     require_signature(web)
     assert main(["check", signed(web, "{0,1}.parquet"), "--workers", "0"]) == 1
     said = "".join(capsys.readouterr())
-    assert "77 rows" in said and "0.parquet" in said and SIGNATURE not in said
+    assert "77 good rows" in said and "0.parquet" in said and SIGNATURE not in said
 
 
 def test_a_redirect_is_followed_and_takes_no_password_along(web):

@@ -6,6 +6,7 @@ so a reader needs no lock, and whatever a kill or a power cut has torn is only a
 """
 
 import os
+import time
 import zlib
 from contextlib import suppress
 from itertools import pairwise
@@ -39,7 +40,7 @@ class Segment:
                 run = room[low * PAGE_BYTES : high * PAGE_BYTES]
                 if os.preadv(file.fileno(), [run.data], int(places[low])) == len(run):
                     found[low:high] = expected[low:high] == _checksums(run, first + low)
-            os.utime(file.fileno())  # eviction goes by this
+            _mark_used(file.fileno())
         return found
 
     def write(self, start: int, data: Bytes) -> None:
@@ -62,6 +63,15 @@ class Segment:
                     file.write(run.data)
                     file.seek((first + low) * _SLOT.itemsize)
                     file.write(slots.tobytes())
+                    file.flush()
+                    _mark_used(file.fileno())
+
+
+def _mark_used(descriptor: int) -> None:
+    """Eviction goes by this time. The kernel's own is too coarse to put files in order."""
+    now = time.time_ns()
+    with suppress(PermissionError):  # the file is another user's
+        os.utime(descriptor, ns=(now, now))
 
 
 def _runs(places: npt.NDArray[np.int64]) -> list[tuple[int, int]]:
