@@ -40,7 +40,9 @@ class Address:
         return "" if self.label is None else path[len(self.label) :]
 
     def name_of(self, path: str) -> str:
-        return self.root + self.relative(path) + self.query
+        name = self.root + self.relative(path)
+        is_top_of_host = not name and self.label and not self.label.endswith("/")
+        return ("/" if is_top_of_host else name) + self.query
 
 
 class Store:

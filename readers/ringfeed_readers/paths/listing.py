@@ -35,7 +35,8 @@ class Listing:
         wildcard = WILDCARD.search(pattern)
         if not wildcard:
             return []
-        root = pattern[: wildcard.start()].rpartition("/")[0]
+        root, slash, _ = pattern[: wildcard.start()].rpartition("/")
+        root = root or slash
         rest = pattern[len(root) :].lstrip("/")
         parts, deep = rest.split("/"), "/" in rest or rest == "**"
         listed = self._list(root, deep)
@@ -91,7 +92,7 @@ class Listing:
 
 
 def _join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
+    return folder + name if folder in ("", "/") else f"{folder}/{name}"
 
 
 def _matches(name: list[str], pattern: list[str]) -> bool:

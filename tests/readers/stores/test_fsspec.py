@@ -2,16 +2,20 @@
 
 import os
 import shutil
+import threading
+import time
 
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.tar import TarFileSystem
 from pyarrow import fs
 
 import ringfeed
 from helpers.login_servers import PASSWORD, USER, ftp_server, sftp_server
 from helpers.stored_rows import all_said_by, encoded, lines, loaded
 from helpers.web_server import Answer
+from ringfeed_readers.paths import find_files
 
 NAMES = ["0.txt", "1.txt", "2.txt", "more/3.txt"]
 LINES = [line for number in range(len(NAMES)) for line in lines(50, number)]
@@ -55,13 +59,54 @@ def test_one_connection_or_file_position_gives_the_order_of_a_disk(
     assert sorted(got) == LINES
 
 
-@pytest.mark.parametrize("wrapper", ["dir", "pyarrow"])
-def test_a_wrapper_makes_no_filesystem_thread_safe(tar, wrapper):
+class WatchedTar(TarFileSystem):
+    """It notes each request that begins during another, and gives other threads time to."""
+
+    def _open(self, *args, **options):
+        if self.busy.acquire(blocking=False):
+            time.sleep(0.002)
+            self.busy.release()
+        else:
+            self.overlaps += 1
+        return super()._open(*args, **options)
+
+
+@pytest.mark.parametrize("wrapper", [None, "dir", "pyarrow"])
+def test_requests_take_turns_unless_threads_are_known_to_be_safe(root, tar, wrapper):
+    watched = WatchedTar(str(root / "a.tar"))
+    watched.busy, watched.overlaps = threading.Lock(), 0
+    names, filesystem = NAMES, watched
     if wrapper == "dir":
-        wrapped = fsspec.filesystem("dir", path="data", fs=tar[0])
+        filesystem = fsspec.filesystem("dir", path="data", fs=watched, skip_instance_cache=True)
+    elif wrapper == "pyarrow":
+        filesystem = fs.SubTreeFileSystem("data", fs.PyFileSystem(fs.FSSpecHandler(watched)))
     else:
-        wrapped = fs.SubTreeFileSystem("data", fs.PyFileSystem(fs.FSSpecHandler(tar[0])))
-    assert sorted(loaded(ringfeed.read(NAMES, filesystem=wrapped), shuffle=True)) == LINES
+        names = "data"
+    assert sorted(loaded(ringfeed.read(names, filesystem=filesystem), shuffle=True)) == LINES
+    assert watched.overlaps == 0
+
+
+@pytest.mark.parametrize("prefix", ["", "fsspec+"])
+def test_requests_to_a_web_server_run_side_by_side(web, prefix):
+    web.files["a"], together = bytes(4 << 20), threading.Barrier(2, timeout=20)
+    [file] = find_files(f"{prefix}{web.origin}/a", "lines")[1]
+
+    def wait_for_another(request, answer):
+        if answer.status == 206:
+            together.wait()
+
+    web.intercept = wait_for_another
+    with file.open_random() as stream:
+        assert stream.read(4 << 20) == web.files["a"]
+
+
+@pytest.mark.parametrize("protocol", ["sftp", "ftp"])
+@pytest.mark.parametrize("pattern", ["*.txt", "/*.txt", "{origin}/*.txt"])
+def test_a_pattern_may_be_in_the_top_folder(request, root, protocol, pattern):
+    (root / "top.txt").write_text("a\n")
+    pattern = pattern.format(origin=f"{protocol}://127.0.0.1")
+    records = ringfeed.read(pattern, filesystem=request.getfixturevalue(protocol)[0])
+    assert loaded(records) == ["a"]
 
 
 def test_a_broken_connection_is_made_again(sftp):

@@ -56,6 +56,8 @@ class FsspecClient(Client):
         return None
 
     def entries(self, folder: str, deep: bool) -> dict[str, Info]:
+        if not folder and "sftp" in self._protocols:
+            folder = "."  # or its entries would have no names
         with suppress(FileNotFoundError), self._using() as filesystem:
             if deep:
                 found = filesystem.find(folder, withdirs=True, detail=True).values()
