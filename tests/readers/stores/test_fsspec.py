@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 import time
+from contextlib import ExitStack
 
 import fsspec
 import pytest
@@ -64,7 +65,7 @@ class WatchedTar(TarFileSystem):
 
     def _open(self, *args, **options):
         if self.busy.acquire(blocking=False):
-            time.sleep(0.002)
+            time.sleep(0.02)
             self.busy.release()
         else:
             self.overlaps += 1
@@ -82,7 +83,10 @@ def test_requests_take_turns_unless_threads_are_known_to_be_safe(root, tar, wrap
         filesystem = fs.SubTreeFileSystem("data", fs.PyFileSystem(fs.FSSpecHandler(watched)))
     else:
         names = "data"
-    assert sorted(loaded(ringfeed.read(names, filesystem=filesystem), shuffle=True)) == LINES
+    with ExitStack() as stack:  # each fetches in the background from the moment that it is open
+        files = find_files(names, filesystem=filesystem)[1]
+        streams = [stack.enter_context(file.open_random([(0, file.size)])) for file in files]
+        assert b"".join(stream.read() for stream in streams).decode().splitlines() == LINES
     assert watched.overlaps == 0
 
 
