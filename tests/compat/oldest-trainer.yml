@@ -7,6 +7,7 @@ dependencies:
   - pip:
       - accelerate==1.1.0
       - transformers==4.57.1
+      - urllib3
       - braceexpand
       - cloudpickle
       - pillow

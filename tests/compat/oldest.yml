@@ -16,6 +16,7 @@ dependencies:
       - pyarrow==25.0.0
       - torchdata==0.11.0
       - tqdm==4.60.0
+      - urllib3==2.2.0
       - crc32c
       - protobuf
       - pytest
