@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import sys
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,6 +19,7 @@ from numpy.lib.stride_tricks import as_strided
 from ringfeed_readers.memory import map_file
 
 from ..system import linux
+from . import definitions
 from .ring import aligned
 
 _SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
@@ -31,10 +33,12 @@ class Shared(NamedTuple):
     spans: list[tuple[int, int]]
 
     def load(self) -> Any:
-        if self.file is None:
-            return pickle.loads(self.pickled)
-        pages = memoryview(map_file(self.file))
-        return pickle.loads(self.pickled, buffers=[pages[start:stop] for start, stop in self.spans])
+        pages = memoryview(b"" if self.file is None else map_file(self.file))
+        buffers = [pages[start:stop] for start, stop in self.spans]
+        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
+        value = unpickler.load()
+        definitions.receive(unpickler.load())
+        return value
 
     def close(self) -> None:
         if self.file is not None:
@@ -55,7 +59,10 @@ def share(value: Any) -> Shared:
         return False
 
     pickled = io.BytesIO()
-    _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle).dump(value)
+    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
+    with pickler.unimportable.noticing():
+        pickler.dump(value)
+        pickler.dump({kind: definitions.token_of(kind) for kind in pickler.sent_classes})
     if not spans:
         return Shared(pickled.getvalue(), None, [])
     descriptor = linux.memory_file(spans[-1][1])
@@ -73,6 +80,7 @@ def share(value: Any) -> Shared:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self.unimportable, self.sent_classes = definitions.Unimportable(), list[type]()
         self._storages: dict[tuple[int, int], Any] = {}  # so that tensors on one still share it
         self._maps: dict[int, _Map | None] = {}
 
@@ -82,7 +90,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if torch is not None and type(value) is torch.Tensor:
             return self._reduce_tensor(value, torch)
-        return super().reducer_override(value)
+        if isinstance(value, type | FunctionType):
+            self.unimportable.notice(getattr(value, "__module__", None))
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.sent_classes.append(value)
+        return reduced
 
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
         if array.nbytes < _SHARED_BYTES or array.dtype.hasobject or not array.ndim:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ringfeed_readers.errors import ReadError
 
+from ..memory import definitions
 from ..tensors.types import NUMBERS, BFloat16, Output
 
 DTYPES = {number.dtype for number in NUMBERS.values()} | {np.dtype("c8"), np.dtype("c16")}
@@ -75,7 +76,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._reduce_tensor(value, torch)
             if type(value) is torch.nn.utils.rnn.PackedSequence:  # whose sizes stay on the CPU
                 return _packed_sequence, (value.data, value.batch_sizes.tolist(), *value[2:])
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_by_value = isinstance(value, type) and reduced is not NotImplemented
+        if is_by_value and (token := definitions.token_of(value)) is not None:
+            return definitions.class_of, (token,)
+        return reduced
 
     def _take(self, array: Any) -> str:
         name = str(len(self.arrays))

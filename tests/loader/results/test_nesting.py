@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import gc
+import importlib.util
+import sys
 
 import numpy as np
 import pytest
@@ -138,3 +140,18 @@ def test_a_hugging_face_collator_is_a_collate_fn(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 1]}\n{"input_ids": [1]}\n')
     expected = collator([{"input_ids": [1, 1]}, {"input_ids": [1]}])
     assert plain(delivered(read(tmp_path), collate_fn=collator)) == plain(expected)
+
+
+def test_a_class_that_workers_cannot_import_comes_back_as_it_is(records, tmp_path, monkeypatch):
+    (tmp_path / "by_path.py").write_text(
+        "SCALE = 1\n"
+        "class Batch:\n"
+        "    def __init__(self, rows): self.rows = len(rows)\n"
+        "    def scaled(self): return self.rows * SCALE\n"
+    )
+    spec = importlib.util.spec_from_file_location("by_path", tmp_path / "by_path.py")
+    monkeypatch.setitem(sys.modules, "by_path", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    batch = delivered(records, collate_fn=module.Batch, num_workers=1)
+    module.SCALE = 10
+    assert type(batch) is module.Batch and batch.scaled() == 20

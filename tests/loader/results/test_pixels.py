@@ -41,7 +41,7 @@ def numbers_in(images):
 
 
 def test_images_are_channels_last_beside_their_rows_for_any_workers(tmp_path):
-    records = read(write_tar(tmp_path / "a.tar", 40))
+    records = read(write_tar(tmp_path / "a.tar", 40), schema={"cls": pa.int64()})
     image = Image("jpg", (20, 24), crop="random", flip=True)
 
     def epochs(workers):
@@ -94,7 +94,7 @@ def test_it_takes_a_transforms_bytes(tmp_path, as_dict):
 
 
 def test_a_column_that_holds_no_images_is_refused_at_once(tmp_path):
-    records = read(write_tar(tmp_path / "a.tar", 1))
+    records = read(write_tar(tmp_path / "a.tar", 1), schema={"cls": pa.int64()})
     with pytest.raises(TypeError, match="encoded bytes"):
         Loader(records, 1, tensors={"x": Image("cls", 8)})
     with pytest.raises(ValueError, match="no column 'png'"):

@@ -59,11 +59,7 @@ def test_a_ragged_arrow_array_brings_its_offsets():
 @pytest.mark.parametrize(
     "value",
     [
-        None,
-        "text",
-        {"a": 1},
         [1, None],
-        [1, "a"],
         [[1], [1, 2]],
         [2**64],
         [2**53 + 1, 0.5],
@@ -80,3 +76,8 @@ def test_a_ragged_arrow_array_brings_its_offsets():
 def test_what_a_tensor_cannot_hold_is_an_error_naming_the_key(value):
     with pytest.raises((TypeError, ValueError), match="'bad'"):
         arrays_of({"good": [1], "bad": value})
+
+
+@pytest.mark.parametrize("value", [None, "text", b"", {"a": 1}, [1, "a"], [["a"]], [{}], object()])
+def test_what_is_not_meant_as_a_tensor_stays_as_it_is(value):
+    assert arrays_of({"k": value})["k"] is value
