@@ -10,6 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 from .reader import Reader, Source
 
 ENTRY_POINT_GROUP = "ringfeed.readers"
+# These names were free in a release, so a user's own format of that name replaces ours.
+_ONCE_FREE = ("files",)
 
 Creator: TypeAlias = Callable[..., Reader]
 _C = TypeVar("_C", bound=Creator)
@@ -36,6 +38,8 @@ class Registry:
 
         def add(creator: _C) -> _C:
             creators = self._creators().setdefault(name.lower(), [])
+            if name.lower() in _ONCE_FREE:
+                creators[:] = [c for c in creators if not _title(c).startswith(f"{__package__}.")]
             for index, other in enumerate(creators):
                 if other is creator or (
                     _is_top_level(creator) and _title(other) == _title(creator)
@@ -138,6 +142,7 @@ registry = Registry(
     {
         "arrow": ["arrow.reader:ArrowFormat"],
         "csv": ["csv.reader:CsvFormat"],
+        "files": ["files.reader:FilesFormat"],
         "jsonl": ["jsonl.reader:JsonlFormat"],
         "lines": ["lines:LinesFormat"],
         "npy": ["npy.reader:NpyFormat"],

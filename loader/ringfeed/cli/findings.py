@@ -7,6 +7,7 @@ from typing import Any
 
 from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.files import File
+from ringfeed_readers.folder import count_files, is_size_estimated
 
 from ..display.cells import counted, size_text
 
@@ -54,7 +55,9 @@ class Findings:
                 lines.append(f"{printable(path)}: and {counted(more, 'more place')}.")
         lines += [f"{printable(path)}: is empty, which is not damage." for path in self._empty()]
         size = size_text(self._bytes()) + ", " if self._bytes() else ""
-        read = f"{counted(len(self._files), 'file')} ({printable(self._format)}), {size}"
+        if is_size_estimated(self._files):
+            size = f"about {size}"
+        read = f"{counted(count_files(self._files), 'file')} ({printable(self._format)}), {size}"
         places = counted(sum(damage.count for damage in self._damage.values()), "place")
         verdict = f"{self.damaged:,} damaged, in {places}" if self.damaged else "no damage"
         return "\n".join([*lines, f"Checked {read}{counted(self.rows, 'good row')}: {verdict}."])
@@ -63,7 +66,7 @@ class Findings:
         return {
             "ok": not self.damaged,
             "format": self._format,
-            "files": len(self._files),
+            "files": count_files(self._files),
             "bytes": self._bytes(),
             "rows": self.rows,
             "empty": self._empty(),
@@ -81,7 +84,8 @@ class Findings:
         }
 
     def _in_order(self) -> Iterator[tuple[str, _Damage]]:
-        paths = dict.fromkeys(file.path for file in self._files)
+        by_place = sorted(self._damage, key=lambda path: self._damage[path].first[0][0])
+        paths = dict.fromkeys([*(file.path for file in self._files), *by_place])  # a folder's files
         return ((path, self._damage[path]) for path in paths if path in self._damage)
 
     def _empty(self) -> list[str]:

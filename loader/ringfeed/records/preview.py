@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 import pyarrow as pa
 
 from ringfeed_readers.errors import printable
+from ringfeed_readers.folder import count_files, is_size_estimated
 from ringfeed_readers.reader import SAMPLE_FILES
 
 from ..display.cells import counted, cut, size_text
@@ -96,10 +97,12 @@ def _source(feed: Feed) -> str:
     sizes = [file.size for file in files if file.size is not None]
     codecs = sorted({file.compression for file in files if file.compression})
     facts = [feed.scan.format + (f" ({', '.join(codecs)})" if codecs else "")]
+    pipes = len(files) - len(sizes)
     if sizes:
-        facts += [counted(len(sizes), "file"), size_text(sum(sizes))]
-    if len(sizes) < len(files):
-        facts.append(counted(len(files) - len(sizes), "pipe"))
+        about = "about " if is_size_estimated(files) else ""
+        facts += [counted(count_files(files) - pipes, "file"), about + size_text(sum(sizes))]
+    if pipes:
+        facts.append(counted(pipes, "pipe"))
     return printable(", ".join(facts))
 
 

@@ -6,11 +6,12 @@ import re
 import stat
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
@@ -18,8 +19,11 @@ from ..errors import ReadError, read_error
 from ..files.compression import SUFFIXES, codec_of
 from ..files.file import File
 from ..files.versions import LocalVersion
+from ..folder import Folder
 from ..reader import REMOTE_THREADS
 from ..registry import registry
+from .folders.matching import MediaMatcher, NotMedia, match_any
+from .folders.packing import pack
 from .hive import keys_of
 from .names import WILDCARD, Finder, Found, is_data, matched_data
 from .wildcards import glob_below
@@ -32,6 +36,10 @@ _ENDS_WITH_FOOTER = ("parquet", "arrow")
 _GROWING_FILES = 128
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
+_FILES = "files"
+
+_T = TypeVar("_T")
+_Match = Callable[[str, Finder | None], list[_T]]
 
 
 def find_files(
@@ -53,9 +61,14 @@ def find_files(
         registry[format]  # an unknown name fails before any wait
         if isinstance(paths, list) and paths and all(isinstance(path, File) for path in paths):
             return format, paths  # from an earlier call. A path alone may lack its URI's query
-    found = _find(list(_places(paths, filesystem, cache_dir, cache_bytes)), creation_timeout)
-    if not found:
+    places = list(_places(paths, filesystem, cache_dir, cache_bytes))
+    if not places:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
+    if folder := _find_folder(places, format, creation_timeout):
+        if compression not in ("infer", None):
+            raise ValueError("The files format gives bytes as stored. Leave compression= out.")
+        return _FILES, [folder]
+    found = _find(places, creation_timeout, _match_anywhere)
     format, found = _settle_format(found, format and format.lower())
     if format == "parquet" and compression == "infer":
         compression = None  # in a.parquet.gzip, the suffix tells how the pages are compressed
@@ -78,12 +91,33 @@ def find_files(
     return format, files
 
 
-def _find(places: list[tuple[Finder | None, str]], timeout: float) -> list[Found]:
+def _find_folder(
+    places: list[tuple[Finder | None, str]], format: str | None, timeout: float
+) -> Folder | None:
+    """Files that are a row each: if that was asked for, or if they are media and nothing else."""
+    if not _takes_folder(_FILES):
+        return None
+    if format is not None:
+        return pack(_find(places, timeout, match_any)) if format.lower() == _FILES else None
+    endings = tuple(_formats_by_suffix())
+    matcher = MediaMatcher(registry.suffixes(_FILES), endings, lambda name: _suffix(name, endings))
+    with suppress(NotMedia):
+        searches = _find(places, 0, matcher.match)
+        if matcher.has_found_media:
+            return pack(searches)
+    return None
+
+
+def _takes_folder(format: str) -> bool:
+    return all(getattr(creator, "takes_folder", False) for creator in registry[format])
+
+
+def _find(places: list[tuple[Finder | None, str]], timeout: float, matching: _Match[_T]) -> list[_T]:
     deadline = time.monotonic() + timeout
     patterns = ((each, finder) for finder, name in places for each in _expand_braces(name, finder))
 
-    def match(pattern: tuple[str, Finder | None]) -> list[Found]:
-        return _await(*pattern, deadline, timeout)
+    def match(pattern: tuple[str, Finder | None]) -> list[_T]:
+        return _await(*pattern, deadline, timeout, matching)
 
     if all(finder and finder.is_thread_safe for finder, _ in places):
         with ThreadPoolExecutor(REMOTE_THREADS) as threads:
@@ -153,8 +187,14 @@ def _expand_braces(name: str, finder: Finder | None) -> list[str]:
         return [name]
 
 
-def _await(pattern: str, finder: Finder | None, deadline: float, timeout: float) -> list[Found]:
-    while not (found := finder.match(pattern) if finder else _match(pattern)):
+def _match_anywhere(pattern: str, finder: Finder | None) -> list[Found]:
+    return finder.match(pattern) if finder else _match(pattern)
+
+
+def _await(
+    pattern: str, finder: Finder | None, deadline: float, timeout: float, match: _Match[_T]
+) -> list[_T]:
+    while not (found := match(pattern, finder)):
         if time.monotonic() >= deadline:
             is_folder = finder.exists(pattern) if finder else os.path.isdir(pattern)
             if is_folder:
@@ -225,7 +265,7 @@ def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Fo
     """The one format, and the files less those of another kind that a search came across."""
     if format and all(item.root is None for item in found):
         return format, found
-    suffixes = {s: name for name in reversed(registry.names()) for s in registry.suffixes(name)}
+    suffixes = _formats_by_suffix()
     if format:
         suffixes |= dict.fromkeys(registry.suffixes(format), format)
     endings = tuple(sorted(suffixes, key=len, reverse=True))
@@ -242,12 +282,22 @@ def _settle_format(found: list[Found], format: str | None) -> tuple[str, list[Fo
         else:
             left.append(item.path)
     if left:
+        remedy = "To read them too, list the files and pass format=."
+        media = registry.suffixes(_FILES) if _takes_folder(_FILES) else ()
+        if any(path.lower().endswith(media) for path in left):
+            remedy += ' For a row for each image or audio file, pass format="files".'
         warnings.warn(
             f"Left out {len(left)} file(s) whose names don't say {format}, such as {left[0]!r}. "
-            "To read them too, list the files and pass format=.",
+            + remedy,
             stacklevel=2,
         )
     return format, kept
+
+
+def _formats_by_suffix() -> dict[str, str]:
+    """Images and audio say nothing here: beside another format's files, they are left out."""
+    names = [name for name in reversed(registry.names()) if not _takes_folder(name)]
+    return {suffix: name for name in names for suffix in registry.suffixes(name)}
 
 
 def _only_format(found: list[Found], kinds: list[str | None]) -> str:

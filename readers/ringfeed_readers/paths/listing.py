@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from ..errors import ReadError
 from ..files.remote import Store
 from ..files.stores.client import Info
-from .names import WILDCARD, Found, is_data, matched_data
+from .names import WILDCARD, Found, Takes, is_data, matched_data
 
 _LOOKUPS = 8  # after this many names in one folder, the folder is listed
 
@@ -21,17 +21,28 @@ class Listing:
         self._store = store
         self._lookups: Counter[str] = Counter()
         self._folders: dict[str, dict[str, Info]] = {}
+        self._listed: dict[tuple[str, bool], dict[str, Info]] = {}
 
     def exists(self, path: str) -> bool:
         return self._info(path) is not None
 
-    def match(self, pattern: str) -> list[Found]:
+    def subfolders(self, folder: str) -> list[str]:
+        listed = self._list(folder, True).items()
+        return [name for name, info in listed if info.kind == "folder" and "/" not in name]
+
+    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]:
         """The files that a path or a glob names, as for local ones."""
+        found = self._match(pattern, takes)
+        if not found:
+            self._listed.clear()  # the caller may wait for them
+        return found
+
+    def _match(self, pattern: str, takes: Takes) -> list[Found]:
         info = self._info(pattern)
         if info and info.kind == "file":
             return [self._found(pattern, info, None)]
         if info and info.kind == "folder":
-            return self._visit(pattern, pattern)
+            return self._visit(pattern, pattern, takes)
         wildcard = WILDCARD.search(pattern)
         if not wildcard:
             return []
@@ -39,22 +50,22 @@ class Listing:
         rest = pattern[len(root) :].lstrip("/")
         parts, deep = rest.split("/"), "/" in rest or rest == "**"
         listed = self._list(root, deep)
-        names = matched_data([name for name in listed if _matches(name.split("/"), parts)], rest)
-        chosen, found = set(names), []
+        names = [name for name in listed if _matches(name.split("/"), parts)]
+        chosen, found = set(matched_data(names, rest, takes)), []
         for name, info in listed.items():
             path, own = _join(root, name), name.split("/")
             reached = (n for n in range(1, len(own) + 1) if "/".join(own[:n]) in chosen)
-            if info.kind == "file" and any(is_data(own[n:]) for n in reached):
+            if info.kind == "file" and any(takes(own[n:]) for n in reached):
                 found.append(self._found(path, info, root))
             elif name in chosen and info.kind == "folder" and not deep:
-                found += self._visit(path, root)
+                found += self._visit(path, root, takes)
         return found
 
-    def _visit(self, folder: str, root: str) -> list[Found]:
+    def _visit(self, folder: str, root: str, takes: Takes) -> list[Found]:
         return [
             self._found(_join(folder, name), info, root)
             for name, info in self._list(folder, True).items()
-            if info.kind == "file" and is_data(name.split("/"))
+            if info.kind == "file" and takes(name.split("/"))
         ]
 
     def _found(self, path: str, info: Info, root: str | None) -> Found:
@@ -79,13 +90,18 @@ class Listing:
         return self._store.ask(path, lambda client: client.info(name))
 
     def _list(self, folder: str, deep: bool) -> dict[str, Info]:
+        if (folder, deep) not in self._listed:
+            self._listed[folder, deep] = self._ask_for_list(folder, deep)
+        return self._listed[folder, deep]
+
+    def _ask_for_list(self, folder: str, deep: bool) -> dict[str, Info]:
         """A folder's entries by relative path, sorted. Each request is retried alone."""
         name, at_once = self._store.address.name_of(folder), self._store.client.lists_deep
         listed = self._store.ask(folder, lambda client: client.entries(name, deep and at_once))
         listed.pop("", None)
         if deep and not at_once:
             for child in [child for child, info in listed.items() if info.kind == "folder"]:
-                inside = self._list(_join(folder, child), True)
+                inside = self._ask_for_list(_join(folder, child), True)
                 listed |= {f"{child}/{name}": info for name, info in inside.items()}
         return {name: listed[name] for name in sorted(listed, key=lambda name: name.split("/"))}
 

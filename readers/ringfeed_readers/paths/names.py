@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from ..files.versions import LocalVersion, ObjectVersion
@@ -27,17 +27,6 @@ class Found(NamedTuple):
     version: LocalVersion | ObjectVersion | None = None
 
 
-class Finder(Protocol):
-    """What finds the files of one store. Its paths hold no password or query."""
-
-    is_thread_safe: bool
-
-    def exists(self, path: str) -> bool:
-        """Whether the path is to be taken as written, and not as a pattern."""
-
-    def match(self, pattern: str) -> list[Found]: ...
-
-
 def is_data(parts: Iterable[str]) -> bool:
     """Whether a search takes a path with these parts.
 
@@ -47,7 +36,24 @@ def is_data(parts: Iterable[str]) -> bool:
     return not any(map(_NOT_DATA.fullmatch, parts))
 
 
-def matched_data(names: list[str], pattern: str) -> list[str]:
+Takes = Callable[[Iterable[str]], bool]  # as `is_data`
+
+
+class Finder(Protocol):
+    """What finds the files of one store. Its paths hold no password or query."""
+
+    is_thread_safe: bool
+
+    def exists(self, path: str) -> bool:
+        """Whether the path is to be taken as written, and not as a pattern."""
+
+    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]: ...
+
+    def subfolders(self, folder: str) -> list[str]:
+        """The names of the folders directly in one that was matched, empty ones too."""
+
+
+def matched_data(names: list[str], pattern: str, takes: Takes = is_data) -> list[str]:
     """A glob's data files. One that matches nothing else does mean those that are passed over."""
-    data = [name for name in names if is_data(name.replace(os.sep, "/").split("/"))]
+    data = [name for name in names if takes(name.replace(os.sep, "/").split("/"))]
     return data if data or not os.path.basename(pattern).strip("*") else names

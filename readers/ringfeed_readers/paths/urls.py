@@ -8,7 +8,7 @@ from ..files.remote import Address, Store
 from ..files.stores.secrets import identity_of, secrets_in_uri, unsigned
 from ..files.stores.web.spool import Spool
 from ..files.stores.web.url_client import UrlClient
-from .names import Found
+from .names import Found, Takes, is_data
 from .uris import Uri
 
 
@@ -24,7 +24,10 @@ class Urls:
         """There are no folders, and a URL writes its own braces as %7B and %7D."""
         return False
 
-    def match(self, pattern: str) -> list[Found]:
+    def subfolders(self, folder: str) -> list[str]:
+        return []
+
+    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]:
         uri, path = self._uri, unquote(pattern)
         user = f"{quote(uri.user, safe='%:')}@" if uri.user else ""
         url = uri.scheme + user + pattern.removeprefix(uri.scheme) + uri.query

@@ -91,6 +91,8 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
 def _read(feed: "Feed", workers: int | None, findings: "Findings") -> None:
     from contextlib import closing
 
+    from ringfeed_readers.folder import Folder
+
     from ...display.progress import progress_bar
     from ...job import Job
     from ...scheduler.counting import survey
@@ -107,5 +109,6 @@ def _read(feed: "Feed", workers: int | None, findings: "Findings") -> None:
         for surveyed in survey(scheduler, 0, report_damage, checking=True):
             findings.rows += sum(surveyed.rows.values())
             for chunk, error in surveyed.skipped:
-                path = job.table[surveyed.part.split].file.path
+                file = job.table[surveyed.part.split].file
+                path = error.file if isinstance(file, Folder) else file.path
                 findings.add(path, (surveyed.part.split, chunk), error)

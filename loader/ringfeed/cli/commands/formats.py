@@ -37,7 +37,11 @@ def run(options: argparse.Namespace) -> int:
         return 0
     indent = max(len(format["name"]) for format in formats) + 2
     for format in formats:
-        show(printable(f"{format['name']:{indent}}{' '.join(format['suffixes'])}".rstrip()))
+        suffixes, name = printable(" ".join(format["suffixes"])), printable(format["name"])
+        first, *rest = textwrap.wrap(suffixes, 80 - indent) or [""]
+        show(f"{name:{indent}}{first}".rstrip())
+        for line in rest:
+            show(" " * indent + line)
         for reader in format["readers"]:
             words = [n if d is None else f"{n}={d}" for n, d in reader["options"].items()]
             if not reader["reader"].startswith("ringfeed_readers."):

@@ -75,13 +75,15 @@ def _is_sampled(scan: "Scan") -> bool:
 
 
 def _document(scan: "Scan", preview: "Preview") -> dict[str, Any]:
+    from ringfeed_readers.folder import count_files
+
     from ...display.cells import type_text
     from ..json_values import json_object
 
     files = scan.source.files
     return {
         "format": scan.format,
-        "files": len(files),
+        "files": count_files(files),
         "bytes": sum(file.size or 0 for file in files),
         "total_rows": preview.total,
         "schema": [

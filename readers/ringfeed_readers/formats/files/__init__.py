@@ -1,0 +1,1 @@
+"""A row for each file: class folders of images, of audio or of anything else."""

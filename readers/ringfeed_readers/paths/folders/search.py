@@ -1,0 +1,160 @@
+"""What one path or pattern holds, folder by folder, in the order of torchvision's ImageFolder."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import read_error
+from ..names import WILDCARD, Finder, Found
+from ..wildcards import glob_below
+
+# What desktops and file servers leave among photos, apart from hidden names.
+_CLUTTER = frozenset(
+    {
+        "$RECYCLE.BIN",
+        "@eaDir",
+        "Desktop.ini",
+        "Icon\r",
+        "System Volume Information",
+        "Thumbs.db",
+        "__MACOSX",
+        "__pycache__",
+        "desktop.ini",
+        "ehthumbs.db",
+        "lost+found",
+        "thumbs.db",
+    }
+)
+_FOLDER_MARKER = re.compile(r".*_\$folder\$")
+
+# It sees each folder, relative to the search's root, with its files' names. It may raise.
+Inspect = Callable[[str, list[str]], None]
+
+
+class Group(NamedTuple):
+    """Files of one folder."""
+
+    folder: str  # relative to the search's root
+    names: bytes  # joined by slashes, which no name holds
+    objects: list[Found]  # none on a disk
+
+
+class Search(NamedTuple):
+    root: str
+    groups: list[Group]
+    subfolders: list[str]  # the root's, if all of it was searched
+    named: bool = False  # it is one file that the user named
+
+
+def search_disk(pattern: str, inspect: Inspect) -> Search | None:
+    try:
+        if os.path.isdir(pattern):
+            root = str(Path(pattern).absolute())
+            walked = list(_walk(root, "", inspect))
+            subfolders = [group.folder for group in walked if "/" not in group.folder]
+            return _search(root, walked, subfolders)
+        if os.path.exists(pattern):
+            root, name = os.path.split(Path(pattern).absolute())
+            return Search(root, [Group("", os.fsencode(name), [])], [], named=True)
+        wildcard = WILDCARD.search(pattern)
+        if not wildcard:
+            return None
+        fixed = os.path.dirname(pattern[: wildcard.start()])
+        root, rest = str(Path(fixed).absolute()), pattern[len(fixed) :].lstrip("/")
+        return _search(root, _matches(root, rest, inspect), [])
+    except OSError as error:
+        raise read_error(error, error.filename or pattern, "can't be read") from error
+
+
+def search_store(pattern: str, finder: Finder, inspect: Inspect) -> Search | None:
+    found = finder.match(pattern, _is_wanted)
+    if not found:
+        return None
+    root = found[0].root
+    if root is None:
+        root, _, name = found[0].path.rpartition("/")
+        return Search(root, [Group("", os.fsencode(name), found)], [], named=True)
+    folders: dict[str, dict[str, Found]] = {}
+    for item in found:
+        folder, _, name = item.path[len(root) :].lstrip("/").rpartition("/")
+        if not _FOLDER_MARKER.fullmatch(name):
+            folders.setdefault(folder, {})[name] = item
+    groups = []
+    for folder, objects in folders.items():
+        names = sorted(objects)
+        inspect(folder, names)
+        groups.append(Group(folder, _joined(names), [objects[name] for name in names]))
+    subfolders = finder.subfolders(root) if root == pattern else []
+    return _search(root, groups, [name for name in subfolders if _is_wanted([name])])
+
+
+def _search(root: str, groups: Iterable[Group], subfolders: list[str]) -> Search | None:
+    """By top subfolder, and then by a folder's whole path: a/b-c comes before a/b/c."""
+    filled = [group for group in groups if group.names]
+    filled.sort(key=lambda group: (group.folder.partition("/")[0], group.folder))
+    return Search(root, filled, [name for name in subfolders if name]) if filled else None
+
+
+def _walk(
+    root: str, folder: str, inspect: Inspect, above: tuple[tuple[int, int], ...] = ()
+) -> Iterator[Group]:
+    """A folder and all those below it, with or without files. Links are followed."""
+    path = os.path.join(root, folder)
+    status = os.stat(path)
+    identity = (status.st_dev, status.st_ino)
+    if identity in above:  # a link back to a parent
+        return
+    names, subfolders = _entries(path)
+    yield _group(folder, [name for name in names if _is_shown(name)], inspect)
+    del names
+    for name in filter(_is_shown, subfolders):
+        yield from _walk(root, os.path.join(folder, name), inspect, (*above, identity))
+
+
+def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
+    """A glob's files, and those in its folders. Each parent is listed to tell which is which."""
+    matched: dict[str, set[str]] = {}
+    for path in glob_below(root, pattern):
+        folder, _, name = path.rstrip("/").rpartition("/")
+        matched.setdefault(folder, set()).add(name)
+    groups: dict[str, Group] = {}
+    for folder, names in sorted(matched.items()):
+        if folder in groups or not _CLUTTER.isdisjoint(folder.split("/")):
+            continue  # ** matches a folder and its files alike
+        names -= _CLUTTER
+        _, subfolders = _entries(os.path.join(root, folder))
+        groups[folder] = _group(folder, list(names.difference(subfolders)), inspect)
+        for name in names.intersection(subfolders):
+            walked = _walk(root, os.path.join(folder, name), inspect)
+            groups |= {group.folder: group for group in walked}
+    return groups.values()
+
+
+def _entries(path: str) -> tuple[list[str], list[str]]:
+    """A folder's files and its subfolders. A listing tells which, so only links are looked up."""
+    files: list[str] = []
+    subfolders: list[str] = []
+    with os.scandir(path) as entries:
+        for entry in entries:
+            (subfolders if entry.is_dir() else files).append(entry.name)
+    return files, subfolders
+
+
+def _group(folder: str, names: list[str], inspect: Inspect) -> Group:
+    inspect(folder, names)
+    names.sort()
+    return Group(folder, _joined(names), [])
+
+
+def _joined(names: list[str]) -> bytes:
+    return os.fsencode("/".join(names))
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _is_wanted(parts: Iterable[str]) -> bool:
+    return all(map(_is_shown, parts))
