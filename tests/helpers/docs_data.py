@@ -87,6 +87,8 @@ def _files():
         "trips.csv.gz": gzip.compress(b"day,fare\n2024-03-01,9.5\n"),
         "photos.csv": "path,label\nphoto.jpg,1\n",
         "photo.jpg": jpeg,
+        **{f"pets/{name}/{i}.jpg": jpeg for name in ("cat", "dog") for i in range(4)},
+        "digits.u8": bytes(range(256)) * 49,
         "corpus/0.txt": "to be\nor not\n",
         "train.txt": "header\nrow\n",
         "legacy.dat": "café\n".encode("cp1252"),
