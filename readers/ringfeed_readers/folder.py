@@ -22,7 +22,7 @@ class Folder(File):
     """The files below `path`, in order. Its `size` is estimated from a sample of them.
 
     `entries` has a row for each: its `name` below the folder as bytes, and the number of its top
-    `subfolder`. Objects also have their `size`, `modified_ns`, `tag` and the number of their `store`.
+    `subfolder`. An object also has its `size`, `modified_ns`, `tag` and the number of its `store`.
     """
 
     entries: pa.RecordBatch = field(compare=False, repr=False)

@@ -65,7 +65,9 @@ class SurveyTask:
     def _read(self, context: TaskContext, part: Part, deadline: float) -> Surveyed:
         split = context.open_splits.pop(_OPEN_SPLIT, None)
         if split is None or not part.next:
-            split = OpenSplit(context.job, 0, part.split, part.next, epoch=self.epoch, eager=self.eager)
+            split = OpenSplit(
+                context.job, 0, part.split, part.next, epoch=self.epoch, eager=self.eager
+            )
         surveyed = Surveyed(part, {}, [], None)
         while True:
             number = split.next.chunk

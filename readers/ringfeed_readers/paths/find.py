@@ -112,7 +112,9 @@ def _takes_folder(format: str) -> bool:
     return all(getattr(creator, "takes_folder", False) for creator in registry[format])
 
 
-def _find(places: list[tuple[Finder | None, str]], timeout: float, matching: _Match[_T]) -> list[_T]:
+def _find(
+    places: list[tuple[Finder | None, str]], timeout: float, matching: _Match[_T]
+) -> list[_T]:
     deadline = time.monotonic() + timeout
     patterns = ((each, finder) for finder, name in places for each in _expand_braces(name, finder))
 

@@ -54,13 +54,12 @@ def test_a_killed_worker_changes_nothing(root, tmp_path):
     flag = str(tmp_path / "died")
 
     def die_once(batch):
-        if os.getpid() != trainer and "cow/5.jpg" in batch["path"].to_pylist():
-            if not os.path.exists(flag):
-                os.mkdir(flag)
-                os.kill(os.getpid(), signal.SIGKILL)
+        if "cow/5.jpg" in batch["path"].to_pylist() and not os.path.exists(flag):
+            os.mkdir(flag)
+            os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    trainer, records = os.getpid(), read(root)
+    records = read(root)
     expected = rows_of(Loader(records, 16, **SHUFFLED))
     loader = Loader(records, 16, shuffle=True, num_workers=2, transform=die_once)
     with loader, pytest.warns(RuntimeWarning, match="SIGKILL"):
@@ -125,7 +124,8 @@ def test_the_shuffle_is_uniform_however_small_the_buffer(root, paths):
 def test_steps_and_mixes_see_every_file(root, paths):
     dogs = read(root).filter(pc.field("label") == 2)
     loader = Loader(dogs, 16, **SHUFFLED)
-    assert len(loader) == 5 and sorted(paths_of(loader)) == paths[134:]
+    assert dogs.count() == 67 and len(loader) == 5
+    assert sorted(paths_of(loader)) == paths[134:]
     both = mix([read(root / "cat"), read(root / "dog")], [1, 1])
     seen = Counter(paths_of(Loader(both, 10, steps_per_epoch=60, **SHUFFLED)))
     assert len(seen) == 67 and set(seen.values()) <= {7, 8, 9, 10, 11}

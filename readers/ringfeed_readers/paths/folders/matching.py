@@ -50,10 +50,10 @@ class MediaMatcher:
 
         try:
             search = _search(pattern, finder, inspect)
-        except Unavailable:
-            if finder:
-                raise
-            raise NotMedia from None  # such as a private _folder, which other formats pass over
+        except Unavailable as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise NotMedia from None  # it may be a _folder, which other formats pass over
+            raise
         if search is None:
             raise NotMedia
         if search.named:

@@ -106,10 +106,10 @@ def _walk(
     identity = (status.st_dev, status.st_ino)
     if identity in above:  # a link back to a parent
         return
-    names, subfolders = _entries(path)
-    yield _group(folder, [name for name in names if _is_shown(name)], inspect)
+    names, subfolders = _entries(path, _is_shown)
+    yield _group(folder, names, inspect)
     del names
-    for name in filter(_is_shown, subfolders):
+    for name in subfolders:
         yield from _walk(root, os.path.join(folder, name), inspect, (*above, identity))
 
 
@@ -124,21 +124,22 @@ def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
         if folder in groups or not _CLUTTER.isdisjoint(folder.split("/")):
             continue  # ** matches a folder and its files alike
         names -= _CLUTTER
-        _, subfolders = _entries(os.path.join(root, folder))
-        groups[folder] = _group(folder, list(names.difference(subfolders)), inspect)
-        for name in names.intersection(subfolders):
+        files, subfolders = _entries(os.path.join(root, folder), names.__contains__)
+        groups[folder] = _group(folder, files, inspect)
+        for name in subfolders:
             walked = _walk(root, os.path.join(folder, name), inspect)
             groups |= {group.folder: group for group in walked}
     return groups.values()
 
 
-def _entries(path: str) -> tuple[list[str], list[str]]:
+def _entries(path: str, takes: Callable[[str], bool]) -> tuple[list[str], list[str]]:
     """A folder's files and its subfolders. A listing tells which, so only links are looked up."""
     files: list[str] = []
     subfolders: list[str] = []
     with os.scandir(path) as entries:
         for entry in entries:
-            (subfolders if entry.is_dir() else files).append(entry.name)
+            if takes(entry.name):
+                (subfolders if entry.is_dir() else files).append(entry.name)
     return files, subfolders
 
 

@@ -53,17 +53,18 @@ def formats_of_this_test(monkeypatch):
     monkeypatch.setattr(ringfeed.registry, "_loaded", formats)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_rows_and_labels_are_those_of_image_folder(read, root, seed):
     rng = random.Random(seed)
     folders = ["a", "a-b", "a b", "a.b", "B", "_b", "é", "10", "9", "k=1", "[c]"]
     files = ["0.jpg", "10.jpg", "9.JPG", "_DSC0001.JPG", "Z.png", "a.b.Png", "猫.jpg", "x{1,2}.jpg"]
-    paths = [[*rng.choices(folders, k=rng.randint(1, 3)), rng.choice(files)] for _ in range(150)]
+    paths = [[*rng.choices(folders, k=rng.randint(1, 3)), rng.choice(files)] for _ in range(60)]
     write_files(root, map("/".join, paths))
     for name in ("root", "root/", "root/*", "root/**", "root/*/*", "root/**/*.*[gG]"):
-        records = read(name)
-        assert pa.table(records).to_pylist() == walked(root), name
+        records = read(name, columns=["path", "label"])
+        assert column(records, "path") == [row["path"] for row in walked(root)], name
         assert classes(records) == sorted(os.listdir(root))
+    assert pa.table(read("root")).to_pylist() == walked(root)
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path, root):

@@ -40,7 +40,9 @@ def test_take_gives_any_rows_whatever_the_sample_foretold(tmp_path):
 
 @ANYWHERE
 def test_paths_and_labels_need_no_file(tmp_path, read):
-    expected = [{"label": r["label"], "path": r["path"]} for r in walked(write_classes(tmp_path, 9))]
+    expected = [
+        {"label": r["label"], "path": r["path"]} for r in walked(write_classes(tmp_path, 9))
+    ]
     records = read(tmp_path, columns=["label", "path"])
     shutil.rmtree(tmp_path)
     assert loaded(records) == expected and records.schema.names == ["label", "path"]
@@ -65,7 +67,10 @@ def test_a_file_that_is_not_text_or_not_a_file_is_named_or_skipped(tmp_path):
     (tmp_path / "b" / "1.txt").write_bytes(b"\xff")
     with pytest.warns(Warning) as caught:
         rows = loaded(read(tmp_path, "files", schema={"bytes": pa.string()}, on_error="skip"))
-    assert [tuple(row.values()) for row in rows] == [("a/0.txt",) * 2 + (0,), ("b/2.txt",) * 2 + (1,)]
+    assert [tuple(row.values()) for row in rows] == [
+        ("a/0.txt",) * 2 + (0,),
+        ("b/2.txt",) * 2 + (1,),
+    ]
     assert "a/1.txt: is not a regular file" in str(caught[0].message)
     assert "b/1.txt: is not UTF-8" in str(caught[1].message)
 
@@ -161,7 +166,8 @@ def test_previews_count_the_files_and_say_when_the_size_is_estimated(tmp_path, c
 
 
 def test_check_lists_each_bad_file_in_order(tmp_path, capsys):
-    bad = [write_classes(tmp_path, 50) / name for name in ("cat/3.jpg", "cat/30.jpg", "dog/1.jpg")]
+    write_classes(tmp_path, 50)
+    bad = [tmp_path / name for name in ("cat/3.jpg", "cat/30.jpg", "dog/1.jpg")]
     for path in bad:
         path.write_bytes(bytes(3000))
     assert main(["check", str(tmp_path), "-w0", "-o", "max_record_bytes=2000", "--json"]) == 1
