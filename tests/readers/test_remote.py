@@ -16,6 +16,7 @@ import pytest
 from pyarrow import fs
 
 import ringfeed
+from helpers.class_folders import walked, write_classes
 from helpers.web_server import self_signed
 from ringfeed_readers.files.stores import retries
 from ringfeed_readers.paths import find_files
@@ -281,3 +282,13 @@ def test_a_function_gives_each_process_the_options_that_pickling_drops(s3):
     with pytest.raises(ringfeed.ReadError, match="the store fails"):
         records.head()
     assert len([asked for _, asked in s3.log if asked]) == 1 + len(retries.RETRY_SECONDS)
+
+
+def test_class_folders_give_the_batches_of_a_disk(s3, tmp_path):
+    (write_classes(tmp_path, 2) / "cat" / "_DSC0001.JPG").write_bytes(b"")
+    for row in walked(tmp_path):
+        s3.put(f"train/{row['path']}", row["bytes"])
+    s3.put("train/cat/._0.jpg", b"")
+    places = ringfeed.read(tmp_path), ringfeed.read(s3.uri("train"))
+    on_disk, stored = (list(ringfeed.Loader(r, 4, shuffle=True, num_workers=0)) for r in places)
+    assert stored == on_disk and sum(map(len, stored)) == 7

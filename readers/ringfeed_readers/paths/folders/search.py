@@ -1,5 +1,6 @@
 """What one path or pattern holds, folder by folder, in the order of torchvision's ImageFolder."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -114,20 +115,26 @@ def _walk(
 
 
 def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
-    """A glob's files, and those in its folders. Each parent is listed to tell which is which."""
-    matched: dict[str, set[str]] = {}
-    for path in glob_below(root, pattern):
-        folder, _, name = path.rstrip("/").rpartition("/")
-        matched.setdefault(folder, set()).add(name)
+    """A glob's files, and those in its folders. Its last part is matched as a folder is listed."""
+    above, _, last = pattern.rpartition("/")
+    last = last or "*"
+    parents = {name.rstrip("/") for name in glob_below(root, above + "/")} if above else set()
+    if set(above.split("/")) <= {"", "**"}:
+        parents.add("")
+    is_allowed = _is_tidy if last.startswith(".") else _is_shown
+    fits = re.compile(fnmatch.translate(last)).match
+
+    def takes(name: str) -> bool:
+        return fits(name) is not None and is_allowed(name)
+
     groups: dict[str, Group] = {}
-    for folder, names in sorted(matched.items()):
-        if folder in groups or not _CLUTTER.isdisjoint(folder.split("/")):
+    for parent in sorted(parents):
+        if parent in groups or not all(map(_is_tidy, parent.split("/"))):
             continue  # ** matches a folder and its files alike
-        names -= _CLUTTER
-        files, subfolders = _entries(os.path.join(root, folder), names.__contains__)
-        groups[folder] = _group(folder, files, inspect)
+        files, subfolders = _entries(os.path.join(root, parent), takes)
+        groups[parent] = _group(parent, files, inspect)
         for name in subfolders:
-            walked = _walk(root, os.path.join(folder, name), inspect)
+            walked = _walk(root, os.path.join(parent, name), inspect)
             groups |= {group.folder: group for group in walked}
     return groups.values()
 
@@ -151,6 +158,10 @@ def _group(folder: str, names: list[str], inspect: Inspect) -> Group:
 
 def _joined(names: list[str]) -> bytes:
     return os.fsencode("/".join(names))
+
+
+def _is_tidy(name: str) -> bool:
+    return name not in _CLUTTER
 
 
 def _is_shown(name: str) -> bool:

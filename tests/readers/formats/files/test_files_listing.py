@@ -1,5 +1,6 @@
 """Which files are rows, in what order and with what labels, on a disk and in a store."""
 
+import glob
 import json
 import os
 import random
@@ -65,6 +66,21 @@ def test_rows_and_labels_are_those_of_image_folder(read, root, seed):
         assert column(records, "path") == [row["path"] for row in walked(root)], name
         assert classes(records) == sorted(os.listdir(root))
     assert pa.table(read("root")).to_pylist() == walked(root)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*/", "**/", "*/**", "**/0.jpg", "**/b/*", "?/[01].jpg", "*/*/*", "a*", "*/.*/*"]
+)
+def test_a_glob_gives_its_files_and_those_in_its_folders(root, pattern):
+    names = ["0.jpg", "a.jpg", "a/0.jpg", "a/2.jpg", "a/b/0.jpg", "a/b/b/1.jpg", "a/.c/0.jpg"]
+    write_files(root, [*names, "b/1.jpg", "ab/0.jpg"])
+    matches = glob.glob(pattern, root_dir=root, recursive=True)
+    if pattern == "**/":
+        matches.append("")
+    for match in list(matches):
+        matches += glob.glob(os.path.join(match, "**"), root_dir=root, recursive=True)
+    expected = sorted({name for name in matches if (root / name).is_file()})
+    assert sorted(column(ringfeed.read(f"{root}/{pattern}", columns=["path"]), "path")) == expected
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path, root):
