@@ -14,6 +14,7 @@ from ringfeed_readers import File, Reader, ReadError, Source, Split
 
 PAGE = Path(__file__).parents[2] / "docs" / "guides" / "adding-a-format.md"
 WORDS = [f"wörd{number}" for number in range(30_000)]
+DIGITS = [bytes([number]) * 784 for number in range(100)]
 
 
 @pytest.fixture
@@ -24,6 +25,7 @@ def page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus" / "0.txt").write_text("to be\n")
+    (tmp_path / "digits.u8").write_bytes(b"".join(DIGITS))
     namespace = {"__name__": "page"}
     for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
         exec(block, namespace)
@@ -96,3 +98,11 @@ def test_a_binary_file_raises_damage_as_a_read_error(tmp_path):
     file = File(str(tmp_path / "a.gz"), size, "gzip")
     with file.open_binary() as opened, pytest.raises(ReadError, match="cut short"):
         opened.read()
+
+
+def test_the_pages_indexed_reader_is_counted_and_shuffled(page):
+    records = ringfeed.read("digits.u8", "digits")
+    assert records.count() == 100 and records.head(100)["pixels"].to_pylist() == DIGITS
+    loader = ringfeed.Loader(records, 64, shuffle=True, num_workers=0)
+    shuffled = [pixels for batch in loader for pixels in batch["pixels"].to_pylist()]
+    assert shuffled != DIGITS and sorted(shuffled) == DIGITS

@@ -79,7 +79,7 @@ def test_a_glob_gives_its_files_and_those_in_its_folders(root, pattern):
         matches.append("")
     for match in list(matches):
         matches += glob.glob(os.path.join(match, "**"), root_dir=root, recursive=True)
-    expected = sorted({name for name in matches if (root / name).is_file()})
+    expected = sorted({name for name in matches if os.path.isfile(f"{root}/{name}")})
     assert sorted(column(ringfeed.read(f"{root}/{pattern}", columns=["path"]), "path")) == expected
 
 
