@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+import numpy.typing as npt
 import PIL.Image
 import PIL.ImageFile
 
@@ -39,6 +41,13 @@ def load_rgb(data: bytes, max_pixels: int) -> PIL.Image.Image:
             raise
         detail = printable(str(error)[:200]) or type(error).__name__
         raise Refused(f"is cut or damaged: {detail}") from None
+
+
+def pixels_in(picture: PIL.Image.Image, box: tuple[int, int, int, int]) -> npt.NDArray[np.uint8]:
+    if box != (0, 0, *picture.size):
+        with _strict_and_quiet():  # Pillow warns of a large crop too
+            picture = picture.crop(box)
+    return np.asarray(picture)
 
 
 def _check_size(width: int, height: int, max_pixels: int) -> None:

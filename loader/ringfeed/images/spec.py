@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from .._image import LONGEST_SIDE
 from ..errors import require_int
 
 Crop = Literal["center", "random"] | None
@@ -17,7 +18,6 @@ Crop = Literal["center", "random"] | None
 _DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
 _SCALE = (0.08, 1.0)
 _RATIO = (3 / 4, 4 / 3)
-_LONGEST_SIDE = 1 << 14
 
 
 @dataclass(frozen=True, init=False)
@@ -135,8 +135,8 @@ def _size(name: str, size: Any) -> int | tuple[int, int]:
 
 def _side(name: str, side: Any) -> int:
     pixels = require_int(f"Image's {name}", side, 1)
-    if pixels > _LONGEST_SIDE:
-        raise ValueError(f"Image's {name} must be at most {_LONGEST_SIDE}, not {pixels}.")
+    if pixels > LONGEST_SIDE:
+        raise ValueError(f"Image's {name} must be at most {LONGEST_SIDE}, not {pixels}.")
     return pixels
 
 
