@@ -61,9 +61,8 @@ struct Cropping {
     const bool heads = random.next() >> 63;
     if (scale) {
       const Region box = random_box(image, random);
-      return {{box.x, out.width, {0, out.width}},
-              {box.y, out.height, {0, out.height}},
-              flip && heads};
+      return {
+          {box.x, out.width, {0, out.width}}, {box.y, out.height, {0, out.height}}, flip && heads};
     }
     Size scaled = resized;
     if (shorter) {

@@ -24,7 +24,8 @@ class Decoder {
     const int64_t interval = header.restart_interval ? header.restart_interval : total;
     if (!scan_.read(header.rest, ceil_div(total, interval)) || !build_tables(header)) return false;
     // A block takes two bits or more, so a file can't claim memory out of proportion to its size.
-    if (total * header.components[0].across * header.components[0].down > 4 * int64_t(scan_.size())) {
+    if (total * header.components[0].across * header.components[0].down >
+        4 * int64_t(scan_.size())) {
       return false;
     }
     columns_ = region.x;
@@ -54,7 +55,7 @@ class Decoder {
     const AcTable* ac_table;
     uint16_t* dc;
     const uint16_t* quantiser;
-    uint8_t* out;                         // for the first wanted MCU
+    uint8_t* out;                        // for the first wanted MCU
     int64_t stride, to_right, to_below;  // to the next row, and to the neighbouring MCUs
   };
 
@@ -87,8 +88,10 @@ class Decoder {
     auto half_wide = [&](const Component& c) { return c.across < components[0].across; };
     auto half_high = [&](const Component& c) { return c.down < components[0].down; };
     const Size mcu = header.mcu(), mcus = header.mcus();
-    const Span x = mcus_under(region.x, mcu.width, mcus.width, std::any_of(components, end, half_wide));
-    const Span y = mcus_under(region.y, mcu.height, mcus.height, std::any_of(components, end, half_high));
+    const Span x =
+        mcus_under(region.x, mcu.width, mcus.width, std::any_of(components, end, half_wide));
+    const Span y =
+        mcus_under(region.y, mcu.height, mcus.height, std::any_of(components, end, half_high));
     const Region covered{{x.start * mcu.width, x.stop * mcu.width},
                          {y.start * mcu.height, y.stop * mcu.height}};
     slot_count_ = 0;

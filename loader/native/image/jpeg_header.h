@@ -11,12 +11,6 @@
 
 namespace ringfeed::image::jpeg {
 
-// For each coefficient in the file's order, its place in a block's rows.
-constexpr uint8_t kZigzag[64] = {0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,
-                                 12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28,
-                                 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
-                                 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
-
 constexpr int kMostBlocks = 10;  // in an MCU: the blocks of all components that cover one area
 
 enum Marker : uint8_t {
@@ -59,7 +53,7 @@ class Header {
   Size size;
   int count = 0;  // of components, the first of which has the full resolution
   Component components[3];
-  uint16_t quantisers[4][64];        // in a block's rows
+  uint16_t quantisers[4][64];        // in the coefficients' order
   Bytes dc_tables[4], ac_tables[4];  // 16 counts of codes by length, then their symbols
   int64_t restart_interval = 0;      // in MCUs
   Bytes rest;                        // from the scan's data to the end of the file
@@ -162,7 +156,7 @@ class Header {
       const size_t width = 1 + (body[0] >> 4), id = body[0] & 15;
       if (width > 2 || id > 3 || body.size < 1 + 64 * width) return false;
       for (int i = 0; i < 64; ++i) {
-        quantisers[id][kZigzag[i]] = width == 1 ? body[1 + i] : body.word(1 + 2 * i);
+        quantisers[id][i] = width == 1 ? body[1 + i] : body.word(1 + 2 * i);
       }
       has_quantiser_[id] = true;
       body = body.after(1 + 64 * width);

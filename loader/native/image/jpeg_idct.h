@@ -5,15 +5,23 @@
 // paths wrap and saturate alike.
 #pragma once
 
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "image/pixels.h"
 #include "image/vectors.h"
 
 namespace ringfeed::image::jpeg {
 
+// For each coefficient in the file's order, its place in a block's rows.
+constexpr uint8_t kZigzag[64] = {0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,
+                                 12, 19, 26, 33, 40, 48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28,
+                                 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15, 23, 30, 37, 44, 51,
+                                 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63};
+
 struct Block {
-  alignas(32) int16_t coefficients[64];
+  alignas(32) int16_t coefficients[64];  // in the file's order
   const uint16_t* quantiser;
   uint8_t* out;
   int64_t stride;
@@ -52,7 +60,7 @@ void transform_columns(const int16_t* in, int16_t* out) {
 
 inline void transform_block(const Block& block) {
   int16_t values[64], turned[64];
-  for (int i = 0; i < 64; ++i) values[i] = block.coefficients[i] * block.quantiser[i];
+  for (int i = 0; i < 64; ++i) values[kZigzag[i]] = block.coefficients[i] * block.quantiser[i];
   transform_columns<kColumnShift>(values, turned);
   transform_columns<kRowShift>(turned, values);
   uint8_t samples[64];
@@ -62,6 +70,40 @@ inline void transform_block(const Block& block) {
 
 #ifdef RINGFEED_AVX2
 // Each vector holds a row of two blocks.
+
+// What one row of a block takes from eight neighbouring coefficients.
+struct Picking {
+  alignas(32) int8_t bytes[32];
+  bool takes_any;
+};
+
+constexpr auto kPickings = [] {
+  std::array<Picking, 64> pickings{};  // by 8 * row + which eight
+  for (Picking& picking : pickings) {
+    for (int8_t& byte : picking.bytes) byte = -1;
+  }
+  for (int i = 0; i < 64; ++i) {
+    Picking& picking = pickings[kZigzag[i] / 8 * 8 + i / 8];
+    picking.takes_any = true;
+    for (int byte : {0, 1, 16, 17}) picking.bytes[kZigzag[i] % 8 * 2 + byte] = i % 8 * 2 + byte % 2;
+  }
+  return pickings;
+}();
+
+template <int Index>
+RINGFEED_AVX2 RINGFEED_INLINE inline void pick(const __m256i* in, __m256i* rows) {
+  if constexpr (kPickings[Index].takes_any) {
+    const __m256i picked = _mm256_shuffle_epi8(in[Index % 8], avx2::load(kPickings[Index].bytes));
+    rows[Index / 8] = _mm256_or_si256(rows[Index / 8], picked);
+  }
+}
+
+// `rows` must hold zeros.
+template <int... Index>
+RINGFEED_AVX2 RINGFEED_INLINE inline void sort_into_rows(const __m256i* in, __m256i* rows,
+                                                         std::integer_sequence<int, Index...>) {
+  (pick<Index>(in, rows), ...);
+}
 
 RINGFEED_AVX2 RINGFEED_INLINE inline __m256i weigh(__m256i pairs, int16_t first, int16_t second) {
   return _mm256_madd_epi16(pairs, avx2::factors(first, second));
@@ -126,17 +168,17 @@ RINGFEED_AVX2 RINGFEED_INLINE inline void transpose(__m256i (&rows)[4]) {
 
 RINGFEED_AVX2 RINGFEED_INLINE inline void store_two_rows(__m128i rows, uint8_t* out,
                                                          int64_t stride) {
-  const double second = _mm_cvtsd_f64(_mm_castsi128_pd(_mm_unpackhi_epi64(rows, rows)));
   _mm_storeu_si64(out, rows);
-  std::memcpy(out + stride, &second, 8);
+  _mm_storeu_si64(out + stride, _mm_unpackhi_epi64(rows, rows));
 }
 
 RINGFEED_AVX2 inline void transform_two_blocks(const Block& a, const Block& b) {
-  __m256i rows[8], samples[4];
+  __m256i values[8], rows[8] = {}, samples[4];
   for (int i = 0; i < 8; ++i) {
-    rows[i] = _mm256_mullo_epi16(avx2::load(a.coefficients + 8 * i, b.coefficients + 8 * i),
-                                 avx2::load(a.quantiser + 8 * i, b.quantiser + 8 * i));
+    values[i] = _mm256_mullo_epi16(avx2::load(a.coefficients + 8 * i, b.coefficients + 8 * i),
+                                   avx2::load(a.quantiser + 8 * i, b.quantiser + 8 * i));
   }
+  sort_into_rows(values, rows, std::make_integer_sequence<int, 64>());
   transform_columns<kColumnShift>(rows);
   transpose(rows);
   transform_columns<kRowShift>(rows);

@@ -1,8 +1,8 @@
-// Tables that read several of a block's AC coefficients in one look-up.
+// A table that reads up to two of a block's AC symbols, with their values, in one look-up.
 //
-// Each look-up waits for the one before it, and that chain is most of a JPEG's time. So an entry
-// covers as many symbols as its index, the next `kWindow` bits, can tell. The last symbol's value
-// may reach past the window: only its code and its sign must lie within.
+// Each look-up waits for the one before it, and that chain is most of a JPEG's time. The index is
+// the next `kWindow` bits. The last symbol's value may reach past them: only its code and its sign
+// must lie within.
 #pragma once
 
 #include <cstring>
@@ -12,123 +12,113 @@
 
 namespace ringfeed::image::jpeg {
 
-#ifndef WINDOW
-#define WINDOW 11
-#endif
-#ifndef LEADS
-#define LEADS 1
-#endif
-constexpr int kWindow = WINDOW;
+constexpr int kWindow = 11, kWindows = 1 << kWindow;
 constexpr int kLargestSize = 10;  // of an AC coefficient, in bits
 
-struct Step {
-  static constexpr int kEndOfBlock = 128;  // is added to `advance` if the last symbol says so
-  static constexpr int kUnknown = 255;     // is `advance` if the window doesn't tell one symbol
+struct alignas(8) Step {
+  // An end of block counts as a zero, and adds this to `advance`.
+  static constexpr int kEndOfBlock = 128;
+  // The `advance` if the window doesn't tell even one symbol.
+  static constexpr int kUnknown = 255;
 
   uint8_t bits = 0;
   uint8_t advance = kUnknown;  // coefficients, zeros included
+  uint8_t lead_advance = 1;    // of the first of two symbols. With one, the lead is a harmless zero
+  int8_t lead = 0;
+  // The last value, less the step's bits read as a number, modulo 2^16. The window gives all the
+  // high bits of that number, so one sum drops the codes and applies the sign.
+  uint16_t bias = 0;
 };
 
-// A step's coefficients.
-struct Values {
-  struct Lead {
-    uint8_t advance = 1;  // up to and including it. Unused, it writes a zero where there is one
-    int8_t value = 0;
-  };
-  Lead leads[LEADS];
-  // The last value, less the step's bits as a number, modulo 2^16. The window gives all the high
-  // bits of that number, so one sum drops the codes and applies the sign.
-  uint16_t bias = 0;
+// An array for each field, by window. The chain then waits on small arrays that stay in the nearest
+// cache, and on no arithmetic for an address.
+struct Steps {
+  uint8_t bits[kWindows], advance[kWindows], lead_advance[kWindows];
+  int8_t lead[kWindows];
+  uint16_t bias[kWindows];
 };
 
 class AcTable {
  public:
+  Steps steps;
   Codes codes;
-  Step steps[1 << kWindow];
-  Values values[1 << kWindow];
-  Step skips[1 << kWindow];
 
   bool build(Bytes table) {
-    if (std::equal(source_.begin(), source_.end(), table.data, table.data + table.size)) return true;
+    if (std::equal(source_.begin(), source_.end(), table.data, table.data + table.size)) {
+      return true;
+    }
     source_.clear();
     if (!codes.build(table, 0xFF)) return false;
     list_symbols();
-    std::fill_n(steps, 1 << kWindow, Step{});
-    fill(0, {0, 0}, {}, 0);
-    std::fill_n(skips, 1 << kWindow, Step{});
-    fill_skips(0, {0, 0});
+    std::fill_n(draft_, kWindows, Step{});
+    for (const Symbol& first : symbols_) {
+      fill(first.prefix, first.prefix_bits, {first.bits, first.advance, 1, 0, first.bias});
+      if (first.bits < kWindow && first.advance < Step::kEndOfBlock) fill_pairs(first);
+    }
+    for (int i = 0; i < kWindows; ++i) {
+      steps.bits[i] = draft_[i].bits;
+      steps.advance[i] = draft_[i].advance;
+      steps.lead_advance[i] = draft_[i].lead_advance;
+      steps.lead[i] = draft_[i].lead;
+      steps.bias[i] = draft_[i].bias;
+    }
     source_.assign(table.data, table.data + table.size);
     return true;
   }
 
  private:
-  // A code and, if a value follows, its sign.
   struct Symbol {
-    uint16_t prefix;
+    uint16_t prefix;  // its code and, if a value follows, the sign
     uint8_t prefix_bits, bits, advance;
     uint16_t bias;
   };
 
+  // Those whose prefix fits the window, from the shortest.
   void list_symbols() {
     symbols_.clear();
-    codes.each_up_to(kWindow, [&](Code code, uint32_t bits) {
+    codes.each_up_to(kWindow, [&](Code code, uint16_t prefix) {
       const int size = code.size();
-      if (size > kLargestSize) return;
-      const uint8_t advance = code.ends_block() ? Step::kEndOfBlock + 1 : code.zeros() + 1;
-      const uint8_t total = code.length + size;
-      const uint16_t bias = -(bits << size);
+      const uint8_t bits = code.length + size;
+      const uint8_t advance = 1 + (code.ends_block() ? Step::kEndOfBlock : code.zeros());
+      const uint16_t bias = -(prefix << size);
       if (size == 0) {
-        symbols_.push_back({uint16_t(bits), code.length, total, advance, bias});
-        return;
+        symbols_.push_back({prefix, code.length, bits, advance, bias});
+      } else if (size <= kLargestSize && code.length < kWindow) {
+        const uint8_t prefix_bits = code.length + 1;
+        const uint16_t negative = 2 * prefix, positive = negative + 1;
+        symbols_.push_back(
+            {negative, prefix_bits, bits, advance, uint16_t(bias + 1 - (1 << size))});
+        symbols_.push_back({positive, prefix_bits, bits, advance, bias});
       }
-      const uint8_t signed_bits = code.length + 1;
-      symbols_.push_back({uint16_t(2 * bits), signed_bits, total, advance, uint16_t(bias + 1 - (1 << size))});
-      symbols_.push_back({uint16_t(2 * bits + 1), signed_bits, total, advance, bias});
     });
+    std::sort(symbols_.begin(), symbols_.end(),
+              [](const Symbol& a, const Symbol& b) { return a.prefix_bits < b.prefix_bits; });
   }
 
-  void fill(uint32_t prefix, Step before, Values leading, int depth) {
-    const int room = kWindow - before.bits;
-    for (const Symbol& symbol : symbols_) {
-      if (symbol.prefix_bits > room + 1) break;
-      if (symbol.prefix_bits > room) continue;
-      const Step step{uint8_t(before.bits + symbol.bits), uint8_t(before.advance + symbol.advance)};
-      leading.bias = symbol.bias - (prefix << symbol.bits);
-      const int spare = room - symbol.prefix_bits;
-      const uint32_t known = prefix << symbol.prefix_bits | symbol.prefix;
-      std::fill_n(steps + (known << spare), 1 << spare, step);
-      std::fill_n(values + (known << spare), 1 << spare, leading);
-      const int unsigned_bits = symbol.bits - symbol.prefix_bits;
-      if (depth == LEADS || step.bits >= kWindow - 1 || step.advance > 47 || unsigned_bits > 6) continue;
-      for (uint32_t rest = 0; rest < 1u << unsigned_bits; ++rest) {
-        const uint32_t whole = known << unsigned_bits | rest;
-        Values longer = leading;
-        longer.leads[depth] = {step.advance, int8_t(whole + leading.bias)};
-        for (int d = depth + 1; d < LEADS; ++d) longer.leads[d] = longer.leads[depth];
-        fill(whole, step, longer, depth + 1);
+  void fill_pairs(const Symbol first) {
+    const int open = first.bits - first.prefix_bits;  // the value's bits after its sign
+    if (open > 6) return;                             // too many for a lead
+    for (const Symbol second : symbols_) {
+      if (first.bits + second.prefix_bits > kWindow) break;
+      const uint8_t bits = first.bits + second.bits, advance = first.advance + second.advance;
+      for (int whole = first.prefix << open; whole < (first.prefix + 1) << open; ++whole) {
+        const int8_t lead = whole + first.bias;
+        const uint16_t bias = second.bias - (whole << second.bits);
+        fill(whole << second.prefix_bits | second.prefix, first.bits + second.prefix_bits,
+             {bits, advance, first.advance, lead, bias});
       }
     }
   }
 
-  void fill_skips(uint32_t prefix, Step before) {
-    const int room = kWindow - before.bits;
-    for (const Symbol& symbol : symbols_) {
-      if (symbol.prefix_bits > room + 1) break;
-      if (symbol.prefix_bits > room) continue;
-      const Step step{uint8_t(before.bits + symbol.bits), uint8_t(before.advance + symbol.advance)};
-      const int spare = room - symbol.prefix_bits;
-      const uint32_t known = prefix << symbol.prefix_bits | symbol.prefix;
-      std::fill_n(skips + (known << spare), 1 << spare, step);
-      const int unsigned_bits = symbol.bits - symbol.prefix_bits;
-      if (step.bits >= kWindow - 1 || step.advance > 47) continue;
-      for (uint32_t rest = 0; rest < 1u << unsigned_bits; ++rest) {
-        fill_skips(known << unsigned_bits | rest, step);
-      }
-    }
+  // Gives `step` to every window that starts with `prefix`.
+  void fill(int prefix, int prefix_bits, Step step) {
+    const int spare = kWindow - prefix_bits;
+    std::fill_n(draft_ + (prefix << spare), 1 << spare, step);
   }
 
-  std::vector<uint8_t> source_;  // most cameras use one table, which is then built once
+  std::vector<uint8_t> source_;  // most cameras use the same tables, which are then built once
   std::vector<Symbol> symbols_;
+  Step draft_[kWindows];
 };
 
 }  // namespace ringfeed::image::jpeg
