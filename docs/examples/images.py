@@ -1,35 +1,19 @@
-"""Classify the images in tar shards whose samples have the members KEY.jpg and KEY.cls."""
+"""Classify the images in a folder that has a subfolder for each class."""
 
 import argparse
-import io
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 import ringfeed
 
 
-def random_view(jpeg, size, rng):
-    """A random square of the photo, mirrored half the time, as [size, size, 3] bytes."""
-    photo = Image.open(io.BytesIO(jpeg)).convert("RGB")
-    side = int(min(photo.size) * rng.uniform(0.6, 1))
-    left, top = (int(rng.integers(extent - side + 1)) for extent in photo.size)
-    box = left, top, left + side, top + side
-    pixels = np.asarray(photo.resize((size, size), Image.Resampling.BILINEAR, box))
-    return pixels[:, ::-1] if rng.random() < 0.5 else pixels
-
-
-def make_loader(paths, size=224, batch_size=256, **options):
-    def decode(batch, rng):
-        return {
-            "image": np.stack([random_view(jpeg, size, rng) for jpeg in batch["jpg"].to_pylist()]),
-            "label": [int(digits) for digits in batch["cls"].to_pylist()],
-        }
-
-    samples = ringfeed.read(paths, columns=["jpg", "cls"])
-    return ringfeed.Loader(samples, batch_size, shuffle=True, transform=decode, **options)
+def make_loader(folder, size=224, batch_size=256, **options):
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    image = ringfeed.Image("bytes", size, crop="random", flip=True, mean=mean, std=std)
+    tensors = {"image": image, "label": "label"}
+    photos = ringfeed.read(folder, "files")
+    return ringfeed.Loader(photos, batch_size, shuffle=True, tensors=tensors, **options)
 
 
 def train(loader, device, epochs, classes):
@@ -43,8 +27,7 @@ def train(loader, device, epochs, classes):
     for _ in range(epochs):
         losses = []
         for batch in loader:
-            images = batch["image"].permute(0, 3, 1, 2) / 255  # they travel as bytes
-            loss = nn.functional.cross_entropy(model(images), batch["label"])
+            loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -54,14 +37,14 @@ def train(loader, device, epochs, classes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="+", help="files, folders, globs or brace patterns")
+    parser.add_argument("folder", help="on a disk or in a store")
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument("--size", type=int, default=224, help="a crop's side, in pixels")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with make_loader(args.paths, args.size, args.batch_size, device=device) as loader:
+    with make_loader(args.folder, args.size, args.batch_size, device=device) as loader:
         for epoch, loss in enumerate(train(loader, device, args.epochs, args.classes)):
             print(f"epoch {epoch}: loss {loss:.4f}")
         print(loader.stats())

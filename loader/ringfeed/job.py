@@ -6,6 +6,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from ringfeed_readers.folder import Folder
 from ringfeed_readers.reader import Reader, Split, Splitting
 from ringfeed_readers.scan import Scan
 
@@ -161,5 +162,7 @@ class Job:
             return batch
         if self.tensors is None:
             return self.visible(batch)
-        skips = self.feeds[feed].scan.source.skip_errors
-        return self.tensors.prepare(batch, Provenance(file, skips))
+        source = self.feeds[feed].scan.source
+        if isinstance(folder := source.files[0], Folder):
+            file = folder.prefix
+        return self.tensors.prepare(batch, Provenance(file, source.skip_errors))

@@ -1,10 +1,8 @@
 import inspect
-import io
 import json
 import re
 import runpy
 import sys
-import tarfile
 from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import islice
@@ -95,19 +93,15 @@ def language(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
-    """The class is the brightest channel, and each shard holds one class."""
+    """The class is the brightest channel."""
     image = pytest.importorskip("PIL.Image")
     folder, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
     for label in range(3):
-        with tarfile.open(folder / f"{label}.tar", "w") as archive:
-            for number in range(48):
-                pixels = rng.integers(160, size=(*rng.integers(24, 48, size=2), 3), dtype=np.uint8)
-                pixels[..., label] += 60
-                image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG")
-                for field, content in {"jpg": jpeg.getvalue(), "cls": b"%d\n" % label}.items():
-                    header = tarfile.TarInfo(f"{label}-{number}.{field}")
-                    header.size = len(content)
-                    archive.addfile(header, io.BytesIO(content))
+        (folder / str(label)).mkdir()
+        for number in range(48):
+            pixels = rng.integers(160, size=(*rng.integers(24, 48, size=2), 3), dtype=np.uint8)
+            pixels[..., label] += 60
+            image.fromarray(pixels).save(folder / str(label) / f"{number}.jpg")
     arguments = [folder, "--classes", 3, "--size", 24, "--batch-size", 16]
     return Job(partial(script("images").make_loader, folder, 24, 16), arguments)
 

@@ -53,6 +53,7 @@ def names():
         "DataLoader": DataLoader,
         "pad_sequence": pad_sequence,
         "clicks": clicks,
+        "dataset": torch.utils.data.TensorDataset(torch.arange(8)),
         "records": ringfeed.read("clicks/*.parquet", columns=["label", "tags", "title_ids"]),
         "books": books,
         "path": "train/0.tfrecord",

@@ -18,7 +18,7 @@ _FILE, _SKIPS, _NAME = range(-3, 0)  # the last columns
 class Provenance(NamedTuple):
     """Where some rows were read, and whether their source skips damage."""
 
-    file: str = ""
+    file: str = ""  # or a folder, ending in "/", below which a row's `path` is its file
     skips: bool = False
 
 
@@ -56,7 +56,9 @@ class ImageColumns:
     def error(self, prepared: pa.RecordBatch, image: Image, row: int, cause: str) -> ReadError:
         file, name = (prepared.columns[index][row].as_py() for index in (_FILE, _NAME))
         value = self.encoded(prepared, image)[row].as_py()
-        if name is not None:
+        if name is not None and file.endswith("/") and self._naming == "path":
+            file, where = file + name, "its row"
+        elif name is not None:
             where = f'the row whose {self._naming} is "{name}"'
         elif isinstance(value, dict) and value.get("path"):
             where = f'the row whose path is "{value["path"]}"'

@@ -107,6 +107,20 @@ def test_a_block_is_reused_only_after_its_copy(records, device, job):
     assert device.log.count("register") < 8  # once for each segment, and not for each batch
 
 
+def test_a_nested_result_goes_in_one_copy(records, device):
+    def detect(rows):
+        targets = [{"boxes": torch.full((row["id"] % 3, 4), row["x"])} for row in rows]
+        return np.array([row["id"] for row in rows]), targets, None
+
+    with Loader(records, 30, num_workers=1, device="cuda", collate_fn=detect) as loader:
+        batches = list(loader)
+    assert device.log.count("copy") == len(batches) == 100
+    for number, (ids, targets, nothing) in enumerate(batches):
+        assert ids.tolist() == list(range(30 * number, 30 * number + 30)) and nothing is None
+        for row, target in zip(ids.tolist(), targets, strict=True):
+            assert target["boxes"].tolist() == [[row / 2] * 4] * (row % 3)
+
+
 def test_the_double_notices_a_block_that_is_let_go_early(records, device, monkeypatch):
     monkeypatch.setattr(LateCopy, "query", lambda copy: True)
     finish, job = LateCopy.synchronize, jobs()[1]

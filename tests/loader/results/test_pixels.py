@@ -111,6 +111,15 @@ def test_a_bad_image_names_its_file_and_key_after_the_batches_before_it(tmp_path
     assert caught.value.file == str(tmp_path / "b.tar") and len(seen) == 2
 
 
+def test_a_bad_image_in_a_folder_is_the_errors_file(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/0.jpg").write_bytes(photo(0))
+    (tmp_path / "cat/1.jpg").write_bytes(photo(1)[:-300])
+    with pytest.raises(ReadError) as caught:
+        list(Loader(read(tmp_path), 2, tensors={"x": Image("bytes", 8)}, num_workers=0))
+    assert caught.value.file == str(tmp_path / "cat/1.jpg")
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_skipping_shortens_a_batch_even_to_nothing_and_resumes(tmp_path, workers):
     bad = {1, 4, 5, 6, 7, 10}
