@@ -9,7 +9,8 @@ QUICK_TESTS := tests/golden/test_states.py tests/golden/test_interface.py tests/
 
 # Each environment in tests/compat, and what runs in it.
 COMPAT := oldest oldest-trainer newest-torch newest-python
-TESTS_oldest := $(QUICK_TESTS) tests/loader/system tests/loader/stats \
+TESTS_oldest := $(QUICK_TESTS) tests/loader/system tests/loader/stats tests/loader/results \
+	tests/loader/promises/test_datasets.py \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
 TESTS_oldest-trainer := tests/frameworks/test_trainer.py
 TESTS_newest-torch := $(QUICK_TESTS) tests/loader/system
