@@ -19,6 +19,7 @@ CONDA ?= micromamba
 
 # A wheel serves one version of Python, so each has a folder, which keeps its compiled kernels.
 WHEEL := build/wheel/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
+DIST ?= dist
 
 .PHONY: demo test quick lint wheel compat $(COMPAT:%=compat-%)
 
@@ -44,8 +45,8 @@ wheel: $(WHEEL)/.tools
 	pip wheel --quiet --no-deps --no-build-isolation --check-build-dependencies \
 		--config-settings=build-dir=$(WHEEL)/kernels --wheel-dir=$(WHEEL)/plain . && \
 	auditwheel repair --wheel-dir=$(WHEEL)/repaired $(WHEEL)/plain/*.whl
-	mkdir -p dist
-	cp $(WHEEL)/repaired/*.whl dist
+	mkdir -p $(DIST)
+	cp $(WHEEL)/repaired/*.whl $(DIST)
 
 $(WHEEL)/.tools:
 	$(PYTHON) -m venv --clear $(WHEEL)/tools
@@ -56,9 +57,10 @@ compat: $(COMPAT:%=compat-%)
 
 # The wheel is installed with no compiler on the path, and must leave the environment's torch alone.
 $(COMPAT:%=compat-%): compat-%: build/compat/%/.made
-	$(MAKE) wheel PYTHON=$(<D)/bin/python
+	rm -rf $(<D)/dist
+	$(MAKE) wheel PYTHON=$(<D)/bin/python DIST=$(<D)/dist
 	PATH= $(<D)/bin/python -m pip uninstall --quiet --yes ringfeed
-	PATH= $(<D)/bin/python -m pip install --quiet --no-index --find-links=dist ringfeed
+	PATH= $(<D)/bin/python -m pip install --quiet --no-index $(<D)/dist/*.whl
 	$(<D)/bin/python --version
 	$(<D)/bin/python -m pip list | grep -iE '^(accelerate|lightning|numpy|pillow|pyarrow|torch|transformers)'
 	$(<D)/bin/python -m pytest --quiet $(TESTS_$*)
