@@ -57,18 +57,25 @@ def _compare(workload: Workload, options: argparse.Namespace) -> Result:
         for name in contenders:
             if name in result.failed or name in result.pruned:
                 continue
-            if outcome := _turn(name, workload, options, result, memory=number == 0):
+            if outcome := _turn(name, workload, options, result, is_first=number == 0):
                 result.rounds.setdefault(name, []).append(outcome)
     return result
 
 
 def _turn(
-    turn: str, workload: Workload, options: argparse.Namespace, result: Result, memory: bool = False
+    turn: str,
+    workload: Workload,
+    options: argparse.Namespace,
+    result: Result,
+    is_first: bool = False,
 ) -> dict[str, Any] | None:
     """A failure is noted in the result, and voids the contender's earlier rounds."""
     start = time.perf_counter()
     try:
-        outcome = trial.run(turn, workload, options.data, options.seconds, memory=memory)
+        check = is_first and turn in PEERS and workload.checks_peers
+        outcome = trial.run(
+            turn, workload, options.data, options.seconds, memory=is_first, check=check
+        )
         rows, due = outcome.get("epoch_rows"), result.checked_rows
         if rows and due and rows != due:
             raise TrialError(f"Its epoch has {rows:,} rows, but the files hold {due:,}.")
@@ -86,7 +93,7 @@ def _turn(
 def _unreadable(workload: Workload) -> str | None:
     import ringfeed
 
-    if workload.format in ringfeed.registry.names():
+    if workload.format is None or workload.format in ringfeed.registry.names():
         return None
     return f"its registry has no format {workload.format!r}"
 
@@ -99,7 +106,7 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
-    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 8 GB)")
+    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 14 GB)")
     add("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     add("--seconds", type=float, default=4.0, help="least time measured in a turn (default: 4)")
     add(

@@ -16,6 +16,7 @@ from .workloads.common import WORKERS
 
 THIS, OTHER = "This", "Other"
 ABBA = (THIS, OTHER, OTHER, THIS)  # a steady drift in the machine's speed then favours neither
+RELEASED = [name for name, workload in WORKLOADS.items() if workload.is_released]
 
 _DESCRIBE = """
 import numpy, pyarrow, torch, ringfeed
@@ -90,7 +91,7 @@ def main(arguments: list[str] | None = None) -> int:
     failed = False
     if setting[THIS] == setting[OTHER]:
         notes.append("Both sides import the same ringfeed, so the ratios show only noise.")
-    for name in options.workloads or WORKLOADS:
+    for name in options.workloads or RELEASED:
         workload = WORKLOADS[name]
         if reason := trial.missing(workload.needs):
             notes.append(f"Skipped `{name}`: {reason}.")
@@ -112,7 +113,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.against", description=__doc__)
     add = parser.add_argument
     add("python", metavar="PYTHON", help="an interpreter that has the other ringfeed installed")
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(RELEASED)}")
     add("--scale", type=float, default=0.5, help="size of the data (default: 0.5, about 4 GB)")
     add("--repeats", type=int, default=1, help="of ABBA, which is two turns each (default: 1)")
     add("--seconds", type=float, default=1.0, help="least time measured in a turn (default: 1)")

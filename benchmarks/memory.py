@@ -108,7 +108,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     known = [*WORKLOADS, *STRAINS]
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(known)}")
-    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 8 GB)")
+    add("--scale", type=float, default=1.0, help="size of the data (default: 1, about 12 GB)")
     add(
         "--data",
         type=Path,

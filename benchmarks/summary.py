@@ -39,6 +39,10 @@ def markdown(settings: list[dict[str, str]], results: list[Result]) -> str:
         map(_ratios, timed),
         left=(0, 2, 5),
     )
+    baselines = [_baseline(result) for result in timed if result.baseline()]
+    if baselines:
+        header = ["Workload", "Usual loader", "Ratio", "Target"]
+        ratios += f"\n\n{table(header, baselines, left=(0, 1))}"
     costs = table(
         ["Workload", "Contender", "Rows/s", "CPU s per million rows", "Peak MB", "Without files"],
         (row for result in timed for row in _costs(result)),
@@ -56,18 +60,24 @@ def markdown(settings: list[dict[str, str]], results: list[Result]) -> str:
 def _ratios(result: Result) -> list[str]:
     cells = [f"`{result.workload}`", compact(result.median(RINGFEED))]
     for loader, target in zip((True, False), WORKLOADS[result.workload].targets, strict=True):
-        if peer := result.fastest(loader=loader):
-            ratio = result.ratio(peer)
-            goal = f"{target:g}x, {'met' if ratio >= target else '**missed**'}" if target else ""
-            cells += [f"{result.title(peer)} {compact(result.median(peer))}", f"{ratio:.2f}x", goal]
-        else:
-            cells += ["", "", ""]
+        peer = result.fastest(loader=loader)
+        cells += _comparison(result, peer, target) if peer else ["", "", ""]
     return cells
+
+
+def _baseline(result: Result) -> list[str]:
+    return [f"`{result.workload}`", *_comparison(result, *WORKLOADS[result.workload].baseline)]
+
+
+def _comparison(result: Result, peer: str, target: float | None) -> list[str]:
+    ratio = result.ratio(peer)
+    goal = f"{target:g}x, {'met' if ratio >= target else '**missed**'}" if target else ""
+    return [f"{result.title(peer)} {compact(result.median(peer))}", f"{ratio:.2f}x", goal]
 
 
 def _costs(result: Result) -> Iterator[list[str]]:
     """ringfeed, and the peers that its ratios are taken to."""
-    rivals = (result.fastest(loader=loader) for loader in (True, False))
+    rivals = [result.fastest(loader=True), result.fastest(loader=False), result.baseline()]
     for name in dict.fromkeys([RINGFEED, *filter(None, rivals)]):
         title = result.title(name)
         if name in result.pruned:

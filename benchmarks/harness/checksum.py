@@ -38,6 +38,8 @@ def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
 
 def _columns(batch: Any) -> dict[str, Any]:
     """A record batch's text as lists, and its numbers as arrays that mask their nulls."""
+    if not hasattr(batch, "column_names"):  # a Dataset's one tensor
+        return {"sample": np.asarray(batch)}
     return {
         name: column.to_pylist()
         if "string" in str(column.type)

@@ -10,10 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..workloads.common import Epoch
 from . import process_usage
 
 SAMPLE_SECONDS = 0.05
+PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,17 @@ def measure(
 def consume(batch: Any) -> int:
     """Count a batch's rows. Every page of its images is touched, as a copy to a GPU would."""
     if not isinstance(batch, dict):
+        if getattr(batch, "ndim", 0) == 4:
+            _touch(batch)
         return len(batch)
     if "image" in batch:
-        batch["image"].reshape(-1)[::4096].sum()
+        _touch(batch["image"])
     return len(next(iter(batch.values())))
+
+
+def _touch(images: Any) -> None:
+    """In the order of its memory, as any other would copy a channels-last batch."""
+    np.asarray(images).ravel("K").view(np.uint8)[::PAGE_BYTES].sum()
 
 
 class _Lap:

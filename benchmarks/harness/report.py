@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ..peers import PEERS
+from ..workloads import WORKLOADS
 from .trial import RINGFEED
 
 PACKAGES = [
     *("ringfeed", "torch", "pyarrow", "numpy", "datasets", "polars"),
     *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow", "s3fs", "zstandard"),
+    *("spdl", "grain", "simplejpeg", "cykooz.resizer", "opencv-python-headless"),
 ]
 
 
@@ -48,12 +50,17 @@ class Result:
     def ratio(self, peer: str) -> float:
         return self.median(RINGFEED) / self.median(peer)
 
+    def baseline(self) -> str | None:
+        """The peer that the workload has a target of its own for, if that was timed."""
+        peer, _ = WORKLOADS[self.workload].baseline or (None, None)
+        return peer if peer in self.rounds else None
+
     def outclassed(self) -> list[str]:
         """Loaders under half the best loader's rate, and other peers under half the best's."""
         return [
             name
             for name in self.rounds
-            if name != RINGFEED
+            if name not in (RINGFEED, self.baseline())
             and 2 * self.median(name) < self.median(self.fastest(loader=PEERS[name].is_loader))
         ]
 
@@ -133,11 +140,15 @@ def _ringfeed_notes(result: Result) -> list[str]:
         for kind in ("loader", "of any kind")
         if (rival := result.fastest(loader=kind == "loader"))
     ]
+    if baseline := result.baseline():
+        notes.append(f"ringfeed is **{result.ratio(baseline):.2f}x** {baseline}.")
+    checked = [name for name, rounds in result.rounds.items() if "rows" in rounds[0]]
     own_cpu = result.median(RINGFEED, "own_cpu_microseconds_per_batch")
     first_batch = result.median(RINGFEED, "first_batch_seconds")
     return [
         *notes,
         f"ringfeed's training process spends {own_cpu:,.0f} µs of CPU per batch, "
         f"and has its first batch after {first_batch:.2f} s.",
-        f"ringfeed's checksum of {result.checked_rows:,} rows matches an independent reading.",
+        f"An epoch of {result.checked_rows:,} rows matches an independent reading: "
+        f"{', '.join([RINGFEED, *checked])}.",
     ]

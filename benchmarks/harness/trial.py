@@ -16,6 +16,7 @@ from typing import Any
 
 from ..peers import PEERS
 from ..workloads import WORKLOADS, Workload
+from ..workloads.checks import Mismatch
 from ..workloads.common import S3_ENDPOINT
 from . import fifo, s3
 from .checksum import Checksum, checksum
@@ -32,6 +33,8 @@ OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "NO_PROXY": "127.0.0.1",
@@ -42,7 +45,7 @@ _ORACLE_CODE = ("workloads/oracles.py", "harness/checksum.py", "workloads/common
 
 
 class TrialError(Exception):
-    """A trial crashed, or ringfeed delivered other rows than the files hold."""
+    """A trial crashed, or a contender delivered other rows than the files hold."""
 
 
 def missing(modules: Iterable[str]) -> str | None:
@@ -67,7 +70,7 @@ def run(
 ) -> dict[str, Any]:
     """The result of `RINGFEED`, a peer or `CHECK`. Nothing of the trial outlives this call.
 
-    With `check`, `RINGFEED` does what `CHECK` does once it has been timed.
+    With `check`, a contender that has been timed then has an epoch checked, as `CHECK` does.
     """
     files = workload.files(data.resolve())
     timing = {"seconds": seconds, "memory": memory, "whole_epochs": whole_epochs}
@@ -133,6 +136,11 @@ def offering(
 
 def verify(workload: Workload, batches: Any, files: list[str]) -> int:
     """Compare an epoch with an independent reading of the files, and return its row count."""
+    if workload.check:
+        try:
+            return workload.run_check(batches, files)
+        except Mismatch as error:
+            raise TrialError(str(error)) from None
     delivered = checksum(batches, ordered=not workload.shuffled)
     expected = _expected(workload, files)
     if delivered != expected:
@@ -166,7 +174,11 @@ def _perform(
 ) -> dict[str, Any]:
     workload = WORKLOADS[name]
     if contender in PEERS:
-        return asdict(measure(PEERS[contender].build(workload, paths), **timing))
+        epoch = PEERS[contender].build(workload, paths)
+        outcome = asdict(measure(epoch, **timing))
+        if check:
+            outcome["rows"] = verify(workload, epoch(), files)
+        return outcome
     with workload.loader(paths) as loader:
         outcome = {} if contender == CHECK else asdict(measure(lambda: loader, **timing))
         if contender == CHECK or check:

@@ -1,6 +1,6 @@
-"""What people would use instead. Each module here has `build(workload, files) -> Epoch`."""
+"""What people would use instead. A peer's module has `build(workload, files) -> Epoch`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 
 from ..workloads import Workload
@@ -14,9 +14,29 @@ class Peer:
     workloads: dict[str, tuple[str, ...]]
     """The workloads that it can do, and the modules that it needs for each."""
     is_loader: bool = True
+    module: str | None = None
+    """Where its `build` is, unless that bears the peer's name."""
+    options: dict[str, str] = field(default_factory=dict)
+    """More arguments for `build`."""
 
     def build(self, workload: Workload, files: list[str]) -> Epoch:
-        return import_module(f".{self.name}", __package__).build(workload, files)
+        module = import_module(f".{self.module or self.name}", __package__)
+        return module.build(workload, files, **self.options)
+
+
+def _for_photos(
+    name: str, title: str, module: str, workloads: list[str], library: str, *needs: str
+) -> Peer:
+    """A loader, with the library that decodes and resizes for it."""
+    if library == "wheels":
+        needs += ("simplejpeg", "cykooz_resizer", "cv2")
+    return Peer(
+        f"{name}_{library}",
+        f"{title} with {'Pillow' if library == 'pillow' else 'the best wheels'}",
+        dict.fromkeys(workloads, needs),
+        module=f"photos.{module}",
+        options={"library": library},
+    )
 
 
 _TABLES = ["lines", "docs_jsonl", "clicks_csv", "clicks_parquet"]
@@ -32,10 +52,12 @@ _EXAMPLES = ["clicks_tfrecord", "ragged_tfrecord"]
 
 _PLAIN = _ARROW | _VARIED | dict.fromkeys(_EXAMPLES, ("tfrecord",))
 _PLAIN["docs_zstd"] = ("zstandard",)
+_PLAIN |= dict.fromkeys(["dataset_small", "dataset_large"], ())
 _DATASETS = dict.fromkeys([*_TABLES, *_VARIED], ("datasets",))
 _DATASETS["docs_zstd"] = ("datasets", "zstandard")
 del _DATASETS["docs_fifo"]  # it takes only regular files
 _TENSORFLOW = ["lines", "lines_gzip", "lines_shuffled", "clicks_csv", "messy_csv", *_EXAMPLES]
+_TARS = ["photos_tar", "photos_large", "photos_centre"]
 
 PEERS = {
     peer.name: peer
@@ -51,5 +73,11 @@ PEERS = {
             dict.fromkeys([*_TABLES, *_VARIED], ("polars",)),
             is_loader=False,
         ),
+        _for_photos("webdataset", "WebDataset", "torch_loaders", _TARS, "pillow", "webdataset"),
+        _for_photos("webdataset", "WebDataset", "torch_loaders", _TARS, "wheels", "webdataset"),
+        _for_photos("spdl", "SPDL", "spdl_threads", _TARS, "wheels", "spdl"),
+        _for_photos("grain", "Grain", "grain_threads", _TARS, "wheels", "grain", "array_record"),
+        _for_photos("folders", "DataLoader", "torch_loaders", ["photos_folders"], "pillow"),
+        _for_photos("folders", "DataLoader", "torch_loaders", ["photos_folders"], "wheels"),
     ]
 }

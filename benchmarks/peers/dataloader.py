@@ -1,10 +1,10 @@
-"""PyTorch's DataLoader over shards, set up for speed."""
+"""PyTorch's DataLoader, set up for speed."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from ..workloads.common import WORKERS, Epoch
 
@@ -23,10 +23,18 @@ class _Shards(IterableDataset):
 
 
 def over_shards(files: list[str], read: Read, batch_size: int | None) -> Epoch:
+    workers = min(WORKERS, len(files))  # a FIFO has one reader
+    return over_dataset(_Shards(files, read), batch_size, workers=workers)
+
+
+def over_dataset(
+    dataset: Dataset, batch_size: int | None, *, shuffle: bool = False, workers: int = WORKERS
+) -> Epoch:
     loader = DataLoader(
-        _Shards(files, read),
+        dataset,
         batch_size,
-        num_workers=min(WORKERS, len(files)),  # a FIFO has one reader
+        shuffle,
+        num_workers=workers,
         prefetch_factor=4,
         persistent_workers=True,
     )

@@ -1,4 +1,4 @@
-"""A DataLoader fed one record at a time, as tutorials teach. It doesn't even shuffle."""
+"""A DataLoader fed one record at a time, as tutorials teach. It shuffles only a Dataset."""
 
 import csv
 import gzip
@@ -13,7 +13,8 @@ import pyarrow.parquet
 
 from ..workloads import Workload
 from ..workloads.common import DENSE, MOST_TAGS, SPARSE, Epoch, decode, s3_filesystem
-from .dataloader import over_shards
+from ..workloads.samples import Samples
+from .dataloader import over_dataset, over_shards
 
 # A click's cells in a line of CSV.
 _LABEL = 0
@@ -22,6 +23,8 @@ _REST = slice(1 + len(DENSE), None)
 
 
 def build(workload: Workload, files: list[str]) -> Epoch:
+    if workload.format is None:
+        return over_dataset(Samples(*files), workload.batch_size, shuffle=workload.shuffled)
     read = _READERS.get(workload.name) or _READERS[workload.format]
     return over_shards(files, read, workload.batch_size)
 

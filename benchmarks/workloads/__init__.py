@@ -6,9 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from .common import WORKERS
-
-SHARDS = 8
+from .common import SHARDS, WORKERS
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,8 @@ class Workload:
     """
 
     name: str
-    format: str
+    format: str | None
+    """None for a Dataset."""
     suffix: str
     job: str
     batch_size: int = 4096
@@ -27,8 +26,17 @@ class Workload:
     needs: tuple[str, ...] = ()
     targets: tuple[float, float | None] = (1, None)
     """The least ratios to the fastest loader, and to the fastest peer of any kind."""
+    baseline: tuple[str, float] | None = None
+    """A peer that most people use, and the least ratio to it."""
     via: Literal["files", "fifo", "s3"] = "files"
     data_of: str | None = None
+    shards: int = SHARDS
+    check: str | None = None
+    """A function in `checks`, where a checksum won't do."""
+    checks_peers: bool = False
+    """Whether the peers deliver just what ringfeed does, and so must pass its check."""
+    is_released: bool = True
+    """Whether the last release can do the job."""
 
     def write(self, data: Path, scale: float) -> None:
         """Write the shards, unless a complete set of this scale is there."""
@@ -44,7 +52,7 @@ class Workload:
         stamp.write_text(str(scale))
 
     def files(self, data: Path) -> list[str]:
-        return [str(data / self._data / f"part-{n}{self.suffix}") for n in range(SHARDS)]
+        return [str(data / self._data / f"part-{n}{self.suffix}") for n in range(self.shards)]
 
     def loader(self, paths: list[str], **changes: Any) -> Any:
         """ringfeed's loader for the job, with any changes to its options."""
@@ -59,9 +67,13 @@ class Workload:
         for path in files:
             yield from _function("oracles", self._data)(path)
 
+    def run_check(self, batches: Iterable[Any], files: list[str]) -> int:
+        return _function("checks", self.check)(batches, self.expected(files))
+
     def variant(self, name: str, **changes: Any) -> "Workload":
         """Another job on the same files, which need only lead the fastest loader."""
-        return replace(self, name=name, data_of=self.name, targets=(1, None), **changes)
+        goals = {"targets": (1, None), "baseline": None}
+        return replace(self, name=name, data_of=self.name, **goals | changes)
 
     @property
     def _data(self) -> str:
@@ -76,10 +88,21 @@ def _table(name: str, format: str, **options: Any) -> Workload:
     return Workload(name, format, f".{format}", job=name, shuffled=True, **options)
 
 
+def _photos(name: str, format: str, suffix: str, batch_size: int = 64, **options: Any) -> Workload:
+    usual = {"check": "random_crops", "checks_peers": True, "is_released": False}
+    return Workload(name, format, suffix, "random_crop", batch_size, True, **usual | options)
+
+
+def _dataset(name: str, target: float) -> Workload:
+    options = {"targets": (target, None), "checks_peers": True, "is_released": False}
+    return Workload(name, None, ".npy", "samples", 64, shuffled=True, shards=1, **options)
+
+
 _PROTOBUF = ("crc32c", "google.protobuf")
 _LINES = Workload("lines", "lines", ".txt", "text", targets=(10, 1.5))
 _DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256, targets=(5, 1.1))
 _PARQUET = _table("clicks_parquet", "parquet", targets=(3.5, 1.2))
+_PHOTOS = _photos("photos_tar", "tar", ".tar", targets=(2, None), baseline=("webdataset_pillow", 4))
 
 WORKLOADS = {
     workload.name: workload
@@ -99,5 +122,11 @@ WORKLOADS = {
         _LINES.variant("lines_shuffled", shuffled=True),
         _DOCS.variant("docs_fifo", via="fifo"),
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
+        _PHOTOS,
+        _photos("photos_folders", "files", "", shards=1, baseline=("folders_pillow", 4)),
+        _photos("photos_large", "tar", ".tar", batch_size=16),
+        _PHOTOS.variant("photos_centre", job="centre_crop", check="centre_crops"),
+        _dataset("dataset_small", target=5),
+        _dataset("dataset_large", target=2),
     ]
 }

@@ -8,9 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 WORKERS = 2
+SHARDS = 8
 DENSE = [f"I{n + 1}" for n in range(13)]
 SPARSE = [f"C{n + 1}" for n in range(26)]
 MOST_TAGS = 16
+SIDE = 224  # of a cropped photo
+RESIZED = 256  # a photo's shorter side, before a centre crop
+SAMPLE_REPEATS = 8  # how often a Dataset has each of its file's rows
 
 S3_ENDPOINT = "BENCHMARK_S3_ENDPOINT"  # the environment variable that holds it
 S3_REGION = "us-east-1"

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 import ringfeed
 
-from .common import DENSE, MOST_TAGS, SPARSE, decode, s3_filesystem
+from .common import DENSE, MOST_TAGS, RESIZED, SIDE, SPARSE, decode, s3_filesystem
 
 Job: TypeAlias = tuple[Any, dict[str, Any]]
 """The records, and the loader's options beside the workload's batch size and shuffle."""
@@ -61,6 +61,29 @@ def ragged_parquet(files: list[str]) -> Job:
 
 def clicks_s3(files: list[str]) -> Job:
     return ringfeed.read(files, filesystem=s3_filesystem()), {"tensors": _CLICKS}
+
+
+def random_crop(files: list[str]) -> Job:
+    return _photos(files, crop="random", flip=True)
+
+
+def centre_crop(files: list[str]) -> Job:
+    return _photos(files, crop="center", resize=RESIZED)
+
+
+def samples(files: list[str]) -> Job:
+    from .samples import Samples
+
+    return Samples(*files), {}
+
+
+def _photos(files: list[str], **cropping: Any) -> Job:
+    if files[0].endswith(".tar"):
+        records, photo, label = ringfeed.read(files, schema={"cls": pa.int64()}), "jpg", "cls"
+    else:
+        records, photo, label = ringfeed.read(*files), "bytes", "label"
+    image = ringfeed.Image(photo, SIDE, **cropping)
+    return records, {"tensors": {"image": image, "label": label}}
 
 
 def _invert(batch: pa.RecordBatch) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from .common import DENSE, MOST_TAGS, SPARSE, decode
+from .common import DENSE, MOST_TAGS, SAMPLE_REPEATS, SPARSE, decode
 
 Batches = Iterator[dict[str, Any]]
 
@@ -72,13 +72,7 @@ def tensors_arrow(path: str) -> Batches:
 
 
 def images_tar(path: str) -> Batches:
-    samples: dict[str, dict[str, bytes]] = {}
-    with tarfile.open(path) as archive:
-        for member in archive:
-            key, _, extension = member.name.partition(".")
-            if content := archive.extractfile(member):
-                samples.setdefault(key, {})[extension] = content.read()
-    for sample in samples.values():
+    for sample in _tar_samples(path):
         yield {"image": decode(sample["jpg"])[None], "label": [int(sample["cls"])]}
 
 
@@ -120,6 +114,35 @@ def lines_gzip(path: str) -> Batches:
 def docs_zstd(path: str) -> Batches:
     with pa.input_stream(path, compression="zstd") as file:
         yield _documents(file.read().splitlines())
+
+
+def photos_tar(path: str) -> Batches:
+    """A photo at a time and still encoded, as `checks` takes them."""
+    for sample in _tar_samples(path):
+        yield {"jpeg": sample["jpg"], "label": int(sample["cls"])}
+
+
+def photos_folders(path: str) -> Batches:
+    for photo in Path(path).glob("*/*.jpg"):
+        yield {"jpeg": photo.read_bytes(), "label": int(photo.parent.name)}
+
+
+def dataset_small(path: str) -> Batches:
+    yield from [{"sample": np.load(path)}] * SAMPLE_REPEATS
+
+
+photos_large = photos_tar
+dataset_large = dataset_small
+
+
+def _tar_samples(path: str) -> Iterable[dict[str, bytes]]:
+    samples: dict[str, dict[str, bytes]] = {}
+    with tarfile.open(path) as archive:
+        for member in archive:
+            key, _, extension = member.name.partition(".")
+            if content := archive.extractfile(member):
+                samples.setdefault(key, {})[extension] = content.read()
+    return samples.values()
 
 
 def _lines(data: bytes) -> dict[str, Any]:

@@ -8,8 +8,10 @@ import csv
 import gzip
 import io
 import json
+import shutil
 import struct
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-from numpy.random import Generator
+from numpy.random import Generator, default_rng
 
-from .common import DENSE, MOST_TAGS, SPARSE
+from . import photos
+from .common import DENSE, MOST_TAGS, SHARDS, SIDE, SPARSE
 
 
 def lines(path: Path, rng: Generator, scale: float) -> None:
@@ -64,13 +67,8 @@ def images_tar(path: Path, rng: Generator, scale: float) -> None:
     for jpeg in jpegs:  # enlarged noise compresses about as a photograph does
         noise = Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8))
         noise.resize((500, 375), Image.Resampling.BICUBIC).save(jpeg, "JPEG", quality=90)
-    with tarfile.open(path, "w") as archive:
-        for number in range(max(1, round(1024 * scale))):
-            fields = {"jpg": jpegs[number % 32].getvalue(), "cls": str(number % 1000).encode()}
-            for extension, content in fields.items():
-                header = tarfile.TarInfo(f"{path.stem}-{number:06}.{extension}")
-                header.size = len(content)
-                archive.addfile(header, io.BytesIO(content))
+    numbers = range(_count(1024, scale))
+    _write_tar(path, ((jpegs[number % 32].getvalue(), number % 1000) for number in numbers))
 
 
 def messy_csv(path: Path, rng: Generator, scale: float) -> None:
@@ -115,6 +113,49 @@ def docs_zstd(path: Path, rng: Generator, scale: float) -> None:
     rows, repeats = _size(4_000, 8, scale)
     frame = pa.Codec("zstd", compression_level=3).compress(_documents(rng, rows), asbytes=True)
     path.write_bytes(frame * repeats)
+
+
+def photos_tar(path: Path, rng: Generator, scale: float) -> None:
+    _write_tar(path, _usual_photos(rng, scale))
+
+
+def photos_folders(path: Path, rng: Generator, scale: float) -> None:
+    """The photos of all the shards of `photos_tar`, so it draws from their generators."""
+    shutil.rmtree(path, ignore_errors=True)
+    for shard in range(SHARDS):
+        for number, (jpeg, label) in enumerate(_usual_photos(default_rng(shard), scale)):
+            folder = path / f"{label:03}"
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{shard}-{number:06}.jpg").write_bytes(jpeg)
+
+
+def photos_large(path: Path, rng: Generator, scale: float) -> None:
+    _write_tar(path, photos.labelled(rng, _count(128, scale), distinct=4, shapes=photos.LARGE))
+
+
+def dataset_small(path: Path, rng: Generator, scale: float) -> None:
+    np.save(path, rng.random((_count(65_536, scale), 32), np.float32))
+
+
+def dataset_large(path: Path, rng: Generator, scale: float) -> None:
+    np.save(path, rng.random((_count(1024, scale), 3, SIDE, SIDE), np.float32))
+
+
+def _usual_photos(rng: Generator, scale: float) -> Iterable[tuple[bytes, int]]:
+    return photos.labelled(rng, _count(1024, scale), distinct=64, shapes=photos.USUAL)
+
+
+def _write_tar(path: Path, labelled: Iterable[tuple[bytes, int]]) -> None:
+    with tarfile.open(path, "w") as archive:
+        for number, (jpeg, label) in enumerate(labelled):
+            for extension, content in {"jpg": jpeg, "cls": str(label).encode()}.items():
+                header = tarfile.TarInfo(f"{path.stem}-{number:06}.{extension}")
+                header.size = len(content)
+                archive.addfile(header, io.BytesIO(content))
+
+
+def _count(rows: int, scale: float) -> int:
+    return max(1, round(rows * scale))
 
 
 def _size(rows: int, repeats: int, scale: float) -> tuple[int, int]:
