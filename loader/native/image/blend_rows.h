@@ -21,9 +21,10 @@ inline void blend_rows(WeightedRows in, int64_t size, uint8_t* out) {
     const int64_t part = std::min(kStep, size - at);
     int32_t sums[kStep];
     std::fill_n(sums, part, 1 << (kWeightBits - 1));
-    for (int64_t tap = 0; tap < in.count; ++tap) {
-      const uint8_t* row = in.rows[tap] + at;
-      for (int64_t i = 0; i < part; ++i) sums[i] += row[i] * in.weights[tap];
+    for (int64_t tap = 0; tap < in.count; tap += 2) {
+      const uint8_t *a = in.rows[tap] + at, *b = in.rows[tap + 1] + at;
+      const int16_t a_weight = in.weights[tap], b_weight = in.weights[tap + 1];
+      for (int64_t i = 0; i < part; ++i) sums[i] += a[i] * a_weight + b[i] * b_weight;
     }
     for (int64_t i = 0; i < part; ++i) out[at + i] = sums[i] >> kWeightBits;
   }

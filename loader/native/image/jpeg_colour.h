@@ -87,11 +87,21 @@ inline void to_rgb([[maybe_unused]] Isa isa, Channels in, int64_t count, uint8_t
     return;
   }
   auto rounded = [](int32_t value) { return (value + (1 << 14)) >> 15; };
-  for (int64_t i = 0; i < count; ++i) {
-    const int32_t y = in.y[i], cb = in.cb[i] - 128, cr = in.cr[i] - 128;
-    out[3 * i] = clamp_byte(y + cr + rounded(cr * kRedOfCr));
-    out[3 * i + 1] = clamp_byte(y + rounded(cb * kGreenOfCb + cr * kGreenOfCr));
-    out[3 * i + 2] = clamp_byte(y + cb + rounded(cb * kBlueOfCb));
+  // A channel at a time, as few processors' vectors can write every third byte.
+  auto clamped = [](int16_t value) { return std::clamp<int16_t>(value, 0, 255); };
+  for (int64_t at = 0; at < count; at += 32, out += 96) {
+    uint8_t red[32], green[32], blue[32];
+    for (int i = 0; i < 32; ++i) {
+      const int16_t y = in.y[at + i], cb = in.cb[at + i] - 128, cr = in.cr[at + i] - 128;
+      red[i] = clamped(y + cr + rounded(cr * kRedOfCr));
+      green[i] = clamped(y + rounded(cb * kGreenOfCb + cr * kGreenOfCr));
+      blue[i] = clamped(y + cb + rounded(cb * kBlueOfCb));
+    }
+    for (int i = 0; i < 32; ++i) {
+      out[3 * i] = red[i];
+      out[3 * i + 1] = green[i];
+      out[3 * i + 2] = blue[i];
+    }
   }
 }
 

@@ -41,21 +41,26 @@ constexpr int kColumnShift = 11, kRowShift = 18;
 
 // Transforms the columns of `in`, and writes them as the rows of `out`.
 template <int Shift>
-void transform_columns(const int16_t* in, int16_t* out) {
+void transform_columns(const int16_t* __restrict in, int16_t* __restrict out) {
   auto narrow = [](uint32_t sum) { return std::clamp(int32_t(sum) >> Shift, -32768, 32767); };
-  int16_t results[8][8];
-  for (int i = 0; i < 4; ++i) {
-    for (int column = 0; column < 8; ++column) {
+  int16_t results[64];
+#pragma GCC unroll 1  // so that it is this loop that is vectorised
+  for (int column = 0; column < 8; ++column) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
       uint32_t even = 1 << (Shift - 1), odd = 0;
+#pragma GCC unroll 4
       for (int k = 0; k < 4; ++k) {
         even += kEven[i][k] * in[16 * k + column];
         odd += kOdd[i][k] * in[16 * k + 8 + column];
       }
-      results[i][column] = narrow(even + odd);
-      results[7 - i][column] = narrow(even - odd);
+      results[8 * i + column] = narrow(even + odd);
+      results[8 * (7 - i) + column] = narrow(even - odd);
     }
   }
-  for (int i = 0; i < 64; ++i) out[i] = results[i % 8][i / 8];
+  for (int column = 0; column < 8; ++column) {
+    for (int i = 0; i < 8; ++i) out[8 * column + i] = results[8 * i + column];
+  }
 }
 
 inline void transform_block(const Block& block) {
