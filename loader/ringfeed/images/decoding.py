@@ -11,8 +11,6 @@ from .encoded import Refused, encoded
 from .levels import level_table, stored_dtype
 from .spec import Image
 
-MAX_PIXELS = _image.MAX_PIXELS
-
 
 class BadImage(NamedTuple):
     row: int
@@ -58,7 +56,7 @@ def cropping(image: Image) -> _image.Cropping:
 def _decode_with_pillow(batch: _image.Batch, row: int, data: bytes) -> None:
     from .fallback import load_rgb, pixels_in
 
-    picture = load_rgb(data, MAX_PIXELS)
+    picture = load_rgb(data)
     shape = picture.height, picture.width
     batch.resize(row, shape, pixels_in(picture, batch.box(row, shape)))
 

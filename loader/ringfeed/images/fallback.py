@@ -14,26 +14,27 @@ import PIL.ImageFile
 
 from ringfeed_readers.errors import is_shortage, printable
 
+from .._image import MAX_PIXELS
 from .encoded import Refused
 
 _SETTINGS = threading.Lock()
 
 
-def load_rgb(data: bytes, max_pixels: int) -> PIL.Image.Image:
-    """The first frame, as `convert("RGB")` gives it. Raises `Refused` if the image is bad."""
+def load_rgb(data: bytes) -> PIL.Image.Image:
+    """The first frame, in 8-bit RGB. Raises `Refused` if the image is bad."""
     if not data:
         raise Refused("is empty")
     try:
         with _strict_and_quiet():
             picture = PIL.Image.open(io.BytesIO(data), formats=_formats())
-            _check_size(*picture.size, max_pixels)
+            if 0 in picture.size:
+                raise Refused("has no pixels")
             picture.load()
-            return picture if picture.mode == "RGB" else picture.convert("RGB")
+            return _as_rgb(picture)
     except Refused:
         raise
     except PIL.Image.DecompressionBombError:
-        limit = min(max_pixels, 2 * (PIL.Image.MAX_IMAGE_PIXELS or max_pixels))
-        raise Refused(f"claims more than the limit of {limit:,} pixels") from None
+        raise Refused(f"claims more than the limit of {MAX_PIXELS:,} pixels") from None
     except PIL.UnidentifiedImageError:
         raise Refused(f"is damaged, or in no known format: it starts with {data[:12]!r}") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
@@ -50,11 +51,14 @@ def pixels_in(picture: PIL.Image.Image, box: tuple[int, int, int, int]) -> npt.N
     return np.asarray(picture)
 
 
-def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise Refused(f"claims {width}x{height} pixels, more than the limit of {max_pixels:,}")
-    if width * height == 0:
-        raise Refused("has no pixels")
+def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """`convert` takes the high byte of deep colour, but would clip deep grey to white."""
+    holds_16_bits = picture.mode == "I" and picture.format in ("PNG", "PPM")
+    if holds_16_bits or picture.mode.startswith("I;16"):
+        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    elif picture.mode in ("I", "F"):
+        raise Refused("has signed, 32-bit or float samples, which only a transform can scale")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 @functools.cache
@@ -70,9 +74,11 @@ def _strict_and_quiet() -> Iterator[None]:
     """Workers don't see the program's settings of Pillow, so `num_workers=0` must not either."""
     with _SETTINGS, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        lenient = PIL.ImageFile.LOAD_TRUNCATED_IMAGES
+        settings = PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS
         PIL.ImageFile.LOAD_TRUNCATED_IMAGES = False
+        # Pillow refuses twice this. Only its own check precedes what `open` allocates for an icon.
+        PIL.Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
         try:
             yield
         finally:
-            PIL.ImageFile.LOAD_TRUNCATED_IMAGES = lenient
+            PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS = settings
