@@ -81,6 +81,12 @@ NB_MODULE(_gather, m) {
             }
           },
           NoGil())
+      .def(
+          "add_chosen",
+          [](Rows& rows, uint32_t first, const std::vector<int64_t>& lengths, Indices chosen) {
+            rows.add_chosen(first, lengths, chosen.data(), chosen.size());
+          },
+          NoGil())
       .def("add_interleaved", &Rows::add_interleaved, NoGil())
       .def("shuffle", &Rows::shuffle, NoGil())
       .def("keep", &Rows::keep);

@@ -44,6 +44,18 @@ class Rows {
     count += stop - start;
   }
 
+  // Any rows of sources first, first + 1, ..., which are numbered through all of them.
+  void add_chosen(uint32_t first, const std::vector<int64_t>& lengths, const int64_t* chosen,
+                  size_t size) {
+    std::vector<int64_t> starts{0};
+    for (int64_t length : lengths) starts.push_back(starts.back() + length);
+    for (const int64_t* row = chosen; row < chosen + size; ++row) {
+      if (*row < 0 || *row >= starts.back()) throw std::out_of_range("rows past the window");
+      const auto start = std::upper_bound(starts.begin(), starts.end(), *row) - 1;
+      add(first + (start - starts.begin()), *row - *start, 1);
+    }
+  }
+
   // Shuffle the rows from number `first` on.
   void shuffle(uint64_t seed, int64_t first) {
     if (first < 0 || first > count) throw std::out_of_range("rows past the end");

@@ -21,6 +21,14 @@ class Traits(NamedTuple):
     can_resume: bool
 
 
+class BatchRows(NamedTuple):
+    """What a loader tells of a batch's rows, as they were before any transform."""
+
+    rows: int
+    own: int  # the first of them. The rest are repeats, which pad this rank's steps
+    places: Any  # int64 [rows, 3], which sort into the data's order. None if shuffled or endless
+
+
 class TrainerMixin:
     """Lets a `transformers.Trainer` take loaders as data sets, and resume them exactly.
 

@@ -11,6 +11,7 @@ from ..records.plan import Plan
 from ..records.records import Records, plan_of
 from ..results.samples import Collator, added_handlers
 from ..steps.functions import UserFunction
+from ..tasks.sizes import check_column
 from ..tensors.plan import TensorPlan
 
 _NOT_NEEDED = "Leave it out: "
@@ -50,6 +51,32 @@ def plan_for(records: Any) -> Plan:
             "resumed. Pass a map-style Dataset, or ringfeed.read() of its files."
         )
     return plan_of_dataset(records)
+
+
+def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
+    """Of the arguments that name a column: `bucket_by` and `valid_column`."""
+    for argument, name in names.items():
+        if name is not None and not isinstance(records, Records):
+            raise ValueError(
+                f"A Dataset has no columns, so it takes no {argument}=. Pass ringfeed.read() of "
+                "its files."
+            )
+        if not isinstance(name, str | None):
+            raise TypeError(f"{argument} must be a column's name, not {name!r}.")
+    if (bucket_by := names["bucket_by"]) is not None and plan.schema is not None:
+        check_column(plan.schema, bucket_by)
+
+
+def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:
+    """`tensors=` may name that column, but workers don't make it. Also gives its keys in a batch."""
+    if name is None:
+        return tensors, ()
+    if isinstance(tensors, Mapping):
+        keys = tuple(key for key, spec in tensors.items() if spec == name)
+        return {key: spec for key, spec in tensors.items() if key not in keys}, keys or (name,)
+    if isinstance(tensors, list | tuple):
+        tensors = [spec for spec in tensors if spec != name]
+    return tensors, (name,)
 
 
 def stages_for(

@@ -6,10 +6,11 @@ from typing import Any, Protocol, TypeAlias
 
 from ..delivery.cpu import Unload
 from ..delivery.cuda import Sender
-from ..order.state.progress import BatchOrigins
+from ..order.state.progress import BatchOrigins, MarkedRows
 from ..scheduler.batches.collating import PendingBatches
 from ..scheduler.passes import Pass
 from ..scheduler.scheduler import Scheduler
+from ..workers.counters import Counters
 
 # A batch, its group's origins, and its first row and its end among the group's rows. It is always
 # unpacked by name, and a named tuple would cost a tenth of the time that a small batch takes.
@@ -75,4 +76,35 @@ class CopyingAhead:
 
     def close(self) -> None:
         self._next = None
+        self._batches.close()
+
+
+class CountingSources:
+    """Counts the rows that each source of an endless stream gives, and its passes."""
+
+    def __init__(self, batches: Batches, counters: Counters) -> None:
+        self._batches, self._counters = batches, counters
+        self._origins: BatchOrigins | None = None
+        self._parts: deque[MarkedRows] = deque()
+        self._counted = 0  # rows of the first of those
+
+    def next(self) -> Delivery | None:
+        if (delivery := self._batches.next()) is None:
+            return None
+        _, origins, start, stop = delivery
+        if origins is not self._origins:
+            self._origins, self._parts, self._counted = origins, deque(origins.parts), 0
+        left = stop - start
+        while left:
+            part = self._parts[0]
+            rows = min(left, part.stop - part.start - self._counted)
+            self._counters.drawn[part.source] += rows
+            self._counters.passes[part.source] = part.mark.window.cursor.epoch + 1
+            left, self._counted = left - rows, self._counted + rows
+            if self._counted == part.stop - part.start:
+                self._parts.popleft()
+                self._counted = 0
+        return delivery
+
+    def close(self) -> None:
         self._batches.close()

@@ -24,6 +24,7 @@ from ..scheduler.equal_steps.agreements import Agreement, Alone, Counted
 from ..scheduler.equal_steps.choosing import EqualSteps, Uneven
 from ..scheduler.pace import Learned, LearnedOfFeed
 from ..scheduler.passes import PassPlan
+from ..scheduler.rehearsal import count_batches
 from ..scheduler.scheduler import Scheduler
 from ..stats.stats import Stats, stats_of
 from ..stats.verdict import Setup
@@ -32,8 +33,9 @@ from ..tasks.sequential import count_here
 from ..workers.counters import Counters
 from ..workers.opening import open_pool
 from ..workers.process_pool import Supervision
-from .batches import Batches, CopyingAhead, Unloading
+from .batches import Batches, CopyingAhead, CountingSources, Unloading
 from .fingerprint import fingerprint
+from .rows import Marking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,7 @@ class Settings:
     in_order: bool
     timeout: float | None
     max_restarts: int
+    valid_keys: tuple[str, ...]  # under which a batch says which of its rows aren't repeats
 
 
 class Engine:
@@ -88,10 +91,12 @@ class Engine:
                 "batch_size": order.batch_size,
                 "shuffle": order.shuffle,
                 "seed": order.seed,
-                "shuffle_buffer_bytes": order.buffer_bytes if order.shuffle else None,
+                "shuffle_buffer_bytes": order.buffer_bytes if order.reorders else None,
                 "drop_last": settings.drop_last,
                 "uneven": settings.uneven,
                 "steps_per_epoch": settings.steps_per_epoch,
+                "bucket_by": order.bucket_by,
+                "max_tokens": order.max_tokens,
             },
             version,
         )
@@ -110,16 +115,16 @@ class Engine:
         agreement: Agreement = Alone()
         if rank.world_size > 1:
             facts = self.facts | {"rules": digest(encode_rules(self.job.rules))}
-            agreement = self._equal_steps.agree(self.job, shares, progress, facts, self._counts)
+            agreement = self._equal_steps.agree(self.job, shares, progress, facts, self._measure)
         if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.rows)
         ledger, device = scheduler.pool.ledger, self.settings.device
         if self.job.one_block_per_batch:
             self._sender = self._sender or Sender(open_device(device), ledger)
             batches = self._start(scheduler, shares, progress, agreement, self._sender)
-            return CopyingAhead(batches, self._sender), progress
+            return self._watched(CopyingAhead(batches, self._sender)), progress
         unload = Unloader(ledger, device)
-        return self._start(scheduler, shares, progress, agreement, unload), progress
+        return self._watched(self._start(scheduler, shares, progress, agreement, unload)), progress
 
     def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:
         """An epoch of a copy in a DataLoader's worker, whose batches must own their memory."""
@@ -127,13 +132,13 @@ class Engine:
         shares, scheduler = Shares(self.job, rank), self._open(0)
         progress = Progress(epoch, positions=shares.start(epoch))
         unload = Unloader(scheduler.pool.ledger, always_copy=True)
-        return self._start(scheduler, shares, progress, Alone(), unload)
+        return self._watched(self._start(scheduler, shares, progress, Alone(), unload))
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[Saved]) -> Progress:
         shares = self._shares(rank, old)
         left = _positions_of(old, shares)
         positions = shares.inherit(left, rank.rank)
-        limit = self._equal_steps.limit_after_resize(shares, progress, left, self._counts)
+        limit = self._equal_steps.limit_after_resize(shares, progress, left, self._measure)
         return replace(progress, positions=positions, limit=limit, resized=True)
 
     def steps(self, rank: RankInfo, epoch: int) -> int:
@@ -141,7 +146,7 @@ class Engine:
         rows, size = self.plan.counts.total, self.job.rules.settings.batch_size
         assert rows is not None
         if rank.world_size > 1 or not self.job.feed.rowwise:  # its rows depend on its chunks
-            rows = self._equal_steps.rows(self._shares(rank), epoch, self._counts(epoch))
+            rows = self._equal_steps.amount(self._shares(rank), epoch, self._measure)
         return rows // size if self.settings.drop_last else ceil_div(rows, size)
 
     def stats(self) -> Stats:
@@ -155,7 +160,7 @@ class Engine:
             in_order=self.settings.in_order,
             endless=order.endless,
         )
-        return stats_of(self.counters, setup)
+        return stats_of(self.counters, setup, self.plan.given_weights)
 
     def close(self) -> None:
         scheduler, sender = self._scheduler, self._sender
@@ -214,11 +219,27 @@ class Engine:
         )
         return Unloading(scheduler, scheduler.start(plan, agreement, self._learned), unload)
 
-    def _counts(self, epoch: int, eager: bool = False) -> Counts:
+    def _watched(self, batches: Batches) -> Batches:
+        """With what is done to each batch as it is delivered."""
+        if self.settings.valid_keys:
+            batches = Marking(batches, self.settings.valid_keys, self.settings.device)
+        if self.job.rules.settings.endless:
+            return CountingSources(batches, self.counters)
+        self.counters.passes[0] += 1
+        return batches
+
+    def _measure(self, shares: Shares, epoch: int, positions: list[Position]) -> list[int]:
+        if self.job.rules.settings.max_tokens is not None:
+            scheduler = self._open(self.settings.num_workers)
+            return [count_batches(scheduler, shares, position, epoch) for position in positions]
+        eager = any(cursor.eager for position in positions for cursor in position.cursors)
+        eager = eager and shares.rank.world_size > 1  # one rank's rows are all of them
+
         def count(epoch: int) -> Counts:
             return count_chunks(self._open(self.settings.num_workers), epoch, eager=eager)
 
-        return self.plan.counts.of(self.job, epoch, count, eager=eager)
+        counts = self.plan.counts.of(self.job, epoch, count, eager=eager)
+        return [shares.rows_left(position, counts) for position in positions]
 
 
 def _positions_of(states: list[Saved], shares: Shares) -> list[tuple[Position, ...]]:

@@ -17,6 +17,7 @@ from ringfeed_readers.indexed import IndexedReader
 from ..job import Feed, Job
 from ..order.splits import SplitTable
 from ..order.state.digests import digest
+from ..order.state.encoding import GIVEN_WEIGHTS
 from ..records.plan import Plan
 
 _BUFFER_OPTIONS = ("buffer_capacity", "read_size")
@@ -27,13 +28,23 @@ def fingerprint(plan: Plan, job: Job, settings: Mapping[str, Any], version: int)
     facts: dict[str, Any] = {**settings}
     if len(job.feeds) > 1:
         facts["weights"] = list(job.rules.settings.weights)
+        facts[GIVEN_WEIGHTS] = list(plan.given_weights)
     for number, (feed, table) in enumerate(zip(job.feeds, job.tables, strict=True)):
-        own = _format1_facts(feed, table)
-        if version > 1:
-            own |= _format2_facts(feed, plan.settled[number].schema)
-        suffix = f" of source {number}" if len(job.feeds) > 1 else ""
-        facts |= {name + suffix: value for name, value in own.items()}
+        own = source_facts(feed, table, plan.settled[number].schema, version)
+        facts |= {name + suffix_of(number, len(job.feeds)): value for name, value in own.items()}
     return facts
+
+
+def source_facts(
+    feed: Feed, table: SplitTable, schema: pa.Schema | None, version: int
+) -> dict[str, Any]:
+    facts = _format1_facts(feed, table)
+    return facts | _format2_facts(feed, schema) if version > 1 else facts
+
+
+def suffix_of(source: int, sources: int) -> str:
+    """That the names of a source's facts have."""
+    return f" of source {source}" if sources > 1 else ""
 
 
 def _format1_facts(feed: Feed, table: SplitTable) -> dict[str, Any]:

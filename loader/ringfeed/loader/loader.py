@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from ..errors import require_int
 from ..frameworks.detect import Host, detect
 from ..frameworks.lightning import Follower, Trace
-from ..frameworks.trainer import Traits
+from ..frameworks.trainer import BatchRows, Traits
 from ..job import Job
 from ..order.ranks import RankInfo, find_rank
 from ..order.rules import OrderSettings, make_rules
@@ -24,12 +24,13 @@ from ..order.state.progress import Saved
 from ..records.records import Records
 from ..stats.stats import Stats
 from ..system.group import process_group
-from .arguments import plan_for, refuse_unknown, stages_for
+from .arguments import check_columns, plan_for, refuse_unknown, stages_for, without_valid_column
 from .batches import Batches
 from .dataloader import OUTSIDE, SharedEpoch, check_copy
 from .engine import Engine, Settings
 from .epochs import EndlessEpochs, Epochs
-from .resuming import read_states
+from .resuming.states import read_states
+from .rows import places_of, rows_of
 
 
 class Loader(IterableDataset[Any]):
@@ -42,7 +43,7 @@ class Loader(IterableDataset[Any]):
 
     Args:
         records: From `read`, or a map-style Dataset.
-        batch_size: Rows per batch. Only an epoch's last batch can be short.
+        batch_size: Rows per batch, but for an epoch's last. With `max_tokens`, only a cap.
         shuffle: Unshuffled means file order.
         seed: It decides the order and all randomness in users' functions, with the epoch.
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
@@ -61,6 +62,9 @@ class Loader(IterableDataset[Any]):
         timeout: Seconds after which a stalled worker is an error.
         max_restarts: How often one task may be redone after its worker died.
         collate_fn: As DataLoader's. It gets a list of a Dataset's samples, or of rows as dicts.
+        bucket_by: A column of lists or numbers. A batch then holds rows of similar length.
+        max_tokens: With `bucket_by`, the most that a batch's rows times its longest may be.
+        valid_column: The name of an added column or tensor, false for rows that are repeats.
     """
 
     def __init__(
@@ -84,6 +88,9 @@ class Loader(IterableDataset[Any]):
         timeout: float | None = None,
         max_restarts: int = 3,
         collate_fn: Callable[[Any], Any] | None = None,
+        bucket_by: str | None = None,
+        max_tokens: int | None = None,
+        valid_column: str | None = None,
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown)
@@ -104,6 +111,12 @@ class Loader(IterableDataset[Any]):
             raise ValueError("A mix is endless, so it needs steps_per_epoch=.")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be above 0, or None, not {timeout!r}.")
+        check_columns(records, plan, bucket_by=bucket_by, valid_column=valid_column)
+        if max_tokens is not None:
+            max_tokens = require_int("max_tokens", max_tokens, 1)
+            if bucket_by is None:
+                raise ValueError("max_tokens needs bucket_by=, the column whose lengths it counts.")
+        tensors, valid_keys = without_valid_column(tensors, valid_column)
         device = None if device is None else torch.device(device)
         settings = Settings(
             drop_last=bool(drop_last),
@@ -116,6 +129,7 @@ class Loader(IterableDataset[Any]):
             in_order=bool(in_order),
             timeout=timeout,
             max_restarts=require_int("max_restarts", max_restarts, 0),
+            valid_keys=valid_keys,
         )
         order = OrderSettings(
             batch_size=require_int("batch_size", batch_size, 1),
@@ -124,6 +138,8 @@ class Loader(IterableDataset[Any]):
             buffer_bytes=require_int("shuffle_buffer_bytes", shuffle_buffer_bytes, 1),
             weights=plan.weights,
             endless=steps_per_epoch is not None,
+            bucket_by=bucket_by,
+            max_tokens=max_tokens,
         )
         stages = stages_for(
             records,
@@ -253,6 +269,11 @@ class Loader(IterableDataset[Any]):
         engine = self._engine
         if engine.settings.steps_per_epoch is not None:
             return engine.settings.steps_per_epoch
+        if engine.job.rules.settings.max_tokens is not None:
+            raise TypeError(
+                "With max_tokens, the number of batches is known only once they are made. For a "
+                "length, pass steps_per_epoch=."
+            )
         if engine.plan.counts.total is None:
             raise TypeError(
                 "This loader doesn't know its length. Call records.count() first, or pass "
@@ -270,6 +291,13 @@ class Loader(IterableDataset[Any]):
             has_equal_steps=rank.world_size == 1 or self._engine.settings.uneven != "allow",
             can_resume=self._why_no_resume() is None,
         )
+
+    def _ringfeed_last_rows(self) -> BatchRows:
+        """For `TrainerMixin`: what is known of the rows of the batch that was just delivered."""
+        assert self._position.delivered is not None
+        origins, stop = self._position.delivered
+        start = origins.cuts.starts[origins.cuts.batches_before(stop) - 1]
+        return BatchRows(*rows_of(origins, start, stop), places_of(origins, start, stop))
 
     def __bool__(self) -> bool:
         return True
@@ -296,12 +324,18 @@ class Loader(IterableDataset[Any]):
         saved: dict[str, Any] = host.checkpointed(state)
         return saved
 
-    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on from this rank's state or, on any number of ranks, from the list of all states."""
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
+    ) -> None:
+        """Go on from this rank's state or, on any number of ranks, from the list of all states.
+
+        `strict=False` allows other weights, sources, `batch_size` and `steps_per_epoch`. Each
+        source that remains goes on from its place.
+        """
         if detect(self).lacks_position(state):
             return
         self._check_resumable()
-        states, job = read_states(state, self._engine)
+        states, job = read_states(state, self._engine, strict=strict)
         tracker = self._epochs.new_tracker()
         tracker.load(states)
         if self._engine.settings.rank is not None or process_group():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ringfeed_readers.errors import ReadError
 
-from ..order.batchers import Cuts
+from ..order.batches.batchers import Cuts
 from .array_blocks import Field
 from .ring import Arena, Block, RingBlock, Segment
 
@@ -48,7 +48,7 @@ class BatchBlock(NamedTuple):
     cuts: Cuts  # its batches, by their rows among those of their group
     first_row: int | None  # of the group, at the block's start. None for one batch as it is
     skeleton: bytes | None = None  # of one batch that is more than a dict of tensors
-    skipped: Sequence[ReadError] = ()  # for each row that one batch lacks
+    skipped: Sequence[tuple[int, ReadError]] = ()  # each row that one batch lacks, and why
 
 
 class Ledger:

@@ -84,6 +84,8 @@ class OpenWindow(NamedTuple):
     start: int
     stop: int
     digest: str = ""  # of what the window must be when it is rebuilt, where that is known
+    batch_size: int = 0  # for which its rows are arranged in buckets, if they are
+    lead: int = 0  # the first of those rows, which complete an earlier window's batch
 
     @property
     def rows(self) -> int:

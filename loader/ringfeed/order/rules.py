@@ -90,6 +90,13 @@ class OrderSettings(NamedTuple):
     buffer_bytes: int = 0
     weights: tuple[int, ...] = (1,)
     endless: bool = False
+    bucket_by: str | None = None
+    max_tokens: int | None = None
+
+    @property
+    def reorders(self) -> bool:
+        """Whether rows leave their files' order."""
+        return self.shuffle or self.bucket_by is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +142,8 @@ class Rules:
         return derive(self.settings.seed, "chunk", self.sources[source].number, epoch, split, chunk)
 
     def window_seed(self, source: int, place: str, padding: bool) -> int:
+        if not self.settings.shuffle:  # buckets, which are then the same in each epoch
+            return 0
         return derive(self.settings.seed, "window", self.sources[source].number, place, padding)
 
     def batches_seed(self, epoch: int, rank: Sequence[int]) -> int:
@@ -156,10 +165,10 @@ def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules
 
 def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> SourceRules:
     weight, weights = settings.weights[number], sum(settings.weights)
-    window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.shuffle else 0
+    window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.reorders else 0
     permutes_rows = settings.shuffle and isinstance(source.reader, IndexedReader)
-    if permutes_rows and source.rowwise:  # else a window parts the rows that are made of one
-        window_bytes = 0
+    if permutes_rows and source.rowwise and settings.bucket_by is None:
+        window_bytes = 0  # after other steps, a window parts the rows that are made of one
     chunk_bytes = _chunk_bytes(source, window_bytes)
     shuffles_splits, open_splits = settings.shuffle and not (source.has_pipe or permutes_rows), 1
     if shuffles_splits and not all(split.divisible for split in source.splits):
@@ -176,7 +185,7 @@ def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> 
         shuffles_splits=shuffles_splits,
         open_splits=open_splits,
         small_split_bytes=_COUNTED_BYTES if equal_rows else small_split_bytes,
-        eager_alone=source.has_pipe and source.rowwise and not settings.shuffle,
+        eager_alone=source.has_pipe and source.rowwise and not settings.reorders,
         timed_turns=open_splits > 1,
         cycled_chunks=_CYCLED_CHUNKS if has_few_chunks or not source.rowwise else 0,
         dithers=True,

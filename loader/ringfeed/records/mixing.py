@@ -47,9 +47,10 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
         raise ValueError(f"mix has {len(records)} sources, but {len(weights)} weights.")
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise ValueError(f"Weights must be finite, not negative and not all 0, unlike {weights}.")
-    feeds, schemas, shares = [], [], []
+    feeds, schemas, shares, given = [], [], [], list[float]()
     for source, weight in zip(records, weights, strict=True):
         plan = plan_of(source)
+        given += [weight * (part / sum(plan.given_weights)) for part in plan.given_weights]
         for (feed, schema), part in zip(plan.settled, plan.weights, strict=True):
             if schema is None:
                 raise ValueError("To mix a pipe, give its columns: map_batches(fn, schema=...).")
@@ -64,7 +65,12 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
     for feed, schema in zip(feeds, schemas, strict=True):
         steps = feed.steps if schema.equals(common) else (*feed.steps, Align(common))
         aligned.append(replace(feed, hidden=hidden, steps=steps))
-    return Records(Plan(tuple(aligned), tuple(shares)))
+    return Records(Plan(tuple(aligned), tuple(shares), tuple(map(_plainly, given))))
+
+
+def _plainly(weight: float) -> float:
+    """So that it prints as it was written."""
+    return int(weight) if weight.is_integer() else weight
 
 
 def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema:

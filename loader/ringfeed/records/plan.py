@@ -54,6 +54,7 @@ class RowCounts:
 class Plan:
     feeds: tuple[Feed, ...]  # as they were described
     mix: tuple[int, ...] | None = None  # their weights, if they are mixed
+    given_weights: tuple[float, ...] = (1,)  # as the user wrote them, those of 0 too
     counts: RowCounts = field(default_factory=RowCounts, compare=False)
 
     @property
@@ -95,7 +96,7 @@ class Plan:
         """With one more step for every source."""
         feeds = self.ready if "settled" in vars(self) else self.feeds
         steps = (replace(feed, steps=(*feed.steps, step), **changes) for feed in feeds)
-        return Plan(tuple(steps), self.mix)
+        return Plan(tuple(steps), self.mix, self.given_weights)
 
     def count(self) -> int:
         if self.counts.total is None:

@@ -26,7 +26,7 @@ class Packed(NamedTuple):
 
     arrays: dict[str, Output]
     skeleton: bytes | None = None
-    skipped: Sequence[ReadError] = ()  # for each row that it lacks
+    skipped: Sequence[tuple[int, ReadError]] = ()  # each row that it lacks, and why
 
 
 def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:

@@ -40,7 +40,7 @@ def finish_with_images(
         decoded = {key: _closed_up(pixels, kept) for key, pixels in decoded.items()}
     tensors: dict[str, Any] = plan.finish(prepared, schema)
     tensors |= {key: _Pixels(pixels, plan.images[key]) for key, pixels in decoded.items()}
-    return pack(tensors)._replace(skipped=list(skipped.values()))
+    return pack(tensors)._replace(skipped=list(skipped.items()))
 
 
 def _closed_up(pixels: Array, kept: list[int]) -> Array:

@@ -5,13 +5,13 @@ Those parts know nothing of each other's insides. This module alone calls them i
 
 from dataclasses import dataclass, replace
 
-from ..order.batchers import FixedSize
+from ..order.batches.batchers import batcher_of
 from ..order.shares import Shares
 from ..order.state.progress import Progress
 from ..workers.pool import Pool
 from ..workers.reports import Reports
 from .batches.collating import BatchQueue
-from .batches.cutting import Cutter, ShareCutter
+from .batches.cutting import Cutter, ShareCutter, TurnCutter
 from .chunks.read_ahead import Reading
 from .equal_steps.agreements import Agreement
 from .pace import TASK_BYTES, Learned
@@ -52,14 +52,7 @@ class Pass:
         for feed, position in enumerate(start.positions):
             reading = Reading(pool, feed, learned.feeds[feed], self.reports, plan.in_order)
             self._streams.append(open_stream(reading, plan.shares, position, start.epoch))
-        batcher = FixedSize(rules.settings.batch_size)
-        self._cutter: Cutter
-        if len(self._streams) > 1:
-            self._cutter = Cutter(self._streams, rules.settings.weights, batcher, start)
-        else:
-            self._cutter = ShareCutter(
-                self._streams[0], batcher, start, agreement, self.reports, drop_last=plan.drop_last
-            )
+        self._cutter = self._new_cutter()
         seed = rules.batches_seed(start.epoch, plan.shares.rank)
         self._queue = BatchQueue(pool, learned, self.reports, seed, in_order=plan.in_order)
         self._queues = [self._queue]  # that share the room for batches
@@ -121,6 +114,17 @@ class Pass:
         for stream in self._streams:
             stream.close()
         self._queue.close()
+
+    def _new_cutter(self) -> Cutter:
+        settings, streams, plan = self._pool.job.rules.settings, self._streams, self.plan
+        batcher, agreement = batcher_of(settings), self._agreement
+        if len(streams) == 1:
+            return ShareCutter(
+                streams[0], batcher, plan.start, agreement, self.reports, drop_last=plan.drop_last
+            )
+        if settings.bucket_by is None:
+            return Cutter(streams, settings.weights, batcher, plan.start)
+        return TurnCutter(streams, settings.weights, batcher, plan.start, settings.batch_size)
 
     def _may_read(self) -> bool:
         """In the training process, reading would hold up the batches that are being made."""

@@ -106,4 +106,8 @@ def _footnote(stats: Figures) -> str:
         notes.append(f"rings peaked at {size_text(stats.peak_ring_bytes)}")
     mishaps = ("restarts", "skipped", "padded", "dropped")
     found = [f"{name} {count:,}" for name in mishaps if (count := getattr(stats, name))]
-    return ", ".join(notes + (found or ["no rows skipped, padded or dropped"]))
+    text = ", ".join(notes + (found or ["no rows skipped, padded or dropped"]))
+    if len(stats.source_rows) == 1:
+        return text
+    sources = zip(stats.source_rows, stats.source_passes, strict=True)
+    return f"{text}; rows by source: " + ", ".join(f"{n:,} (pass {at})" for n, at in sources)

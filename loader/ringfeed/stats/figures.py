@@ -25,6 +25,8 @@ class Figures:
     skipped: int  # bad records, or rests of files
     padded: int
     dropped: int
+    source_rows: tuple[int, ...]  # for each source of a mix, or for the only one
+    source_passes: tuple[int, ...]  # that each has begun
     _period: Period = field(compare=False)
     _verdict: Verdict = field(compare=False)
 

@@ -1,6 +1,9 @@
 """What a loader has done, and what limits it."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import count
 from typing import TYPE_CHECKING
 
 from ..tasks.context import STAGES
@@ -31,10 +34,15 @@ class Stats(Figures):
     """
 
     def as_dict(self, prefix: str = "") -> dict[str, float]:
-        """Every number, for a logger. The keys are always the same, and start with `prefix`."""
+        """Every number, for a logger. A loader's keys never vary, and start with `prefix`."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         stages = {f"{stage}_seconds": time for stage, time in values.pop("stage_seconds").items()}
-        return {prefix + name: value for name, value in (values | stages).items()}
+        del values["source_rows"], values["source_passes"]
+        sources: dict[str, int] = {}
+        if len(self.source_rows) > 1:
+            sources |= {f"source_{n}_rows": rows for n, rows in enumerate(self.source_rows)}
+            sources |= {f"source_{n}_passes": begun for n, begun in enumerate(self.source_passes)}
+        return {prefix + name: value for name, value in (values | stages | sources).items()}
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw where the loop's and the workers' time went. It needs matplotlib."""
@@ -47,7 +55,7 @@ class Stats(Figures):
         return as_html(self)
 
 
-def stats_of(counters: Counters, setup: Setup) -> Stats:
+def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) -> Stats:
     now = counters.snapshot()
     start = now.startup or now
     period = _between(start, now)
@@ -72,9 +80,17 @@ def stats_of(counters: Counters, setup: Setup) -> Stats:
         skipped=now.skipped,
         padded=now.padded,
         dropped=now.dropped,
+        source_rows=_by_source(now.drawn, weights) if len(weights) > 1 else (now.rows,),
+        source_passes=_by_source(now.passes, weights),
         _period=period,
         _verdict=judge(period, setup),
     )
+
+
+def _by_source(counts: Counter[int], weights: Sequence[float]) -> tuple[int, ...]:
+    """A source of weight 0 has no number, but keeps its place."""
+    numbers = count()
+    return tuple(counts[next(numbers)] if weight else 0 for weight in weights)
 
 
 def _between(start: Counters, now: Counters) -> Period:

@@ -14,7 +14,8 @@ from ..memory import array_blocks, arrow_blocks
 from ..memory.batch_memory import BatchMemory
 from ..memory.leases import BatchBlock
 from ..memory.ring import Block, Heap, RingBlock
-from ..order.batchers import Cuts
+from ..order.batches.batchers import Cuts
+from ..order.batches.buckets import Numbers
 from ..order.seeds import derive
 from ..results.nesting import Packed
 from .context import COLLATE, Origin, TaskContext
@@ -31,6 +32,13 @@ def _named(block: Any) -> Block:
     return RingBlock(*block) if isinstance(block, tuple) else block
 
 
+class Chosen(NamedTuple):
+    """Which of a window's rows come from place `start` on, where they are arranged in buckets."""
+
+    start: int
+    rows: Numbers
+
+
 class WindowSpec(NamedTuple):
     """What a worker needs to take rows from a window."""
 
@@ -39,6 +47,7 @@ class WindowSpec(NamedTuple):
     seed: int | None  # None for one chunk, in order
     blocks: list[Any]  # each `unnamed`; none for a chunk that was left in its mapped file
     lengths: list[int]
+    chosen: Chosen | None = None
 
 
 @dataclass(kw_only=True)
@@ -163,7 +172,10 @@ class _Collation:
 
     def _add(self, rows: Rows, start: int, stop: int) -> None:
         for source, window, first, last in self._within(start, stop):
-            if window.seed is None:
+            if (chosen := window.chosen) is not None:
+                wanted = chosen.rows[first - chosen.start : last - chosen.start]
+                rows.add_chosen(source, window.lengths, wanted.copy())  # it may be read-only
+            elif window.seed is None:
                 rows.add(source, first, last - first)
             else:
                 rows.add_interleaved(window.seed, source, window.lengths, first, last)

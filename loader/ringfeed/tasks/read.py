@@ -14,10 +14,12 @@ from ringfeed_readers.reader import Bookmark, Frame
 from .._gather import Gather
 from ..memory import arrow_blocks
 from ..memory.ring import Block
+from ..order.batches.buckets import Sizes
 from ..order.cursors import Stretch
 from .chunks import OpenSplit, RawChunk, inferred_schema, rows_of
 from .context import READ, Origin, TaskContext
 from .failure import Failure
+from .sizes import sizes_of
 
 REMOTE_READS = 16  # splits of one task that wait for a store at once
 _MOST_OPEN = 256
@@ -44,6 +46,8 @@ class StoredChunk(NamedTuple):
     schema: bytes | None
     skipped: list[ReadError]
     bookmark: Bookmark  # of the chunk after it
+    first_row: int = 0  # where the rows before it are another rank's
+    sizes: Sizes | None = None  # of each row, for buckets
 
 
 class _FrameDetails(NamedTuple):
@@ -206,9 +210,9 @@ def _store(context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | No
     ours = chunk.stretch.rows_of(total, origin.chunk, job.rules.sources[origin.feed])
     if not ours:
         return StoredChunk(origin, 0, 0, None, None, chunk.skipped, chunk.bookmark)
-    wire, shuffle = arrow_blocks.wire_schema(batches[0].schema), job.rules.settings.shuffle
+    wire, settings = arrow_blocks.wire_schema(batches[0].schema), job.rules.settings
     is_cut = len(ours) < total
-    if not (shuffle or job.feeds[origin.feed].steps or chunk.skipped or is_cut):
+    if not (settings.reorders or job.feeds[origin.feed].steps or chunk.skipped or is_cut):
         split = job.tables[origin.feed][origin.split]
         if split.mapped:
             return StoredChunk(origin, total, split.size, None, wire.key, [], ())
@@ -217,16 +221,21 @@ def _store(context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | No
     stored = [job.as_stored(batch, origin.feed, path) for batch in batches]
     sources = [arrow_blocks.export(batch) for batch in stored]
     rows = arrow_blocks.all_rows(sources)
-    if shuffle:
+    sizes = None
+    if settings.bucket_by is not None:  # their window will say which row comes when
+        sizes = sizes_of(batches, settings.bucket_by, settings.max_tokens, path)
+        sizes = sizes[ours.start : ours.stop]
+    elif settings.shuffle:
         rows.shuffle(job.rules.chunk_seed(origin.feed, epoch, origin.split, origin.chunk) ^ 1, 0)
     if is_cut:
         rows.keep(ours.start, ours.stop)
     gather = Gather(context.stored_schema(wire.key).layout, sources, rows)
     weight = gather.weight
-    if shuffle and (stored[0] is not batches[0] or is_cut):
+    if settings.reorders and (stored[0] is not batches[0] or is_cut):
         # Windows are cut by weight, and their order must not depend on the tensors asked for.
         weight = arrow_blocks.plan_copy(batches, wire).weight * len(ours) // total
     block, _ = arrow_blocks.write(gather, context.chunks)
+    weight = max(weight, len(ours))
     return StoredChunk(
-        origin, len(ours), max(weight, len(ours)), block, wire.key, chunk.skipped, chunk.bookmark
+        origin, len(ours), weight, block, wire.key, chunk.skipped, chunk.bookmark, ours.start, sizes
     )

@@ -1,5 +1,6 @@
 """What a loader counts as it runs."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ..system import linux
@@ -27,6 +28,8 @@ class Counters:
     skipped: int = 0
     padded: int = 0
     dropped: int = 0
+    drawn: Counter[int] = field(default_factory=Counter)  # rows, by source of an endless stream
+    passes: Counter[int] = field(default_factory=Counter)  # that each source has begun
     pids: set[int] = field(default_factory=set)  # of the live workers
     on_core: float = 0  # the seconds for which ended workers ran
     queued: float = 0  # and for which they could have, had a core been free

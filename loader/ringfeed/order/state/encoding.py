@@ -19,18 +19,30 @@ from .digests import format1_digest
 from .progress import Progress, Saved
 
 VERSION = 2
+GIVEN_WEIGHTS = "given weights"  # a fact that is only for messages
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
     """What differs between two fingerprints, in words. Empty if nothing does."""
     names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-    return "; ".join(f"{n} is {ours.get(n)!r} {here}, but {theirs.get(n)!r} {there}" for n in names)
+    return "; ".join(
+        f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
+        for name in names
+        if name != GIVEN_WEIGHTS
+    )
+
+
+def _shown(facts: Mapping[str, Any], name: str) -> str:
+    value = facts.get(name)
+    if name == "weights" and value is not None:
+        value = facts.get(GIVEN_WEIGHTS) or [round(weight / sum(value), 6) for weight in value]
+    return repr(value)
 
 
 def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
     progress = saved.progress
-    positions = progress.positions and [_encode_position(p) for p in progress.positions]
+    positions = progress.positions and [encode_position(p) for p in progress.positions]
     return {
         "version": VERSION,
         "fingerprint": json.loads(json.dumps(facts)),
@@ -39,6 +51,7 @@ def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, An
         "world_size": saved.world_size,
         **{name: getattr(progress, name) for name in _NUMBERS},
         "sources": positions,
+        "drawn": list(progress.drawn),
     }
 
 
@@ -63,7 +76,7 @@ def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | No
     """None for format 1."""
     if version_of(state) == 1:
         return None
-    with _well_formed():
+    with well_formed():
         encoded = state["rules"]
         sources = tuple(
             SourceRules(**{**source, "splitting": Splitting(**source["splitting"])})
@@ -73,16 +86,19 @@ def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | No
 
 
 def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    with _well_formed():
+    with well_formed():
         found = differences(facts, state["fingerprint"], "now", "in the state")
     if found:
-        raise ValueError(f"The state is from another loader: {found}.")
+        raise ValueError(
+            f"The state is from another loader: {found}. Only weights, sources, batch_size and "
+            "steps_per_epoch may change, with load_state_dict(state, strict=False)."
+        )
 
 
 def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
     """`shares` are any rank's, under the state's rules."""
     version = version_of(state)
-    with _well_formed():
+    with well_formed():
         rank = RankInfo(state["rank"], state["world_size"])
         positions = state["sources"] and tuple(map(_decode_position, state["sources"]))
         if positions and version == 1:
@@ -90,12 +106,13 @@ def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
                 _from_format1(position, shares.is_eager(source, rank), state["resized"])
                 for source, position in enumerate(positions)
             )
-        progress = Progress(positions=positions, **{name: state[name] for name in _NUMBERS})
+        numbers = {name: state[name] for name in _NUMBERS}
+        progress = Progress(positions=positions, drawn=tuple(state.get("drawn", ())), **numbers)
     return Saved(rank.rank, rank.world_size, progress)
 
 
 @contextmanager
-def _well_formed() -> Iterator[None]:
+def well_formed() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError) as error:
@@ -112,7 +129,7 @@ def _from_format1(position: Position, eager: bool, resized: bool) -> Position:
     return position._replace(windows=tuple(windows), cursors=cursors)
 
 
-def _encode_position(position: Position) -> dict[str, Any]:
+def encode_position(position: Position) -> dict[str, Any]:
     return {
         "windows": [[_encode_cursor(cursor), *rest] for cursor, *rest in position.windows],
         "cursors": [_encode_cursor(cursor) for cursor in position.cursors],

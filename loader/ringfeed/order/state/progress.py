@@ -1,10 +1,13 @@
 """How far a rank has got, and how to tell that after any batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..batchers import Cuts
+import numpy as np
+
+from ..batches.batchers import Cuts
+from ..batches.buckets import Numbers
 from ..cursors import OpenWindow, Position
 
 
@@ -17,8 +20,9 @@ class Progress:
     rows: int = 0  # likewise
     positions: tuple[Position, ...] | None = None  # one per source; None before the first batch
     epoch_start: int = 0  # in an endless stream, `batches` when this epoch began
-    limit: int | None = None  # the `rows` that all ranks will end on, once known
+    limit: int | None = None  # the batcher's amount that all ranks will end on, once known
     resized: bool = False  # the epoch began with another number of ranks
+    drawn: tuple[int, ...] = ()  # the rows from each source of a mix, where they take turns
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,29 @@ class Mark(NamedTuple):
         return self.after._replace(windows=(self.window._replace(start=row), *self.after.windows))
 
 
+class Places(NamedTuple):
+    """Where the rows of an unshuffled window lie in the data."""
+
+    chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
+    lengths: list[int]
+    order: Numbers | None  # of the rows, if they are arranged in buckets
+
+    def of(self, start: int, stop: int) -> Numbers:
+        """The split, chunk and row of each of some rows."""
+        rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
+        starts = np.cumsum([0, *self.lengths])
+        chunks = np.searchsorted(starts, rows, side="right") - 1
+        places = np.array(self.chunks, np.int64)[chunks]
+        places[:, 2] += rows - starts[chunks]
+        return places
+
+
 class MarkedRows(NamedTuple):
     """Rows `start..stop` of one of a source's windows."""
 
     source: int
     mark: Mark
+    places: Places | None
     start: int
     stop: int
 
@@ -56,23 +78,39 @@ class BatchOrigins(NamedTuple):
     before: Progress
     parts: list[MarkedRows]
     cuts: Cuts
+    repeats: int = 0  # how many of the last rows only pad this rank's steps
+    left_out: tuple[int, ...] = ()  # the rows that a stage has skipped
 
     def progress(self, rows: int) -> Progress:
         """Once the batches that hold the first `rows` rows are delivered."""
         before = self.before
         assert before.positions is not None
-        positions, left = list(before.positions), rows
-        for source, mark, start, stop in self.parts:
-            if left <= 0:
-                break
-            positions[source] = mark.at(min(stop, start + left))
-            left -= stop - start
+        positions, drawn = list(before.positions), list(before.drawn)
+        for source, mark, _, start, stop in self.within(0, rows):
+            positions[source] = mark.at(stop)
+            if drawn:
+                drawn[source] += stop - start
         return replace(
             before,
             batches=before.batches + self.cuts.batches_before(rows),
             rows=before.rows + rows,
             positions=tuple(positions),
+            drawn=tuple(drawn),
         )
+
+    def within(self, start: int, stop: int) -> Iterator[MarkedRows]:
+        """The parts of the group's rows `start..stop`."""
+        at = 0
+        for part in self.parts:
+            if at >= stop:
+                return
+            rows = part.stop - part.start
+            if start <= at and at + rows <= stop:
+                yield part
+            elif start < at + rows:
+                low, high = max(start - at, 0), min(stop - at, rows)
+                yield part._replace(start=part.start + low, stop=part.start + high)
+            at += rows
 
 
 def check_complete(states: Sequence[Saved]) -> list[Saved]:

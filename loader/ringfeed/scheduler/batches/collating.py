@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from ringfeed_readers.errors import ReadError
 
 from ...memory.leases import BatchBlock
-from ...order.batchers import Cuts
+from ...order.batches.batchers import Cuts
 from ...order.state.progress import BatchOrigins
 from ...tasks.chunks import SkipBudget
 from ...tasks.collate import CollateTask
@@ -58,7 +58,7 @@ class BatchQueue:
     def slices_chunks(self) -> bool:
         """Whether a batch that lies within one stored chunk is only a slice of it."""
         job = self._job
-        if job.rules.settings.shuffle or not job.delivers_rows or len(job.feeds) > 1:
+        if job.rules.settings.reorders or not job.delivers_rows or len(job.feeds) > 1:
             return False
         return not job.feed.is_mapped
 
@@ -75,7 +75,9 @@ class BatchQueue:
             pending.is_made = True
             return False
         task = CollateTask(
-            parts=[(window.spec, start, stop) for window, start, stop in group.parts],
+            parts=[
+                (window.spec_of(start, stop), start, stop) for window, start, stop in group.parts
+            ],
             cuts=cuts,
             wanted=wanted,
             schema=self._learned.schema,
@@ -148,8 +150,10 @@ class BatchQueue:
             pending.blocks = [block for block in pending.blocks if block.cuts.rows <= first_missing]
         for number, block in enumerate(pending.blocks):
             try:
-                for error in block.skipped:
+                for row, error in block.skipped:
                     self._count_skipped(error)
+                    left_out = (*pending.origins.left_out, block.cuts.starts[0] + row)
+                    pending.origins = pending.origins._replace(left_out=left_out)
             except ReadError as error:
                 pending.blocks, pending.failure = pending.blocks[:number], Failure(error)
                 break

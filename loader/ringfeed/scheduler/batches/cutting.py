@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from ...order.batchers import Batcher, Cuts
+from ...order.batches.batchers import Batcher, Cuts, Supply
 from ...order.cursors import apportion
 from ...order.state.progress import BatchOrigins, MarkedRows, Progress
 from ...workers.reports import Reports
@@ -17,10 +17,9 @@ from ..equal_steps.agreements import Agreement
 from ..windows.window import Part
 
 
-class RowSource(Protocol):
+class RowSource(Supply, Protocol):
     """What the cutting needs of a source. `WindowStream` documents each member."""
 
-    available: int
     failure: Exception | None
 
     @property
@@ -59,12 +58,12 @@ class Cutter:
 
     def needs(self) -> Sequence[int]:
         """The rows that the next batch takes from each source."""
-        return self._shares(self._planned.rows, self._batcher.rows_wanted())
+        return self._shares(self._planned.rows, self._batcher.step)
 
     def cut(self, most: int) -> Group | None:
         """Up to `most` more batches, if their rows are there."""
         parts: list[Part] = []
-        rows, size = 0, self._batcher.rows_wanted()
+        rows, size = 0, self._batcher.step
         for _ in range(most):
             needs = list(
                 zip(self._sources, self._shares(self._planned.rows + rows, size), strict=True)
@@ -73,7 +72,7 @@ class Cutter:
                 break
             parts += [part for source, need in needs for part in source.take(need)]
             rows += size
-        return self._group(parts, self._batcher.cut(rows, most)) if rows else None
+        return self._group(parts, Cuts(range(0, rows, size), rows)) if rows else None
 
     def agree(self, agreement: Agreement) -> None:
         """The pass has begun, and this is how its ranks get equal steps."""
@@ -96,11 +95,63 @@ class Cutter:
         first, last = apportion(before, self._weights), apportion(before + rows, self._weights)
         return [stop - start for start, stop in zip(first, last, strict=True)]
 
-    def _group(self, parts: list[Part], cuts: Cuts) -> Group:
-        marked = [MarkedRows(w.spec.origin.feed, w.mark, start, stop) for w, start, stop in parts]
-        origins = BatchOrigins(self._planned, marked, cuts)
+    def _group(self, parts: list[Part], cuts: Cuts, repeats: int = 0) -> Group:
+        marked = [
+            MarkedRows(window.spec.origin.feed, window.mark, window.places, start, stop)
+            for window, start, stop in parts
+        ]
+        origins = BatchOrigins(self._planned, marked, cuts, repeats)
         self._planned = origins.progress(cuts.rows)
         return Group(parts, origins)
+
+
+class TurnCutter(Cutter):
+    """The batches of several sources in buckets. Each is from the source that is most behind."""
+
+    def __init__(
+        self,
+        sources: Sequence[RowSource],
+        weights: Sequence[int],
+        batcher: Batcher,
+        at: Progress,
+        batch_size: int,
+    ) -> None:
+        at = replace(at, drawn=at.drawn or (0,) * len(sources))
+        super().__init__(sources, weights, batcher, at)
+        self._batch_size = batch_size
+
+    def needs(self) -> Sequence[int]:
+        needs = [0] * len(self._sources)
+        needs[self._most_behind(self._planned.drawn)] = self._batcher.step
+        return needs
+
+    def cut(self, most: int) -> Group | None:
+        parts: list[Part] = []
+        starts, rows, drawn = list[int](), 0, list(self._planned.drawn)
+        while len(starts) < most:
+            number = self._most_behind(drawn)
+            source = self._sources[number]
+            if source.available < self._batcher.step:
+                break
+            taken = self._batcher.cut(source, self._batcher.step).rows
+            parts += source.take(taken)
+            starts.append(rows)
+            rows += taken
+            drawn[number] += taken
+        return self._group(parts, Cuts(starts, rows)) if rows else None
+
+    def _most_behind(self, drawn: Sequence[int]) -> int:
+        """Judged at the middle of its next batch, or rare sources would all come first."""
+        sources = zip(drawn, self._weights, strict=True)
+        dues = [(rows + self._batch_size / 2) / weight for rows, weight in sources]
+        return dues.index(min(dues))
+
+
+class _Own(NamedTuple):
+    """What a rank delivers in a pass before any padding."""
+
+    rows: int
+    amount: int  # in its batcher's unit
 
 
 class ShareCutter(Cutter):
@@ -119,8 +170,10 @@ class ShareCutter(Cutter):
         super().__init__([source], [1], batcher, at)
         self._source, self._agreement, self._reports = source, agreement, reports
         self._drop_last = drop_last
-        self._own_rows = at.rows if source.is_padding else None  # once all are known
-        self._unagreed = 0  # the rows that were cut before there was an agreement
+        self._own: _Own | None = None  # once all of it is known
+        if source.is_padding:
+            self._own = _Own(at.rows, self._amount)
+        self._unagreed = 0  # the amount that was cut before there was an agreement
         self._waiting_since: float | None = None
         self._waits = self._all_cut = self._all_counted = False
         self._dropped = 0
@@ -130,28 +183,31 @@ class ShareCutter(Cutter):
         return self._waits or self._unagreed > 0
 
     def needs(self) -> Sequence[int]:
-        return (self._batcher.rows_wanted(),)
+        return (self._batcher.step,)
 
     def cut(self, most: int) -> Group | None:
         if self._all_cut:
             self._discard_rest()
             return None
-        planned = self._planned.rows
         limit, is_final = self._limit()
-        cuts = self._batcher.cut(min(limit - planned, self._source.available), most)
-        is_short = not cuts.rows and is_final and 0 < limit - planned <= self._source.available
+        step, ready = self._batcher.step, self._batcher.ready(self._source)
+        left = limit - self._amount
+        amount = min(min(left, ready) // step, most) * step
+        is_short = not amount and is_final and 0 < left <= ready
         if is_short:
-            cuts = self._batcher.cut_last(limit - planned)
-        self._all_cut = is_final and planned + cuts.rows == limit
-        if not cuts.rows:
+            amount = left
+        self._all_cut = is_final and amount == left
+        if not amount:
             return None
         self._waiting_since = None
-        if self._own_rows is not None and planned + cuts.rows > self._own_rows:
-            self._reports.count(padded=planned + cuts.rows - max(self._own_rows, planned))
-        return self._group(self._source.take(cuts.rows), cuts)._replace(is_short=is_short)
+        cuts, repeats = self._batcher.cut(self._source, amount), 0
+        if self._own is not None and self._planned.rows + cuts.rows > self._own.rows:
+            repeats = min(cuts.rows, self._planned.rows + cuts.rows - self._own.rows)
+            self._reports.count(padded=repeats)
+        return self._group(self._source.take(cuts.rows), cuts, repeats)._replace(is_short=is_short)
 
     def agree(self, agreement: Agreement) -> None:
-        self._agreement, self._unagreed = agreement, self._planned.rows
+        self._agreement, self._unagreed = agreement, self._amount
 
     def may_deliver(self) -> bool:
         if self._unagreed:
@@ -171,13 +227,18 @@ class ShareCutter(Cutter):
             self._agreement.leave()
         return self._all_counted
 
+    @property
+    def _amount(self) -> int:
+        """That has been cut in this epoch."""
+        return self._batcher.amount(self._planned.rows, self._planned.batches)
+
     def _limit(self) -> tuple[int, bool]:
-        """The rows that may be cut in all, and whether that is the last word."""
-        source, planned, size = self._source, self._planned.rows, self._batcher.rows_wanted()
-        if self._own_rows is None and source.ended and not source.failure:
-            self._own_rows = planned + source.available
-        is_known = self._own_rows is not None
-        own = planned + source.available if self._own_rows is None else self._own_rows
+        """The amount that may be cut in all, and whether that is the last word."""
+        source, planned, size = self._source, self._amount, self._batcher.step
+        own = self._own.amount if self._own else planned + self._batcher.ready(source)
+        if self._own is None and source.ended and not source.failure:
+            self._own = _Own(self._planned.rows + source.available, own)
+        is_known = self._own is not None
         limit, is_final = self._agreement.limit(own, is_known, planned + size)
         if limit >= self._unagreed:
             self._unagreed = 0

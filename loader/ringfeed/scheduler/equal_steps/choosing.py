@@ -5,16 +5,18 @@ from itertools import count
 from typing import Any, Literal, TypeAlias
 
 from ...job import Job
+from ...order.batches.batchers import batcher_of
 from ...order.cursors import Position
 from ...order.ranks import RankInfo
-from ...order.shares import Counts, Shares
+from ...order.shares import Shares
 from ...order.state.progress import Progress
 from .agreements import Agreement, Alone, Counted
 from .store import ThroughStore, compare_without_waiting, group_store
 
 Uneven: TypeAlias = Literal["pad", "drop", "allow"]
-# From an epoch, and whether chunks end where reads do. It may read all the data: a last resort.
-CountsOf: TypeAlias = Callable[[int, bool], Counts]
+# What is left at some ranks' positions in an epoch, in the batcher's unit. It may read all the
+# data: a last resort.
+Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[int]]
 
 _checked_loaders = count()
 
@@ -31,7 +33,7 @@ class EqualSteps:
         shares: Shares,
         progress: Progress,
         facts: dict[str, Any],
-        counts_of: CountsOf,
+        measure: Measure,
     ) -> Agreement:
         """For a pass from `progress`."""
         rank, pad = shares.rank, self._uneven == "pad"
@@ -55,34 +57,33 @@ class EqualSteps:
                 "which can't be counted here. Call torch.distributed.init_process_group() first, "
                 "with any backend but 'mpi', or pass steps_per_epoch=, or uneven='allow'."
             )
-        return Counted(self.rows(shares, progress.epoch, counts_of(progress.epoch, False)), pad)
+        return Counted(self.amount(shares, progress.epoch, measure), pad)
 
     def limit_after_resize(
         self,
         shares: Shares,
         progress: Progress,
         old: Sequence[tuple[Position, ...]],
-        counts_of: CountsOf,
+        measure: Measure,
     ) -> int | None:
         """Where ranks can't ask each other, it must be counted while the old states are at hand."""
         rank = shares.rank
         is_alone = rank.world_size == 1 or self._uneven == "allow" or shares.repeats
         if is_alone or group_store(rank) is not None:
             return None
-        is_eager = any(cursor.eager for (position,) in old for cursor in position.cursors)
-        starts = [shares.inherit(old, other) for other in range(rank.world_size)]
-        return progress.rows + self._agreed(shares, starts, counts_of(progress.epoch, is_eager))
+        done = batcher_of(shares.sources.rules.settings).amount(progress.rows, progress.batches)
+        starts = [shares.inherit(old, other)[0] for other in range(rank.world_size)]
+        return done + self._agreed(measure(shares, progress.epoch, starts))
 
-    def rows(self, shares: Shares, epoch: int, counts: Counts) -> int:
-        """The rows that this rank delivers in a whole epoch."""
+    def amount(self, shares: Shares, epoch: int, measure: Measure) -> int:
+        """That this rank delivers in a whole epoch."""
         world = shares.rank.world_size
         ranks = [shares.rank.rank] if self._uneven == "allow" else range(world)
-        starts = [shares.start(epoch, RankInfo(rank, world)) for rank in ranks]
-        return self._agreed(shares, starts, counts)
+        starts = [shares.start(epoch, RankInfo(rank, world))[0] for rank in ranks]
+        return self._agreed(measure(shares, epoch, starts))
 
-    def _agreed(self, shares: Shares, starts: list[tuple[Position, ...]], counts: Counts) -> int:
-        rows = [shares.rows_left(position, counts) for (position,) in starts]
-        return min(rows) if self._uneven == "drop" else max(rows)
+    def _agreed(self, amounts: list[int]) -> int:
+        return min(amounts) if self._uneven == "drop" else max(amounts)
 
     def _compare(self, store: Any, facts: dict[str, Any], shares: Shares) -> None:
         if shares.repeats or not shares.sources.rules.settings.shuffle:

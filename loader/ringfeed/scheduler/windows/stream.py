@@ -6,8 +6,10 @@ Its mark says all that comes after it, so no row is carried over from one window
 
 import math
 from collections import deque
+from collections.abc import Iterator
 
 from ...memory.arrow_blocks import schema_from_key
+from ...order.batches.batchers import Cuts
 from ...order.cursors import Cursor, OpenWindow, Position, share
 from ...order.quality import poor_shuffle
 from ...order.shares import Shares
@@ -41,8 +43,9 @@ class WindowStream:
         self._start = Cursor(0, (), ())  # of the window that is filling
         self._windows: deque[Window] = deque()
         self._row = 0  # the next of the first window
+        self._queued = 0  # all the rows that were ever available
         self._empty_passes = 0
-        self._is_judged = False
+        self._is_judged = not job.rules.settings.shuffle
         self._schema: bytes | None = None
         self._window_bytes = self._rules.sources[self._number].window_bytes
         self._buffer = 2 * self._window_bytes or max(reading.pool.size, 1) * TASK_BYTES
@@ -109,6 +112,20 @@ class WindowStream:
         """About how many of the next rows take that many bytes."""
         return size * self.available // max(self.backlog, 1)
 
+    def arranged_batches(self) -> int:
+        """How many the available rows make, where each window says where its batches end."""
+        return sum(window.arranged_batches(start) for window, start in self._rests())
+
+    def next_arranged(self, batches: int) -> Cuts:
+        """The first of those."""
+        bounds = [0]
+        for window, start in self._rests():
+            offset = bounds[-1] - start
+            bounds += [
+                offset + end for end in window.arranged_ends(start, batches + 1 - len(bounds))
+            ]
+        return Cuts(bounds[:-1], bounds[-1])
+
     def take(self, rows: int) -> list[Part]:
         parts = []
         self.available -= rows
@@ -142,6 +159,11 @@ class WindowStream:
         self._stop_reading()
         self.take(self.available)
         self.backlog = self._room_for_need = self._room_ahead = 0
+
+    def _rests(self) -> Iterator[tuple[Window, int]]:
+        """Each window, with its first row that is still available."""
+        for number, window in enumerate(self._windows):
+            yield window, window.mark.window.start + (0 if number else self._row)
 
     def _stop_reading(self) -> None:
         if self._chunks is not None:
@@ -235,7 +257,11 @@ class WindowStream:
         assert self._chunks is not None
         filling, rest = self._filling, self._chunks.cursor
         window = OpenWindow(self._start, len(filling.chunks), 0, filling.rows, filling.digest())
-        goes_on = True
+        settings, goes_on = self._rules.settings, True
+        if settings.bucket_by is not None:
+            size = settings.batch_size
+            lead = -self._queued % size if settings.max_tokens is None else 0
+            window = window._replace(batch_size=size, lead=lead)
         if self._reopen:
             saved = self._reopen.popleft()
             is_same = is_same_window(saved.digest, window.digest, window.stop, rest)
@@ -254,7 +280,7 @@ class WindowStream:
         seed = None
         if self._window_bytes:
             seed = self._rules.window_seed(self._number, self._start.place, self._padding)
-        self._queue(filling.window(seed, Mark(window, after)))
+        self._queue(filling.window(seed, Mark(window, after), settings))
         self._filling, self._start = Filling(), rest
         if not goes_on:
             self._stop_reading()
@@ -266,6 +292,7 @@ class WindowStream:
     def _queue(self, window: Window) -> None:
         self._windows.append(window)
         self.available += window.mark.window.rows
+        self._queued += window.mark.window.rows
 
     def _judge_shuffle(self) -> None:
         self._is_judged = True

@@ -1,0 +1,1 @@
+"""Which rows make a batch: where batches are cut, and how rows are arranged in buckets."""

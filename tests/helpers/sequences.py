@@ -1,0 +1,24 @@
+"""Files of token lists, whose rows have ids."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def length_of(row):
+    """Between 1 and 100, and mostly short."""
+    return 1 + (row * 7919 % 1000) ** 2 // 10_000
+
+
+def write_sequences(folder, sizes, first=0, lengths=length_of):
+    """Each row's `tokens` repeat its `id`."""
+    folder.mkdir(exist_ok=True)
+    for shard, size in enumerate(sizes):
+        ids = np.arange(first, first + size)
+        counts = np.array([lengths(row) for row in ids], np.int32)
+        offsets = np.cumsum([0, *counts], dtype=np.int32)
+        tokens = pa.ListArray.from_arrays(offsets, np.repeat(ids, counts).astype(np.int32))
+        table = pa.table({"id": ids, "tokens": tokens, "seconds": counts / 8})
+        pq.write_table(table, folder / f"{shard:03}.parquet", row_group_size=100)
+        first += size
+    return folder
