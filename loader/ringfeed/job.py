@@ -78,10 +78,14 @@ class Feed:
             return self
         return replace(self, scan=scan, splits=scan.reader.splits())
 
-    def apply_steps(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+    def apply_steps(self, batch: pa.RecordBatch, seed: int, *, shuffle: bool) -> pa.RecordBatch:
+        facts = self.step_facts
         for number, step in enumerate(self.steps):
+            # A later step could make the number of rows depend on how this one shuffled.
+            may_shuffle = shuffle and all(later.keeps_rows for later in facts[number + 1 :])
+            is_seeded = may_shuffle or not facts[number].shuffles
             if len(batch):
-                batch = step(batch, derive(seed, number))
+                batch = step(batch, derive(seed, number) if is_seeded else 0)
         return batch
 
 

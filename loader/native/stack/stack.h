@@ -1,4 +1,4 @@
-// Lays columns side by side as the rows of a matrix, and pads ragged rows.
+// Lays columns side by side as the rows of a matrix.
 #pragma once
 
 #include <optional>
@@ -319,24 +319,6 @@ inline std::optional<Failure> stack(const std::vector<Column>& columns, int64_t 
   return with_word(width, [&](auto word) {
     return stack_words<decltype(word)>(columns, rows, code, fill, out);
   });
-}
-
-// Copies each row's items into `length` slots, and fills the rest. A longer row is cut.
-// `blank` is a whole row of fill, so its size is `length` items.
-inline void pad(const int64_t* offsets, int64_t rows, const uint8_t* values, int64_t values_size,
-                int64_t item_size, const uint8_t* blank, int64_t row_size, uint8_t* out,
-                int64_t out_size) {
-  if (out_size != rows * row_size) throw std::invalid_argument("the output has the wrong size");
-  if (out_size == 0) return;
-  if (item_size <= 0) throw std::invalid_argument("an item must have a size");
-  const int64_t items = values_size / item_size;
-  for (int64_t row = 0; row < rows; ++row, out += row_size) {
-    const int64_t start = offsets[row], end = offsets[row + 1];
-    check_span(start, end, items);
-    const int64_t used = std::min((end - start) * item_size, row_size);
-    if (used) std::memcpy(out, values + start * item_size, used);
-    std::memcpy(out + used, blank + used, row_size - used);
-  }
 }
 
 }  // namespace ringfeed::stack

@@ -1,12 +1,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <string_view>
 
 #include "c_data.h"
+#include "stack/pad.h"
 #include "stack/stack.h"
 
 namespace nb = nanobind;
@@ -89,14 +91,36 @@ std::optional<nb::bytes> convert_one(nb::bytes value, char from, char to) {
   return nb::bytes(out, width_of(to));
 }
 
-void pad_rows(Flat<const int64_t> offsets, Flat<const uint8_t> values, int64_t item_size,
-              nb::bytes blank, Flat<uint8_t> out) {
-  if (offsets.size() == 0) throw std::invalid_argument("there are no offsets");
-  const auto* row = reinterpret_cast<const uint8_t*>(blank.c_str());
-  const int64_t row_size = blank.size();
+int64_t convert_all(Flat<const uint8_t> values, char from, char to, Flat<uint8_t> out) {
+  const Conversion convert(from, to);
+  const int64_t count = values.size() / convert.from_width;
+  if (int64_t(out.size()) != count * convert.to_width) {
+    throw std::invalid_argument("the output has the wrong size");
+  }
   nb::gil_scoped_release released;
-  pad(offsets.data(), offsets.size() - 1, values.data(), values.size(), item_size, row, row_size,
-      out.data(), out.size());
+  return convert(values.data(), out.data(), count);
+}
+
+int64_t rows_of(const Flat<const int64_t>& offsets) {
+  if (offsets.size() == 0) throw std::invalid_argument("there are no offsets");
+  return offsets.size() - 1;
+}
+
+std::pair<int64_t, int64_t> row_extremes(Flat<const int64_t> offsets) {
+  return extremes(offsets.data(), rows_of(offsets));
+}
+
+void pad_rows(Flat<const int64_t> offsets, Flat<const uint8_t> values, int64_t item_size, char from,
+              char to, nb::bytes fill, int64_t length, int64_t kept, bool left, Flat<uint8_t> out) {
+  const Conversion convert(from, to);
+  if (int64_t(fill.size()) != convert.to_width) {
+    throw std::invalid_argument("the fill has the wrong size");
+  }
+  const Ragged ragged{offsets.data(), rows_of(offsets), values.data(), int64_t(values.size()),
+                      item_size};
+  const Padding padding{length, kept, left, fill.c_str()};
+  nb::gil_scoped_release released;
+  pad(ragged, convert, padding, out.data(), out.size());
 }
 
 }  // namespace
@@ -109,5 +133,8 @@ NB_MODULE(_stack, m) {
   m.def("stack", stack_batch, "schema"_a, "array"_a, "indices"_a, "masked"_a, "code"_a,
         "fill"_a.none(), "out"_a.noconvert());
   m.def("convert", convert_one, "value"_a, "source"_a, "target"_a);
-  m.def("pad", pad_rows, "offsets"_a, "values"_a, "item_size"_a, "blank"_a, "out"_a.noconvert());
+  m.def("convert_all", convert_all, "values"_a, "source"_a, "target"_a, "out"_a.noconvert());
+  m.def("extremes", row_extremes, "offsets"_a);
+  m.def("pad", pad_rows, "offsets"_a, "values"_a, "item_size"_a, "source"_a, "target"_a, "fill"_a,
+        "length"_a, "kept"_a, "left"_a, "out"_a.noconvert());
 }

@@ -11,7 +11,7 @@ import numpy as np
 
 from ringfeed_readers.memory import Bytes
 
-from ..tensors.types import BFloat16
+from ..tensors.types import BFloat16, Unwritten
 from .ring import Allocator, Block, aligned
 
 BFLOAT16 = "bfloat16"
@@ -33,7 +33,7 @@ def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | 
         if isinstance(array, list):
             fields[name] = array
             continue
-        if (place := place_in(array, data)) is None:
+        if isinstance(array, Unwritten) or (place := place_in(array, data)) is None:
             return None
         fields[name] = ArrayField(_dtype_name(array), array.shape, place)
     return fields
@@ -45,7 +45,7 @@ def place_in(array: np.ndarray[Any, Any], data: Bytes) -> int | None:
 
 
 def write_arrays(arrays: Mapping[str, Any], ring: Allocator) -> tuple[Block, dict[str, Field]]:
-    """Copy arrays into one new block."""
+    """Copy arrays into one new block, and make the `Unwritten` ones there."""
     fields, size = plan_arrays(arrays)
     block, data = ring.take(size)
     fill_arrays(data, fields, arrays)
@@ -75,7 +75,11 @@ def is_widest_first(arrays: Mapping[str, Any]) -> bool:
 
 def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:
     for name, array in arrays.items():
-        if not isinstance(field := fields[name], list):
+        if isinstance(field := fields[name], list):
+            continue
+        if isinstance(array, Unwritten):
+            array.write(data[field.place : field.place + array.nbytes])
+        else:
             np.copyto(array_in(data, field), array)
 
 
@@ -85,5 +89,7 @@ def array_in(data: Bytes, field: ArrayField) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, "u2" if dtype == BFLOAT16 else dtype, data, place)
 
 
-def _dtype_name(array: np.ndarray[Any, Any]) -> str:
+def _dtype_name(array: np.ndarray[Any, Any] | Unwritten) -> str:
+    if isinstance(array, Unwritten):
+        return BFLOAT16 if array.number.name == BFLOAT16 else array.number.dtype.str
     return BFLOAT16 if isinstance(array, BFloat16) else array.dtype.str

@@ -41,11 +41,13 @@ _NO_SLACK = 1 << 50  # a share of an indexed source loses nothing by ending insi
 
 
 class StepFacts(NamedTuple):
-    """What one step asks of a chunk's size."""
+    """What one step asks of a chunk's size, and how it bears on the order."""
 
     growth: float | None = 1  # its output's bytes for each of its input's. None if unknown
     call_rows: int = 0  # that it wants in each call
     packed_row_bytes: int = 0  # of the rows that it fills from a chunk
+    shuffles: bool = False  # a seed but 0 changes what its rows hold, and never their number
+    keeps_rows: bool = False  # it gives one row for each, whatever they hold
 
 
 class RowSizes(NamedTuple):

@@ -22,7 +22,7 @@ class Align:
     name = "mix"
     rowwise = True
     random = False
-    facts = StepFacts()
+    facts = StepFacts(keeps_rows=True)
     values = ()
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:

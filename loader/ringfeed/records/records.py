@@ -1,6 +1,5 @@
 """`read` and `Records`: what the data is."""
 
-import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -21,7 +20,7 @@ from ..order.rules import SPLITTING
 from ..steps.filter import filter_of
 from ..steps.functions import UserFunction
 from ..steps.map import Map
-from ..steps.pack import Pack
+from ..steps.pack import pack_of
 from ..tasks.sequential import batches_in_order
 from ..tensors import TensorId
 from .plan import Plan
@@ -157,18 +156,41 @@ class Records:
         """
         return Records(self._plan.then(filter_of(expression_or_fn)))
 
-    def pack(self, column: str, length: int, *, eos: int | None = None, pad: int = 0) -> "Records":
-        """Pack token lists, in order, into rows of `length`, with `eos` after each if given.
+    def pack(
+        self,
+        column: str | Sequence[str],
+        length: int,
+        *,
+        eos: float | Mapping[str, float] | None = None,
+        pad: float | Mapping[str, float] = 0,
+        split: bool = True,
+        truncate: bool = False,
+        attention_mask: bool = True,
+    ) -> "Records":
+        """Pack token lists into rows of `length`, with `eos` after each if given.
 
-        The rows have that column, `position_ids` and `attention_mask`, and no others.
+        `column` may be a list of aligned columns, and `eos` and `pad` dicts by column. The rows
+        have those columns, `position_ids` and `attention_mask`, and no others. With `split=False`
+        each document stays in one row, and a longer one is an error unless `truncate` is set.
+
+        Given a mask, Hugging Face models attend across documents: pass `attention_mask=False`.
 
         >>> _ = (tmp_path / "a.jsonl").write_text('{"ids": [5, 6]}\\n{"ids": [7, 8, 9]}\\n')
         >>> rows = read(tmp_path).pack("ids", 4, eos=1).head().to_pydict()
         >>> rows["ids"], rows["position_ids"]
         ([[5, 6, 1, 7], [8, 9, 1, 0]], [[0, 1, 2, 0], [0, 1, 2, 0]])
+        >>> read(tmp_path).pack("ids", 4, split=False, attention_mask=False).head().to_pydict()
+        {'ids': [[5, 6, 0, 0], [7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0], [0, 1, 2, 0]]}
         """
-        eos = None if eos is None else operator.index(eos)
-        step = Pack(column, require_int("length", length, 1), eos, operator.index(pad))
+        step = pack_of(
+            column,
+            length,
+            eos=eos,
+            pad=pad,
+            split=split,
+            truncate=truncate,
+            attention_mask=attention_mask,
+        )
         return Records(self._plan.then(step, hidden=frozenset()))
 
     def head(self, n: int = 5) -> pa.Table:

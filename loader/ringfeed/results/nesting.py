@@ -24,7 +24,7 @@ DTYPES = {number.dtype for number in NUMBERS.values()} | {np.dtype("c8"), np.dty
 class Packed(NamedTuple):
     """A batch that is ready for its block. With no skeleton, it is the dict of its arrays."""
 
-    arrays: dict[str, Output]
+    arrays: dict[str, Any]  # each an `Output`, or `Unwritten`
     skeleton: bytes | None = None
     skipped: Sequence[ReadError] = ()  # for each row that it lacks
 

@@ -1,4 +1,4 @@
-"""Turns the dict that a transform returns into arrays that tensors can wrap."""
+"""Turns the dict that a transform returns into arrays that tensors can wrap, or into columns."""
 
 import numbers
 import sys
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..steps.arrays import to_arrow
 from ..tensors.columns import Columns
 from ..tensors.layout import Layout, every_column
 from ..tensors.types import Array, BFloat16, Output
@@ -38,6 +39,26 @@ def arrays_of(result: Mapping[Any, Any]) -> dict[Any, Any]:
                 raise ValueError(_problem(key, f"also makes {name!r}. Rename one of them"))
             out[name] = array
     return out
+
+
+def batch_of(result: Mapping[Any, Any]) -> pa.RecordBatch:
+    """The dict as columns, for `tensors=`. They are converted as a map's are."""
+    columns = {}
+    for key, values in result.items():
+        if isinstance(values, (str, bytes, Mapping)) or not np.iterable(values):
+            problem = f"is a {type(values).__name__}, but with tensors= it must be a column"
+            raise TypeError(_problem(key, f"{problem}. Give a value for each row, or leave it out"))
+        try:
+            columns[str(key)] = to_arrow(values, None)
+        except (pa.ArrowException, OverflowError) as error:
+            cause = str(error).removesuffix(".")
+            raise TypeError(_problem(key, f"can't be a column for tensors=: {cause}")) from error
+    lengths = {key: len(column) for key, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The transform's columns have {lengths} rows. With tensors=, give each as many."
+        )
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
 def _is_numeric(value: Any) -> bool:
@@ -135,7 +156,7 @@ def _from_list(key: str, values: list[Any]) -> Output:
     except ValueError as error:
         raise ValueError(
             _problem(key, "has rows of different shapes")
-            + " Pad them, or return values and offsets, or a list of dicts with a row in each."
+            + " Name it in tensors= with a Pad, or return a list of dicts with a row in each."
         ) from error
     if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
         array = _exactly(key, values, array)

@@ -25,7 +25,7 @@ class Step(Protocol):
 
     @property
     def facts(self) -> StepFacts:
-        """What it asks of a chunk's size."""
+        """What it asks of a chunk's size, and how it bears on the order."""
 
     @property
     def values(self) -> Sequence[Any]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from .._gather import Gather, Rows
 from ..memory import arrow_blocks
 from ..order.rules import StepFacts
+from .arrays import to_arrow
 from .functions import UserFunction
-from .map import to_arrow
 
 
 @dataclass(frozen=True)

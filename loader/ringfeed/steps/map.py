@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from ..memory.arrow_blocks import joined
 from ..order.rules import StepFacts
 from ..order.seeds import derive
+from .arrays import to_arrow
 from .functions import UserFunction
 
 
@@ -89,30 +89,6 @@ class Map:
             f"but earlier\n{schema.remove_metadata()}\n"
             "Pass schema= to map_batches, to settle their types."
         )
-
-
-def to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
-    if isinstance(values, pa.ChunkedArray):
-        return values.combine_chunks()
-    if isinstance(values, pa.Array):
-        return values
-    if hasattr(values, "detach"):
-        values = values.detach().numpy()
-    if isinstance(values, np.ndarray) and values.ndim > 1:
-        flat = pa.array(values.reshape(-1))
-        rows = pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))
-        if values.ndim == 2:
-            return rows
-        return pa.ExtensionArray.from_storage(
-            pa.fixed_shape_tensor(flat.type, values.shape[1:]), rows
-        )
-    # Given an integer type, pyarrow would cut 1.5 in a list to 1. A cast refuses to.
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError):
-        if kind is None:
-            raise
-        return pa.array(values, kind)
 
 
 def widest(schemas: list[pa.Schema]) -> pa.Schema:

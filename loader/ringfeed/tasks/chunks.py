@@ -137,7 +137,7 @@ def rows_of(
     context.enter(MAP, origin)
     batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
     seed = job.rules.chunk_seed(origin.feed, epoch, origin.split, origin.chunk)
-    batch = feed.apply_steps(batch, seed)
+    batch = feed.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
     context.enter(READ, origin)
     return [batch] if len(batch) else []
 

@@ -178,9 +178,9 @@ class _Collation:
         if tensors is None:
             return BatchBlock(block, self.stored.key, cuts, None)
         batch = arrow_blocks.as_batch(arrow_blocks.source_in(data), self.stored.schema)
-        arrays = tensors.finish(batch, self.schema)
-        may_stay = not self.job.one_block_per_batch or array_blocks.is_widest_first(arrays)
-        if may_stay and (fields := array_blocks.fields_within(arrays, data)) is not None:
+        arrays = tensors.outline(batch, self.schema)
+        fields = array_blocks.fields_within(arrays, data)
+        if fields and (not self.job.one_block_per_batch or array_blocks.is_widest_first(arrays)):
             return BatchBlock(block, fields, cuts, None)
         copy, fields = array_blocks.write_arrays(arrays, ring)
         ring.free(block)

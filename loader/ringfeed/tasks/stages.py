@@ -14,9 +14,8 @@ from ..memory import arrow_blocks
 from ..memory.batch_memory import BatchMemory
 from ..results.nesting import Packed, pack
 from ..results.samples import Collator
-from ..results.transforms import arrays_of
+from ..results.transforms import arrays_of, batch_of
 from ..steps.functions import UserFunction
-from ..steps.map import to_arrow
 from ..tensors.images import Provenance
 from ..tensors.plan import TensorPlan
 from .context import COLLATE, TRANSFORM
@@ -83,7 +82,7 @@ class _Finish:
     def __call__(self, prepared: pa.RecordBatch, setting: Setting) -> Packed:
         tensors, schema = self._tensors, setting.schema
         if not tensors.images:
-            return Packed(tensors.finish(prepared, schema))
+            return Packed(tensors.outline(prepared, schema))
         from ..results.pixels import finish_with_images
 
         return finish_with_images(tensors, prepared, schema, setting.seed, setting.memory.empty)
@@ -102,8 +101,8 @@ class _LayOut:
         job, tensors = self._job, self._job.tensors
         if isinstance(result, pa.Table):
             result = arrow_blocks.joined(result.to_batches(), result.schema)
-        if isinstance(result, Mapping) and tensors is not None and tensors.images:
-            result = pa.record_batch({key: to_arrow(value, None) for key, value in result.items()})
+        if isinstance(result, Mapping) and tensors is not None and not job.tensors_unless_dict:
+            result = batch_of({k: v for k, v in result.items() if k not in job.hidden})
         if not isinstance(result, pa.RecordBatch):
             return self._as_it_is(result)
         if tensors is None:
@@ -116,7 +115,7 @@ class _LayOut:
         if job.tensors is not None and not job.tensors_unless_dict:
             raise TypeError(
                 f"The transform returned a {type(result).__name__}, which is delivered as it is. "
-                "Leave out tensors=, or return a RecordBatch."
+                "Leave out tensors=, or return a RecordBatch or a dict of columns."
             )
         if isinstance(result, Mapping):
             result = arrays_of({k: v for k, v in result.items() if k not in job.hidden})

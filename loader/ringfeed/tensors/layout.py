@@ -1,15 +1,17 @@
 """Every output of one schema: which columns are prepared, and how they are finished."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from .columns import Column, Columns
 from .ids import MASK, OFFSETS, VALUES
 from .images import ImageColumns
-from .outputs import Dense, Padded, Spans, Values, prepare_mask
+from .outputs import Dense, Spans, Values, prepare_mask
+from .padding.padded import Padded
 from .stack import Stacker
-from .types import BOOL, Output
+from .types import BOOL, Outline, Output, Unwritten
 
 _OFFSET_BYTES = 8
 
@@ -77,7 +79,7 @@ class Layout:
         column_of = {place: column for column, place in enumerate(self._order)}
         self._nested = [(column_of[place], item) for place, item in self._nested]
         self._dense = [(column_of[place], key, dense) for place, key, dense in self._dense]
-        self._in_order: dict[str, Output] = {key: [] for key in keys}
+        self._in_order: dict[str, Any] = {key: [] for key in keys}
         self.is_rowwise = all(item.is_rowwise for item in self._items)
 
     def prepare(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -91,6 +93,10 @@ class Layout:
         return pa.RecordBatch.from_arrays([arrays[place] for place in self._order], self._names)
 
     def finish(self, prepared: pa.RecordBatch) -> dict[str, Output]:
+        outputs = self.outline(prepared).items()
+        return {key: out.written() if isinstance(out, Unwritten) else out for key, out in outputs}
+
+    def outline(self, prepared: pa.RecordBatch) -> Outline:
         out = self._in_order.copy()
         spans: Spans = []
         for place, item in self._nested:

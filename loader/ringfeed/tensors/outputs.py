@@ -8,9 +8,6 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.memory import allocate
-
-from .. import _stack
 from .columns import (
     Column,
     Parts,
@@ -23,7 +20,7 @@ from .columns import (
     wrap_lists,
 )
 from .ids import MASK, OFFSETS, VALUES
-from .types import BFLOAT16, BOOL, BYTE, Array, BFloat16, Number, Output, number_of
+from .types import BFLOAT16, BOOL, BYTE, Array, BFloat16, Number, Outline, number_of
 
 Spans = list[tuple[int, int, str]]  # the addresses that each view covers, and its key
 
@@ -56,64 +53,17 @@ def prepare_mask(batch: pa.RecordBatch, column: Column) -> pa.Array:
     return wrap(np.ones(batch.num_rows, bool) if nulls is None else ~nulls, BOOL.stored)
 
 
-class _Items:
-    """What is common to a column's values, padded or not."""
-
-    def __init__(self, column: Column) -> None:
-        number = BYTE if column.is_text else number_of(column.leaf)
-        if number is None:
-            remedy = "Cast it in map_batches, or leave it out."
-            if pa.types.is_struct(column.leaf) and column.leaf.num_fields:
-                remedy = f"Name a member, such as '{column.name}.{column.leaf.field(0).name}'."
-            raise TypeError(
-                f"tensors: column {column.name!r} holds {column.leaf}, which a tensor can't. "
-                + remedy
-            )
-        self.column, self.dense = column, Dense(number, column.item_shape)
-        self.levels = column.depth
-        if column.is_text:  # a string is a list of bytes
-            self.levels += 1
-
-    def _assemble(self, parts: Parts, fill: bytes) -> pa.Array:
-        array = self._texts(parts) if self.column.is_text else self._numbers(parts, fill)
-        for offsets in reversed(parts.offsets):
-            array = wrap_lists(offsets, array)
-        return array
-
-    def _texts(self, parts: Parts) -> pa.Array:
-        return parts.leaf if parts.null_leaves is None else parts.leaf.fill_null("")
-
-    def _numbers(self, parts: Parts, fill: bytes) -> pa.Array:
-        column, dense, leaf = self.column, self.dense, parts.leaf
-        number = dense.number
-        values = bits_of(leaf, 1) if number is BOOL else view(leaf, number.dtype)
-        if parts.null_leaves is not None:
-            values = np.where(parts.null_leaves, np.frombuffer(fill, number.dtype), values)
-        if not column.shape:
-            return wrap(values, number.stored)
-        count = int(parts.offsets[-1][-1]) if parts.offsets else parts.rows
-        items = values.reshape(count, *column.shape).transpose(0, *(a + 1 for a in column.axes))
-        flat = wrap(np.ascontiguousarray(items), number.stored)
-        kind = pa.list_(number.stored, dense.size)
-        return pa.Array.from_buffers(kind, count, [None], 0, children=[flat])
-
-    def _open(self, array: pa.Array, levels: int) -> tuple[list[Array], pa.Array]:
-        """The offsets of the first `levels` levels, from 0, and what lies beneath them.
-
-        Offsets are always copies: as views, two neighbouring batches would share one.
-        """
-        offsets = []
-        for level in range(levels):
-            stored = offsets_of(array)
-            start, count = int(stored[0]), int(stored[-1] - stored[0])
-            offsets.append(np.subtract(stored, start, dtype=np.int64))
-            if level < self.column.depth:
-                array = array.values.slice(start, count)
-            else:
-                data = array.buffers()[2] if count else pa.py_buffer(b"")
-                offset = start if count else 0
-                array = pa.Array.from_buffers(pa.uint8(), count, [None, data], 0, offset)
-        return offsets, array
+def number_in(column: Column) -> Number:
+    """The type of a column's values in a tensor."""
+    number = BYTE if column.is_text else number_of(column.leaf)
+    if number is None:
+        remedy = "Cast it in map_batches, or leave it out."
+        if pa.types.is_struct(column.leaf) and column.leaf.num_fields:
+            remedy = f"Name a member, such as '{column.name}.{column.leaf.field(0).name}'."
+        raise TypeError(
+            f"tensors: column {column.name!r} holds {column.leaf}, which a tensor can't. {remedy}"
+        )
+    return number
 
 
 def _level_of(index: int) -> int:
@@ -121,11 +71,14 @@ def _level_of(index: int) -> int:
     return 0 if index == OFFSETS else index - MASK
 
 
-class Values(_Items):
+class Values:
     """A column's values and offsets. `keys` maps each output's key to its tensor id's index."""
 
     def __init__(self, column: Column, keys: dict[str, int], masked: bool) -> None:
-        super().__init__(column)
+        self.column, self.dense = column, Dense(number_in(column), column.item_shape)
+        self.levels = column.depth
+        if column.is_text:  # a string is a list of bytes
+            self.levels += 1
         self._masked = masked
         self._value_keys = [key for key, index in keys.items() if index == VALUES]
         self._offset_keys = {
@@ -160,7 +113,7 @@ class Values(_Items):
                 f"tensors: column {column.name!r} has a null inside a row, which the mask "
                 f"'{column.name}:2' can't show. Fill it: {self._how_to_fill()}."
             )
-        return self._assemble(parts, bytes(self.dense.number.dtype.itemsize))
+        return self._assemble(parts)
 
     def _how_to_fill(self) -> str:
         column = self.column
@@ -170,7 +123,7 @@ class Values(_Items):
             return f"Pad({column.name!r}, fill=...)"
         return f"Stack([{column.name!r}], fill=...)"
 
-    def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
+    def finish(self, array: pa.Array, out: Outline, spans: Spans) -> None:
         levels = self.levels - 1 if self._as_list else self.levels  # strings stay unopened
         offsets, array = self._open(array, levels)
         for key, level in self._offset_keys.items():
@@ -178,44 +131,43 @@ class Values(_Items):
         for key in self._value_keys:
             out[key] = array.to_pylist() if self._as_list else self.dense.finish(array, key, spans)
 
-
-class Padded(_Items):
-    """A `Pad`. Rows stay ragged until they are finished, so padding takes no room in a window."""
-
-    def __init__(
-        self, key: str, column: Column, fill: float, length: int | None, truncate: bool
-    ) -> None:
-        super().__init__(column)
-        self._key, self._length, self._truncate = key, length, truncate
-        if self.levels != 1:
-            raise TypeError(
-                f"Pad {key!r}: column {column.name!r} is {column.type}, but Pad takes strings, or "
-                "lists of numbers of one shape. Ask for it by its tensor ids."
-            )
-        self._fill = self.dense.number.encode(fill, f"Pad {key!r} of column {column.name!r}")
-        self.is_rowwise = length is not None
-
-    def prepare(self, batch: pa.RecordBatch) -> pa.Array:
-        array = self._assemble(take_apart(batch, self.column), self._fill)
-        if self._length is not None and not self._truncate:
-            longest = np.diff(offsets_of(array)).max(initial=0)
-            if longest > self._length:
-                raise ValueError(
-                    f"Pad {self._key!r}: column {self.column.name!r} has a row of {longest} "
-                    f"values, but length={self._length}. Raise length, or pass truncate=True."
-                )
+    def _assemble(self, parts: Parts) -> pa.Array:
+        array = self._texts(parts) if self.column.is_text else self._numbers(parts)
+        for offsets in reversed(parts.offsets):
+            array = wrap_lists(offsets, array)
         return array
 
-    def finish(self, array: pa.Array, out: dict[str, Output], spans: Spans) -> None:
-        (offsets,), items = self._open(array, 1)
-        sizes, dense = np.diff(offsets), self.dense
-        length = int(sizes.max(initial=0)) if self._length is None else self._length
-        shape = (len(array), length, *dense.shape)
-        if (sizes == length).all():
-            out[self._key] = dense.finish(items, self._key, spans).reshape(shape)
-            return
-        values = dense.finish(items, self._key, []).reshape(-1).view(np.uint8)
-        item = self._fill * dense.size
-        padded = allocate(len(array) * length * len(item))
-        _stack.pad(offsets, values, len(item), item * length, padded)
-        out[self._key] = padded.view(dense.number.dtype).reshape(shape)
+    def _texts(self, parts: Parts) -> pa.Array:
+        return parts.leaf if parts.null_leaves is None else parts.leaf.fill_null("")
+
+    def _numbers(self, parts: Parts) -> pa.Array:
+        column, dense, leaf = self.column, self.dense, parts.leaf
+        number = dense.number
+        values = bits_of(leaf, 1) if number is BOOL else view(leaf, number.dtype)
+        if parts.null_leaves is not None:
+            values = np.where(parts.null_leaves, np.zeros(1, number.dtype), values)
+        if not column.shape:
+            return wrap(values, number.stored)
+        count = int(parts.offsets[-1][-1]) if parts.offsets else parts.rows
+        items = values.reshape(count, *column.shape).transpose(0, *(a + 1 for a in column.axes))
+        flat = wrap(np.ascontiguousarray(items), number.stored)
+        kind = pa.list_(number.stored, dense.size)
+        return pa.Array.from_buffers(kind, count, [None], 0, children=[flat])
+
+    def _open(self, array: pa.Array, levels: int) -> tuple[list[Array], pa.Array]:
+        """The offsets of the first `levels` levels, from 0, and what lies beneath them.
+
+        Offsets are always copies: as views, two neighbouring batches would share one.
+        """
+        offsets = []
+        for level in range(levels):
+            stored = offsets_of(array)
+            start, count = int(stored[0]), int(stored[-1] - stored[0])
+            offsets.append(np.subtract(stored, start, dtype=np.int64))
+            if level < self.column.depth:
+                array = array.values.slice(start, count)
+            else:
+                data = array.buffers()[2] if count else pa.py_buffer(b"")
+                offset = start if count else 0
+                array = pa.Array.from_buffers(pa.uint8(), count, [None, data], 0, offset)
+        return offsets, array

@@ -9,10 +9,10 @@ from .columns import Column, Columns, control_error
 from .ids import MASK, VALUES, TensorId
 from .images import ImageColumns, Provenance
 from .layout import Layout, every_column
-from .outputs import Padded
+from .padding.padded import Padded
 from .specs import Pad, Stack, Tensors, named_specs
 from .stack import Stacker
-from .types import Output
+from .types import Outline, Output
 
 _SCHEMAS_KEPT = 16
 _NOWHERE = Provenance()
@@ -68,6 +68,10 @@ class TensorPlan:
         """
         return self._layout(schema).finish(prepared)
 
+    def outline(self, prepared: pa.RecordBatch, schema: pa.Schema) -> Outline:
+        """As `finish`, but padded arrays are left for their block's writer to make."""
+        return self._layout(schema).outline(prepared)
+
     def image_columns(self, schema: pa.Schema) -> ImageColumns:
         images = self._layout(schema).images
         assert images is not None
@@ -103,7 +107,7 @@ class TensorPlan:
                 stacks[key] = Stacker(key, found, spec.fill, spec.dtype, masked)
             elif isinstance(spec, Pad):
                 column = _values(columns, key, spec.column)
-                pads[key] = Padded(key, column, spec.fill, spec.length, spec.truncate)
+                pads[key] = Padded(key, column, spec)
         images = ImageColumns(schema, columns, self.images.values()) if self.images else None
         return Layout(schema, list(self._specs), ids, stacks, pads, images)
 

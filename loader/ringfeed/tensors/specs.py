@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal, TypeAlias
 
 from ..images.spec import Image
 from .columns import control_error
@@ -42,29 +42,68 @@ class Stack:
 
 @dataclass(frozen=True)
 class Pad:
-    """A ragged column as `[B, longest]`, or `[B, length]`, with `fill` after each row's values.
+    """A ragged column as `[B, longest, ...]` or `[B, length, ...]`, with `fill` on one `side`.
 
-    A row longer than `length` is an error unless `truncate` is set. A null row is an empty one.
+    A row longer than `length` or `max_length` is an error unless `truncate` is set, which keeps its
+    start. `longest` is rounded up to a multiple of `multiple_of`. A null row is an empty one.
+    With `mask`, the tensor has 1 for each item and 0 for padding, and needs no `fill`.
 
     >>> Pad("token_ids", fill=0, length=512, truncate=True)
     Pad(column='token_ids', fill=0, length=512, truncate=True)
+    >>> Pad("token_ids", mask=True, side="left", dtype=bool)
+    Pad(column='token_ids', side='left', dtype='bool', mask=True)
     """
 
     column: str | TensorId
     _: KW_ONLY
-    fill: float
+    fill: float | None = None
     length: int | None = None
     truncate: bool = False
+    side: Literal["left", "right"] = "right"
+    multiple_of: int = 1
+    max_length: int | None = None
+    dtype: Any = None
+    mask: bool = False
 
     def __post_init__(self) -> None:
         checked_id(self.column)
-        object.__setattr__(self, "fill", plain_number(self.fill))
-        if self.length is not None:
-            object.__setattr__(self, "length", operator.index(self.length))
-            if self.length < 1:
-                raise ValueError(f"Pad's length must be at least 1, not {self.length}.")
-        elif self.truncate:
-            raise ValueError("Pad(truncate=True) needs a length to cut the rows to. Pass length=.")
+        if self.fill is not None:
+            object.__setattr__(self, "fill", plain_number(self.fill))
+        elif not self.mask:
+            raise TypeError("Pad needs fill=, the number to pad the rows with.")
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        if self.side not in ("left", "right"):
+            raise ValueError(f"Pad's side must be 'left' or 'right', not {self.side!r}.")
+        self._set_size("multiple_of")
+        for name in ("length", "max_length"):
+            if getattr(self, name) is not None:
+                self._set_size(name)
+        self._check_lengths()
+
+    def _set_size(self, name: str) -> None:
+        if (size := operator.index(getattr(self, name))) < 1:
+            raise ValueError(f"Pad's {name} must be at least 1, not {size}.")
+        object.__setattr__(self, name, size)
+
+    def _check_lengths(self) -> None:
+        if self.length and self.max_length:
+            raise ValueError(
+                "Pad's length fixes the size, and max_length caps the longest row. Pass only one."
+            )
+        if self.length and self.length % self.multiple_of:
+            raise ValueError(
+                f"Pad's length={self.length} is no multiple of {self.multiple_of}. "
+                "Pass one that is, or leave out multiple_of."
+            )
+        if self.truncate and not (self.length or self.max_length):
+            raise ValueError(
+                "Pad(truncate=True) needs a length to cut the rows to. Pass length= or max_length=."
+            )
+
+    def __repr__(self) -> str:
+        given = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"Pad({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
 Spec: TypeAlias = str | TensorId | Stack | Pad | Image

@@ -1,12 +1,15 @@
 """The number types of tensors, and how they meet NumPy's, Arrow's and torch's."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+
+from ringfeed_readers.memory import Bytes, allocate
 
 from .. import _stack
 
@@ -27,19 +30,46 @@ class Number:
 
     def encode(self, fill: float, owner: str) -> bytes:
         """`fill` in this type. A float type may round it; any other change is an error."""
-        if isinstance(fill, float):
-            bits = _stack.convert(np.float64(fill).tobytes(), "g", self.code)
-        elif -(2**63) <= fill < 0:
-            bits = _stack.convert(np.int64(fill).tobytes(), "l", self.code)
-        elif 0 <= fill < 2**64:
-            bits = _stack.convert(np.uint64(fill).tobytes(), "L", self.code)
-        elif self.code in "Efg" and math.log2(abs(fill)) < 1024:
-            bits = _stack.convert(np.float64(fill).tobytes(), "g", self.code)
-        else:
-            bits = None
-        if bits is None:
+        if (bits := self.bits_of(fill)) is None:
             raise ValueError(f"{owner}: {self.name} can't hold fill={fill!r}. Pass one that fits.")
         return bits
+
+    def bits_of(self, value: float) -> bytes | None:
+        """None if this type can't hold it."""
+        if isinstance(value, float):
+            return _stack.convert(np.float64(value).tobytes(), "g", self.code)
+        if -(2**63) <= value < 0:
+            return _stack.convert(np.int64(value).tobytes(), "l", self.code)
+        if 0 <= value < 2**64:
+            return _stack.convert(np.uint64(value).tobytes(), "L", self.code)
+        if self.code in "Efg" and math.log2(abs(value)) < 1024:
+            return _stack.convert(np.float64(value).tobytes(), "g", self.code)
+        return None
+
+
+class Unwritten(NamedTuple):
+    """An output that is made only once it has a place, so that it is never copied."""
+
+    number: Number
+    shape: tuple[int, ...]
+    write: Callable[[Bytes], None]  # into exactly its bytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.number.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def written(self) -> Array:
+        """In private memory."""
+        self.write(data := allocate(self.nbytes))
+        array: Array = data.view(self.number.dtype).reshape(self.shape)
+        return array.view(BFloat16) if self.number is BFLOAT16 else array
+
+
+Outline: TypeAlias = dict[str, Output | Unwritten]
 
 
 NUMBERS = {
@@ -93,11 +123,11 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def plain_number(fill: Any) -> float:
+def plain_number(fill: Any, name: str = "fill") -> float:
     """A fill as Python's own bool, int or float."""
     if getattr(fill, "ndim", None) == 0:
         fill = fill.item()
     for kind in (bool, int, float):
         if isinstance(fill, kind):
             return kind(fill)
-    raise TypeError(f"fill must be a number, not {fill!r}.")
+    raise TypeError(f"{name} must be a number, not {fill!r}.")
