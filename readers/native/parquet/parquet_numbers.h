@@ -80,6 +80,10 @@ class NumberColumn {
     levels_ = {at_, level_bytes, 1};
     at_ += level_bytes;
     plain_ = header.encoding == kPlain;
+    if (plain_) {  // a writer gives up its dictionary for good, and a later index is declined
+      dictionary_ = std::vector<uint8_t>();
+      entries_ = 0;
+    }
     indices_ = {};
     if (!plain_ && at_ < end_) indices_ = {at_ + 1, static_cast<size_t>(end_ - at_ - 1), *at_};
     return plain_ || header.encoding == kPlainDictionary || header.encoding == kRleDictionary;
@@ -162,6 +166,8 @@ class Numbers {
       at += bitmap + aligned(rows * columns_[i].width());
       if (!columns_[i].take(io, rows, out, levels, scratch_)) return {};
     }
+    // The first pages are the dictionaries, which are often far larger than any later one.
+    if (std::exchange(first_, false)) scratch_ = std::vector<uint8_t>();
     declined_ = false;
     return batch;
   }
@@ -169,7 +175,7 @@ class Numbers {
  private:
   std::vector<NumberColumn> columns_;
   std::vector<uint8_t> scratch_;
-  bool declined_ = false;
+  bool first_ = true, declined_ = false;
 };
 
 }  // namespace ringfeed::parquet
