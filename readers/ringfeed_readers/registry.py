@@ -11,7 +11,7 @@ from .reader import Reader, Source
 
 ENTRY_POINT_GROUP = "ringfeed.readers"
 # These names were free in a release, so a user's own format of that name replaces ours.
-_ONCE_FREE = ("files",)
+_ONCE_FREE = ("files", "tokens")
 
 Creator: TypeAlias = Callable[..., Reader]
 _C = TypeVar("_C", bound=Creator)
@@ -150,5 +150,6 @@ registry = Registry(
         "recordio": ["recordio.reader:RecordIOFormat"],
         "tar": ["tar:TarFormat"],
         "tfrecord": ["tfrecord.reader:TFRecordFormat"],
+        "tokens": ["tokens.reader:TokensFormat"],
     }
 )

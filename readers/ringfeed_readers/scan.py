@@ -229,5 +229,5 @@ def _scan(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
     if any(file.is_pipe for file in source.files) and not source.sample_files():
         return Scan(format, reader, options, None)
     with skipping(source.skip_errors) as skipped:  # damage is counted when its turn comes
-        return Scan(format, reader, options, settle(reader.schema(), source))
+        return Scan(format, reader, options, settle(reader.schema(), reader.source))
     raise skipped[-1]

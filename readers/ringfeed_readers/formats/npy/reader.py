@@ -15,7 +15,7 @@ from ...files.streams import Stream
 from ...memory import Bytes, allocate, can_map, ceil_div
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
-from .header import Header, Refusal, read_header, shaped, to_arrow
+from ..npy_header import Header, Refusal, read_header, shaped, to_arrow
 from .values import has_short_columns, map_pages, read_columns, read_rows, view_values
 
 COLUMN = "values"

@@ -12,7 +12,7 @@ from ...files.file import File
 from ...files.streams import read_fully
 from ...memory import Bytes, allocate, map_file
 from ..common import changed, reading
-from .header import Header
+from ..npy_header import Header
 
 _REQUEST_BYTES = 8 << 20  # the short columns of a remote Fortran array are fetched together
 _SHORT_COLUMN_BYTES = 512 << 10  # it decides splits, so it can't change

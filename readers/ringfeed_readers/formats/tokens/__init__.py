@@ -1,0 +1,1 @@
+"""Windows of a flat array of token ids."""
