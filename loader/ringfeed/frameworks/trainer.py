@@ -1,5 +1,6 @@
 """Loaders as the Hugging Face Trainer's data sets."""
 
+import inspect
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from . import versions
 from .checkpoints import gather
+from .evaluation import Evaluation
 
 _STATE_FILE = "ringfeed_state.json"
 
@@ -19,18 +21,11 @@ class Traits(NamedTuple):
     has_one_length: bool  # `len()` works, and holds for every epoch, resumed ones too
     has_equal_steps: bool
     can_resume: bool
-
-
-class BatchRows(NamedTuple):
-    """What a loader tells of a batch's rows, as they were before any transform."""
-
-    rows: int
-    own: int  # the first of them. The rest are repeats, which pad this rank's steps
-    places: Any  # int64 [rows, 3], which sort into the data's order. None if shuffled or endless
+    rank: int
 
 
 class TrainerMixin:
-    """Lets a `transformers.Trainer` take loaders as data sets, and resume them exactly.
+    """Lets a `transformers.Trainer` take loaders as data sets, and resume and evaluate exactly.
 
     >>> import transformers  # doctest: +SKIP
     >>> class Trainer(TrainerMixin, transformers.Trainer):  # doctest: +SKIP
@@ -60,9 +55,18 @@ class TrainerMixin:
         if not traits.has_equal_steps:
             raise ValueError(
                 "The Trainer gathers every rank's results at each step of an evaluation, so "
-                "uneven='allow' would hang. Use 'pad' or 'drop'."
+                "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
             )
         return _Pass(dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        loop = super().evaluation_loop  # type: ignore[misc]
+        if not isinstance(dataloader, _Pass):
+            return loop(dataloader, *args, **options)
+        given = inspect.signature(loop).bind(dataloader, *args, **options).arguments
+        prefix = given.get("metric_key_prefix", options.get("metric_key_prefix", "eval"))
+        evaluation = Evaluation(self, dataloader.loader)
+        return evaluation.run(lambda batches: loop(batches, *args, **options), prefix)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """A loader has no batches to skip: its state has been loaded."""
@@ -126,10 +130,10 @@ class _Pass:
     """It has no length, from which the Trainer would guess a number of rows."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self._loader = loader
+        self.loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader)
+        return iter(self.loader)
 
 
 class _Epochs(_Pass):
@@ -139,6 +143,6 @@ class _Epochs(_Pass):
         empty = 0
         while empty < 2:  # what a resume has left of an epoch can be empty
             empty += 1
-            for batch in self._loader:
+            for batch in self.loader:
                 empty = 0
                 yield batch

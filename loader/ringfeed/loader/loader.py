@@ -14,8 +14,9 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ..errors import require_int
 from ..frameworks.detect import Host, detect
+from ..frameworks.evaluation import BatchRows
 from ..frameworks.lightning import Follower, Trace
-from ..frameworks.trainer import BatchRows, Traits
+from ..frameworks.trainer import Traits
 from ..job import Job
 from ..order.ranks import RankInfo, find_rank
 from ..order.rules import OrderSettings, make_rules
@@ -290,6 +291,7 @@ class Loader(IterableDataset[Any]):
             has_one_length=self._epochs.has_one_length(self._engine, rank),
             has_equal_steps=rank.world_size == 1 or self._engine.settings.uneven != "allow",
             can_resume=self._why_no_resume() is None,
+            rank=rank.rank,
         )
 
     def _ringfeed_last_rows(self) -> BatchRows:

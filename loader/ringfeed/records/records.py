@@ -21,6 +21,8 @@ from ..steps.filter import filter_of
 from ..steps.functions import UserFunction
 from ..steps.map import Map
 from ..steps.pack import pack_of
+from ..steps.tokenize import Tokenize
+from ..steps.tokenizer import tokenizer_of
 from ..tasks.sequential import batches_in_order
 from ..tensors import TensorId
 from .plan import Plan
@@ -155,6 +157,31 @@ class Records:
         2
         """
         return Records(self._plan.then(filter_of(expression_or_fn)))
+
+    def tokenize(
+        self,
+        column: str,
+        tokenizer: Any,
+        *,
+        into: str = "input_ids",
+        add_special_tokens: bool = False,
+    ) -> "Records":
+        """Replace a column of text by its ids, as `list<int32>`. A null stays null.
+
+        `tokenizer` is the path of a `tokenizer.json`, or a `tokenizers` or `transformers` object.
+        Its saved padding and truncation are ignored.
+
+        >>> from tokenizers import Tokenizer, models, pre_tokenizers
+        >>> words = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
+        >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
+        >>> _ = (tmp_path / "a.txt").write_text("to be\\nor\\n")
+        >>> read(tmp_path).tokenize("text", words).head().to_pydict()
+        {'input_ids': [[1, 2], [0]]}
+        """
+        if not (isinstance(column, str) and isinstance(into, str)):
+            raise TypeError(f"tokenize takes one column's name, not {column!r} and {into!r}.")
+        step = Tokenize(column, into, tokenizer_of(tokenizer, bool(add_special_tokens)))
+        return Records(self._plan.then(step, hidden=self._plan.hidden - {column}))
 
     def pack(
         self,
