@@ -17,7 +17,7 @@ from .trial import RINGFEED
 PACKAGES = [
     *("ringfeed", "torch", "pyarrow", "numpy", "datasets", "polars"),
     *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow", "s3fs", "zstandard"),
-    *("spdl", "grain", "simplejpeg", "cykooz.resizer", "opencv-python-headless"),
+    *("spdl", "grain", "simplejpeg", "cykooz.resizer", "opencv-python-headless", "litdata"),
 ]
 
 

@@ -73,6 +73,29 @@ PEERS = {
             dict.fromkeys([*_TABLES, *_VARIED], ("polars",)),
             is_loader=False,
         ),
+        Peer(
+            "hf_padded",
+            "DataLoader on HF datasets",
+            {"chats_parquet": ("datasets",)},
+            module="sequences.hf_padded",
+        ),
+        Peer(
+            "numpy_gather",
+            "A NumPy gather",
+            {"tokens_bin": ()},
+            is_loader=False,
+            module="sequences.numpy_gather",
+        ),
+        *(
+            Peer(
+                f"litdata_{backend}",
+                f"litdata ({backend})",
+                {"tokens_bin": ("litdata",)},
+                module="sequences.litdata_tokens",
+                options={"backend": backend},
+            )
+            for backend in ("process", "thread")
+        ),
         _for_photos("webdataset", "WebDataset", "torch_loaders", _TARS, "pillow", "webdataset"),
         _for_photos("webdataset", "WebDataset", "torch_loaders", _TARS, "wheels", "webdataset"),
         _for_photos("spdl", "SPDL", "spdl_threads", _TARS, "wheels", "spdl"),

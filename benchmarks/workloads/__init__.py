@@ -103,6 +103,28 @@ _LINES = Workload("lines", "lines", ".txt", "text", targets=(10, 1.5))
 _DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256, targets=(5, 1.1))
 _PARQUET = _table("clicks_parquet", "parquet", targets=(3.5, 1.2))
 _PHOTOS = _photos("photos_tar", "tar", ".tar", targets=(2, None), baseline=("webdataset_pillow", 4))
+_TOKENS = Workload(
+    "tokens_bin",
+    "tokens",
+    ".bin",
+    "windows",
+    32,
+    shuffled=True,
+    targets=(8, 1.3),
+    is_released=False,
+)
+_CHATS = Workload(
+    "chats_parquet",
+    "parquet",
+    ".parquet",
+    "chats",
+    256,
+    shuffled=True,
+    targets=(10, None),
+    check="padded_chats",
+    checks_peers=True,
+    is_released=False,
+)
 
 WORKLOADS = {
     workload.name: workload
@@ -128,5 +150,7 @@ WORKLOADS = {
         _PHOTOS.variant("photos_centre", job="centre_crop", check="centre_crops"),
         _dataset("dataset_small", target=5),
         _dataset("dataset_large", target=2),
+        _TOKENS,
+        _CHATS,
     ]
 }

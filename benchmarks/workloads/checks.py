@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .common import RESIZED, SIDE
+from .common import IGNORED, RESIZED, SIDE
 
 MOST_MEAN_ERROR = 2  # of 255, in any one image
 _LEAST_DISTINCT = 0.9  # two random crops of one photo are seldom the same
@@ -59,6 +59,26 @@ def centre_crops(batches: Iterable[Any], photos: Iterable[dict[str, Any]]) -> in
     if lost := sum(map(len, due.values())):
         raise Mismatch(f"The epoch lacks {lost:,} photos.")
     return rows
+
+
+def padded_chats(batches: Iterable[Any], chats: Iterable[dict[str, Any]]) -> int:
+    """Each chat comes once as int64, with its labels, and then only padding."""
+
+    def key(ids: np.ndarray, labels: np.ndarray) -> int:
+        return zlib.crc32(np.array([ids, labels], np.int64))
+
+    delivered: Counter[int] = Counter()
+    for batch in batches:
+        ids, labels = np.asarray(batch["input_ids"]), np.asarray(batch["labels"])
+        if ids.dtype != np.int64 or labels.dtype != np.int64 or (labels[ids == 0] != IGNORED).any():
+            raise Mismatch("A batch isn't int64, or has labels on its padding.")
+        for row, size in enumerate(np.count_nonzero(ids, axis=1)):
+            delivered[key(ids[row, :size], labels[row, :size])] += 1
+    due = Counter(key(chat["input_ids"], chat["labels"]) for chat in chats)
+    if delivered != due:
+        lost, extra = (due - delivered).total(), (delivered - due).total()
+        raise Mismatch(f"The epoch lacks {lost:,} chats, and has {extra:,} too many.")
+    return due.total()
 
 
 def _images(batches: Iterable[Any]) -> Iterator[tuple[np.ndarray, int]]:

@@ -14,6 +14,10 @@ SPARSE = [f"C{n + 1}" for n in range(26)]
 MOST_TAGS = 16
 SIDE = 224  # of a cropped photo
 RESIZED = 256  # a photo's shorter side, before a centre crop
+VOCABULARY = 50_257
+WINDOW = 1024  # of a token file's ids, in a row
+MAX_TOKENS = 16_384  # in a batch of chats, padding included
+IGNORED = -100  # a label that is not trained on
 SAMPLE_REPEATS = 8  # how often a Dataset has each of its file's rows
 
 S3_ENDPOINT = "BENCHMARK_S3_ENDPOINT"  # the environment variable that holds it

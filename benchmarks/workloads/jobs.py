@@ -7,7 +7,18 @@ import pyarrow as pa
 
 import ringfeed
 
-from .common import DENSE, MOST_TAGS, RESIZED, SIDE, SPARSE, decode, s3_filesystem
+from .common import (
+    DENSE,
+    IGNORED,
+    MAX_TOKENS,
+    MOST_TAGS,
+    RESIZED,
+    SIDE,
+    SPARSE,
+    WINDOW,
+    decode,
+    s3_filesystem,
+)
 
 Job: TypeAlias = tuple[Any, dict[str, Any]]
 """The records, and the loader's options beside the workload's batch size and shuffle."""
@@ -75,6 +86,20 @@ def samples(files: list[str]) -> Job:
     from .samples import Samples
 
     return Samples(*files), {}
+
+
+def windows(files: list[str]) -> Job:
+    return ringfeed.read(files, "tokens", dtype="uint16", length=WINDOW), {"tensors": True}
+
+
+def chats(files: list[str]) -> Job:
+    fills = {"input_ids": 0, "labels": IGNORED}
+    padded = {name: ringfeed.Pad(name, fill=fill, dtype="int64") for name, fill in fills.items()}
+    return ringfeed.read(files), {
+        "tensors": padded,
+        "bucket_by": "input_ids",
+        "max_tokens": MAX_TOKENS,
+    }
 
 
 def _photos(files: list[str], **cropping: Any) -> Job:

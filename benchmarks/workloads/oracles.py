@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from .common import DENSE, MOST_TAGS, SAMPLE_REPEATS, SPARSE, decode
+from .common import DENSE, MOST_TAGS, SAMPLE_REPEATS, SPARSE, WINDOW, decode
 
 Batches = Iterator[dict[str, Any]]
 
@@ -129,6 +129,18 @@ def photos_folders(path: str) -> Batches:
 
 def dataset_small(path: str) -> Batches:
     yield from [{"sample": np.load(path)}] * SAMPLE_REPEATS
+
+
+def tokens_bin(path: str) -> Batches:
+    ids = np.fromfile(path, np.uint16)
+    yield {"input_ids": ids[: len(ids) // WINDOW * WINDOW].reshape(-1, WINDOW).astype(np.int64)}
+
+
+def chats_parquet(path: str) -> Batches:
+    """A chat at a time, as `checks` takes them."""
+    for batch in pyarrow.parquet.ParquetFile(path).iter_batches():
+        for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+            yield {"input_ids": ids.values.to_numpy(), "labels": labels.values.to_numpy()}
 
 
 photos_large = photos_tar

@@ -22,7 +22,7 @@ import pyarrow.parquet
 from numpy.random import Generator, default_rng
 
 from . import photos
-from .common import DENSE, MOST_TAGS, SHARDS, SIDE, SPARSE
+from .common import DENSE, IGNORED, MOST_TAGS, SHARDS, SIDE, SPARSE, VOCABULARY
 
 
 def lines(path: Path, rng: Generator, scale: float) -> None:
@@ -139,6 +139,23 @@ def dataset_small(path: Path, rng: Generator, scale: float) -> None:
 
 def dataset_large(path: Path, rng: Generator, scale: float) -> None:
     np.save(path, rng.random((_count(1024, scale), 3, SIDE, SIDE), np.float32))
+
+
+def tokens_bin(path: Path, rng: Generator, scale: float) -> None:
+    rng.integers(VOCABULARY, size=_count(32 << 20, scale), dtype=np.uint16).tofile(path)
+
+
+def chats_parquet(path: Path, rng: Generator, scale: float) -> None:
+    """The first third of each chat is its prompt. No id is 0, which stands for padding."""
+    sizes = np.clip(rng.lognormal(np.log(300), 0.8, _count(25_000, scale)), 8, 4096).astype(int)
+    offsets = np.append(0, np.cumsum(sizes))
+    ids = rng.integers(1, VOCABULARY, offsets[-1], np.int32)
+    labels = ids.copy()
+    for start, size in zip(offsets[:-1], sizes, strict=True):
+        labels[start : start + size // 3 + 1] = IGNORED
+    columns = [pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)]
+    table = pa.table(columns, names=["input_ids", "labels"])
+    pyarrow.parquet.write_table(table, path, row_group_size=1000)
 
 
 def _usual_photos(rng: Generator, scale: float) -> Iterable[tuple[bytes, int]]:

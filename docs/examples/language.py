@@ -10,17 +10,9 @@ import ringfeed
 
 
 def make_loader(web, books, tokenizer_file, eos, length=1024, batch_size=8, steps=100, **options):
-    class Tokenize:
-        def __init__(self):
-            self.tokenizer = Tokenizer.from_file(tokenizer_file)
-
-        def __call__(self, batch):
-            texts = batch["text"].drop_null().to_pylist()
-            encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            return {"input_ids": [encoding.ids for encoding in encodings]}
-
     sources = [ringfeed.read(paths, columns=["text"]) for paths in (web, books)]
-    packed = [s.map_batches(Tokenize).pack("input_ids", length, eos=eos) for s in sources]
+    documents = [source.tokenize("text", tokenizer_file) for source in sources]
+    packed = [d.pack("input_ids", length, eos=eos, attention_mask=False) for d in documents]
     mixed = ringfeed.mix(packed, weights=[3, 1])
     return ringfeed.Loader(
         mixed, batch_size, shuffle=True, steps_per_epoch=steps, tensors=True, **options
@@ -74,6 +66,8 @@ def main():
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     tokenizer = Tokenizer.from_file(args.tokenizer)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.x looks tokens up only after this
+        tokenizer = tokenizer.compile()
     eos, vocabulary = tokenizer.token_to_id(args.eos), tokenizer.get_vocab_size()
     if eos is None:
         parser.error(f"{args.tokenizer} has no token {args.eos}. Name its own with --eos.")

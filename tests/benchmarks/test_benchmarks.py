@@ -85,6 +85,8 @@ def test_the_checksum_tells_a_null_from_a_zero():
         ("ragged_parquet", 2000),
         ("docs_zstd", 256),
         ("clicks_s3", 8000),
+        ("tokens_bin", 256),
+        ("chats_parquet", 200),
     ],
 )
 def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):

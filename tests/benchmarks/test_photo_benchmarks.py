@@ -117,8 +117,9 @@ def test_the_loop_does_not_copy_a_channels_last_batch():
 
 
 def test_the_usual_loader_is_never_pruned_and_has_its_own_target(tmp_path, capsys):
-    from benchmarks import summary
     from benchmarks.harness.report import Result
+
+    from benchmarks import summary
 
     rates = {"ringfeed": 390, "webdataset_pillow": 100, "grain_wheels": 100, "spdl_wheels": 300}
     figures = ["rows_per_second", "cpu_seconds_per_million_rows"]

@@ -15,9 +15,14 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from helpers.sequences import tiny_llama
+from helpers.vocabularies import vocabulary_of, write_tokenizer
+
 DOCS = Path(__file__).parents[2] / "docs"
 NAMES = ["clicks", "language", "images"]
-NEEDS = {"clicks": "pyarrow", "language": "tokenizers", "images": "PIL"}
+NEEDS = {"clicks": "pyarrow", "language": "tokenizers", "images": "PIL", "finetune": "transformers"}
+CYCLES = {"web": "one two three four five six seven", "books": "spring summer autumn winter"}
+WORDS = " ".join(CYCLES.values()).split()
 
 
 class Job(NamedTuple):
@@ -69,10 +74,8 @@ def clicks(tmp_path_factory):
 @pytest.fixture(scope="module")
 def language(tmp_path_factory):
     """Each source recites a cycle of words of its own."""
-    tokenizers = pytest.importorskip("tokenizers")
-    folder, rng, texts = tmp_path_factory.mktemp("language"), np.random.default_rng(0), []
-    cycles = {"web": "one two three four five six seven", "books": "spring summer autumn winter"}
-    for source, cycle in cycles.items():
+    folder, rng = tmp_path_factory.mktemp("language"), np.random.default_rng(0)
+    for source, cycle in CYCLES.items():
         (folder / source).mkdir()
         words = cycle.split() * 12
         for shard in range(2):
@@ -80,13 +83,8 @@ def language(tmp_path_factory):
             documents = [" ".join(words[start:stop]) for start, stop in spans]
             with pa.output_stream(folder / source / f"{shard}.jsonl.zst", "zstd") as file:
                 file.write("".join(f"{json.dumps({'text': d})}\n" for d in documents).encode())
-            texts += documents
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<|endoftext|>"], show_progress=False)
-    tokenizer.train_from_iterator(texts, trainer)
     paths = [str(folder / name) for name in ("web", "books", "tokenizer.json")]
-    tokenizer.save(paths[2])
+    write_tokenizer(folder / "tokenizer.json", WORDS)
     loader = partial(script("language").make_loader, *paths, eos=0, length=32, steps=20)
     return Job(loader, [*paths, "--length", 32, "--steps", 20])
 
@@ -138,14 +136,12 @@ def test_neither_workers_nor_a_resume_change_the_batches(name, request):
 
 
 def test_each_language_batch_is_three_quarters_web(language):
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(language.arguments[2])
+    seasons = {vocabulary_of(WORDS)[word] for word in CYCLES["books"].split()}
     with language.make_loader(num_workers=0) as loader:
         for batch in plain(loader):
-            rows = [tokenizer.decode(ids) for ids in batch["input_ids"]]
-            books = sum(bool(re.search("spring|summer|autumn|winter", row)) for row in rows)
-            ends = rows.count("")  # a file's last row may hold only its last document's eos
+            rows = [set(ids) - {0} for ids in batch["input_ids"]]
+            books = sum(bool(row & seasons) for row in rows)
+            ends = rows.count(set())  # a file's last row may hold only its last document's eos
             assert len(rows) == 8 and ends <= 1 and books in (2, 2 - ends)
 
 
@@ -153,3 +149,52 @@ def test_each_language_batch_is_three_quarters_web(language):
 def test_the_page_shows_the_scripts_own_code(name):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "guides/jobs.md").read_text(), re.DOTALL)
     assert inspect.getsource(script(name).make_loader) in blocks
+
+
+@pytest.fixture(scope="module")
+def finetune(tmp_path_factory):
+    """Each reply is its question's last word. The model is a tiny Llama."""
+    transformers = pytest.importorskip("transformers")
+    folder, rng = tmp_path_factory.mktemp("finetune"), np.random.default_rng(0)
+    with open(folder / "chats.jsonl", "w") as file:
+        for size in rng.integers(2, 12, size=600):
+            words = rng.choice(WORDS, size).tolist()
+            turns = {"user": " ".join(words), "assistant": words[-1]}
+            messages = [{"role": role, "content": text} for role, text in turns.items()]
+            print(json.dumps({"messages": messages}), file=file)
+    saved = write_tokenizer(folder / "words.json", [*WORDS, "user", "assistant"])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(saved))
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }} <|endoftext|> {% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "model")
+    tiny_llama(vocabulary=len(tokenizer)).save_pretrained(folder / "model")
+    return folder, tokenizer
+
+
+def test_fine_tuning_lowers_the_validation_loss(finetune, monkeypatch, capsys):
+    folder, _ = finetune
+    options = ["--out", folder / "out", "--max-tokens", 512, "--steps", 60, "--learning-rate", 0.01]
+    arguments = [folder / "chats.jsonl", folder / "model", *options]
+    monkeypatch.setattr(sys, "argv", ["finetune", *map(str, arguments)])
+    runpy.run_path(script("finetune").__file__, run_name="__main__")
+    before, after = map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out))
+    assert after < before / 2
+
+
+def test_fine_tuning_holds_chats_out_and_trains_on_replies_alone(finetune):
+    folder, tokenizer = finetune
+    make_loaders, found = script("finetune").make_loaders, []
+    for loader in make_loaders(folder / "chats.jsonl", tokenizer, 512, num_workers=0):
+        found.append([])
+        for batch in loader:
+            for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+                words = tokenizer.decode(ids).replace("<|endoftext|>", "").split()
+                assert tokenizer.decode(labels[labels >= 0]) == f"{words[-1]} <|endoftext|>"
+                found[-1].append(tuple(words))
+    train, check = found
+    assert len(train) + len(check) == 600 and 10 < len(check) < 60 and not {*train} & {*check}
+    source = inspect.getsource(make_loaders)
+    assert len([line for line in source.splitlines() if line]) <= 15
+    assert source in (DOCS / "guides/jobs.md").read_text()

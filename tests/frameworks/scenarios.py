@@ -5,6 +5,7 @@ the row ids of the batches that reached the model.
 """
 
 import json
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,9 +33,14 @@ def launch(folders, script, *packages):
             pytest.skip(f"{package} is not installed")
     folder = folders.mktemp(packages[0])
     write_parquet(folder / "data", [120, 7, 73], group=30)
-    run_ranks(folder, _JOBS / script, variables=_OFFLINE)
+    run_ranks(folder, _JOBS / script, variables=_OFFLINE | {"PYTHONPATH": _import_path()})
     ranks = [json.loads((folder / f"found{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank.get(name) for rank in ranks] for name in ranks[0]}
+
+
+def _import_path():
+    """With the tests' helpers."""
+    return os.pathsep.join([str(_JOBS.parents[1]), os.environ.get("PYTHONPATH", "")])
 
 
 def audit(found, name, kind):

@@ -64,3 +64,8 @@ def test_ranks_that_failed_at_different_steps_begin_the_epoch_again(lightning):
 def test_a_loader_that_cannot_resume_does_not_stop_checkpoints(lightning):
     for rest, epochs in zip(lightning["unordered"], lightning["loop plain"], strict=True):
         assert set(flat(rest)) == set(flat(flat(epochs[1:]))) and len(rest) == len(flat(epochs[1:]))
+
+
+def test_a_metric_of_the_valid_rows_is_exact(lightning):
+    means, repeats = zip(*lightning["measured"], strict=True)
+    assert means == pytest.approx([(ROWS - 1) / 2] * 2) and sum(repeats) > 0

@@ -52,7 +52,7 @@ def test_the_trainer_refuses_a_checkpoint_with_no_position(trainer):
 
 
 def test_the_trainer_predicts_every_row(trainer):
-    assert all(set(rows) == set(range(ROWS)) for rows in trainer["predicted"])
+    assert all(rows == list(range(ROWS)) for rows in trainer["predicted"])
     assert all("uneven='allow'" in error for error in trainer["uneven"])
 
 

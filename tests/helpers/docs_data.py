@@ -18,6 +18,7 @@ import ringfeed
 import ringfeed_readers
 from helpers import recordios, tfrecords
 from helpers.sagemaker_agent import Agent
+from helpers.vocabularies import write_tokenizer
 
 ROWS = range(8)
 
@@ -29,6 +30,7 @@ def write_files(root):
     for name, data in _files().items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    write_tokenizer(root / "tokenizer.json", ["document"])
     agent.declare("train", "File")
     return agent
 
@@ -36,17 +38,13 @@ def write_files(root):
 def names():
     """What a page may use without defining it."""
 
-    class Tokenize:
-        def __call__(self, batch):
-            return {"input_ids": [list(text.encode()) for text in batch["text"].to_pylist()]}
-
     class Model(torch.nn.Linear):
         def forward(self, batch):
             return super().forward(batch["I1"].float()[:, None])
 
     model = Model(1, 1)
     clicks = ringfeed.read("clicks/*.parquet")
-    books = ringfeed.read("corpus/*.txt").map_batches(Tokenize).pack("input_ids", 4096, eos=0)
+    books = ringfeed.read("corpus/*.txt").tokenize("text", "tokenizer.json")
     modules = {"np": np, "pa": pa, "Image": Image}
     modules |= {m.__name__: m for m in (io, json, os, torch, ringfeed, ringfeed_readers)}
     return modules | {
@@ -57,7 +55,6 @@ def names():
         "records": ringfeed.read("clicks/*.parquet", columns=["label", "tags", "title_ids"]),
         "books": books,
         "path": "train/0.tfrecord",
-        "Tokenize": Tokenize,
         "augment": lambda batch: batch,
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters()),
@@ -97,6 +94,8 @@ def _files():
         "corpus/0.jsonl.zst": pa.compress(texts, "zstd", asbytes=True),
         "web/0.jsonl.zst": pa.compress(texts, "zstd", asbytes=True),
         "tokens.jsonl": _jsonl({"ids": ids} for ids in lists),
+        "chats.parquet": _parquet({"input_ids": lists, "labels": lists}),
+        "train.bin": np.arange(9000, dtype=np.uint16).tobytes(),
         "reviews.jsonl": _jsonl({"ids": ids, "stars": 5} for ids in lists),
         "images.arrow": _written(_arrow, pa.table({"image": [jpeg], "label": [1]})),
         "images-0.npy": _written(np.save, np.zeros((4, 2, 2), np.uint8)),

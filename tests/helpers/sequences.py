@@ -22,3 +22,26 @@ def write_sequences(folder, sizes, first=0, lengths=length_of):
         pq.write_table(table, folder / f"{shard:03}.parquet", row_group_size=100)
         first += size
     return folder
+
+
+def in_whole_passes(batches, ids):
+    """Whether none of these rows comes again before all have come. A batch may span two passes."""
+    counts = dict.fromkeys(ids, 0)
+    for batch in batches:
+        for row in batch:
+            if row in counts:
+                counts[row] += 1
+        if max(counts.values()) - min(counts.values()) > 1:
+            return False
+    return True
+
+
+def tiny_llama(vocabulary):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=2, **sizes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return transformers.LlamaForCausalLM(config)

@@ -40,7 +40,9 @@ class Tokenize:
         if self.column not in schema.names:
             raise ValueError(f'tokenize finds no column "{self.column}" among {schema.names}.')
         if self.into != self.column and self.into in schema.names:
-            raise ValueError(f'There is a column "{self.into}" already. Pass tokenize another into=.')
+            raise ValueError(
+                f'There is a column "{self.into}" already. Pass tokenize another into=.'
+            )
         kind = schema.field(self.column).type
         if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT:
             raise TypeError(

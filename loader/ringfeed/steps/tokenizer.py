@@ -14,7 +14,9 @@ import numpy as np
 from ..tensors.types import Array
 
 # Its ids show what the vocabulary doesn't: normalising, splitting, and the tokens that are added.
-_PROBE = " The Caf\u00e9's  cafe\u0301 costs $1234.50,\r\n\tisn't\u00a0\ufb01ne \u4f60\u597d\U0001f600 "
+_PROBE = (
+    " The Caf\u00e9's  cafe\u0301 costs $1234.50,\r\n\tisn't\u00a0\ufb01ne \u4f60\u597d\U0001f600 "
+)
 
 _Encode: TypeAlias = Callable[[list[str]], list[Any]]
 

@@ -62,6 +62,21 @@ class Apart(Model):
             raise ValueError("apart")
 
 
+class Measuring(L.LightningModule):
+    def validation_step(self, batch):
+        own = batch["id"][batch["valid"]].double()
+        mean = own.sum() / max(len(own), 1)
+        self.log("mean", mean, batch_size=len(own), sync_dist=True)
+
+
+def measure_exactly(found):
+    quiet = dict.fromkeys(("logger", "enable_progress_bar"), False)
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", **quiet)
+    loader = make(shuffle=False, size=7, valid_column="valid")
+    (metrics,) = trainer.validate(Measuring(), loader, verbose=False)
+    found["measured"] = metrics["mean"], loader.stats().padded
+
+
 def fit(model, loader, checkpoint=None, validate=True, **options):
     quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
     options = {"max_epochs": 3, **dict.fromkeys(quiet, False), **options}
@@ -138,4 +153,5 @@ if __name__ == "__main__":
         stop_early,
         fail_in_a_step,
         lose_the_position,
+        measure_exactly,
     )

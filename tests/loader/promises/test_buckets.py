@@ -11,7 +11,7 @@ import pytest
 
 from helpers.fake_pool import faked
 from helpers.resuming import resumed, stopped, stored, unbroken
-from helpers.sequences import length_of, write_sequences
+from helpers.sequences import in_whole_passes, length_of, write_sequences
 from helpers.writers import batches_of, flat, ids_of
 from ringfeed import Loader, Pad, mix, read
 
@@ -142,8 +142,8 @@ def test_a_mix_keeps_its_weights_by_rows_and_resumes(tmp_path, max_tokens):
     before, state, after = stopped(Loader(both, 16, **options), 77)
     rows = np.array(flat(before + after))
     assert np.mean(rows < 300) == pytest.approx(0.25, abs=0.01)
-    assert sorted(rows[rows < 300][:300]) == list(range(300))
-    assert sorted(rows[rows >= 300][:900]) == list(range(300, 1200))
+    assert set(rows) == set(range(1200))
+    assert all(in_whole_passes(before + after, ids) for ids in (range(300), range(300, 1200)))
     assert batches_of(resumed(both, state, 16, **options)) == after
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from helpers.resuming import stopped, stored
-from helpers.sequences import write_sequences
+from helpers.sequences import in_whole_passes, write_sequences
 from helpers.writers import batches_of, flat
 from ringfeed import Loader, mix, read
 
@@ -30,11 +30,8 @@ def rows_of(name, rows):
     return [row for row in rows if 0 <= row - FIRST[name] < SIZES[name]]
 
 
-def is_whole_passes(name, rows):
-    """Whether no row of a source comes again before all the others have come."""
-    own, size = rows_of(name, rows), SIZES[name]
-    passes = [own[start : start + size] for start in range(0, len(own), size)]
-    return all(len(set(one)) == len(one) for one in passes)
+def is_whole_passes(name, batches):
+    return in_whole_passes(batches, range(FIRST[name], FIRST[name] + SIZES[name]))
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -43,7 +40,7 @@ def test_each_source_goes_on_from_its_place_through_any_changes(sources, seed):
     options = [{}, {"bucket_by": "tokens"}, {"bucket_by": "tokens", "max_tokens": 500}][seed % 3]
     options |= {"shuffle": r.random() < 0.7}
     kept, other, late = r.sample(list(SIZES), 3)
-    rows, state = [], None
+    delivered, state = [], None
     for names in ([kept, other], [late, other, kept], [kept, late], [kept]):
         weights, size = {name: r.choice([1, 2, 5]) for name in names}, r.choice([5, 16, 40])
         loader = loader_of(sources, weights, size, r.choice([200, 300]), **options)
@@ -51,15 +48,15 @@ def test_each_source_goes_on_from_its_place_through_any_changes(sources, seed):
             loader.load_state_dict(state, strict=False)
         batches = batches_of(islice(loader, r.randrange(1, 30)))
         assert max(map(len, batches)) <= size
-        rows, state = rows + flat(batches), stored(loader)
+        delivered, state = delivered + batches, stored(loader)
         again = loader_of(sources, weights, size, len(loader), **options)
         again.load_state_dict(state)
         loader.load_state_dict(state)
         assert batches_of(islice(again, 3)) == batches_of(islice(loader, 3))
     again.load_state_dict(state)
-    rows += flat(batches_of(islice(again, 110)))
-    assert all(is_whole_passes(name, rows) for name in SIZES)
-    assert set(rows_of(kept, rows)) == set(range(FIRST[kept], FIRST[kept] + SIZES[kept]))
+    delivered += batches_of(islice(again, 110))
+    assert all(is_whole_passes(name, delivered) for name in SIZES)
+    assert len(set(rows_of(kept, flat(delivered)))) == SIZES[kept]
 
 
 def test_new_weights_hold_at_once_and_a_source_is_known_whatever_types_the_mix_has(sources):
@@ -77,14 +74,15 @@ def test_new_weights_hold_at_once_and_a_source_is_known_whatever_types_the_mix_h
 
 def test_a_run_over_one_source_goes_on_as_a_mix_on_other_ranks(sources):
     options = {"shuffle": True, "shuffle_buffer_bytes": 20_000, "num_workers": 0, "uneven": "allow"}
-    rows, states = [], []
+    batches, states = [], []
     for rank in range(2):
         before, state, _ = stopped(Loader(sources["b"], 10, rank=rank, world_size=2, **options), 9)
-        rows, states = rows + flat(before), [*states, state]
+        batches, states = batches + before, [*states, state]
     loader = loader_of(sources, {"a": 1, "b": 1}, steps=100, uneven="allow")
     loader.load_state_dict(states, strict=False)
-    rows += flat(batches_of(loader))
-    assert len(rows) == 180 + 1600 and is_whole_passes("a", rows) and is_whole_passes("b", rows)
+    batches += batches_of(loader)
+    assert len(flat(batches)) == 180 + 1600
+    assert is_whole_passes("a", batches) and is_whole_passes("b", batches)
 
 
 @pytest.mark.parametrize("options", [{}, {"bucket_by": "tokens", "max_tokens": 600}])

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from helpers.launch import run_ranks, torchrun
-from helpers.writers import flat, write_lines, write_parquet
+from helpers.sequences import write_sequences
+from helpers.writers import flat, write_lines
 
 SCENARIOS = """
     import datetime, json, os, threading, warnings
@@ -135,7 +136,8 @@ TRAINING = """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     records = ringfeed.read("data").filter((pc.field("id") < 200) | (pc.field("id") > 600))
     loader = ringfeed.Loader(
-        records, 32, shuffle=True, shuffle_buffer_bytes=4000, num_workers=1, tensors=["x"]
+        records, 32, shuffle=True, shuffle_buffer_bytes=40_000, num_workers=1, tensors=["id"],
+        bucket_by="tokens", max_tokens=1200,
     )
     step = first_epoch = 0
     if os.path.exists(name):
@@ -146,7 +148,7 @@ TRAINING = """
     for epoch in range(first_epoch, 3):
         loader.set_epoch(epoch)
         for batch in loader:
-            x = batch["x"].float()[:, None] / 1000
+            x = batch["id"].float()[:, None] / 1000
             optimizer.zero_grad()
             (model(x) - torch.sin(9 * x)).square().mean().backward()
             optimizer.step()
@@ -166,7 +168,8 @@ TRAINING = """
 
 
 def test_a_killed_ddp_job_restarts_to_the_weights_of_an_unbroken_one(tmp_path):
-    write_parquet(tmp_path / "data", [1000, 37, 463])
+    """Its filter and its token budget give the ranks different numbers of batches."""
+    write_sequences(tmp_path / "data", [1000, 37, 463])
     assert torchrun(tmp_path, TRAINING, "unbroken", -1, nodes=2, per_node=1) == [0, 0]
     assert torchrun(tmp_path, TRAINING, "broken", 33) != [0]
     saved = torch.load(tmp_path / "broken")

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
+from ..ownership import in_each_fork
 from ..versions import ObjectVersion, resized, rewritten
 
 
@@ -84,4 +85,4 @@ def turn(is_thread_safe: bool) -> AbstractContextManager[Any]:
 
 
 _locks = {os.getpid(): threading.RLock()}
-os.register_at_fork(after_in_child=lambda: _locks.update({os.getpid(): threading.RLock()}))
+in_each_fork(lambda: _locks.update({os.getpid(): threading.RLock()}))

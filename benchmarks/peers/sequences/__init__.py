@@ -1,0 +1,1 @@
+"""Peers for token files and for chats."""

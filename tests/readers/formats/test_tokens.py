@@ -1,0 +1,138 @@
+import gzip
+import json
+import random
+import struct
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from helpers.resuming import stored
+from ringfeed import Loader, ReadError, read
+
+
+def write(path, ids, dtype="uint16", header=b""):
+    path.write_bytes(header + np.asarray(ids, dtype).tobytes())
+    return path
+
+
+def rows_of(batches):
+    return [row for batch in batches for row in batch["input_ids"].to_pylist()]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_rows_are_each_files_whole_windows(tmp_path, seed):
+    r = random.Random(seed)
+    dtype, length = r.choice(["uint8", "uint16", ">u2", "int32", "uint64"]), r.randint(1, 40)
+    overlap, offset, is_npy = r.randrange(length), r.choice([0, 3, 1024]), r.random() < 0.3
+    due = []
+    for number in range(r.choice([1, 4, 130])):
+        ids = [r.randrange(200) for _ in range(r.choice([0, length - 1, length, r.randrange(300)]))]
+        if is_npy:
+            np.save(tmp_path / f"{number:03}.npy", np.array(ids, dtype))
+        else:
+            write(tmp_path / f"{number:03}.bin", ids, dtype, bytes(offset))
+        due += [ids[at : at + length] for at in range(0, len(ids) - length + 1, length - overlap)]
+    options = {} if is_npy else {"dtype": dtype, "offset": offset}
+    options |= {"filesystem": r.choice([None, LocalFileSystem()])}
+    records = read(tmp_path, "tokens", length=length, overlap=overlap, **options)
+    assert records.schema == pa.schema({"input_ids": pa.list_(pa.int64(), length)})
+    assert records.count() == len(due)
+    assert rows_of(Loader(records, 7, num_workers=0)) == due
+    assert sorted(rows_of(Loader(records, 7, shuffle=True, num_workers=0))) == sorted(due)
+
+
+def test_the_shuffle_is_global_and_resumes_on_other_ranks_and_workers(tmp_path):
+    for number in range(4):
+        write(tmp_path / f"{number}.bin", range(number * 10_000, (number + 1) * 10_000))
+    records = read(tmp_path, "tokens", dtype="uint16", length=10)
+
+    def make(workers=0, **ranks):
+        options = {"shuffle": True, "tensors": True, "uneven": "allow"}
+        return Loader(records, 50, num_workers=workers, **options, **ranks)
+
+    def numbers(batches):
+        return [first // 10 for batch in batches for first in batch["input_ids"][:, 0].tolist()]
+
+    with make(2) as loader:
+        assert len(loader) == 80
+        batches = [(batch, stored(loader)) for batch in loader]
+    assert all(batch["input_ids"].dtype == torch.int64 for batch, _ in batches)
+    order = numbers(batch for batch, _ in batches)
+    assert sorted(order) == list(range(4000)) and order == numbers(make())
+    assert np.abs(np.diff(order)).mean() == pytest.approx(4000 / 3, rel=0.05)
+    rest = []
+    for rank in range(3):
+        (loader := make(rank=rank, world_size=3)).load_state_dict([batches[20][1]])
+        rest += numbers(loader)
+    assert sorted(rest) == sorted(order[21 * 50 :])
+
+
+@pytest.mark.parametrize("kind", [pa.int32(), pa.list_(pa.int32(), 2), pa.list_(pa.int32())])
+def test_schema_narrows_the_ids_but_changes_none(tmp_path, kind):
+    path = write(tmp_path / "a.bin", [1, 70_000, 3, 2**31], "uint32")
+    options = {"length": 2, "schema": {"input_ids": kind}}
+    with pytest.raises(
+        ReadError, match=r"a.bin: holds the id 2147483648, which does not fit int32"
+    ):
+        read(path, "tokens", dtype=torch.uint32, **options).head()
+    write(path, [1, 70_000], "uint32")
+    (column,) = read(path, "tokens", dtype=pa.uint32(), **options).head().columns
+    assert column.type.value_type == pa.int32() and column.to_pylist() == [[1, 70_000]]
+
+
+def test_a_headerless_file_may_be_named_npy(tmp_path):
+    path = write(tmp_path / "part-0.npy", [1, 2, 3])
+    assert rows_of([read(path, "tokens", dtype="uint16", length=3).head()]) == [[1, 2, 3]]
+
+
+def test_what_would_be_misread_as_ids_is_refused(tmp_path):
+    llm_c = struct.pack("<3i", 20240520, 1, 4).ljust(1024, b"\0")
+    np.save(tmp_path / "matrix.npy", np.zeros((2, 2), "uint16"))
+    np.save(tmp_path / "wide.npy", np.zeros(4, "uint32"))
+    np.save(cut := tmp_path / "cut.npy", np.zeros(4, "uint16"))
+    cut.write_bytes(cut.read_bytes()[:-2])
+    (tmp_path / "a.bin.gz").write_bytes(gzip.compress(bytes(8)))
+    for path, message in [
+        (write(tmp_path / "odd.bin", [1], header=b"x"), "no whole number of uint16"),
+        (write(tmp_path / "llm.bin", [1, 2, 3, 4], header=llm_c), "offset=1024"),
+        (write(tmp_path / "a.idx", [1], header=b"MMIDIDX\0\0\0"), "Megatron"),
+        (tmp_path / "matrix.npy", 'format="npy"'),
+        (tmp_path / "wide.npy", "holds uint32"),
+        (cut, "Copy it again"),
+        (tmp_path / "a.bin.gz", "is compressed"),
+        (tmp_path, "end differently"),
+    ]:
+        with pytest.raises((ReadError, ValueError), match=message):
+            read(path, "tokens", dtype="uint16", length=2)
+    assert read(tmp_path / "llm.bin", "tokens", dtype="uint16", length=2, offset=1024).count() == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "uint16"}, "needs length="),
+        ({"length": 2}, 'dtype="uint16"'),
+        ({"length": 2, "dtype": "float32"}, "integer type"),
+        ({"length": 0, "dtype": "uint16"}, "at least 1"),
+        ({"length": 2, "dtype": "uint16", "overlap": 2}, "overlap must be under"),
+    ],
+)
+def test_wrong_options_say_what_is_needed(tmp_path, options, message):
+    with pytest.raises((ReadError, ValueError), match=message):
+        read(write(tmp_path / "a.bin", [1, 2]), "tokens", **options)
+
+
+def test_a_replaced_file_or_other_options_are_noticed(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.bin", range(100))
+    loader = Loader(read(tmp_path, "tokens", dtype="uint16", length=5), 4, num_workers=0)
+    other = Loader(read(tmp_path, "tokens", dtype="int16", length=5), 4)
+    with pytest.raises(ValueError, match="options"):
+        other.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert len(list(loader)) == 10
+    write(tmp_path / ".new", range(100, 200)).replace(tmp_path / "b.bin")
+    with pytest.raises(ReadError, match=r"b\.bin"):
+        list(loader)
