@@ -10,10 +10,10 @@ QUICK_TESTS := tests/golden/test_states.py tests/golden/test_interface.py tests/
 # Each environment in tests/compat, and what runs in it.
 COMPAT := oldest oldest-trainer newest-torch newest-python
 TESTS_oldest := $(QUICK_TESTS) tests/loader/system tests/loader/stats tests/loader/results \
-	tests/loader/promises/test_datasets.py \
+	tests/loader/promises/test_datasets.py tests/loader/records/test_tokenize.py \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
-TESTS_oldest-trainer := tests/frameworks/test_trainer.py
-TESTS_newest-torch := $(QUICK_TESTS) tests/loader/system
+TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py packed_llama.py)
+TESTS_newest-torch := $(QUICK_TESTS) tests/loader/system tests/loader/records/test_tokenize.py
 TESTS_newest-python := $(TESTS_newest-torch)
 CONDA ?= micromamba
 
@@ -62,7 +62,7 @@ $(COMPAT:%=compat-%): compat-%: build/compat/%/.made
 	PATH= $(<D)/bin/python -m pip uninstall --quiet --yes ringfeed
 	PATH= $(<D)/bin/python -m pip install --quiet --no-index $(<D)/dist/*.whl
 	$(<D)/bin/python --version
-	$(<D)/bin/python -m pip list | grep -iE '^(accelerate|lightning|numpy|pillow|pyarrow|torch|transformers)'
+	$(<D)/bin/python -m pip list | grep -iE '^(accelerate|lightning|numpy|pillow|pyarrow|tokenizers|torch|transformers)'
 	$(<D)/bin/python -m pytest --quiet $(TESTS_$*)
 
 build/compat/%/.made: tests/compat/%.yml

@@ -42,7 +42,7 @@ def train(loader, device, epochs, vocabulary, length):
     for _ in range(epochs):
         losses = []
         for batch in loader:
-            ids, positions = batch["input_ids"], batch["position_ids"]
+            ids, positions = batch["input_ids"].long(), batch["position_ids"]
             # Position 0 is a document's first token or padding, and neither is predicted.
             targets = ids.masked_fill(positions == 0, -100)[:, 1:]
             logits = model(ids, positions)[:, :-1]

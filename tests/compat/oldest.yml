@@ -14,6 +14,7 @@ dependencies:
       - numpy==1.26.4
       - pillow==10.0.0
       - pyarrow==25.0.0
+      - tokenizers==0.20.0
       - torchdata==0.11.0
       - tqdm==4.60.0
       - urllib3==2.2.0

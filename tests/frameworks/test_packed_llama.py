@@ -17,7 +17,7 @@ pytest.importorskip("transformers")
 def test_each_packed_document_has_its_own_logits_and_loss(tmp_path, attention):
     rng, model = np.random.default_rng(0), tiny_llama(vocabulary=100).eval()
     model.set_attn_implementation(attention)
-    model.config.use_cache = False  # as in training
+    model.config.use_cache = False  # with a cache, it attends across documents
     documents = [[first, *rng.integers(1, 100, rng.integers(2, 20))] for first in range(1, 31)]
     labels = [[-100, -100, *ids[2:]] for ids in documents]
     pq.write_table(pa.table({"input_ids": documents, "labels": labels}), tmp_path / "a.parquet")

@@ -3,6 +3,7 @@
 
 #include "check.h"
 #include "choices.h"
+#include "stack/pad.h"
 
 using namespace ringfeed::stack;
 using fuzz::Choices;
@@ -84,17 +85,26 @@ void check_stack(Choices& choose) {
 }
 
 void check_pad(Choices& choose) {
-  const int64_t rows = choose.below(20), item = 1 + choose.below(9);
-  const int64_t row_size = item * choose.below(12);
+  const char from = kCodes[choose.below(12)], to = choose.flag() ? from : kCodes[choose.below(12)];
+  const Conversion convert(from, to);
+  const int64_t rows = choose.below(20), item = choose.below(5), length = choose.below(12);
+  const int64_t width = convert.to_width, slots = length * item;
   std::vector<int64_t> offsets = choose.offsets(rows, 0, 14);
-  const int64_t values_size = offsets.back() * item;
+  const int64_t values_size = offsets.back() * item * convert.from_width;
   choose.spoil(offsets);
-  const uint8_t *values = choose.bytes(values_size), *blank = choose.bytes(row_size);
-  const auto out = fuzz::exact<uint8_t>(rows * row_size);
-  pad(offsets.data(), rows, values, values_size, item, blank, row_size, out.get(), rows * row_size);
-  for (int64_t at = 0; at < rows * row_size; ++at) {
-    const int64_t row = at / row_size, from = offsets[row] * item + at % row_size;
-    CHECK(out[at] == (from < offsets[row + 1] * item ? values[from] : blank[at % row_size]));
+  const uint8_t *values = choose.bytes(values_size), *fill = choose.bytes(width);
+  const Padding padding{length, choose.below(length + 2), choose.flag(), fill};
+  const auto out = fuzz::exact<uint8_t>(rows * slots * width);
+  if (choose.flag()) extremes(offsets.data(), rows);
+  pad({offsets.data(), rows, values, values_size, item}, convert, padding, out.get(),
+      rows * slots * width);
+  for (int64_t at = 0; from == to && at < rows * slots; ++at) {
+    const int64_t row = at / slots;
+    const int64_t used = std::min(offsets[row + 1] - offsets[row], padding.kept) * item;
+    const int64_t place = at % slots - (padding.left ? slots - used : 0);
+    const bool is_value = 0 <= place && place < used;
+    const uint8_t* expected = is_value ? values + (offsets[row] * item + place) * width : fill;
+    CHECK(!std::memcmp(&out[at * width], expected, width));
   }
 }
 

@@ -1,4 +1,4 @@
-"""Test images, and a baseline JPEG writer for the kinds of file that Pillow reads but can't write."""
+"""Test images, and a baseline JPEG writer for the files that Pillow reads but can't write."""
 
 import io
 import itertools
@@ -60,7 +60,7 @@ def segment(marker, body):
 
 
 def written(pixels, sampling, *, step=6, restart_interval=0, ids=b"\1\2\3"):
-    """A JPEG with no JFIF segment, in which every coefficient is rounded to a multiple of `step`."""
+    """A JPEG with no JFIF segment, whose coefficients are rounded to a multiple of `step`."""
     factors = SAMPLINGS[sampling]
     intervals = _intervals(_mcus(pixels, factors, step), restart_interval)
     symbols = [symbol for interval in intervals for symbol in interval]

@@ -68,7 +68,7 @@ def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
 
 
 def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:
-    """`tensors=` may name that column, but workers don't make it. Also gives its keys in a batch."""
+    """`tensors=` may name the column, which workers don't make. Gives its keys in a batch too."""
     if name is None:
         return tensors, ()
     if isinstance(tensors, Mapping):

@@ -29,7 +29,7 @@ class SplitTable:
 
     def __init__(self, splits: Sequence[Split], chunk_bytes: int) -> None:
         self.chunk_bytes = chunk_bytes
-        self._whole = [split for split in splits if split.file.size != 0]
+        self._whole = [split for split in splits if not _is_empty(split)]
         cuts = [_chunks_in(split, chunk_bytes) for split in self._whole]
         self._first: list[int] = [0, *np.cumsum(cuts, dtype=np.int64).tolist()]
         self._sizes = [max(1, s.size // n) for s, n in zip(self._whole, cuts, strict=True)]
@@ -67,6 +67,12 @@ class SplitTable:
     def sizes(self, indices: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         wholes = np.searchsorted(self._first, indices, side="right") - 1
         return np.array(self._sizes, np.int64)[wholes]
+
+
+def _is_empty(split: Split) -> bool:
+    """An indexed source's split names its first file, and has the rows of all of them."""
+    has_range = split.divisible and split.start < split.stop
+    return split.file.size == 0 and not has_range
 
 
 def _chunks_in(split: Split, chunk_bytes: int) -> int:

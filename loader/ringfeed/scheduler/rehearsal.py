@@ -16,14 +16,15 @@ def count_batches(scheduler: Scheduler, shares: Shares, position: Position, epoc
     """That are left of the only source at any rank's position, padding aside. It reads them."""
     if position.padding:
         return 0
-    return sum(scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch)))
+    counts = scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch))
+    return sum(counts)
 
 
 class _Rehearsal:
     """A kind of `Work`, which fills windows and throws them away."""
 
     def __init__(self, pool: Pool, shares: Shares, position: Position, epoch: int) -> None:
-        self.reports = _Errors(pool.counters)
+        self.reports: Reports = _Errors(pool.counters)
         self._pool, self._batches = pool, 0
         reading = Reading(pool, 0, LearnedOfFeed(), self.reports, True)
         self._stream = WindowStream(reading, shares, position, epoch)

@@ -55,7 +55,7 @@ def _lists(ids: list[Array], is_present: Array) -> pa.Array:
     """From buffers, as `pa.array` would make each worker import pandas."""
     sizes = np.zeros(len(is_present) + 1, np.int32)
     sizes[1:][is_present] = np.fromiter(map(len, ids), np.int32, len(ids))
-    flat = np.concatenate(ids or [[]], dtype=np.int32, casting="unsafe")
+    flat = np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32)
     values = pa.Array.from_buffers(pa.int32(), len(flat), [None, pa.py_buffer(flat)])
     valid = None if is_present.all() else pa.py_buffer(np.packbits(is_present, bitorder="little"))
     offsets = pa.py_buffer(np.cumsum(sizes, dtype=np.int32))

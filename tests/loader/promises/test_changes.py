@@ -88,7 +88,7 @@ def test_a_run_over_one_source_goes_on_as_a_mix_on_other_ranks(sources):
 @pytest.mark.parametrize("options", [{}, {"bucket_by": "tokens", "max_tokens": 600}])
 def test_an_epoch_goes_on_with_another_batch_size(sources, options):
     options = options | {"shuffle": True, "num_workers": 0}
-    before, state, after = stopped(Loader(sources["b"], 16, **options), 5)
+    _, state, after = stopped(Loader(sources["b"], 16, **options), 5)
     loader = Loader(sources["b"], 7, **options)
     loader.load_state_dict(state, strict=False)
     rest = batches_of(loader)

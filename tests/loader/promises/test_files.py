@@ -146,3 +146,10 @@ def test_a_state_follows_the_folder_but_refuses_other_files(root, tmp_path):
     (moved / "ant").mkdir()  # which moves every label
     with pytest.raises(ValueError, match="files"), pytest.warns(UserWarning, match="'ant'"):
         resumed(read(moved), state, 16, **SHUFFLED)
+
+
+def test_files_that_are_all_empty_are_still_rows(tmp_path):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).touch()
+    (batch,) = Loader(read(tmp_path, "files"), 4, num_workers=0)
+    assert batch.to_pydict() == {"path": ["a.txt", "b.txt"], "bytes": [b"", b""]}

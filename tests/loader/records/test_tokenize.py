@@ -108,7 +108,9 @@ def test_a_state_notices_another_tokenizer(tmp_path, saved, words, changes, opti
 
 def test_a_state_knows_a_tokenizer_under_any_version_of_the_library(tmp_path, saved):
     state = stored(Loader(records_of(tmp_path, ["to be"]).tokenize("text", saved), 1))
-    assert state["fingerprint"]["steps"] == ["tokenize(text, input_ids, tokenizer DIGEST)"]
+    assert state["fingerprint"]["steps"] == [
+        "tokenize(text, input_ids, tokenizer ad4cbac4ad880e95)"
+    ]
 
 
 def test_what_cannot_be_tokenized_says_why(tmp_path, saved, monkeypatch):

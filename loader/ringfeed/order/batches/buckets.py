@@ -75,4 +75,5 @@ def _reordered(rows: Numbers, runs: Numbers, turns: Numbers) -> Numbers:
     """`rows` lie in runs of the lengths `runs`, and `turns` says which run comes when."""
     old_starts, lengths = (np.cumsum(runs) - runs)[turns], runs[turns]
     shifts = old_starts - (np.cumsum(lengths) - lengths)
-    return rows[np.arange(len(rows)) + np.repeat(shifts, lengths)]
+    places: Numbers = np.arange(len(rows)) + np.repeat(shifts, lengths)
+    return rows[places]

@@ -1,4 +1,4 @@
-"""How a rank learns how many rows it may deliver. Where batches vary in size, each counts as one."""
+"""How a rank learns how many rows it may deliver. A batch of varying size counts as one."""
 
 from typing import Protocol
 
