@@ -7,6 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from ringfeed_readers.folder import Folder
+from ringfeed_readers.indexed import FillingReader
 from ringfeed_readers.reader import Reader, Split, Splitting
 from ringfeed_readers.scan import Scan
 
@@ -19,6 +20,8 @@ from .steps import Step
 from .steps.functions import UserFunction
 from .tensors.images import Provenance
 from .tensors.plan import TensorPlan
+
+ROW_NUMBERS = pa.schema({"row": pa.int64()})  # what chunks hold, where a job has a `filler`
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,21 @@ class Job:
         """Whether a batch is its rows as they are stored."""
         return self.transform is None and self.collator is None and self.tensors is None
 
+    @cached_property
+    def filler(self) -> FillingReader | None:
+        """The reader, if nothing needs its rows before they are tensors.
+
+        Chunks then hold only the rows' numbers, and each row is written once, into its batch.
+        """
+        feed, tensors = self.feeds[0], self.tensors
+        if len(self.feeds) > 1 or feed.steps or self.rules.settings.bucket_by is not None:
+            return None
+        if tensors is None or tensors.images or self.transform is not None:
+            return None
+        if not isinstance(feed.reader, FillingReader) or feed.scan.source.skip_errors:
+            return None
+        return feed.reader if feed.scan.schema == feed.reader.schema() else None
+
     def visible(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A batch without its control columns."""
         if not self.hidden:
@@ -162,7 +180,7 @@ class Job:
 
     def as_stored(self, batch: pa.RecordBatch, feed: int = 0, file: str = "") -> pa.RecordBatch:
         """A chunk as the ring holds it. Stacking before the shuffle moves few wide columns."""
-        if self.transform is not None:
+        if self.transform is not None or self.filler is not None:
             return batch
         if self.tensors is None:
             return self.visible(batch)

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from .memory import Bytes, allocate
 from .reader import Reader, Split
 
 Indices: TypeAlias = npt.NDArray[np.int64]
@@ -53,3 +54,14 @@ class IndexedReader(Reader):
 
     def count(self, split: Split) -> list[int]:
         return [split.stop - split.start]
+
+
+class FillingReader(IndexedReader):
+    """Its rows are of one size, and it can write them where it is told to, as into a batch."""
+
+    @abstractmethod
+    def fill(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
+        """All of those rows, as a view of `data`, which has `row_bytes` for each."""
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        return self.fill(indices, allocate(len(indices) * self.row_bytes()))

@@ -12,9 +12,10 @@ from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.reader import Bookmark, Frame, FramedReader
 
 from .._gather import permute
-from ..job import Feed, Job
+from ..job import ROW_NUMBERS, Feed, Job
 from ..memory.arrow_blocks import joined, schema_from_key, wire_schema
 from ..order.cursors import WHOLE, Stretch, kept
+from ..tensors.columns import wrap
 from .context import MAP, NO_OFFSET, READ, Origin, TaskContext
 
 _WARNINGS_PER_PASS = 10
@@ -46,6 +47,7 @@ class OpenSplit:
         eager: bool = False,
     ) -> None:
         self._rows_seed = job.rules.rows_seed(feed, epoch)
+        self._gives_numbers = job.filler is not None
         self._scan, self._rules = job.feeds[feed].scan, job.rules.sources[feed]
         self._split, self._stretch = replace(job.tables[feed][split], eager=eager), stretch
         offset = NO_OFFSET
@@ -74,11 +76,14 @@ class OpenSplit:
 
     def _rows(self) -> Iterator[pa.RecordBatch]:
         scan, split = self._scan, self._split
-        if self._rows_seed is None:
+        if self._rows_seed is None and not self._gives_numbers:
             return scan.read(split)
         assert isinstance(scan.reader, IndexedReader)
         indices = np.arange(split.start, split.stop, dtype=np.int64)
-        permute(self._rows_seed, len(scan.reader), indices)
+        if self._rows_seed is not None:
+            permute(self._rows_seed, len(scan.reader), indices)
+        if self._gives_numbers:
+            return iter([pa.record_batch([wrap(indices, pa.int64())], ROW_NUMBERS)])
         return scan.take(split, indices)
 
     def _read_next(self) -> RawChunk | None:

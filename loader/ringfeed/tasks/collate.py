@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+
+from ringfeed_readers.memory import Bytes
 
 from .._gather import CArray, Gather, Rows
 from ..memory import array_blocks, arrow_blocks
@@ -18,6 +21,8 @@ from ..order.batches.batchers import Cuts
 from ..order.batches.buckets import Numbers
 from ..order.seeds import derive
 from ..results.nesting import Packed
+from ..tensors.columns import view
+from ..tensors.plan import TensorPlan
 from .context import COLLATE, Origin, TaskContext
 from .failure import Failure
 from .stages import Setting, stages_of
@@ -186,10 +191,10 @@ class _Collation:
 
     def _gathered(self, cuts: Cuts) -> BatchBlock:
         ring, tensors = self.context.batches, self.job.tensors
-        block, data = arrow_blocks.write(self._plan(cuts), ring)
         if tensors is None:
+            block, _ = arrow_blocks.write(self._plan(cuts), ring)
             return BatchBlock(block, self.stored.key, cuts, None)
-        batch = arrow_blocks.as_batch(arrow_blocks.source_in(data), self.stored.schema)
+        block, data, batch = self._prepared(cuts, tensors)
         arrays = tensors.outline(batch, self.schema)
         fields = array_blocks.fields_within(arrays, data)
         if fields and (not self.job.one_block_per_batch or array_blocks.is_widest_first(arrays)):
@@ -197,6 +202,21 @@ class _Collation:
         copy, fields = array_blocks.write_arrays(arrays, ring)
         ring.free(block)
         return BatchBlock(copy, fields, cuts, None)
+
+    def _prepared(self, cuts: Cuts, tensors: TensorPlan) -> tuple[Block, Bytes, pa.RecordBatch]:
+        """Some rows in a new block, ready to be outlined as tensors."""
+        ring, filler, schema = self.context.batches, self.job.filler, self.stored.schema
+        if filler is None:
+            block, data = arrow_blocks.write(self._plan(cuts), ring)
+            return block, data, arrow_blocks.as_batch(arrow_blocks.source_in(data), schema)
+        numbers = view(arrow_blocks.copied(self._plan(cuts), schema)[0], np.dtype(np.int64))
+        size = len(numbers) * filler.row_bytes()
+        block, data = ring.take(size)
+        try:
+            return block, data, tensors.prepare(filler.fill(numbers, data[:size]))
+        except BaseException:
+            ring.free(block)
+            raise
 
     def _staged(self, cuts: Cuts) -> BatchBlock:
         context = self.context

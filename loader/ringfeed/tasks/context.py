@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ..job import Job
+from ..job import ROW_NUMBERS, Job
 from ..memory.arrow_blocks import WireSchema, joined, schema_from_key, wire_schema
 from ..memory.ring import Allocator, Heap
 
@@ -103,4 +103,6 @@ class TaskContext:
 
 def stored_schema(job: Job, key: bytes) -> WireSchema:
     """The schema in the ring of chunks whose rows have the schema `key`."""
+    if job.filler is not None:
+        return wire_schema(ROW_NUMBERS)
     return wire_schema(job.as_stored(joined([], schema_from_key(key).schema)).schema)

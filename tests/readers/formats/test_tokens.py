@@ -10,7 +10,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from helpers.resuming import stored
-from ringfeed import Loader, ReadError, read
+from ringfeed import Loader, Pad, ReadError, read
 
 
 def write(path, ids, dtype="uint16", header=b""):
@@ -25,11 +25,17 @@ def rows_of(batches):
 @pytest.mark.parametrize("seed", range(24))
 def test_rows_are_each_files_whole_windows(tmp_path, seed):
     r = random.Random(seed)
-    dtype, length = r.choice(["uint8", "uint16", ">u2", "int32", "uint64"]), r.randint(1, 40)
+    dtype, length = (
+        r.choice(["uint8", "uint16", ">u2", "int32", "uint32", "uint64"]),
+        r.randint(1, 40),
+    )
     overlap, offset, is_npy = r.randrange(length), r.choice([0, 3, 1024]), r.random() < 0.3
-    due = []
+    due, least, most = [], np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
     for number in range(r.choice([1, 4, 130])):
-        ids = [r.randrange(200) for _ in range(r.choice([0, length - 1, length, r.randrange(300)]))]
+        ids = [
+            r.randint(least, most)
+            for _ in range(r.choice([0, length - 1, length, r.randrange(300)]))
+        ]
         if is_npy:
             np.save(tmp_path / f"{number:03}.npy", np.array(ids, dtype))
         else:
@@ -41,7 +47,12 @@ def test_rows_are_each_files_whole_windows(tmp_path, seed):
     assert records.schema == pa.schema({"input_ids": pa.list_(pa.int64(), length)})
     assert records.count() == len(due)
     assert rows_of(Loader(records, 7, num_workers=0)) == due
-    assert sorted(rows_of(Loader(records, 7, shuffle=True, num_workers=0))) == sorted(due)
+    shuffled = rows_of(Loader(records, 7, shuffle=True, num_workers=0))
+    assert sorted(shuffled) == sorted(due)
+    tensors = r.choice([True, {"input_ids": Pad("input_ids", fill=0)}])
+    for shuffle, rows in ((False, due), (True, shuffled)):
+        loader = Loader(records, 7, shuffle=shuffle, tensors=tensors, num_workers=0)
+        assert [row for batch in loader for row in batch["input_ids"].tolist()] == rows
 
 
 def test_the_shuffle_is_global_and_resumes_on_other_ranks_and_workers(tmp_path):

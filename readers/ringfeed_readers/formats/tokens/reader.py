@@ -1,6 +1,7 @@
 """The `tokens` format."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -8,19 +9,26 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 
+from ... import _tokens
 from ...errors import ReadError
-from ...indexed import IndexedReader, Indices
-from ...memory import allocate
-from ...reader import Source
+from ...indexed import FillingReader, Indices
+from ...memory import Bytes
+from ...reader import Source, Split
 from ..common import for_each
 from .arrays import IdArray, array_in, refuse_strangers
 from .windows import Windows
 
 COLUMN = "input_ids"
+_KERNELS: dict[np.dtype[Any], Callable[..., None]] = {
+    np.dtype(np.uint16): _tokens.widen_uint16,
+    np.dtype(np.uint32): _tokens.widen_uint32,
+    np.dtype(np.int32): _tokens.widen_int32,
+}
 
 
-class TokensFormat(IndexedReader):
+class TokensFormat(FillingReader):
     """A row for each window of `length` ids. Neighbours share `overlap` of them.
 
     >>> import ringfeed
@@ -63,20 +71,33 @@ class TokensFormat(IndexedReader):
     def row_bytes(self) -> int:
         return self._length * self._dtype.itemsize
 
-    def take(self, indices: Indices) -> pa.RecordBatch:
-        data = allocate(len(indices) * self.row_bytes())
+    def splits(self) -> list[Split]:
+        """Sized by the stored ids, as chunks of few rows would cost more than reading them does."""
+        size = len(self) * self._length * max(array.dtype.itemsize for array in self._arrays)
+        return [replace(split, size=size) for split in super().splits()]
+
+    def fill(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
         rows = data.view(self._dtype).reshape(-1, self._length)
         owners = np.searchsorted(self._firsts, indices, side="right") - 1
         by_owner = np.argsort(owners, kind="stable")
         numbers, starts = np.unique(owners[by_owner], return_index=True)
         bounds = pairwise([*starts.tolist(), len(indices)])
         for number, (start, stop) in zip(numbers.tolist(), bounds, strict=True):
-            array, places = self._arrays[number], by_owner[start:stop]
-            windows = self._windows.take(array, indices[places] - self._firsts[number])
-            self._check_fit(windows, array)
-            rows[places] = windows
+            places = by_owner[start:stop]
+            self._copy(self._arrays[number], indices[places] - self._firsts[number], rows, places)
         ids = pa.Array.from_buffers(self._id_type, rows.size, [None, pa.py_buffer(data)])
         return pa.record_batch([pa.FixedSizeListArray.from_arrays(ids, self._length)], [COLUMN])
+
+    def _copy(
+        self, array: IdArray, numbers: Indices, rows: npt.NDArray[Any], places: Indices
+    ) -> None:
+        data, starts = self._windows.locate(array, numbers)
+        if rows.dtype == np.int64 and array.dtype in _KERNELS:
+            _KERNELS[array.dtype](data, starts, places, rows)
+            return
+        windows = sliding_window_view(data.view(array.dtype), self._length)[starts]
+        self._check_fit(windows, array)
+        rows[places] = windows
 
     def _check_fit(self, ids: npt.NDArray[Any], array: IdArray) -> None:
         if np.can_cast(ids.dtype, self._dtype):
