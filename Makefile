@@ -5,16 +5,16 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard loader/native/*.* loade
 
 # The order of rows, the scheduler, and what earlier releases stored.
 QUICK_TESTS := tests/golden/test_states.py tests/golden/test_interface.py tests/loader/order \
-	tests/loader/scheduler tests/loader/memory tests/loader/tensors tests/test_layout.py
+	tests/loader/scheduler tests/loader/tensors tests/test_layout.py
 
 # Each environment in tests/compat, and what runs in it.
 COMPAT := oldest oldest-trainer newest-torch newest-python
-TESTS_oldest := $(QUICK_TESTS) tests/loader/system tests/loader/stats tests/loader/results \
-	tests/loader/promises/test_datasets.py tests/loader/records/test_tokenize.py \
+TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,memory system records/test_tokenize.py)
+TESTS_oldest := $(TESTS_each) $(addprefix tests/loader/,stats results promises/test_datasets.py) \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
 TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py packed_llama.py)
-TESTS_newest-torch := $(QUICK_TESTS) tests/loader/system tests/loader/records/test_tokenize.py
-TESTS_newest-python := $(TESTS_newest-torch)
+TESTS_newest-torch := $(TESTS_each)
+TESTS_newest-python := $(TESTS_each)
 CONDA ?= micromamba
 
 # A wheel serves one version of Python, so each has a folder, which keeps its compiled kernels.

@@ -5,7 +5,7 @@ import pytest
 
 
 def test_buckets_and_packing_leave_little_padding_on_few_chats():
-    from benchmarks.sequences import padding_table
+    from benchmarks.sequences.padding import padding_table
 
     plain, _, budgeted, packed = map(float, re.findall(r"([\d.]+)%", padding_table([2000])))
     assert plain > 60 and budgeted < 5 and packed < 5

@@ -159,22 +159,28 @@ class Rules:
 
 def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules:
     """The rules for a new run."""
-    made = (_source_rules(number, source, settings) for number, source in enumerate(sources))
+    openings = [_opening(number, source, settings) for number, source in enumerate(sources)]
+    buffer_bytes = _bytes_for_windows(settings.buffer_bytes, openings)
+    made = (
+        _source_rules(number, source, settings, openings[number].splits, buffer_bytes)
+        for number, source in enumerate(sources)
+    )
     if all(isinstance(source.reader, IndexedReader) for source in sources):
         return Rules(settings, tuple(made), slack_divisor=_NO_SLACK)
     return Rules(settings, tuple(made))
 
 
-def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> SourceRules:
+def _source_rules(
+    number: int, source: SourceFacts, settings: OrderSettings, open_splits: int, buffer_bytes: int
+) -> SourceRules:
     weight, weights = settings.weights[number], sum(settings.weights)
     window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.reorders else 0
     permutes_rows = settings.shuffle and isinstance(source.reader, IndexedReader)
     if permutes_rows and source.rowwise and settings.bucket_by is None:
         window_bytes = 0  # after other steps, a window parts the rows that are made of one
     chunk_bytes = _chunk_bytes(source, window_bytes)
-    shuffles_splits, open_splits = settings.shuffle and not (source.has_pipe or permutes_rows), 1
-    if shuffles_splits and not all(split.divisible for split in source.splits):
-        open_splits = max(1, _open_splits(source.reader) * weight // weights)
+    if window_bytes:  # chunks keep their size, as smaller ones would cost time
+        window_bytes = max(1, buffer_bytes * weight // weights)
     is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
     equal_rows = is_small and not (source.step_facts or source.has_pipe or settings.endless)
     small_split_bytes = max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES)
@@ -184,7 +190,7 @@ def _source_rules(number: int, source: SourceFacts, settings: OrderSettings) -> 
         splitting=source.reader.source.splitting,
         chunk_bytes=chunk_bytes,
         window_bytes=window_bytes,
-        shuffles_splits=shuffles_splits,
+        shuffles_splits=_shuffles_splits(source, settings),
         open_splits=open_splits,
         small_split_bytes=_COUNTED_BYTES if equal_rows else small_split_bytes,
         eager_alone=source.has_pipe and source.rowwise and not settings.reorders,
@@ -234,11 +240,30 @@ def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
     return math.ceil(max(least, min(wanted, _CHUNK_BYTES / peak)))
 
 
-def _open_splits(reader: Reader) -> int:
-    """As many as fit from a store, so that a disk gives the same order."""
+def _shuffles_splits(source: SourceFacts, settings: OrderSettings) -> bool:
+    return settings.shuffle and not (source.has_pipe or isinstance(source.reader, IndexedReader))
+
+
+class _Opening(NamedTuple):
+    splits: int = 1
+    size: int = 0  # about the bytes that they hold
+
+
+def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Opening:
+    """As many splits as fit from a store, so that a disk gives the same order."""
+    if not _shuffles_splits(source, settings) or all(split.divisible for split in source.splits):
+        return _Opening()
+    reader, weight, weights = source.reader, settings.weights[number], sum(settings.weights)
     if type(reader).max_open is not Reader.max_open:
-        return reader.max_open()
+        return _Opening(max(1, reader.max_open() * weight // weights))
     each = reader.open_bytes(fetching=True)
     fitting = min(_MOST_OPEN, _OPEN_BYTES // each)
     stretched = min(_ENOUGH_OPEN, _ENOUGH_OPEN * _OPEN_BYTES // each)
-    return max(2, fitting, stretched)
+    splits = max(1, max(2, fitting, stretched) * weight // weights)
+    return _Opening(splits, splits * each)
+
+
+def _bytes_for_windows(buffer_bytes: int, openings: Sequence[_Opening]) -> int:
+    """Large splits, or very many sources, can pass the limit. Two windows give up as much."""
+    excess = max(0, sum(opening.size for opening in openings) - _OPEN_BYTES)
+    return buffer_bytes - min(excess, buffer_bytes) // 2

@@ -20,6 +20,8 @@ _START = (
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 # glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
 _KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# It would also keep that much for each thread that waits for a store, in a heap of its own.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 
 
 class WorkerProcess:
@@ -40,7 +42,7 @@ class WorkerProcess:
                 [sys.executable, "-c", _START, str(theirs.fileno()), str(path)],
                 stdin=None if 0 in inherit else subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), path, lifeline, *inherit],
-                env={**_KEEP_PAGES, **os.environ, **threads},
+                env={**_KEEP_PAGES, **_ONE_HEAP, **os.environ, **threads},
                 start_new_session=True,  # Ctrl-C is for the training process to handle
             )
             linux.arm(lifeline, self._process.pid)

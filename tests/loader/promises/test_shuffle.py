@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ringfeed import Loader, read
+from ringfeed import Loader, mix, read
 from ringfeed.order import quality, rules
 
 BUFFER = 64 << 10
@@ -98,3 +98,14 @@ def test_each_remedy_works_and_ends_the_warning(
         warnings.simplefilter("error")
         places = epoch_of(write_shards(tmp_path, sizes, suffix), "place", buffer)
     assert abs(correlation_with_step(places)) < 0.3
+
+
+def test_windows_give_up_what_the_open_files_of_many_sources_take(tmp_path):
+    (tmp_path / "a.txt.zst").write_bytes(pa.compress(b"row\n", "zstd", asbytes=True))
+
+    def windows_of(sources):
+        mixed = mix([read(tmp_path)] * sources, [1] * sources)
+        loader = Loader(mixed, 8, shuffle=True, steps_per_epoch=1)
+        return sum(source.window_bytes for source in loader._engine.job.rules.sources) >> 20
+
+    assert [windows_of(sources) for sources in (4, 64, 128)] == [256, 192, 128]

@@ -97,8 +97,8 @@ class WindowStream:
         except Exception as error:  # the rows before it are still delivered
             self.failure = error
             self._stop_reading()
-        if self._window_bytes and self._chunks:
-            self._chunks.reads.expect(int(min(self._room(need), self._buffer - self.backlog)))
+        if self._chunks:
+            self._chunks.reads.expect(self._room_soon(need))
 
     def employ(self, worker: int) -> bool:
         """Give a worker a task, if there is one for it."""
@@ -172,6 +172,11 @@ class WindowStream:
 
     def _room(self, need: int) -> float:
         return (self._room_for_need if self.available < need else self._room_ahead) - self.backlog
+
+    def _room_soon(self, need: int) -> int:
+        """Unshuffled, the buffer holds a task for each worker, and each can have two under way."""
+        room = self._buffer - self.backlog
+        return int(min(self._room(need), room)) if self._window_bytes else 2 * room
 
     def _open(self, *, starved: bool) -> bool:
         """Begin on what comes next: a window to rebuild, the rest of a pass, or another pass."""

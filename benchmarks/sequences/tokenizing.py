@@ -1,11 +1,10 @@
-"""How much of a batch of chats is padding, and how fast `tokenize` is beside its library."""
+"""The rate of `tokenize`, beside its library's own batch encoding."""
 
-import argparse
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -13,47 +12,15 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.random import default_rng
 
 import ringfeed
 
-from .harness.report import table
-from .workloads import writers
-from .workloads.common import WORKERS
-from .workloads.jobs import chats
+from ..harness.report import table
+from ..workloads.common import WORKERS
 
-_PACKED_LENGTH = 4096
 _DOCUMENT_CHARACTERS = 3000
 _DOCUMENTS_AT_ONCE = 500
 _ROUNDS = 5
-
-
-def padding_table(sizes: Iterable[int]) -> str:
-    rows = []
-    for size in sizes:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "chats.parquet")
-            writers.chats_parquet(path, default_rng(0), size / 25_000)
-            records, options = chats([str(path)])
-            packed = records.pack("input_ids", _PACKED_LENGTH, split=False)
-            loaders = [
-                ringfeed.Loader(records, 32, shuffle=True, tensors=options["tensors"]),
-                ringfeed.Loader(records, 32, shuffle=True, **options | {"max_tokens": None}),
-                ringfeed.Loader(records, 256, shuffle=True, **options),
-                ringfeed.Loader(packed, 4, shuffle=True, tensors=["input_ids"]),
-            ]
-            rows.append([f"{size:,}", *(f"{_padding(loader):.1%}" for loader in loaders)])
-    header = ["Chats", "Batches of 32", "With `bucket_by`", "With `max_tokens`", "Packed whole"]
-    return table(header, rows, left=())
-
-
-def _padding(loader: ringfeed.Loader) -> float:
-    real = slots = 0
-    with loader:
-        for batch in loader:
-            real += int(batch["input_ids"].count_nonzero())
-            slots += batch["input_ids"].numel()
-    return 1 - real / slots
 
 
 def tokenize_table(tokenizer: Path, text: str, megabytes: float) -> str:
@@ -110,24 +77,3 @@ def _batch_encoder(path: Path) -> Callable[..., list[Any]]:
         return tokenizer.encode_batch_fast
     tokenizers.set_max_threads(1)
     return tokenizer.compile().encode_batch
-
-
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sequences", description=__doc__)
-    sections = parser.add_subparsers(dest="section", required=True)
-    padding = sections.add_parser("padding")
-    padding.add_argument("chats", nargs="*", type=int, default=[2000, 200_000])
-    tokenize = sections.add_parser("tokenize")
-    tokenize.add_argument("tokenizer", type=Path, help="a tokenizer.json")
-    tokenize.add_argument("text", type=Path, help="a UTF-8 file, which is repeated")
-    tokenize.add_argument("--megabytes", type=float, default=200)
-    options = parser.parse_args(arguments)
-    if options.section == "padding":
-        print(padding_table(options.chats))
-    else:
-        text = options.text.read_text(encoding="utf-8")
-        print(tokenize_table(options.tokenizer, text, options.megabytes))
-
-
-if __name__ == "__main__":
-    main()
