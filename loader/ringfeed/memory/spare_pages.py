@@ -13,7 +13,8 @@ from collections.abc import Sequence
 
 from .ring import Ring
 
-_ALLOWANCE_BYTES = 16 << 20  # what a task fills, unless its blocks are larger
+_ALLOWANCE_BYTES = 32 << 20  # what two tasks fill, unless their blocks are larger
+_LEAST_POOL_ALLOWANCE_BYTES = 128 << 20  # among few workers, the load swings by more
 _WORTH_A_MESSAGE_BYTES = 4 << 20
 
 
@@ -64,6 +65,7 @@ class Account:
 
 def ask_back_excess(accounts: Sequence[Account], room: int) -> None:
     """Bring the surpluses within `room`, at the expense of the largest."""
+    room += max(0, _LEAST_POOL_ALLOWANCE_BYTES - len(accounts) * _ALLOWANCE_BYTES)
     excess = sum(account.surplus for account in accounts) - room
     if excess < _WORTH_A_MESSAGE_BYTES:
         return

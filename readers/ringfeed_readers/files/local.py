@@ -43,6 +43,10 @@ class LocalStream:
         if size is None and descriptor is None:
             self._claim_fifo()
 
+    @property
+    def is_pipe(self) -> bool:
+        return self._size is None
+
     def readinto(self, buffer: Any, /) -> int:
         if self._end is not None:
             buffer = memoryview(buffer).cast("B")[: max(0, self._end - self._offset)]

@@ -1,16 +1,19 @@
 """Cutting a stream into frames of whole records. A format says only where a record ends."""
 
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeAlias
 
 from ..errors import ReadError, Unavailable
 from ..files.file import File
+from ..files.local import LocalStream
 from ..files.streams import Stream
 from ..memory import Bytes, allocate
 from ..reader import Frame
 
 READ_SIZE = 64 << 10
+_GATHER_SECONDS = 0.005  # for which an eager reading of a pipe waits for more
 
 # cut(data, target, final) -> end. `data` starts at a record. The result is the end of the first
 # record that ends at or past `target` or, if none does, of the last whole one (0 if none).
@@ -114,13 +117,19 @@ class _ReadAhead:
             buffer = allocate(size)
             buffer[: self.held] = self.data()
             self._buffer, self._start = buffer, 0
+        deadline = time.monotonic() + _GATHER_SECONDS
         try:
             while self._start + self.held < len(self._buffer):
                 room = self._buffer[self._start + self.held :]
                 count = self._stream.readinto(room[: self._read_size])
                 self.held += count
                 self.ended = count == 0
-                if once or self.ended:
+                if self.ended or (once and not self._has_more_by(deadline)):
                     break
         except ReadError as error:
             self.failure, self.ended = error, True
+
+    def _has_more_by(self, deadline: float) -> bool:
+        """One read gives at most what a pipe holds, which makes a fast pipe's chunks small."""
+        stream, left = self._stream, deadline - time.monotonic()
+        return isinstance(stream, LocalStream) and stream.is_pipe and left > 0 and stream.wait(left)

@@ -83,10 +83,10 @@ def test_a_window_that_is_freed_and_filled_again_keeps_its_pages(rig_of):
 
 def test_a_load_that_swings_a_little_keeps_its_pages(rig_of):
     rig = rig_of()
-    for loads in [(60, 30, 30), (30, 50, 40), (40, 30, 50)] * 2:
+    for loads in [(80, 20, 20), (20, 60, 40), (40, 20, 60)] * 2:
         window = [rig.fill(worker, blocks) for worker, blocks in enumerate(loads)]
         del window
-    assert rig.fresh == 60 + 50 + 50
+    assert rig.fresh == 80 + 60 + 60
 
 
 def test_kept_views_outlast_the_pages_around_them(rig_of):

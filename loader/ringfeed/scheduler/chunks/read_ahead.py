@@ -118,10 +118,6 @@ class ReadAhead:
         self._outstanding = 0  # chunks that were asked for, and not yet taken
         self._most_bytes = max(self._pool.size, 1) * 2 * TASK_BYTES // len(self._pool.job.feeds)
         self._room = self._most_bytes
-        self._least_bytes = self._most_bytes // 8
-        if self._is_remote:  # a store's delay is hidden by reading ahead, as a large window does
-            window_bytes = self._pool.job.rules.sources[self._feed].window_bytes
-            self._least_bytes = max(self._least_bytes, self._most_bytes - window_bytes // 2)
 
     def of(self, lane: Lane) -> SplitReads:
         key = lane.position, lane.low
@@ -244,7 +240,8 @@ class ReadAhead:
         # A map, or a poor estimate, can make chunks far larger than planned.
         learned = self._learned
         size = max(self._order.table.chunk_bytes, learned.reading.bytes, learned.decoding.bytes)
-        room = min(max(self._room, self._least_bytes), self._most_bytes)
+        least = self._most_bytes if self._is_remote else self._most_bytes // 8
+        room = min(max(self._room, least), self._most_bytes)
         return max(self._pool.size + 1, int(room / size))
 
     def _wanted(self, ahead: int) -> Iterator[tuple[SplitReads, int]]:

@@ -18,7 +18,7 @@ from ...files.ownership import in_each_fork
 from .footer import Footer, Group, Leaf
 from .pages import Peek
 
-AHEAD_BYTES = 32 << 20  # shared by the row groups that a process has open
+AHEAD_BYTES = 128 << 20  # shared by the row groups that a process has open
 _SMALLEST_PIECE_BYTES = 256 << 10
 _LARGEST_PIECE_BYTES = 2 << 20
 _REREAD_BYTES = 1 << 10  # the kernel reads on into the next header, and later goes back to it
