@@ -1,11 +1,12 @@
-# The oldest transformers, which loads no checkpoint's optimizer with a torch before 2.6.
+# The oldest transformers, which loads no checkpoint's optimizer with a torch before 2.6, and
+# calls on what Accelerate has only since 1.3.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.10
   - pytorch=2.6.0=cpu_generic*
   - pip
   - pip:
-      - accelerate==1.1.0
+      - accelerate==1.3.0
       - transformers==4.57.1
       - urllib3
       - braceexpand

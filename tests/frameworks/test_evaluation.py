@@ -50,7 +50,7 @@ def test_metrics_by_batch_see_each_row_once_and_learn_of_the_last(found):
 
 def test_a_language_models_loss_is_the_mean_over_all_tokens_whatever_the_buckets(found):
     assert all(loss == pytest.approx(due, rel=1e-5) for loss, due in found["token loss"])
-    assert found["token rows"] == [[[row] * length_of(row) for row in range(61)]] * 2
+    assert found["token rows"] == [[[row] * (length_of(row) - 1) for row in range(61)]] * 2
 
 
 def test_accelerate_gathers_each_valid_row_once(found):

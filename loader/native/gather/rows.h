@@ -10,6 +10,8 @@
 
 namespace ringfeed {
 
+constexpr int64_t kMostRows = int64_t(1) << 48;  // only damage claims more, and sums stay in range
+
 class Rows {
  public:
   std::vector<Run> runs;
@@ -19,6 +21,9 @@ class Rows {
 
   void add(uint32_t source, int64_t start, int64_t length) {
     if (start < 0 || length < 0) throw std::invalid_argument("Arrow offsets are out of order");
+    if (start > kMostRows || length > kMostRows - count) {
+      throw std::invalid_argument("Arrow data is out of bounds");
+    }
     count += length;
     while (length > 0) {
       const int64_t part = std::min<int64_t>(length, UINT32_MAX);

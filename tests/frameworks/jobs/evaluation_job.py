@@ -77,12 +77,20 @@ def measure_by_batch(found):
     found["by batch"] = made.evaluate(make(shuffle=False))["eval_seen"]
 
 
+def label(batch):
+    """The first token is never predicted, and versions of the Trainer differ on counting it."""
+    rows = batch["tokens"].to_pylist()
+    return {"tokens": rows, "labels": [[-100, *row[1:]] for row in rows]}
+
+
 def measure_tokens(found):
     model = tiny_llama(vocabulary=64)
     ids = ringfeed.Pad("tokens", fill=0, dtype="int64")
-    tensors = {"input_ids": ids, "labels": ringfeed.Pad("tokens", fill=-100, dtype="int64")}
+    tensors = {"input_ids": ids, "labels": ringfeed.Pad("labels", fill=-100, dtype="int64")}
     options = {"bucket_by": "tokens", "max_tokens": 300, "tensors": tensors, "num_workers": 0}
-    output = trainer(model).predict(ringfeed.Loader(ringfeed.read("sequences"), 16, **options))
+    output = trainer(model).predict(
+        ringfeed.Loader(ringfeed.read("sequences").map_batches(label), 16, **options)
+    )
     rows = [torch.full((1, length_of(row)), row) for row in range(61) if length_of(row) > 1]
     weights = [row.numel() - 1 for row in rows]
     losses = [model(row, labels=row).loss.item() for row in rows]

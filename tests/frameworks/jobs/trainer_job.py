@@ -1,5 +1,6 @@
 """One rank of the scenarios in test_trainer.py."""
 
+import torch
 import torch.distributed as dist
 import transformers
 from common import KINDS, error_of, make, run
@@ -79,4 +80,6 @@ def refuse_and_predict(found):
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
+    # On CPU ranks, transformers 4 loads its optimizer to "cpu:0", which torch doesn't know.
+    torch.serialization.register_package(99, lambda _: None, lambda storage, _: storage)
     run(save_and_resume, accumulate, resume_a_plain_dataset, refuse_and_predict)

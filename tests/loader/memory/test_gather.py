@@ -188,3 +188,9 @@ def test_split_orders_are_permutations_and_all_are_equally_likely():
         assert sorted(order(5, size)) == list(range(size))
     seen = Counter(order(seed * 0x9E3779B9, 4) for seed in range(4800))
     assert len(seen) == 24 and min(seen.values()) > 140 and max(seen.values()) < 260
+
+
+@pytest.mark.parametrize(("start", "length"), [(2**63 - 1, 3), (0, 2**62)])
+def test_a_run_that_only_damage_could_claim_is_refused(start, length):
+    with pytest.raises(ValueError, match="out of bounds"):
+        Rows().add(0, start, length)

@@ -44,7 +44,7 @@ WITH_WORKERS = """
 # The libraries load first, as they have builds of their own for each system.
 NOT_LINUX = """
     import json, mmap, os, pkgutil, select, signal, socket, sys
-    import pyarrow.parquet, torch
+    import torch, pyarrow.parquet
 
     sys.platform = "darwin"
     sys.modules.update(dict.fromkeys(["fcntl", "grp", "pwd", "resource", "termios"]))
