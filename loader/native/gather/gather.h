@@ -350,10 +350,10 @@ class Gather : public BlockWriter {
     int64_t start = (c.offset + row) * layout.width, size = layout.width;
     if (layout.kind == Kind::Binary) {
       start = c.integer(1, layout.width, row);
-      size = c.integer(1, layout.width, row + 1) - start;
-      if (start < 0 || size < 0 || start + size > c.integer(1, layout.width, c.array->length)) {
+      const int64_t stop = c.integer(1, layout.width, row + 1);
+      if (start < 0 || stop < start || stop > c.integer(1, layout.width, c.array->length))
         corrupt();
-      }
+      size = stop - start;
     }
     return size ? std::string_view(c.buffer<char>(c.array->n_buffers - 1) + start, size) : "";
   }
