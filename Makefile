@@ -72,7 +72,7 @@ build/compat/%/.made: tests/compat/%.yml
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
 	touch $@
 
 $(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
@@ -80,5 +80,5 @@ $(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
 	touch $@
 
 $(VENV)/.test: $(VENV)/.torch $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[test]"
 	touch $@ $(VENV)/.ringfeed

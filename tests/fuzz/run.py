@@ -15,7 +15,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / "build" / "fuzz"
 INCLUDES = [ROOT / "readers" / "native", ROOT / "loader" / "native", HERE]
-COMPILER = ["g++", "-std=c++17", "-O1", "-g1"]
+COMPILER = ["g++", "-std=c++17", "-g1"]
+SHORT_RUNS = 2000  # for so few, optimising would take longer than it saves
 CHECKS = [
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
@@ -56,14 +57,15 @@ def _compile(source, flags):
     return output
 
 
-def build(name, folder=HERE):
-    driver = _compile(HERE / "driver.cpp", ["-c"])
-    return _compile(folder / f"{name}.cpp", [*CHECKS, str(driver)])
+def build(name, folder=HERE, level="-O1"):
+    driver = _compile(HERE / "driver.cpp", ["-O1", "-c"])
+    return _compile(folder / f"{name}.cpp", [level, *CHECKS, str(driver)])
 
 
 def fuzz(name, *, runs=None, seconds=None, seed=0, inputs=None, folder=HERE, findings=BUILD):
     """Run one target on `inputs`, or its seeds, and their mutations. Returns (passed, report)."""
-    program = build(name, folder)
+    is_short = runs is not None and runs <= SHORT_RUNS
+    program = build(name, folder, "-O0" if is_short else "-O1")
     if inputs is None:
         inputs = runpy.run_path(str(folder / f"{name}_seeds.py"))["seeds"]()
     with tempfile.TemporaryDirectory() as scratch:

@@ -171,8 +171,8 @@ def test_a_killed_ddp_job_restarts_to_the_weights_of_an_unbroken_one(tmp_path):
     """Its filter and its token budget give the ranks different numbers of batches."""
     write_sequences(tmp_path / "data", [1000, 37, 463])
     assert torchrun(tmp_path, TRAINING, "unbroken", -1, nodes=2, per_node=1) == [0, 0]
-    assert torchrun(tmp_path, TRAINING, "broken", 33) != [0]
+    assert torchrun(tmp_path, TRAINING, "broken", 53) != [0]
     saved = torch.load(tmp_path / "broken")
-    assert (saved["step"], saved["epoch"]) == (30, 1) and saved["loaders"][0]["batches"] > 0
+    assert (saved["step"], saved["epoch"]) == (50, 1) and saved["loaders"][0]["batches"] > 0
     assert torchrun(tmp_path, TRAINING, "broken", -1) == [0]
     assert torch.load(tmp_path / "broken.final") == torch.load(tmp_path / "unbroken.final")

@@ -217,7 +217,10 @@ def test_no_rows_give_no_batches(tmp_path):
     assert read(tmp_path).count() == len(read(tmp_path).head()) == 0
 
 
-def test_a_reader_defined_here_reaches_the_workers(tmp_path):
+def test_a_reader_defined_here_reaches_the_workers(tmp_path, monkeypatch):
+    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
+    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)  # the manual has a "numbers" too
+
     @ringfeed.register("numbers")
     class Numbers(ringfeed.Reader):
         def schema(self):
