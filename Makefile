@@ -21,16 +21,20 @@ CONDA ?= micromamba
 WHEEL := build/wheel/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 DIST ?= dist
 
-.PHONY: demo test quick lint wheel compat $(COMPAT:%=compat-%)
+.PHONY: demo test quick compiled lint wheel compat $(COMPAT:%=compat-%)
 
 demo: $(VENV)/.ringfeed
 	$(BIN)/ringfeed demo
 
-test: $(VENV)/.test
+test: compiled
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-quick: $(VENV)/.test
+quick: compiled
 	$(BIN)/pytest --quiet --numprocesses=2 $(QUICK_TESTS)
+
+# Where Python may not write bytecode, each of the tests' many workers would compile the source.
+compiled: $(VENV)/.test
+	$(BIN)/python -m compileall -q loader readers benchmarks
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -72,7 +76,7 @@ build/compat/%/.made: tests/compat/%.yml
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0
 	touch $@
 
 $(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
@@ -80,5 +84,5 @@ $(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
 	touch $@
 
 $(VENV)/.test: $(VENV)/.torch $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --no-compile --editable ".[test]"
+	$(BIN)/pip install --quiet --editable ".[test]"
 	touch $@ $(VENV)/.ringfeed
