@@ -20,3 +20,12 @@ def corpus():
     if not folder.is_dir():
         pytest.skip("no corpus: set RINGFEED_CORPUS")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    """A format that a test registers goes with the test."""
+    from ringfeed_readers import registry
+
+    creators = {name: registry[name] for name in registry.names()}
+    monkeypatch.setattr(registry, "_loaded", creators)

@@ -10,16 +10,18 @@ if TYPE_CHECKING:
     from .images.spec import Image
     from .loader.loader import Loader
     from .records.mixing import mix
-    from .records.records import Records, read
+    from .records.reading import read
+    from .records.records import Records
     from .records.sagemaker import read_channel
     from .stats.stats import Stats
     from .tensors.ids import TensorId
-    from .tensors.specs import Pad, Stack
+    from .tensors.specs import Hash, Pad, Stack
 
 __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
+    "Hash": ".tensors.specs",
     "Image": ".images.spec",
     "Loader": ".loader.loader",
     "Pad": ".tensors.specs",
@@ -32,12 +34,13 @@ _HOMES = {
     "WorkerError": ".errors",
     "mix": ".records.mixing",
     "read_channel": ".records.sagemaker",
-    "read": ".records.records",
+    "read": ".records.reading",
     "register": "ringfeed_readers",
     "registry": "ringfeed_readers",
 }
 
 __all__ = [
+    "Hash",
     "Image",
     "Loader",
     "Pad",

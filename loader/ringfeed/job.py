@@ -35,6 +35,7 @@ class Feed:
     max_errors: int = 0
     scope: Scope = "world"
     row_sizes: RowSizes | None = None  # sampled where steps need them
+    narrowed_by: tuple[str, ...] = ()  # what has made the scan's rows fewer, or others, in words
 
     @property
     def reader(self) -> Reader:
@@ -76,10 +77,20 @@ class Feed:
     def step_facts(self) -> list[StepFacts]:
         return [step.facts for step in self.steps]
 
+    @property
+    def step_names(self) -> list[str]:
+        return [*self.narrowed_by, *(step.name for step in self.steps)]
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether it gives a row for each that its files hold, whatever that holds."""
+        return not self.scan.source.skip_errors and all(f.keeps_rows for f in self.step_facts)
+
+    def reading(self, scan: Scan) -> "Feed":
+        return self if scan is self.scan else replace(self, scan=scan, splits=scan.splits())
+
     def split_by(self, splitting: Splitting) -> "Feed":
-        if (scan := self.scan.with_splitting(splitting)) is self.scan:
-            return self
-        return replace(self, scan=scan, splits=scan.reader.splits())
+        return self.reading(self.scan.with_splitting(splitting))
 
     def apply_steps(self, batch: pa.RecordBatch, seed: int, *, shuffle: bool) -> pa.RecordBatch:
         facts = self.step_facts
@@ -141,8 +152,7 @@ class Job:
     def counts_vary(self) -> bool:
         """Whether the rows that each chunk gives may differ by seed and epoch."""
         for feed, rules in zip(self.feeds, self.rules.sources, strict=True):
-            may_lose_rows = bool(feed.steps) or feed.scan.source.skip_errors
-            if feed.is_random or (rules.permutes_rows and may_lose_rows):
+            if feed.is_random or (rules.permutes_rows and not feed.keeps_rows):
                 return True
         return False
 

@@ -51,6 +51,9 @@ class Kind(enum.Enum):
 def cut(
     data: Bytes, target: int, final: bool, limit: int, dialect: _Dialect, /
 ) -> tuple[int, Stop]: ...
+def starts(frame: Bytes, dialect: _Dialect, /) -> bytes:
+    """As int64, where each record starts."""
+
 def cells(record: bytes, dialect: _Dialect, /) -> list[bytes]: ...
 def classify(cell: bytes, decimal: int, null_values: Sequence[str], /) -> int: ...
 

@@ -18,6 +18,9 @@ class TooManyLines(ValueError):
 def find(data: Bytes, delimiter: int, start: int = 0) -> int:
     """The offset of the first delimiter at or past `start`, or `len(data)`."""
 
+def ends(data: Bytes, delimiter: int) -> bytes:
+    """As int64, the offset just past each delimiter."""
+
 def last_end(data: Bytes, delimiter: int) -> int:
     """The offset just past the last delimiter, or 0."""
 

@@ -22,6 +22,9 @@ def cut(
 ) -> tuple[int, Stop]:
     """The end of whole samples, as a `frames.Cut` gives it, and what is wrong after it."""
 
+def starts(frame: Bytes, /) -> bytes:
+    """As int64, where each sample starts."""
+
 class Keys:
     """The keys that one archive has had so far."""
 

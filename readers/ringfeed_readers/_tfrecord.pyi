@@ -17,6 +17,9 @@ def crc32c(data: Bytes | bytes, portable: bool = False) -> int: ...
 def cut(data: Bytes, target: int, limit: int, /) -> tuple[int, bool, bool]:
     """The end of whole records, and whether the next has a bad header, or is too long."""
 
+def starts(frame: Bytes, /) -> bytes:
+    """As int64, where each record starts."""
+
 def count(frame: Bytes, /) -> int: ...
 def records(frame: Bytes, /) -> list[bytes | int]:
     """Each payload or, where its CRC is wrong, the record's offset."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -56,6 +56,14 @@ class IndexedReader(Reader):
         return [split.stop - split.start]
 
 
+class Subset(Protocol):
+    """Some of an indexed source's rows, in their order."""
+
+    def __len__(self) -> int: ...
+
+    def rows_at(self, positions: Indices) -> Indices: ...
+
+
 class FillingReader(IndexedReader):
     """Its rows are of one size, and it can write them where it is told to, as into a batch."""
 
@@ -65,3 +73,7 @@ class FillingReader(IndexedReader):
 
     def take(self, indices: Indices) -> pa.RecordBatch:
         return self.fill(indices, allocate(len(indices) * self.row_bytes()))
+
+
+class ViewingReader(IndexedReader):
+    """A run of its rows is a view, and far cheaper than `take`. So `shuffle=True` uses windows."""

@@ -33,6 +33,14 @@ def map_file(descriptor: int) -> mmap.mmap:
     return pages
 
 
+def view_file(file: pa.NativeFile) -> pa.Buffer:
+    """All of an open file. Past `can_map` the view is read-only, and holds no descriptor."""
+    if can_map(file.size()):
+        return pa.py_buffer(map_file(file.fileno()))
+    with pa.memory_map(f"/dev/fd/{file.fileno()}") as pages:
+        return pages.read_buffer()
+
+
 def can_map(size: int) -> bool:
     """Maps of files may take a quarter of the process's descriptors, and of its `ulimit -d`."""
     if len(_maps) >= os.sysconf("SC_OPEN_MAX") // 4:

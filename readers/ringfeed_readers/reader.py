@@ -56,6 +56,7 @@ class Source:
     max_record_bytes: int = MAX_RECORD_BYTES
     sample_bytes: int = SAMPLE_BYTES
     splitting: Splitting = field(default_factory=Splitting)
+    numbers_rows: bool = False  # see `places.NumberingReader`
 
     def sample_files(self) -> list[File]:
         """The files that settle the schema: all, or an even spread. Never a pipe."""

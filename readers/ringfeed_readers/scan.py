@@ -1,13 +1,15 @@
 """A reader with its schema settled: the way to read a data set in any format."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from .errors import ReadError, ignoring_damage, skipping
@@ -15,9 +17,20 @@ from .files.compression import HEAD_BYTES, recognize, remedy_for
 from .files.file import File
 from .files.streams import read_fully
 from .framing.bookmarks import is_resumable, takes_bookmarks
-from .indexed import IndexedReader, Indices
+from .framing.located import LocatingReader, decode_located
+from .indexed import IndexedReader, Indices, Subset
 from .paths.find import find_files
 from .paths.hive import Keys, key_types
+from .places import (
+    PLACE_TYPES,
+    Choice,
+    NumberingReader,
+    Places,
+    Renumbered,
+    places_of,
+    survivors,
+    without_numbers,
+)
 from .reader import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
@@ -46,23 +59,67 @@ class Scan:
     options: Mapping[str, Any]  # the format's own
     schema: pa.Schema | None  # None until a pipe's first chunk has come
     keys: Keys | None = None  # of Hive partitions
-    stored: pa.Schema | None = None  # with keys: `schema`, less the columns that only folders give
+    stored: pa.Schema | None = None  # with keys: `schema`, less the columns that files don't give
+    placed: tuple[str, ...] = ()  # the columns that tell where a row is
+    asked: Source | None = None  # with those, and a pipe: what its schema is to be settled by
+    choice: Choice | None = None
+    subset: Subset | None = None  # of an indexed source. Its splits are then ranges of that
 
     @property
     def source(self) -> Source:
         return self.reader.source
 
     @property
+    def length(self) -> int:
+        """The positions of an indexed source."""
+        assert isinstance(self.reader, IndexedReader)
+        return len(self.reader if self.subset is None else self.subset)
+
+    @cached_property
+    def _unplaced_schema(self) -> pa.Schema | None:
+        if self.schema is None or not self.placed:
+            return self.schema
+        return pa.schema(
+            [f for f in self.schema if f.name not in self.placed], self.schema.metadata
+        )
+
+    @property
     def _reader_schema(self) -> pa.Schema | None:
-        return self.stored if self.keys else self.schema
+        return self.stored if self.keys else self._unplaced_schema
+
+    @property
+    def _needs_places(self) -> bool:
+        return bool(self.placed) or self.choice is not None
 
     def with_splitting(self, splitting: Splitting) -> "Scan":
         """The same files, whose reader lists and cuts its splits under other choices."""
         if splitting == self.source.splitting:
             return self
-        reader = copy(self.reader)
-        reader.source = replace(self.source, splitting=splitting)
-        return replace(self, reader=reader)
+        return self._with_source(replace(self.source, splitting=splitting))
+
+    def with_choice(self, choice: Choice) -> "Scan":
+        """Only the rows that it keeps, in place of any earlier choice."""
+        return replace(self.telling_places(), choice=choice)
+
+    def without_places(self) -> "Scan":
+        """All the rows, and only what the files and their folders hold."""
+        scan = self._with_source(replace(self.source, numbers_rows=False))
+        return replace(scan, schema=self._unplaced_schema, placed=(), choice=None, subset=None)
+
+    def splits(self) -> list[Split]:
+        splits = self.reader.splits()
+        if self.subset is not None and splits:
+            (whole,), rows = splits, len(self.subset)
+            splits = (
+                [replace(whole, stop=rows, size=whole.size * rows // whole.stop)] if rows else []
+            )
+        if self._needs_places or self.subset is not None:
+            return [replace(split, mapped=False, viewable=False) for split in splits]
+        return splits
+
+    def count(self, split: Split) -> list[int] | None:
+        """The rows in each of a split's chunks, if metadata tells."""
+        return self.reader.count(split) if self.choice is None else None
 
     def chunks(
         self, split: Split, first: int = 0, bookmark: Bookmark = ()
@@ -78,34 +135,90 @@ class Scan:
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
         """A chunk's rows, in the settled schema."""
-        if isinstance(chunk, Frame):
+        places = None
+        if self._needs_places or self.source.numbers_rows:
+            chunk, places = self._located(chunk, split.file)
+        elif isinstance(chunk, Frame):
             assert isinstance(self.reader, FramedReader)
             chunk = self.reader.decode(chunk, self._reader_schema)
-        if self.keys:
-            chunk = self.keys.add_to(chunk, split.file)
-        selected = self.source.columns is not None
-        return conform(chunk, self.schema, split.file, selected=selected, named=self.source.types)
+        return self._settled(chunk, split.file, places)
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
-        batches = _as_listed(split.file, partial(self.reader.read, split, self._reader_schema))
-        return (self.decode(batch, split) for batch in batches)
+        reader, is_plain = self.reader, not self._needs_places and self.subset is None
+        if isinstance(reader, IndexedReader) and not is_plain:
+            return self.take(split, self.rows_at(np.arange(split.start, split.stop)))
+        read: Callable[[], Iterable[pa.RecordBatch | Frame]]
+        if isinstance(reader, LocatingReader) and not is_plain:
+            read = partial(reader.chunks, split, self._reader_schema, 0)
+        else:
+            read = partial(reader.read, split, self._reader_schema)
+        return (self.decode(chunk, split) for chunk in _as_listed(split.file, read))
+
+    def rows_at(self, positions: Indices) -> Indices:
+        """The numbers of an indexed source's rows."""
+        return positions if self.subset is None else self.subset.rows_at(positions)
 
     def take(self, split: Split, indices: Indices) -> Iterator[pa.RecordBatch]:
         """Any rows of an indexed source, in place of those of one of its splits."""
-        reader = self.reader
-        assert isinstance(reader, IndexedReader)
-        batches = _as_listed(split.file, lambda: [reader.take(indices)])
-        return (self.decode(batch, split) for batch in batches)
+        return _as_listed(split.file, lambda: [self._taken(split.file, indices)])
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
         """A pipe's schema, from its first chunk."""
-        if not isinstance(chunk, Frame):
-            return settle(chunk.schema, self.source)
-        assert isinstance(self.reader, FramedReader)
-        with skipping(self.source.skip_errors):  # the chunk's damage is counted when it is decoded
-            return settle(self.reader.infer([chunk]), self.source)
-        return settle(self.reader.infer([]), self.source)
+        if isinstance(chunk, Frame):
+            assert isinstance(self.reader, FramedReader)
+            with skipping(self.source.skip_errors):  # damage is counted when it is decoded
+                return self._settle(self.reader.infer([chunk]))
+            return self._settle(self.reader.infer([]))
+        return self._settle((without_numbers(chunk)[0] if self.placed else chunk).schema)
+
+    def _settle(self, schema: pa.Schema) -> pa.Schema:
+        schema = settle(schema, self.source)
+        return _with_columns(schema, PLACE_TYPES, self.asked) if self.asked else schema
+
+    def _with_source(self, source: Source) -> "Scan":
+        reader = copy(self.reader)
+        reader.source = source
+        return replace(self, reader=reader)
+
+    def telling_places(self) -> "Scan":
+        """The same rows, from a reader that a choice can be applied to."""
+        if isinstance(self.reader, IndexedReader | LocatingReader) or self.source.numbers_rows:
+            return self
+        if isinstance(self.reader, NumberingReader):
+            return self._with_source(replace(self.source, numbers_rows=True))
+        return replace(self, reader=Renumbered(self.reader))
+
+    def _located(self, chunk: pa.RecordBatch | Frame, file: File) -> tuple[pa.RecordBatch, Places]:
+        if isinstance(chunk, Frame):
+            assert isinstance(self.reader, LocatingReader)
+            return decode_located(self.reader, chunk, self._reader_schema, self.choice)
+        batch, numbers = without_numbers(chunk)
+        places = Places.within(file.path, numbers)
+        if self.choice is None:
+            return batch, places
+        mask = self.choice.keeps(places)
+        return self.choice.kept(batch, mask), places.only(mask)
+
+    def _taken(self, file: File, indices: Indices) -> pa.RecordBatch:
+        reader, places = self.reader, None
+        assert isinstance(reader, IndexedReader)
+        if self.choice is not None:
+            indices = indices[self.choice.keeps(places_of(reader, indices))]
+        batch = reader.take(indices)
+        if self.placed:
+            kept = survivors(len(batch), len(indices), lambda a, b: len(reader.take(indices[a:b])))
+            places = places_of(reader, indices[kept])
+        return self._settled(batch, file, places)
+
+    def _settled(self, batch: pa.RecordBatch, file: File, places: Places | None) -> pa.RecordBatch:
+        if self.keys:
+            batch = self.keys.add_to(batch, file)
+        for name in self.placed:
+            assert places is not None
+            batch = batch.append_column(name, places.column(name))
+        selected = self.source.columns is not None
+        return conform(batch, self.schema, file, selected=selected, named=self.source.types)
 
 
 def _as_listed(file: File, read: Callable[[], Iterable[_Chunk]]) -> Iterator[_Chunk]:
@@ -198,30 +311,51 @@ def _refuse_if_compressed(file: File) -> None:
 
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
-    """As `open_scan`, for files that are already found."""
-    types = key_types(source.files)
-    if types and source.sample_files():
-        return _scan_partitions(format, source, options, types)
-    return _scan(format, source, options)
+    """As `open_scan`, for files that are already found.
 
-
-def _scan_partitions(
-    format: str, source: Source, options: Mapping[str, Any], types: Mapping[str, pa.DataType]
-) -> Scan:
-    """The reader is asked only for what the files store, and the keys go after that."""
-    own = set(types)
+    The reader is asked only for what the files store. Hive keys and places go after that.
+    """
+    keys = key_types(source.files) if source.sample_files() else {}
+    added = keys | {name: PLACE_TYPES[name] for name in source.columns or () if name in PLACE_TYPES}
+    if not added:
+        return _scan(format, source, options)
+    own = set(added)
     if own & {*(source.columns or ()), *source.types}:
-        first = tuple(source.sample_files()[:1])
-        probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
-        with ignoring_damage():  # it is met again below
-            own -= set(registry.create(format, probe, **options).schema().names)
+        own -= _stored_names(format, source, options)
     columns = source.columns and tuple(name for name in source.columns if name not in own)
     named = {name: type for name, type in source.types.items() if name not in own}
     scan = _scan(format, replace(source, columns=columns, types=named), options)
-    assert scan.schema is not None
-    keys = [pa.field(name, type) for name, type in types.items() if name not in scan.schema.names]
-    schema = settle(pa.schema([*scan.schema, *keys], scan.schema.metadata), source)
+    if placed := tuple(name for name in PLACE_TYPES if name in own):
+        scan = replace(scan.telling_places(), placed=placed)
+    if scan.schema is None:
+        return replace(scan, asked=source)
+    schema = _with_columns(scan.schema, added, source)
+    if not keys:
+        return replace(scan, schema=schema)
     return replace(scan, schema=schema, keys=Keys.parse(source.files, schema), stored=scan.schema)
+
+
+def scan_of(format: str, reader: IndexedReader) -> Scan:
+    """For rows that are in no file. The reader's source says which columns and types are wanted."""
+    source, stored = reader.source, reader.schema()
+    asked = [name for name in source.columns or () if name not in stored.names]
+    placed = {name: PLACE_TYPES[name] for name in asked if name in PLACE_TYPES}
+    return Scan(format, reader, {}, _with_columns(stored, placed, source), placed=tuple(placed))
+
+
+def _with_columns(schema: pa.Schema, added: Mapping[str, pa.DataType], source: Source) -> pa.Schema:
+    fields = [pa.field(name, type) for name, type in added.items() if name not in schema.names]
+    return settle(pa.schema([*schema, *fields], schema.metadata), source)
+
+
+def _stored_names(format: str, source: Source, options: Mapping[str, Any]) -> set[str]:
+    """Of the first file. A column that it stores is never added."""
+    if first := tuple(source.sample_files()[:1]):
+        probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
+        with ignoring_damage(), warnings.catch_warnings():  # both are met again
+            warnings.simplefilter("ignore")
+            return set(registry.create(format, probe, **options).schema().names)
+    return set()
 
 
 def _scan(format: str, source: Source, options: Mapping[str, Any]) -> Scan:

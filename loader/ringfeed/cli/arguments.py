@@ -83,7 +83,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 def records_from(options: argparse.Namespace, **defaults: Any) -> "Records":
     """The data that the arguments name. `defaults` are options of `read` that `-o` may override."""
-    from ..records.records import read
+    from ..records.reading import read
 
     return read(
         options.paths,

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from ..records.dataset import plan_of_dataset
+from ringfeed_readers.indexed import ViewingReader
+
 from ..records.plan import Plan
 from ..records.records import Records, plan_of
+from ..records.sources.dataset import scan_of_dataset
 from ..results.samples import Collator, added_handlers
 from ..steps.functions import UserFunction
 from ..tasks.sizes import check_column
@@ -50,7 +52,17 @@ def plan_for(records: Any) -> Plan:
             f"{type(records).__name__} is an IterableDataset, which can be neither shared out nor "
             "resumed. Pass a map-style Dataset, or ringfeed.read() of its files."
         )
-    return plan_of_dataset(records)
+    return Plan.of(scan_of_dataset(records))
+
+
+def for_shuffle(plan: Plan, shuffle: Any) -> tuple[Plan, bool]:
+    """The plan to read, and whether the shuffle differs from what True would give."""
+    if not isinstance(shuffle, str) or not shuffle:
+        return plan, False
+    if shuffle != "global":
+        raise ValueError(f'shuffle must be True, False or "global", not {shuffle!r}.')
+    plan = plan.with_random_access()
+    return plan, any(isinstance(feed.reader, ViewingReader) for feed in plan.feeds)
 
 
 def check_columns(records: Any, plan: Plan, **names: str | None) -> None:

@@ -89,7 +89,7 @@ class Engine:
             job,
             {
                 "batch_size": order.batch_size,
-                "shuffle": order.shuffle,
+                "shuffle": "global" if order.is_global else order.shuffle,
                 "seed": order.seed,
                 "shuffle_buffer_bytes": order.buffer_bytes if order.reorders else None,
                 "drop_last": settings.drop_last,
@@ -143,7 +143,7 @@ class Engine:
 
     def steps(self, rank: RankInfo, epoch: int) -> int:
         """The batches in a whole epoch, once the records have been counted."""
-        rows, size = self.plan.counts.total, self.job.rules.settings.batch_size
+        rows, size = self.plan.total, self.job.rules.settings.batch_size
         assert rows is not None
         if rank.world_size > 1 or not self.job.feed.rowwise:  # its rows depend on its chunks
             rows = self._equal_steps.amount(self._shares(rank), epoch, self._measure)

@@ -55,7 +55,7 @@ def _format1_facts(feed: Feed, table: SplitTable) -> dict[str, Any]:
         "files": f"{len(files)} of {sum(f.size or 0 for f in files)} bytes, {digest(names)}",
         "options": digest([(name, _outline(value)) for name, value in _options(feed)]),
         "columns": None if scan.schema is None else digest(scan.schema.names),
-        "steps": [step.name for step in feed.steps],
+        "steps": feed.step_names,
         "splits": [len(table), table.chunk_bytes],
     }
 

@@ -25,7 +25,14 @@ from ..order.state.progress import Saved
 from ..records.records import Records
 from ..stats.stats import Stats
 from ..system.group import process_group
-from .arguments import check_columns, plan_for, refuse_unknown, stages_for, without_valid_column
+from .arguments import (
+    check_columns,
+    for_shuffle,
+    plan_for,
+    refuse_unknown,
+    stages_for,
+    without_valid_column,
+)
 from .batches import Batches
 from .dataloader import OUTSIDE, SharedEpoch, check_copy
 from .engine import Engine, Settings
@@ -45,7 +52,7 @@ class Loader(IterableDataset[Any]):
     Args:
         records: From `read`, or a map-style Dataset.
         batch_size: Rows per batch, but for an epoch's last. With `max_tokens`, only a cap.
-        shuffle: Unshuffled means file order.
+        shuffle: Unshuffled means file order. "global" permutes all rows, given random access.
         seed: It decides the order and all randomness in users' functions, with the epoch.
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
         drop_last: Leave out a short last batch.
@@ -53,7 +60,7 @@ class Loader(IterableDataset[Any]):
         transform: Runs in a worker on each batch, and returns a RecordBatch, or anything picklable.
             If it has a parameter `rng`, it gets a NumPy generator.
         tensors: True for every column, a list of tensor ids, or a dict of name to tensor id,
-            `Stack`, `Pad` or `Image`.
+            `Stack`, `Pad`, `Hash` or `Image`.
         device: Deliver the tensors there.
         rank, world_size: Default from `torch.distributed`, else its environment variables.
         uneven: Give ranks equal steps by repeating rows ("pad") or leaving some out ("drop"),
@@ -73,7 +80,7 @@ class Loader(IterableDataset[Any]):
         records: Records | Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Literal["global"] = False,
         seed: int = 0,
         shuffle_buffer_bytes: int = 256 << 20,
         drop_last: bool = False,
@@ -95,7 +102,7 @@ class Loader(IterableDataset[Any]):
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown)
-        plan = plan_for(records)
+        plan, is_global = for_shuffle(plan_for(records), shuffle)
         if uneven not in ("pad", "drop", "allow"):
             raise ValueError(f"uneven must be 'pad', 'drop' or 'allow', not {uneven!r}.")
         if (rank is None) != (world_size is None):
@@ -141,6 +148,7 @@ class Loader(IterableDataset[Any]):
             endless=steps_per_epoch is not None,
             bucket_by=bucket_by,
             max_tokens=max_tokens,
+            is_global=is_global,
         )
         stages = stages_for(
             records,
@@ -240,8 +248,7 @@ class Loader(IterableDataset[Any]):
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
 
     def _check_dataset(self) -> None:
-        length = self._engine.plan.counts.total
-        if hasattr(self, "dataset") and len(self.dataset) != length:
+        if hasattr(self, "dataset") and len(self.dataset) != (length := self._engine.plan.total):
             raise RuntimeError(
                 f"The Dataset had {length:,} samples when this loader was made, and has "
                 f"{len(self.dataset):,} now. Make a new Loader."
@@ -275,7 +282,7 @@ class Loader(IterableDataset[Any]):
                 "With max_tokens, the number of batches is known only once they are made. For a "
                 "length, pass steps_per_epoch=."
             )
-        if engine.plan.counts.total is None:
+        if engine.plan.total is None:
             raise TypeError(
                 "This loader doesn't know its length. Call records.count() first, or pass "
                 "steps_per_epoch=."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import cloudpickle
 import pyarrow as pa
 
+from ringfeed_readers.indexed import Indices
 from ringfeed_readers.memory import Bytes
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
@@ -83,6 +84,15 @@ def copied(gather: Gather, schema: pa.Schema) -> pa.RecordBatch:
     """Carry a gather out into private memory."""
     _, data = write(gather, Heap())
     return as_batch(source_in(data), schema)
+
+
+def rows_at(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
+    """The rows with these increasing numbers. Any Arrow type will do."""
+    if len(numbers) == len(batch):
+        return batch
+    rows = Rows()
+    rows.add_each(0, numbers)
+    return copied(Gather(wire_schema(batch.schema).layout, [export(batch)], rows), batch.schema)
 
 
 def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:

@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import sys
+import weakref
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,12 +26,32 @@ from .ring import aligned
 _SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
 
 
+class MemoryFile:
+    """Shared memory that workers inherit. Any other pickle of it holds a copy."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = linux.memory_file(0) if descriptor is None else descriptor
+        os.set_inheritable(self.descriptor, False)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def writer(self) -> io.BufferedWriter:
+        return open(self.descriptor, "wb", closefd=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryFile, (), bytes(map_file(self.descriptor))
+
+    def __setstate__(self, data: bytes) -> None:
+        with self.writer() as file:
+            file.write(data)
+
+
 class Shared(NamedTuple):
     """A pickle, and where the buffers that it lacks are."""
 
     pickled: bytes
     file: int | None  # a descriptor
     spans: list[tuple[int, int]]
+    inherited: tuple[int, ...] = ()  # descriptors of the `MemoryFile`s that it names
 
     def load(self) -> Any:
         pages = memoryview(b"" if self.file is None else map_file(self.file))
@@ -64,7 +85,7 @@ def share(value: Any) -> Shared:
         pickler.dump(value)
         pickler.dump({kind: definitions.token_of(kind) for kind in pickler.sent_classes})
     if not spans:
-        return Shared(pickled.getvalue(), None, [])
+        return Shared(pickled.getvalue(), None, [], tuple(pickler.inherited))
     descriptor = linux.memory_file(spans[-1][1])
     try:
         with open(descriptor, "wb", closefd=False) as file:
@@ -74,7 +95,7 @@ def share(value: Any) -> Shared:
     except BaseException:
         os.close(descriptor)
         raise
-    return Shared(pickled.getvalue(), descriptor, spans)
+    return Shared(pickled.getvalue(), descriptor, spans, tuple(pickler.inherited))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -82,9 +103,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self.unimportable, self.sent_classes = definitions.Unimportable(), list[type]()
         self._storages: dict[tuple[int, int], Any] = {}  # so that tensors on one still share it
+        self.inherited: list[int] = []
         self._maps: dict[int, _Map | None] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is MemoryFile:
+            self.inherited.append(value.descriptor)
+            return MemoryFile, (value.descriptor,)
         if type(value) in (np.ndarray, np.memmap):
             return self._reduce_array(value)
         torch = sys.modules.get("torch")

@@ -36,8 +36,9 @@ def poor_shuffle(
     count = max(count, ceil_div(_FEW_PLACES * total, window))
     return (
         f"{finding} Files of this kind can be read only from their start. That is harmless if "
-        "their rows are in random order already. Otherwise write the data as uncompressed Arrow or "
-        f"JSON Lines, or as {count:,} or more files or Parquet row groups, or raise "
+        "their rows are in random order already. Otherwise add .cache(folder) and pass "
+        'shuffle="global", or write the data as uncompressed Arrow or JSON Lines, or as '
+        f"{count:,} or more files or Parquet row groups, or raise "
         f"shuffle_buffer_bytes until this source has {mebibytes:,} MiB of it."
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ringfeed_readers.indexed import IndexedReader
+from ringfeed_readers.indexed import IndexedReader, ViewingReader
 from ringfeed_readers.reader import Reader, Split, Splitting
 
 from .seeds import derive
@@ -94,6 +94,7 @@ class OrderSettings(NamedTuple):
     endless: bool = False
     bucket_by: str | None = None
     max_tokens: int | None = None
+    is_global: bool = False  # the shuffle permutes all rows, even where windows would be faster
 
     @property
     def reorders(self) -> bool:
@@ -175,10 +176,10 @@ def _source_rules(
 ) -> SourceRules:
     weight, weights = settings.weights[number], sum(settings.weights)
     window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.reorders else 0
-    permutes_rows = settings.shuffle and isinstance(source.reader, IndexedReader)
+    permutes_rows = _permutes_rows(source, settings)
     if permutes_rows and source.rowwise and settings.bucket_by is None:
         window_bytes = 0  # after other steps, a window parts the rows that are made of one
-    chunk_bytes = _chunk_bytes(source, window_bytes)
+    chunk_bytes = _chunk_bytes(source, window_bytes, permutes_rows)
     if window_bytes:  # chunks keep their size, as smaller ones would cost time
         window_bytes = max(1, buffer_bytes * weight // weights)
     is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
@@ -207,7 +208,7 @@ def _has_large_chunks(source: SourceFacts) -> bool:
     return source.size > _LARGE_BYTES and not (source.step_facts or source.has_pipe)
 
 
-def _chunk_bytes(source: SourceFacts, window_bytes: int) -> int:
+def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) -> int:
     """Small data gets small chunks, and so does a small window, to draw from many places."""
     size = _CHUNK_BYTES
     if _has_large_chunks(source):
@@ -218,10 +219,14 @@ def _chunk_bytes(source: SourceFacts, window_bytes: int) -> int:
         size = _bytes_for_steps(source, size)
     elif window_bytes:
         size = min(size, window_bytes // _PLACES_PER_WINDOW)
-    elif not source.step_facts and all(split.viewable or split.mapped for split in source.splits):
+    elif not (source.step_facts or permutes_rows) and _is_viewable(source):
         # Chunks that are left in their mapped files take no memory, so they can be large.
         size = max(size, min(_VIEW_BYTES, source.size // _VIEWS_OF_SMALL_DATA))
     return max(size, MIN_CHUNK_BYTES)
+
+
+def _is_viewable(source: SourceFacts) -> bool:
+    return all(split.viewable or split.mapped for split in source.splits)
 
 
 def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
@@ -240,8 +245,14 @@ def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
     return math.ceil(max(least, min(wanted, _CHUNK_BYTES / peak)))
 
 
+def _permutes_rows(source: SourceFacts, settings: OrderSettings) -> bool:
+    if isinstance(source.reader, ViewingReader):
+        return settings.is_global
+    return settings.shuffle and isinstance(source.reader, IndexedReader)
+
+
 def _shuffles_splits(source: SourceFacts, settings: OrderSettings) -> bool:
-    return settings.shuffle and not (source.has_pipe or isinstance(source.reader, IndexedReader))
+    return settings.shuffle and not (source.has_pipe or _permutes_rows(source, settings))
 
 
 class _Opening(NamedTuple):

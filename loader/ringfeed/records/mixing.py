@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import pyarrow as pa
 
+from ..job import Feed
 from ..order.rules import StepFacts
-from .plan import Plan
+from .plan import Origin, Plan
 from .records import Records, plan_of
 
 _RESOLUTION = 1 << 30
@@ -23,7 +25,7 @@ class Align:
     rowwise = True
     random = False
     facts = StepFacts(keeps_rows=True)
-    values = ()
+    values = contents = ()
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         return batch.select(self.schema.names).cast(self.schema)
@@ -47,25 +49,52 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
         raise ValueError(f"mix has {len(records)} sources, but {len(weights)} weights.")
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise ValueError(f"Weights must be finite, not negative and not all 0, unlike {weights}.")
-    feeds, schemas, shares, given = [], [], [], list[float]()
-    for source, weight in zip(records, weights, strict=True):
-        plan = plan_of(source)
+    plans, shares, given = [], [], list[float]()
+    for plan, weight in zip(map(plan_of, records), weights, strict=True):
         given += [weight * (part / sum(plan.given_weights)) for part in plan.given_weights]
-        for (feed, schema), part in zip(plan.settled, plan.weights, strict=True):
-            if schema is None:
-                raise ValueError("To mix a pipe, give its columns: map_batches(fn, schema=...).")
-            if weight:
-                feeds.append(feed)
-                schemas.append(schema)
-                share = weight / sum(weights) * part / sum(plan.weights)
-                shares.append(max(1, round(share * _RESOLUTION)))
-    common = _common(schemas, [feed.hidden for feed in feeds])
-    hidden = frozenset().union(*(feed.hidden for feed in feeds))
-    aligned = []
-    for feed, schema in zip(feeds, schemas, strict=True):
-        steps = feed.steps if schema.equals(common) else (*feed.steps, Align(common))
-        aligned.append(replace(feed, hidden=hidden, steps=steps))
-    return Records(Plan(tuple(aligned), tuple(shares), tuple(map(_plainly, given))))
+        if plan.schema is None:
+            raise ValueError("To mix a pipe, give its columns: map_batches(fn, schema=...).")
+        if weight:
+            plans.append(plan)
+            parts = (weight / sum(weights) * part / sum(plan.weights) for part in plan.weights)
+            shares += [max(1, round(share * _RESOLUTION)) for share in parts]
+    mixed = _Mixed(tuple(plans))
+    return Records(
+        Plan(
+            mixed,
+            mixed.feeds()[0].hidden,  # which also refuses sources that differ
+            has_pipe=any(plan.has_pipe for plan in plans),
+            splits=tuple(split for plan in plans for split in plan.splits),
+            mix=tuple(shares),
+            given_weights=tuple(map(_plainly, given)),
+        )
+    )
+
+
+@dataclass(frozen=True)
+class _Mixed:
+    """An `Origin`."""
+
+    plans: tuple[Plan, ...]
+
+    def feeds(self) -> tuple[Feed, ...]:
+        sources = [source for plan in self.plans for source in plan.settled]
+        common = _common([schema for _, schema in sources], [feed.hidden for feed, _ in sources])
+        hidden = frozenset().union(*(feed.hidden for feed, _ in sources))
+        aligned = []
+        for feed, schema in sources:
+            steps = feed.steps if common.equals(schema) else (*feed.steps, Align(common))
+            aligned.append(replace(feed, hidden=hidden, steps=steps))
+        return tuple(aligned)
+
+    def recipe(self) -> NoReturn:
+        raise TypeError("A mix is endless. Cache its sources.")
+
+    def unbuilt_cache(self) -> None:
+        return None
+
+    def with_random_access(self) -> Origin:
+        return _Mixed(tuple(plan.with_random_access() for plan in self.plans))
 
 
 def _plainly(weight: float) -> float:

@@ -1,74 +1,117 @@
-"""What `Records` holds: its sources, and what is known of their rows."""
+"""What `Records` holds: where its sources come from, and what is known of their rows."""
 
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import pyarrow as pa
 
-from ringfeed_readers.reader import Splitting
+from ringfeed_readers.indexed import IndexedReader
+from ringfeed_readers.scan import Scan
 
 from ..job import Feed, Job
-from ..order.shares import Counts
+from ..order.ranks import Scope
+from ..order.rules import SPLITTING
 from ..steps import Step
+from .caching.recipes import source_recipe
+from .counts import RowCounts, count_all, listed_rows
+from .operations import AddStep, Operation
 from .schema import Settled, settle
-
-_COUNT_IN_PROCESS_BYTES = 64 << 20
-
-
-class _CountedFor(NamedTuple):
-    splitting: Splitting
-    chunk_bytes: int
-    eager: bool
-    permuted: bool
-    seed: int = 0
-    epoch: int = 0
+from .sources.mapped import no_random_access, with_random_access
 
 
-class RowCounts:
-    """The counts of a source's rows, which are dear, and so are shared by all of its loaders."""
+class Origin(Protocol):
+    """It makes a plan's sources, which may take long. So it is asked only at their first use."""
 
-    def __init__(self) -> None:
-        self.total: int | None = None  # once `Records.count` has been called
-        self._known: dict[_CountedFor, Counts] = {}
+    def feeds(self) -> tuple[Feed, ...]: ...
 
-    def of(
-        self, job: Job, epoch: int, count: Callable[[int], Counts], *, eager: bool = False
-    ) -> Counts:
-        """The rows in a job's chunks. `count` is called with an epoch, if they aren't known."""
-        (rules,) = job.rules.sources
-        key = _CountedFor(rules.splitting, rules.chunk_bytes, eager, rules.permutes_rows)
-        if job.counts_vary:
-            key = key._replace(seed=job.rules.settings.seed, epoch=epoch)
-        if key not in self._known:
-            counts = count(key.epoch)
-            if job.counts_vary:
-                self._known.clear()
-            self._known[key] = counts
-        return self._known[key]
+    def recipe(self) -> Any:
+        """All that decides its rows, for a cache's key."""
+
+    def unbuilt_cache(self) -> str | None:
+        """The folder of a cache that `feeds` would have to build."""
+
+    def with_random_access(self) -> "Origin": ...
+
+
+@dataclass(frozen=True)
+class Listed:
+    listed: tuple[Feed, ...]
+
+    def feeds(self) -> tuple[Feed, ...]:
+        return self.listed
+
+    def recipe(self) -> Any:
+        (feed,) = self.listed
+        return source_recipe(feed.scan)
+
+    def unbuilt_cache(self) -> None:
+        return None
+
+    def with_random_access(self) -> Origin:
+        if all(isinstance(feed.reader, IndexedReader) for feed in self.listed):
+            return self
+        return Listed(tuple(map(with_random_access, self.listed)))
+
+
+@dataclass(frozen=True)
+class _Derived:
+    parent: "Plan"
+    operation: Operation
+
+    def feeds(self) -> tuple[Feed, ...]:
+        parent = self.parent
+        return tuple(
+            map(self.operation, parent.ready if "settled" in vars(parent) else parent.feeds)
+        )
+
+    def recipe(self) -> Any:
+        return self.parent.origin.recipe(), self.operation.recipe
+
+    def unbuilt_cache(self) -> str | None:
+        return self.parent.origin.unbuilt_cache()
+
+    def with_random_access(self) -> Origin:
+        origin = self.parent.origin.with_random_access()
+        if origin is self.parent.origin:
+            return self
+        return _Derived(replace(self.parent, origin=origin), self.operation)
 
 
 @dataclass(frozen=True)
 class Plan:
-    feeds: tuple[Feed, ...]  # as they were described
-    mix: tuple[int, ...] | None = None  # their weights, if they are mixed
+    origin: Origin
+    hidden: frozenset[str]  # the control columns, which are the same for all sources
+    has_pipe: bool = False
+    scope: Scope = "world"  # of a plan that isn't a mix
+    random_step: str | None = None  # the name of one that takes `rng`
+    splits: tuple[tuple[int, bool], ...] = ()  # each one's seed, and whether it was by a column
+    mix: tuple[int, ...] | None = None  # the sources' weights, if they are mixed
     given_weights: tuple[float, ...] = (1,)  # as the user wrote them, those of 0 too
     counts: RowCounts = field(default_factory=RowCounts, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        scan: Scan,
+        hidden: frozenset[str] = frozenset(),
+        max_errors: int = 0,
+        scope: Scope | None = None,
+    ) -> "Plan":
+        piped = any(file.is_pipe for file in scan.source.files)
+        scope = scope or ("rank" if piped else "world")
+        scan = scan.with_splitting(SPLITTING)
+        feed = Feed(scan, scan.splits(), (), hidden, max_errors, scope)
+        return cls(Listed((feed,)), hidden, piped, scope)
+
+    @cached_property
+    def feeds(self) -> tuple[Feed, ...]:
+        """As they were described."""
+        return self.origin.feeds()
 
     @property
     def weights(self) -> tuple[int, ...]:
         return self.mix or (1,)
-
-    @property
-    def hidden(self) -> frozenset[str]:
-        """The control columns, which are the same for all sources."""
-        return self.feeds[0].hidden
-
-    @property
-    def has_pipe(self) -> bool:
-        return any(feed.has_pipe for feed in self.feeds)
 
     @cached_property
     def settled(self) -> list[Settled]:
@@ -92,27 +135,38 @@ class Plan:
             schema = pa.schema(self.feeds[0].scan.source.types.items())
         return pa.schema([f for f in schema if f.name not in self.hidden], schema.metadata)
 
-    def then(self, step: Step, **changes: Any) -> "Plan":
-        """With one more step for every source."""
-        feeds = self.ready if "settled" in vars(self) else self.feeds
-        steps = (replace(feed, steps=(*feed.steps, step), **changes) for feed in feeds)
-        return Plan(tuple(steps), self.mix, self.given_weights)
+    @property
+    def total(self) -> int | None:
+        """The rows, if they were counted or metadata tells them."""
+        return self._listed_rows if self.counts.total is None else self.counts.total
+
+    @cached_property
+    def _listed_rows(self) -> int | None:
+        return None if self.mix else listed_rows(self.feeds[0])
+
+    def after(self, operation: Operation, **changes: Any) -> "Plan":
+        """With something done to every source."""
+        return replace(self, origin=_Derived(self, operation), counts=RowCounts(), **changes)
+
+    def then(self, step: Step, hidden: frozenset[str] | None = None) -> "Plan":
+        hidden = self.hidden if hidden is None else hidden
+        random_step = step.name if step.random else self.random_step
+        return self.after(AddStep(step, hidden), hidden=hidden, random_step=random_step)
+
+    def with_random_access(self) -> "Plan":
+        """The same rows, from indexed sources."""
+        plan = self
+        if (origin := self.origin.with_random_access()) is not self.origin:
+            plan = replace(self, origin=origin, counts=RowCounts())
+            plan.counts.total = self.counts.total
+        if not all(isinstance(feed.reader, IndexedReader) for feed in plan.feeds):
+            raise no_random_access("take comes after a step that may change the number of rows")
+        return plan
 
     def count(self) -> int:
-        if self.counts.total is None:
+        if self.total is None:
             (feed,) = self.ready
             job = Job.in_file_order(feed)
-            self.counts.total = sum(map(sum, self.counts.of(job, 0, lambda _: _count(job))))
-        return self.counts.total
-
-
-def _count(job: Job) -> Counts:
-    from ..scheduler.counting import count_chunks
-    from ..scheduler.scheduler import Scheduler
-    from ..workers.opening import open_pool
-
-    feed = job.feed
-    is_listed = len(job.table) > 0 and feed.reader.count(job.table[0]) is not None
-    is_quick = not feed.steps and (is_listed or feed.size <= _COUNT_IN_PROCESS_BYTES)
-    with closing(Scheduler(open_pool(job, 0 if is_quick else None))) as scheduler:
-        return count_chunks(scheduler, 0, progress=True)
+            self.counts.total = sum(map(sum, self.counts.of(job, 0, lambda _: count_all(job))))
+        assert self.total is not None
+        return self.total

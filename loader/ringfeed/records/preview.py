@@ -3,13 +3,12 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pyarrow as pa
 
 from ringfeed_readers.errors import printable
 from ringfeed_readers.folder import count_files, is_size_estimated
-from ringfeed_readers.reader import SAMPLE_FILES
 
 from ..display.cells import counted, cut, size_text
 from ..display.preview import Preview
@@ -19,16 +18,20 @@ from ..tasks.sequential import chunks_in_order
 from .plan import Plan
 
 _SEARCH_SECONDS = 1.0  # for rows, as a filter may let few through
-_COUNTED_SPLITS = 4096
 _NAME_WIDTH = 60
 
 
 def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview:
     """It reads in this process. An error from the data or a user's function is only kept."""
-    feeds, weights = plan.feeds, plan.weights
+    if folder := plan.origin.unbuilt_cache():
+        return Preview(printable(f"a cache in {folder}, which is built at its first use"), [])
+    try:
+        feeds, weights = plan.feeds, plan.weights
+    except Exception as error:  # a take has read some rows
+        return Preview("rows that can't be found", [], error=error)
     if not plan.mix:
         (feed,) = feeds
-        total = _listed_rows(feed) if plan.counts.total is None else plan.counts.total
+        total = plan.total
         length = "" if total is None else f", {counted(total, 'row')}"
         preview = Preview(_source(feed) + length, _details(feed), total)
     else:
@@ -77,28 +80,15 @@ def _rows(batch: pa.RecordBatch) -> Iterator[list[pa.Scalar]]:
     return ([column[row] for column in columns] for row in range(len(batch)))
 
 
-def _listed_rows(feed: Feed) -> int | None:
-    """The rows, where the metadata that settled the schema tells them."""
-    source = feed.scan.source
-    few = len(source.files) <= SAMPLE_FILES and len(feed.splits) <= _COUNTED_SPLITS
-    if few and not (feed.steps or source.skip_errors or feed.has_pipe or feed.is_remote):
-        with suppress(Exception):  # damage shows when the rows are read
-            total = 0
-            for split in feed.splits:
-                if (counts := feed.scan.reader.count(split)) is None:
-                    return None
-                total += sum(counts)
-            return total
-    return None
-
-
 def _source(feed: Feed) -> str:
     files = feed.scan.source.files
     sizes = [file.size for file in files if file.size is not None]
     codecs = sorted({file.compression for file in files if file.compression})
     facts = [feed.scan.format + (f" ({', '.join(codecs)})" if codecs else "")]
     pipes = len(files) - len(sizes)
-    if sizes:
+    if feed.scan.format == "table":
+        facts.append(size_text(sum(sizes)))
+    elif sizes:
         about = "about " if is_size_estimated(files) else ""
         facts += [counted(count_files(files) - pipes, "file"), about + size_text(sum(sizes))]
     if pipes:
@@ -110,7 +100,7 @@ def _details(feed: Feed) -> list[str]:
     files = feed.scan.source.files
     many = len(files) > 3
     names = _short_names(file.path for file in ((files[0], files[-1]) if many else files))
-    steps = [cut(printable(" ".join(step.name.split())), _NAME_WIDTH) for step in feed.steps]
+    steps = [cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in feed.step_names]
     details = [(" … " if many else ", ").join(names)]
     if steps:
         details.append(f"then {' → '.join(steps)}")

@@ -1,116 +1,31 @@
-"""`read` and `Records`: what the data is."""
+"""`Records`: what the data is."""
 
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
-from ringfeed_readers.indexed import IndexedReader
-from ringfeed_readers.reader import MAX_RECORD_BYTES
-from ringfeed_readers.scan import Scan, open_scan
-
 from ..errors import require_int
-from ..job import Feed
 from ..memory.arrow_blocks import joined
 from ..order.cursors import apportion
-from ..order.ranks import Scope
-from ..order.rules import SPLITTING
 from ..steps.filter import filter_of
 from ..steps.functions import UserFunction
 from ..steps.map import Map
 from ..steps.pack import pack_of
+from ..steps.parts import ByValue, parts_of
+from ..steps.select import select_of
 from ..steps.tokenize import Tokenize
 from ..steps.tokenizer import tokenizer_of
 from ..tasks.sequential import batches_in_order
-from ..tensors import TensorId
+from .cached import cached
+from .operations import AddStep, KeepPart, Take
 from .plan import Plan
 
 _REPR_COLUMNS = 50
 _REPR_WIDTH = 100
-
-
-def read(
-    paths: Any,
-    format: str | None = None,
-    *,
-    columns: Sequence[str] | None = None,
-    schema: pa.Schema | Mapping[str, Any] | None = None,
-    on_error: Literal["raise", "skip"] = "raise",
-    max_errors: int = 100,
-    compression: str | None = "infer",
-    filesystem: Any = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_bytes: int | None = None,
-    file_creation_timeout: float = 0,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    **options: Any,
-) -> "Records":
-    """Describe the rows of some files. Only a sample is read now, to settle the schema.
-
-    `paths` is a file, folder, glob, brace pattern, URI or FIFO, or a list of them. `format`
-    defaults from the suffix, and `options` are that format's own. A column written `^name` is
-    read for filters and transforms, but not delivered. With `cache_dir`, a store's bytes are kept
-    there as they are read, up to `cache_bytes`.
-
-    >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\n")
-    >>> read(tmp_path / "*.txt").head().to_pydict()
-    {'text': ['to', 'be']}
-    """
-    names, hidden = control_columns(columns)
-    if cache_bytes is not None:
-        cache_bytes = require_int("cache_bytes", cache_bytes, 1)
-        if cache_dir is None:
-            raise ValueError("cache_bytes limits a cache. Pass cache_dir= too.")
-    scan = open_scan(
-        paths,
-        format,
-        columns=names,
-        schema=schema,
-        skip_errors=skips_errors(on_error),
-        compression=compression,
-        filesystem=filesystem,
-        cache_dir=cache_dir,
-        cache_bytes=cache_bytes,
-        file_creation_timeout=file_creation_timeout,
-        max_record_bytes=max_record_bytes,
-        **options,
-    )
-    return records_of(scan, hidden, max_errors)
-
-
-def skips_errors(on_error: str) -> bool:
-    if on_error not in ("raise", "skip"):
-        raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
-    return on_error == "skip"
-
-
-def control_columns(columns: Sequence[Any] | None) -> tuple[list[str] | None, frozenset[str]]:
-    """The columns to read, and those of them that are not delivered."""
-    if columns is None:
-        return None, frozenset()
-    names, hidden, shown = [], set[str](), set[str]()
-    for column in [columns] if isinstance(columns, str) else columns:
-        control = column.index < 0 if isinstance(column, TensorId) else column.startswith("^")
-        name = column.name if isinstance(column, TensorId) else column.removeprefix("^")
-        (hidden if control else shown).add(name)
-        names.append(name)
-    if not shown and not hidden:
-        raise ValueError("columns is empty. Name some, or leave it out to read them all.")
-    return list(dict.fromkeys(names)), frozenset(hidden - shown)
-
-
-def records_of(
-    scan: Scan, hidden: frozenset[str], max_errors: int, scope: Scope | None = None
-) -> "Records":
-    piped = any(file.is_pipe for file in scan.source.files)
-    scope = scope or ("rank" if piped else "world")
-    scan = scan.with_splitting(SPLITTING)
-    plan = Plan((Feed(scan, scan.reader.splits(), (), hidden, max_errors, scope),))
-    if isinstance(scan.reader, IndexedReader) and not scan.source.skip_errors:
-        plan.counts.total = len(scan.reader)
-    return Records(plan)
 
 
 class Records:
@@ -128,15 +43,18 @@ class Records:
         self,
         fn: Callable[..., Any],
         *,
+        keep: bool = False,
         schema: pa.Schema | Mapping[str, Any] | None = None,
         batch_size: int | None = None,
     ) -> "Records":
         """Replace each chunk's rows, in a worker and before the shuffle, by any number of others.
 
         `fn` takes a RecordBatch of at most `batch_size` rows, and `rng` if it has that parameter.
-        It returns a RecordBatch, a Table or a dict of columns. A class is built once per worker.
+        It returns a RecordBatch, a Table, a frame or a dict of columns. With `keep`, it returns a
+        row for each, and the input's other columns stay. A class is built once per worker.
         Without `schema`, the output's comes from running `fn` here on the first rows.
 
+        >>> from ringfeed import read
         >>> _ = (tmp_path / "a.txt").write_text("to be\\nor\\n")
         >>> def words(batch):
         ...     return {"word": " ".join(batch["text"].to_pylist()).split()}
@@ -145,12 +63,13 @@ class Records:
         """
         size = None if batch_size is None else require_int("batch_size", batch_size, 1)
         given = None if schema is None else pa.schema(schema)
-        step = Map(UserFunction(fn), size, given, declared=given is not None)
+        step = Map(UserFunction(fn), size, given, declared=given is not None, keep=bool(keep))
         return Records(self._plan.then(step))
 
     def filter(self, expression_or_fn: Any) -> "Records":
         """Keep the rows for which a pyarrow expression, or a function of a batch, gives true.
 
+        >>> from ringfeed import read
         >>> import pyarrow.compute as pc
         >>> _ = (tmp_path / "a.txt").write_text("to\\n\\nbe\\n")
         >>> read(tmp_path).filter(pc.field("text") != "").count()
@@ -171,6 +90,7 @@ class Records:
         `tokenizer` is the path of a `tokenizer.json`, or a `tokenizers` or `transformers` object.
         Its saved padding and truncation are ignored.
 
+        >>> from ringfeed import read
         >>> from tokenizers import Tokenizer, models, pre_tokenizers
         >>> words = Tokenizer(models.WordLevel({"?": 0, "to": 1, "be": 2}, unk_token="?"))
         >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -202,6 +122,7 @@ class Records:
 
         Given a mask, Hugging Face models attend across documents: pass `attention_mask=False`.
 
+        >>> from ringfeed import read
         >>> _ = (tmp_path / "a.jsonl").write_text('{"ids": [5, 6]}\\n{"ids": [7, 8, 9]}\\n')
         >>> rows = read(tmp_path).pack("ids", 4, eos=1).head().to_pydict()
         >>> rows["ids"], rows["position_ids"]
@@ -219,6 +140,63 @@ class Records:
             attention_mask=attention_mask,
         )
         return Records(self._plan.then(step, hidden=frozenset()))
+
+    def select(self, columns: Sequence[str] | Mapping[str, str]) -> "Records":
+        """Keep these columns, in this order. A dict gives each new name with the old one.
+
+        >>> from ringfeed import read
+        >>> read(pa.table({"a": [1], "b": [2]})).select({"y": "b"}).head().to_pydict()
+        {'y': [2]}
+        """
+        step = select_of(columns, self._plan.hidden)
+        return Records(self._plan.then(step, hidden=step.passed_on))
+
+    def take(self, n: int) -> "Records":
+        """The first `n` rows, as `head` has them. They are found at the first use.
+
+        >>> from ringfeed import read
+        >>> read(pa.table({"a": [1, 2, 3]})).take(2).count()
+        2
+        """
+        self._refuse_pipes("take()")
+        if self._plan.mix:
+            raise TypeError("A mix is endless. Take from its sources, or pass steps_per_epoch=.")
+        return Records(self._plan.after(Take(require_int("n", n, 0))))
+
+    def split(
+        self, fractions: Sequence[float], *, seed: int = 0, by: str | None = None
+    ) -> tuple["Records", ...]:
+        """Disjoint parts of about these sizes, which together hold every row.
+
+        A row's part depends only on the seed and on where the row was read: its file's path below
+        the files' common folder, and its offset. With `by`, it depends on that column's value.
+
+        >>> from ringfeed import read
+        >>> train, check = read(pa.table({"a": range(1000)})).split([0.9, 0.1])
+        >>> train.count() + check.count()
+        1000
+        """
+        plan, kind = self._plan, (operator.index(seed), by is not None)
+        if not isinstance(by, str | None):
+            raise TypeError(f"by must be a column's name, not {by!r}.")
+        if by is None and plan.has_pipe:
+            raise TypeError("A pipe's rows may come elsewhere in each pass. Split it with by=.")
+        parts = parts_of(fractions, kind[0], plan.splits.count(kind))
+        kept = (KeepPart(p) if by is None else AddStep(ByValue(p, by), plan.hidden) for p in parts)
+        return tuple(Records(plan.after(keep, splits=(*plan.splits, kind))) for keep in kept)
+
+    def cache(self, folder: str | os.PathLike[str], *, key: Any = None) -> "Records":
+        """The same rows, from Arrow files in `folder` that are written once, at the first use.
+
+        Other files, options, code or captured values get another cache. `key` stands for what
+        can't be seen, such as a file that a step opens.
+
+        >>> from ringfeed import read
+        >>> read(pa.table({"a": [1, 2]})).cache(tmp_path).head().to_pydict()
+        {'a': [1, 2]}
+        """
+        self._refuse_pipes("cache()")
+        return Records(cached(self._plan, folder, key))
 
     def head(self, n: int = 5) -> pa.Table:
         """The first `n` rows, read in this process. Of a mix, each source's in turn."""
@@ -244,6 +222,7 @@ class Records:
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """Every row in file order, for pyarrow, DuckDB or Polars. It is read here, as they ask.
 
+        >>> from ringfeed import read
         >>> _ = (tmp_path / "a.txt").write_text("to\\nbe\\n")
         >>> pa.table(read(tmp_path)).to_pydict()
         {'text': ['to', 'be']}

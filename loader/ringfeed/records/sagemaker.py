@@ -15,7 +15,9 @@ from ringfeed_readers.files.sagemaker_pipe import ChannelPipe
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import open_scan, scan_source, source_for
 
-from .records import Records, control_columns, records_of, skips_errors
+from .plan import Plan
+from .reading import control_columns, skips_errors
+from .records import Records
 
 
 class _Channel(NamedTuple):
@@ -68,7 +70,7 @@ def read_channel(
             state_dir=str(Path(state_dir).absolute()),
         )
         scan = scan_source(format, replace(source, files=(pipe,)), options)
-        return records_of(scan, hidden, max_errors, "rank" if config.sharded else "world")
+        return Records(Plan.of(scan, hidden, max_errors, "rank" if config.sharded else "world"))
     if config.sharded and folder.is_dir() and not any(folder.iterdir()):
         scan = scan_source(format, source, options)  # there were fewer objects than hosts
     else:
@@ -82,7 +84,7 @@ def read_channel(
             max_record_bytes=max_record_bytes,
             **options,
         )
-    return records_of(scan, hidden, max_errors, "host" if config.sharded else "world")
+    return Records(Plan.of(scan, hidden, max_errors, "host" if config.sharded else "world"))
 
 
 def _channel(name: str, path: Path) -> _Channel:

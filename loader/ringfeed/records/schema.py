@@ -42,7 +42,7 @@ def settle(feed: Feed) -> Settled:
         if isinstance(step, Map):
             if step.schema is None and not feed.has_pipe:
                 step = _tried(step, done, schema)
-            schema = step.schema
+            schema = step.schema_after(schema)
         elif schema is not None and (step.rowwise or not isinstance(step, Filter)):
             schema = step(joined([], schema), 0).schema
         done = replace(done, steps=(*done.steps, step))
@@ -81,13 +81,13 @@ def _tried(step: Map, before: Feed, given: pa.Schema) -> Map:
         chunks = (batch for chunk in read for batch in chunk.batches)
         for chunk in islice(chunks, _SAMPLE_CHUNKS):
             sample = chunk[: step.batch_size or _SAMPLE_ROWS]
-            output = step(sample, 0)
+            output = step.output(sample, 0)
             if len(output):
                 taken, made = taken + _weight(sample), made + _weight(output)
                 schemas.append(output.schema)
                 if not any(map(_has_null_type, widest(schemas).types)):
                     break
-        schema = widest(schemas) if schemas else step(joined([], given), 0).schema
+        schema = widest(schemas) if schemas else step.output(joined([], given), 0).schema
     return replace(step, schema=schema, growth=made / taken if taken else None)
 
 

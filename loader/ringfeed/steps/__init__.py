@@ -31,4 +31,8 @@ class Step(Protocol):
     def values(self) -> Sequence[Any]:
         """The constants that decide its rows, and that its name may leave out."""
 
+    @property
+    def contents(self) -> Any:
+        """Whatever else decides its output, such as a user's function. A cache's key covers it."""
+
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch: ...

@@ -1,5 +1,6 @@
 """Making Arrow arrays of the columns that a user's function returns."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,25 @@ def to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
         if kind is None:
             raise
         return pa.array(values, kind)
+
+
+def stream_of(value: Any) -> pa.RecordBatchReader | None:
+    """The rows of a table or frame. None for anything else, such as a column of text."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        is_named = any(name is not None for name in value.index.names)
+        table = pa.Table.from_pandas(value, preserve_index=is_named, nthreads=1)
+        return table.replace_schema_metadata().to_reader()
+    if isinstance(value, pa.RecordBatch):
+        value = pa.Table.from_batches([value])
+    if isinstance(value, pa.Table):
+        return value.to_reader()
+    if not hasattr(value, "__arrow_c_stream__"):
+        return None
+    try:
+        return pa.RecordBatchReader.from_stream(value)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):  # its items aren't structs, or have no Arrow type
+        return None
 
 
 def _is_tensor(value: Any) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._gather import Gather, Rows
 from ..memory import arrow_blocks
 from ..order.rules import StepFacts
 from .arrays import to_arrow
@@ -45,14 +44,13 @@ class Filter:
     def random(self) -> bool:
         return not self.rowwise and self.condition.takes_rng
 
+    @property
+    def contents(self) -> Any:
+        return self.condition if self.rowwise else self.condition.function
+
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         keep = self._by_expression(batch) if self.rowwise else self._by_function(batch, seed)
-        if len(keep) == len(batch):
-            return batch
-        rows, layout = Rows(), arrow_blocks.wire_schema(batch.schema).layout
-        rows.add_each(0, keep)
-        gather = Gather(layout, [arrow_blocks.export(batch)], rows)
-        return arrow_blocks.copied(gather, batch.schema)
+        return arrow_blocks.rows_at(batch, keep)
 
     def _by_expression(self, batch: pa.RecordBatch) -> np.ndarray[Any, Any]:
         """pyarrow can't filter every type, so it only says which rows."""

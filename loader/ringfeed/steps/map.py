@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..memory.arrow_blocks import joined
 from ..order.rules import StepFacts
 from ..order.seeds import derive
-from .arrays import to_arrow
+from .arrays import stream_of, to_arrow
 from .functions import UserFunction
 
 
@@ -18,38 +18,65 @@ from .functions import UserFunction
 class Map:
     function: UserFunction
     batch_size: int | None
-    schema: pa.Schema | None  # of its output, once settled
+    schema: pa.Schema | None  # of the function's output, once settled
     declared: bool  # the user gave the schema, so columns are cast to it
     growth: float | None = None  # of a sample's bytes, once it has been tried
+    keep: bool = False  # the input's other columns stay
 
     rowwise = False
     values = ()
 
     @property
     def facts(self) -> StepFacts:
-        return StepFacts(self.growth, self.batch_size or 0)
+        growth = self.growth + 1 if self.keep and self.growth is not None else self.growth
+        return StepFacts(growth, self.batch_size or 0)
 
     @property
     def name(self) -> str:
-        return f"map_batches({self.function.name}, {self.batch_size})"
+        keep = ", keep=True" if self.keep else ""
+        return f"map_batches({self.function.name}, {self.batch_size}{keep})"
+
+    @property
+    def contents(self) -> Any:
+        return self.function.function, self.schema if self.declared else None
 
     @property
     def random(self) -> bool:
         return self.function.takes_rng
 
+    def schema_after(self, given: pa.Schema | None) -> pa.Schema | None:
+        if not self.keep or self.schema is None:
+            return self.schema
+        return given and _merged(joined([], given), joined([], self.schema)).schema
+
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        output = self.output(batch, seed)
+        return _merged(batch, output) if self.keep else output
+
+    def output(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        """The function's own columns."""
         size = self.batch_size or max(len(batch), 1)
         starts = range(0, max(len(batch), 1), size)
-        outputs = [
-            self._batch_of(self.function(batch[i : i + size], derive(seed, i))) for i in starts
-        ]
+        outputs = [self._called(batch[i : i + size], derive(seed, i)) for i in starts]
         schema = self.schema
         if schema is None:
             schema = widest([output.schema for output in outputs])
         outputs = [self._conformed(output, schema) for output in outputs]
         return outputs[0] if len(outputs) == 1 else joined(outputs, schema)
 
+    def _called(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        output = self._batch_of(self.function(batch, seed))
+        if self.keep and len(output) != len(batch):
+            raise ValueError(
+                f"With keep=True, {self.function.name} must give a row for each of its "
+                f"{len(batch)}, not {len(output)}. Change the number of rows in a step of its own."
+            )
+        return output
+
     def _batch_of(self, result: Any) -> pa.RecordBatch:
+        is_ready = isinstance(result, pa.RecordBatch | pa.Table | Mapping)
+        if not is_ready and (stream := stream_of(result)) is not None:
+            result = stream.read_all()
         if isinstance(result, pa.Table):
             result = joined(result.to_batches(), result.schema)
         if isinstance(result, Mapping):
@@ -60,8 +87,8 @@ class Map:
             names, columns = result.schema.names, result.columns
         else:
             raise TypeError(
-                f"{self.function.name} must return a RecordBatch, a Table or a dict of columns, "
-                f"not {type(result).__name__}."
+                f"{self.function.name} must return a RecordBatch, a Table, a frame or a dict of "
+                f"columns, not {type(result).__name__}."
             )
         types = {field.name: field.type for field in self.schema or () if self.declared}
         if self.declared and sorted(names) != sorted(types):
@@ -89,6 +116,16 @@ class Map:
             f"but earlier\n{schema.remove_metadata()}\n"
             "Pass schema= to map_batches, to settle their types."
         )
+
+
+def _merged(given: pa.RecordBatch, output: pa.RecordBatch) -> pa.RecordBatch:
+    """A column of the output takes the place of one with its name, or else goes last."""
+    for field, column in zip(output.schema, output.columns, strict=True):
+        if (place := given.schema.get_field_index(field.name)) >= 0:
+            given = given.set_column(place, field, column)
+        else:
+            given = given.append_column(field, column)
+    return given
 
 
 def widest(schemas: list[pa.Schema]) -> pa.Schema:

@@ -45,7 +45,7 @@ class Pack:
     attention_mask: bool
 
     rowwise = random = False
-    values = ()
+    values = contents = ()
 
     @property
     def name(self) -> str:

@@ -27,6 +27,10 @@ class Tokenize:
     def name(self) -> str:
         return f"tokenize({self.column}, {self.into}, tokenizer {self.tokenizer.digest})"
 
+    @property
+    def contents(self) -> object:
+        return self.tokenizer.saved, self.tokenizer.adds_special_tokens
+
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         self._check(batch.schema)
         texts = batch[self.column].to_pylist()

@@ -28,6 +28,13 @@ def rank_cores(*, ask_others: bool = True) -> int:
     return max(min(len(own), min([len(common), *_quotas()]) // ranks), 1)
 
 
+def own_cores() -> int:
+    """All that this process may use, for work that the other ranks wait for."""
+    if not linux.AVAILABLE:
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
 def spare_cores(cores: int) -> int:
     """Those for workers: all but one for training, where there are plenty."""
     return cores - 1 if cores > 2 else cores

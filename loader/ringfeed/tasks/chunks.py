@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.reader import Bookmark, Frame, FramedReader
 
 from .._gather import permute
@@ -17,6 +16,7 @@ from ..memory.arrow_blocks import joined, schema_from_key, wire_schema
 from ..order.cursors import WHOLE, Stretch, kept
 from ..tensors.columns import wrap
 from .context import MAP, NO_OFFSET, READ, Origin, TaskContext
+from .failure import add_note, rows_from
 
 _WARNINGS_PER_PASS = 10
 
@@ -78,10 +78,10 @@ class OpenSplit:
         scan, split = self._scan, self._split
         if self._rows_seed is None and not self._gives_numbers:
             return scan.read(split)
-        assert isinstance(scan.reader, IndexedReader)
         indices = np.arange(split.start, split.stop, dtype=np.int64)
         if self._rows_seed is not None:
-            permute(self._rows_seed, len(scan.reader), indices)
+            permute(self._rows_seed, scan.length, indices)
+        indices = scan.rows_at(indices)
         if self._gives_numbers:
             return iter([pa.record_batch([wrap(indices, pa.int64())], ROW_NUMBERS)])
         return scan.take(split, indices)
@@ -142,7 +142,11 @@ def rows_of(
     context.enter(MAP, origin)
     batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
     seed = job.rules.chunk_seed(origin.feed, epoch, origin.split, origin.chunk)
-    batch = feed.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
+    try:
+        batch = feed.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
+    except Exception as error:
+        add_note(error, f"It was raised on {rows_from(job, origin, epoch)}.")
+        raise
     context.enter(READ, origin)
     return [batch] if len(batch) else []
 

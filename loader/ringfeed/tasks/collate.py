@@ -24,7 +24,7 @@ from ..results.nesting import Packed
 from ..tensors.columns import view
 from ..tensors.plan import TensorPlan
 from .context import COLLATE, Origin, TaskContext
-from .failure import Failure
+from .failure import Failure, add_note, rows_from
 from .stages import Setting, stages_of
 
 
@@ -52,6 +52,7 @@ class WindowSpec(NamedTuple):
     seed: int | None  # None for one chunk, in order
     blocks: list[Any]  # each `unnamed`; none for a chunk that was left in its mapped file
     lengths: list[int]
+    epoch: int
     chosen: Chosen | None = None
 
 
@@ -231,13 +232,22 @@ class _Collation:
         memory.abandon()  # whatever a batch that failed has left
         for stage in self.stages:
             context.enter(stage.timed_as, origin)
-            batch = stage(batch, setting)
+            try:
+                batch = stage(batch, setting)
+            except Exception as error:
+                self._note_place(error, first.window)
+                raise
         if isinstance(batch, Packed):
             block, fields = memory.store(batch.arrays)
             return BatchBlock(block, fields, cuts, None, batch.skeleton, batch.skipped)
         wire = arrow_blocks.wire_schema(batch.schema)
         block, _ = arrow_blocks.write(arrow_blocks.plan_copy([batch], wire), context.batches)
         return BatchBlock(block, wire.key, cuts, None)
+
+    def _note_place(self, error: Exception, window: WindowSpec) -> None:
+        which = "a batch" if len(window.lengths) == 1 else "a batch of a shuffled window"
+        rows = rows_from(self.job, window.origin, window.epoch)
+        add_note(error, f"It was raised on {which} that starts among {rows}.")
 
     def _new_memory(self) -> BatchMemory:
         return BatchMemory(self.context.batches, widest_first=self.job.one_block_per_batch)

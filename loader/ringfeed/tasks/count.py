@@ -54,10 +54,10 @@ class SurveyTask:
 
     def _listed(self, context: TaskContext, part: Part) -> Surveyed | None:
         feed = context.job.feed
-        if self.checking or part.next or feed.steps or feed.scan.source.skip_errors:
+        if self.checking or part.next or not feed.keeps_rows:
             return None
         context.enter(READ, Origin(0, part.split))
-        if (counts := feed.reader.count(context.job.table[part.split])) is None:
+        if (counts := feed.scan.count(context.job.table[part.split])) is None:
             return None
         ours = range(part.phase, len(counts), part.stride)
         return Surveyed(part, {chunk: counts[chunk] for chunk in ours}, [], None)

@@ -52,7 +52,7 @@ def count_here(job: Job) -> Counts:
     feed, context = job.feed, TaskContext(job)
 
     def count(number: int) -> list[int]:
-        listed = None if feed.scan.source.skip_errors else feed.reader.count(job.table[number])
+        listed = None if feed.scan.source.skip_errors else feed.scan.count(job.table[number])
         if listed is not None:
             return listed
         split, counts = OpenSplit(job, 0, number), []

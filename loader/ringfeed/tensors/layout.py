@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from .columns import Column, Columns
+from .hashing.hasher import Hasher
 from .ids import MASK, OFFSETS, VALUES
 from .images import ImageColumns
 from .outputs import Dense, Spans, Values, prepare_mask
@@ -42,7 +43,7 @@ class Layout:
         schema: pa.Schema,
         keys: Sequence[str],
         ids: Ids,
-        stacks: Mapping[str, Stacker],
+        stacks: Mapping[str, Stacker | Hasher],
         pads: Mapping[str, Padded],
         images: ImageColumns | None = None,
     ) -> None:

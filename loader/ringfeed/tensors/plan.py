@@ -6,11 +6,12 @@ import pyarrow as pa
 
 from ..images.spec import Image
 from .columns import Column, Columns, control_error
+from .hashing.hasher import Hasher
 from .ids import MASK, VALUES, TensorId
 from .images import ImageColumns, Provenance
 from .layout import Layout, every_column
 from .padding.padded import Padded
-from .specs import Pad, Stack, Tensors, named_specs
+from .specs import Hash, Pad, Stack, Tensors, named_specs
 from .stack import Stacker
 from .types import Outline, Output
 
@@ -100,11 +101,14 @@ class TensorPlan:
         specs = self._specs.items()
         ids = {key: columns.find(spec) for key, spec in specs if isinstance(spec, (str, TensorId))}
         masked = {column.path for column, index in ids.values() if index == MASK}
-        stacks, pads = {}, {}
+        stacks, pads = dict[str, Stacker | Hasher](), {}
         for key, spec in specs:
             if isinstance(spec, Stack):
                 found = [_values(columns, key, wanted) for wanted in spec.columns]
                 stacks[key] = Stacker(key, found, spec.fill, spec.dtype, masked)
+            elif isinstance(spec, Hash):
+                found = [_values(columns, key, wanted) for wanted in spec.columns]
+                stacks[key] = Hasher(key, found, spec.buckets)
             elif isinstance(spec, Pad):
                 column = _values(columns, key, spec.column)
                 pads[key] = Padded(key, column, spec)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, TypeAlias
 
+from ..errors import require_int
 from ..images.spec import Image
 from .columns import control_error
 from .ids import CONTROL, TensorId
@@ -106,7 +107,32 @@ class Pad:
         return f"Pad({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
-Spec: TypeAlias = str | TensorId | Stack | Pad | Image
+@dataclass(frozen=True, init=False)
+class Hash:
+    """Columns of text or integers, as one int64 `[B, len(columns)]` tensor of buckets.
+
+    A value is the MurmurHash3 of the text's UTF-8, as scikit-learn's
+    `murmurhash3_32(text, positive=True)`, modulo `buckets`. An integer is hashed as its decimal
+    text, and a null as "".
+
+    >>> Hash(["site", "device"], 100_000)
+    Hash(columns=('site', 'device'), buckets=100000)
+    """
+
+    columns: tuple[str | TensorId, ...]
+    buckets: int
+
+    def __init__(self, columns: Iterable[str | TensorId], buckets: int) -> None:
+        if isinstance(columns, (str, set, frozenset)) or not isinstance(columns, Iterable):
+            raise TypeError(f"Hash takes a list of columns, not {columns!r}.")
+        object.__setattr__(self, "columns", tuple(map(checked_id, columns)))
+        object.__setattr__(self, "buckets", require_int("buckets", buckets, 1))
+        if not self.columns:
+            raise ValueError("Hash needs at least one column.")
+
+
+_MADE = (Stack, Pad, Hash, Image)
+Spec: TypeAlias = str | TensorId | Stack | Pad | Hash | Image
 Tensors: TypeAlias = bool | Iterable[str | TensorId] | Mapping[str, Spec]
 
 
@@ -122,17 +148,17 @@ def named_specs(tensors: Tensors) -> dict[str, Spec]:
     if isinstance(tensors, (bool, str, bytes)) or not isinstance(tensors, Iterable):
         raise TypeError(
             "tensors must be True, a list of tensor ids, or a dict of name to tensor id, Stack, "
-            f"Pad or Image, not {tensors!r}."
+            f"Pad, Hash or Image, not {tensors!r}."
         )
     specs: dict[str, Spec] = {}
     if isinstance(tensors, Mapping):
         for key, spec in tensors.items():
             if not isinstance(key, str):
                 raise TypeError(f"tensors: the key {key!r} must be a string.")
-            specs[key] = spec if isinstance(spec, (Stack, Pad, Image)) else checked_id(spec)
+            specs[key] = spec if isinstance(spec, _MADE) else checked_id(spec)
     else:
         for wanted in tensors:
-            if isinstance(wanted, (Stack, Pad, Image)):
+            if isinstance(wanted, _MADE):
                 raise TypeError(f"tensors: {wanted} needs a name. Pass a dict of name to tensor.")
             if str(wanted) in specs:
                 raise ValueError(f"tensors: {str(wanted)!r} is listed twice. List it once.")

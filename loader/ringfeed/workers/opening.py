@@ -2,7 +2,7 @@
 
 from ..job import Job
 from ..system import linux
-from ..system.cores import rank_cores, spare_cores
+from ..system.cores import own_cores, rank_cores, spare_cores
 from .counters import Counters
 from .inline_pool import InlinePool
 from .pool import Pool
@@ -15,6 +15,11 @@ def default_workers() -> int:
     if not linux.AVAILABLE:
         return 0
     return min(spare_cores(rank_cores()), _MOST_WORKERS)
+
+
+def all_workers() -> int:
+    """For work that no training step runs beside."""
+    return min(own_cores(), _MOST_WORKERS) if linux.AVAILABLE else 0
 
 
 def open_pool(

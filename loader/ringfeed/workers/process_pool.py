@@ -174,7 +174,7 @@ class ProcessPool:
 
     def _start(self, index: int) -> _Worker:
         arena, ring = self._arena, self._rings[index]
-        inherit = list(arena.files)
+        inherit = [*arena.files, *self._shared.inherited]
         if self._shared.file is not None:
             inherit.append(self._shared.file)
         if index >= self.size:

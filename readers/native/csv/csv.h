@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "lines/lines.h"
 
@@ -109,6 +110,16 @@ inline Found cut(Text data, size_t target, bool final, size_t limit, const Diale
     end = record.end + 1;
   }
   return {end, Stop::kNone};
+}
+
+// Where each record that isn't empty starts.
+inline std::vector<int64_t> starts(Text data, const Dialect& dialect) {
+  std::vector<int64_t> found;
+  for (size_t at = 0, end; at < data.size(); at = end + 1) {
+    end = find_record_end(data, at, dialect).end;
+    if (data.substr(at, end - at).find_first_not_of('\r') != Text::npos) found.push_back(at);
+  }
+  return found;
 }
 
 // Calls `on_end` with the end of each cell of the record at `at`, and returns the last.

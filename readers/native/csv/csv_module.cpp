@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "csv/csv_batch.h"
 
 namespace nb = nanobind;
@@ -100,6 +101,9 @@ NB_MODULE(_csv, m) {
         return std::make_pair(found.end, found.stop);
       },
       Unlocked());
+  m.def("starts", [](const Input& frame, const DialectSpec& spec) {
+    return ringfeed::found_offsets([&] { return starts(text(frame), to_dialect(spec)); });
+  });
   m.def("cells", cells);
   m.def("classify", [](const nb::bytes& cell, uint8_t decimal, std::vector<std::string> nulls) {
     return classify({cell.c_str(), cell.size()}, {static_cast<char>(decimal), std::move(nulls)});

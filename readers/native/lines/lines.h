@@ -224,4 +224,11 @@ inline Invalid split(const uint8_t* data, size_t size, Rules rules, Column& colu
   return invalid;
 }
 
+// The offset just past each delimiter.
+inline std::vector<int64_t> ends(const uint8_t* data, size_t size, uint8_t delimiter) {
+  std::vector<int64_t> found;
+  for (size_t at = 0; (at = find(data, size, delimiter, at)) < size;) found.push_back(++at);
+  return found;
+}
+
 }  // namespace ringfeed::lines

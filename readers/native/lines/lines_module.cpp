@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "lines/lines.h"
 
 namespace nb = nanobind;
@@ -27,6 +28,10 @@ NB_MODULE(_lines, m) {
         return lines::find(data.data(), data.size(), delimiter, start);
       },
       "data"_a, "delimiter"_a, "start"_a = 0, Unlocked());
+  m.def("ends", [](Data data, uint8_t delimiter) {
+    return ringfeed::found_offsets(
+        [&] { return lines::ends(data.data(), data.size(), delimiter); });
+  });
   m.def(
       "last_end",
       [](Data data, uint8_t delimiter) {

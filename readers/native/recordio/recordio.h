@@ -143,4 +143,14 @@ class Records {
   std::vector<uint8_t> joined_;
 };
 
+// Where each row of `group` records starts.
+inline std::vector<int64_t> starts(Span frame, size_t group) {
+  std::vector<int64_t> found;
+  size_t count = 0;
+  for (Records records(frame, Dialect::kUnknown); group && records.next(); ++count) {
+    if (count % group == 0) found.push_back(records.start());
+  }
+  return found;
+}
+
 }  // namespace ringfeed::recordio

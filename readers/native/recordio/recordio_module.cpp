@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "recordio/sagemaker.h"
 
 namespace nb = nanobind;
@@ -88,6 +89,9 @@ NB_MODULE(_recordio, m) {
   m.def("cut", [](const Input& data, size_t target, uint64_t limit, size_t group) {
     const Cut found = without_gil([&] { return cut(span(data), target, limit, group); });
     return nb::make_tuple(found.end, static_cast<int>(found.stop));
+  });
+  m.def("starts", [](const Input& frame, size_t group) {
+    return found_offsets([&] { return starts(span(frame), group); });
   });
   m.def("records", records);
   m.def("decode_bytes", [](const Input& frame, uint8_t dialect, const std::vector<bool>& is_text) {

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "tar/tar_columns.h"
 
 namespace nb = nanobind;
@@ -65,6 +66,8 @@ NB_MODULE(_tar, m) {
         return std::make_pair(found.end, found.stop);
       },
       Unlocked());
+  m.def("starts",
+        [](Input frame) { return ringfeed::found_offsets([&] { return starts(text(frame)); }); });
   nb::class_<Keys>(m, "Keys").def(nb::init<const std::vector<std::string>&>()).def("add", add);
   nb::class_<Columns>(m, "Columns")
       .def(

@@ -113,6 +113,16 @@ inline void for_each_field(Text frame, Visit&& visit, OnMarker&& on_marker) {
   }
 }
 
+// Where each sample's first member starts.
+inline std::vector<int64_t> starts(Text frame) {
+  std::vector<int64_t> found;
+  const auto visit = [&](size_t offset, const Member&, Name, bool opens) {
+    if (opens) found.push_back(offset);
+  };
+  for_each_field(frame, visit, [] {});
+  return found;
+}
+
 // The keys that one archive has had so far, as 64-bit hashes.
 class Keys {
  public:

@@ -61,6 +61,12 @@ inline void for_each_record(Span frame, Visit&& visit) {
   }
 }
 
+inline std::vector<int64_t> starts(Span frame) {
+  std::vector<int64_t> found;
+  for_each_record(frame, [&](size_t offset, Span) { found.push_back(offset); });
+  return found;
+}
+
 inline size_t count_records(Span frame) {
   size_t count = 0;
   for_each_record(frame, [&](size_t, Span) { ++count; });

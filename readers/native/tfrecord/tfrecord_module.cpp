@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "tfrecord/example_export.h"
 #include "tfrecord/example_survey.h"
 #include "tfrecord/tfrecord.h"
@@ -111,6 +112,9 @@ NB_MODULE(_tfrecord, m) {
   m.def("cut", cut);
   m.def("count", [](const Input& frame) {
     return without_gil([&] { return tfrecord::count_records(span(frame)); });
+  });
+  m.def("starts", [](const Input& frame) {
+    return found_offsets([&] { return tfrecord::starts(span(frame)); });
   });
   m.def("records", records);
   m.def("copy_payloads", copy_payloads, "frame"_a, "offsets"_a.noconvert(), "values"_a.noconvert());

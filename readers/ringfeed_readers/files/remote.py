@@ -92,6 +92,10 @@ class Store:
     ) -> pa.NativeFile:
         return pa.PythonFile(RandomAccess(self._ranges(path, size, version), wanted, gap), "r")
 
+    def find_tag(self, path: str, size: int, version: ObjectVersion) -> None:
+        """Add an object's tag to its version, if it was listed without and has one."""
+        _Object(self, Listed(path, self.address.name_of(path), size, version)).find_tag()
+
     def _ranges(self, path: str, size: int, version: ObjectVersion | None) -> Ranges:
         listed = Listed(path, self.address.name_of(path), size, version or ObjectVersion(None))
         stored = _Object(self, listed)
@@ -135,6 +139,10 @@ class _Object:
         """Raise unless the store still has the listed version."""
         self._store.ask(self._listed.path, lambda client: self._look_up(client.check))
 
+    def find_tag(self) -> None:
+        if self._listed.version.tag is None:
+            self._store.ask(self._listed.path, lambda client: self._look_up(client.find_tag))
+
     def cached(self) -> CachedObject | None:
         """Its place in the cache. Times are coarse, so the key has the tag wherever one exists."""
         with self._finding:
@@ -144,8 +152,7 @@ class _Object:
 
     def _find_cached(self) -> CachedObject | None:
         store, (path, _, size, version) = self._store, self._listed
-        if version.tag is None:
-            store.ask(path, lambda client: self._look_up(client.find_tag))
+        self.find_tag()
         address = store.address
         cached = cached_object(store.cache, address.identity, address.relative(path), size, version)
         if cached is None:

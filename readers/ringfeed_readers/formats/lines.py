@@ -24,9 +24,11 @@ from ..framing.lines import (
     line_pieces,
     without_bom,
 )
+from ..framing.located import LocatingReader, line_starts
 from ..framing.record_reader import RecordReader
+from ..indexed import Indices
 from ..memory import Bytes, allocate, ceil_div
-from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+from ..reader import MAX_RECORD_BYTES, Frame, Source, Split
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
 _SAMPLE_BYTES = 16 << 10
@@ -86,7 +88,7 @@ class TextLineRecordReader(RecordReader):
         )
 
 
-class LinesFormat(FramedReader):
+class LinesFormat(LocatingReader):
     r"""A row for each line, in the column `text`.
 
     >>> from ringfeed_readers.files import File
@@ -175,6 +177,10 @@ class LinesFormat(FramedReader):
             except _lines.TooManyLines:
                 return None
         return column.batch(self._schema) if column else None
+
+    def starts(self, frame: Frame) -> Indices:
+        first = without_bom(frame).offset - frame.offset if self._strips_bom else 0
+        return line_starts(frame.data, self.delimiter, first, with_empty=True)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self._strips_bom:

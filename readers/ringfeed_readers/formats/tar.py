@@ -13,6 +13,8 @@ from .._tar import Stop
 from ..errors import ReadError, damaged, ignoring_damage
 from ..framing.bookmarks import ResumableReader, marked_frames
 from ..framing.frames import LostFraming, too_long
+from ..framing.located import LocatingReader
+from ..indexed import Indices
 from ..memory import Bytes, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Bookmark, Frame, Source, Split
 from .common import no_columns
@@ -47,7 +49,7 @@ _FAULTS = {
 }
 
 
-class TarFormat(ResumableReader):
+class TarFormat(ResumableReader, LocatingReader):
     """WebDataset samples: `__key__`, and a binary column for each extension.
 
     >>> import tarfile, ringfeed
@@ -117,6 +119,9 @@ class TarFormat(ResumableReader):
                 raise ReadError(frame.file.path, cause, frame.offset, remedy=remedy)
         fields = dict.fromkeys(sorted(names - {KEY}), pa.large_binary())
         return pa.schema({KEY: pa.large_string()} | fields)
+
+    def starts(self, frame: Frame) -> Indices:
+        return np.frombuffer(_tar.starts(frame.data), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         columns = _columns(frame)

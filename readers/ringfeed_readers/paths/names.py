@@ -12,6 +12,7 @@ WILDCARD = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
     r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
     r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"|ringfeed-[0-9a-f]{32}"  # a cache of the rows
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
     re.IGNORECASE,
 )

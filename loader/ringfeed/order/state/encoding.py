@@ -100,7 +100,7 @@ def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
     version = version_of(state)
     with well_formed():
         rank = RankInfo(state["rank"], state["world_size"])
-        positions = state["sources"] and tuple(map(_decode_position, state["sources"]))
+        positions = state["sources"] and tuple(map(decode_position, state["sources"]))
         if positions and version == 1:
             positions = tuple(
                 _from_format1(position, shares.is_eager(source, rank), state["resized"])
@@ -138,7 +138,7 @@ def encode_position(position: Position) -> dict[str, Any]:
     }
 
 
-def _decode_position(data: Mapping[str, Any]) -> Position:
+def decode_position(data: Mapping[str, Any]) -> Position:
     windows = tuple(OpenWindow(_decode_cursor(cursor), *rest) for cursor, *rest in data["windows"])
     cursors = tuple(map(_decode_cursor, data["cursors"]))
     return Position(windows, cursors, data["next_pass"], data["padding"])

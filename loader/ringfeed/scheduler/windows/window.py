@@ -88,6 +88,7 @@ class Filling:
             seed,
             blocks,
             [chunk.rows for chunk in stored],
+            mark.window.cursor.epoch,
         )
         leases, schema = [chunk.lease for chunk in self.chunks if chunk.lease], stored[-1].schema
         assert schema is not None

@@ -9,19 +9,22 @@ import pyarrow as pa
 
 from ...errors import damaged
 from ...files.file import File
-from ...reader import Reader, Source, Split
-from ..common import reading, sampled_schema
+from ...mappable import MappableReader
+from ...places import NumberingReader, numbered
+from ...reader import Source, Split
+from ..common import join, reading, sampled_schema
 from .checks import check_batch, selected
 from .chunks import resized
 from .footer import Extent, Message
 from .layout import FETCH_BYTES, Layout, Layouts
 from .limits import may_hold_too_much, states_too_much, too_long, within_limit
+from .ranges.pieces import Pieces
 from .ranges.reader import RangeReader
 from .splits import counts_rows, list_splits
 from .stream import stream_rows, stream_schema
 
 
-class ArrowFormat(Reader):
+class ArrowFormat(NumberingReader, MappableReader):
     """Arrow IPC data in the file format (Feather) or the stream format, whatever its name.
 
     >>> ArrowFormat(Source(files=())).splits()
@@ -35,6 +38,7 @@ class ArrowFormat(Reader):
         self._file_count = sum(file.size != 0 for file in source.files)
         self._layouts = Layouts()
         self._ranges = RangeReader(self._layouts)
+        self._pieces = Pieces(self._layouts)
 
     def schema(self) -> pa.Schema:
         return sampled_schema(self.source, self._schema_of)
@@ -63,6 +67,18 @@ class ArrowFormat(Reader):
         rows = self._ranges.count(split, self.source, counts_rows=in_rows)
         return None if rows is None else [rows]
 
+    def piece_rows(self, file: File) -> list[int] | None:
+        return self._pieces.rows(file)
+
+    def piece(self, file: File, number: int) -> pa.RecordBatch:
+        return self._pieces.view(file, number, self.source.columns)
+
+    def checked(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        with reading(file, "a row"):
+            check_batch(rows)
+        kept = within_limit(rows, file, 0, self.source.max_record_bytes)
+        return join(list(kept) or [rows[:0]])
+
     def _schema_of(self, file: File) -> pa.Schema:
         if file.is_seekable and (schema := self._layouts.sound(file).schema) is not None:
             return schema
@@ -80,7 +96,7 @@ class ArrowFormat(Reader):
             raise layout.damage.again()
         # That includes a file whose footer lists nothing, which is cheap to doubt.
         names = None if schema is None else source.columns
-        return stream_rows(file, names, source.max_record_bytes)
+        return stream_rows(file, names, source)
 
     def _indexed(self, layout: Layout, split: Split) -> Iterator[pa.RecordBatch]:
         file, extents, limit = split.file, layout.extents, self.source.max_record_bytes
@@ -101,6 +117,8 @@ class ArrowFormat(Reader):
                         batch = reader.get_batch(index)
                         check_batch(batch)
                     batch = batch.select([]) if columns == [] else batch
+                    if self.source.numbers_rows:
+                        batch = numbered(batch, layout.starts[index])
                     yield from within_limit(batch, file, offset, limit)
 
 

@@ -10,6 +10,8 @@ from ...errors import ReadError
 from ...files.file import File
 from ...files.streams import read_fully
 from ...memory import allocate
+from ...places import numbered
+from ...reader import Source
 from ..common import COPY_AGAIN, reading
 from .checks import checked_columns, selected
 from .footer import CONTINUATION, MAGIC, RECORD_BATCH, Message
@@ -101,11 +103,17 @@ def stream_schema(file: File) -> pa.Schema:
         return pa.ipc.open_stream(source, options=_OPTIONS).schema
 
 
-def stream_rows(file: File, names: tuple[str, ...] | None, limit: int) -> Iterator[pa.RecordBatch]:
-    """The named columns of each record batch, which are valid and hold no row past `limit`."""
+def stream_rows(
+    file: File, names: tuple[str, ...] | None, source: Source
+) -> Iterator[pa.RecordBatch]:
+    """The named columns of each record batch, which are valid and hold no row that is too long."""
+    limit, first = source.max_record_bytes, 0
     for offset, batch in _stream_batches(file, names, limit):
         with reading(file, "a record batch", offset):
             batch = checked_columns(batch, names)
+        if source.numbers_rows:
+            batch = numbered(batch, first)
+        first += len(batch)
         yield from within_limit(batch, file, offset, limit)
 
 

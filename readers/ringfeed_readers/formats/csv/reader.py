@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from ... import _csv, _lines
@@ -14,6 +15,8 @@ from ...files.transcoding import Transcoded
 from ...framing.bookmarks import Place, ResumableReader, takes_bookmarks
 from ...framing.frames import cut_frames
 from ...framing.lines import LF
+from ...framing.located import LocatingReader
+from ...indexed import Indices
 from ...memory import allocate
 from ...reader import Bookmark, Frame, Source, Split
 from ...schemas.unify import check_names
@@ -25,7 +28,7 @@ from .options import Options
 from .types import cast_text, decoding, is_comma_numbers, type_of
 
 
-class CsvFormat(ResumableReader):
+class CsvFormat(ResumableReader, LocatingReader):
     r"""A column for each name in the header, typed so that no value changes.
 
     >>> import pathlib, tempfile
@@ -163,6 +166,9 @@ class CsvFormat(ResumableReader):
         if seen:
             check_names(declared, [name for name, _ in seen])
         return pa.schema([(name, type_of(bits)) for (name, _), bits in seen.items()])
+
+    def starts(self, frame: Frame) -> Indices:
+        return np.frombuffer(_csv.starts(frame.data, frame.context.dialect), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         header: Header = frame.context

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from ...errors import ReadError, damaged
 from ...folder import Folder
-from ...indexed import IndexedReader, Indices
+from ...indexed import Indices
+from ...places import PlacedReader, Places
 from ...reader import Source
 from ..common import no_columns, refused_rows
 from .contents import Contents, array_of, from_disk, from_store
@@ -22,7 +23,7 @@ _FIXED_ROW_BYTES = 24  # a label, and two offsets
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
-class FilesFormat(IndexedReader):
+class FilesFormat(PlacedReader):
     """A row for each file: its `path`, its `bytes`, and the `label` of its top subfolder.
 
     >>> import ringfeed
@@ -72,6 +73,10 @@ class FilesFormat(IndexedReader):
         if "label" in self._taken.names:
             digest.update(os.fsencode("/".join(self._folder.subfolders)))
         return f"{len(self)}, {digest.hexdigest()[:16]}"
+
+    def places(self, indices: Indices) -> Places:
+        paths = list(map(self._folder.path_of, self._folder.names(indices.tolist())))
+        return Places(paths, np.arange(len(indices)), np.zeros_like(indices))
 
     def take(self, indices: Indices) -> pa.RecordBatch:
         names, columns = self._folder.names(indices.tolist()), {}

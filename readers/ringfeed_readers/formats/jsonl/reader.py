@@ -11,14 +11,16 @@ import pyarrow as pa
 from ... import _json, _lines
 from ...errors import ReadError, damaged
 from ...framing.lines import LF, line_frames, without_bom
-from ...reader import Frame, FramedReader, Source, Split
+from ...framing.located import LocatingReader, line_starts
+from ...indexed import Indices
+from ...reader import Frame, Source, Split
 from ..common import DecoderCache, refused_rows
 from .errors import Fault, bad_cast, bad_line, bad_value, locate
 from .plan import Plan
 from .types import infer_field
 
 
-class JsonlFormat(FramedReader):
+class JsonlFormat(LocatingReader):
     r"""A row for each line that isn't blank, with the values that Python's `json` gives.
 
     >>> from ringfeed_readers import File
@@ -59,6 +61,10 @@ class JsonlFormat(FramedReader):
         fields |= {name: pa.field(name, type) for name, type in source.types.items()}
         Plan(pa.schema(source.types), source.types, False)  # refuses types that JSON can't fill
         return pa.schema(fields.values())
+
+    def starts(self, frame: Frame) -> Indices:
+        first = without_bom(frame).offset - frame.offset
+        return line_starts(frame.data, LF, first, with_empty=False)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         frame, plan = without_bom(frame), self._plan_for(schema)

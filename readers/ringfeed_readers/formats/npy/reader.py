@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from ...errors import ReadError
 from ...files.file import File
 from ...files.streams import Stream
-from ...memory import Bytes, allocate, can_map, ceil_div
-from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ...mappable import MappableReader
+from ...memory import Bytes, allocate, can_map, ceil_div, view_file
+from ...places import NumberingReader, counted
+from ...reader import SAMPLE_FILES, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
 from ..npy_header import Header, Refusal, read_header, shaped, to_arrow
 from .values import has_short_columns, map_pages, read_columns, read_rows, view_values
@@ -28,7 +31,7 @@ class _Opened:
     pages: Bytes | None = None
 
 
-class NpyFormat(Reader):
+class NpyFormat(NumberingReader, MappableReader):
     """Arrays as `np.save` writes them. Rows with a shape of their own are tensors.
 
     >>> import numpy as np
@@ -81,10 +84,12 @@ class NpyFormat(Reader):
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         if split.divisible:
-            return self._ranged(split, schema)
-        if not split.file.is_remote and (header := self._whole_header(split.file)):
-            return self._in_steps(split, header, schema)
-        return self._streamed(split, schema)
+            batches = self._ranged(split, schema)
+        elif not split.file.is_remote and (header := self._whole_header(split.file)):
+            batches = self._in_steps(split, header, schema)
+        else:
+            batches = self._streamed(split, schema)
+        return counted(batches, self._first_row(split)) if self.source.numbers_rows else batches
 
     def chunks(
         self, split: Split, schema: pa.Schema | None, first: int
@@ -98,6 +103,35 @@ class NpyFormat(Reader):
         if split.divisible:
             return [len(_rows_in(header, split, splitting.row_multiple))]
         return list(map(len, self._steps(header, split)))
+
+    def piece_rows(self, file: File) -> list[int] | None:
+        header = self._opened(file).header
+        if isinstance(header, Refusal):
+            raise _refused(file, header)
+        if header is None:
+            return []
+        if header.end != file.size:
+            raise _wrong_size(file, header, file.size or 0)
+        return None if header.fortran else [header.rows]
+
+    def piece(self, file: File, number: int) -> pa.RecordBatch:
+        """Each row's bytes. The column's name tells those of other arrays apart."""
+        if (header := self._whole_header(file)) is None:
+            raise changed(file)
+        with reading(file, "its values"), file.open_random() as stream:
+            data = view_file(stream).slice(header.start)
+        rows = pa.Array.from_buffers(pa.binary(header.row_bytes), header.rows, [None, data])
+        return pa.record_batch([rows], [f"{header.dtype.descr} {header.row_shape}"])
+
+    def checked(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        if (header := self._whole_header(file)) is None:
+            raise changed(file)
+        data = np.frombuffer(rows[0].buffers()[1], np.uint8, len(rows) * header.row_bytes)
+        return _batch(file, header, view_values(header, data), schema)
+
+    def _first_row(self, split: Split) -> int:
+        header = self._seekable_header(split.file) if split.divisible else None
+        return _rows_in(header, split, self.source.splitting.row_multiple).start if header else 0
 
     def _split(self, file: File) -> Split:
         header = self._seekable_header(file)

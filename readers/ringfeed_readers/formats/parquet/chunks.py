@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from ...errors import ReadError
+from ...places import counted
 from ...reader import Source
 from ...schemas.unify import conform
 from ..common import chunk_rows, join, reading, recut
@@ -39,7 +40,11 @@ class Run:
         if not counts:
             return
         row = first * self.counts[0]
-        for chunk in self._chunks_from(row, counts, schema):
+        chunks = self._chunks_from(row, counts, schema)
+        if self._source.numbers_rows:
+            earlier = self._footer.groups[: self.groups[0].index]
+            chunks = counted(chunks, sum(group.rows for group in earlier) + row)
+        for chunk in chunks:
             yield without_long_rows(chunk, self._source.max_record_bytes, self._place, row)
             row += len(chunk)
 

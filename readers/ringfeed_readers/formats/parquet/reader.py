@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from ...errors import ReadError, ignoring_damage
 from ...files.file import File
-from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ...places import NumberingReader
+from ...reader import SAMPLE_FILES, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
 from .chunks import Run
 from .decoding import decode, held_bytes
@@ -19,7 +20,7 @@ from .splits import EVERY_GROUP, Layout, groups_in_range, listed, unlisted, whol
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 
 
-class ParquetFormat(Reader):
+class ParquetFormat(NumberingReader):
     """Parquet files. Only the selected columns are read, and page checksums are verified.
 
     >>> ParquetFormat(Source(files=())).splits()

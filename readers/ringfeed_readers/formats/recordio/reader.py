@@ -8,13 +8,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from ... import _recordio
 from ...errors import ReadError
 from ...framing.bookmarks import Place, ResumableReader, marked_frames
 from ...framing.frames import LostFraming, too_long
+from ...framing.located import LocatingReader
 from ...framing.record_reader import RecordReader
+from ...indexed import Indices
 from ...memory import Bytes
 from ...reader import MAX_RECORD_BYTES, Bookmark, Frame, Source, Split
 from ..common import DecoderCache
@@ -89,7 +92,7 @@ class RecordIOReader(RecordReader):
         return [item if isinstance(item, bytes) else fault_error(frame, item) for item in found]
 
 
-class RecordIOFormat(ResumableReader):
+class RecordIOFormat(ResumableReader, LocatingReader):
     """The `recordio` format. `payload` is "bytes", "mxnet" or "sagemaker".
 
     >>> RecordIOFormat(Source(()), payload="mxnet").schema().names
@@ -139,6 +142,9 @@ class RecordIOFormat(ResumableReader):
         if self.payload == "mxnet":
             return _MXNET
         return pa.schema({column.name: TYPES[column.kind] for column in self._records})
+
+    def starts(self, frame: Frame) -> Indices:
+        return np.frombuffer(_recordio.starts(frame.data, len(self._records)), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":

@@ -10,7 +10,9 @@ from ... import _tfrecord
 from ...errors import ReadError, damaged
 from ...framing.bookmarks import ResumableReader, marked_frames
 from ...framing.frames import LostFraming, too_long
+from ...framing.located import LocatingReader
 from ...framing.record_reader import RecordReader
+from ...indexed import Indices
 from ...memory import Bytes, allocate
 from ...reader import Bookmark, Frame, Source, Split
 from ..common import DecoderCache
@@ -54,7 +56,7 @@ class TFRecordReader(RecordReader):
         return [item if isinstance(item, bytes) else bad_crc(frame, item) for item in found]
 
 
-class TFRecordFormat(ResumableReader):
+class TFRecordFormat(ResumableReader, LocatingReader):
     """The `tfrecord` format. `payload` is "example", "sequence_example" or "bytes".
 
     >>> TFRecordFormat(Source(()), payload="bytes").schema()
@@ -84,6 +86,9 @@ class TFRecordFormat(ResumableReader):
         if self.payload == "bytes":
             return _RECORDS
         return infer_schema(frames, self.source, self.payload == "sequence_example")
+
+    def starts(self, frame: Frame) -> Indices:
+        return np.frombuffer(_tfrecord.starts(frame.data), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":

@@ -15,6 +15,7 @@ from ... import _tokens
 from ...errors import ReadError
 from ...indexed import FillingReader, Indices
 from ...memory import Bytes
+from ...places import PlacedReader, Places
 from ...reader import Source, Split
 from ..common import for_each
 from .arrays import IdArray, array_in, refuse_strangers
@@ -28,7 +29,7 @@ _KERNELS: dict[np.dtype[Any], Callable[..., None]] = {
 }
 
 
-class TokensFormat(FillingReader):
+class TokensFormat(FillingReader, PlacedReader):
     """A row for each window of `length` ids. Neighbours share `overlap` of them.
 
     >>> import ringfeed
@@ -75,6 +76,12 @@ class TokensFormat(FillingReader):
         """Sized by the stored ids, as chunks of few rows would cost more than reading them does."""
         size = len(self) * self._length * max(array.dtype.itemsize for array in self._arrays)
         return [replace(split, size=size) for split in super().splits()]
+
+    def places(self, indices: Indices) -> Places:
+        owners = np.searchsorted(self._firsts, indices, side="right") - 1
+        used, among_used = np.unique(owners, return_inverse=True)
+        paths = [self._arrays[number].file.path for number in used.tolist()]
+        return Places(paths, among_used, indices - self._firsts[owners])
 
     def fill(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
         rows = data.view(self._dtype).reshape(-1, self._length)

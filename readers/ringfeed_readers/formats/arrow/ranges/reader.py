@@ -9,8 +9,9 @@ import pyarrow as pa
 from ....errors import ReadError, damaged
 from ....files.file import File
 from ....memory import can_map
+from ....places import survivors, with_numbers
 from ....reader import Source, Split
-from ...common import FileCache
+from ...common import FileCache, join
 from ..layout import CACHED_EXTENTS, Damage, Layout, Layouts, fetch
 from ..limits import within_limit
 from ..stream import stream_rows, warn_of_no_end
@@ -55,7 +56,7 @@ class RangeReader:
         selection = select_bytes(layout, split, source.splitting.row_multiple)
         if layout.schema is not None and not layout.extents and split.start == 0 < split.stop:
             # A footer that lists nothing is cheap to doubt.
-            yield from stream_rows(split.file, source.columns, source.max_record_bytes)
+            yield from stream_rows(split.file, source.columns, source)
         for indices, take in self._takers(opened, selection, split, source):
             for index in indices:
                 if isinstance(header := layout.headers[index], Damage):
@@ -98,6 +99,12 @@ class RangeReader:
         self, opened: _Open, selection: Selection, split: Split, source: Source
     ) -> Iterator[tuple[range, _Take]]:
         """Runs of the record batches, with their headers read, and what gives their rows."""
+        for indices, take in self._plain_takers(opened, selection, split, source):
+            yield indices, partial(_numbered, opened.layout, take) if source.numbers_rows else take
+
+    def _plain_takers(
+        self, opened: _Open, selection: Selection, split: Split, source: Source
+    ) -> Iterator[tuple[range, _Take]]:
         layout, batches = selection.layout, selection.batches
         if batches and not split.file.is_remote and layout.are_viewable(batches):
             if opened.mapped is None or opened.mapped.source is not source:
@@ -136,3 +143,11 @@ class RangeReader:
             batch = held[index] = fetched.decode(index)
         part = batch.slice(rows.start, len(rows))
         return within_limit(part, file, offset, source.max_record_bytes)
+
+
+def _numbered(layout: Layout, take: _Take, index: int, rows: range) -> list[pa.RecordBatch]:
+    if not (parts := list(take(index, rows))):
+        return []
+    batch = join(parts)
+    kept = survivors(len(batch), len(rows), lambda a, b: sum(map(len, take(index, rows[a:b]))))
+    return [with_numbers(batch, layout.starts[index] + rows.start + kept)]

@@ -10,9 +10,6 @@ from ringfeed_readers.indexed import IndexedReader, Indices
 from ringfeed_readers.reader import Source
 from ringfeed_readers.scan import Scan
 
-from .plan import Plan
-from .records import plan_of, records_of
-
 _SCHEMA = pa.schema({"index": pa.int64()})
 _TABLE_LIBRARIES = {"pandas", "polars", "pyarrow"}
 
@@ -35,7 +32,7 @@ class _Indices(IndexedReader):
         return f"a Dataset of {self._length} samples"
 
 
-def plan_of_dataset(dataset: Any) -> Plan:
+def scan_of_dataset(dataset: Any) -> Scan:
     kind = type(dataset)
     libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
     is_table = bool(libraries & _TABLE_LIBRARIES) and hasattr(kind, "columns")
@@ -46,4 +43,4 @@ def plan_of_dataset(dataset: Any) -> Plan:
             f"not {kind.__name__}."
         )
     reader = _Indices(f"the Dataset {kind.__name__}", len(dataset))
-    return plan_of(records_of(Scan("dataset", reader, {}, _SCHEMA), frozenset(), 0))
+    return Scan("dataset", reader, {}, _SCHEMA)

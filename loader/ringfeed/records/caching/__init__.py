@@ -1,0 +1,1 @@
+"""A cache's key, its files, and building and reading them."""

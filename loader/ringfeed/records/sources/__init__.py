@@ -1,0 +1,1 @@
+"""Sources that no format reads: rows in memory or in maps, and some of another source's."""

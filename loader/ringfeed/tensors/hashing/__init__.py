@@ -1,0 +1,1 @@
+"""`Hash`: ids of any spelling as rows of an embedding table."""

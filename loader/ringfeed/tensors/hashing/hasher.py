@@ -1,0 +1,49 @@
+"""Makes the columns of a `Hash` into one fixed-size-list column."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..columns import Column, take_apart, wrap
+from ..types import NUMBERS
+from .murmur import hashes
+
+
+class Hasher:
+    """One `Hash`, resolved for one schema. A layout uses it as it does a `Stacker`."""
+
+    number = NUMBERS["int64"]
+
+    def __init__(self, key: str, columns: list[Column], buckets: int) -> None:
+        self._owner, self._columns, self._buckets = f"Hash {key!r}", columns, buckets
+        self.width, self.sources = len(columns), list[int]()
+        for column in columns:
+            is_id = column.is_text or pa.types.is_integer(column.leaf) or column.leaf == pa.null()
+            if not is_id or column.shape or column.depth > 1:
+                raise TypeError(
+                    f"{self._owner}: column {column.name!r} is {column.type}, but a Hash takes "
+                    f"text and integers. Read it as text: schema={{{column.name!r}: pa.string()}}."
+                )
+
+    def stack(self, batch: pa.RecordBatch, exported: Any, places: list[int]) -> pa.Array:
+        ids = [self._ids(batch, column) for column in self._columns]
+        values = wrap(hashes(ids, self._buckets), pa.int64())
+        kind = pa.list_(pa.int64(), self.width)
+        return pa.Array.from_buffers(kind, len(batch), [None], 0, children=[values])
+
+    def _ids(self, batch: pa.RecordBatch, column: Column) -> pa.Array:
+        """One for each row. An empty list counts as a null."""
+        if len(column.path) == 1 and column.type == column.leaf:
+            return batch.column(column.path[0])
+        parts = take_apart(batch, column)
+        if not column.depth:
+            return parts.leaf
+        sizes = np.diff(parts.offsets[0])
+        if (longest := sizes.max(initial=0)) > 1:
+            raise ValueError(
+                f"{self._owner}: column {column.name!r} has a list of {longest} values, not one."
+            )
+        is_present = pa.py_buffer(np.packbits(sizes > 0, bitorder="little"))
+        buffers = [is_present, pa.py_buffer(parts.offsets[0])]
+        return parts.leaf.take(pa.Array.from_buffers(pa.int64(), len(sizes), buffers))
