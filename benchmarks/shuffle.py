@@ -23,7 +23,7 @@ from .harness.report import table
 ROW_BYTES = 256
 WINDOWS = 32  # in the data, as 8 GiB has with the default buffer
 CLASSES = 1000
-BATCH_ROWS = 1024
+BATCH_ROWS = 256
 
 
 class Layout(NamedTuple):
@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     suffix: str
     files: int
     row_groups: int = 1  # in each file
+    is_cached: bool = False  # and then shuffled globally
 
 
 LAYOUTS = (
@@ -44,6 +45,8 @@ LAYOUTS = (
     Layout("CSV, 32 files", ".csv", 32),
     Layout("CSV, 1 file", ".csv", 1),
     Layout("CSV in zstd, 256 files", ".csv.zst", 256),
+    Layout("CSV in gzip, 8 files", ".csv.gz", 8),
+    Layout('The same, with `cache` and `"global"`', ".csv.gz", 8, is_cached=True),
 )
 
 
@@ -81,13 +84,15 @@ def quality_of(order: np.ndarray, files: int) -> Quality:
     return Quality(float(classes), np.corrcoef(np.arange(len(order)), places)[0, 1])
 
 
-def epoch_of(folder: Path, rows: int) -> tuple[np.ndarray, bool]:
+def epoch_of(folder: Path, rows: int, is_cached: bool) -> tuple[np.ndarray, bool]:
     """The rows' numbers as they come, and whether the loader warned."""
-    buffer = rows * ROW_BYTES // WINDOWS
+    options = {"shuffle": True, "shuffle_buffer_bytes": rows * ROW_BYTES // WINDOWS}
     records = ringfeed.read(folder)
+    if is_cached:
+        records, options["shuffle"] = records.cache(folder), "global"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        with ringfeed.Loader(records, 1 << 14, shuffle=True, shuffle_buffer_bytes=buffer) as loader:
+        with ringfeed.Loader(records, 1 << 14, **options) as loader:
             order = np.concatenate([batch["id"].to_numpy().copy() for batch in loader])
     if not np.array_equal(np.sort(order), np.arange(rows)):
         raise SystemExit("The epoch lost or repeated a row.")
@@ -104,7 +109,7 @@ def results(rows: int) -> Iterator[list[str]]:
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), layout, rows)
-            order, warned = epoch_of(Path(folder), rows)
+            order, warned = epoch_of(Path(folder), rows, layout.is_cached)
         yield cells(layout.name, quality_of(order, layout.files), warned)
 
 

@@ -37,21 +37,25 @@ def checksum(batches: Iterable[Any], *, ordered: bool) -> Checksum:
 
 
 def _columns(batch: Any) -> dict[str, Any]:
-    """A record batch's text as lists, and its numbers as arrays that mask their nulls."""
+    """Text, bytes and lists as lists, and numbers as arrays that mask their nulls."""
     if not hasattr(batch, "column_names"):  # a Dataset's one tensor
         return {"sample": np.asarray(batch)}
-    return {
-        name: column.to_pylist()
-        if "string" in str(column.type)
-        else np.ma.array(column.fill_null(0).to_numpy(), mask=np.array(column.is_null()))
-        for name, column in zip(batch.column_names, batch.columns, strict=True)
-    }
+    return {name: _values(batch[name]) for name in batch.column_names}
+
+
+def _values(column: Any) -> Any:
+    kind = str(column.type)
+    if "list" in kind:
+        return [row.values.to_numpy().tobytes() for row in column]
+    if "string" in kind or "binary" in kind:
+        return column.to_pylist()
+    return np.ma.array(column.fill_null(0).to_numpy(), mask=np.array(column.is_null()))
 
 
 def _words(column: Any) -> tuple[str, np.ndarray]:
     """The column's type, and a few uint64 for each row that stand for its value."""
-    if isinstance(column, list) and isinstance(column[0], str):
-        return "text", _crcs(map(str.encode, column))
+    if isinstance(column, list) and isinstance(column[0], str | bytes | None):
+        return "text", _crcs(map(_bytes_of, column))
     values = np.ascontiguousarray(column)
     kind, flat = f"{values.dtype} {values.shape[1:]}", values.reshape(len(values), -1)
     if flat.shape[1] > 64:
@@ -60,6 +64,12 @@ def _words(column: Any) -> tuple[str, np.ndarray]:
     if np.ma.is_masked(column):
         words[column.mask] = _NULL
     return kind, words
+
+
+def _bytes_of(value: str | bytes | None) -> bytes:
+    if value is None:
+        return b"\xff null"
+    return value.encode() if isinstance(value, str) else value
 
 
 def _crcs(rows: Iterable[Any]) -> np.ndarray:

@@ -40,10 +40,12 @@ def _for_photos(
 
 
 _TABLES = ["lines", "docs_jsonl", "clicks_csv", "clicks_parquet"]
+_PARQUETS = ["mixed_parquet", "vectors_parquet", "docs_parquet", "ids_parquet", "jpegs_parquet"]
 _ARROW = dict.fromkeys([*_TABLES, "tensors_arrow"], ())
+_ON_THREADS = ["clicks_parquet", "docs_jsonl", *_PARQUETS]
 _VARIED = dict.fromkeys(
     [
-        *("messy_csv", "ragged_parquet", "lines_gzip", "docs_zstd"),
+        *("messy_csv", "ragged_parquet", "lines_gzip", "docs_gzip", "docs_zstd"),
         *("lines_shuffled", "docs_fifo", "clicks_s3"),
     ],
     (),
@@ -63,15 +65,38 @@ PEERS = {
     peer.name: peer
     for peer in [
         Peer("torch_plain", "Plain DataLoader", _PLAIN | {"images_tar": ("webdataset",)}),
-        Peer("torch_tuned", "Tuned DataLoader", _ARROW | _VARIED),
-        Peer("arrow_inline", "pyarrow on threads", _ARROW, is_loader=False),
+        Peer("torch_tuned", "Tuned DataLoader", _ARROW | _VARIED | dict.fromkeys(_PARQUETS, ())),
+        Peer(
+            "arrow_inline",
+            "pyarrow on threads",
+            _ARROW | dict.fromkeys(_PARQUETS, ()),
+            is_loader=False,
+        ),
         Peer("hf_streaming", "HF datasets", _DATASETS | {"clicks_s3": ("datasets", "s3fs")}),
         Peer("tf_data", "tf.data", dict.fromkeys(_TENSORFLOW, ("tensorflow",))),
         Peer(
             "polars_stream",
             "Polars",
-            dict.fromkeys([*_TABLES, *_VARIED], ("polars",)),
+            dict.fromkeys([*_TABLES, *_VARIED, *_PARQUETS, "messy_hashed"], ("polars",)),
             is_loader=False,
+        ),
+        Peer(
+            "grain", "Grain", dict.fromkeys(_ON_THREADS, ("grain",)), module="tables.grain_threads"
+        ),
+        Peer("spdl", "SPDL", dict.fromkeys(_ON_THREADS, ("spdl",)), module="tables.spdl_threads"),
+        Peer(
+            "daft",
+            "Daft",
+            dict.fromkeys(_ON_THREADS, ("daft",)),
+            is_loader=False,
+            module="tables.daft_native",
+        ),
+        Peer(
+            "lance",
+            "Lance",
+            {"clicks_cache": ("lance",)},
+            is_loader=False,
+            module="tables.lance_copy",
         ),
         Peer(
             "hf_padded",

@@ -21,6 +21,10 @@ MIB = 2**20
 
 
 def batches(workload: Workload, path: str) -> Iterator[Any]:
+    if workload.oracle == "stored_parquet":
+        return pyarrow.parquet.ParquetFile(path).iter_batches(
+            workload.batch_size, use_threads=False
+        )
     read = _READERS.get(workload.name) or _READERS[workload.format]
     return read(path, workload.batch_size)
 

@@ -8,7 +8,16 @@ from typing import Any
 import polars as pl
 
 from ..workloads import Workload
-from ..workloads.common import DENSE, S3_ENDPOINT, S3_KEY, S3_REGION, S3_SECRET, SPARSE, Epoch
+from ..workloads.common import (
+    BUCKETS,
+    DENSE,
+    S3_ENDPOINT,
+    S3_KEY,
+    S3_REGION,
+    S3_SECRET,
+    SPARSE,
+    Epoch,
+)
 
 _FLOATS = dict.fromkeys(DENSE, pl.Float32)
 
@@ -20,7 +29,9 @@ def build(workload: Workload, files: list[str]) -> Epoch:
         frames = scan(files).collect_batches(chunk_size=workload.batch_size)
         if workload.name == "ragged_parquet":
             return map(_ragged_matrices, frames)
-        return map(_matrices, frames) if workload.name.startswith("clicks") else iter(frames)
+        if workload.name.startswith("clicks") or workload.name == "messy_hashed":
+            return map(_matrices, frames)
+        return iter(frames)
 
     return epoch
 
@@ -41,6 +52,12 @@ def _ragged_matrices(frame: pl.DataFrame) -> dict[str, Any]:
 def _filled_parquet(files: list[str]) -> pl.LazyFrame:
     fills = pl.col(DENSE).fill_null(0), pl.col(SPARSE).fill_null(-1)
     return pl.scan_parquet(files).with_columns(*fills)
+
+
+def _hashed_csv(files: list[str]) -> pl.LazyFrame:
+    """With Polars' own hash, which may change with its version."""
+    hashed = (pl.col(SPARSE).hash() % BUCKETS).reinterpret(signed=True)
+    return _SCANS["messy_csv"](files).select("label", pl.col(DENSE).fill_null(0), hashed)
 
 
 def _piped_jsonl(files: list[str]) -> pl.LazyFrame:
@@ -67,6 +84,7 @@ _SCANS = {
     "csv": partial(pl.scan_csv, schema_overrides=_FLOATS),
     "parquet": pl.scan_parquet,
     "messy_csv": partial(pl.scan_csv, schema_overrides=_FLOATS | dict.fromkeys(SPARSE, pl.String)),
+    "messy_hashed": _hashed_csv,
     "ragged_parquet": _filled_parquet,
     "docs_fifo": _piped_jsonl,
     "clicks_s3": _remote_parquet,

@@ -30,6 +30,8 @@ class Workload:
     """A peer that most people use, and the least ratio to it."""
     via: Literal["files", "fifo", "s3"] = "files"
     data_of: str | None = None
+    oracle: str | None = None
+    """Its name, for a variant that delivers other values than its data's first job."""
     shards: int = SHARDS
     check: str | None = None
     """A function in `checks`, where a checksum won't do."""
@@ -65,7 +67,7 @@ class Workload:
     def expected(self, files: list[str]) -> Iterable[dict[str, Any]]:
         """The rows that the job must deliver, in file order."""
         for path in files:
-            yield from _function("oracles", self._data)(path)
+            yield from _function("oracles", self.oracle or self._data)(path)
 
     def run_check(self, batches: Iterable[Any], files: list[str]) -> int:
         return _function("checks", self.check)(batches, self.expected(files))
@@ -98,10 +100,17 @@ def _dataset(name: str, target: float) -> Workload:
     return Workload(name, None, ".npy", "samples", 64, shuffled=True, shards=1, **options)
 
 
+def _in_order(name: str, batch_size: int, **options: Any) -> Workload:
+    """Parquet as Arrow batches. Its oracle is pyarrow."""
+    usual = {"targets": (1, 1.2), "oracle": "stored_parquet"}
+    return Workload(name, "parquet", ".parquet", "text", batch_size, **usual | options)
+
+
 _PROTOBUF = ("crc32c", "google.protobuf")
 _LINES = Workload("lines", "lines", ".txt", "text", targets=(10, 1.5))
 _DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256, targets=(5, 1.1))
-_PARQUET = _table("clicks_parquet", "parquet", targets=(3.5, 1.2))
+_PARQUET = _table("clicks_parquet", "parquet", targets=(1.3, 1.3))
+_MESSY = _table("messy_csv", "csv")
 _PHOTOS = _photos("photos_tar", "tar", ".tar", targets=(2, None), baseline=("webdataset_pillow", 4))
 _TOKENS = Workload(
     "tokens_bin",
@@ -136,14 +145,29 @@ WORKLOADS = {
         _table("clicks_tfrecord", "tfrecord", needs=_PROTOBUF, targets=(10, None)),
         Workload("tensors_arrow", "arrow", ".arrow", "tensors", 64, targets=(4, 0.75)),
         Workload("images_tar", "tar", ".tar", "images", 64, needs=("PIL",), targets=(1.05, None)),
-        _table("messy_csv", "csv"),
+        _MESSY,
+        _MESSY.variant(
+            "messy_hashed",
+            job="messy_hashed",
+            oracle="messy_hashed",
+            needs=("sklearn",),
+            targets=(1, 1.5),
+            is_released=False,
+        ),
         _table("ragged_tfrecord", "tfrecord", needs=_PROTOBUF),
         _table("ragged_parquet", "parquet"),
-        Workload("lines_gzip", "lines", ".txt.gz", "text"),
-        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256),
+        _in_order("mixed_parquet", 4096, needs=("duckdb", "polars")),
+        _in_order("vectors_parquet", 256),
+        _in_order("docs_parquet", 256),
+        _in_order("ids_parquet", 256),
+        _in_order("jpegs_parquet", 64),
+        Workload("lines_gzip", "lines", ".txt.gz", "text", targets=(1, 1.2)),
+        Workload("docs_gzip", "jsonl", ".jsonl.gz", "text", 256, targets=(1, 1.2)),
+        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256, targets=(1, 1.2)),
         _LINES.variant("lines_shuffled", shuffled=True),
         _DOCS.variant("docs_fifo", via="fifo"),
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
+        _PARQUET.variant("clicks_cache", job="clicks_cache", targets=(1, 1.2), is_released=False),
         _PHOTOS,
         _photos("photos_folders", "files", "", shards=1, baseline=("folders_pillow", 4)),
         _photos("photos_large", "tar", ".tar", batch_size=16),

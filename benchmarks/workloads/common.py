@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ SHARDS = 8
 DENSE = [f"I{n + 1}" for n in range(13)]
 SPARSE = [f"C{n + 1}" for n in range(26)]
 MOST_TAGS = 16
+BUCKETS = 1_000_000  # of a hashed id
 SIDE = 224  # of a cropped photo
 RESIZED = 256  # a photo's shorter side, before a centre crop
 VOCABULARY = 50_257
@@ -26,6 +28,12 @@ S3_KEY = S3_SECRET = "dummy"
 
 Epoch: TypeAlias = Callable[[], Iterable[Any]]
 """Each call starts a pass over the data, which yields batches."""
+
+
+def copy_folder(files: list[str], kind: str) -> Path:
+    """Where a contender keeps its converted copy of these shards."""
+    first = Path(files[0])
+    return first.with_name(f".{kind}-{first.stat().st_mtime_ns}")
 
 
 def s3_filesystem() -> Any:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import ringfeed
 
 from .common import (
+    BUCKETS,
     DENSE,
     IGNORED,
     MAX_TOKENS,
@@ -16,6 +17,7 @@ from .common import (
     SIDE,
     SPARSE,
     WINDOW,
+    copy_folder,
     decode,
     s3_filesystem,
 )
@@ -60,6 +62,19 @@ def images(files: list[str]) -> Job:
 
 def messy_csv(files: list[str]) -> Job:
     return ringfeed.read(files, schema=_FLOATS | dict.fromkeys(SPARSE, pa.string())), {}
+
+
+def messy_hashed(files: list[str]) -> Job:
+    types = _FLOATS | dict.fromkeys(SPARSE, pa.string())
+    dense, sparse = ringfeed.Stack(DENSE, fill=0), ringfeed.Hash(SPARSE, BUCKETS)
+    records = ringfeed.read(files, columns=["label", *DENSE, *SPARSE], schema=types)
+    return records, {"tensors": {"label": "label", "dense": dense, "sparse": sparse}}
+
+
+def clicks_cache(files: list[str]) -> Job:
+    """It is stored already stacked, as Lance's copy is."""
+    records = ringfeed.read(files).map_batches(_stacked).cache(copy_folder(files, "ringfeed"))
+    return records, {"tensors": True}
 
 
 def ragged_tfrecord(files: list[str]) -> Job:
@@ -109,6 +124,11 @@ def _photos(files: list[str], **cropping: Any) -> Job:
         records, photo, label = ringfeed.read(*files), "bytes", "label"
     image = ringfeed.Image(photo, SIDE, **cropping)
     return records, {"tensors": {"image": image, "label": label}}
+
+
+def _stacked(batch: pa.RecordBatch) -> dict[str, Any]:
+    dense, sparse = (batch.select(names).to_tensor().to_numpy() for names in (DENSE, SPARSE))
+    return {"label": batch["label"], "dense": dense, "sparse": sparse}
 
 
 def _invert(batch: pa.RecordBatch) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from .common import DENSE, MOST_TAGS, SAMPLE_REPEATS, SPARSE, WINDOW, decode
+from .common import BUCKETS, DENSE, MOST_TAGS, SAMPLE_REPEATS, SPARSE, WINDOW, decode
 
 Batches = Iterator[dict[str, Any]]
 
@@ -84,6 +84,27 @@ def messy_csv(path: str) -> Batches:
         counts = [float(cell or "nan") for cell in columns[name]]
         numbers[name] = np.ma.masked_invalid(np.array(counts, np.float32))
     yield columns | numbers
+
+
+def messy_hashed(path: str) -> Batches:
+    from sklearn.utils import murmurhash3_32
+
+    hashed = functools.cache(lambda text: murmurhash3_32(text, positive=True) % BUCKETS)
+    for columns in messy_csv(path):
+        yield {
+            "label": columns["label"],
+            "dense": np.column_stack([columns[name].filled(0) for name in DENSE]),
+            "sparse": np.column_stack([list(map(hashed, columns[name])) for name in SPARSE]),
+        }
+
+
+def stored_parquet(path: str) -> Iterator[pa.RecordBatch]:
+    return pyarrow.parquet.ParquetFile(path).iter_batches(4096)
+
+
+def docs_gzip(path: str) -> Batches:
+    with gzip.open(path) as file:
+        yield _documents(file)
 
 
 def ragged_tfrecord(path: str) -> Batches:

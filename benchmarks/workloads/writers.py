@@ -102,10 +102,75 @@ def ragged_parquet(path: Path, rng: Generator, scale: float) -> None:
     pyarrow.parquet.write_table(table, path, row_group_size=rows)
 
 
+def mixed_parquet(path: Path, rng: Generator, scale: float) -> None:
+    """Nullable numbers and short strings in zstd, by pyarrow, Polars and DuckDB in turn."""
+    import duckdb
+    import polars
+
+    rows = _count(1_000_000, scale)
+    words = pa.array(_texts(rng, 20_000, typical_words=2))
+    columns = {"id": np.arange(rows)}
+    columns |= {f"float{n}": rng.normal(size=rows).astype(np.float32) for n in range(4)}
+    columns |= {f"price{n}": rng.lognormal(3, 1, rows).round(2) for n in range(2)}
+    columns |= {f"count{n}": rng.zipf(1.2, rows) % 10 ** (n + 2) for n in range(6)}
+    columns |= {f"word{n}": words.take(rng.zipf(1.1, rows) % (20 * 10**n)) for n in range(4)}
+    columns["key"] = pa.array(rng.integers(1 << 40, size=rows)).cast(pa.string())
+    table = _with_nulls(rng, pa.table(columns))
+    shard = int(path.stem.partition("-")[2])
+    group = (65_536, 122_880, 262_144, 1 << 20)[shard % 4]
+    if shard % 3 == 0:
+        pyarrow.parquet.write_table(table, path, row_group_size=group, compression="zstd")
+    elif shard % 3 == 1:
+        polars.from_arrow(table).write_parquet(path, row_group_size=group)
+    else:
+        duckdb.from_arrow(table).write_parquet(str(path), compression="zstd", row_group_size=group)
+
+
+def vectors_parquet(path: Path, rng: Generator, scale: float) -> None:
+    rows = _count(40_000, scale)
+    vectors = pa.ListArray.from_arrays(
+        np.arange(rows + 1) * 768, rng.random(rows * 768, np.float32)
+    )
+    _write_parquet(path, rng, pa.table({"id": np.arange(rows), "vector": vectors}), 5_000)
+
+
+def docs_parquet(path: Path, rng: Generator, scale: float) -> None:
+    rows, repeats = _size(4_000, 12, scale)
+    table = pa.table({"score": rng.random(rows), "text": _texts(rng, rows, typical_words=300)})
+    _write_parquet(path, rng, pa.concat_tables([table] * repeats), 1_000)
+
+
+def ids_parquet(path: Path, rng: Generator, scale: float) -> None:
+    sizes = rng.lognormal(np.log(300), 0.8, _count(100_000, scale)).astype(int).clip(8, 4096)
+    ids = (rng.zipf(1.1, sizes.sum()) % VOCABULARY).astype(np.int32)
+    lists = pa.ListArray.from_arrays(np.append(0, sizes.cumsum()), ids)
+    _write_parquet(path, rng, pa.table({"input_ids": lists}), 5_000)
+
+
+def jpegs_parquet(path: Path, rng: Generator, scale: float) -> None:
+    """Random bytes compress as JPEGs do, and no two are the same."""
+    sizes = rng.integers(40_000, 180_000, _count(1_500, scale)).tolist()
+    table = pa.table({"jpg": map(rng.bytes, sizes), "label": rng.integers(1000, size=len(sizes))})
+    _write_parquet(path, rng, table, 100)
+
+
+def _write_parquet(path: Path, rng: Generator, table: pa.Table, group: int) -> None:
+    """Shards differ in their codec, and in their row groups' size."""
+    options = {"row_group_size": group << rng.integers(4), "compression": "snappy"}
+    if rng.random() < 0.5:
+        options["compression"] = "zstd"
+    pyarrow.parquet.write_table(table, path, **options)
+
+
 def lines_gzip(path: Path, rng: Generator, scale: float) -> None:
     """A member for each run, so that it is compressed once."""
     rows, repeats = _size(25_000, 12, scale)
     path.write_bytes(gzip.compress(_lines(rng, rows), compresslevel=6, mtime=0) * repeats)
+
+
+def docs_gzip(path: Path, rng: Generator, scale: float) -> None:
+    rows, repeats = _size(4_000, 8, scale)
+    path.write_bytes(gzip.compress(_documents(rng, rows), compresslevel=6, mtime=0) * repeats)
 
 
 def docs_zstd(path: Path, rng: Generator, scale: float) -> None:

@@ -1,9 +1,7 @@
 """Fine-tune a causal language model on the last reply of each chat in a `messages` column."""
 
 import argparse
-import zlib
 
-import numpy as np
 import torch
 import transformers
 
@@ -12,10 +10,7 @@ from ringfeed import Loader, Pad
 from ringfeed.frameworks import TrainerMixin
 
 
-def make_loaders(paths, tokenizer, max_tokens=16_384, **options):
-    def held_out(batch):
-        return np.array([zlib.crc32(str(chat).encode()) % 20 == 0 for chat in batch[0].to_pylist()])
-
+def make_loaders(paths, tokenizer, cache, max_tokens=16_384, **options):
     def render(batch):
         chats, ids_of = batch[0].to_pylist(), tokenizer.apply_chat_template
         ids = ids_of(chats, return_dict=False)
@@ -23,8 +18,8 @@ def make_loaders(paths, tokenizer, max_tokens=16_384, **options):
         labels = [[-100] * len(p) + row[len(p) :] for p, row in zip(prompts, ids, strict=True)]
         return {"ids": ids, "labels": labels}
 
-    chats = ringfeed.read(paths, columns=["messages"])
-    train, check = (chats.filter(f).map_batches(render) for f in (lambda b: ~held_out(b), held_out))
+    chats = ringfeed.read(paths, columns=["messages"]).map_batches(render).cache(cache)
+    train, check = chats.split([0.95, 0.05])
     tensors = {"input_ids": Pad("ids", fill=0), "labels": Pad("labels", fill=-100)}
     options |= {"bucket_by": "ids", "max_tokens": max_tokens, "tensors": tensors}
     return Loader(train, 256, shuffle=True, **options), Loader(check, 256, **options)
@@ -38,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chats", help="a file, folder or quoted glob, such as 'chats/*.jsonl'")
     parser.add_argument("model", help="a folder or a name on the Hub, with a chat template")
-    parser.add_argument("--out", default="out", help="the folder for checkpoints")
+    parser.add_argument("--out", default="out", help="the folder for checkpoints and the cache")
     parser.add_argument("--max-tokens", type=int, default=16_384, help="in a batch")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
@@ -48,7 +43,7 @@ def main():
     arguments = transformers.TrainingArguments(
         args.out, max_steps=args.steps, learning_rate=args.learning_rate, report_to="none"
     )
-    train, check = make_loaders(args.chats, tokenizer, args.max_tokens)
+    train, check = make_loaders(args.chats, tokenizer, f"{args.out}/cache", args.max_tokens)
     with train, check:
         trainer = Trainer(model, arguments, train_dataset=train, eval_dataset=check)
         print(f"before: validation loss {trainer.evaluate()['eval_loss']:.4f}")

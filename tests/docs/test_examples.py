@@ -186,7 +186,7 @@ def test_fine_tuning_lowers_the_validation_loss(finetune, monkeypatch, capsys):
 def test_fine_tuning_holds_chats_out_and_trains_on_replies_alone(finetune):
     folder, tokenizer = finetune
     make_loaders, found = script("finetune").make_loaders, []
-    for loader in make_loaders(folder / "chats.jsonl", tokenizer, 512, num_workers=0):
+    for loader in make_loaders(folder / "chats.jsonl", tokenizer, folder, 512, num_workers=0):
         found.append([])
         for batch in loader:
             for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
@@ -194,7 +194,10 @@ def test_fine_tuning_holds_chats_out_and_trains_on_replies_alone(finetune):
                 assert tokenizer.decode(labels[labels >= 0]) == f"{words[-1]} <|endoftext|>"
                 found[-1].append(tuple(words))
     train, check = found
-    assert len(train) + len(check) == 600 and 10 < len(check) < 60 and not {*train} & {*check}
+    chats = map(json.loads, (folder / "chats.jsonl").read_text().splitlines())
+    questions = [chat["messages"][0]["content"] for chat in chats]
+    assert sorted(" ".join(words[1:-2]) for words in train + check) == sorted(questions)
+    assert 10 < len(check) < 60
     source = inspect.getsource(make_loaders)
     assert len([line for line in source.splitlines() if line]) <= 15
     assert source in (DOCS / "guides/jobs.md").read_text()

@@ -104,6 +104,8 @@ def dump(value, levels):
 WRITERS = {
     "states": states,
     "interface": lambda: import_module("golden.interface").describe(),
+    "cache": lambda: import_module("golden.caches").describe_cache(),
+    "splits": lambda: import_module("golden.caches").describe_splits(),
     "pipe": lambda: import_module("golden.pipes").describe(),
     "checkpoints": lambda: import_module("golden.checkpoints").describe(),
 }

@@ -1,0 +1,1 @@
+"""Other libraries' ways to read tables. Each shuffles clicks only within a block."""

@@ -1,0 +1,36 @@
+"""A stored cache is found and read as it is, and a split holds out the rows that it always did."""
+
+import base64
+import json
+
+import pyarrow as pa
+import pytest
+
+from golden.caches import cached, files_in, held_out, loader_of, table
+from golden.digests import digests
+from golden.inputs import HERE
+
+
+def fixtures(kind):
+    paths = sorted(HERE.glob(f"{kind}_v*.json"))
+    loaded = [pytest.param(json.loads(path.read_text()), id=path.stem) for path in paths]
+    return pytest.mark.parametrize("then", loaded)
+
+
+@fixtures("cache")
+def test_a_stored_cache_opens_whole_and_a_state_on_it_resumes(then, tmp_path):
+    for name, text in then["files"].items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(base64.b64decode(text))
+    expected = [row for row in table().select(["id", "text"]).to_pylist() if row["id"] != 7]
+    assert pa.table(cached(tmp_path)).to_pylist() == expected
+    with loader_of(cached(tmp_path)) as loader:
+        loader.load_state_dict(then["state"])
+        assert digests(loader) == then["batches"]
+    assert files_in(tmp_path) == then["files"]
+    assert not list(tmp_path.glob(".*.lock")), "It was built again."
+
+
+@fixtures("splits")
+def test_a_split_holds_out_the_same_rows(then, golden_inputs):
+    assert held_out(golden_inputs.root) == then["parts"]
