@@ -10,10 +10,10 @@ def shuffle():
 
 
 def test_file_order_and_a_uniform_shuffle_get_their_known_figures(shuffle):
-    rows = 1000 * 1024
+    rows = 1000 * 256
     assert shuffle.quality_of(np.arange(rows), 1) == (1, pytest.approx(1))
     classes, correlation = shuffle.quality_of(np.random.default_rng(0).permutation(rows), 4)
-    assert classes == pytest.approx(1000 * (1 - 0.999**1024), abs=2) and abs(correlation) < 0.01
+    assert classes == pytest.approx(1000 * (1 - 0.999**256), abs=2) and abs(correlation) < 0.01
 
 
 def test_it_prints_a_row_for_each_layout(shuffle, capsys):

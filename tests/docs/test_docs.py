@@ -54,8 +54,6 @@ def namespace(files, page, monkeypatch):
     root, agent = files
     monkeypatch.chdir(root)
     monkeypatch.setattr(opening, "default_workers", lambda: 0)
-    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
-    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)  # a copy, for examples to add to
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     alone = {"backend": "gloo", "store": dist.HashStore(), "rank": 0, "world_size": 1}
     monkeypatch.setattr(dist, "init_process_group", partial(dist.init_process_group, **alone))

@@ -19,9 +19,7 @@ DIGITS = [bytes([number]) * 784 for number in range(100)]
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
-    """The page's blocks have run, on a copy of the registry."""
-    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
-    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)
+    """The page's blocks have run."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus" / "0.txt").write_text("to be\n")

@@ -15,9 +15,9 @@ from ..order.rules import SPLITTING
 from ..steps import Step
 from .caching.recipes import source_recipe
 from .counts import RowCounts, count_all, listed_rows
-from .operations import AddStep, Operation
 from .schema import Settled, settle
 from .sources.mapped import no_random_access, with_random_access
+from .sources.operations import AddStep, Operation
 
 
 class Origin(Protocol):

@@ -21,8 +21,8 @@ from ..steps.tokenize import Tokenize
 from ..steps.tokenizer import tokenizer_of
 from ..tasks.sequential import batches_in_order
 from .cached import cached
-from .operations import AddStep, KeepPart, Take
 from .plan import Plan
+from .sources.operations import AddStep, KeepPart, Take
 
 _REPR_COLUMNS = 50
 _REPR_WIDTH = 100

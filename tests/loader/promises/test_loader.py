@@ -186,7 +186,8 @@ def test_a_transform_may_return_any_arrays(tmp_path):
     assert batch["half"].dtype == torch.bfloat16 and batch["half"].tolist() == [1.5]
 
 
-def test_length_needs_a_count(records):
+def test_length_needs_a_count_where_metadata_does_not_tell(records):
+    records = records.filter(pc.field("id") >= 0)
     loader = Loader(records, 64, num_workers=0)
     assert loader
     with pytest.raises(TypeError, match=r"records\.count\(\).*steps_per_epoch"):
@@ -217,9 +218,7 @@ def test_no_rows_give_no_batches(tmp_path):
     assert read(tmp_path).count() == len(read(tmp_path).head()) == 0
 
 
-def test_a_reader_defined_here_reaches_the_workers(tmp_path, monkeypatch):
-    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
-    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)  # the manual has a "numbers" too
+def test_a_reader_defined_here_reaches_the_workers(tmp_path):
 
     @ringfeed.register("numbers")
     class Numbers(ringfeed.Reader):

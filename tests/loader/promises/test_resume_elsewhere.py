@@ -130,8 +130,6 @@ def test_a_dict_option_counts_by_its_values_and_not_their_order(tmp_path, monkey
         def read(self, split, schema):
             yield pa.record_batch({"id": [self.shifts["a"] + i for i in range(500)]})
 
-    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
-    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)
     ringfeed.register("shifted")(Shifted)
     write_lines(tmp_path, [10])
     first, reordered, other = (

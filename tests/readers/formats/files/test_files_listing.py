@@ -48,12 +48,6 @@ def classes(records):
     return json.loads(records.schema.field("label").metadata[b"names"])
 
 
-@pytest.fixture
-def formats_of_this_test(monkeypatch):
-    formats = {name: ringfeed.registry[name] for name in ringfeed.registry.names()}
-    monkeypatch.setattr(ringfeed.registry, "_loaded", formats)
-
-
 @pytest.mark.parametrize("seed", range(2))
 def test_rows_and_labels_are_those_of_image_folder(read, root, seed):
     rng = random.Random(seed)
@@ -143,7 +137,7 @@ def test_other_formats_read_what_they_did_without_this_one(read, root):
         assert column(read("root/_*"), "text") == ["_c.txt"]
 
 
-def test_a_users_format_keeps_its_suffix_and_its_name(root, formats_of_this_test):
+def test_a_users_format_keeps_its_suffix_and_its_name(root):
     class Sizes(ringfeed.Reader):
         suffixes = (".jpg",)
 

@@ -7,12 +7,12 @@ from ringfeed_readers.indexed import IndexedReader
 from ringfeed_readers.places import common_folder
 from ringfeed_readers.scan import Scan
 
-from ..job import Feed
-from ..steps import Step
-from ..steps.parts import ByIdentity, Part
-from .schema import settle
-from .sources.subsets import First, chosen
-from .sources.taken import TakenReader
+from ...job import Feed
+from ...steps import Step
+from ...steps.parts import ByIdentity, Part
+from ..schema import settle
+from .subsets import First, chosen
+from .taken import TakenReader
 
 
 class Operation(Protocol):
