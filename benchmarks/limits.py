@@ -1,11 +1,15 @@
 """Times and sizes that must not grow with the data: `python -m benchmarks.limits`."""
 
 import gzip
+import io
+import json
+import lzma
 import resource
 import struct
 import tempfile
 import time
 import tracemalloc
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -15,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from crc32c import crc32c
+from numpy.lib.format import write_array_header_1_0
 
 import ringfeed
 from ringfeed import Loader
@@ -25,6 +30,7 @@ from ringfeed_readers.files import File
 from ringfeed_readers.reader import Split
 
 from .harness import process_usage
+from .harness.measure import measure
 from .workloads.common import WORKERS
 
 
@@ -81,6 +87,47 @@ def late_resume(folder: Path) -> None:
     print(f"First batch, fresh: {fresh:.2f} s; resumed at 90%: {first_batch(resumed):.2f} s")
 
 
+def json_array(folder: Path) -> None:
+    """The same rows as lines and as one array, for whole epochs that follow a first."""
+    rng = np.random.default_rng(0)
+    words = [rng.bytes(3).hex() for _ in range(999)] + ['"so"\n']
+    rows = [
+        json.dumps(
+            {
+                "id": i,
+                "instruction": " ".join(rng.choice(words, 20)),
+                "output": " ".join(rng.choice(words, 80)),
+            }
+        )
+        for i in range(1000)
+    ]
+    for name, size in [("a.jsonl", 5e8), ("a.json", 5e8), ("a.json", 5e9)]:
+        path, is_array = folder / name, name == "a.json"
+        run = "".join(row + (",\n" if is_array else "\n") for row in rows)
+        with path.open("w") as file:
+            file.write("[" if is_array else "")
+            file.writelines([run] * int(size // len(run)))
+            file.write(rows[0] + "]" if is_array else rows[0])
+        with Loader(ringfeed.read(path), 256, num_workers=WORKERS) as loader:
+            lap = measure(lambda: loader, 3, whole_epochs=True)
+        path.unlink()
+        figures = (
+            f"{lap.rows_per_second:,.0f} rows/s, {(lap.peak_bytes_without_files or 0) / 1e6:.0f} MB"
+        )
+        print(f"{name} of {size / 1e9:g} GB: {figures}")
+
+
+def _zipped(name: str, start: bytes) -> bytes:
+    """A member of 1 GiB."""
+    sink = io.BytesIO()
+    with (
+        zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open(name, "w") as member,
+    ):
+        member.writelines([start, *[b"x" * (16 << 20)] * 64])
+    return sink.getvalue()
+
+
 def schedule(_: Path) -> None:
     sizes = np.random.default_rng(0).lognormal(0, 0.8, 100_000)
     files = [File(str(i), int(size)) for i, size in enumerate(sizes * 1e14 / sizes.sum())]
@@ -109,7 +156,13 @@ def refusals(folder: Path) -> None:
     crc = crc32c(length)
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
     endless = gzip.compress(b"x" * (16 << 20)) * 512
+    wide_row = io.BytesIO()
+    write_array_header_1_0(wide_row, {"descr": "u1", "fortran_order": False, "shape": (1, 1 << 30)})
     inputs = {
+        "deep.json": b"[" * 100_000 + b"]" * 100_000,
+        "endless-line.txt.xz": lzma.compress(b"x" * (16 << 20), preset=0) * 512,
+        "endless-line.csv.zip": _zipped("a.csv", b""),
+        "wide-row.npz": _zipped("x.npy", wide_row.getvalue()),
         "length-2^62.tfrecord": length + struct.pack("<I", masked),
         "length-2^29.rec": struct.pack("<II", 0xCED7230A, (1 << 29) - 1),
         "deep.jsonl": b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}\n",
@@ -126,6 +179,6 @@ def refusals(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for measure in (many_files, flat_memory, late_resume, schedule, refusals):
+    for section in (many_files, flat_memory, late_resume, json_array, schedule, refusals):
         with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch))
+            section(Path(scratch))

@@ -5,9 +5,12 @@ from typing import TypeAlias, TypeVar
 from .memory import Bytes
 
 _T = TypeVar("_T")
-_Dialect: TypeAlias = tuple[int, int, bool]
+_Dialect: TypeAlias = tuple[str, int, bool, int, bool]  # as options.Dialect
+_Spelling: TypeAlias = tuple[int, Sequence[str], str]
 
 NO_QUOTE: int
+NO_ESCAPE: int
+ABSENT: str
 MAX_FRAME_BYTES: int
 INTEGER: int
 NEGATIVE: int
@@ -30,6 +33,7 @@ class Cause(enum.Enum):
     CELL_COUNT = 0
     MISFIT = 1
     NOT_UTF8 = 2
+    ESCAPED_QUOTE = 3
 
 class Kind(enum.Enum):
     INT8 = 0
@@ -55,20 +59,42 @@ def starts(frame: Bytes, dialect: _Dialect, /) -> bytes:
     """As int64, where each record starts."""
 
 def cells(record: bytes, dialect: _Dialect, /) -> list[bytes]: ...
-def classify(cell: bytes, decimal: int, null_values: Sequence[str], /) -> int: ...
+def tidy(
+    frame: Bytes,
+    dialect: _Dialect,
+    width: int,
+    pads: bool,
+    drops_last_cell: bool,
+    drops_empty_rows: bool,
+) -> bytes:
+    """The frame with commas and doubled quotes. `pads` fills short rows with `ABSENT`."""
+
+def classify(cell: bytes, spelling: _Spelling, /) -> int: ...
+
+class Tally:
+    """What one column of a sample holds."""
+
+    seen: int
+    numbers: int
+    others: int
+    grouping: str  # the space in a cell that is a number but for that
+    is_text: bool  # and no mere column of numbers with a few `words` among them
+
+    def words(self) -> list[bytes]: ...
 
 class Plan:
     def __init__(
         self,
         dialect: _Dialect,
-        decimal: int,
-        null_values: Sequence[str],
-        null_text: bool,
+        spelling: _Spelling,
+        text_nulls: Sequence[str],
         width: int,
         columns: Sequence[tuple[int, Kind, bool]],
         portable: bool = False,
     ) -> None: ...
-    def survey(self, frame: Bytes, /) -> list[int]: ...
+    def survey(self, frame: Bytes, tallies: Sequence[Tally], /) -> int:
+        """Add to each column's tally, and count the rows of delimiters alone."""
+
     def decode(
         self, frame: Bytes, skip: bool, importer: Callable[[int], _T], /
     ) -> tuple[_T, list[tuple[Cause, int, int, bytes]]]: ...

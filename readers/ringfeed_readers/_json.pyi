@@ -16,8 +16,16 @@ class Cause(Enum):
     NOT_OBJECT = 2
     NOT_UTF8 = 3
     TOO_DEEP = 4
-    SURROGATE = 5
-    MISFIT = 6
+    MISFIT = 5
+
+class Stop(Enum):
+    FINE = 0
+    SYNTAX = 1
+    AFTER_ARRAY = 2
+    TOO_DEEP = 3
+    NOT_ARRAY = 4
+    NO_FIELD = 5
+    CUT = 6
 
 class Kind(Enum):
     NULL = 0
@@ -43,12 +51,30 @@ class Seen(IntEnum):
     NOT_UINT64 = 128
     NOT_DOUBLE = 256
     UNWIELDY = 512
+    DISJOINT = 1024
 
 _Fault: TypeAlias = tuple[Cause, int, int, int, int, int]  # as json_errors.Fault
 _Shape: TypeAlias = tuple[int, _Shape | None, dict[str, _Shape]]  # Seen bits, item, members
 
+def starts(frame: Bytes, /) -> bytes:
+    """As int64, where the value starts on each line that isn't blank."""
+
+class Documents:
+    """Rewrites a stream of documents as lines. `field` has each spelling of a key, or none."""
+
+    crowded: list[int]  # the last call's rows that still need a line feed before them
+    stop: Stop
+
+    def __init__(self, field: Sequence[str], /) -> None: ...
+    def rewrite(self, data: Bytes) -> int:
+        """In place. It gives the number of bytes before a `stop`."""
+
+    def finish(self) -> None: ...
+
 class Survey:
     """The kinds of value in a sample. Columns that `wanted` leaves out are only named."""
+
+    bare: bool  # a line is no object, but the value of the column "value"
 
     def __init__(self, wanted: Sequence[str] | None) -> None: ...
     def add(self, frame: Bytes, keep_going: bool, /) -> list[_Fault]: ...
@@ -57,14 +83,18 @@ class Survey:
 class Plan:
     """Nodes of (kind, size, declared, name, children), the row first and parents before children.
 
-    If `selective`, a row's other keys aren't reported.
+    If `selective`, a row's other keys aren't reported. If `bare`, a line is the first column.
     """
 
     def __init__(
-        self, nodes: Sequence[tuple[Kind, int, bool, str, list[int]]], selective: bool, /
+        self,
+        nodes: Sequence[tuple[Kind, int, bool, str, list[int]]],
+        selective: bool,
+        bare: bool,
+        /,
     ) -> None: ...
     def decode(
         self, frame: Bytes, keep_going: bool, importer: Callable[[int], Any], portable: bool = False
-    ) -> tuple[Any, list[_Fault], list[tuple[int, str]], bytes]:
+    ) -> tuple[Any, list[_Fault], list[tuple[int, str]], bytes, int]:
         """What `importer` makes of an ArrowArray's address, the lines left out, the unknown keys
-        by node, and each row's offset as a uint32."""
+        by node, each row's offset as a uint32, and the number of lone surrogates."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import pyarrow as pa
 
-from .errors import skipping
+from .errors import Unavailable, skipping
 from .files.file import File
 from .memory import Bytes
 
@@ -22,7 +22,7 @@ _ASSUMED_COMPRESSION_RATIO = 4
 _STREAM_BYTES = 8 << 20  # held for an open file, where no more is known of its reader
 # What framing holds between two frames, by codec: for zstd with its usual window of 2 MiB, and for
 # lz4 with the blocks of 4 MiB that its command writes. Stores bound their read-ahead themselves.
-_FRAMING_MIB = {None: 1, "gzip": 2, "zlib": 2, "zstd": 4, "bz2": 4, "lz4": 9}
+_FRAMING_MIB = {None: 1, "gzip": 2, "zlib": 2, "zip": 2, "zstd": 4, "bz2": 4, "lz4": 9, "xz": 9}
 
 
 # A place in a split, in numbers of the reader's choice. They depend on the data alone.
@@ -43,6 +43,7 @@ class Splitting:
     cuts_unlisted: bool = False  # such files are still cut into splits, and not each taken whole
     same_everywhere: bool = False  # a store's files get the splits and chunks of a disk's
     row_multiple: int = 1  # a chunk's rows are a multiple of this, where the format can choose
+    first_release: bool = False  # it is resuming a state of format 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ class Source:
         if len(files) <= SAMPLE_FILES:
             return files
         return [files[i * (len(files) - 1) // (SAMPLE_FILES - 1)] for i in range(SAMPLE_FILES)]
+
+    def note_correction(self, file: File, what: str) -> None:
+        """Call it where the first release skipped other rows: its states count those."""
+        if self.skip_errors and self.splitting.first_release:
+            cause = f"{what}, so the version that saved this state skipped other rows"
+            raise Unavailable(file.path, cause, remedy="Begin a new run, without the saved state.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,9 +43,11 @@ from .reader import (
     Splitting,
 )
 from .registry import registry
-from .schemas.unify import conform, settle
+from .schemas.unify import conform, leftover_indexes, settle
 
 _PROBE_BYTES = 64 << 10
+_SELF_CONTAINED = ("parquet", "npz")  # they tell for themselves how they are compressed
+_TEXT_FORMATS = ("csv", "json", "jsonl")
 
 _Chunk = TypeVar("_Chunk")
 
@@ -74,6 +76,10 @@ class Scan:
         """The positions of an indexed source."""
         assert isinstance(self.reader, IndexedReader)
         return len(self.reader if self.subset is None else self.subset)
+
+    @property
+    def leftover_indexes(self) -> list[str]:
+        return [] if self.schema is None else leftover_indexes(self.schema)
 
     @cached_property
     def _unplaced_schema(self) -> pa.Schema | None:
@@ -256,6 +262,7 @@ def open_scan(
     **options: Any,
 ) -> Scan:
     """Find the files, make their reader and settle the schema. A pipe is not opened."""
+    is_named = format is not None
     format, files = find_files(
         paths,
         format,
@@ -266,11 +273,23 @@ def open_scan(
         cache_bytes=cache_bytes,
     )
     source = source_for(files, columns, schema, skip_errors, max_record_bytes, sample_bytes)
-    if compression == "infer" and format != "parquet":
+    if compression == "infer" and format not in _SELF_CONTAINED:
         sample = source.sample_files()
         for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
-            _refuse_if_compressed(file)
+            _refuse_if_compressed(file, format)
+    if not is_named:
+        format = format_by_content(format, source, options)
     return scan_source(format, source, options)
+
+
+def format_by_content(format: str, source: Source, options: Mapping[str, Any]) -> str:
+    """The name `.json` is given to JSON Lines and to documents alike."""
+    if format == "jsonl" and registry.is_newly_built_in("json"):
+        from .formats.jsonl.documents import holds_documents
+
+        if "field" in options or holds_documents(source, options.get("encoding", "utf-8")):
+            return "json"
+    return format
 
 
 def source_for(
@@ -296,7 +315,7 @@ def source_for(
     )
 
 
-def _refuse_if_compressed(file: File) -> None:
+def _refuse_if_compressed(file: File, format: str) -> None:
     """A plain name on compressed bytes could pass for rows, in a format that takes any bytes."""
     codec = None
     if file.is_seekable:  # and a damaged file says so when its turn comes
@@ -304,7 +323,7 @@ def _refuse_if_compressed(file: File) -> None:
             head = bytearray(HEAD_BYTES)
             count = read_fully(stream, head)
             codec = recognize(bytes(head[:count]))
-    if codec:
+    if codec and (codec != "zip" or format in _TEXT_FORMATS):  # a user's format may read a zip
         cause = f"is compressed with {codec}, though its name doesn't say so"
         remedy = f"{remedy_for(codec)} To read its bytes as they are, pass compression=None."
         raise ReadError(file.path, cause, remedy=remedy)

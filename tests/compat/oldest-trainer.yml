@@ -9,6 +9,9 @@ dependencies:
       - accelerate==1.3.0
       - transformers==4.57.1
       - urllib3
+      - backports.zstd==1.0.0
+      - isal==1.7.0
+      - lz4==4.3.3
       - braceexpand
       - cloudpickle
       - pillow

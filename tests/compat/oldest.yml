@@ -7,6 +7,9 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.1.0
+      - backports.zstd==1.0.0
+      - isal==1.7.0
+      - lz4==4.3.3
       - braceexpand==0.1.7
       - cloudpickle==3.0.0
       - lightning==2.5.3

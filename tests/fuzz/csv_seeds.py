@@ -6,12 +6,13 @@ ROWS = [
     b'1.5,-2e-300,true\n"1,5",0.1234567890123456789012,inf\n',
     b'"a\nb","c""d",\xc3\xa9\n\n"e"f,g"h,\xff\n',
     b'"stray\tb\tc"\n"x\ty"\t1\t2\n',
+    b'"a \\"b\\"", "1,234.5"::c\\,d,,\n',
 ]
 
 
 def seeds() -> list[bytes]:
     return [
-        bytes([flags, 2, kind, 9]) + rows * 6
+        bytes([flags, 2 + 24 * (kind - 1), kind, 9]) + rows * 6
         for rows in ROWS
         for flags in (0, 5, 104)
         for kind in (1, 5, 8, 11)

@@ -2,6 +2,7 @@
 // every kind must give well-formed arrays, the same with and without vector instructions.
 #include "check.h"
 #include "json/json_decode.h"
+#include "json/json_documents.h"
 #include "json/json_survey.h"
 
 using ringfeed::ArrowArray;
@@ -11,7 +12,7 @@ using ringfeed::utf8::Simd;
 namespace {
 
 Kind kind_of(uint32_t seen) {
-  switch (seen & ~(kNotInt64 | kNotUint64 | kNotDouble)) {
+  switch (seen & ~(kNotInt64 | kNotUint64 | kNotDouble | kDisjoint)) {
     case 0:
       return Kind::kNull;
     case kSeenBool:
@@ -102,22 +103,42 @@ std::string dump_of(const Plan& plan, Decoder& decoder) {
   return dump;
 }
 
+// The lines that a document becomes when it is read `step` bytes at a time, and why they end.
+std::string as_lines(Text data, size_t size, const std::vector<std::string>& field, size_t step,
+                     Simd widest) {
+  Documents documents(field, widest);
+  std::string lines;
+  for (size_t at = 0; at < size && documents.stop == Stop::kFine; at += step) {
+    const size_t count = std::min(step, size - at);
+    const auto piece = fuzz::exact_copy(data + at, count);
+    lines += view(piece.get(), piece.get() + documents.rewrite(piece.get(), count));
+  }
+  documents.finish();
+  return lines + static_cast<char>(documents.stop);
+}
+
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const auto copy = fuzz::exact_copy(input, size);
   const Text data = copy.get();
+  for (const auto& field : {std::vector<std::string>{}, std::vector<std::string>{"e"}}) {
+    CHECK(as_lines(data, size, field, size, Simd::kAvx512) ==
+          as_lines(data, size, field, 1 + size % 70, Simd::kPortable));
+  }
   Survey survey;
+  survey.bare = size % 4 == 0;
   const std::vector<Fault> broken = survey.add(data, size, true);
   std::vector<Node> nodes;
   add_nodes(nodes, "", survey.root);
-  const Plan inferred(std::move(nodes), false);
+  const Plan inferred(std::move(nodes), false, survey.bare);
   Decoder natural(inferred, data, size, true);
   dump_of(inferred, natural);
+  CHECK(starts(data, size).size() == natural.starts.size() + natural.faults.size());
   for (const Fault& fault : natural.faults) {
     CHECK(fault.line_start <= fault.at && fault.at <= fault.end && fault.end <= size);
     const auto same_line = [&](const Fault& other) { return other.line_index == fault.line_index; };
-    CHECK(fault.cause == Cause::kSurrogate || std::any_of(broken.begin(), broken.end(), same_line));
+    CHECK(std::any_of(broken.begin(), broken.end(), same_line));
   }
 
   Decoder wide(declared_plan(), data, size, true);

@@ -13,6 +13,8 @@ def seeds() -> list[bytes]:
     lines = [json.dumps(row).encode() for row in rows]
     return [
         *lines,
+        json.dumps(rows, indent=1).encode(),
+        json.dumps({"a": rows[0], "e": rows[1:3]}).encode(),
         b"\r\n\n".join(lines),
         json.dumps(rows[0] | rows[1], ensure_ascii=False, separators=(",", ":")).encode(),
         b'{"e": [1], "f": [{}, {}], "e": [2, 3], "\\u0066": null, "b": 1e-999}\n[1]\n{"a":',

@@ -20,10 +20,11 @@ void mend_checksums(uint8_t* data, size_t size) {
 }
 
 // The frame's samples, with those that are left out.
-size_t decode(const uint8_t* data, size_t size, Keys& keys) {
+size_t decode(const uint8_t* data, size_t size, Keys& keys, bool stem) {
   const auto frame = fuzz::exact_copy(data, size);
   CHECK(keys.add(text(frame.get(), size)).offset < static_cast<int64_t>(size));
-  const Columns columns(text(frame.get(), size));
+  const Columns columns(text(frame.get(), size), stem);
+  CHECK(starts(text(frame.get(), size), stem).size() == columns.rows + columns.faults.size());
   auto sizes = columns.sizes();
   sizes["absent"];
   for (const auto& [name, bytes] : sizes) {
@@ -41,7 +42,8 @@ size_t decode(const uint8_t* data, size_t size, Keys& keys) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 3) return 0;
-  const Rules rules{input[2] ? input[2] * uint64_t{8} : UINT64_MAX, bool(input[0] & 2)};
+  const Rules rules{input[2] ? input[2] * uint64_t{8} : UINT64_MAX, bool(input[0] & 2),
+                    bool(input[1] & 1)};
   const size_t target = 1 + input[1] * 32, step = 200 + (input[0] >> 2) * 52;
   size -= 3;
   const auto archive = fuzz::exact_copy(input + 3, size);
@@ -50,8 +52,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
 
   const Cut whole = cut(text(data, size), SIZE_MAX, true, rules);
   CHECK(whole.stop == Stop::kFine ? whole.end == size : whole.end <= size);
-  Keys keys({"jpg", "cls"}), again({});
-  const size_t samples = decode(data, whole.end, keys);
+  Keys keys({"jpg", "cls"}, rules.stem), again({}, rules.stem);
+  const size_t samples = decode(data, whole.end, keys, rules.stem);
 
   size_t start = 0, found = 0;
   for (size_t read = 0; start < size;) {
@@ -61,7 +63,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
       read = std::min(size, read + step);
       continue;
     }
-    found += decode(held.get(), part.end, again);
+    found += decode(held.get(), part.end, again, rules.stem);
     start += part.end;
     if (part.stop != Stop::kFine) {
       CHECK(whole.stop != Stop::kFine);

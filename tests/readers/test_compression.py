@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import lzma
 import os
 import random
 import struct
@@ -24,10 +25,11 @@ PACK = {
     "gzip": lambda data: gzip.compress(data, 1),
     "zlib": lambda data: zlib.compress(data, 1),
     "bz2": lambda data: bz2.compress(data, 1),
+    "xz": lambda data: lzma.compress(data, preset=0),
     "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
     "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
 }
-SUFFIX = {"gzip": "gz", "zlib": "zlib", "bz2": "bz2", "zstd": "zst", "lz4": "lz4"}
+SUFFIX = {"gzip": "gz", "zlib": "zlib", "bz2": "bz2", "zstd": "zst", "lz4": "lz4", "xz": "xz"}
 LINES = [f"{n} {random.Random(n % 97).getrandbits(200)}" for n in range(9000)]
 TEXT = "".join(line + "\n" for line in LINES).encode()
 every_codec = pytest.mark.parametrize("codec", PACK)
@@ -67,6 +69,7 @@ def test_members_cut_mid_line_and_empty_ones_give_every_row(tmp_path, codec):
     [
         ("a.TXT.GZ", "lines", "gzip"),
         ("a.txt.gzip", "lines", "gzip"),
+        ("a.txt.bgz", "lines", "gzip"),
         ("a.txt.zstd", "lines", "zstd"),
         ("data_tfrecord-00000-of-00012.gz", "tfrecord", "gzip"),
         ("a.parquet.gzip", "parquet", None),
@@ -120,15 +123,32 @@ def test_a_flipped_bit_is_an_error(tmp_path):
         lines(tmp_path)
 
 
-def test_a_zstd_window_of_2_gib_is_named(tmp_path):
-    header = b"\x28\xb5\x2f\xfd\x00" + bytes([(31 - 10) << 3])
-    (tmp_path / "a.txt.zst").write_bytes(header + struct.pack("<I", 2 << 3 | 1)[:3] + b"a\n")
-    with pytest.raises(ReadError, match=r"window is over 128 MiB.*--long"):
+def test_a_zstd_window_may_take_2_gib_and_no_more(tmp_path):
+    def write(window):
+        block = struct.pack("<I", 2 << 3 | 1)[:3] + b"a\n"
+        (tmp_path / "a.txt.zst").write_bytes(b"\x28\xb5\x2f\xfd\x00" + bytes([window]) + block)
+
+    write((31 - 10) << 3)
+    assert lines(tmp_path) == ["a"]
+    write((32 - 10) << 3)
+    with pytest.raises(ReadError, match="window is over 2 GiB"):
         lines(tmp_path)
 
 
-def test_an_endless_line_is_refused_at_the_limit(tmp_path):
-    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * (1 << 22)) * 2000)
+@every_codec
+def test_zeros_may_follow_the_last_member_and_no_other(tmp_path, codec):
+    path, packed = tmp_path / f"a.txt.{SUFFIX[codec]}", PACK[codec](b"a\nb")
+    path.write_bytes(packed + bytes(100_000))
+    assert lines(path) == ["a", "b"]
+    for damaged in (packed + bytes(100_000) + packed, packed + b"more text", bytes(100)):
+        path.write_bytes(damaged)
+        with pytest.raises(ReadError, match=codec):
+            lines(path)
+
+
+@pytest.mark.parametrize("codec", ["gzip", "xz"])
+def test_an_endless_line_is_refused_at_the_limit(tmp_path, codec):
+    (tmp_path / f"a.txt.{SUFFIX[codec]}").write_bytes(PACK[codec](b"a" * (1 << 22)) * 2000)
     with pytest.raises(ReadError, match="max_record_bytes"):
         lines(tmp_path, max_record_bytes=1 << 20)
 
@@ -153,9 +173,7 @@ def test_data_that_only_starts_like_a_codec_is_plain():
 
 
 def test_unknown_codecs_are_refused(tmp_path):
-    (tmp_path / "a.txt.xz").touch()
-    with pytest.raises(ReadError, match="compressed with xz"):
-        lines(tmp_path)
+    (tmp_path / "a.txt").touch()
     with pytest.raises(ValueError, match="compression must be one of"):
         lines(tmp_path, compression="rar")
 

@@ -106,15 +106,11 @@ def test_whichever_read_fails_no_row_is_lost(tmp_path, monkeypatch, write, numbe
     ],
 )
 def test_a_decompressor_without_memory_is_never_skipped(tmp_path, monkeypatch, error):
-    class Starved:
-        def __init__(self, stored, codec):
-            self.close = stored.close
-
-        def readinto(self, buffer):
-            raise error
+    def starved(codec, first_byte):
+        raise error
 
     records = read(write_gzip(tmp_path, [10]), on_error="skip")
-    monkeypatch.setattr(pa, "CompressedInputStream", Starved)
+    monkeypatch.setattr("ringfeed_readers.files.compression.stream.decompressor_for", starved)
     with pytest.raises(ReadError, match="more memory"):
         all_ids(records)
 

@@ -130,7 +130,10 @@ def _tensor_plan(
     if tensors is None or tensors is False:
         return None
     is_far = device is not None and device.type != "cpu"
-    tensor_plan = TensorPlan(tensors, plan.hidden, normalises_on_device=is_far)
+    hidden = plan.hidden
+    if tensors is True:
+        hidden |= {name for feed in plan.feeds for name in feed.scan.leftover_indexes}
+    tensor_plan = TensorPlan(tensors, hidden, normalises_on_device=is_far)
     if transform is None and plan.schema is not None:
         tensor_plan.check(plan.schema)
     return tensor_plan

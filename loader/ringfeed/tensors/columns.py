@@ -1,7 +1,9 @@
 """Finds a column in a schema, and takes its arrays apart into offsets, values and nulls."""
 
+import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from .types import Array
 _SMALL_LISTS = (pa.ListType, pa.MapType)  # a map is a list of structs
 _LISTS = (*_SMALL_LISTS, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_HUGGING_FACE_ARRAY = re.compile(r"datasets\..*Array\dDExtensionType")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Column:
     shape: tuple[int, ...]  # as stored
     axes: tuple[int, ...]  # the permutation that gives the shape as delivered
     leaf: pa.DataType
+    read_as: pa.DataType | None = None  # of the whole column, if its lists have declared sizes
 
     @property
     def is_text(self) -> bool:
@@ -38,10 +42,15 @@ class Column:
 
 
 class Columns:
-    """The columns of a schema, and the members of its structs, by name."""
+    """The columns of a schema, and the members of its structs, by name.
 
-    def __init__(self, schema: pa.Schema, hidden: frozenset[str]) -> None:
-        self._schema, self._hidden = schema, hidden
+    Those named `ragged` keep their offsets, whatever sizes their fields declare.
+    """
+
+    def __init__(
+        self, schema: pa.Schema, hidden: frozenset[str], ragged: Container[str] = ()
+    ) -> None:
+        self._schema, self._hidden, self._ragged = schema, hidden, ragged
         self._paths: dict[str, list[tuple[int, ...]]] = {}
         self._leaves: list[tuple[str, tuple[int, ...]]] = []
         parents = tuple(f"{name}." for name in hidden)
@@ -72,7 +81,10 @@ class Columns:
         return self._describe(wanted.name, path, as_list), wanted.index
 
     def _describe(self, name: str, path: tuple[int, ...], as_list: bool) -> Column:
-        kind = whole = self._schema.field(path[0]).type
+        field = self._schema.field(path[0])
+        read_as = None if as_list or name in self._ragged else _with_declared_sizes(field)
+        whole = field.type
+        kind = whole if read_as is None else read_as
         members = list(path[1:])
         levels = depth = 0
         shape: list[int] = []
@@ -99,7 +111,25 @@ class Columns:
         kind = _text_type(kind)
         if kind in _TEXTS:
             depth, shape, axes = levels, [], []
-        return Column(name, path, whole, depth, tuple(shape), tuple(axes), kind)
+        return Column(name, path, whole, depth, tuple(shape), tuple(axes), kind, read_as)
+
+
+def _with_declared_sizes(field: pa.Field) -> pa.DataType | None:
+    """The type of Hugging Face's `Array2D` and its kin, which it stores as ragged lists."""
+    kind, metadata = field.type, field.metadata or {}
+    if isinstance(kind, pa.ExtensionType):  # `datasets` has been imported
+        name, text = kind.extension_name, kind.__arrow_ext_serialize__()
+    else:
+        name = metadata.get(b"ARROW:extension:name", b"").decode(errors="replace")
+        text = metadata.get(b"ARROW:extension:metadata", b"")
+    if not _HUGGING_FACE_ARRAY.fullmatch(name):
+        return None
+    shape, _ = json.loads(text)
+    for _ in shape:
+        kind = _plain_type(kind).value_type
+    for size in reversed(shape):
+        kind = pa.large_list(kind) if size is None else pa.list_(kind, size)
+    return kind
 
 
 def control_error(name: str) -> ValueError:
@@ -229,6 +259,8 @@ def null_rows(batch: pa.RecordBatch, column: Column) -> Array | None:
 def take_apart(batch: pa.RecordBatch, column: Column) -> Parts:
     members = list(column.path[1:])
     array = _member(batch.column(column.path[0]), members)
+    if column.read_as is not None:
+        array = array.cast(column.read_as)
     rows = nulls = _nulls(array)
     offsets, has_null_lists = [], False
     for level in range(column.depth):

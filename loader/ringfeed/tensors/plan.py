@@ -99,7 +99,11 @@ class TensorPlan:
                 raise ValueError("tensors=True, but there is no column to deliver. Read one.")
             return Layout(schema, list(ids), ids, {}, {})
         specs = self._specs.items()
-        ids = {key: columns.find(spec) for key, spec in specs if isinstance(spec, (str, TensorId))}
+        named = {key: spec for key, spec in specs if isinstance(spec, (str, TensorId))}
+        asked = map(columns.find, named.values())
+        ragged = {column.name for column, index in asked if index not in (VALUES, MASK)}
+        columns = Columns(schema, self._hidden, ragged)
+        ids = {key: columns.find(spec) for key, spec in named.items()}
         masked = {column.path for column, index in ids.values() if index == MASK}
         stacks, pads = dict[str, Stacker | Hasher](), {}
         for key, spec in specs:

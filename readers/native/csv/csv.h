@@ -122,14 +122,17 @@ inline std::vector<int64_t> starts(Text data, const Dialect& dialect) {
   return found;
 }
 
-// Calls `on_end` with the end of each cell of the record at `at`, and returns the last.
+// Calls `on_end` with the end of each cell of the record at `at`, and returns the last. It sets
+// `escaped` where a quote closes in the middle of a cell, after a backslash.
 template <class OnEnd>
-size_t split_record(Text data, size_t at, const Dialect& dialect, OnEnd&& on_end) {
+size_t split_record(Text data, size_t at, const Dialect& dialect, bool& escaped, OnEnd&& on_end) {
   for (;; ++at) {
     if (at < data.size() && static_cast<uint8_t>(data[at]) == dialect.quote) {
       const size_t close = find_close(data, at, dialect.stray_quotes).close;
       if (!dialect.stray_quotes || (close < data.size() && ends_cell(data, close + 1, dialect))) {
         at = close;
+        escaped |=
+            close < data.size() && data[close - 1] == '\\' && !ends_cell(data, close + 1, dialect);
       }
     }
     at = find_either(data, at, dialect.delimiter, '\n');

@@ -1,4 +1,4 @@
-// A frame of CSV as Arrow buffers, and a survey of what its columns hold.
+// A frame of CSV as Arrow buffers.
 #pragma once
 
 #include <cstdlib>
@@ -37,25 +37,11 @@ struct Column {
 struct Plan {
   Dialect dialect;
   Spelling spelling;
-  bool null_text = false;  // the null values hold in text columns too
+  std::vector<std::string> text_nulls;  // those of the null values that hold in text columns too
   size_t width = 1;
   std::vector<Column> columns;
   bool vectors = utf8::usable(utf8::Simd::kAvx2) != utf8::Simd::kPortable;
 };
-
-// The `Seen` bits of each of the plan's columns. Rows with the wrong number of cells don't count.
-inline std::vector<uint32_t> survey(const Plan& plan, Text data) {
-  std::vector<uint32_t> seen(plan.columns.size());
-  std::vector<Fault> faults;
-  for (Tile tile(data, plan.width, plan.dialect, plan.vectors); tile.next(faults); faults.clear()) {
-    for (size_t i = 0; i < seen.size(); ++i) {
-      for (size_t row = 0; row < tile.rows && !(seen[i] & kOther); ++row) {
-        seen[i] |= classify(tile.cell(row, plan.columns[i].cell), plan.spelling);
-      }
-    }
-  }
-  return seen;
-}
 
 inline bool is_text(Kind kind) { return kind >= Kind::kString && kind <= Kind::kUncast; }
 
@@ -257,7 +243,7 @@ class Decoder {
     const Spelling& spelling = plan_.spelling;
     T& value = room<T>(out)[row];
     if (!(numeric_nulls_ && spelling.is_null(cell))) {
-      const Number number(cell, spelling.decimal);
+      const Number number(ungrouped(cell, spelling.thousands, scratch_), spelling.decimal);
       const bool rounded = std::is_floating_point_v<T> && number.form == Number::kWhole &&
                            !number.digits_fit_double();
       const bool allowed = column.declared || !(number.id_like || rounded);
@@ -294,7 +280,7 @@ class Decoder {
       tile_is_utf8_ = utf8::is_valid(bytes(tile_.text), tile_.text.size());
     }
     const bool check = column.kind != Kind::kBinary && !tile_is_utf8_;
-    const bool uncast = column.kind == Kind::kUncast, null_text = plan_.null_text;
+    const bool uncast = column.kind == Kind::kUncast, null_text = !plan_.text_nulls.empty();
     uint8_t* const text = out.text.get();
     const char* const end = tile_.data.data() + tile_.data.size();
     for (size_t row = 0, rows = tile_.rows; row < rows; ++row) {
@@ -308,7 +294,7 @@ class Decoder {
         cell = trimmed(cell);
         padded = false;
       }
-      if (uncast ? is_missing(cell) : null_text && plan_.spelling.is_null(cell)) {
+      if (uncast ? is_missing(cell) : null_text && is_among(cell, plan_.text_nulls)) {
         set_null(out, row);
       } else if (check && !utf8::is_valid(bytes(cell), cell.size())) {
         refuse(Fault::kNotUtf8, row, cell);
@@ -369,6 +355,7 @@ class Decoder {
   std::vector<bool> dropped_;  // by row of the tile; empty if none is
   int tile_is_utf8_ = -1;      // until a column asks
   bool numeric_nulls_ = false;
+  std::string scratch_;
 };
 
 }  // namespace ringfeed::csv

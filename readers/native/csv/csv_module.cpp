@@ -6,7 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/offsets.h"
-#include "csv/csv_batch.h"
+#include "csv/csv_loose.h"
+#include "csv/csv_survey.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::csv;
@@ -15,27 +16,52 @@ using namespace nb::literals;
 namespace {
 
 using Input = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using DialectSpec = std::tuple<uint8_t, int, bool>;
+using DialectSpec = std::tuple<std::string, int, bool, int, bool>;
+using SpellingSpec = std::tuple<uint8_t, std::vector<std::string>, std::string>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 Text text(const Input& data) { return {reinterpret_cast<const char*>(data.data()), data.size()}; }
 
-Dialect to_dialect(const DialectSpec& spec) {
-  return {static_cast<char>(std::get<0>(spec)), std::get<1>(spec), std::get<2>(spec)};
+LooseDialect to_loose(const DialectSpec& spec) {
+  const auto& [delimiter, quote, stray_quotes, escape, skip_spaces] = spec;
+  return {delimiter, quote, stray_quotes, escape, skip_spaces};
 }
 
+bool is_plain(const DialectSpec& spec) {
+  const LooseDialect loose = to_loose(spec);
+  return loose.delimiter.size() == 1 && loose.escape == kNoEscape && !loose.skip_spaces;
+}
+
+Dialect to_dialect(const DialectSpec& spec) {
+  if (!is_plain(spec)) throw std::invalid_argument("this dialect must be tidied first");
+  const LooseDialect loose = to_loose(spec);
+  return {loose.delimiter[0], loose.quote, loose.stray_quotes};
+}
+
+Spelling to_spelling(const SpellingSpec& spec) {
+  const auto& [decimal, null_values, thousands] = spec;
+  return {static_cast<char>(decimal), null_values, thousands};
+}
+
+nb::bytes to_bytes(Text text) { return nb::bytes(text.data(), text.size()); }
+
 nb::list cells(const nb::bytes& record, const DialectSpec& spec) {
-  const Text data(record.c_str(), record.size());
-  const Dialect dialect = to_dialect(spec);
+  const LooseDialect dialect = to_loose(spec);
+  LooseRecords records({record.c_str(), record.size()}, dialect);
+  records.read(0);
   nb::list list;
-  std::string scratch;
-  size_t begin = 0;
-  split_record(data, 0, dialect, [&](size_t end) {
-    const Text cell = unquote(data.substr(begin, end - begin), dialect, scratch);
-    list.append(nb::bytes(cell.data(), cell.size()));
-    begin = end + 1;
-  });
+  for (size_t i = 0; i < records.size(); ++i) list.append(to_bytes(records.cell(i)));
   return list;
+}
+
+nb::bytes tidied(const Input& frame, const DialectSpec& spec, size_t width, bool pads,
+                 bool drops_last_cell, bool drops_empty_rows) {
+  std::string out;
+  {
+    nb::gil_scoped_release released;
+    out = tidy(text(frame), to_loose(spec), {width, pads, drops_last_cell, drops_empty_rows});
+  }
+  return to_bytes(out);
 }
 
 nb::tuple decode(const Plan& plan, const Input& frame, bool skip, nb::callable importer) {
@@ -49,7 +75,7 @@ nb::tuple decode(const Plan& plan, const Input& frame, bool skip, nb::callable i
   }
   nb::list list;
   for (const Fault& f : faults) {
-    list.append(nb::make_tuple(f.cause, f.row, f.number, nb::bytes(f.cell.data(), f.cell.size())));
+    list.append(nb::make_tuple(f.cause, f.row, f.number, to_bytes(f.cell)));
   }
   return nb::make_tuple(importer(reinterpret_cast<uintptr_t>(&exported.array)), list);
 }
@@ -58,6 +84,8 @@ nb::tuple decode(const Plan& plan, const Input& frame, bool skip, nb::callable i
 
 NB_MODULE(_csv, m) {
   m.attr("NO_QUOTE") = kNoQuote;
+  m.attr("NO_ESCAPE") = kNoEscape;
+  m.attr("ABSENT") = std::string(kAbsent);
   m.attr("MAX_FRAME_BYTES") = kMaxFrameBytes;
   m.attr("INTEGER") = uint32_t{kInteger};
   m.attr("NEGATIVE") = uint32_t{kNegative};
@@ -77,7 +105,8 @@ NB_MODULE(_csv, m) {
   nb::enum_<Fault::Cause>(m, "Cause")
       .value("CELL_COUNT", Fault::kCellCount)
       .value("MISFIT", Fault::kMisfit)
-      .value("NOT_UTF8", Fault::kNotUtf8);
+      .value("NOT_UTF8", Fault::kNotUtf8)
+      .value("ESCAPED_QUOTE", Fault::kEscapedQuote);
   nb::enum_<Kind>(m, "Kind")
       .value("INT8", Kind::kInt8)
       .value("INT16", Kind::kInt16)
@@ -97,28 +126,42 @@ NB_MODULE(_csv, m) {
   m.def(
       "cut",
       [](const Input& data, size_t target, bool final, size_t limit, const DialectSpec& spec) {
-        const Found found = cut(text(data), target, final, limit, to_dialect(spec));
+        const Found found = is_plain(spec) ? cut(text(data), target, final, limit, to_dialect(spec))
+                                           : cut(text(data), target, final, limit, to_loose(spec));
         return std::make_pair(found.end, found.stop);
       },
       Unlocked());
   m.def("starts", [](const Input& frame, const DialectSpec& spec) {
-    return ringfeed::found_offsets([&] { return starts(text(frame), to_dialect(spec)); });
+    return ringfeed::found_offsets([&] {
+      return is_plain(spec) ? starts(text(frame), to_dialect(spec))
+                            : starts(text(frame), to_loose(spec));
+    });
   });
   m.def("cells", cells);
-  m.def("classify", [](const nb::bytes& cell, uint8_t decimal, std::vector<std::string> nulls) {
-    return classify({cell.c_str(), cell.size()}, {static_cast<char>(decimal), std::move(nulls)});
+  m.def("tidy", tidied, "frame"_a, "dialect"_a, "width"_a, "pads"_a, "drops_last_cell"_a,
+        "drops_empty_rows"_a);
+  m.def("classify", [](const nb::bytes& cell, const SpellingSpec& spelling) {
+    return classify({cell.c_str(), cell.size()}, to_spelling(spelling));
   });
+  nb::class_<Tally>(m, "Tally")
+      .def(nb::init<>())
+      .def_ro("seen", &Tally::seen)
+      .def_ro("numbers", &Tally::numbers)
+      .def_ro("others", &Tally::others)
+      .def_ro("grouping", &Tally::grouping)
+      .def_ro("is_text", &Tally::is_text)
+      .def("words", [](const Tally& tally) {
+        nb::list list;
+        for (const std::string& word : tally.words) list.append(to_bytes(word));
+        return list;
+      });
   nb::class_<Plan>(m, "Plan")
       .def(
           "__init__",
-          [](Plan* self, const DialectSpec& dialect, uint8_t decimal,
-             std::vector<std::string> null_values, bool null_text, size_t width,
+          [](Plan* self, const DialectSpec& dialect, const SpellingSpec& spelling,
+             std::vector<std::string> text_nulls, size_t width,
              const std::vector<std::tuple<size_t, Kind, bool>>& columns, bool portable) {
-            Plan plan{to_dialect(dialect),
-                      {static_cast<char>(decimal), std::move(null_values)},
-                      null_text,
-                      width,
-                      {}};
+            Plan plan{to_dialect(dialect), to_spelling(spelling), std::move(text_nulls), width, {}};
             if (portable) plan.vectors = false;
             for (const auto& [cell, kind, declared] : columns) {
               if (cell >= width) throw std::out_of_range("a column is past the row's end");
@@ -126,10 +169,12 @@ NB_MODULE(_csv, m) {
             }
             new (self) Plan(std::move(plan));
           },
-          "dialect"_a, "decimal"_a, "null_values"_a, "null_text"_a, "width"_a, "columns"_a,
-          "portable"_a = false)
+          "dialect"_a, "spelling"_a, "text_nulls"_a, "width"_a, "columns"_a, "portable"_a = false)
       .def(
-          "survey", [](const Plan& plan, const Input& frame) { return survey(plan, text(frame)); },
+          "survey",
+          [](const Plan& plan, const Input& frame, const std::vector<Tally*>& tallies) {
+            return survey(plan, text(frame), tallies);
+          },
           Unlocked())
       .def("decode", decode);
 }

@@ -9,7 +9,7 @@
 namespace ringfeed::csv {
 
 struct Fault {
-  enum Cause { kCellCount, kMisfit, kNotUtf8 } cause;
+  enum Cause { kCellCount, kMisfit, kNotUtf8, kEscapedQuote } cause;
   size_t row;     // its offset in the frame
   size_t number;  // how many cells there are, or which column is at fault
   std::string cell;
@@ -34,6 +34,7 @@ class Tile {
       const size_t start = at_;
       row[0] = static_cast<uint32_t>(start - 1);
       size_t cells = stride - 1, end;
+      escaped_ = false;
       if (!split_plain(start, row, end)) {
         cells = split(start, dialect_, row, end);
         if (cells != stride - 1 && dialect_.stray_quotes) {
@@ -43,7 +44,9 @@ class Tile {
       at_ = std::min(end + 1, data.size());
       while (end > start && data[end - 1] == '\r') --end;  // text mode on Windows doubles it
       if (end == start) continue;
-      if (cells == stride - 1) {
+      if (escaped_) {
+        faults.push_back({Fault::kEscapedQuote, start, cells, {}});
+      } else if (cells == stride - 1) {
         row[cells] = static_cast<uint32_t>(end);
         ++rows;
       } else if (data.substr(start, end - start).find_first_not_of(" \t\r") != Text::npos) {
@@ -84,9 +87,9 @@ class Tile {
  private:
   static constexpr size_t kBounds = 2560;
 
-  size_t split(size_t start, const Dialect& dialect, uint32_t* row, size_t& end) const {
+  size_t split(size_t start, const Dialect& dialect, uint32_t* row, size_t& end) {
     size_t cells = 0;
-    end = split_record(data, start, dialect, [&](size_t at) {
+    end = split_record(data, start, dialect, escaped_, [&](size_t at) {
       if (++cells < stride) row[cells] = static_cast<uint32_t>(at);
     });
     return cells;
@@ -144,6 +147,7 @@ class Tile {
   const Dialect dialect_;
   [[maybe_unused]] const bool vectors_;
   size_t capacity_, at_ = 0;
+  bool escaped_ = false;  // in the last row that was split
   std::vector<uint32_t> bounds_;
   std::string scratch_;
 };

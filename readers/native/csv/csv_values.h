@@ -24,19 +24,39 @@ enum Seen : uint32_t {
   kOther = 512,
 };
 
+inline bool is_among(Text cell, const std::vector<std::string>& words) {
+  return std::find(words.begin(), words.end(), cell) != words.end();
+}
+
 struct Spelling {
   char decimal = '.';
   std::vector<std::string> null_values;
+  std::string thousands{};
 
-  bool is_null(Text cell) const {
-    return std::find(null_values.begin(), null_values.end(), cell) != null_values.end();
-  }
+  bool is_null(Text cell) const { return is_among(cell, null_values); }
 };
 
 inline Text trimmed(Text cell) {
   while (!cell.empty() && cell.front() == ' ') cell.remove_prefix(1);
   while (!cell.empty() && cell.back() == ' ') cell.remove_suffix(1);
   return cell;
+}
+
+// A cell without the marks between its groups of digits, if they lie as in 1,234,567 or 12,34,567.
+inline Text ungrouped(Text cell, const std::string& mark, std::string& scratch) {
+  if (mark.empty() || cell.empty()) return cell;
+  const auto digits_from = [&](size_t at) {
+    return std::min(cell.find_first_not_of("0123456789", at), cell.size()) - at;
+  };
+  size_t at = cell[0] == '-' || cell[0] == '+' ? 1 : 0, group = digits_from(at);
+  if (group < 1 || group > 3 || cell[at] == '0') return cell;
+  scratch = cell.substr(0, at += group);
+  for (; cell.substr(at, mark.size()) == mark; at += group) {
+    group = digits_from(at += mark.size());
+    if (group != 2 && group != 3) return cell;
+    scratch += cell.substr(at, group);
+  }
+  return group == 3 ? Text(scratch += cell.substr(at)) : cell;
 }
 
 inline bool is_word(Text cell, Text lower) {
@@ -147,7 +167,8 @@ inline uint32_t classify(Text cell, const Spelling& spelling) {
   cell = trimmed(cell);
   if (cell.empty()) return 0;
   if (spelling.is_null(cell)) return kNullWord;
-  const Number number(cell, spelling.decimal);
+  std::string scratch;
+  const Number number(ungrouped(cell, spelling.thousands, scratch), spelling.decimal);
   if (number.form == Number::kNone) {
     if (to_bool(cell) >= 0) return kBoolean;
     return spelling.decimal == '.' && is_comma_number(cell) ? kCommaNumber : kOther;

@@ -44,7 +44,8 @@ struct Node {
 // A tree of nodes. The first is the row, and a child comes after its parent.
 class Plan {
  public:
-  Plan(std::vector<Node> nodes, bool selective) : nodes_(std::move(nodes)), selective_(selective) {
+  Plan(std::vector<Node> nodes, bool selective, bool bare = false)
+      : nodes_(std::move(nodes)), selective_(selective), bare_(bare) {
     require(!nodes_.empty() && nodes_[0].kind == Kind::kStruct);
     std::vector<bool> used(nodes_.size());
     for (size_t id = nodes_.size(); id--;) {
@@ -63,6 +64,7 @@ class Plan {
   const Node& operator[](size_t id) const { return nodes_[id]; }
   size_t size() const { return nodes_.size(); }
   bool selective() const { return selective_; }  // a row's other keys are left out on purpose
+  bool bare() const { return bare_; }  // a line is no object, but the first column's value
 
  private:
   static void require(bool holds) {
@@ -96,7 +98,7 @@ class Plan {
   }
 
   std::vector<Node> nodes_;
-  bool selective_;
+  bool selective_, bare_;
 };
 
 struct Column {

@@ -23,6 +23,7 @@ class Decoder {
   std::vector<Fault> faults;
   std::vector<uint32_t> starts;                   // each row's offset in the frame
   std::set<std::pair<int, std::string>> unknown;  // keys that the plan lacks, by their struct
+  size_t lone_surrogates = 0;
 
   Decoder(const Plan& plan, Text data, size_t size, bool keep_going,
           utf8::Simd widest = utf8::Simd::kAvx512)
@@ -38,8 +39,13 @@ class Decoder {
         reserve(1.125 * size / start);
         reserved = true;
       }
-      object(in, 0, 1);
+      if (plan.bare()) {
+        bare_row(in);
+      } else {
+        object(in, 0, 1);
+      }
       in.finish_line();
+      lone_surrogates = in.lone_surrogates;
       starts.push_back(start);
       news_.clear();
     };
@@ -47,7 +53,7 @@ class Decoder {
       truncate(0, starts.size());
       for (; !news_.empty(); news_.pop_back()) unknown.erase(news_.back());
     };
-    faults = for_each_row(data, size, keep_going, widest, row, undo);
+    faults = for_each_row(data, size, keep_going, plan.bare(), widest, row, undo);
     for (size_t id = 0; id < plan.size(); ++id) {  // parents come first
       if (plan[id].kind != Kind::kStruct) continue;
       for (const int child : plan[id].children) catch_up(child, columns_[id].length);
@@ -66,6 +72,15 @@ class Decoder {
     }
   }
 
+  void bare_row(Cursor& in) {
+    if (plan_[0].children.empty()) {
+      in.skip(0);
+    } else {
+      value(in, plan_[0].children[0], 0);
+    }
+    ++columns_[0].length;
+  }
+
   // Appends a value that lies in a container at `depth`.
   void value(Cursor& in, int id, int depth) {
     const Node& node = plan_[id];
@@ -76,7 +91,6 @@ class Decoder {
       in.literal("null");
       return add_blanks(id, 1, true);
     }
-    Cause cause = Cause::kMisfit;
     bool fits = false;
     switch (node.kind) {
       case Kind::kNull:
@@ -94,8 +108,8 @@ class Decoder {
         break;
       case Kind::kString:
         if (first == '"') {
-          fits = in.string(column.bytes);
-          cause = Cause::kSurrogate;
+          in.string(column.bytes);
+          fits = true;
           column.values.push<int32_t>(column.bytes.size);
           break;
         }
@@ -121,7 +135,7 @@ class Decoder {
     if (!fits) {
       in.at = start;
       in.skip(depth);  // bad syntax is the better explanation
-      throw Refusal{cause, start, id, in.at};
+      throw Refusal{Cause::kMisfit, start, id, in.at};
     }
     ++column.length;
   }

@@ -14,11 +14,23 @@ inline Text line_end(Text at, Text end) {
   return found ? static_cast<Text>(found) + 1 : end;
 }
 
-// Calls `row(cursor)` at each line's opening brace, to read up to the line's end. If that throws
-// a Refusal, `undo()` follows. Without `keep_going`, the first fault is the last.
+// Where the value starts on each line that isn't blank.
+inline std::vector<int64_t> starts(Text data, size_t size) {
+  std::vector<int64_t> found;
+  Cursor cursor(utf8::Simd::kPortable);
+  cursor.end = data + size;
+  for (cursor.at = data; cursor.at < cursor.end; cursor.at = line_end(cursor.at, cursor.end)) {
+    if (cursor.next() != '\n') found.push_back(cursor.at - data);
+  }
+  return found;
+}
+
+// Calls `row(cursor)` at each line's opening brace or, if rows are `bare`, at its value, to read up
+// to the line's end. If that throws a Refusal, `undo()` follows. Without `keep_going`, the first
+// fault is the last.
 template <class Row, class Undo>
-std::vector<Fault> for_each_row(Text data, size_t size, bool keep_going, utf8::Simd widest,
-                                Row&& row, Undo&& undo) {
+std::vector<Fault> for_each_row(Text data, size_t size, bool keep_going, bool bare,
+                                utf8::Simd widest, Row&& row, Undo&& undo) {
   std::vector<Fault> faults;
   Cursor cursor(widest);
   const Text end = data + size;
@@ -34,7 +46,7 @@ std::vector<Fault> for_each_row(Text data, size_t size, bool keep_going, utf8::S
           if (bad < length) throw Refusal{Cause::kNotUtf8, line + bad};
         }
         cursor.at = line;
-        if (const uint8_t first = cursor.next(); first == '{') {
+        if (const uint8_t first = cursor.next(); first == '{' || (bare && first != '\n')) {
           row(cursor);
         } else if (first != '\n') {
           throw Refusal{Cause::kNotObject, cursor.at};

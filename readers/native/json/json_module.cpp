@@ -5,7 +5,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/offsets.h"
 #include "json/json_decode.h"
+#include "json/json_documents.h"
 #include "json/json_survey.h"
 
 namespace nb = nanobind;
@@ -16,6 +18,7 @@ using ringfeed::utf8::Simd;
 namespace {
 
 using Input = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Writable = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using NodeSpec = std::tuple<Kind, size_t, bool, std::string, std::vector<int>>;
 
 nb::list to_list(const std::vector<Fault>& faults) {
@@ -58,7 +61,7 @@ nb::tuple decode(const Plan& plan, const Input& frame, bool keep_going, nb::call
   for (const auto& [node, name] : decoder->unknown) unknown.append(nb::make_tuple(node, name));
   nb::bytes starts(decoder->starts.data(), 4 * decoder->starts.size());
   nb::object batch = importer(reinterpret_cast<uintptr_t>(&exported.array));
-  return nb::make_tuple(batch, to_list(decoder->faults), unknown, starts);
+  return nb::make_tuple(batch, to_list(decoder->faults), unknown, starts, decoder->lone_surrogates);
 }
 
 }  // namespace
@@ -73,7 +76,6 @@ NB_MODULE(_json, m) {
       .value("NOT_OBJECT", Cause::kNotObject)
       .value("NOT_UTF8", Cause::kNotUtf8)
       .value("TOO_DEEP", Cause::kTooDeep)
-      .value("SURROGATE", Cause::kSurrogate)
       .value("MISFIT", Cause::kMisfit);
   nb::enum_<Kind>(m, "Kind")
       .value("NULL", Kind::kNull)
@@ -97,7 +99,30 @@ NB_MODULE(_json, m) {
       .value("NOT_INT64", kNotInt64)
       .value("NOT_UINT64", kNotUint64)
       .value("NOT_DOUBLE", kNotDouble)
-      .value("UNWIELDY", kUnwieldy);
+      .value("UNWIELDY", kUnwieldy)
+      .value("DISJOINT", kDisjoint);
+  nb::enum_<Stop>(m, "Stop")
+      .value("FINE", Stop::kFine)
+      .value("SYNTAX", Stop::kSyntax)
+      .value("AFTER_ARRAY", Stop::kAfterArray)
+      .value("TOO_DEEP", Stop::kTooDeep)
+      .value("NOT_ARRAY", Stop::kNotArray)
+      .value("NO_FIELD", Stop::kNoField)
+      .value("CUT", Stop::kCut);
+  nb::class_<Documents>(m, "Documents")
+      .def(nb::init<std::vector<std::string>>())
+      .def(
+          "rewrite",
+          [](Documents& self, const Writable& data) {
+            return self.rewrite(data.data(), data.size());
+          },
+          "data"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>())
+      .def("finish", &Documents::finish)
+      .def_ro("crowded", &Documents::crowded)
+      .def_ro("stop", &Documents::stop);
+  m.def("starts", [](const Input& frame) {
+    return ringfeed::found_offsets([&] { return starts(frame.data(), frame.size()); });
+  });
   nb::class_<Survey>(m, "Survey")
       .def(
           "__init__",
@@ -109,16 +134,17 @@ NB_MODULE(_json, m) {
             }
           },
           "wanted"_a.none())
+      .def_rw("bare", &Survey::bare)
       .def("add", add)
       .def("shape", [](const Survey& survey) { return to_tuple(survey.root); });
   nb::class_<Plan>(m, "Plan")
       .def("__init__",
-           [](Plan* self, const std::vector<NodeSpec>& specs, bool selective) {
+           [](Plan* self, const std::vector<NodeSpec>& specs, bool selective, bool bare) {
              std::vector<Node> nodes;
              for (const auto& [kind, size, declared, name, children] : specs) {
                nodes.push_back({kind, size, declared, name, children});
              }
-             new (self) Plan(std::move(nodes), selective);
+             new (self) Plan(std::move(nodes), selective, bare);
            })
       .def("decode", decode, "frame"_a, "keep_going"_a, "importer"_a, "portable"_a = false);
 }

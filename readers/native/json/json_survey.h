@@ -19,7 +19,8 @@ enum Seen : uint32_t {
   kNotInt64 = 64,  // this and the next two: some integer doesn't fit that type
   kNotUint64 = 128,
   kNotDouble = 256,
-  kUnwieldy = 512,  // too deep or too wide to be given a type
+  kUnwieldy = 512,   // too deep or too wide to be given a type
+  kDisjoint = 1024,  // an object has only keys that no earlier one had
 };
 
 inline constexpr int kMaxTypedDepth = 32;  // Arrow's own formats stop at 64 levels
@@ -38,6 +39,7 @@ class Survey {
   using Names = std::set<std::string, std::less<>>;
 
   Shape root;
+  bool bare = false;  // a line is no object, but the value of the column "value"
 
   Survey() = default;
   // Columns that `wanted` leaves out are only named.
@@ -53,10 +55,14 @@ class Survey {
         in.finish_line();
         in.at = start;
       }
-      object(in, root, 1);
+      if (bare) {
+        value(in, *member(root, "value"), 0);
+      } else {
+        object(in, root, 1);
+      }
       in.finish_line();
     };
-    return for_each_row(data, size, keep_going, widest, row, [] {});
+    return for_each_row(data, size, keep_going, bare, widest, row, [] {});
   }
 
  private:
@@ -89,6 +95,7 @@ class Survey {
 
   void object(Cursor& in, Shape& shape, int depth) {
     shape.seen |= kSeenObject;
+    const size_t known = shape.order.size();
     size_t place = 0;
     for (bool go = in.open('}', depth); go; go = in.more('}'), ++place) {
       const std::string_view name = in.key();
@@ -100,6 +107,7 @@ class Survey {
         in.skip(depth);
       }
     }
+    if (known && place && shape.order.size() == known + place) shape.seen |= kDisjoint;
   }
 
   Shape* member(Shape& shape, std::string_view name) {

@@ -15,7 +15,7 @@ namespace ringfeed::json {
 
 inline constexpr int kMaxDepth = 64;  // the row's own object counts
 
-enum class Cause { kSyntax, kUnfinished, kNotObject, kNotUtf8, kTooDeep, kSurrogate, kMisfit };
+enum class Cause { kSyntax, kUnfinished, kNotObject, kNotUtf8, kTooDeep, kMisfit };
 
 // Thrown to give up on a line.
 struct Refusal {
@@ -36,6 +36,7 @@ struct Fault {
 class Cursor {
  public:
   Text at = nullptr, end = nullptr;
+  size_t lone_surrogates = 0;  // so far. Each stands for U+FFFD
 
   explicit Cursor(utf8::Simd widest) : avx2_(utf8::usable(widest) != utf8::Simd::kPortable) {}
 
@@ -86,29 +87,26 @@ class Cursor {
     return c == ',';
   }
 
-  // Appends a string's content. False if it has a lone surrogate, which is left out.
-  bool string(Buffer& out) {
+  // Appends a string's content.
+  void string(Buffer& out) {
     ++at;
-    bool sound = true;
 #if defined(__x86_64__)
-    if (avx2_) sound = copy_most_avx2(out);
+    if (avx2_) copy_most_avx2(out);
 #endif
-    return finish_string([&](Text run, size_t size) { out.append(run, size); }) && sound;
+    finish_string([&](Text run, size_t size) { out.append(run, size); });
   }
 
   // A member's name and its colon. The view lasts until the next call.
   std::string_view key() {
     if (next() != '"') unexpected();
-    const Text quote = at++;
+    ++at;
     const Text stop = find_special();
     std::string_view name = view(at, stop);
     if (stop < end && *stop == '"') {
       at = stop + 1;
     } else {
       key_.clear();
-      if (!finish_string([&](Text run, size_t size) { key_ += view(run, run + size); })) {
-        throw Refusal{Cause::kSurrogate, quote};
-      }
+      finish_string([&](Text run, size_t size) { key_ += view(run, run + size); });
       name = key_;
     }
     expect(':');
@@ -187,13 +185,15 @@ class Cursor {
  private:
   void skip_string() {
     ++at;
+    const size_t before = lone_surrogates;
     finish_string([](Text, size_t) {});
+    lone_surrogates = before;
   }
 
   // Gives the rest of a string to `put`, in runs.
   template <class Put>
-  bool finish_string(Put&& put) {
-    for (bool sound = true;;) {
+  void finish_string(Put&& put) {
+    for (;;) {
       if (!is_special(peek())) {
         const Text run = at;
         at = find_special();
@@ -201,20 +201,18 @@ class Cursor {
       }
       if (peek() == '"') {
         ++at;
-        return sound;
+        return;
       }
       if (peek() != '\\') unexpected();
       uint8_t bytes[4];
       const size_t size = escape(bytes);
-      sound &= size > 0;
       put(bytes, size);
     }
   }
 
 #if defined(__x86_64__)
   // Copies as it searches, up to the closing quote, a control character or the last 64 bytes.
-  __attribute__((target("avx2"))) bool copy_most_avx2(Buffer& out) {
-    bool sound = true;
+  __attribute__((target("avx2"))) void copy_most_avx2(Buffer& out) {
     while (end - at >= 64) {
       uint8_t* to = out.room(128);
       // No escape is shorter than what it stands for, so `to` advances no faster than `from`.
@@ -234,17 +232,14 @@ class Cursor {
         to += at - from;
         if (*at != '\\') {
           out.size = to - out.data;
-          return sound;
+          return;
         }
-        const size_t size = escape(to);
-        sound &= size > 0;
-        to += size;
+        to += escape(to);
         from = at;
       }
       at = from;
       out.size = to - out.data;
     }
-    return sound;
   }
 #endif
 
@@ -280,7 +275,7 @@ class Cursor {
     return code;
   }
 
-  // One escape as UTF-8. Gives its size, which is 0 for a lone surrogate.
+  // One escape as UTF-8. Gives its size.
   __attribute__((always_inline)) size_t escape(uint8_t* out) {
     ++at;
     const uint8_t c = peek();
@@ -294,14 +289,21 @@ class Cursor {
     return 1;
   }
 
+  // The character that starts with this surrogate.
+  uint32_t paired(uint32_t high) {
+    const Text after = at;
+    if (high < 0xDC00 && take("\\u")) {
+      const uint32_t low = hex4();
+      if ((low & 0xFC00) == 0xDC00) return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+    }
+    at = after;
+    ++lone_surrogates;
+    return 0xFFFD;
+  }
+
   __attribute__((always_inline)) size_t code_point(uint8_t* out) {
     uint32_t code = hex4();
-    if ((code & 0xF800) == 0xD800) {
-      if (code >= 0xDC00 || !take("\\u")) return 0;
-      const uint32_t low = hex4();
-      if ((low & 0xFC00) != 0xDC00) return 0;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
-    }
+    if ((code & 0xF800) == 0xD800) code = paired(code);
     if (code < 0x80) {
       *out = code;
       return 1;

@@ -16,7 +16,7 @@ constexpr size_t kBlock = 512;
 // The most that headers and padding may add to one member, and to one sample.
 constexpr size_t kMaxHeaderBytes = 1 << 20;
 
-// Why a member can't be read. formats/tar.py puts each into words.
+// Why a member can't be read. formats/tar puts each into words.
 enum class Stop { kFine, kCut, kBadHeader, kLongHeader, kTooLong, kNoEnd, kAfterEnd };
 
 // Offsets are in the data that it was read from. Only `body` is sure to lie inside that.
@@ -24,7 +24,7 @@ struct Member {
   std::string name;
   size_t body = 0;
   uint64_t size = 0;  // under 2^63
-  bool regular = false, sparse = false;
+  bool regular = false, sparse = false, hard_link = false, symbolic_link = false;
 
   uint64_t end() const { return body + (size + kBlock - 1) / kBlock * kBlock; }
 };
@@ -151,6 +151,8 @@ inline Stop read_member(Text data, size_t start, Member& member) {
     }
     if (type >= '1' && type <= '6') member.size = 0;  // links, devices and folders have no body
     member.regular = type == '0' || type == '\0' || type == '7' || type == 'S';
+    member.hard_link = type == '1';
+    member.symbolic_link = type == '2';
     member.sparse = overrides.sparse || type == 'S';
     overrides.name(header, member.name);
     return Stop::kFine;

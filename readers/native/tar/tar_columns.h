@@ -11,7 +11,7 @@ namespace ringfeed::tar {
 
 constexpr Text kKeyColumn = "__key__";
 
-// Why a sample is left out. `cause` is one of the keys that formats/tar.py puts into words.
+// Why a sample is left out. `cause` is one of the keys that formats/tar puts into words.
 struct Fault {
   const char* cause;
   size_t offset;  // of the member, in its frame
@@ -23,8 +23,9 @@ class Columns {
  public:
   size_t rows = 0;
   std::vector<Fault> faults;
+  std::vector<Fault> links;  // whose cause is "hard" or "symbolic"
 
-  explicit Columns(Text frame) {
+  explicit Columns(Text frame, bool stem = false) {
     const auto visit = [&](size_t offset, const Member& member, Name name, bool opens) {
       if (opens) {
         open_.clear();
@@ -38,7 +39,11 @@ class Columns {
         drop_sample();
       }
     };
-    for_each_field(frame, visit, [] {});
+    const auto on_link = [&](size_t offset, const Member& member, Name name) {
+      const char* const kind = member.hard_link ? "hard" : "symbolic";
+      links.push_back({kind, offset, std::string(name.key), std::string(name.field)});
+    };
+    for_each_field(frame, stem, visit, on_link, [] {});
     Cells& keys = columns_[std::string(kKeyColumn)];
     for (size_t row = 0; row < rows; ++row) keys.emplace_back(row, keys_[row]);
   }

@@ -31,9 +31,9 @@ nb::tuple add(Keys& keys, Input frame) {
   return nb::make_tuple(verdict.offset, to_bytes(verdict.key), verdict.lacking);
 }
 
-nb::list faults(const Columns& columns) {
+nb::list to_list(const std::vector<Fault>& faults) {
   nb::list list;
-  for (const Fault& f : columns.faults) {
+  for (const Fault& f : faults) {
     list.append(nb::make_tuple(f.cause, f.offset, to_bytes(f.key), to_bytes(f.field)));
   }
   return list;
@@ -61,20 +61,25 @@ NB_MODULE(_tar, m) {
       .value("AFTER_END", Stop::kAfterEnd);
   m.def(
       "cut",
-      [](Input data, size_t target, bool final, uint64_t limit, bool concatenated) {
-        const Cut found = cut(text(data), target, final, {limit, concatenated});
+      [](Input data, size_t target, bool final, uint64_t limit, bool concatenated, bool stem) {
+        const Cut found = cut(text(data), target, final, {limit, concatenated, stem});
         return std::make_pair(found.end, found.stop);
       },
       Unlocked());
-  m.def("starts",
-        [](Input frame) { return ringfeed::found_offsets([&] { return starts(text(frame)); }); });
-  nb::class_<Keys>(m, "Keys").def(nb::init<const std::vector<std::string>&>()).def("add", add);
+  m.def("starts", [](Input frame, bool stem) {
+    return ringfeed::found_offsets([&] { return starts(text(frame), stem); });
+  });
+  nb::class_<Keys>(m, "Keys")
+      .def(nb::init<const std::vector<std::string>&, bool>())
+      .def("add", add);
   nb::class_<Columns>(m, "Columns")
       .def(
-          "__init__", [](Columns* self, Input frame) { new (self) Columns(text(frame)); },
-          "frame"_a.noconvert(), nb::keep_alive<1, 2>(), Unlocked())
+          "__init__",
+          [](Columns* self, Input frame, bool stem) { new (self) Columns(text(frame), stem); },
+          "frame"_a.noconvert(), "stem"_a, nb::keep_alive<1, 2>(), Unlocked())
       .def_ro("rows", &Columns::rows)
-      .def("faults", faults)
+      .def("faults", [](const Columns& columns) { return to_list(columns.faults); })
+      .def("links", [](const Columns& columns) { return to_list(columns.links); })
       .def("sizes", &Columns::sizes)
       .def("fill", fill, "name"_a, "validity"_a.noconvert(), "offsets"_a.noconvert(),
            "values"_a.noconvert(), Unlocked());

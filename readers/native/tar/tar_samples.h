@@ -11,16 +11,17 @@
 
 namespace ringfeed::tar {
 
-// A member's name, split at the first dot of its last part.
+// A member's name, split at the first dot of its last part or, by `stem`, at the last.
 struct Name {
   Text key, field;  // the key is empty if the member belongs to no sample
 };
 
 // Lowers the field's case in place. The result is a view of the member's name.
-inline Name split_name(Member& member) {
+inline Name split_any_name(Member& member, bool stem) {
   const Text name = member.name, top = name.substr(0, name.find('/'));
-  const size_t base = name.rfind('/') + 1, dot = name.find('.', base);
-  if (!member.regular || dot == Text::npos || dot == base) return {};
+  const size_t base = name.rfind('/') + 1, first = name.find('.', base);
+  if (first == Text::npos || first == base) return {};
+  const size_t dot = stem ? name.rfind('.') : first;
   if (top.size() >= 4 && top.substr(0, 2) == "__" && top.substr(top.size() - 2) == "__") return {};
   for (size_t i = dot + 1; i < name.size(); ++i) {
     if (name[i] >= 'A' && name[i] <= 'Z') member.name[i] += 'a' - 'A';
@@ -28,9 +29,14 @@ inline Name split_name(Member& member) {
   return {name.substr(0, dot), name.substr(dot + 1)};
 }
 
+inline Name split_name(Member& member, bool stem) {
+  return member.regular ? split_any_name(member, stem) : Name{};
+}
+
 struct Rules {
   uint64_t max_sample_bytes;
   bool concatenated;  // another archive may follow an end marker
+  bool stem = false;
 };
 
 struct Cut {
@@ -72,7 +78,7 @@ inline Cut cut(Text data, size_t target, bool final, Rules rules) {
     after_marker = false;
     const Stop stop = read_member(data, at, member);
     if (stop != Stop::kFine) return stop == Stop::kCut ? wanting(stop) : Cut{end, stop};
-    const Name name = split_name(member);
+    const Name name = split_name(member, rules.stem);
     if (key.empty() || (!name.key.empty() && name.key != key)) {
       end = at;
       if (end && end >= target) return {end, Stop::kFine};
@@ -89,9 +95,11 @@ inline Cut cut(Text data, size_t target, bool final, Rules rules) {
 }
 
 // For a frame that `cut` gave, calls `visit(offset, member, name, opens)` for each member of a
-// sample, where `opens` marks the sample's first, and `on_marker()` for each block of zeros.
-template <class Visit, class OnMarker>
-inline void for_each_field(Text frame, Visit&& visit, OnMarker&& on_marker) {
+// sample, where `opens` marks the sample's first, `on_link(offset, member, name)` for each link
+// that is named like one, and `on_marker()` for each block of zeros.
+template <class Visit, class OnLink, class OnMarker>
+inline void for_each_field(Text frame, bool stem, Visit&& visit, OnLink&& on_link,
+                           OnMarker&& on_marker) {
   std::string key;
   Member member;
   for (size_t at = 0; at < frame.size();) {
@@ -104,22 +112,27 @@ inline void for_each_field(Text frame, Visit&& visit, OnMarker&& on_marker) {
     if (read_member(frame, at, member) != Stop::kFine || member.end() > frame.size()) {
       throw std::invalid_argument("a frame must hold whole members");
     }
-    if (const Name name = split_name(member); !name.key.empty()) {
+    if (const Name name = split_name(member, stem); !name.key.empty()) {
       const bool opens = name.key != key;
       if (opens) key = name.key;
       visit(at, member, name, opens);
+    } else if (member.hard_link || member.symbolic_link) {
+      if (const Name link = split_any_name(member, stem); !link.key.empty())
+        on_link(at, member, link);
     }
     at = member.end();
   }
 }
 
+inline void ignore_link(size_t, const Member&, Name) {}
+
 // Where each sample's first member starts.
-inline std::vector<int64_t> starts(Text frame) {
+inline std::vector<int64_t> starts(Text frame, bool stem) {
   std::vector<int64_t> found;
   const auto visit = [&](size_t offset, const Member&, Name, bool opens) {
     if (opens) found.push_back(offset);
   };
-  for_each_field(frame, visit, [] {});
+  for_each_field(frame, stem, visit, ignore_link, [] {});
   return found;
 }
 
@@ -132,7 +145,8 @@ class Keys {
     bool lacking = false;  // some sample lacks one of the fields
   };
 
-  explicit Keys(const std::vector<std::string>& fields) : fields_(fields.begin(), fields.end()) {}
+  explicit Keys(const std::vector<std::string>& fields, bool stem = false)
+      : fields_(fields.begin(), fields.end()), stem_(stem) {}
 
   Verdict add(Text frame) {
     Verdict verdict;
@@ -148,7 +162,7 @@ class Keys {
       }
       found += fields_.count(name.field);
     };
-    for_each_field(frame, visit, [&] {
+    for_each_field(frame, stem_, visit, ignore_link, [&] {
       table_ = {};
       count_ = 0;
     });
@@ -183,6 +197,7 @@ class Keys {
   }
 
   std::set<std::string, std::less<>> fields_;
+  bool stem_;
   std::vector<size_t> table_;
   size_t count_ = 0;
 };

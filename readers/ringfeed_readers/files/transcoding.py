@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import ReadError
 from .file import File
-from .streams import Leftover, shrank
+from .streams import Leftover, Stream, shrank
 
 _PIECE = 256 << 10
 _MARK = "ringfeed.mark"
@@ -17,6 +17,24 @@ def _mark(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error(_MARK, _mark)
+
+
+def needs_transcoding(encoding: str) -> bool:
+    """Whether `encoding=` names another text encoding than UTF-8.
+
+    >>> needs_transcoding("UTF8"), needs_transcoding("cp1252")
+    (False, True)
+    """
+    try:
+        "".encode(encoding)  # refuses codecs that aren't for text, such as "hex"
+    except (LookupError, TypeError):
+        cause = f"encoding={encoding!r} is not a text encoding"
+        raise ValueError(f"{cause}. Pass a Python codec's name.") from None
+    return codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig")
+
+
+def open_utf8(file: File, encoding: str) -> Stream:
+    return Transcoded(file, encoding) if needs_transcoding(encoding) else file.open()
 
 
 class Transcoded:

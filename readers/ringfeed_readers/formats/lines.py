@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _lines
-from ..errors import ReadError, damaged
+from ..errors import ReadError, damaged, printable
 from ..files.transcoding import Transcoded
 from ..framing.frames import READ_SIZE, cut_frames
 from ..framing.lines import (
+    BOM,
     LF,
     PIECE_BYTES,
     PIECE_OVERHANG,
@@ -189,6 +191,12 @@ class LinesFormat(LocatingReader):
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
             raise ReadError(frame.file.path, cause, frame.offset, remedy="Check delimiter=.")
         data = frame.data
+        if self._strips_cr and frame.offset <= len(BOM) and _ends_lines_with_cr(data):
+            warnings.warn(
+                printable(f"{frame.file.path}: lines end with CR alone, so they are read as one ")
+                + r'row. Pass delimiter="\r".',
+                stacklevel=1,
+            )
         try:
             column = _Column(_likely_rows(data, self.delimiter, len(data)), len(data))
             invalid = self._append(column, data)
@@ -237,6 +245,13 @@ class _Column:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.values[: offsets[-1]])]
         column = pa.Array.from_buffers(schema.types[0], self.rows, buffers, null_count=0)
         return pa.RecordBatch.from_arrays([column], schema=schema)
+
+
+def _ends_lines_with_cr(data: Bytes) -> bool:
+    """Whether a file's first frame is one line, with CRs among its text."""
+    if _lines.find(data, LF) < len(data):
+        return False
+    return b"\r" in data[:_SAMPLE_BYTES].tobytes().rstrip(b"\r")
 
 
 def _likely_rows(data: Bytes, delimiter: int, size: int) -> int:

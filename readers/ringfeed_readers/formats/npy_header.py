@@ -45,7 +45,9 @@ class Header:
         return plain and self.start % self.dtype.itemsize == 0
 
 
-def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
+def read_header(
+    stream: Stream, max_row_bytes: int, column: str = "values", declared: pa.DataType | None = None
+) -> Header | None:
     """The header at a stream's start, or None if the stream is empty."""
     lead = bytearray(8)
     held = read_fully(stream, lead)
@@ -55,7 +57,7 @@ def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
     if held < 8 or not lead.startswith(MAGIC_PREFIX) or version not in (1, 2, 3):
         raise Refusal(
             "doesn't start as a .npy file of version 1 to 3 does",
-            "Check format= and compression=. An .npz file must be unzipped first.",
+            'Check format= and compression=. An .npz file has format="npz".',
         )
     width = 2 if version == 1 else 4
     size = int.from_bytes(_take(stream, width), "little")
@@ -65,6 +67,8 @@ def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
     if not shape:
         raise Refusal("holds a 0-d array, which has no rows", "Save it with np.atleast_1d.")
     row_shape = shape[1:]
+    if dtype == np.dtype("V2"):
+        dtype = _bfloat16_bits(row_shape, column, declared)
     return Header(
         dtype,
         shape[0],
@@ -72,6 +76,18 @@ def read_header(stream: Stream, max_row_bytes: int) -> Header | None:
         fortran and shape[0] > 1 and math.prod(row_shape) > 1,
         8 + width + size,
         _checked_type(dtype, row_shape, max_row_bytes),
+    )
+
+
+def _bfloat16_bits(
+    shape: tuple[int, ...], column: str, declared: pa.DataType | None
+) -> np.dtype[Any]:
+    if declared is not None and getattr(declared, "value_type", declared) == pa.uint16():
+        return np.dtype("<u2")
+    type = f"pa.fixed_shape_tensor(pa.uint16(), {list(shape)})" if shape else "pa.uint16()"
+    raise Refusal(
+        "holds V2, which is how NumPy saves bfloat16, and Arrow has no such type",
+        f'Pass schema={{"{column}": {type}}} for its bits, and call .view(torch.bfloat16) on them.',
     )
 
 

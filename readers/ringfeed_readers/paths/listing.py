@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from ..errors import ReadError
 from ..files.remote import Store
 from ..files.stores.client import Info
-from .names import WILDCARD, Found, Takes, is_data, matched_data
+from .names import Found, Takes, is_data, matched_data, split_pattern
 
 _LOOKUPS = 8  # after this many names in one folder, the folder is listed
 
@@ -43,12 +43,9 @@ class Listing:
             return [self._found(pattern, info, None)]
         if info and info.kind == "folder":
             return self._visit(pattern, pattern, takes)
-        wildcard = WILDCARD.search(pattern)
-        if not wildcard:
+        root, rest = split_pattern(pattern, self.exists)
+        if not rest:
             return []
-        root, slash, _ = pattern[: wildcard.start()].rpartition("/")
-        root = root or slash
-        rest = pattern[len(root) :].lstrip("/")
         parts, deep = rest.split("/"), "/" in rest or rest == "**"
         listed = self._list(root, deep)
         names = [name for name in listed if _matches(name.split("/"), parts)]
@@ -124,4 +121,5 @@ def _matches(name: list[str], pattern: list[str]) -> bool:
         both_end = len(name) == 1 and len(pattern) == 1
         deeper = shown and (both_end or _matches(name[1:], pattern))
         return deeper or _matches(name, pattern[1:])
-    return shown and fnmatchcase(name[0], pattern[0]) and _matches(name[1:], pattern[1:])
+    fits = name[0] == pattern[0] or fnmatchcase(name[0], pattern[0])
+    return shown and fits and _matches(name[1:], pattern[1:])

@@ -20,7 +20,7 @@ def _matches(root: str, name: str, parts: list[str]) -> Iterator[str]:
         yield name
         return
     part, rest, path = parts[0], parts[1:], os.path.join(root, name)
-    if not WILDCARD.search(part):
+    if not WILDCARD.search(part) or ("[" in part and _exists(os.path.join(path, part))):
         if _exists(os.path.join(path, part)):
             yield from _matches(root, os.path.join(name, part), rest)
     elif part == "**":

@@ -1,5 +1,6 @@
 """One schema for a whole run: choosing it, and giving it to every batch."""
 
+import re
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
 
@@ -9,6 +10,9 @@ from ..errors import ReadError
 from ..files.file import File
 from ..reader import Source
 from .casts import Misfit, cast, common_fields, common_type, keyed, spell
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_IN_SOME_FILES = {b"ringfeed.files": b"some"}
 
 
 def settle(schema: pa.Schema, source: Source) -> pa.Schema:
@@ -85,7 +89,17 @@ def unify_files(schemas: Mapping[str, pa.Schema], source: Source) -> pa.Schema:
             common = [unify([*common, pa.schema(fields, schema.metadata)])]
         except ValueError as error:
             raise ReadError(path, str(error)) from None
-    return unify(common)
+    unified = unify(common)
+    for index, field in enumerate(unified):
+        is_index = _PANDAS_INDEX.fullmatch(field.name) and selected is None
+        if is_index and any(field.name not in schema.names for schema in distinct.values()):
+            unified = unified.set(index, field.with_metadata(_IN_SOME_FILES))
+    return unified
+
+
+def leftover_indexes(schema: pa.Schema) -> list[str]:
+    """The columns that pandas wrote, unasked, into some files and not into others."""
+    return [field.name for field in schema if field.metadata == _IN_SOME_FILES]
 
 
 def conform(

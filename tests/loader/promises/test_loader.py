@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
+import pyarrow.compute as pc
 import pyarrow.parquet
 import pytest
 import torch

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pytest
 
 import ringfeed
+from helpers.ordinary import quietly, with_warning
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.files import File
-from ringfeed_readers.formats import tar
+from ringfeed_readers.formats.tar import reader as tar
 from ringfeed_readers.scan import open_scan
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -95,7 +96,7 @@ def test_names_split_at_the_first_dot_and_absent_fields_are_null(shard):
 def test_what_is_no_field_does_not_end_a_sample(shard):
     others = members("README", ".hidden", "d/.x.jpg", "__meta__/x.jpg", "__a.b__")
     for type in (tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE):
-        others += member("x.jpg", type=type, size=700, linkname="l" * 200)
+        others += member("x.png", type=type, size=700, linkname="l" * 200)
     others += tarfile.TarInfo.create_pax_global_header({"comment": "c"})
     data = others + members("a.jpg") + others + members("a.cls", "__m__.json", "d/__m__/x.jpg")
     rows = rows_of(shard(data + END))
@@ -292,3 +293,28 @@ def test_corpus(corpus):
         rows = rows_of(corpus / name, 5000)
         assert len(rows) == count
         assert rows == expected(corpus / name)
+
+
+def test_a_dot_inside_a_key_is_a_warning_that_offers_the_stem(shard):
+    path = shard(members("clip_0.5s.wav", "clip_0.7s.wav") + END)
+    assert with_warning(['key="stem"'], path) == quietly(path, key="prefix")
+    assert [row["__key__"] for row in quietly(path, key="stem")] == ["clip_0.5s", "clip_0.7s"]
+    assert len(quietly(shard(members("a.0.jpg", "a.seg.png", "b.0.jpg") + END))) == 2
+
+
+def test_a_link_in_a_field_is_never_a_silent_null(shard):
+    def with_link(type):
+        return shard(members("a.jpg", "b.cls") + member("b.jpg", type=type, linkname="a.jpg") + END)
+
+    with pytest.raises(ReadError, match=r"'b\.jpg' is a hard link"):
+        quietly(with_link(tarfile.LNKTYPE))
+    assert len(quietly(with_link(tarfile.LNKTYPE), columns=["cls"])) == 2
+    assert with_warning(["symbolic links"], with_link(tarfile.SYMTYPE))[1]["jpg"] is None
+
+
+def test_a_json_member_is_parsed_as_the_struct_that_is_asked_for(shard):
+    data = member("a.json", b'{\n"w": 3, "other": []}') + members("b.cls")
+    options = {"schema": {"json": pa.struct({"w": pa.int32()})}, "columns": ["json"]}
+    assert quietly(shard(data + END), **options) == [{"json": {"w": 3}}, {"json": None}]
+    with pytest.raises(ReadError, match="field 'json' of sample 'c'"):
+        quietly(shard(data + member("c.json", b'{"w": "x"}') + END), **options)

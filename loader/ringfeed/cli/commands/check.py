@@ -61,6 +61,7 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
     """The files, less those that `read` refuses at once. Those are findings too."""
     from ringfeed_readers import File, ReadError
     from ringfeed_readers.paths import find_files
+    from ringfeed_readers.scan import format_by_content, source_for
 
     from ...records.records import plan_of
 
@@ -74,6 +75,8 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
                 format, files = find_files(
                     options.paths, options.format, compression=given["compression"]
                 )
+                if options.format is None:
+                    format = format_by_content(format, source_for(files), given)
                 findings.name_files(format, files)
                 left = files
             if all(file.path != error.file for file in left):

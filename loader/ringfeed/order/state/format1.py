@@ -7,7 +7,7 @@ from ringfeed_readers.reader import FramedReader, Reader, Splitting
 
 from ..rules import OrderSettings, Rules, SourceFacts, SourceRules
 
-SPLITTING = Splitting(listed_files=128, run_bytes=16 << 20, runs=128)
+SPLITTING = Splitting(listed_files=128, run_bytes=16 << 20, runs=128, first_release=True)
 
 
 class PlacedSource(SourceFacts, Protocol):

@@ -80,6 +80,10 @@ def _of_arrow(value: Any) -> list[Any] | None:
         return ["type", str(value)]
     if isinstance(value, pa.Schema):
         return ["schema", [(f.name, f.type, f.metadata) for f in value], value.metadata]
+    compute = sys.modules.get("pyarrow.compute")
+    if compute and isinstance(value, compute.Expression):  # whatever pyarrow's version
+        _, (serialized,) = value.__reduce__()
+        return ["expression", bytes(serialized)]
     if not isinstance(value, pa.RecordBatch):
         return None
     parts = ["batch", value.schema, len(value)]

@@ -14,7 +14,10 @@ from ...memory import Bytes
 from .options import Dialect
 
 TOP_READ = 16 << 10
-_QUOTE_REMEDY = "Mend the quote, or pass quote=None if quotes are plain text here."
+_QUOTE_REMEDY = (
+    r'Mend the quote, or pass quote=None if quotes are plain text here, or escape="\\" if a '
+    "backslash protects them."
+)
 
 
 class CsvCut:

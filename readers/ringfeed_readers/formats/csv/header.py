@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .options import Dialect, Options
 
 _DELIMITERS = ",;\t|"
 _BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
-_LINES = Dialect(ord(","), _csv.NO_QUOTE, True)
+_LINES = Dialect(",", _csv.NO_QUOTE, True)
 _MAX_COMMENTS = 10_000
 _TITLE_ROWS = 16
 _NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
@@ -26,6 +26,10 @@ class Header:
 
     dialect: Dialect
     names: tuple[str, ...]
+    is_assumed: bool = False  # the first row was taken for the names, though nobody said so
+    ends_with_delimiter: bool = False  # its rows do, and it doesn't
+    names_rows: bool = False  # its rows start with a label, which has no name
+    had_returns: bool = False  # in place of the line feeds that its frames have
 
 
 class _Row(NamedTuple):
@@ -77,7 +81,31 @@ class _Search:
         names = self._names_of(first)
         # Names that the first row repeats are a header that the user didn't mention.
         repeats = self._options.header is None and first.cells == [n.encode() for n in names]
-        return Header(dialect, names), first.end if self._headed or repeats else first.start
+        start = first.end if self._headed or repeats else first.start
+        is_assumed = self._names is None and self._options.header is None
+        return self._fitted(Header(dialect, names, is_assumed), start), start
+
+    def _fitted(self, header: Header, start: int) -> Header:
+        """The header for rows that all have one cell more than it has names, if that is clear."""
+        wait = not self._eager or self._top.file.is_pipe  # reads can end an eager file's chunks
+        width, dialect = len(header.names), header.dialect
+        if [len(row.cells) for row in self._peek(start, dialect, 1, wait)] != [width + 1]:
+            return header
+        rows = self._peek(start, dialect, _TITLE_ROWS, not self._eager)
+        table = [row.cells for row in rows]
+        if any(len(cells) != width + 1 for cells in table):
+            return header
+        if not any(cells[-1] for cells in table):
+            return replace(header, ends_with_delimiter=True)
+        labels = [cells[0] for cells in table]
+        # R labels its rows. With commas, an unquoted 1,5 could also have made the extra cell.
+        counts_rows = labels == [b"%d" % (number + 1) for number in range(max(2, len(rows)))]
+        is_quoted = all(row.text.startswith(b'"') for row in rows)
+        is_spaced = dialect.delimiter in ("\t", " ", "") and len(rows) > 1 and width > 1
+        is_like_r = len(set(labels)) == len(labels) and (counts_rows or is_quoted or is_spaced)
+        if is_like_r and self._names is None and self._headed:
+            return replace(header, names=("", *header.names), names_rows=True)
+        return header
 
     def _rows(self, at: int, dialect: Dialect, wait: bool = True) -> Iterator[_Row]:
         while record := self._top.record(at, dialect, wait=wait):
@@ -172,7 +200,7 @@ class _Search:
             return
         rows = self._peek(first.end, first.dialect, _TITLE_ROWS, wait=not self._eager)
         for mark in _DELIMITERS:
-            widths = [len(_csv.cells(row.text, Dialect(ord(mark), ord('"'), True))) for row in rows]
+            widths = [len(_csv.cells(row.text, Dialect(mark, ord('"'), True))) for row in rows]
             wide = [row for row, width in zip(rows, widths, strict=True) if width > 1]
             if len(rows) > 1 and min(widths[-2:]) > 1 and len(set(widths[-len(wide) :])) == 1:
                 skip = self._top.line_number(wide[0].start) - 1
@@ -199,7 +227,7 @@ class _Search:
 
     def _value_among(self, cells: list[bytes]) -> bytes | None:
         """A number, or any cell of a row that has no ordinary word."""
-        seen = [_csv.classify(cell, *self._options.spelling) for cell in cells]
+        seen = [_csv.classify(cell, self._options.spelling) for cell in cells]
         for cell, kind in zip(cells, seen, strict=True):
             if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
                 return cell

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from ... import _csv, _lines
 from ...errors import ReadError, Unavailable
 from ...files.file import File
 from ...files.streams import Stream
-from ...files.transcoding import Transcoded
+from ...files.transcoding import open_utf8
 from ...framing.bookmarks import Place, ResumableReader, takes_bookmarks
 from ...framing.frames import cut_frames
 from ...framing.lines import LF
@@ -19,13 +20,15 @@ from ...framing.located import LocatingReader
 from ...indexed import Indices
 from ...memory import allocate
 from ...reader import Bookmark, Frame, Source, Split
-from ...schemas.unify import check_names
+from ...schemas.json.cells import cells_plan
 from ..common import DecoderCache
-from .decoder import Decoder, header_keys, make_plan
+from .decoder import Decoder
 from .framing import TOP_READ, CsvCut, Top
 from .header import Header, read_header
 from .options import Options
-from .types import cast_text, decoding, is_comma_numbers, type_of
+from .returns import ReturnsAsFeeds
+from .sample import Sample
+from .types import cast_text, decoding
 
 
 class CsvFormat(ResumableReader, LocatingReader):
@@ -55,12 +58,29 @@ class CsvFormat(ResumableReader, LocatingReader):
         encoding: str = "utf-8",
         decimal: str | None = None,
         null_values: Sequence[str] | None = None,
+        escape: str | None = None,
+        skip_spaces: bool | None = None,
+        skip_empty_rows: bool | None = None,
+        thousands: str | None = None,
+        short_rows: str = "error",
     ) -> None:
         super().__init__(source)
         if isinstance(delimiter, bytes):
             delimiter = delimiter.decode("latin-1")
         self.options = Options(
-            delimiter, quote, header, column_names, skip_rows, encoding, decimal, null_values
+            delimiter,
+            quote,
+            header,
+            column_names,
+            skip_rows,
+            encoding,
+            decimal,
+            null_values,
+            escape,
+            skip_spaces,
+            skip_empty_rows,
+            thousands,
+            short_rows,
         )
         self._decoders: DecoderCache[Decoder] = DecoderCache()
         for name, type in source.types.items():
@@ -68,12 +88,15 @@ class CsvFormat(ResumableReader, LocatingReader):
 
     def frames(self, split: Split) -> Iterator[Frame]:
         file, limit, options = split.file, self.source.max_record_bytes, self.options
-        stream = Transcoded(file, options.encoding) if options.transcodes else file.open()
+        stream = ReturnsAsFeeds(open_utf8(file, options.encoding))
         with closing(Top(file, stream, limit)) as top:
             found = read_header(top, options, eager=split.eager)
             if found is None:
                 return
             header, start = found
+            if stream.converts:
+                self.source.note_correction(file, "its lines end with CR alone")
+                header = replace(header, had_returns=True)
             line = top.line_number(start)
             top.start(start)
             end = yield from self._rows(split, header, lambda: top, start, line)
@@ -131,41 +154,15 @@ class CsvFormat(ResumableReader, LocatingReader):
 
     def _frame(self, split: Split, header: Header, cut: Frame, line: int, next_line: int) -> Frame:
         bookmark: Bookmark = ()
-        if takes_bookmarks(split) and not self.options.transcodes:
+        if takes_bookmarks(split) and not (self.options.transcodes or header.had_returns):
             bookmark = (*Place.after(cut.offset, cut.data), next_line)
         return Frame(cut.file, cut.offset, cut.data, line, header, bookmark)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
-        declared, selected = self.source.types, self.source.columns
-        seen: dict[tuple[str, int], int] = {}
-        commas: dict[tuple[str, int], str] = {}  # the first file with such a number
+        sample = Sample(self.source, self.options)
         for frame in frames:
-            keys = header_keys(frame.context)
-            open_cells = []  # whose type more rows could still change
-            for cell, key in enumerate(keys):
-                name, _ = key
-                is_text = seen.setdefault(key, 0) & _csv.OTHER
-                is_selected = selected is None or name in selected
-                if is_selected and not is_text and name not in declared:
-                    open_cells.append(cell)
-            if not open_cells:
-                continue
-            columns = [(cell, _csv.Kind.BINARY, False) for cell in open_cells]
-            found = make_plan(frame.context, self.options, columns).survey(frame.data)
-            for cell, bits in zip(open_cells, found, strict=True):
-                seen[keys[cell]] |= bits
-                if bits & _csv.COMMA_NUMBER:
-                    commas.setdefault(keys[cell], frame.file.path)
-        for key, path in commas.items():
-            if self.options.decimal is None and is_comma_numbers(seen[key]):
-                name, _ = key
-                cause = f'column "{name}" holds numbers that are written with commas'
-                remedy = 'Pass decimal="," if they are decimal marks, or decimal="." to get text.'
-                error = ReadError(path, cause, remedy=remedy)
-                raise ValueError(str(error)) if self.source.skip_errors else error  # not damage
-        if seen:
-            check_names(declared, [name for name, _ in seen])
-        return pa.schema([(name, type_of(bits)) for (name, _), bits in seen.items()])
+            sample.add(frame)
+        return sample.schema()
 
     def starts(self, frame: Frame) -> Indices:
         return np.frombuffer(_csv.starts(frame.data, frame.context.dialect), np.int64)
@@ -180,14 +177,13 @@ class CsvFormat(ResumableReader, LocatingReader):
 
 def _check_type(name: str, type: pa.DataType) -> None:
     kind, _ = decoding(type)
-    if kind is _csv.Kind.UNCAST:
+    if pa.types.is_nested(getattr(type, "storage_type", type)):
+        cells_plan(type, name)
+    elif kind is _csv.Kind.UNCAST:
         try:
-            if not pa.types.is_nested(type):
-                cast_text(pa.nulls(1, pa.string()), type)
-                return
+            cast_text(pa.nulls(1, pa.string()), type)
         except pa.ArrowNotImplementedError:
-            pass
-        raise ValueError(
-            f'Column "{name}" can\'t be read from CSV as {type}. '
-            "Read it as pa.string(), and parse it in map_batches."
-        )
+            raise ValueError(
+                f'Column "{name}" can\'t be read from CSV as {type}. '
+                "Read it as pa.string(), and parse it in map_batches."
+            ) from None

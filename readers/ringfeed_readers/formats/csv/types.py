@@ -7,6 +7,7 @@ from pyarrow import types
 
 from ... import _csv
 from ..._csv import Kind
+from ...schemas.json.cells import parse_cells
 from ..common import refused_rows
 
 _NATIVE = {
@@ -75,7 +76,9 @@ def decoding(type: pa.DataType) -> tuple[Kind, pa.DataType]:
 
 
 def cast_text(text: pa.Array, to: pa.DataType) -> pa.Array | None:
-    """The cells in a type that Arrow parses, or None if it refuses any."""
+    """The cells in a type that Arrow parses, or that JSON fills. None if any is refused."""
+    if types.is_nested(to):
+        return parse_cells(text, to)
     if types.is_null(to):
         return pa.nulls(len(text)) if text.null_count == len(text) else None
     try:

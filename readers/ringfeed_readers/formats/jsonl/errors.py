@@ -9,13 +9,14 @@ from ..._json import Cause
 from ...errors import ReadError
 from ...framing.lines import LF, line_number
 from ...reader import Frame
-from .plan import Place
-from .types import suggest
+from ...schemas.json.plan import Place
+from ...schemas.json.types import suggest
 
 _SHOWN_BYTES = 60
 _MEND = 'Mend the line, or pass on_error="skip".'
-_CONVERT = "JSON Lines has one whole object on each line: convert the file with `jq -c {}`."
-_ENCODING = 'Convert the file to UTF-8, or read it with format="lines" and its encoding=.'
+_DOCUMENT = 'If the file is one JSON document, or is indented, pass format="json".'
+_ENCODING = "Pass the file's encoding=."
+TOO_DEEP = f"the JSON is nested over {_json.MAX_DEPTH} deep, which is the limit"
 
 
 class Fault(NamedTuple):
@@ -47,22 +48,24 @@ def bad_line(frame: Frame, fault: Fault) -> tuple[str, str]:
     head = frame.data[fault.line_start : end][:_SHOWN_BYTES].tobytes().strip()
     if fault.cause is Cause.NOT_UTF8:
         return f"the text is not UTF-8 at byte 0x{frame.data[fault.at]:02x}", _ENCODING
-    if b"\0" in head[:2] and head.strip(b"\0").startswith(b"{"):
+    if b"\0" in head[:2]:
         return "the text is not UTF-8, and may be UTF-16", _ENCODING
     if fault.cause is Cause.TOO_DEEP:
-        return f"the JSON is nested over {_json.MAX_DEPTH} deep, which is the limit", _MEND
-    if fault.cause is Cause.SURROGATE:
-        return f"a key has half of a surrogate pair, which UTF-8 can't hold: {rest}", _MEND
-    if fault.cause is Cause.NOT_OBJECT and head.startswith(b"["):
-        return "this is a JSON array, not an object", _CONVERT.format("'.[]'")
+        return TOO_DEEP, _MEND
     if fault.cause is Cause.NOT_OBJECT:
-        return f"the line is not a JSON object: {rest}", f"Check format=. {_MEND}"
+        remedy = f"{_MEND} {_DOCUMENT}" if head == b"[" else _MEND
+        return f"the row is not a JSON object, as others are: {rest}", remedy
     if fault.cause is Cause.UNFINISHED:
-        cause = "the line ends inside an object, so it is cut short or pretty-printed"
-        return cause, f"{_MEND} {_CONVERT.format('.')}"
+        return (
+            "the line ends inside a value, so it is cut short or indented",
+            f"{_MEND} {_DOCUMENT}",
+        )
     if frame.data[fault.at - 1 : fault.at + 1].tobytes() == b"\r{":
         return "lines end in CR alone", "Convert the file to LF or CRLF."
-    return f"the JSON is invalid at byte {fault.at - fault.line_start + 1}: {rest}", _MEND
+    return (
+        f"the JSON is invalid at byte {fault.at - fault.line_start + 1}: {rest}",
+        f"Check format=. {_MEND}",
+    )
 
 
 def bad_value(frame: Frame, fault: Fault, place: Place, column: pa.Field) -> tuple[str, str]:
@@ -70,8 +73,6 @@ def bad_value(frame: Frame, fault: Fault, place: Place, column: pa.Field) -> tup
     value = frame.data[fault.at : fault.end].tobytes()
     subject = "has items of" if place.name == column.name and len(place.path) > 1 else "is"
     cause = f'column "{place.name}" {subject} {place.type}, but holds {_shown(value)}'
-    if fault.cause is Cause.SURROGATE:
-        cause += ", with half of a surrogate pair, which UTF-8 can't hold"
     return cause, f'Pass schema={{"{column.name}": {suggest(column, place.path[1:], value)}}}.'
 
 

@@ -14,11 +14,12 @@ from ...errors import ReadError
 from ...files.file import File
 from ...files.streams import Stream
 from ...mappable import MappableReader
-from ...memory import Bytes, allocate, can_map, ceil_div, view_file
+from ...memory import Bytes, can_map, ceil_div, view_file
 from ...places import NumberingReader, counted
 from ...reader import SAMPLE_FILES, Source, Split
 from ..common import FileCache, changed, for_each, reading, sampled_schema
-from ..npy_header import Header, Refusal, read_header, shaped, to_arrow
+from ..npy_header import Header, Refusal, read_header
+from .arrays import column_of, common_shape, refused, streamed_rows, wrong_size
 from .values import has_short_columns, map_pages, read_columns, read_rows, view_values
 
 COLUMN = "values"
@@ -57,7 +58,7 @@ class NpyFormat(NumberingReader, MappableReader):
         def value_schema(file: File) -> pa.Schema:
             header = self._opened(file).header
             if isinstance(header, Refusal):
-                raise _refused(file, header)
+                raise refused(file, header)
             if header is None:
                 return pa.schema({COLUMN: pa.null()})
             headers[file.path] = header
@@ -68,7 +69,7 @@ class NpyFormat(NumberingReader, MappableReader):
             return schema
         self._type = schema.field(COLUMN).type
         if COLUMN not in self.source.types and headers:
-            self._type = _common_shape(self._type, dict(sorted(headers.items())))
+            self._type = common_shape(self._type, dict(sorted(headers.items())))
         return pa.schema({COLUMN: self._type})
 
     def splits(self) -> list[Split]:
@@ -107,11 +108,11 @@ class NpyFormat(NumberingReader, MappableReader):
     def piece_rows(self, file: File) -> list[int] | None:
         header = self._opened(file).header
         if isinstance(header, Refusal):
-            raise _refused(file, header)
+            raise refused(file, header)
         if header is None:
             return []
         if header.end != file.size:
-            raise _wrong_size(file, header, file.size or 0)
+            raise wrong_size(file, header, file.size or 0)
         return None if header.fortran else [header.rows]
 
     def piece(self, file: File, number: int) -> pa.RecordBatch:
@@ -179,10 +180,14 @@ class NpyFormat(NumberingReader, MappableReader):
     def _opened(self, file: File) -> _Opened:
         return self._files.get(file, self._load, lambda _: 1)
 
+    def _read_header(self, stream: Stream) -> Header | None:
+        source = self.source
+        return read_header(stream, source.max_record_bytes, COLUMN, source.types.get(COLUMN))
+
     def _load(self, file: File) -> _Opened:
         with closing(file.open(0, _USUAL_HEADER_BYTES if file.is_seekable else None)) as stream:
             try:
-                return _Opened(read_header(stream, self.source.max_record_bytes))
+                return _Opened(self._read_header(stream))
             except Refusal as refusal:
                 return _Opened(refusal.with_traceback(None))
 
@@ -192,12 +197,12 @@ class NpyFormat(NumberingReader, MappableReader):
         header = opened.header
         if not isinstance(header, Header):
             if split.start == 0:
-                raise changed(file) if header is None else _refused(file, header)
+                raise changed(file) if header is None else refused(file, header)
             return
         if rows := _rows_in(header, split, self.source.splitting.row_multiple):
             yield _batch(file, header, _values(split, opened, header, rows), schema)
         if split.stop == file.size and file.size != header.end:
-            raise _wrong_size(file, header, split.stop)
+            raise wrong_size(file, header, split.stop)
 
     def _in_steps(
         self, split: Split, header: Header, schema: pa.Schema
@@ -208,29 +213,19 @@ class NpyFormat(NumberingReader, MappableReader):
             yield _batch(split.file, header, values, schema)
 
     def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
-        file, limit = split.file, self.source.max_record_bytes
+        file = split.file
         with closing(file.open()) as stream:
             try:
-                header = read_header(stream, limit)
+                header = self._read_header(stream)
             except Refusal as refusal:
-                raise _refused(file, refusal) from None
+                raise refused(file, refusal) from None
             if header is None:
                 return
-            if header.fortran and header.end - header.start > limit:
-                raise ReadError(
-                    file.path,
-                    "a streamed array in Fortran order must be held whole, and this one is "
-                    f"longer than max_record_bytes ({limit:,})",
-                    remedy="Save it with np.ascontiguousarray, or raise max_record_bytes=.",
-                )
             step = self._chunk_rows(header, split)
             if self.source.splitting.row_multiple > 1:
                 split = replace(split, eager=False)
-            for values in _runs(split, header, stream, header.rows if header.fortran else step):
-                for first in range(0, len(values), step):
-                    yield _batch(file, header, values[first : first + step], schema)
-            if stream.readinto(bytearray(1)):
-                raise _wrong_size(file, header, header.end + 1)
+            for values in streamed_rows(split, header, stream, step, self.source.max_record_bytes):
+                yield _batch(file, header, values, schema)
 
 
 def _whole(file: File, viewable: bool) -> Split:
@@ -248,18 +243,6 @@ def _values(split: Split, opened: _Opened, header: Header, rows: range) -> npt.N
     return (read_columns if header.fortran else read_rows)(file, header, rows)
 
 
-def _common_shape(value_type: pa.DataType, headers: dict[str, Header]) -> pa.DataType:
-    """Rows of one axis may differ in length. Any other difference would change their meaning."""
-    first, *_ = headers
-    shape = headers[first].row_shape
-    others = {path: h.row_shape for path, h in headers.items() if h.row_shape != shape}
-    for path, other in others.items():
-        if len(shape) != 1 or len(other) != 1:
-            cause = f"a row has shape {other} here, and {shape} in {first}"
-            raise ReadError(path, cause, remedy="Read files of each shape separately.")
-    return pa.large_list(value_type) if others else shaped(value_type, shape)
-
-
 def _rows_in(header: Header, split: Split, multiple: int) -> range:
     """The split's rows, less any that a cut has taken values from. Its ends are rounded up."""
     stored = ((split.file.size or 0) - header.start) // header.row_bytes
@@ -274,49 +257,8 @@ def _rows_in(header: Header, split: Split, multiple: int) -> range:
     return range(max(first, 0), min(stop, whole))
 
 
-def _runs(split: Split, header: Header, stream: Stream, step: int) -> Iterator[npt.NDArray[Any]]:
-    """A stream's rows, `step` at a time, or as they come if the split is eager."""
-    size = header.row_bytes
-    for first in range(0, header.rows, step):
-        data = allocate(min(step, header.rows - first) * size)
-        held, given, failure = 0, 0, None
-        while held < len(data) and not failure:
-            try:
-                count = stream.readinto(data[held:])
-                if not count:
-                    raise _wrong_size(split.file, header, header.start + first * size + held)
-                held += count
-            except ReadError as error:  # raised after the whole rows before it
-                failure = error
-            if held == len(data) or ((split.eager or failure) and not header.fortran):
-                whole = held - held % size
-                if whole > given:
-                    yield view_values(header, data[given:whole])
-                given = whole
-        if failure:
-            raise failure
-
-
 def _batch(
     file: File, header: Header, values: npt.NDArray[Any], schema: pa.Schema | None
 ) -> pa.RecordBatch:
-    with reading(file, "its values"):
-        column = to_arrow(values, header.type)
-    for wanted in () if schema is None else schema.types:
-        retyped = isinstance(wanted, pa.FixedShapeTensorType) and wanted != header.type
-        if retyped and wanted == shaped(wanted.value_type, header.row_shape):
-            column = column.storage  # only the values' type differs, and the caller casts that
-    return pa.RecordBatch.from_arrays([column], [COLUMN])
-
-
-def _refused(file: File, refusal: Refusal) -> ReadError:
-    cause, remedy = refusal.args
-    return ReadError(file.path, cause, remedy=remedy)
-
-
-def _wrong_size(file: File, header: Header, size: int) -> ReadError:
-    if size > header.end:
-        remedy = "Save each array to a file of its own."
-        return ReadError(file.path, "data follows the array's last row", header.end, remedy=remedy)
-    cause = f"the file ends early: its {header.rows:,} rows need {header.end:,} bytes"
-    return ReadError(file.path, cause, size, remedy="Copy it again.")
+    wanted = schema.types[0] if schema else None
+    return pa.RecordBatch.from_arrays([column_of(file, header, values, wanted)], [COLUMN])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import read_error
-from ..names import WILDCARD, Finder, Found
+from ..names import Finder, Found, split_pattern
 from ..wildcards import glob_below
 
 # What desktops and file servers leave among photos, apart from hidden names.
@@ -59,11 +59,10 @@ def search_disk(pattern: str, inspect: Inspect) -> Search | None:
         if os.path.exists(pattern):
             root, name = os.path.split(Path(pattern).absolute())
             return Search(root, [Group("", os.fsencode(name), [])], [], named=True)
-        wildcard = WILDCARD.search(pattern)
-        if not wildcard:
+        fixed, rest = split_pattern(pattern, os.path.isdir)
+        if not rest:
             return None
-        fixed = os.path.dirname(pattern[: wildcard.start()])
-        root, rest = str(Path(fixed).absolute()), pattern[len(fixed) :].lstrip("/")
+        root = str(Path(fixed).absolute())
         return _search(root, _matches(root, rest, inspect), [])
     except OSError as error:
         raise read_error(error, error.filename or pattern, "can't be read") from error

@@ -81,7 +81,7 @@ def test_other_spellings_give_the_clean_result(read, text, options):
         ("0.5\n0.7\n", "line 1: .*column_names="),
         ("ann,007\nbob,008\n", "line 1: .*column_names="),
         ("nan,NA\n1,2\n", "line 1: .*column_names="),
-        ("a,b\r1,2\r", "CR alone"),
+        ("a,b\r1,2\r\n", "CR alone"),
         ('a,b\n"x\ny",2\n3\n', "line 4: a row has 1 cell, not 2"),
         ('a,b\n1,2\n3,"x\n4,y\n', "line 3: .*never closed.*quote=None"),
         ('a,b\n1,"x\n2,"y"\n', "line 2: a quote opens here.*quote=None"),
@@ -219,7 +219,11 @@ def test_a_long_record_is_read_up_to_the_limit(read):
 @pytest.mark.parametrize(
     "options",
     [
-        {"delimiter": ",,"},
+        {"delimiter": ""},
+        {"delimiter": r"\s+"},
+        {"escape": "ab"},
+        {"thousands": "1"},
+        {"short_rows": True},
         {"quote": "\n"},
         {"decimal": ";"},
         {"skip_rows": -1},
@@ -235,7 +239,7 @@ def test_a_bad_option_is_named(read, options):
 
 def test_a_type_that_text_cannot_hold_is_refused_at_once(read):
     with pytest.raises(ValueError, match="map_batches"):
-        read("a,b\n1,2\n", schema={"a": pa.list_(pa.int64())})
+        read("a,b\n1,2\n", schema={"a": pa.month_day_nano_interval()})
 
 
 def test_another_process_decodes_a_frame(tmp_path):

@@ -114,7 +114,7 @@ def test_the_portable_kernel_equals_the_vector_one():
     columns = [(0, _csv.Kind.INT64, False), (1, _csv.Kind.UINT32, True)]
     schema = pa.schema({"a": pa.int64(), "b": pa.uint32()})
     portable, vector = (
-        _csv.Plan((44, 34, False), 46, [], False, 2, columns, choice).decode(
+        _csv.Plan((",", 34, False, -1, False), (46, [], ""), [], 2, columns, choice).decode(
             np.frombuffer(text.encode(), np.uint8),
             True,
             lambda address: pa.RecordBatch._import_from_c(address, schema),

@@ -132,7 +132,8 @@ def test_another_formats_files_win_unless_the_format_is_named(read, root):
 
 def test_other_formats_read_what_they_did_without_this_one(read, root):
     write_files(root, ["a.txt", "b.png", "_c.txt", "_d.jpg"])
-    assert column(read("root", "lines"), "text") == ["a.txt", "b.png"]
+    with pytest.warns(UserWarning, match="underscore"):
+        assert column(read("root", "lines"), "text") == ["a.txt", "b.png"]
     with pytest.warns(UserWarning, match="Left out 1 file"):
         assert column(read("root/_*"), "text") == ["_c.txt"]
 

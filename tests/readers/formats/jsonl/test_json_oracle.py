@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ringfeed_readers.formats.jsonl.plan import Plan
-from ringfeed_readers.formats.jsonl.types import is_json_text
 from ringfeed_readers.scan import open_scan
+from ringfeed_readers.schemas.json.plan import Plan
+from ringfeed_readers.schemas.json.types import is_json_text
 
 LETTERS = 'abc  "\\/\n\r\t\x00\x7fé\u2028€😀{}[],:'
 

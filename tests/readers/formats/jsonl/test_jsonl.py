@@ -13,8 +13,8 @@ import pytest
 
 import ringfeed
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.formats.jsonl.types import is_json_text
 from ringfeed_readers.scan import open_scan
+from ringfeed_readers.schemas.json.types import is_json_text
 
 
 @pytest.fixture
@@ -152,9 +152,7 @@ def test_rows_with_no_keys_are_rows(write):
         (1, 2**63, "x", "pa.uint64()"),
         (2**63, -1, "x", "pa.json_()"),
         (0.5, 2**53 + 1, "x", "pa.json_()"),
-        (None, "s", "x", "pa.string()"),
         ("s", {"a": 1}, "x", "pa.json_()"),
-        ("s", "\ud800", "x", "pa.json_()"),
         ([1], [1, 2, 3.5], "x", "pa.list_(pa.float64())"),
         ({"a": 1}, {"a": "s"}, "x.a", "pa.struct({'a': pa.json_()})"),
     ],
@@ -194,7 +192,6 @@ def test_a_later_key_is_one_warning_and_can_be_declared(write):
         ('{"x": "a\tb"}', "invalid"),
         ('{"x": "\\q"}', "invalid"),
         ('{"x": "cut', "cut short"),
-        ('{"\\udc00": 1}', "surrogate"),
         ("17", "not a JSON object"),
         ('{"y": ' + "[" * 64 + "]" * 64 + "}", "nested over 64"),
         pytest.param('{"y": ' + "[" * 1_000_000, "nested over 64", id="endless"),
@@ -221,16 +218,15 @@ def test_nesting_of_64_is_read(write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps([{"x": 1}]), "a JSON array.*jq -c '.\\[\\]'"),
-        (json.dumps([{"x": 1}], indent=2), "a JSON array"),
-        (json.dumps({"x": 1}, indent=2), "pretty-printed.*jq -c \\."),
+        (json.dumps([{"x": 1}], indent=2), 'format="json"'),
+        (json.dumps({"x": 1}, indent=2), 'format="json"'),
         ('{"x": 1}'.encode("utf-16"), "not UTF-8"),
         ('{"x": 1}'.encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_json_that_is_not_json_lines_is_explained(write, text, message):
-    with pytest.raises(ReadError, match=f"a.json, line 1: .*{message}"):
-        open_scan(write(text, name="a.json"))
+    with pytest.raises(ReadError, match=f"a.jsonl, line 1: .*{message}"):
+        open_scan(write(text))
 
 
 def test_too_many_absent_values_are_refused_before_they_are_stored(write):
@@ -255,12 +251,8 @@ def test_too_many_keys_ask_for_columns(write):
         (pa.list_(pa.uint16()), "[65535, 1, 2, 3]", [65535, 1, 2, 3], "[65536, 1, 2, 3]"),
         (pa.float32(), "0.1", 0.10000000149011612, "1e39"),
         (pa.float16(), "0.5", 0.5, "70000"),
-        (pa.large_string(), "12", "12", '"\\ud800"'),
-        (pa.binary(), '"é"', "é".encode(), '"\\ud800"'),
-        (pa.dictionary(pa.int32(), pa.string()), '"a"', "a", '"\\ud800"'),
         (pa.list_(pa.dictionary(pa.int8(), pa.int64())), "[7, 7]", [7, 7], "[0.5]"),
         (pa.struct([pa.field("a", pa.int8(), False)]), '{"a": 1}', {"a": 1}, "1"),
-        (pa.string_view(), '"a"', "a", '"\\ud800"'),
         (pa.duration("s"), "3", datetime.timedelta(seconds=3), '"3"'),
         (pa.list_(pa.float32(), 2), "[1, 2]", [1, 2], "[1, 2, 3]"),
         (pa.large_list(pa.date32()), '["2020-01-02"]', [datetime.date(2020, 1, 2)], '["x"]'),
@@ -278,6 +270,20 @@ def test_declared_types(write, type, text, value, refused):
         table = read(path, schema={"x": type}, skip_errors=True)
     assert table["x"].type == type and table["x"].to_pylist() == [value, None, value]
     assert len(skipped) == 1
+
+
+@pytest.mark.parametrize(
+    ("type", "text", "value"),
+    [
+        (pa.large_string(), "12", "12"),
+        (pa.binary(), '"é"', "é".encode()),
+        (pa.dictionary(pa.int32(), pa.string()), '"a"', "a"),
+        (pa.string_view(), '"a"', "a"),
+    ],
+)
+def test_declared_types_of_text(write, type, text, value):
+    table = read(write(*column(text, "null")), schema={"x": type})
+    assert table["x"].type == type and table["x"].to_pylist() == [value, None]
 
 
 def test_a_type_that_json_cannot_fill_fails_at_once(write):

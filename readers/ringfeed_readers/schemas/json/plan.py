@@ -22,7 +22,9 @@ class Place(NamedTuple):
 class Plan:
     """`parsed` is what the parser gives for `schema`. `casts` has the types to cast it to."""
 
-    def __init__(self, schema: pa.Schema, declared: Container[str], selective: bool) -> None:
+    def __init__(
+        self, schema: pa.Schema, declared: Container[str], selective: bool, bare: bool = False
+    ) -> None:
         self.schema = schema
         self.places = [Place("", (), pa.null())]
         columns: list[int] = []
@@ -33,10 +35,18 @@ class Plan:
         )
         wanted = map(_loosened, schema.types)
         self.casts = {i: type for i, type in enumerate(wanted) if type != self.parsed[i].type}
-        self.native = _json.Plan(self._nodes, selective)
+        self.native = _json.Plan(self._nodes, selective, bare)
 
     def import_batch(self, address: int) -> pa.RecordBatch:
         return pa.RecordBatch._import_from_c(address, self.parsed)
+
+    def in_schema(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """A parsed batch, with its `casts` made."""
+        columns = batch.columns
+        for index, type in self.casts.items():
+            columns[index] = columns[index].cast(type)
+        fields = [field.with_type(c.type) for field, c in zip(self.parsed, columns, strict=True)]
+        return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
     def _add(
         self, field: pa.Field, name: str, path: tuple[int, ...], declared: bool, siblings: list[int]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from pyarrow import types
 
 from ... import _json
 from ..._json import Seen
-from ...schemas.casts import spell
+from ..casts import spell
 
 # On a string field whose values are JSON text, where a string keeps its quotes.
 JSON_TEXT = {b"ringfeed.content": b"json"}
@@ -33,7 +33,7 @@ def is_json_text(field: pa.Field) -> bool:
 def infer_field(name: str, shape: _json._Shape) -> pa.Field:
     """The field that holds all that a survey saw, unchanged. JSON text holds anything."""
     seen, item, members = shape
-    kinds = seen & ~_RANGES
+    kinds = seen & ~(_RANGES | Seen.DISJOINT)
     if kinds in _PLAIN:
         return pa.field(name, _PLAIN[kinds])
     if kinds == Seen.INTEGER and not seen & Seen.NOT_INT64:
@@ -60,8 +60,16 @@ def suggest(column: pa.Field, path: Sequence[int], value: bytes) -> str:
     _, _, members = survey.shape()
     shape = members.get("")
     found = _declarable(infer_field("", shape)) if shape else pa.json_()
-    wider = _replace(_declarable(column), path, found)
-    return spell(wider).replace(spell(pa.json_()), "pa.json_()")
+    return _spell(_replace(_declarable(column), path, lambda have: _widen(have, found)))
+
+
+def spell_with(column: pa.Field, path: Sequence[int], type: pa.DataType) -> str:
+    """As code, the column's type with another at the given path of child indices."""
+    return _spell(_replace(_declarable(column), path, lambda _: type))
+
+
+def _spell(type: pa.DataType) -> str:
+    return spell(type).replace(spell(pa.json_()), "pa.json_()")
 
 
 def _declarable(field: pa.Field) -> pa.DataType:
@@ -72,11 +80,13 @@ def _declarable(field: pa.Field) -> pa.DataType:
     return with_children(type, [_declarable(type.field(i)) for i in range(type.num_fields)])
 
 
-def _replace(type: pa.DataType, path: Sequence[int], found: pa.DataType) -> pa.DataType:
+def _replace(
+    type: pa.DataType, path: Sequence[int], change: Callable[[pa.DataType], pa.DataType]
+) -> pa.DataType:
     if not path or not type.num_fields:
-        return _widen(type, found)
+        return change(type)
     children = [type.field(i).type for i in range(type.num_fields)]
-    children[path[0]] = _replace(children[path[0]], path[1:], found)
+    children[path[0]] = _replace(children[path[0]], path[1:], change)
     return with_children(type, children)
 
 

@@ -1,25 +1,24 @@
 """The `tar` format: WebDataset shards, with a row for each run of members that share a key."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import dropwhile, islice, takewhile
 
 import numpy as np
 import pyarrow as pa
 
-from .. import _tar
-from .._tar import Stop
-from ..errors import ReadError, damaged, ignoring_damage
-from ..framing.bookmarks import ResumableReader, marked_frames
-from ..framing.frames import LostFraming, too_long
-from ..framing.located import LocatingReader
-from ..indexed import Indices
-from ..memory import Bytes, allocate, ceil_div
-from ..reader import CHUNK_BYTES, Bookmark, Frame, Source, Split
-from .common import no_columns
+from ... import _tar
+from ..._tar import Stop
+from ...errors import ReadError, damaged, ignoring_damage
+from ...framing.bookmarks import ResumableReader, marked_frames
+from ...framing.frames import LostFraming, too_long
+from ...framing.located import LocatingReader
+from ...indexed import Indices
+from ...memory import Bytes
+from ...reader import CHUNK_BYTES, Bookmark, Frame, Source, Split
+from .columns import KEY, decode, fields_of, shown, warn_of_dotted_keys
 
-KEY = "__key__"
 MAX_FIELDS = 1024
 LOOK_AHEAD_BYTES = 32 << 20  # as stored: a larger file would delay the first batch
 
@@ -42,11 +41,6 @@ _STOPS = {
         "If the file is several archives joined, pass concatenated=True.",
     ),
 }
-_FAULTS = {
-    "repeated": ("has field {!r} twice", "Give each member a name of its own."),
-    "utf8": ("has a member whose name isn't UTF-8", "Rename the member."),
-    "sparse": ("has field {!r} as a sparse file", "Write the archive again without --sparse."),
-}
 
 
 class TarFormat(ResumableReader, LocatingReader):
@@ -59,13 +53,19 @@ class TarFormat(ResumableReader, LocatingReader):
     >>> ringfeed.read(tmp_path / "shard.tar").head(2).to_pydict()
     {'__key__': ['a', 'b'], 'cls': [b'', None], 'jpg': [b'', b'']}
 
-    With `concatenated`, another archive may follow an end marker, as from `cat *.tar`.
+    With `concatenated`, another archive may follow an end marker, as from `cat *.tar`. A key is a
+    name's "prefix", up to its first dot, or its "stem", up to its last.
     """
 
     suffixes = (".tar", ".tgz")
 
-    def __init__(self, source: Source, *, concatenated: bool = False) -> None:
+    def __init__(
+        self, source: Source, *, concatenated: bool = False, key: str | None = None
+    ) -> None:
         super().__init__(source)
+        if key not in (None, "prefix", "stem"):
+            raise ValueError(f'key must be "prefix" or "stem", not {key!r}.')
+        self.key, self._by_stem = key, key == "stem"
         self.concatenated = bool(concatenated)
 
     def frames(self, split: Split) -> Generator[Frame, None, None]:
@@ -86,7 +86,7 @@ class TarFormat(ResumableReader, LocatingReader):
         that wasn't searched is read from its start after all.
         """
         place, searched = bookmark[:-1], bookmark[-1]
-        keys = _keys_for(schema)
+        keys = self._keys(schema)
         doubtful: list[int] = []  # the offset of the frame with that sign
 
         def is_sure(frame: Frame) -> bool:
@@ -105,34 +105,34 @@ class TarFormat(ResumableReader, LocatingReader):
             yield from dropwhile(lambda frame: frame.offset < doubtful[0], again)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
-        names, keys = {*self.source.types}, _tar.Keys([])
+        names, keys = {*self.source.types}, self._keys(None)
+        has_doubted = False
         for frame in frames:
             if frame.offset == 0:  # another file starts
-                keys = _tar.Keys([])
+                keys = self._keys(None)
             offset, key, _ = keys.add(frame.data)
             if offset >= 0:
                 damaged(_scattered(frame, offset, key))
-            names.update(_columns(frame).sizes())
+            columns = fields_of(frame, self._by_stem)
+            if self.key is None and not has_doubted:
+                has_doubted = warn_of_dotted_keys(frame, columns)
+            names.update(columns.sizes())
             if self.source.columns is None and len(names) > MAX_FIELDS + 1:
                 cause = f"the members have over {MAX_FIELDS:,} different extensions"
-                remedy = "A field's name starts at the first dot. Rename them, or pass columns=."
+                remedy = 'A field\'s name starts at the first dot. Pass key="stem", or columns=.'
                 raise ReadError(frame.file.path, cause, frame.offset, remedy=remedy)
         fields = dict.fromkeys(sorted(names - {KEY}), pa.large_binary())
         return pa.schema({KEY: pa.large_string()} | fields)
 
     def starts(self, frame: Frame) -> Indices:
-        return np.frombuffer(_tar.starts(frame.data), np.int64)
+        return np.frombuffer(_tar.starts(frame.data, self._by_stem), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        columns = _columns(frame)
-        sizes = columns.sizes()
-        arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
-        if self.source.columns is None:  # the caller warns of these, and drops them
-            unknown = (name for name in sizes if name not in arrays)
-            arrays |= {name: pa.nulls(columns.rows) for name in islice(unknown, 16)}
-        if not arrays:
-            return no_columns(columns.rows)
-        return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
+        return decode(frame, fields_of(frame, self._by_stem), schema, self.source)
+
+    def _keys(self, schema: pa.Schema | None) -> _tar.Keys:
+        names = [] if schema is None else [name for name in schema.names if name != KEY]
+        return _tar.Keys(names, self._by_stem)
 
     def _frames_after(self, split: Split, place: Bookmark) -> Generator[Frame, None, None]:
         # A sample is held with its own headers and the next one's, so `_cut` refuses first.
@@ -141,7 +141,8 @@ class TarFormat(ResumableReader, LocatingReader):
 
     def _cut(self, data: Bytes, target: int, final: bool) -> int:
         limit = self.source.max_record_bytes
-        end, stop = _tar.cut(data, target, final, min(limit, 2**62), self.concatenated)
+        rules = min(limit, 2**62), self.concatenated, self._by_stem
+        end, stop = _tar.cut(data, target, final, *rules)
         if stop is Stop.TOO_LONG:
             raise too_long(end, limit)
         if stop is not Stop.FINE:
@@ -159,7 +160,7 @@ class TarFormat(ResumableReader, LocatingReader):
         """
         size, skips = split.file.size, self.source.skip_errors
         may_search = size is not None and (size <= LOOK_AHEAD_BYTES or skips)
-        keys, searched, all_whole = _keys_for(schema), False, True
+        keys, searched, all_whole = self._keys(schema), False, True
 
         def checked(frame: Frame) -> Frame:
             nonlocal searched, all_whole
@@ -179,7 +180,7 @@ class TarFormat(ResumableReader, LocatingReader):
             yield from map(checked, frames)  # unlike a loop, this holds no frame while suspended
 
     def _find_scattered(self, split: Split) -> ReadError | None:
-        keys, frames = _tar.Keys([]), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
+        keys, frames = self._keys(None), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
         with closing(frames), ignoring_damage():  # other damage is raised when its turn comes
             for frame in frames:
                 offset, key, _ = keys.add(frame.data)
@@ -188,38 +189,7 @@ class TarFormat(ResumableReader, LocatingReader):
         return None
 
 
-def _keys_for(schema: pa.Schema | None) -> _tar.Keys:
-    return _tar.Keys([] if schema is None else [name for name in schema.names if name != KEY])
-
-
-def _columns(frame: Frame) -> _tar.Columns:
-    columns = _tar.Columns(frame.data)
-    for fault, offset, key, field in columns.faults():
-        cause, remedy = _FAULTS[fault]
-        cause = f"sample {_shown(key)!r} {cause.format(_shown(field))}"
-        damaged(ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy))
-    return columns
-
-
-def _array(columns: _tar.Columns, field: pa.Field, size: int) -> pa.Array:
-    rows = columns.rows
-    validity, values = allocate(ceil_div(rows, 8)), allocate(size)
-    offsets = allocate(8 * (rows + 1)).view(np.int64)
-    nulls = columns.fill(field.name, validity, offsets, values)
-    buffers = [pa.py_buffer(validity) if nulls else None, *map(pa.py_buffer, (offsets, values))]
-    type = pa.large_string() if field.name == KEY else pa.large_binary()
-    array = pa.Array.from_buffers(type, rows, buffers, nulls)
-    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type):
-        with suppress(pa.ArrowInvalid):  # numbers are cast from text; the caller refuses the rest
-            return array.cast(pa.large_string())
-    return array
-
-
 def _scattered(frame: Frame, offset: int, key: bytes) -> ReadError:
-    cause = f"the members of sample {_shown(key)!r} aren't adjacent"
+    cause = f"the members of sample {shown(key)!r} aren't adjacent"
     remedy = "Write the archive again in order of name, as with tar --sort=name."
     return ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy)
-
-
-def _shown(name: bytes) -> str:
-    return name[:300].decode(errors="backslashreplace")

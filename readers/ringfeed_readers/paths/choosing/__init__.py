@@ -1,0 +1,1 @@
+"""Which of the files that were found are the data, and whether they can be read as they are."""

@@ -1,0 +1,1 @@
+"""JSON's values as Arrow types."""

@@ -1,0 +1,151 @@
+"""CSV as other programs save it: the clean result, or a message that names the option."""
+
+import csv
+import io
+import random
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from helpers.ordinary import quietly, with_warning, write
+from ringfeed_readers import ReadError
+
+INTS = pa.list_(pa.int64())
+
+
+@pytest.fixture
+def file(tmp_path):
+    return lambda text, name="a.csv": write(tmp_path, {name: text})
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "rows"),
+    [
+        (
+            'a,b\n1,"a \\"big\\" dog"\n2,C:\\dir\n',
+            {"escape": "\\"},
+            [[1, 'a "big" dog'], [2, "C:\\dir"]],
+        ),
+        ('a,b\n1,"C:\\"\n2,"x \\""y"\n', {}, [[1, "C:\\"], [2, 'x \\"y']]),
+        ('a, b\n1, "oak, red"\n2,  ash\n', {"skip_spaces": True}, [[1, "oak, red"], [2, "ash"]]),
+        ("a,b\n1,x\n,\n,,,\n2,\n", {"skip_empty_rows": True}, [[1, "x"], [2, ""]]),
+        ("a,b\n1,2\n,\n", {"skip_empty_rows": False}, [[1, 2], [None, None]]),
+        (
+            'a,b\n"2,288","1,000"\n"-1,234,567",x\n',
+            {"thousands": ","},
+            [[2288, "1,000"], [-1234567, "x"]],
+        ),
+        ("a;b\n1.234,5;1.23\n2;12.345\n", {"thousands": "."}, [[1234.5, "1.23"], [2, "12.345"]]),
+        ("a;b\n1\xa0234;2\n", {"thousands": "\xa0"}, [[1234, 2]]),
+        (
+            'a,b\n"1,234.50",1\n',
+            {"thousands": ",", "schema": {"a": pa.decimal128(9, 2)}},
+            [[Decimal("1234.50"), 1]],
+        ),
+        ("a,b\n1,2,\r\n3,,\r\n", {}, [[1, 2], [3, None]]),
+        ("1|x|\n2|y|\n", {"column_names": ["a", "b"], "delimiter": "|"}, [[1, "x"], [2, "y"]]),
+        ("a,b\n1,x\n2,\n3\n", {"short_rows": "null"}, [[1, "x"], [2, ""], [3, None]]),
+        ('a,b\r1,"x\ry\nz"\r\r2,w', {}, [[1, "x\ry\nz"], [2, "w"]]),
+        ("a::b\n1::x:y, z\n", {"delimiter": "::"}, [[1, "x:y, z"]]),
+        ("a¦b\n1¦é\n", {"delimiter": "¦"}, [[1, "é"]]),
+        ('  a   b\n  1 \t "x y" \n\n 20 z\n', {"delimiter": "whitespace"}, [[1, "x y"], [20, "z"]]),
+        (
+            'a,b\n"[3, 0,\n7]",1\n,2\n[],3\n',
+            {"schema": {"a": INTS}},
+            [[[3, 0, 7], 1], [None, 2], [[], 3]],
+        ),
+        ("a,b\n1.5,x\n?,y\n", {"null_values": ["?"]}, [[1.5, "x"], [None, "y"]]),
+    ],
+)
+def test_an_option_gives_the_clean_result(file, text, options, rows):
+    expected = [dict(zip("ab", row, strict=True)) for row in rows]
+    assert quietly(file(text), **options) == expected
+    assert quietly(file(text), chunk_bytes=1, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ('"a","b"\n"x",1,2\n"y",3,4\n', "xy"),
+        ("a\tb\nx\t1\t2\ny\t3\t4\n", "xy"),
+        ("a,b\n1,1,2\n2,3,4\n", [1, 2]),
+    ],
+)
+def test_the_row_labels_of_r_get_the_name_that_it_gives_them_elsewhere(file, text, labels):
+    assert quietly(file(text)) == [{"": labels[0], "a": 1, "b": 2}, {"": labels[1], "a": 3, "b": 4}]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ('a,b\n1,"a \\"big\\" dog"\n', {}, r"line 2: .*escape="),
+        ('a,b\n1,"big\\""\n', {}, "escape="),
+        ('a,b\n"2,288",1\n', {}, 'decimal=",".*thousands=","'),
+        ("a,b,c\n1,2,3\n4,5\n", {}, 'line 3: .*short_rows="null"'),
+        ("a,b\n1,2,3\n", {"short_rows": "null"}, "3 cells, not 2"),
+        ("name,price\napple,1,5\npear,2,5\n", {}, "3 cells, not 2"),
+        ("a,b\n" + "1,2,\n" * 20 + "1,2,3\n", {}, "line 22: .*3 cells, not 2"),
+        ("1::20::5\n", {"column_names": ["a", "b", "c"]}, 'delimiter="::"'),
+        ("1  20  5\n", {"column_names": ["a", "b", "c"]}, 'delimiter="whitespace"'),
+        ("a,b\n[1],1\n['x'],2\n", {"schema": {"a": INTS}}, "line 3: .*holds \"\\['x'\\]\""),
+    ],
+)
+def test_a_refusal_names_the_option(file, text, options, words):
+    with pytest.raises(ReadError, match=words):
+        quietly(file(text), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "rows"),
+    [
+        ("ham\tSoon\nspam\tWin\nham\tLate\n", ["header=", '"ham"'], 2),
+        ('t\n"one\ntwo"\nthree\n', ["quote="], 3),
+        ('id, kind\n1, "oak"\n', ["skip_spaces=True"], 1),
+        ("a,b,c\n1,2,3\n,,\n,,\n", ["skip_empty_rows=True"], 3),
+        ("a\n1.5\n2\n?\n3\n", ['"a"', '"?"', "null_values="], 4),
+        ("a,b\nkg,m\n1,2\n3,#DIV/0!\n" + "5,6\n" * 6, ["null_values=['kg', 'm', '#DIV/0!']"], 9),
+        ("a;b\n1\xa0200,5;x\n3,25;y\n", ["thousands='\\xa0'"], 2),
+        ("1::20::5\n1::21::3\n", ['delimiter="::"'], 1),
+        ("x y\n1 2.5\n3 4\n", ['delimiter="whitespace"'], 2),
+    ],
+)
+def test_a_doubt_is_one_warning_and_changes_no_row(file, text, words, rows):
+    name = "a.tsv" if text.startswith(("ham", "t\n")) else "a.csv"
+    assert len(with_warning(words, file(text, name))) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "word\tcount\nword\t3\nof\t9\n",
+        't\n"stray\nand "so" on\n',
+        "id, kind,size\n1,oak,2\n",
+        "a,b\n1,\n,2\n",
+        "zip\n10001\n20002\n30003\n00501\n",
+        "street\n12 345\nMain\n",
+        "rooms\n1\n2\n3\n4+\n",
+        "a\n1\n2\nx\ny\n",
+        "full name\nAda King\nAlan Turing\n",
+        "path\nstd::vector\nstd::map\n",
+    ],
+)
+def test_a_near_miss_stays_quiet(file, text):
+    name = "a.tsv" if text.startswith(("word", "t\n")) else "a.csv"
+    assert len(quietly(file(text, name))) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_escapes_equal_pythons(file, seed):
+    rng, text = random.Random(seed), io.StringIO()
+    rows = [["x" + "".join(rng.choices('a ,"\\\né', k=5)) for _ in "ab"] for _ in range(60)]
+    quoting = [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE][seed % 3]
+    writer = csv.writer(text, escapechar="\\", doublequote=False, quoting=quoting)
+    writer.writerows([["a", "b"], *rows])
+    read = quietly(file(text.getvalue()), escape="\\", chunk_bytes=50)
+    assert [list(row.values()) for row in read] == rows
+
+
+def test_text_with_cr_alone_keeps_its_row_and_names_the_delimiter(file):
+    assert with_warning(['delimiter="\\r"'], file("a\rb\r", "a.txt")) == [{"text": "a\rb\r"}]
+    assert len(quietly(file("a\rb\nc\n", "a.txt"))) == 2
