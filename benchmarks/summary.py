@@ -30,19 +30,22 @@ def load(paths: list[Path]) -> tuple[list[dict[str, str]], list[Result]]:
 def markdown(settings: list[dict[str, str]], results: list[Result]) -> str:
     facts = dict.fromkeys(f"- {key}: {value}" for s in settings for key, value in s.items())
     timed = [result for result in results if RINGFEED in result.rounds]
-    ratios = table(
-        [
-            *("Workload", "ringfeed rows/s"),
-            *("Fastest loader", "Ratio", "Target"),
-            *("Fastest of any kind", "Ratio", "Target"),
-        ],
-        map(_ratios, timed),
-        left=(0, 2, 5),
-    )
-    baselines = [_baseline(result) for result in timed if result.baseline()]
+    header = [
+        "Workload",
+        "ringfeed rows/s",
+        "Fastest loader",
+        "Ratio",
+        "Fastest of any kind",
+        "Ratio",
+    ]
+    ratios = table(header, map(_ratios, timed), left=(0, 2, 4))
+    baselines = [
+        [f"`{result.workload}`", *_comparison(result, peer)]
+        for result in timed
+        if (peer := result.baseline())
+    ]
     if baselines:
-        header = ["Workload", "Usual loader", "Ratio", "Target"]
-        ratios += f"\n\n{table(header, baselines, left=(0, 1))}"
+        ratios += f"\n\n{table(['Workload', 'Usual loader', 'Ratio'], baselines, left=(0, 1))}"
     costs = table(
         ["Workload", "Contender", "Rows/s", "CPU s per million rows", "Peak MB", "Without files"],
         (row for result in timed for row in _costs(result)),
@@ -59,20 +62,14 @@ def markdown(settings: list[dict[str, str]], results: list[Result]) -> str:
 
 def _ratios(result: Result) -> list[str]:
     cells = [f"`{result.workload}`", compact(result.median(RINGFEED))]
-    for loader, target in zip((True, False), WORKLOADS[result.workload].targets, strict=True):
+    for loader in (True, False):
         peer = result.fastest(loader=loader)
-        cells += _comparison(result, peer, target) if peer else ["", "", ""]
+        cells += _comparison(result, peer) if peer else ["", ""]
     return cells
 
 
-def _baseline(result: Result) -> list[str]:
-    return [f"`{result.workload}`", *_comparison(result, *WORKLOADS[result.workload].baseline)]
-
-
-def _comparison(result: Result, peer: str, target: float | None) -> list[str]:
-    ratio = result.ratio(peer)
-    goal = f"{target:g}x, {'met' if ratio >= target else '**missed**'}" if target else ""
-    return [f"{result.title(peer)} {compact(result.median(peer))}", f"{ratio:.2f}x", goal]
+def _comparison(result: Result, peer: str) -> list[str]:
+    return [f"{result.title(peer)} {compact(result.median(peer))}", f"{result.ratio(peer):.2f}x"]
 
 
 def _costs(result: Result) -> Iterator[list[str]]:

@@ -18,6 +18,7 @@ PACKAGES = [
     *("ringfeed", "torch", "pyarrow", "numpy", "datasets", "polars"),
     *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow", "s3fs", "zstandard"),
     *("spdl", "grain", "simplejpeg", "cykooz.resizer", "opencv-python-headless", "litdata"),
+    *("daft", "pylance", "isal"),
 ]
 
 
@@ -51,8 +52,8 @@ class Result:
         return self.median(RINGFEED) / self.median(peer)
 
     def baseline(self) -> str | None:
-        """The peer that the workload has a target of its own for, if that was timed."""
-        peer, _ = WORKLOADS[self.workload].baseline or (None, None)
+        """The peer that most people use for the workload, if that was timed."""
+        peer = WORKLOADS[self.workload].baseline
         return peer if peer in self.rounds else None
 
     def outclassed(self) -> list[str]:

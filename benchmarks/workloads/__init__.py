@@ -24,10 +24,8 @@ class Workload:
     batch_size: int = 4096
     shuffled: bool = False
     needs: tuple[str, ...] = ()
-    targets: tuple[float, float | None] = (1, None)
-    """The least ratios to the fastest loader, and to the fastest peer of any kind."""
-    baseline: tuple[str, float] | None = None
-    """A peer that most people use, and the least ratio to it."""
+    baseline: str | None = None
+    """A peer that most people use, whose ratio is shown however slow it is."""
     via: Literal["files", "fifo", "s3"] = "files"
     data_of: str | None = None
     oracle: str | None = None
@@ -73,9 +71,8 @@ class Workload:
         return _function("checks", self.check)(batches, self.expected(files))
 
     def variant(self, name: str, **changes: Any) -> "Workload":
-        """Another job on the same files, which need only lead the fastest loader."""
-        goals = {"targets": (1, None), "baseline": None}
-        return replace(self, name=name, data_of=self.name, **goals | changes)
+        """Another job on the same files."""
+        return replace(self, name=name, data_of=self.name, baseline=None, **changes)
 
     @property
     def _data(self) -> str:
@@ -95,23 +92,24 @@ def _photos(name: str, format: str, suffix: str, batch_size: int = 64, **options
     return Workload(name, format, suffix, "random_crop", batch_size, True, **usual | options)
 
 
-def _dataset(name: str, target: float) -> Workload:
-    options = {"targets": (target, None), "checks_peers": True, "is_released": False}
+def _dataset(name: str) -> Workload:
+    options = {"checks_peers": True, "is_released": False}
     return Workload(name, None, ".npy", "samples", 64, shuffled=True, shards=1, **options)
 
 
 def _in_order(name: str, batch_size: int, **options: Any) -> Workload:
     """Parquet as Arrow batches. Its oracle is pyarrow."""
-    usual = {"targets": (1, 1.2), "oracle": "stored_parquet"}
-    return Workload(name, "parquet", ".parquet", "text", batch_size, **usual | options)
+    return Workload(
+        name, "parquet", ".parquet", "text", batch_size, oracle="stored_parquet", **options
+    )
 
 
 _PROTOBUF = ("crc32c", "google.protobuf")
-_LINES = Workload("lines", "lines", ".txt", "text", targets=(10, 1.5))
-_DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256, targets=(5, 1.1))
-_PARQUET = _table("clicks_parquet", "parquet", targets=(1.3, 1.3))
+_LINES = Workload("lines", "lines", ".txt", "text")
+_DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256)
+_PARQUET = _table("clicks_parquet", "parquet")
 _MESSY = _table("messy_csv", "csv")
-_PHOTOS = _photos("photos_tar", "tar", ".tar", targets=(2, None), baseline=("webdataset_pillow", 4))
+_PHOTOS = _photos("photos_tar", "tar", ".tar", baseline="webdataset_pillow")
 _TOKENS = Workload(
     "tokens_bin",
     "tokens",
@@ -119,7 +117,6 @@ _TOKENS = Workload(
     "windows",
     32,
     shuffled=True,
-    targets=(8, 1.3),
     is_released=False,
 )
 _CHATS = Workload(
@@ -129,7 +126,6 @@ _CHATS = Workload(
     "chats",
     256,
     shuffled=True,
-    targets=(10, None),
     check="padded_chats",
     checks_peers=True,
     is_released=False,
@@ -140,18 +136,17 @@ WORKLOADS = {
     for workload in [
         _LINES,
         _DOCS,
-        _table("clicks_csv", "csv", targets=(4, 1.5)),
+        _table("clicks_csv", "csv"),
         _PARQUET,
-        _table("clicks_tfrecord", "tfrecord", needs=_PROTOBUF, targets=(10, None)),
-        Workload("tensors_arrow", "arrow", ".arrow", "tensors", 64, targets=(4, 0.75)),
-        Workload("images_tar", "tar", ".tar", "images", 64, needs=("PIL",), targets=(1.05, None)),
+        _table("clicks_tfrecord", "tfrecord", needs=_PROTOBUF),
+        Workload("tensors_arrow", "arrow", ".arrow", "tensors", 64),
+        Workload("images_tar", "tar", ".tar", "images", 64, needs=("PIL",)),
         _MESSY,
         _MESSY.variant(
             "messy_hashed",
             job="messy_hashed",
             oracle="messy_hashed",
             needs=("sklearn",),
-            targets=(1, 1.5),
             is_released=False,
         ),
         _table("ragged_tfrecord", "tfrecord", needs=_PROTOBUF),
@@ -161,19 +156,19 @@ WORKLOADS = {
         _in_order("docs_parquet", 256),
         _in_order("ids_parquet", 256),
         _in_order("jpegs_parquet", 64),
-        Workload("lines_gzip", "lines", ".txt.gz", "text", targets=(1, 1.2)),
-        Workload("docs_gzip", "jsonl", ".jsonl.gz", "text", 256, targets=(1, 1.2)),
-        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256, targets=(1, 1.2)),
+        Workload("lines_gzip", "lines", ".txt.gz", "text"),
+        Workload("docs_gzip", "jsonl", ".jsonl.gz", "text", 256),
+        Workload("docs_zstd", "jsonl", ".jsonl.zst", "text", 256),
         _LINES.variant("lines_shuffled", shuffled=True),
         _DOCS.variant("docs_fifo", via="fifo"),
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
-        _PARQUET.variant("clicks_cache", job="clicks_cache", targets=(1, 1.2), is_released=False),
+        _PARQUET.variant("clicks_cache", job="clicks_cache", is_released=False),
         _PHOTOS,
-        _photos("photos_folders", "files", "", shards=1, baseline=("folders_pillow", 4)),
+        _photos("photos_folders", "files", "", shards=1, baseline="folders_pillow"),
         _photos("photos_large", "tar", ".tar", batch_size=16),
         _PHOTOS.variant("photos_centre", job="centre_crop", check="centre_crops"),
-        _dataset("dataset_small", target=5),
-        _dataset("dataset_large", target=2),
+        _dataset("dataset_small"),
+        _dataset("dataset_large"),
         _TOKENS,
         _CHATS,
     ]

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from enum import Enum
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -9,15 +10,27 @@ _T = TypeVar("_T")
 def read_footer(footer: bytes, facts: npt.NDArray[np.int64]) -> bool:
     """Fill `facts[group, column]` in the order of parquet.h's `Fact`. False if it is malformed."""
 
-class Numbers:
-    def __init__(self, columns: Sequence[tuple[int, int, int, bool, bool]], rows: int) -> None:
-        """Each column is its start, stop and codec, whether it is 8 bytes wide, and optional."""
+class Kind(Enum):
+    LEAF = 0
+    STRUCT = 1
+    LIST = 2
+    LARGE_LIST = 3
+    FIXED_LIST = 4
+
+class Columns:
+    def __init__(
+        self,
+        nodes: Sequence[tuple[Kind, int, int]],
+        leaves: Sequence[tuple[tuple[int, int, int, int], tuple[int, bool, bool, int, int]]],
+        rows: int,
+    ) -> None:
+        """A leaf is its start, stop, levels and codec, and then its `shapes.LeafShape`."""
 
     def take(
         self,
         rows: int,
-        read_at: Callable[[int, int], bytes],
-        decompress: Callable[[int, bytes, int], bytes],
+        read_at: Callable[[int, int], Any],
+        decompress: Callable[[int, memoryview, int], Any],
         importer: Callable[[int], _T],
     ) -> _T | None:
         """The next rows, imported from an ArrowArray's address. None if the kernel declines."""

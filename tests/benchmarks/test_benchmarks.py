@@ -84,6 +84,9 @@ def test_the_checksum_tells_a_null_from_a_zero():
         ("ragged_tfrecord", 800),
         ("ragged_parquet", 2000),
         ("docs_zstd", 256),
+        ("messy_hashed", 768),
+        ("clicks_cache", 8000),
+        ("mixed_parquet", 8000),
         ("clicks_s3", 8000),
         ("tokens_bin", 256),
         ("chats_parquet", 200),
@@ -156,11 +159,7 @@ def test_the_summary_takes_each_workload_from_its_last_run(tmp_path, capsys):
         (tmp_path / name).write_text(json.dumps({"setting": {"Run": name}, "results": [result]}))
     summary.main([*(str(tmp_path / name) for name in runs), "--chart", str(tmp_path / "c.svg")])
     output = capsys.readouterr().out
-    loader, other = (
-        "Tuned DataLoader 2M | 12.00x | 10x, met",
-        "Polars 20M | 1.20x | 1.5x, **missed**",
-    )
-    assert f"| `lines` | 24M | {loader} | {other} |" in output
+    assert "| `lines` | 24M | Tuned DataLoader 2M | 12.00x | Polars 20M | 1.20x |" in output
     assert "| `lines` | ringfeed | 24M | 2 | 500 | 500 |" in output
     assert "**failed**: hf_streaming" in output and "Run: old" not in output
     assert {"lines", "12.0x", "1.20x"} <= set(

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "gather/bitmaps.h"
 #include "gather/block.h"
 #include "gather/column.h"
 #include "gather/fixed_width.h"
@@ -78,7 +79,7 @@ class Gather : public BlockWriter {
         return array(rows.count, rows.count, 0, 0);
       case Kind::Bool:
         begin(layout, in, rows, 2);
-        return buffer(bits(rows, [&](uint32_t s, int64_t row) { return in[s].bit(1, row); }));
+        return buffer(Bitmap(in, rows, 1).bytes);
       case Kind::Fixed:
         begin(layout, in, rows, 2);
         return fixed(in, rows, 1, layout.width);
@@ -124,27 +125,14 @@ class Gather : public BlockWriter {
     }
   }
 
-  template <class F>
-  static std::vector<uint8_t> bits(const Rows& rows, F&& test) {
-    std::vector<uint8_t> out((rows.count + 7) / 8);
-    int64_t at = 0;
-    rows.each_row([&](uint32_t s, int64_t row) {
-      out[at >> 3] |= test(s, row) << (at & 7);
-      ++at;
-    });
-    return out;
-  }
-
   // An array's header and validity.
   void begin(const Layout& layout, const Columns& in, const Rows& rows, int buffers) {
     std::vector<uint8_t> valid;
     int64_t nulls = 0;
     if (std::any_of(in.begin(), in.end(), [](const Column& c) { return c.has_nulls(); })) {
-      valid = bits(rows, [&](uint32_t s, int64_t row) {
-        const bool is_valid = in[s].valid(row);
-        nulls += !is_valid;  // no branch, as nulls are unpredictable
-        return is_valid;
-      });
+      Bitmap bitmap(in, rows, 0);
+      nulls = rows.count - bitmap.ones;
+      valid = std::move(bitmap.bytes);
     }
     const bool encoded = layout.kind == Kind::Dictionary;
     array(rows.count, nulls, buffers, encoded ? 0 : layout.children.size(), encoded);

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "common/buffer.h"
 #include "common/utf8.h"
-#include "json/json_buffer.h"
 #include "json/json_number.h"
 #include "json/json_strings.h"
 

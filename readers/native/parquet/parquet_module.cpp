@@ -3,7 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "parquet/parquet_numbers.h"
+#include "parquet/parquet_columns.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::parquet;
@@ -12,56 +12,78 @@ namespace {
 
 using Facts = nb::ndarray<int64_t, nb::shape<-1, -1, kFacts>, nb::c_contig, nb::device::cpu>;
 
+// A Python object's bytes. The last to hold them may be a kernel that has released the GIL.
+Held held(const nb::object& object) {
+  auto view = std::make_unique<Py_buffer>();
+  if (PyObject_GetBuffer(object.ptr(), view.get(), PyBUF_SIMPLE)) throw nb::python_error();
+  const auto* const data = static_cast<const uint8_t*>(view->buf);
+  const ringfeed::Span bytes{data, data + view->len};
+  return {bytes, std::shared_ptr<Py_buffer>(view.release(), [](Py_buffer* done) {
+            nb::gil_scoped_acquire acquired;
+            PyBuffer_Release(done);
+            delete done;
+          })};
+}
+
+nb::object viewed(const Held& part) {
+  const auto* const whole = static_cast<const Py_buffer*>(part.owner.get());
+  const Py_ssize_t start = part.bytes.begin - static_cast<const uint8_t*>(whole->buf);
+  const nb::object view = nb::steal(PyMemoryView_FromObject(whole->obj));
+  if (!view) throw nb::python_error();
+  return view[nb::slice(start, start + static_cast<Py_ssize_t>(part.bytes.size()))];
+}
+
 // Calls back into Python, from a kernel that has released the GIL.
 struct Callbacks : Io {
   nb::handle read_at, decompress;
 
-  static nb::object view(const uint8_t* data, size_t size) {
-    char* bytes = const_cast<char*>(reinterpret_cast<const char*>(data));
-    PyObject* made = PyMemoryView_FromMemory(bytes, size, PyBUF_READ);
-    if (!made) throw nb::python_error();
-    return nb::steal(made);
+  Held read(int64_t offset, size_t size) override {
+    nb::gil_scoped_acquire acquired;
+    return held(read_at(size, offset));
   }
 
-  static bool copy(const nb::object& result, uint8_t* out, size_t size) {
-    const auto bytes = nb::cast<nb::bytes>(result);
-    if (bytes.size() != size) return false;
-    if (size) std::memcpy(out, bytes.data(), size);
-    return true;
+  Held inflate(int codec, const Held& stored, size_t size) override {
+    nb::gil_scoped_acquire acquired;
+    return held(decompress(codec, viewed(stored), size));
   }
 
-  bool read(int64_t offset, uint8_t* out, size_t size) override {
-    nb::gil_scoped_acquire held;
-    return copy(read_at(size, offset), out, size);
-  }
-
-  // The input is copied, as a traceback may keep it for longer than the page lives.
-  bool inflate(int codec, const uint8_t* in, size_t stored, uint8_t* out, size_t size) override {
-    nb::gil_scoped_acquire held;
-    return copy(decompress(codec, nb::bytes(in, stored), size), out, size);
-  }
-
-  bool has_crc(const uint8_t* data, size_t size, uint32_t crc) override {
-    nb::gil_scoped_acquire held;
-    const nb::object crc32 = nb::module_::import_("zlib").attr("crc32");
-    return nb::cast<uint32_t>(crc32(view(data, size))) == crc;
+  bool has_crc(const Held& stored, uint32_t crc) override {
+    nb::gil_scoped_acquire acquired;
+    const nb::object crc32 = nb::module_::import_("isal.isal_zlib").attr("crc32");
+    return nb::cast<uint32_t>(crc32(viewed(stored))) == crc;
   }
 };
 
-nb::object take(Numbers& numbers, uint32_t rows, nb::callable read_at, nb::callable decompress,
+nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::callable decompress,
                 nb::callable importer) {
   Callbacks io;
   io.read_at = read_at;
   io.decompress = decompress;
   ringfeed::Exported exported;
+  bool took;
   {
     nb::gil_scoped_release released;
-    if (auto batch = numbers.take(io, rows)) {
-      exported.array = ringfeed::FlatExport::of(std::move(*batch));
-    }
+    took = columns.take(io, rows, exported.array);
   }
-  if (!exported.array.release) return nb::none();
+  if (!took) return nb::none();
   return importer(reinterpret_cast<uintptr_t>(&exported.array));
+}
+
+using NodeSpec = std::tuple<Kind, uint8_t, size_t>;
+using Stored = std::tuple<int64_t, int64_t, int64_t, int>;
+using Shape = std::tuple<size_t, bool, bool, uint8_t, uint8_t>;
+
+void make_columns(Columns* self, const std::vector<NodeSpec>& tree,
+                  const std::vector<std::tuple<Stored, Shape>>& specs, size_t rows) {
+  std::vector<Node> nodes;
+  for (const auto& [kind, defined, count] : tree) nodes.push_back({kind, defined, count});
+  std::vector<LeafSpec> leaves;
+  for (const auto& [stored, shape] : specs) {
+    const auto& [start, stop, levels, codec] = stored;
+    const auto& [width, has_bytes, is_text, present, in_list] = shape;
+    leaves.push_back({start, stop, levels, codec, width, has_bytes, is_text, present, in_list});
+  }
+  new (self) Columns(std::move(nodes), leaves, rows);
 }
 
 }  // namespace
@@ -76,15 +98,11 @@ NB_MODULE(_parquet, m) {
         return read_footer(data, size, facts.data(), facts.shape(0), facts.shape(1));
       },
       nb::arg("footer"), nb::arg("facts").noconvert());
-  using Spec = std::tuple<int64_t, int64_t, int, bool, bool>;
-  nb::class_<Numbers>(m, "Numbers")
-      .def("__init__",
-           [](Numbers* self, const std::vector<Spec>& columns, int64_t rows) {
-             std::vector<ColumnSpec> specs;
-             for (const auto& [start, stop, codec, wide, optional] : columns) {
-               specs.push_back({start, stop, codec, wide, optional});
-             }
-             new (self) Numbers(specs, rows);
-           })
-      .def("take", take);
+  nb::enum_<Kind>(m, "Kind")
+      .value("LEAF", Kind::kLeaf)
+      .value("STRUCT", Kind::kStruct)
+      .value("LIST", Kind::kList)
+      .value("LARGE_LIST", Kind::kLargeList)
+      .value("FIXED_LIST", Kind::kFixedList);
+  nb::class_<Columns>(m, "Columns").def("__init__", make_columns).def("take", take);
 }

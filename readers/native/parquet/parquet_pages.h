@@ -1,6 +1,7 @@
 // The pages of one column chunk: their headers, checksums and compression.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "parquet/parquet.h"
@@ -8,12 +9,22 @@
 
 namespace ringfeed::parquet {
 
-// The file and the library calls that pages need. Each is false unless it did just what was asked.
+// Bytes that stay where they are for as long as any copy of `owner` lives.
+struct Held {
+  Span bytes;
+  std::shared_ptr<void> owner;
+
+  Held part(size_t start, size_t stop) const {
+    return {{bytes.begin + start, bytes.begin + stop}, owner};
+  }
+};
+
+// The file and the library calls that pages need. What they give may have any size.
 struct Io {
   virtual ~Io() = default;
-  virtual bool read(int64_t offset, uint8_t* out, size_t size) = 0;
-  virtual bool inflate(int codec, const uint8_t* in, size_t stored, uint8_t* out, size_t size) = 0;
-  virtual bool has_crc(const uint8_t* data, size_t size, uint32_t crc) = 0;
+  virtual Held read(int64_t offset, size_t size) = 0;
+  virtual Held inflate(int codec, const Held& stored, size_t size) = 0;
+  virtual bool has_crc(const Held& stored, uint32_t crc) = 0;
 };
 
 // A fact that the header doesn't hold is -1.
@@ -21,8 +32,8 @@ struct PageHeader {
   enum Type { kData = 0, kDictionary = 2, kDataV2 = 3 };
 
   int64_t type = -1, size = -1, stored = -1, values = -1, encoding = -1;
-  int64_t level_encoding = -1;                      // of a first-version page
-  int64_t level_bytes = -1, repetition_bytes = -1;  // of a second-version one
+  int64_t level_encoding = -1, repetition_encoding = -1;  // of a first-version page
+  int64_t level_bytes = -1, repetition_bytes = -1;        // of a second-version one
   int64_t crc = 0;
   bool has_crc = false, compressed = true;
 
@@ -61,11 +72,18 @@ struct PageHeader {
       if (id == 1) values = value;
       if (id == (second ? 4 : 2)) encoding = value;
       if (id == 3 && !second) level_encoding = value;
+      if (id == 4 && !second) repetition_encoding = value;
       if (id == 5 && second) level_bytes = value;
       if (id == 6 && second) repetition_bytes = value;
       return true;
     });
   }
+};
+
+struct Page {
+  PageHeader header;
+  Held levels;  // of a second-version page, which doesn't compress them
+  Held body;
 };
 
 class Pages {
@@ -74,45 +92,60 @@ class Pages {
 
   Pages(int64_t start, int64_t stop, int codec) : at_(start), stop_(stop), codec_(codec) {}
 
-  // The next page's header, and in `body` its bytes, decompressed and followed by padding.
-  bool next(Io& io, PageHeader& header, std::vector<uint8_t>& body, std::vector<uint8_t>& scratch) {
-    if (at_ < 0 || at_ >= stop_) return false;
-    if (head_.empty() && !fetch(io, head_, 0)) return false;
-    Thrift in(head_.data(), head_.size());
-    header = {};
-    header.read(in);
-    if (!in.ok()) return false;
-    at_ += in.at() - head_.data();
-    const int64_t size = header.size, stored = header.stored;
-    if (std::min(size, stored) < 0 || std::max(size, stored) > kLargest) return false;
-    if (stored > stop_ - at_ || !fetch(io, scratch, stored)) return false;
-    at_ += stored;
-    head_.assign(scratch.begin() + stored, scratch.end());
-    const uint8_t* data = scratch.data();
-    if (header.has_crc && !io.has_crc(data, stored, static_cast<uint32_t>(header.crc))) {
-      return false;
+  bool next(Io& io, Page& page) {
+    page = {};
+    Held stored;
+    if (!read_stored(io, page.header, stored)) return false;
+    const PageHeader& header = page.header;
+    int64_t plain = 0;
+    if (header.type == PageHeader::kDataV2) {
+      if (std::min(header.level_bytes, header.repetition_bytes) < 0) return false;
+      if (std::max(header.level_bytes, header.repetition_bytes) > kLargest) return false;
+      plain = header.level_bytes + header.repetition_bytes;
+      if (plain > std::min(header.size, header.stored)) return false;
+      page.levels = stored.part(0, plain);
     }
-
-    int64_t plain = header.type == PageHeader::kDataV2 ? header.level_bytes : 0;
-    if (plain < 0 || plain > std::min(size, stored)) return false;
-    if (codec_ == kUncompressed || !header.compressed) plain = stored;
-    if (plain == stored && size != stored) return false;
-    body.resize(size + kPadding);
-    std::copy_n(data, plain, body.data());
-    if (plain == stored) return true;
-    if (codec_ == kSnappy && snappy_size(data + plain, stored - plain) != size - plain) {
-      return false;
+    page.body = stored.part(plain, header.stored);
+    const int64_t size = header.size - plain;
+    if (codec_ != kUncompressed && header.compressed && !page.body.bytes.empty()) {
+      if (codec_ == kSnappy && snappy_size(page.body.bytes.begin, page.body.bytes.size()) != size) {
+        return false;
+      }
+      page.body = io.inflate(codec_, page.body, size);
     }
-    return io.inflate(codec_, data + plain, stored - plain, body.data() + plain, size - plain);
+    return page.body.bytes.size() == static_cast<size_t>(size);
   }
 
  private:
-  static constexpr int64_t kHeaderBytes = 256, kLargest = 64 << 20;
+  static constexpr int64_t kHeaderBytes = 256, kLongHeaderBytes = 16 << 10, kLargest = 512 << 20;
 
-  // `size` bytes, and with them the next header, which saves a read.
-  bool fetch(Io& io, std::vector<uint8_t>& out, int64_t size) {
-    out.resize(std::min(size + kHeaderBytes, stop_ - at_));
-    return io.read(at_, out.data(), out.size());
+  // A page is read with the next one's header, which saves a read.
+  bool read_stored(Io& io, PageHeader& header, Held& stored) {
+    if (at_ < 0 || at_ >= stop_) return false;
+    if (head_.empty()) keep_head(io.read(at_, std::min(kHeaderBytes, stop_ - at_)).bytes);
+    if (!read_header(header)) {  // its statistics may hold long strings
+      keep_head(io.read(at_, std::min(kLongHeaderBytes, stop_ - at_)).bytes);
+      if (!read_header(header)) return false;
+    }
+    if (std::min(header.size, header.stored) < 0 || header.stored > stop_ - at_) return false;
+    if (std::max(header.size, header.stored) > kLargest) return false;
+    const size_t size = std::min(header.stored + kHeaderBytes, stop_ - at_);
+    const Held read = io.read(at_, size);
+    if (read.bytes.size() != size) return false;
+    at_ += header.stored;
+    keep_head(read.part(header.stored, size).bytes);
+    stored = read.part(0, header.stored);
+    return !header.has_crc || io.has_crc(stored, static_cast<uint32_t>(header.crc));
+  }
+
+  void keep_head(Span bytes) { head_.assign(bytes.begin, bytes.end); }
+
+  bool read_header(PageHeader& header) {
+    Thrift in(head_.data(), head_.size());
+    header = {};
+    header.read(in);
+    if (in.ok()) at_ += in.at() - head_.data();
+    return in.ok();
   }
 
   // Arrow's Snappy codec doesn't report filling only part of its output.

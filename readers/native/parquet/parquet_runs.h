@@ -12,7 +12,7 @@
 
 namespace ringfeed::parquet {
 
-// Unpacking loads eight bytes at a time, so this many must be readable past a buffer's end.
+// Unpacking loads eight bytes at a time, so this many must be readable past a group's end.
 constexpr size_t kPadding = 8;
 
 template <class T, size_t kBits>
@@ -39,6 +39,14 @@ class Runs {
   Runs(const uint8_t* data, size_t size, size_t bits)
       : at_(data), end_(bits <= kMostBits ? data + size : data), bits_(bits) {}
 
+  // Passes over `count` items, if one run says that they are all `value`.
+  bool skip_repeats(T value, size_t count) {
+    if (!spare_ && !repeats_ && !groups_ && !next_run()) return false;
+    if (repeats_ < count || value_ != value) return false;
+    repeats_ -= count;
+    return true;
+  }
+
   // False if the runs are malformed, or end too soon. Nothing may be taken after that.
   bool take(T* out, size_t count) {
     static constexpr auto kUnpack = unpackers(std::make_index_sequence<kMostBits + 1>());
@@ -53,9 +61,18 @@ class Runs {
         std::fill_n(out, made, value_);
         repeats_ -= made;
       } else if (groups_) {
-        const size_t whole = std::min<uint64_t>(count / 8, groups_);
+        const size_t left = end_ - at_;
+        size_t whole = std::min<uint64_t>(count / 8, groups_);
+        if (whole * bits_ + kPadding > left)
+          whole = left > kPadding && bits_ ? (left - kPadding) / bits_ : 0;
         const size_t groups = whole ? whole : 1;
-        kUnpack[bits_](at_, groups, whole ? out : group_);
+        if (whole) {
+          kUnpack[bits_](at_, whole, out);
+        } else {
+          uint8_t padded[kMostBits + kPadding] = {};
+          std::copy_n(at_, bits_, padded);
+          kUnpack[bits_](padded, 1, group_);
+        }
         at_ += groups * bits_;
         groups_ -= groups;
         made = whole * 8;
@@ -75,7 +92,15 @@ class Runs {
     return std::array{&unpack<T, kBits>...};
   }
 
+  // After a failure, there is no next one.
   bool next_run() {
+    if (read_run()) return true;
+    at_ = end_;
+    repeats_ = groups_ = 0;
+    return false;
+  }
+
+  bool read_run() {
     uint64_t head = 0;
     for (int shift = 0, more = 1; more; shift += 7) {
       if (at_ == end_ || shift > 28) return false;
@@ -89,8 +114,8 @@ class Runs {
     }
     const size_t width = (bits_ + 7) / 8;
     if (width > static_cast<size_t>(end_ - at_)) return false;
-    const uint64_t value = load<uint64_t>(at_) & ((uint64_t{1} << 8 * width) - 1);
-    at_ += width;
+    uint64_t value = 0;
+    for (size_t i = 0; i < width; ++i) value |= uint64_t{*at_++} << 8 * i;
     value_ = static_cast<T>(value);
     repeats_ = head >> 1;
     return !(value >> bits_);

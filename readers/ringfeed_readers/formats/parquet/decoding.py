@@ -1,7 +1,8 @@
-"""A Parquet row group as batches. A kernel decodes the plain numbers, and pyarrow all the rest."""
+"""A Parquet row group as batches. A kernel decodes the usual columns, and pyarrow all the rest."""
 
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader
@@ -9,7 +10,7 @@ from pyarrow._parquet import ParquetReader
 from ... import _parquet
 from ..common import no_columns
 from . import int96
-from .fetching import fetched_bytes, open_group
+from .fetching import Opened, fetched_bytes, open_group
 from .footer import Footer, Group, Leaf
 from .long_rows import PageCheck, check_footer
 from .pages import first_pages
@@ -38,7 +39,7 @@ def decode(footer: Footer, group: Group, step: int, limit: int) -> Iterator[pa.R
         pages = PageCheck(footer, group, opened.peek, limit)
         pages.check_rows(step)
         done = 0
-        for batch in _Decoder(footer, group, step, opened.stream, opened.buffer_size).batches():
+        for batch in _Decoder(footer, group, step, opened).batches():
             yield batch
             done += len(batch)
             pages.check_rows(done + step)
@@ -68,22 +69,20 @@ def held_bytes(footer: Footer, group: Group, *, fetching: bool) -> int:
     return held
 
 
-def _suits_kernel(leaf: Leaf, codec: int, encodings: int) -> bool:
-    return leaf.number is not None and codec in _CODECS and not encodings & ~_ENCODINGS
-
-
 class _Decoder:
-    def __init__(
-        self, footer: Footer, group: Group, step: int, stream: pa.NativeFile, buffer_size: int
-    ) -> None:
-        self._footer, self._group, self._step = footer, group, step
-        self._stream, self._buffer_size = stream, buffer_size
+    def __init__(self, footer: Footer, group: Group, step: int, opened: Opened) -> None:
+        self._footer, self._group, self._step, self._opened = footer, group, step, opened
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         leaves, storage = self._footer.leaves, self._footer.storage[self._group.index].tolist()
+        own = {leaf.column for leaf in leaves} & self._footer.shapes.keys()
+        for leaf in leaves:
+            codec, encodings = storage[leaf.index]
+            if codec not in _CODECS or encodings & ~_ENCODINGS:
+                own.discard(leaf.column)
         done = 0
-        if numbers := [leaf for leaf in leaves if _suits_kernel(leaf, *storage[leaf.index])]:
-            for batch in self.with_kernel(numbers):
+        if own:
+            for batch in self.with_kernel(own):
                 if batch is None:
                     break
                 done += len(batch)
@@ -96,24 +95,17 @@ class _Decoder:
                 yield batch.slice(done) if done else batch
             done = max(0, done - len(batch))
 
-    def with_kernel(self, numbers: list[Leaf]) -> Iterator[pa.RecordBatch | None]:
-        """All the selected columns, with `numbers` from the kernel. None once it declines."""
+    def with_kernel(self, own: set[str]) -> Iterator[pa.RecordBatch | None]:
+        """All the selected columns, with its `own` from the kernel. None once it declines."""
         footer, rows = self._footer, self._group.rows
-        starts, stops = footer.ranges[self._group.index].T.tolist()
-        codecs = footer.storage[self._group.index, :, 0].tolist()
-        columns = [
-            (starts[x.index], stops[x.index], codecs[x.index], x.width == 8, x.optional)
-            for x in numbers
-        ]
-        kernel, schema = _parquet.Numbers(columns, rows), pa.schema(x.number for x in numbers)
+        kernel, schema = _kernel_for(footer, self._group, own)
 
         def imported(address: int) -> pa.RecordBatch:
             return pa.RecordBatch._import_from_c(address, schema)
 
         def take(count: int) -> pa.RecordBatch | None:
-            return kernel.take(count, self._stream.read_at, _decompress, imported)
+            return kernel.take(count, self._opened.read, _decompress, imported)
 
-        own = {leaf.column for leaf in numbers}
         others = [leaf for leaf in footer.leaves if leaf.column not in own]
         if not others:
             yield from (take(min(self._step, rows - at)) for at in range(0, rows, self._step))
@@ -146,10 +138,10 @@ class _Decoder:
     def _batches(self, leaves: list[Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
         reader = ParquetReader()
         reader.open(
-            self._stream,
+            self._opened.stream,
             metadata=self._footer.metadata,
             pre_buffer=False,
-            buffer_size=self._buffer_size,
+            buffer_size=self._opened.buffer_size,
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
             arrow_extensions_enabled=True,
@@ -158,11 +150,21 @@ class _Decoder:
         yield from reader.iter_batches(self._step, [self._group.index], indices, use_threads=False)
 
 
+def _kernel_for(footer: Footer, group: Group, own: set[str]) -> tuple[_parquet.Columns, pa.Schema]:
+    shapes = [shape for name, shape in footer.shapes.items() if name in own]
+    ranges, contents = footer.ranges[group.index].tolist(), footer.contents[group.index].tolist()
+    codecs = footer.storage[group.index, :, 0].tolist()
+    indices = [leaf.index for leaf in footer.leaves if leaf.column in own]
+    stored = [(*ranges[index], contents[index][0], codecs[index]) for index in indices]
+    leaves = list(zip(stored, (leaf for shape in shapes for leaf in shape.leaves), strict=True))
+    nodes = [(_parquet.Kind.STRUCT, 0, len(shapes)), *(n for shape in shapes for n in shape.nodes)]
+    return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
+
+
 @cache
 def _codec(number: int) -> pa.Codec:
     return pa.Codec(_CODECS[number])
 
 
-def _decompress(codec: int, data: bytes, size: int) -> bytes:
-    inflated: bytes = _codec(codec).decompress(data, size, asbytes=True)
-    return inflated
+def _decompress(codec: int, data: memoryview, size: int) -> Any:
+    return _codec(codec).decompress(data, size)

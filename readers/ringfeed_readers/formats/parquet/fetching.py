@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -32,6 +32,12 @@ class Opened(NamedTuple):
     stream: pa.NativeFile
     buffer_size: int  # for pyarrow: 0 has it take each column whole
     peek: Peek  # reads without telling that the decoder has come so far
+
+    def read(self, count: int, start: int) -> Any:
+        """For the kernel. Arrow's pool keeps its pages, which spares faults."""
+        if isinstance(self.stream, pa.OSFile):
+            return self.stream.get_stream(start, count).read_buffer(count)
+        return self.stream.read_at(count, start)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ A kernel reads the sizes. pyarrow's accessors for them abort the process on a da
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +18,7 @@ from pyarrow._parquet import FileMetaData, ParquetReader
 from ... import _parquet
 from ...files.file import File
 from ..common import reading
+from .shapes import Shape, shape_of
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # holds most footers whole
@@ -26,12 +28,6 @@ _LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int6
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 _LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
-_NUMBERS = {  # the types whose values are stored bit for bit
-    "INT32": (pa.int32(), pa.uint32()),
-    "INT64": (pa.int64(), pa.uint64()),
-    "FLOAT": (pa.float32(),),
-    "DOUBLE": (pa.float64(),),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +39,6 @@ class Leaf:
     width: int | None  # None for strings and bytes
     repeated: bool
     is_int96: bool
-    optional: bool
-    number: pa.Field | None  # its field, if it is a whole column of one of `_NUMBERS`
     least_width: int  # of a value, whichever Arrow type it is given
 
 
@@ -69,6 +63,7 @@ class Footer:
     metadata: FileMetaData
     schema: pa.Schema
     leaves: list[Leaf]
+    shapes: dict[str, Shape]  # of the columns whose types the kernel decodes
     groups: list[Group]
     ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
     storage: npt.NDArray[np.int64]  # the codec of each, and a bit for each of its encodings
@@ -83,20 +78,16 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
         metadata, schema = reader.metadata, reader.schema_arrow
         selected, leaves = None if columns is None else set(columns), []
-        fields = {field.name: field for field in schema}
-        if len(fields) < len(schema):  # a name doesn't tell which column a leaf belongs to
-            fields = {}
-        for index, (name, *members) in enumerate(reader.column_paths):
+        entries: dict[str, list[Any]] = {}
+        for index, (name, *_) in enumerate(reader.column_paths):
             if selected is None or name in selected:
                 leaf = metadata.schema.column(index)
                 kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
                 width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
-                field = None if members or repeated else fields.get(name)
-                number = field if field and field.type in _NUMBERS.get(kind, ()) else None
-                optional = leaf.max_definition_level > 0
                 least = _LEAST_WIDTHS.get(kind, width or 0)
                 is_int96 = kind == "INT96"
-                leaves.append(Leaf(index, name, width, repeated, is_int96, optional, number, least))
+                leaves.append(Leaf(index, name, width, repeated, is_int96, least))
+                entries.setdefault(name, []).append(leaf)
         shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
         facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
         if facts is None or not _parquet.read_footer(data, facts):
@@ -106,7 +97,25 @@ def load_footer(file: File, columns: Collection[str] | None) -> Footer:
         ranges = np.stack([starts, starts + stored], axis=2)
         groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
         contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
-        return Footer(file, metadata, schema, leaves, groups, ranges, storage, contents)
+        return Footer(
+            file,
+            metadata,
+            schema,
+            leaves,
+            _shapes(schema, entries),
+            groups,
+            ranges,
+            storage,
+            contents,
+        )
+
+
+def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, Shape]:
+    fields = {field.name: field for field in schema}
+    if len(fields) < len(schema):  # a name doesn't tell which column a leaf belongs to
+        return {}
+    shapes = {name: shape_of(fields[name], own) for name, own in entries.items() if name in fields}
+    return {name: shape for name, shape in shapes.items() if shape}
 
 
 def _fetch(file: File) -> bytes:

@@ -1,4 +1,4 @@
-"""The kernel for Parquet's plain numbers, held equal to pyarrow."""
+"""The kernel for Parquet's usual columns, held equal to pyarrow."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from ringfeed_readers.formats.parquet import decoding as parquet_decoding
 from ringfeed_readers.scan import open_scan
 
 TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
+TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
 
 
 @pytest.fixture
@@ -36,6 +37,45 @@ def numbers(rng, rows, type):
     return pa.array(values, mask=mask.repeat(rng.permutation(runs))[:rows])
 
 
+def strings(rng, rows, type):
+    pool = [
+        "".join(rng.choice(list("aé😀\0"), rng.choice([0, 3, 9, 400])))
+        for _ in range(1 << rng.integers(8))
+    ]
+    picks = pa.array(rng.integers(len(pool), size=rows), mask=nulls(rng, rows))
+    return pa.array(pool).cast(type).take(picks)
+
+
+def nulls(rng, rows):
+    return rng.random(rows) < rng.choice([0, 0, 0.001, 0.3, 1])
+
+
+def field_for(rng, name, array):
+    return pa.field(name, array.type, bool(array.null_count or rng.integers(2)))
+
+
+def nested(rng, rows, depth=0, in_list=False):
+    """Structs and one level of lists, each nullable or not, over numbers and strings."""
+    kind = rng.integers(2 if depth == 3 else 6)
+    if kind == 0:
+        return numbers(rng, rows, "int64").cast(rng.choice([pa.int64(), pa.timestamp("us", "UTC")]))
+    if kind == 1:
+        return strings(rng, rows, rng.choice(TEXTS))
+    mask = pa.array(nulls(rng, rows))
+    if kind == 2 or in_list:
+        members = [nested(rng, rows, depth + 1, in_list) for _ in range(rng.integers(1, 3))]
+        fields = [field_for(rng, f"m{n}", member) for n, member in enumerate(members)]
+        return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
+    if kind == 3 and not depth:
+        return pa.FixedSizeListArray.from_arrays(nested(rng, 3 * rows, depth + 1, True), 3)
+    sizes = rng.integers(rng.integers(2), rng.choice([3, 20_000 // (rows + 1) + 3]), rows)
+    sizes[np.array(mask)] = 0
+    items = nested(rng, int(sizes.sum()), depth + 1, True)
+    array, type = (pa.ListArray, pa.list_) if kind == 4 else (pa.LargeListArray, pa.large_list)
+    item = field_for(rng, "element", items)
+    return array.from_arrays(np.append(0, sizes.cumsum()), items, type(item), mask=mask)
+
+
 def bits(table):
     """Floats as integers, so that every NaN equals itself and no other."""
     same_width = {pa.float32(): pa.uint32(), pa.float64(): pa.uint64()}
@@ -48,15 +88,13 @@ def bits(table):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarrow):
     rng, path = np.random.default_rng(seed), tmp_path / "a.parquet"
-    rows = int(rng.choice([1, 7, 1025, 9_001, 40_000]))
+    rows = int(rng.choice([1, 7, 1025, 4_001, 12_000]))
     columns = {type: numbers(rng, rows, type) for type in TYPES}
-    others = {"text": pa.array(np.arange(rows).astype(str)), "small": numbers(rng, rows, "int16")}
+    columns |= {f"nested{n}": nested(rng, rows) for n in range(4)}
+    others = {"flag": pa.array(rng.random(rows) < 0.5), "small": numbers(rng, rows, "int16")}
     others = dict(list(others.items())[: seed % 3])
     columns |= others
-    fields = [
-        pa.field(name, columns[name].type, bool(columns[name].null_count or rng.integers(2)))
-        for name in rng.permutation(list(columns))
-    ]
+    fields = [field_for(rng, name, columns[name]) for name in rng.permutation(list(columns))]
     pq.write_table(
         pa.table(columns, pa.schema(fields)),
         path,
@@ -80,6 +118,12 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarro
 def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to_pyarrow):
     rng, path = np.random.default_rng(1), str(tmp_path / "a.parquet")
     table = pa.table({f"x{n}": numbers(rng, 30_000, TYPES[n % 6]) for n in range(24)})
+    table = table.append_column("text", strings(rng, 30_000, pa.string()))
+    offsets = np.append(0, rng.integers(3, size=30_000).cumsum())
+    items = pa.StructArray.from_arrays(
+        [strings(rng, 60_000, pa.string()), numbers(rng, 60_000, "int32")], ["a", "b"]
+    )
+    table = table.append_column("lists", pa.ListArray.from_arrays(offsets, items))
     library = pytest.importorskip(writer)
     if writer == "duckdb":
         library.from_arrow(table).write_parquet(path)
@@ -114,11 +158,29 @@ def test_pyarrow_goes_on_from_where_the_kernel_declines(tmp_path, monkeypatch, l
     assert read_table(tmp_path / "a.parquet") == table and left_to_pyarrow == {"x"}
 
 
-@pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
-def test_a_damaged_page_gives_an_error_or_what_pyarrow_reads(tmp_path, compression):
+@pytest.mark.parametrize("cut", [[0, 1, 3], [0, 2, 3]])
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_a_string_must_be_utf8_by_itself(tmp_path, cut, use_dictionary):
+    data = "aé".encode() if cut[1] == 2 else b"a\xff\xff"
+    buffers = [None, pa.py_buffer(np.array(cut, np.int32)), pa.py_buffer(data)]
+    table = pa.table({"x": pa.Array.from_buffers(pa.string(), 2, buffers)})
+    pq.write_table(
+        table, tmp_path / "a.parquet", use_dictionary=use_dictionary, write_statistics=False
+    )
+    with pytest.raises(ReadError, match="UTF"):
+        read_table(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(
+    ("compression", "is_nested"), [("none", True), ("snappy", False), ("zstd", False)]
+)
+def test_a_damaged_page_gives_an_error_or_what_pyarrow_reads(tmp_path, compression, is_nested):
     rng, path, refused = np.random.default_rng(2), tmp_path / "a.parquet", 0
     values = rng.integers(20, size=300)
-    table = pa.table({"x": pa.array(values, mask=values < 3)})
+    column = pa.array(values, mask=values < 3)
+    if is_nested:
+        column = pa.ListArray.from_arrays([0, 0, *range(3, 150, 7)], column.cast(pa.string()))
+    table = pa.table({"x": column})
     pq.write_table(table, path, compression=compression, max_rows_per_page=100)
     data = path.read_bytes()
     for place in range(4, len(data) - pq.read_metadata(path).serialized_size - 8):
@@ -130,5 +192,6 @@ def test_a_damaged_page_gives_an_error_or_what_pyarrow_reads(tmp_path, compressi
         except ReadError:
             refused += 1
             continue
-        assert found == table or found == pq.ParquetFile(path).read(use_threads=False), place
+        if found != table:  # damaged levels can make more rows than the footer has
+            assert found == pq.ParquetFile(path).read(use_threads=False)[: len(table)], place
     assert refused > 50

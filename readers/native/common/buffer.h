@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 #include <new>
 #include <utility>
 
-namespace ringfeed::json {
+namespace ringfeed {
 
 // The last few large allocations that were given up. malloc would hand their pages back to the
 // system, and faulting them in again for each chunk costs more than parsing it. There is no lock,
@@ -81,10 +82,18 @@ class Buffer {
     size += count;
   }
 
+  // As `room`, but for `count` items, which it then counts in `size`.
+  template <class T>
+  T* extend(size_t count) {
+    T* const items = reinterpret_cast<T*>(room(count * sizeof(T)));
+    size += count * sizeof(T);
+    return items;
+  }
+
   template <class T>
   void push(T value) {
     append(&value, sizeof value);
   }
 };
 
-}  // namespace ringfeed::json
+}  // namespace ringfeed

@@ -1,0 +1,163 @@
+// A row group's columns as Arrow arrays: numbers and strings, in structs and in one level of lists.
+// Whatever else it meets, damage included, it declines, and the caller turns to pyarrow.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <stdexcept>
+
+#include "common/arrow_array.h"
+#include "parquet/parquet_leaf.h"
+
+namespace ringfeed::parquet {
+
+enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList };
+
+// One Arrow array. Nodes are listed with each parent before its children, and leaves in that order.
+struct Node {
+  Kind kind;
+  uint8_t defined;  // the least definition level at which it isn't null, or 0 if it never is
+  size_t count;     // a struct's members, or a fixed list's items
+};
+
+// The arrays of some rows, with their memory.
+class Arrays : ArrayOwner {
+ public:
+  // False if the leaves don't agree on the structs and lists that they share.
+  static bool build(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows,
+                    ArrowArray& out) {
+    auto* const self = new Arrays(nodes, std::move(leaves), rows);
+    const bool agree = self->agree_;
+    out = self->arrays_.front();
+    return agree;
+  }
+
+ private:
+  Arrays(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows)
+      : leaves_(std::move(leaves)), rows_(rows), next_node_(nodes.data()) {
+    add(false);
+  }
+
+  // The next node and those below it. Its first leaf tells its nulls and its offsets.
+  ArrowArray* add(bool in_list) {
+    const Node node = *next_node_++;
+    const size_t first = next_leaf_;
+    Taken& leaf = leaves_[first];
+    const size_t length = in_list ? leaf.slots : rows_;
+    ArrowArray& array = arrays_.emplace_back();
+    auto& buffers = buffers_.emplace_back();
+    auto& children = children_.emplace_back();
+    const Buffer& levels = in_list || !leaf.row_starts.size ? leaf.slot_levels : leaf.row_levels;
+    const size_t nulls = add_validity(levels, node.defined, buffers[0]);
+    size_t n_buffers = 1;
+    if (node.kind == Kind::kLeaf) {
+      ++next_leaf_;
+      buffers[n_buffers++] = leaf.values.data;
+      if (leaf.text.data) buffers[n_buffers++] = leaf.text.data;
+    } else if (node.kind == Kind::kStruct) {
+      for (size_t i = 0; i < node.count; ++i) children.push_back(add(in_list));
+    } else {
+      children.push_back(add(true));
+      for (size_t other = first + 1; other < next_leaf_; ++other) {
+        const Buffer& starts = leaves_[other].row_starts;
+        agree_ &= !std::memcmp(starts.data, leaf.row_starts.data, starts.size);
+      }
+      if (const void* offsets = offsets_of(node, leaf)) buffers[n_buffers++] = offsets;
+    }
+    array = make(length, nulls, n_buffers, buffers.data(), children.size(), children.data());
+    return &array;
+  }
+
+  const void* offsets_of(const Node& list, const Taken& leaf) {
+    const auto* const starts = reinterpret_cast<const int32_t*>(leaf.row_starts.data);
+    if (list.kind == Kind::kList) return starts;
+    if (list.kind == Kind::kLargeList) {
+      int64_t* const wide = made_.emplace_back().extend<int64_t>(rows_ + 1);
+      std::copy_n(starts, rows_ + 1, wide);
+      return wide;
+    }
+    for (size_t row = 0; row <= rows_; ++row) agree_ &= size_t(starts[row]) == row * list.count;
+    return nullptr;
+  }
+
+  // It counts the nulls. Levels are under 128, so adding to eight at once carries nothing over.
+  size_t add_validity(const Buffer& levels, uint8_t defined, const void*& validity) {
+    if (!defined || !levels.size) return 0;
+    constexpr uint64_t kOnes = 0x0101010101010101u, kGather = 0x0102040810204080u;
+    uint8_t* const bits = made_.emplace_back().extend<uint8_t>(levels.size / 8 + 1);
+    size_t valid = 0;
+    for (size_t at = 0; at < levels.size; at += 8) {
+      uint64_t word = 0;
+      if (levels.size - at >= 8) {
+        word = load<uint64_t>(levels.data + at);
+      } else {
+        std::memcpy(&word, levels.data + at, levels.size - at);
+      }
+      const uint64_t flags = (word + kOnes * (128 - defined)) >> 7 & kOnes;
+      bits[at / 8] = static_cast<uint8_t>(flags * kGather >> 56);
+      valid += flags * kOnes >> 56;
+    }
+    if (valid < levels.size) validity = bits;
+    return levels.size - valid;
+  }
+
+  std::vector<Taken> leaves_;
+  size_t rows_;
+  const Node* next_node_;
+  size_t next_leaf_ = 0;
+  bool agree_ = true;
+  std::deque<Buffer> made_;
+  std::deque<ArrowArray> arrays_;
+  std::deque<std::array<const void*, 3>> buffers_;
+  std::deque<std::vector<ArrowArray*>> children_;
+};
+
+class Columns {
+ public:
+  // The first node is the struct of all the columns.
+  Columns(std::vector<Node> nodes, const std::vector<LeafSpec>& leaves, size_t rows)
+      : nodes_(std::move(nodes)), leaves_(leaves.begin(), leaves.end()), rows_(rows) {
+    size_t node = 0, leaf = 0;
+    if (!fits(node, leaf, false) || node != nodes_.size() || leaf != leaves_.size()) {
+      throw std::invalid_argument("the nodes don't describe these leaves");
+    }
+  }
+
+  // The next rows, for the caller to release in any case. Once it has declined, it always does.
+  bool take(Io& io, size_t rows, ArrowArray& out) {
+    if (std::exchange(declined_, true) || !rows || rows > rows_)
+      return false;  // also if `io` throws
+    rows_ -= rows;
+    std::vector<Taken> taken(leaves_.size());
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      if (!leaves_[i].take(io, rows, taken[i]) || (!rows_ && !leaves_[i].has_ended())) return false;
+    }
+    declined_ = !Arrays::build(nodes_, std::move(taken), rows, out);
+    return !declined_;
+  }
+
+ private:
+  bool fits(size_t& next, size_t& leaf, bool in_list) const {
+    if (next == nodes_.size() || leaf == leaves_.size()) return false;
+    const Node& node = nodes_[next++];
+    const LeafSpec& spec = leaves_[leaf].spec();
+    if (node.defined > spec.present || spec.present >= 128) return false;
+    if (node.kind == Kind::kLeaf) {
+      ++leaf;
+      return (spec.width == 4 || spec.width == 8) && in_list == (spec.in_list > 0) &&
+             spec.in_list <= spec.present;
+    }
+    if (node.kind != Kind::kStruct) return !in_list && fits(next, leaf, true);
+    for (size_t i = 0; i < node.count; ++i) {
+      if (!fits(next, leaf, in_list)) return false;
+    }
+    return node.count > 0;
+  }
+
+  std::vector<Node> nodes_;
+  std::vector<Leaf> leaves_;
+  size_t rows_;  // that are left
+  bool declined_ = false;
+};
+
+}  // namespace ringfeed::parquet

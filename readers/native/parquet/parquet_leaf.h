@@ -1,0 +1,248 @@
+// One stored column, which lies in at most one list. Its levels say where the rows and nulls are.
+// A *slot* is a place in its Arrow array: a value or a null, but no list that is empty or absent.
+#pragma once
+
+#include "parquet/parquet_values.h"
+
+namespace ringfeed::parquet {
+
+struct LeafSpec {
+  int64_t start, stop;
+  int64_t levels;  // that its pages hold in all
+  int codec;
+  size_t width;  // of a number, or of an offset into the text
+  bool has_bytes, is_text;
+  uint8_t present;  // the definition level of a value that isn't null
+  uint8_t in_list;  // and the least of an item of its list, or 0 if it lies in none
+};
+
+// Some rows of a leaf. An array of levels is left empty for as long as all would be `present`.
+struct Taken {
+  size_t slots = 0;
+  Buffer values, text;
+  Buffer slot_levels;
+  Buffer row_starts, row_levels;  // in a list: each row's first slot as int32, and its first level
+};
+
+class Leaf {
+ public:
+  explicit Leaf(const LeafSpec& spec)
+      : spec_(spec),
+        pages_(spec.start, spec.stop, spec.codec),
+        values_(spec.has_bytes ? 0 : spec.width, spec.is_text),
+        unread_(spec.levels) {}
+
+  const LeafSpec& spec() const { return spec_; }
+  bool has_ended() const { return !unread_ && !left_; }
+
+  bool take(Io& io, size_t rows, Taken& out) {
+    // The last rows tell how large the buffers will get, which spares copying them as they grow.
+    out.values.room(spec_.in_list ? last_values_ + last_values_ / 8 : (rows + 1) * spec_.width);
+    if (spec_.has_bytes) {
+      out.text.room(last_text_ + last_text_ / 8);
+      std::memset(out.values.extend<uint8_t>(spec_.width), 0, spec_.width);
+    }
+    if (!(spec_.in_list ? take_lists(io, rows, out) : take_flat(io, rows, out))) return false;
+    if (out.slot_levels.size) fill_present(out.slot_levels, out.slots);
+    if (out.row_levels.size) fill_present(out.row_levels, rows);
+    last_values_ = out.values.size;
+    last_text_ = out.text.size;
+    if (has_ended()) page_ = {};
+    return true;
+  }
+
+ private:
+  bool take_flat(Io& io, size_t rows, Taken& out) {
+    while (out.slots < rows) {
+      if (!has_page(io)) return false;
+      const size_t count = std::min({rows - out.slots, left_, kStride});
+      left_ -= count;
+      if (!spec_.present || definitions_.skip_repeats(spec_.present, count)) {
+        if (!add_present(count, out)) return false;
+        continue;
+      }
+      fill_present(out.slot_levels, out.slots);
+      uint8_t* const levels = out.slot_levels.extend<uint8_t>(count);
+      if (!definitions_.take(levels, count) || !add_slots(levels, count, out)) return false;
+    }
+    return true;
+  }
+
+  // A row has ended once the next one is seen to start, or the column has ended.
+  bool take_lists(Io& io, size_t rows, Taken& out) {
+    int32_t* const starts = out.row_starts.extend<int32_t>(rows + 1);
+    size_t row = 0;
+    while (!has_ended()) {
+      if (!has_page(io) || !has_repetitions()) return false;
+      const size_t before = row, count = find_rows(starts, row, rows);
+      if (!row || (!before && starts[0])) return false;
+      if (!count) break;
+      left_ -= count;
+      const bool ok = definitions_.skip_repeats(spec_.present, count)
+                          ? add_full_lists(starts, before, row, count, out)
+                          : add_any_lists(starts, before, row, count, out);
+      next_repetition_ += count;
+      if (!ok || out.slots > INT32_MAX / 2) return false;
+    }
+    starts[rows] = static_cast<int32_t>(out.slots);
+    return row == rows;
+  }
+
+  bool has_repetitions() {
+    if (next_repetition_ < known_repetitions_) return true;
+    next_repetition_ = 0;
+    known_repetitions_ = std::min(left_, kStride);
+    std::fill_n(repeated_ + known_repetitions_, 8, 1);
+    return repetitions_.take(repeated_, known_repetitions_);
+  }
+
+  // Notes where rows start among the known repetitions, and counts the levels up to row `rows`.
+  size_t find_rows(int32_t* starts, size_t& row, size_t rows) const {
+    const uint8_t* const repeated = repeated_ + next_repetition_;
+    const size_t count = known_repetitions_ - next_repetition_;
+    for (size_t at = 0; at < count; at += 8) {
+      for (uint64_t zeros = load<uint64_t>(repeated + at) ^ 0x0101010101010101u; zeros;
+           zeros &= zeros - 1) {
+        const size_t start = at + __builtin_ctzll(zeros) / 8;
+        if (row == rows) return start;
+        starts[row++] = static_cast<int32_t>(start);
+      }
+    }
+    return count;
+  }
+
+  bool add_full_lists(int32_t* starts, size_t row, size_t stop, size_t count, Taken& out) {
+    for (; row < stop; ++row) starts[row] += static_cast<int32_t>(out.slots);
+    return add_present(count, out);
+  }
+
+  bool add_any_lists(int32_t* starts, size_t row, size_t stop, size_t count, Taken& out) {
+    uint8_t levels[kStride], kept[kStride + 1];
+    uint16_t slots_before[kStride];
+    if (!definitions_.take(levels, count)) return false;
+    const uint8_t* const repeated = repeated_ + next_repetition_;
+    size_t slots = 0;
+    bool is_wrong = false;
+    for (size_t i = 0; i < count; ++i) {
+      const bool is_slot = levels[i] >= spec_.in_list;
+      is_wrong |= repeated[i] & !is_slot;
+      slots_before[i] = static_cast<uint16_t>(slots);
+      kept[slots] = levels[i];
+      slots += is_slot;
+    }
+    fill_present(out.row_levels, row);
+    for (uint8_t* level = out.row_levels.extend<uint8_t>(stop - row); row < stop; ++row) {
+      *level++ = levels[starts[row]];
+      starts[row] = static_cast<int32_t>(out.slots + slots_before[starts[row]]);
+    }
+    fill_present(out.slot_levels, out.slots);
+    out.slot_levels.append(kept, slots);
+    return !is_wrong && add_slots(kept, slots, out);
+  }
+
+  void fill_present(Buffer& levels, size_t size) const {
+    const size_t count = size - levels.size;
+    std::memset(levels.extend<uint8_t>(count), spec_.present, count);
+  }
+
+  bool add_present(size_t count, Taken& out) {
+    out.slots += count;
+    return spec_.width == 8 ? take_values(out.values.extend<uint64_t>(count), count, out)
+                            : take_values(out.values.extend<uint32_t>(count), count, out);
+  }
+
+  template <class T>
+  bool take_values(T* to, size_t count, Taken& out) {
+    return spec_.has_bytes ? values_.take_strings(to, count, out.text)
+                           : values_.take_numbers(to, count);
+  }
+
+  bool add_slots(const uint8_t* levels, size_t count, Taken& out) {
+    const uint8_t present = spec_.present;
+    uint16_t values = 0;
+    uint8_t highest = 0;
+    for (size_t i = 0; i < count; ++i) {
+      values += levels[i] == present;
+      highest = std::max(highest, levels[i]);
+    }
+    if (highest > present) return false;
+    if (values == count) return add_present(count, out);
+    out.slots += count;
+    return spec_.width == 8 ? spread<uint64_t>(levels, count, values, out)
+                            : spread<uint32_t>(levels, count, values, out);
+  }
+
+  // A null is 0, or ends where the string before it does. Neither takes a branch.
+  template <class T>
+  bool spread(const uint8_t* __restrict levels, size_t count, size_t values, Taken& out) {
+    T dense[kStride + 2];
+    dense[0] = static_cast<T>(out.text.size);
+    dense[values + 1] = 0;
+    if (!take_values(dense + 1, values, out)) return false;
+    T* __restrict const to = out.values.extend<T>(count);
+    const uint8_t present = spec_.present;
+    if (spec_.has_bytes) {
+      for (size_t i = 0, next = 0; i < count; ++i) to[i] = dense[next += levels[i] == present];
+      return true;
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0, next = 1; i < count; ++i) {
+      const T has_value = levels[i] == present;
+      to[i] = dense[next] & (0 - has_value);
+      next += has_value;
+    }
+    return true;
+  }
+
+  bool has_page(Io& io) {
+    while (!left_) {
+      if (!pages_.next(io, page_) || page_.header.values < 0) return false;
+      const bool is_first = std::exchange(is_first_, false);
+      if (page_.header.type != PageHeader::kDictionary) {
+        if (!start_page()) return false;
+      } else if (!is_first || !values_.set_dictionary(std::move(page_))) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  bool start_page() {
+    const PageHeader& header = page_.header;
+    if (header.values > unread_) return false;
+    unread_ -= header.values;
+    left_ = header.values;
+    Span rest = page_.body.bytes, repetitions, definitions;
+    if (header.type == PageHeader::kDataV2) {
+      const Span levels = page_.levels.bytes;
+      repetitions = {levels.begin, levels.begin + header.repetition_bytes};
+      definitions = {repetitions.end, levels.end};
+    } else if ((spec_.in_list && !take_levels(header.repetition_encoding, rest, repetitions)) ||
+               (spec_.present && !take_levels(header.level_encoding, rest, definitions))) {
+      return false;
+    }
+    const size_t bits = spec_.present ? 32 - __builtin_clz(spec_.present) : 0;
+    repetitions_ = {repetitions.begin, repetitions.size(), 1};
+    definitions_ = {definitions.begin, definitions.size(), bits};
+    return values_.start(header.encoding, rest);
+  }
+
+  static bool take_levels(int64_t encoding, Span& rest, Span& levels) {
+    return encoding == kRle && take_sized(rest, levels);
+  }
+
+  LeafSpec spec_;
+  Pages pages_;
+  Page page_;
+  Values values_;
+  bool is_first_ = true;
+  int64_t unread_;   // levels, in the pages to come
+  size_t left_ = 0;  // and in this one
+  Runs<uint8_t, 1> repetitions_;
+  Runs<uint8_t, 8> definitions_;
+  uint8_t repeated_[kStride + 8];  // repetition levels, decoded ahead
+  size_t next_repetition_ = 0, known_repetitions_ = 0;
+  size_t last_values_ = 0, last_text_ = 0;
+};
+
+}  // namespace ringfeed::parquet

@@ -1,0 +1,114 @@
+// Input: flags, a number of rows, a number of levels, a step, then the pages of a column chunk.
+#include "parquet/parquet_columns.h"
+
+#include "check.h"
+
+using namespace ringfeed::parquet;
+using ringfeed::ArrowArray;
+
+namespace {
+
+// Every checksum matches, and inflating repeats the stored bytes. No byte past either is readable.
+struct Memory : Io {
+  const uint8_t* data;
+  size_t length;
+
+  static Held exact(size_t size) {
+    const std::shared_ptr<uint8_t[]> bytes(new uint8_t[size]);
+    return {{bytes.get(), bytes.get() + size}, bytes};
+  }
+
+  Held read(int64_t offset, size_t size) override {
+    CHECK(offset >= 0 && size <= length && static_cast<size_t>(offset) <= length - size);
+    const Held held = exact(size);
+    std::copy_n(data + offset, size, static_cast<uint8_t*>(held.owner.get()));
+    return held;
+  }
+
+  Held inflate(int, const Held& stored, size_t size) override {
+    const Held held = exact(std::min<size_t>(size, 1 << 16));
+    for (size_t i = 0; i < held.bytes.size(); ++i) {
+      static_cast<uint8_t*>(held.owner.get())[i] = stored.bytes.begin[i % stored.bytes.size()];
+    }
+    return held;
+  }
+
+  bool has_crc(const Held&, uint32_t) override { return true; }
+};
+
+bool is_valid(const ArrowArray& array, size_t index) {
+  CHECK(index < size_t(array.length));
+  return !array.null_count ||
+         static_cast<const uint8_t*>(array.buffers[0])[index / 8] >> index % 8 & 1;
+}
+
+size_t offset_at(const ArrowArray& array, size_t index, size_t width) {
+  return width == 8 ? static_cast<const int64_t*>(array.buffers[1])[index]
+                    : static_cast<const int32_t*>(array.buffers[1])[index];
+}
+
+void add_value(const ArrowArray& leaf, size_t index, const LeafSpec& spec, std::string& out) {
+  out += is_valid(leaf, index) ? '+' : '-';
+  if (!spec.has_bytes) {
+    out.append(static_cast<const char*>(leaf.buffers[1]) + index * spec.width, spec.width);
+    return;
+  }
+  const size_t start = offset_at(leaf, index, spec.width),
+               stop = offset_at(leaf, index + 1, spec.width);
+  const auto* const text = static_cast<const uint8_t*>(leaf.buffers[2]) + start;
+  CHECK(start <= stop && (!spec.is_text || ringfeed::utf8::is_valid(text, stop - start)));
+  out.append(text, text + stop - start);
+}
+
+// Each row's validity and bytes, or nothing if the kernel declines.
+std::string decode(Memory& io, const LeafSpec& spec, size_t rows, size_t step) {
+  std::vector<Node> nodes{{Kind::kStruct, 0, 1}};
+  if (spec.in_list) nodes.push_back({Kind::kList, 1, 0});
+  nodes.push_back({Kind::kLeaf, spec.present > spec.in_list ? spec.present : uint8_t{0}, 0});
+  Columns columns(nodes, {spec}, rows);
+  std::string found;
+  for (size_t at = 0; at < rows; at += step) {
+    ringfeed::Exported batch;
+    if (!columns.take(io, std::min(step, rows - at), batch.array)) return {};
+    const ArrowArray& column = *batch.array.children[0];
+    int64_t nulls = 0;
+    for (size_t row = 0; row < size_t(column.length); ++row) {
+      nulls += !is_valid(column, row);
+      if (!spec.in_list) {
+        add_value(column, row, spec, found);
+        continue;
+      }
+      found += is_valid(column, row) ? '[' : '_';
+      CHECK(offset_at(column, row, 4) <= offset_at(column, row + 1, 4));
+      for (size_t item = offset_at(column, row, 4); item < offset_at(column, row + 1, 4); ++item) {
+        add_value(*column.children[0], item, spec, found);
+      }
+    }
+    CHECK(nulls == column.null_count);
+  }
+  return found;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
+  if (size < 6) return 0;
+  const size_t rows = 1 + ringfeed::load<uint16_t>(input + 1) % 2048, step = 1 + input[5];
+  size -= 6;
+  const auto pages = fuzz::exact_copy(input + 6, size);
+  Memory io;
+  io.data = pages.get();
+  io.length = size;
+  const int flags = input[0];
+  LeafSpec spec{};
+  spec.stop = size;
+  spec.levels = ringfeed::load<uint16_t>(input + 3) % 4096;
+  spec.width = flags & 1 ? 8 : 4;
+  spec.codec = flags >> 2 & 3;
+  spec.has_bytes = flags & 16;
+  spec.is_text = spec.has_bytes && flags & 32;
+  spec.in_list = flags & 64 ? 2 : 0;
+  spec.present = spec.in_list + (flags >> 1 & 1);
+  CHECK(decode(io, spec, rows, rows) == decode(io, spec, rows, step));
+  return 0;
+}
