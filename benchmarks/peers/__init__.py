@@ -53,10 +53,8 @@ _VARIED = dict.fromkeys(
 _EXAMPLES = ["clicks_tfrecord", "ragged_tfrecord"]
 
 _PLAIN = _ARROW | _VARIED | dict.fromkeys(_EXAMPLES, ("tfrecord",))
-_PLAIN["docs_zstd"] = ("zstandard",)
 _PLAIN |= dict.fromkeys(["dataset_small", "dataset_large"], ())
 _DATASETS = dict.fromkeys([*_TABLES, *_VARIED], ("datasets",))
-_DATASETS["docs_zstd"] = ("datasets", "zstandard")
 del _DATASETS["docs_fifo"]  # it takes only regular files
 _TENSORFLOW = ["lines", "lines_gzip", "lines_shuffled", "clicks_csv", "messy_csv", *_EXAMPLES]
 _TARS = ["photos_tar", "photos_large", "photos_centre"]

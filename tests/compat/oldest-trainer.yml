@@ -11,6 +11,7 @@ dependencies:
       - urllib3
       - backports.zstd==1.0.0
       - isal==1.7.0
+      - zstandard==0.23.0
       - lz4==4.3.3
       - braceexpand
       - cloudpickle

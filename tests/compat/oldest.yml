@@ -9,6 +9,7 @@ dependencies:
       - accelerate==1.1.0
       - backports.zstd==1.0.0
       - isal==1.7.0
+      - zstandard==0.23.0
       - lz4==4.3.3
       - braceexpand==0.1.7
       - cloudpickle==3.0.0

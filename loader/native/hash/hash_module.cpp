@@ -1,9 +1,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "hash/murmur.h"
+#include "capsules.h"
+#include "hash/buckets.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -11,28 +11,37 @@ using namespace ringfeed::hash;
 
 namespace {
 
-using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Matrix = nb::ndarray<int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void fill(const std::vector<std::tuple<Kind, Bytes, Bytes, Bytes>>& given, uint32_t seed,
-          uint64_t buckets, Matrix out) {
-  if (out.shape(1) != given.size()) throw std::invalid_argument("the output has the wrong size");
+Column column_of(const ArrowSchema& type, const ArrowArray& array) {
+  if (type.dictionary || std::strlen(type.format) != 1) {
+    throw std::invalid_argument("not text or integers");
+  }
+  const auto buffer = [&](int i) {
+    return i < array.n_buffers ? static_cast<const uint8_t*>(array.buffers[i]) : nullptr;
+  };
+  const uint8_t* const validity = array.null_count ? buffer(0) : nullptr;
+  return {type.format[0], validity, buffer(1), buffer(2), static_cast<size_t>(array.offset)};
+}
+
+void fill(nb::handle schema_capsule, nb::handle array_capsule, const std::vector<int64_t>& indices,
+          uint32_t seed, uint64_t buckets, Matrix out) {
+  const auto [schema, batch] = ringfeed::borrow_batch(schema_capsule, array_capsule);
+  if (int64_t(out.shape(0)) != batch.length || out.shape(1) != indices.size()) {
+    throw std::invalid_argument("the output has the wrong size");
+  }
   std::vector<Column> columns;
-  for (const auto& [kind, values, text, nulls] : given) {
-    columns.push_back(
-        {kind, values.data(), values.size(), text.data(), text.size(), nulls.data(), nulls.size()});
+  for (const int64_t i : indices) {
+    if (i < 0 || i >= batch.n_children) throw std::out_of_range("no such column");
+    columns.push_back(column_of(*schema.children[i], *batch.children[i]));
   }
   nb::gil_scoped_release released;
-  Hasher(seed, buckets).fill(columns, out.shape(0), out.data());
+  Hasher(seed, buckets).fill(columns, batch.length, out.data());
 }
 
 }  // namespace
 
 NB_MODULE(_hash, m) {
-  nb::enum_<Kind>(m, "Kind")
-      .value("TEXT", Kind::kText)
-      .value("LARGE_TEXT", Kind::kLargeText)
-      .value("SIGNED", Kind::kSigned)
-      .value("UNSIGNED", Kind::kUnsigned);
-  m.def("fill", fill, "columns"_a, "seed"_a, "buckets"_a, "out"_a.noconvert());
+  m.def("fill", fill, "schema"_a, "array"_a, "indices"_a, "seed"_a, "buckets"_a,
+        "out"_a.noconvert());
 }

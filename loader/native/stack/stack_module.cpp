@@ -7,7 +7,7 @@
 
 #include <string_view>
 
-#include "c_data.h"
+#include "capsules.h"
 #include "stack/pad.h"
 #include "stack/stack.h"
 
@@ -18,14 +18,6 @@ namespace {
 
 template <class T>
 using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <class T>
-const T& borrow(nb::handle capsule, const char* name) {
-  const auto* exported = static_cast<const T*>(PyCapsule_GetPointer(capsule.ptr(), name));
-  if (!exported) throw nb::python_error();
-  if (!exported->release) throw std::invalid_argument("the batch was released");
-  return *exported;
-}
 
 Level level_of(const ArrowArray& array) {
   auto buffer = [&](int i) {
@@ -60,12 +52,7 @@ Column column_of(const ArrowSchema& type, const ArrowArray& array, bool masked) 
 std::optional<std::tuple<int, int64_t, int64_t>> stack_batch(
     nb::handle schema_capsule, nb::handle array_capsule, const std::vector<int64_t>& indices,
     const std::vector<bool>& masked, char code, std::optional<nb::bytes> fill, Flat<uint8_t> out) {
-  const auto& schema = borrow<ArrowSchema>(schema_capsule, "arrow_schema");
-  const auto& batch = borrow<ArrowArray>(array_capsule, "arrow_array");
-  if (std::string_view(schema.format) != "+s" || batch.offset != 0 ||
-      schema.n_children != batch.n_children) {
-    throw std::invalid_argument("not a record batch");
-  }
+  const auto [schema, batch] = ringfeed::borrow_batch(schema_capsule, array_capsule);
   if (fill && int64_t(fill->size()) != width_of(code)) {
     throw std::invalid_argument("the fill has the wrong size");
   }

@@ -78,10 +78,10 @@ struct Found {
   Stop stop;
 };
 
-// The LF that ends the record at `start`, or the size.
-inline Found find_record_end(Text data, size_t start, const Dialect& dialect) {
+// The LF that ends the record at `start`, or the size. Its first `plain` bytes hold no LF or quote.
+inline Found find_record_end(Text data, size_t start, const Dialect& dialect, size_t plain = 0) {
   const bool quotes = dialect.quote != kNoQuote && !dialect.stray_quotes;
-  for (size_t at = start;; ++at) {
+  for (size_t at = start + plain;; ++at) {
     at = find_either(data, at, '\n', quotes ? dialect.quote : '\n');
     if (at == data.size() || data[at] == '\n') return {at, Stop::kNone};
     if (at != start && data[at - 1] != dialect.delimiter) continue;
@@ -99,11 +99,10 @@ inline Found cut(Text data, size_t target, bool final, size_t limit, const Diale
   while (end < std::min(target, data.size())) {
     Text plain = data.substr(end, std::min(target - end, limit));
     if (quotes) plain = plain.substr(0, plain.find(static_cast<char>(dialect.quote)));
-    if (const size_t whole = lines::last_end(bytes(plain), plain.size(), '\n')) {
-      end += whole;
-      continue;
-    }
-    const Found record = find_record_end(data, end, dialect);
+    const size_t whole = lines::last_end(bytes(plain), plain.size(), '\n');
+    end += whole;
+    if (end >= std::min(target, data.size())) break;
+    const Found record = find_record_end(data, end, dialect, plain.size() - whole);
     if (record.end - end > limit) return {end, Stop::kTooLong};
     if (record.stop != Stop::kNone) return {end, record.stop};
     if (record.end == data.size()) return {final ? data.size() : end, Stop::kNone};

@@ -284,6 +284,11 @@ class Decoder {
     uint8_t* const text = out.text.get();
     const char* const end = tile_.data.data() + tile_.data.size();
     for (size_t row = 0, rows = tile_.rows; row < rows; ++row) {
+      if (!(uncast || null_text || check)) {
+        row = copy_short_cells(column, out, row);
+        size = offsets[row];
+        if (row == rows) break;
+      }
       Text cell = tile_.raw(row, column.cell);
       bool padded = static_cast<size_t>(end - cell.data()) >= kShort;
       if (!cell.empty() && static_cast<uint8_t>(cell[0]) == plan_.dialect.quote) {
@@ -308,6 +313,23 @@ class Decoder {
       }
       offsets[row + 1] = static_cast<int32_t>(size);
     }
+  }
+
+  // The usual cells, from `row` on, with no branch on their lengths. Gives the row that ends them.
+  size_t copy_short_cells(const Column& column, Buffers& out, size_t row) const {
+    int32_t* const offsets = room<int32_t>(out);
+    uint8_t* const text = out.text.get();
+    const uint8_t* const data = bytes(tile_.data);
+    const size_t rows = tile_.rows, stride = tile_.stride, readable = tile_.data.size();
+    const uint32_t* const bounds = tile_.bounds(0, column.cell);
+    const int quote = plan_.dialect.quote;
+    for (int32_t size = offsets[row]; row < rows; offsets[++row] = size) {
+      const uint32_t begin = bounds[row * stride] + 1, length = bounds[row * stride + 1] - begin;
+      if (length > kShort || begin + kShort > readable || data[begin] == quote) break;
+      std::memcpy(text + size, data + begin, kShort);
+      size += length;
+    }
+    return row;
   }
 
   // Growth aims at the size that the rows so far predict for the whole frame.

@@ -95,7 +95,8 @@ class Tile {
     return cells;
   }
 
-  // False unless the row has no quote and the right number of cells. The last bound is left unset.
+  // False if the row has the wrong number of cells, or a doubtful quote. Its last bound stays
+  // unset.
   bool split_plain([[maybe_unused]] size_t at, [[maybe_unused]] uint32_t* row,
                    [[maybe_unused]] size_t& end) const {
 #if defined(__x86_64__)
@@ -121,7 +122,7 @@ class Tile {
     uint32_t* const last = row + stride - 1;
     const char delimiter = dialect_.delimiter;
     const char quote = dialect_.quote == kNoQuote ? '\n' : dialect_.quote;
-    for (; at + 64 <= data.size() && out <= last; at += 64) {
+    while (at + 64 <= data.size() && out <= last) {
       const char* const block = data.data() + at;
       __builtin_prefetch(block + 1024);
       const uint64_t stops = matches(block, '\n') | matches(block, quote);
@@ -135,10 +136,15 @@ class Tile {
         }
       } while (ends);
       out = next;
-      if (stops) {
-        end = at + _tzcnt_u64(stops);
-        return out == last && data[end] == '\n';
+      if (!stops) {
+        at += 64;
+        continue;
       }
+      end = at + _tzcnt_u64(stops);
+      if (data[end] == '\n') return out == last;
+      if (dialect_.stray_quotes || end != out[-1] + 1) return false;
+      at = find_close(data, end, false).close + 1;
+      if (data[at - 2] == '\\') return false;
     }
     return false;
   }

@@ -28,14 +28,10 @@ inline size_t find(const uint8_t* data, size_t size, uint8_t delimiter, size_t f
 
 // The offset just past the last delimiter, or 0.
 inline size_t last_end(const uint8_t* data, size_t size, uint8_t delimiter) {
-  while (size) {
-    const size_t from = size - std::min<size_t>(size, 512);
-    if (find(data, size, delimiter, from) < size) {
-      while (data[size - 1] != delimiter) --size;
-      break;
-    }
-    size = from;
+  for (const size_t step : {512, 64, 8}) {
+    while (size > step && find(data, size, delimiter, size - step) >= size) size -= step;
   }
+  while (size && data[size - 1] != delimiter) --size;
   return size;
 }
 

@@ -2,6 +2,7 @@
 // A *slot* is a place in its Arrow array: a value or a null, but no list that is empty or absent.
 #pragma once
 
+#include "parquet/parquet_nulls.h"
 #include "parquet/parquet_values.h"
 
 namespace ringfeed::parquet {
@@ -172,25 +173,15 @@ class Leaf {
                             : spread<uint32_t>(levels, count, values, out);
   }
 
-  // A null is 0, or ends where the string before it does. Neither takes a branch.
   template <class T>
-  bool spread(const uint8_t* __restrict levels, size_t count, size_t values, Taken& out) {
-    T dense[kStride + 2];
+  bool spread(const uint8_t* levels, size_t count, size_t values, Taken& out) {
+    constexpr size_t kSlack = Spread<T, false>::kSlack;
+    T dense[1 + kStride + kSlack / sizeof(T)];
     dense[0] = static_cast<T>(out.text.size);
-    dense[values + 1] = 0;
+    std::memset(dense + 1 + values, 0, kSlack);
     if (!take_values(dense + 1, values, out)) return false;
-    T* __restrict const to = out.values.extend<T>(count);
-    const uint8_t present = spec_.present;
-    if (spec_.has_bytes) {
-      for (size_t i = 0, next = 0; i < count; ++i) to[i] = dense[next += levels[i] == present];
-      return true;
-    }
-#pragma GCC unroll 4
-    for (size_t i = 0, next = 1; i < count; ++i) {
-      const T has_value = levels[i] == present;
-      to[i] = dense[next] & (0 - has_value);
-      next += has_value;
-    }
+    const auto run = spec_.has_bytes ? Spread<T, true>::run : Spread<T, false>::run;
+    run(levels, spec_.present, count, dense, out.values.extend<T>(count));
     return true;
   }
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ..columns import Column, take_apart, wrap
 from ..types import NUMBERS
-from .murmur import hashes
+from .murmur import hashes, hashes_in
 
 
 class Hasher:
@@ -17,7 +17,10 @@ class Hasher:
 
     def __init__(self, key: str, columns: list[Column], buckets: int) -> None:
         self._owner, self._columns, self._buckets = f"Hash {key!r}", columns, buckets
-        self.width, self.sources = len(columns), list[int]()
+        self.width = len(columns)
+        self._type = pa.list_(pa.int64(), self.width)
+        # The batch's columns that the kernel reads as they are: all of this hash's, or none.
+        self.sources = [c.path[0] for c in columns] if all(map(_is_direct, columns)) else []
         for column in columns:
             is_id = column.is_text or pa.types.is_integer(column.leaf) or column.leaf == pa.null()
             if not is_id or column.shape or column.depth > 1:
@@ -27,15 +30,15 @@ class Hasher:
                 )
 
     def stack(self, batch: pa.RecordBatch, exported: Any, places: list[int]) -> pa.Array:
-        ids = [self._ids(batch, column) for column in self._columns]
-        values = wrap(hashes(ids, self._buckets), pa.int64())
-        kind = pa.list_(pa.int64(), self.width)
-        return pa.Array.from_buffers(kind, len(batch), [None], 0, children=[values])
+        if self.sources:
+            ids = hashes_in(exported, places, len(batch), self._buckets)
+        else:
+            ids = hashes([self._ids(batch, column) for column in self._columns], self._buckets)
+        values = wrap(ids, pa.int64())
+        return pa.Array.from_buffers(self._type, len(batch), [None], 0, children=[values])
 
     def _ids(self, batch: pa.RecordBatch, column: Column) -> pa.Array:
         """One for each row. An empty list counts as a null."""
-        if len(column.path) == 1 and column.type == column.leaf:
-            return batch.column(column.path[0])
         parts = take_apart(batch, column)
         if not column.depth:
             return parts.leaf
@@ -47,3 +50,7 @@ class Hasher:
         is_present = pa.py_buffer(np.packbits(sizes > 0, bitorder="little"))
         buffers = [is_present, pa.py_buffer(parts.offsets[0])]
         return parts.leaf.take(pa.Array.from_buffers(pa.int64(), len(sizes), buffers))
+
+
+def _is_direct(column: Column) -> bool:
+    return len(column.path) == 1 and column.type == column.leaf

@@ -1,13 +1,13 @@
 """A Parquet row group as batches. A kernel decodes the usual columns, and pyarrow all the rest."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader
 
 from ... import _parquet
+from ...files.compression import blocks
 from ..common import no_columns
 from . import int96
 from .fetching import Opened, fetched_bytes, open_group
@@ -21,7 +21,7 @@ _SMALL_COLUMN_BYTES = 512 << 10  # taken to be held whole, with no look at its p
 _MOST_LOOKS = 64  # at columns' pages, as each may be two requests
 
 # By their numbers in parquet.thrift. Other codecs don't tell when a page inflates to too little.
-_CODECS = {0: None, 1: "snappy", 6: "zstd"}
+_UNCOMPRESSED, _CODECS = 0, {1: blocks.from_snappy, 6: blocks.from_zstd}
 # PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
 
@@ -78,7 +78,7 @@ class _Decoder:
         own = {leaf.column for leaf in leaves} & self._footer.shapes.keys()
         for leaf in leaves:
             codec, encodings = storage[leaf.index]
-            if codec not in _CODECS or encodings & ~_ENCODINGS:
+            if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
                 own.discard(leaf.column)
         done = 0
         if own:
@@ -161,10 +161,5 @@ def _kernel_for(footer: Footer, group: Group, own: set[str]) -> tuple[_parquet.C
     return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
 
 
-@cache
-def _codec(number: int) -> pa.Codec:
-    return pa.Codec(_CODECS[number])
-
-
 def _decompress(codec: int, data: memoryview, size: int) -> Any:
-    return _codec(codec).decompress(data, size)
+    return _CODECS[codec](data, size)
