@@ -16,16 +16,30 @@ struct Column {
   size_t offset;
 };
 
-class Hasher {
+// Of a hash by the number of buckets, with no division (Lemire, Kaser and Kurz).
+class Remainder {
  public:
-  Hasher(uint32_t seed, uint64_t buckets) : seed_(seed), buckets_(std::min(buckets, kWhole)) {
+  explicit Remainder(uint64_t buckets) : buckets_(std::min(buckets, uint64_t{1} << 32)) {
     if (!buckets) throw std::invalid_argument("there are no buckets");
     inverse_ = UINT64_MAX / buckets_ + 1;
   }
 
+  int64_t operator()(uint32_t hash) const {
+    return static_cast<unsigned __int128>(inverse_ * hash) * buckets_ >> 64;
+  }
+
+ private:
+  uint64_t buckets_, inverse_;
+};
+
+class Hasher {
+ public:
+  Hasher(uint32_t seed, uint64_t buckets) : seed_(seed), remainder_(buckets) {}
+
   // Fills `out[row][column]`, a few rows at a time, which so stay in the cache.
   void fill(const std::vector<Column>& columns, size_t rows, int64_t* out) const {
     const size_t width = columns.size();
+    const Remainder remainder = remainder_;  // a copy, which no write to `out` can change
     uint32_t hashes[kTile];
     for (size_t first = 0; first < rows; first += kTile) {
       const size_t count = std::min(rows - first, kTile);
@@ -33,14 +47,13 @@ class Hasher {
         const Column& column = columns[i];
         hash_tile({column, column.offset + first, count, column.offset + rows}, hashes);
         int64_t* const to = out + first * width + i;
-        for (size_t row = 0; row < count; ++row) to[row * width] = bucket(hashes[row]);
+        for (size_t row = 0; row < count; ++row) to[row * width] = remainder(hashes[row]);
       }
     }
   }
 
  private:
   static constexpr size_t kTile = ShortStrings::kCount;
-  static constexpr uint64_t kWhole = uint64_t{1} << 32;
 
   struct Tile {
     const Column& column;
@@ -56,12 +69,17 @@ class Hasher {
     bool is_valid(size_t at) const {
       return !column.validity || column.validity[at / 8] >> at % 8 & 1;
     }
-  };
 
-  // The remainder, with no division (Lemire, Kaser and Kurz).
-  int64_t bucket(uint32_t hash) const {
-    return static_cast<unsigned __int128>(inverse_ * hash) * buckets_ >> 64;
-  }
+    // A bit for each row of a full tile.
+    uint64_t validity() const {
+      if (!column.validity) return UINT64_MAX;
+      const uint8_t* const bytes = column.validity + first / 8;
+      const size_t shift = first % 8;
+      uint64_t bits;
+      std::memcpy(&bits, bytes, 8);
+      return shift ? bits >> shift | uint64_t{bytes[8]} << (64 - shift) : bits;
+    }
+  };
 
   void hash_tile(const Tile& tile, uint32_t* hashes) const {
     switch (tile.column.code) {
@@ -110,6 +128,10 @@ class Hasher {
       }
       return;
     }
+    // The next tile is far away in time, and there are more columns than the processor follows.
+    for (size_t at = 0; at < end - begin; at += 64) __builtin_prefetch(tile.column.text + end + at);
+    const uint8_t* const next = tile.column.values + (tile.first + kTile) * sizeof(Offset);
+    for (size_t at = 0; at < kTile * sizeof(Offset); at += 64) __builtin_prefetch(next + at);
     ShortStrings strings;
     strings.text = tile.column.text + begin;
     strings.longest = static_cast<uint32_t>(longest);
@@ -117,9 +139,7 @@ class Hasher {
       strings.starts[row] = static_cast<uint32_t>(offset(row) - begin);
       strings.sizes[row] = static_cast<uint32_t>(offset(row + 1) - offset(row));
     }
-    for (size_t row = 0; tile.column.validity && row < kTile; ++row) {
-      strings.sizes[row] *= tile.is_valid(tile.first + row);
-    }
+    strings.valid = tile.validity();
     strings.hash(seed_, hashes);
   }
 
@@ -135,7 +155,7 @@ class Hasher {
   }
 
   uint32_t seed_;
-  uint64_t buckets_, inverse_;
+  Remainder remainder_;
 };
 
 }  // namespace ringfeed::hash

@@ -23,8 +23,8 @@ def from_snappy(data: memoryview, size: int) -> pa.Buffer:
 def from_zstd(data: memoryview, size: int) -> pa.Buffer:
     """A damaged block gives another size.
 
-    This library is 15 to 45% faster at it than Arrow's copy of zstd, or Python's. It keeps its
-    context from block to block, and has the Huffman decoder that is written in assembly.
+    This library keeps its context from block to block, and is up to 45% faster at this than
+    Arrow's copy of zstd.
     """
     out = pa.allocate_buffer(size + 1)
     try:
