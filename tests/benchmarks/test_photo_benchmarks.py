@@ -116,7 +116,7 @@ def test_the_loop_does_not_copy_a_channels_last_batch():
     assert peak < images.nbytes / 4
 
 
-def test_the_usual_loader_is_never_pruned_and_has_its_own_target(tmp_path, capsys):
+def test_the_usual_loader_is_never_pruned_and_has_its_own_ratio(tmp_path, capsys):
     from benchmarks.harness.report import Result
 
     from benchmarks import summary
@@ -130,5 +130,5 @@ def test_the_usual_loader_is_never_pruned_and_has_its_own_target(tmp_path, capsy
     results = [{"workload": "photos_tar", "rounds": rounds}]
     (tmp_path / "run").write_text(json.dumps({"setting": {}, "results": results}))
     summary.main([str(tmp_path / "run")])
-    row = "| `photos_tar` | WebDataset with Pillow 100 | 3.90x | 4x, **missed** |"
+    row = "| `photos_tar` | WebDataset with Pillow 100 | 3.90x |"
     assert row in capsys.readouterr().out

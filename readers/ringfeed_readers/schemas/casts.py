@@ -1,7 +1,7 @@
 """The common type of two types, and casts that never change a value."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -27,14 +27,17 @@ class Misfit(Exception):
         self.column, self.cause = column, cause
 
 
-def keyed(fields: Iterable[pa.Field]) -> dict[tuple[str, int], pa.Field]:
-    """Fields by name and occurrence, since Arrow lets two of them share a name."""
+def keys_of(names: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Each name with its occurrence, since Arrow lets two fields share a name."""
     seen: Counter[str] = Counter()
-    result = {}
-    for field in fields:
-        result[field.name, seen[field.name]] = field
-        seen[field.name] += 1
-    return result
+    for name in names:
+        yield name, seen[name]
+        seen[name] += 1
+
+
+def keyed(fields: Iterable[pa.Field]) -> dict[tuple[str, int], pa.Field]:
+    fields = list(fields)
+    return dict(zip(keys_of(field.name for field in fields), fields, strict=True))
 
 
 def common_fields(a: Iterable[pa.Field], b: Iterable[pa.Field], prefix: str = "") -> list[pa.Field]:

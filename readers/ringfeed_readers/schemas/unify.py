@@ -3,13 +3,14 @@
 import re
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import pyarrow as pa
 
 from ..errors import ReadError
 from ..files.file import File
 from ..reader import Source
-from .casts import Misfit, cast, common_fields, common_type, keyed, spell
+from .casts import Misfit, cast, common_fields, common_type, keys_of, spell
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _IN_SOME_FILES = {b"ringfeed.files": b"some"}
@@ -117,16 +118,16 @@ def conform(
     """
     if batch.schema.equals(schema):
         return batch
-    places = {key: index for index, key in enumerate(keyed(batch.schema))}
+    places, others = _places(tuple(batch.schema.names), tuple(schema.names))
     columns, unknown = [], list[str]()
-    for key, field in keyed(schema).items():
-        column = batch.column(places.pop(key)) if key in places else pa.nulls(len(batch))
+    for place, field in zip(places, schema, strict=True):
+        column = pa.nulls(len(batch)) if place is None else batch.column(place)
         try:
             columns.append(cast(column, field, field.name, unknown, field.name in named))
         except Misfit as misfit:
             raise _misfit_error(file, field, column.type, misfit) from None
     if not selected:
-        unknown += [name for name, _ in places]
+        unknown += others
     for name in unknown:  # the text names no file, so that Python shows it once
         warnings.warn(
             f"Column {name!r} is left out: it isn't in the schema, which was settled without it.",
@@ -135,6 +136,13 @@ def conform(
     if not columns:
         return batch.select([])  # which keeps the number of rows
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+@lru_cache(maxsize=16)
+def _places(have: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[list[int | None], list[str]]:
+    """Where each wanted column is among those that a batch has, and which of those are left."""
+    places = {key: index for index, key in enumerate(keys_of(have))}
+    return [places.pop(key, None) for key in keys_of(wanted)], [name for name, _ in places]
 
 
 def _misfit_error(file: File, field: pa.Field, found: pa.DataType, misfit: Misfit) -> ReadError:

@@ -5,7 +5,6 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
-import pyarrow.compute as pc
 import pyarrow.parquet
 import pytest
 import torch
@@ -188,7 +187,7 @@ def test_a_transform_may_return_any_arrays(tmp_path):
 
 
 def test_length_needs_a_count_where_metadata_does_not_tell(records):
-    records = records.filter(pc.field("id") >= 0)
+    records = records.map_batches(lambda batch: batch)
     loader = Loader(records, 64, num_workers=0)
     assert loader
     with pytest.raises(TypeError, match=r"records\.count\(\).*steps_per_epoch"):

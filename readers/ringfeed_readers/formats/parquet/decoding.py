@@ -9,7 +9,7 @@ from pyarrow._parquet import ParquetReader
 from ... import _parquet
 from ...files.compression import blocks
 from ..common import no_columns
-from . import int96
+from .columns import int96
 from .fetching import Opened, fetched_bytes, open_group
 from .footer import Footer, Group, Leaf
 from .long_rows import PageCheck, check_footer

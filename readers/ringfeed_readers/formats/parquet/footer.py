@@ -18,7 +18,7 @@ from pyarrow._parquet import FileMetaData, ParquetReader
 from ... import _parquet
 from ...files.file import File
 from ..common import reading
-from .shapes import Shape, shape_of
+from .columns.shapes import Shape, shape_of
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # holds most footers whole

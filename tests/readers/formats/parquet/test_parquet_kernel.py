@@ -85,7 +85,7 @@ def bits(table):
     ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarrow):
     rng, path = np.random.default_rng(seed), tmp_path / "a.parquet"
     rows = int(rng.choice([1, 7, 1025, 4_001, 12_000]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyarrow import types
 
-from ..._parquet import Kind
+from ...._parquet import Kind
 
 _NUMBERS = {  # the types whose values are stored bit for bit
     "INT32": (types.is_int32, types.is_uint32, types.is_date32),

@@ -1,0 +1,1 @@
+"""Columns by their types: those that the kernel decodes, and INT96 timestamps."""
