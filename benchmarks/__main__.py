@@ -74,7 +74,13 @@ def _turn(
     try:
         check = is_first and turn in PEERS and workload.checks_peers
         outcome = trial.run(
-            turn, workload, options.data, options.seconds, memory=is_first, check=check
+            turn,
+            workload,
+            options.data,
+            options.seconds,
+            memory=is_first,
+            whole_epochs=_warms_up(turn, workload),
+            check=check,
         )
         rows, due = outcome.get("epoch_rows"), result.checked_rows
         if rows and due and rows != due:
@@ -88,6 +94,13 @@ def _turn(
         return None
     finally:
         _progress(f"{workload.name}: {turn} took {time.perf_counter() - start:.1f} s")
+
+
+def _warms_up(turn: str, workload: Workload) -> bool:
+    """ringfeed is timed as its closest rivals are."""
+    if turn in PEERS:
+        return PEERS[turn].warms_up
+    return any(peer.warms_up and workload.name in peer.workloads for peer in PEERS.values())
 
 
 def _unreadable(workload: Workload) -> str | None:

@@ -18,6 +18,8 @@ class Peer:
     """Where its `build` is, unless that bears the peer's name."""
     options: dict[str, str] = field(default_factory=dict)
     """More arguments for `build`."""
+    warms_up: bool = False
+    """Whether it is given a whole first epoch however long that takes, as a close rival must be."""
 
     def build(self, workload: Workload, files: list[str]) -> Epoch:
         module = import_module(f".{self.module or self.name}", __package__)
@@ -69,6 +71,7 @@ PEERS = {
             "pyarrow on threads",
             _ARROW | dict.fromkeys(_PARQUETS, ()),
             is_loader=False,
+            warms_up=True,
         ),
         Peer("hf_streaming", "HF datasets", _DATASETS | {"clicks_s3": ("datasets", "s3fs")}),
         Peer("tf_data", "tf.data", dict.fromkeys(_TENSORFLOW, ("tensorflow",))),
@@ -77,17 +80,29 @@ PEERS = {
             "Polars",
             dict.fromkeys([*_TABLES, *_VARIED, *_PARQUETS, "messy_hashed"], ("polars",)),
             is_loader=False,
+            warms_up=True,
         ),
         Peer(
-            "grain", "Grain", dict.fromkeys(_ON_THREADS, ("grain",)), module="tables.grain_threads"
+            "grain",
+            "Grain",
+            dict.fromkeys(_ON_THREADS, ("grain",)),
+            module="tables.grain_threads",
+            warms_up=True,
         ),
-        Peer("spdl", "SPDL", dict.fromkeys(_ON_THREADS, ("spdl",)), module="tables.spdl_threads"),
+        Peer(
+            "spdl",
+            "SPDL",
+            dict.fromkeys(_ON_THREADS, ("spdl",)),
+            module="tables.spdl_threads",
+            warms_up=True,
+        ),
         Peer(
             "daft",
             "Daft",
             dict.fromkeys(_ON_THREADS, ("daft",)),
             is_loader=False,
             module="tables.daft_native",
+            warms_up=True,
         ),
         Peer(
             "lance",
@@ -95,6 +110,7 @@ PEERS = {
             {"clicks_cache": ("lance",)},
             is_loader=False,
             module="tables.lance_copy",
+            warms_up=True,
         ),
         Peer(
             "hf_padded",
