@@ -35,8 +35,8 @@ def _lines(path: str, opener: Callable[..., Any] = open) -> Iterator[str]:
             yield line[:-1]
 
 
-def _jsonl(path: str) -> Iterator[Any]:
-    with open(path, "rb") as file:
+def _jsonl(path: str, opener: Callable[..., Any] = open) -> Iterator[Any]:
+    with opener(path, "rb") as file:
         yield from map(json.loads, file)
 
 
@@ -137,6 +137,7 @@ _READERS = {
     "ragged_tfrecord": _ragged_tfrecord,
     "ragged_parquet": _ragged_parquet,
     "lines_gzip": partial(_lines, opener=gzip.open),
+    "docs_gzip": partial(_jsonl, opener=gzip.open),
     "docs_zstd": _zstd_jsonl,
     "clicks_s3": _remote_parquet,
 }
