@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import resource
 import struct
 import tempfile
@@ -101,13 +102,14 @@ def json_array(folder: Path) -> None:
         )
         for i in range(1000)
     ]
-    for name, size in [("a.jsonl", 5e8), ("a.json", 5e8), ("a.json", 5e9)]:
+    for name, size in [("a.jsonl", 5e8), ("a.json", 5e8), ("a.jsonl", 5e9), ("a.json", 5e9)]:
         path, is_array = folder / name, name == "a.json"
         run = "".join(row + (",\n" if is_array else "\n") for row in rows)
         with path.open("w") as file:
             file.write("[" if is_array else "")
             file.writelines([run] * int(size // len(run)))
             file.write(rows[0] + "]" if is_array else rows[0])
+        os.sync()  # or the disk's writes would share the cores with the timing
         with Loader(ringfeed.read(path), 256, num_workers=WORKERS) as loader:
             lap = measure(lambda: loader, 3, whole_epochs=True)
         path.unlink()
