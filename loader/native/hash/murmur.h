@@ -54,7 +54,7 @@ inline uint32_t murmur3(const uint8_t* data, size_t size, uint32_t seed) {
   return hash;
 }
 
-// Many short strings. With AVX2 eight are hashed at once, and no branch depends on a length.
+// Many short strings. With AVX2 eight are hashed at once, whatever their lengths.
 struct ShortStrings {
   static constexpr size_t kCount = 64, kLongest = 40;
 
