@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ARCHIVE = HERE / "inputs.tar.xz"
+STORED_CACHE = HERE / "stored_cache.tar.xz"
 MIB = 1 << 20
 
 
@@ -59,10 +60,23 @@ def _built():
     yield "lines-400kib/0.txt", long_lines(400 << 10, line)
     for id in range(2060):
         yield f"lines-2060/{id:04}.txt", b"%d\n" % id
+    for id in range(61):
+        yield f"images/{('cat', 'dog', 'eel')[id * id % 7 % 3]}/{id:02}.ppm", _image(id)
+    for number, (start, stop) in enumerate([(0, 1003), (1003, 1100), (1100, 1811)]):
+        yield f"tokens/{number}.bin", struct.pack(f"<{stop - start}H", *range(start, stop))
+    slots = [b"%11d\n" % id for id in range(601)]
+    yield "slots/0.slots", b"".join(slots)
+    slots[5::47] = [b"not a digit\n"] * len(slots[5::47])
+    yield "slots-damaged/0.slots", b"".join(slots)
 
 
-def _archived():
-    with tarfile.open(ARCHIVE) as archive:
+def _image(id):
+    """8 by 8 pixels that all differ."""
+    return b"P6 8 8 255\n" + bytes(level for at in range(64) for level in (id, at * 4, 255 - at))
+
+
+def _archived(path):
+    with tarfile.open(path) as archive:
         for member in archive:
             yield member.name, archive.extractfile(member).read()
 
@@ -70,7 +84,7 @@ def _archived():
 def unpack(root):
     """Write every input under `root`. The result has a digest of each folder's names and bytes."""
     hashes = {}
-    for files in (_archived(), _built()):
+    for files in (_archived(ARCHIVE), _archived(STORED_CACHE), _built()):
         for name, data in files:
             path = root / name
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,10 +6,11 @@ from itertools import islice
 
 import pytest
 
-from golden.cases import CASES
+from golden import cases, indexed
 from golden.digests import digests, through_json
 from golden.inputs import HERE
 
+CASES = cases.CASES | indexed.CASES
 FIXTURES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("states_v*.json"))}
 PINS = [
     pytest.param(name.rpartition(", ")[0], pin, id=f"{stem}: {name}")
@@ -32,6 +33,7 @@ def test_the_inputs_are_the_bytes_that_the_states_were_taken_on(golden_inputs, s
 
 
 def test_every_case_is_pinned():
+    assert not cases.CASES.keys() & indexed.CASES.keys()
     pinned = {name for fixture in FIXTURES.values() for name in fixture["states"]}
     assert pinned == {f"{name}, {when}" for name, case in CASES.items() for when in case.moments}
 

@@ -13,21 +13,37 @@ from importlib import import_module
 from itertools import islice
 from pathlib import Path
 
-from golden import cases
+import ringfeed
+from golden import cases, indexed
 from golden.digests import columns_of, digests, through_json
 from golden.inputs import HERE, unpack
 
 
 def states():
+    """The cases that no fixture pins in the format that the installed release saves."""
+    done = pinned_in_this_format()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped")
         inputs, pinned = unpack(Path(folder)), {}
-        for name, case in cases.CASES.items():
+        for name, case in (cases.CASES | indexed.CASES).items():
+            if name in done:
+                continue
             records = case.records(Path(folder))
             for moment in case.moments:
                 print(f"{name}, {moment}", file=sys.stderr)
                 pinned[f"{name}, {moment}"] = pin(case, records, moment)
     return {"inputs": inputs, "states": pinned}
+
+
+def pinned_in_this_format():
+    with ringfeed.Loader([0], 1, num_workers=0) as loader:
+        version = loader.state_dict()["version"]
+    return {
+        name.rpartition(", ")[0]
+        for path in HERE.glob("states_v*.json")
+        for name, pin in json.loads(path.read_text())["states"].items()
+        if pin["saved"][0]["version"] == version
+    }
 
 
 def pin(case, records, moment):
@@ -105,6 +121,7 @@ WRITERS = {
     "states": states,
     "interface": lambda: import_module("golden.interface").describe(),
     "cache": lambda: import_module("golden.caches").describe_cache(),
+    "keys": lambda: import_module("golden.keys").describe(),
     "splits": lambda: import_module("golden.caches").describe_splits(),
     "pipe": lambda: import_module("golden.pipes").describe(),
     "checkpoints": lambda: import_module("golden.checkpoints").describe(),
