@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard loader/native/*.* loader/native/*/* readers/native/*/*)
 
 # The order of rows, the scheduler, and what earlier releases stored.
-QUICK_TESTS := tests/golden/test_states.py tests/golden/test_interface.py tests/loader/order \
-	tests/loader/scheduler tests/loader/tensors tests/test_layout.py
+QUICK_TESTS := tests/golden/test_states.py tests/loader/order \
+	tests/loader/engine tests/loader/batch tests/test_layout.py
 
 # Each environment in tests/compat, and what runs in it.
 COMPAT := oldest oldest-trainer newest-torch newest-python
-TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,memory system records/test_tokenize.py)
-TESTS_oldest := $(TESTS_each) $(addprefix tests/loader/,stats results promises/test_datasets.py) \
+TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,runtime records/test_tokenize.py)
+TESTS_oldest := $(TESTS_each) $(addprefix tests/loader/,report promises/test_datasets.py) \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
 TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py packed_llama.py)
 TESTS_newest-torch := $(TESTS_each)

@@ -6,35 +6,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
+    from .batch.ids import TensorId
+    from .batch.image import Image
+    from .batch.specs import Hash, Pad, Stack
     from .errors import WorkerError
-    from .images.spec import Image
-    from .loader.loader import Loader
-    from .records.mixing import mix
-    from .records.reading import read
-    from .records.records import Records
+    from .loader import Loader
+    from .records.mix import mix
+    from .records.records import Records, read
     from .records.sagemaker import read_channel
-    from .stats.stats import Stats
-    from .tensors.ids import TensorId
-    from .tensors.specs import Hash, Pad, Stack
+    from .report.stats import Stats
 
 __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
-    "Hash": ".tensors.specs",
-    "Image": ".images.spec",
-    "Loader": ".loader.loader",
-    "Pad": ".tensors.specs",
+    "Hash": ".batch.specs",
+    "Image": ".batch.image",
+    "Loader": ".loader",
+    "Pad": ".batch.specs",
     "ReadError": "ringfeed_readers",
     "Reader": "ringfeed_readers",
     "Records": ".records.records",
-    "Stack": ".tensors.specs",
-    "Stats": ".stats.stats",
-    "TensorId": ".tensors.ids",
+    "Stack": ".batch.specs",
+    "Stats": ".report.stats",
+    "TensorId": ".batch.ids",
     "WorkerError": ".errors",
-    "mix": ".records.mixing",
+    "mix": ".records.mix",
     "read_channel": ".records.sagemaker",
-    "read": ".records.reading",
+    "read": ".records.records",
     "register": "ringfeed_readers",
     "registry": "ringfeed_readers",
 }

@@ -7,19 +7,17 @@ from functools import cached_property
 import pyarrow as pa
 
 from ringfeed_readers.folder import Folder
-from ringfeed_readers.indexed import FillingReader
-from ringfeed_readers.reader import Reader, Split, Splitting
+from ringfeed_readers.reader import IndexedReader, Reader, Split, Splitting, overrides
 from ringfeed_readers.scan import Scan
 
-from .order.ranks import Scope
-from .order.rules import OrderSettings, RowSizes, Rules, StepFacts, make_rules
-from .order.seeds import derive
-from .order.splits import SplitTable
-from .results.samples import Collator
-from .steps import Step
-from .steps.functions import UserFunction
-from .tensors.images import Provenance
-from .tensors.plan import TensorPlan
+from .batch.encoded import Provenance
+from .batch.plan import TensorPlan
+from .batch.samples import Collator
+from .order.cursors import SplitTable
+from .order.rules import OrderSettings, RowSizes, Rules, StepFacts, derive, make_rules
+from .runtime.functions import UserFunction
+from .runtime.ranks import Scope
+from .step import Step
 
 ROW_NUMBERS = pa.schema({"row": pa.int64()})  # what chunks hold, where a job has a `filler`
 
@@ -167,7 +165,7 @@ class Job:
         return self.transform is None and self.collator is None and self.tensors is None
 
     @cached_property
-    def filler(self) -> FillingReader | None:
+    def filler(self) -> IndexedReader | None:
         """The reader, if nothing needs its rows before they are tensors.
 
         Chunks then hold only the rows' numbers, and each row is written once, into its batch.
@@ -177,7 +175,9 @@ class Job:
             return None
         if tensors is None or tensors.images or self.transform is not None:
             return None
-        if not isinstance(feed.reader, FillingReader) or feed.scan.source.skip_errors:
+        if not isinstance(feed.reader, IndexedReader):
+            return None
+        if not overrides(feed.reader, "fill_rows") or feed.scan.source.skip_errors:
             return None
         return feed.reader if feed.scan.schema == feed.reader.schema() else None
 

@@ -11,17 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ringfeed_readers.files.ownership import read_for
+from ringfeed_readers.io.streams import read_for
 
-from .memory.ring import Arena, Ring
-from .memory.spare_pages import SparePages
-from .tasks import (
-    collate,  # noqa: F401  (loaded before the first task is timed)
-    read,  # noqa: F401  (loaded before the first task is timed)
-)
-from .tasks.context import TaskContext
-from .tasks.failure import Failure
-from .workers.channel import Channel, Exit, Greeting, Instructions
+from .runtime.channel import Channel, Exit, Greeting, Instructions
+from .runtime.context import Failure, TaskContext
+from .runtime.ring import Arena, Ring, SparePages
 
 
 def main(connection: int) -> None:

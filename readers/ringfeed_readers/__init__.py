@@ -4,22 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import ReadError, damaged
-from .files import File
-from .indexed import IndexedReader
-from .reader import Frame, FramedReader, Reader, Source, Split
+from .io.file import File
+from .reader import Frame, FramedReader, IndexedReader, Reader, Source, Split
 from .registry import registry
 
 if TYPE_CHECKING:
     from .formats.lines import TextLineRecordReader
-    from .formats.recordio.reader import RecordIOReader
-    from .formats.tfrecord.reader import TFRecordReader
+    from .formats.recordio import RecordIOReader
+    from .formats.tfrecord import TFRecordReader
 
 register = registry.register
 
 # A worker loads only the format that it reads.
 _HOMES = {
-    "RecordIOReader": ".formats.recordio.reader",
-    "TFRecordReader": ".formats.tfrecord.reader",
+    "RecordIOReader": ".formats.recordio",
+    "TFRecordReader": ".formats.tfrecord",
     "TextLineRecordReader": ".formats.lines",
 }
 

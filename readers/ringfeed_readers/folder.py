@@ -10,8 +10,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from .errors import read_error
-from .files.file import File
-from .files.versions import ObjectVersion
+from .io.file import File
+from .io.versions import ObjectVersion
 from .reader import SAMPLE_FILES
 
 AT_THE_TOP = -1  # in place of a subfolder's number
@@ -92,3 +92,19 @@ def count_files(files: Sequence[File]) -> int:
 
 def is_size_estimated(files: Sequence[File]) -> bool:
     return any(isinstance(file, Folder) and file.count > SAMPLE_FILES for file in files)
+
+
+def common_folder(files: Sequence[File]) -> str:
+    """What all their paths begin with, up to a slash.
+
+    >>> common_folder([File("s3://data/day=1/a.csv", 1), File("s3://data/day=2/a.csv", 1)])
+    's3://data/'
+    """
+    paths = [file.path for file in files]
+    if files and isinstance(folder := files[0], Folder):
+        import pyarrow.compute as pc
+
+        ends = pc.min_max(folder.entries.column("name")).as_py().values()
+        paths = [folder.path_of(name) for name in ends]
+    start = os.path.commonprefix(paths)  # noqa: RUF071  (they may be URIs)
+    return start[: start.rfind("/") + 1]

@@ -1,10 +1,12 @@
-"""Memory for kernels to fill, maps of files, and the arithmetic of sizes."""
+"""Memory for kernels to fill, maps of files, and a cache that stays within a budget."""
 
 import mmap
 import os
 import sys
+import threading
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
+_V = TypeVar("_V")
 
 # Without it, a copy-on-write map of a file larger than memory is refused.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -69,3 +72,51 @@ def blank_pages(size: int) -> mmap.mmap:
 def ceil_div(a: int, b: int) -> int:
     """`a / b`, rounded up, exactly."""
     return -(-a // b)
+
+
+class BoundedCache(Generic[_V]):
+    """The most recently used values, up to a number of them and a total weight.
+
+    The newest value stays, whatever it weighs. Threads may share a cache, and it pickles as
+    empty, so each process has its own.
+
+    >>> cache = BoundedCache(2)
+    >>> for key in "abc":
+    ...     cache.put(key, key.upper())
+    >>> cache.get("a"), cache.get("c")
+    (None, 'C')
+    """
+
+    def __init__(self, max_values: int = sys.maxsize, max_weight: int = sys.maxsize) -> None:
+        self._max_values, self._max_weight = max_values, max_weight
+        self._entries: dict[Hashable, tuple[_V, int]] = {}  # the least recently used come first
+        self._weight = 0
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._max_values, self._max_weight)
+
+    def get(self, key: Hashable) -> _V | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            value, _ = self._entries[key] = self._entries.pop(key)
+            return value
+
+    def put(self, key: Hashable, value: _V, weight: int = 0) -> None:
+        entries = self._entries
+        with self._lock:
+            _, replaced = entries.pop(key, (None, 0))
+            self._weight += weight - replaced
+            while entries and (self._weight > self._max_weight or len(entries) >= self._max_values):
+                _, freed = entries.pop(next(iter(entries)))
+                self._weight -= freed
+            entries[key] = value, weight
+
+    def pop(self, key: Hashable) -> _V | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            value, weight = self._entries.pop(key)
+            self._weight -= weight
+            return value

@@ -1,31 +1,22 @@
 """Where rows are in their files: the columns `__file__` and `__offset__`, and choosing by them."""
 
 import os
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import groupby
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
+from .arrays import Indices, Mask, int64_array
 from .errors import skipping
-from .files.file import File
-from .folder import Folder
-from .indexed import IndexedReader, Indices
-from .reader import Reader, Split
 
 FILE, OFFSET = "__file__", "__offset__"
 PLACE_TYPES = {FILE: pa.large_string(), OFFSET: pa.int64()}
 _ROW = "__ringfeed_row__"  # a reader's last column, under `Source.numbers_rows`
 
-Mask: TypeAlias = npt.NDArray[np.bool_]
-
 
 class Places(NamedTuple):
-    """Of some rows."""
+    """The file and offset that each row of a chunk came from."""
 
     paths: Sequence[str | None]  # None where they are in no file
     owners: Indices  # for each row, its file's place in `paths`
@@ -48,7 +39,7 @@ class Places(NamedTuple):
 
 
 class Choice(Protocol):
-    """Which rows are read, by their places."""
+    """Decides from their places which rows are read."""
 
     def keeps(self, places: Places) -> Mask: ...
 
@@ -56,60 +47,17 @@ class Choice(Protocol):
         """The rows where a mask is true. pyarrow can't filter every type."""
 
 
-class NumberingReader(Reader):
-    """Under `Source.numbers_rows`, each of its batches is `numbered`."""
-
-
-class PlacedReader(IndexedReader):
-    """It knows which of its files a row is in."""
-
-    @abstractmethod
-    def places(self, indices: Indices) -> Places: ...
-
-
-class Renumbered(NumberingReader):
-    """Any other reader. Only counting tells a row's number, so a file is read from its start."""
-
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(replace(reader.source, numbers_rows=True))
-        self.reader = reader
-        by_file = groupby(reader.splits(), lambda split: split.file)
-        self._files = [list(splits) for _, splits in by_file]
-
-    def schema(self) -> pa.Schema:
-        return self.reader.schema()
-
-    def splits(self) -> list[Split]:
-        return [
-            Split(splits[0].file, number, number + 1, sum(split.size for split in splits))
-            for number, splits in enumerate(self._files)
-        ]
-
-    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        parts = (self.reader.read(own, schema) for own in self._files[split.start])
-        return counted(batch for batches in parts for batch in batches)
-
-    def open_bytes(self, *, fetching: bool) -> int:
-        return self.reader.open_bytes(fetching=fetching)
-
-
-def int64_array(values: Indices) -> pa.Array:
-    """From its buffer, as `pa.array` would make each worker import pandas."""
-    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
-
-
 def with_numbers(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
     return batch.append_column(_ROW, int64_array(numbers))
 
 
 def numbered(batch: pa.RecordBatch, first: int) -> pa.RecordBatch:
-    """With the number in its file of each row, from `first` on."""
+    """Add a column with the number that each row has in its file, from `first` on."""
     return with_numbers(batch, np.arange(first, first + len(batch)))
 
 
 def counted(batches: Iterable[pa.RecordBatch], first: int = 0) -> Iterator[pa.RecordBatch]:
-    """Consecutive batches, each `numbered`."""
+    """Number the rows of consecutive batches."""
     for batch in batches:
         yield numbered(batch, first)
         first += len(batch)
@@ -142,26 +90,3 @@ def survivors(rows: int, records: int, read: Callable[[int, int], int]) -> Indic
         return np.concatenate([search(start, middle, first), search(middle, stop, rows - first)])
 
     return search(0, records, rows)
-
-
-def places_of(reader: IndexedReader, indices: Indices) -> Places:
-    if isinstance(reader, PlacedReader):
-        return reader.places(indices)
-    files = reader.source.files
-    return Places.within(files[0].path if len(files) == 1 else None, indices)
-
-
-def common_folder(files: Sequence[File]) -> str:
-    """What all their paths begin with, up to a slash.
-
-    >>> common_folder([File("s3://data/day=1/a.csv", 1), File("s3://data/day=2/a.csv", 1)])
-    's3://data/'
-    """
-    paths = [file.path for file in files]
-    if files and isinstance(folder := files[0], Folder):
-        import pyarrow.compute as pc
-
-        ends = pc.min_max(folder.entries.column("name")).as_py().values()
-        paths = [folder.path_of(name) for name in ends]
-    start = os.path.commonprefix(paths)  # noqa: RUF071  (they may be URIs)
-    return start[: start.rfind("/") + 1]

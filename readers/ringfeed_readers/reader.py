@@ -7,11 +7,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from .arrays import Indices
 from .errors import Unavailable, skipping
-from .files.file import File
+from .io.file import File
 from .memory import Bytes
+from .places import Places
 
 CHUNK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 256 << 20
@@ -57,7 +60,7 @@ class Source:
     max_record_bytes: int = MAX_RECORD_BYTES
     sample_bytes: int = SAMPLE_BYTES
     splitting: Splitting = field(default_factory=Splitting)
-    numbers_rows: bool = False  # see `places.NumberingReader`
+    numbers_rows: bool = False  # see `Reader.can_number_rows`
 
     def sample_files(self) -> list[File]:
         """The files that settle the schema: all, or an even spread. Never a pipe."""
@@ -128,6 +131,9 @@ class Reader(ABC):
     """
 
     suffixes: ClassVar[tuple[str, ...]] = ()  # lower case, with the dot
+    # Whether each batch is `places.numbered` when `source.numbers_rows` is set. The files of any
+    # other reader are read from their start, to count their rows.
+    can_number_rows: ClassVar[bool] = False
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -163,6 +169,27 @@ class Reader(ABC):
         """About the memory that an open split holds, on a disk or while `fetching` from a store."""
         return _STREAM_BYTES
 
+    # A global shuffle picks rows from a local file's map. It needs these three methods, for which
+    # a file is some *pieces*: record batches that view its pages.
+
+    def piece_rows(self, file: File) -> list[int] | None:
+        """The number of rows in each of the file's pieces, or None if it can't be viewed."""
+        return None
+
+    def mapped_piece(self, file: File, number: int) -> pa.RecordBatch:
+        """One piece. Its buffers are large enough, but its values are not validated."""
+        raise NotImplementedError
+
+    def checked_rows(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        """Validate rows that were copied from pieces, and return them as `read` would."""
+        raise NotImplementedError
+
+
+def overrides(reader: Reader, method: str) -> bool:
+    """Whether a reader has its own version of one of the optional methods of this module."""
+    home = getattr(getattr(type(reader), method, None), "__module__", __name__)
+    return home != __name__
+
 
 def _cut(batch: pa.RecordBatch, split: Split) -> Iterator[pa.RecordBatch]:
     parts = max(1, min(len(batch), batch.nbytes // split.chunk_bytes))
@@ -184,6 +211,19 @@ class FramedReader(Reader):
     @abstractmethod
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         """A frame's rows. The batch may be a view of `frame.data`."""
+
+    def record_starts(self, frame: Frame) -> Indices:
+        """Where in `frame.data` each record starts. Any run of records must be a valid frame.
+
+        With this optional method, a row's place is its offset, which needs no counting.
+        """
+        raise NotImplementedError
+
+    def chunks_after(
+        self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
+    ) -> Iterator[Frame]:
+        """What `chunks` gives after the frame that has this bookmark. It is optional."""
+        raise NotImplementedError
 
     def schema(self) -> pa.Schema:
         return self.infer(self._sample())
@@ -223,3 +263,61 @@ class FramedReader(Reader):
                 if frame.offset + len(frame.data) >= share:
                     break
         return frames
+
+
+class IndexedReader(Reader):
+    """It has a length, and gives any of its rows. A shuffle of it is uniform over all of them.
+
+    >>> class Squares(IndexedReader):
+    ...     def schema(self):
+    ...         return pa.schema({"square": pa.int64()})
+    ...     def __len__(self):
+    ...         return 1000
+    ...     def take(self, indices):
+    ...         return pa.record_batch({"square": indices**2})
+    """
+
+    # Whether a run of rows is a view, and far cheaper than `take`. `shuffle=True` then uses
+    # windows.
+    views_runs: ClassVar[bool] = False
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The rows in all the files."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        """Those rows, in that order, less any that it has reported as `damaged`."""
+
+    def row_bytes(self) -> int:
+        """About the bytes of a row, which decide how many are taken at a time."""
+        return sum(file.size or 0 for file in self.source.files) // max(len(self), 1)
+
+    def identity(self) -> str | None:
+        """What a saved state knows the rows by, if the files' names and sizes don't tell."""
+        return None
+
+    def row_places(self, indices: Indices) -> Places:
+        """The file and offset of each of those rows."""
+        files = self.source.files
+        return Places.within(files[0].path if len(files) == 1 else None, indices)
+
+    def fill_rows(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
+        """Write those rows into `data`, `row_bytes` for each, and return a view of it.
+
+        With this optional method, rows of one size go straight into their batch's memory.
+        """
+        raise NotImplementedError
+
+    def splits(self) -> list[Split]:
+        """One range of positions. The caller cuts it, and maps positions to rows."""
+        if not (rows := len(self)):
+            return []
+        size = rows * max(self.row_bytes(), 1)
+        return [Split(self.source.files[0], 0, rows, size, divisible=True)]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        yield self.take(np.arange(split.start, split.stop, dtype=np.int64))
+
+    def count(self, split: Split) -> list[int]:
+        return [split.stop - split.start]

@@ -10,8 +10,6 @@ from typing import Any, TypeAlias, TypeVar
 from .reader import Reader, Source
 
 ENTRY_POINT_GROUP = "ringfeed.readers"
-# These names were free in a release, so a user's own format of that name replaces ours.
-_ONCE_FREE = ("files", "json", "npz", "tokens")
 
 Creator: TypeAlias = Callable[..., Reader]
 _C = TypeVar("_C", bound=Creator)
@@ -38,8 +36,6 @@ class Registry:
 
         def add(creator: _C) -> _C:
             creators = self._creators().setdefault(name.lower(), [])
-            if name.lower() in _ONCE_FREE:
-                creators[:] = [other for other in creators if not _is_ours(other)]
             for index, other in enumerate(creators):
                 if other is creator or (
                     _is_top_level(creator) and _title(other) == _title(creator)
@@ -59,10 +55,6 @@ class Registry:
         """The file name endings that mean this format."""
         found = (s for creator in self[name] for s in getattr(creator, "suffixes", ()))
         return tuple(dict.fromkeys(suffix.lower() for suffix in found))
-
-    def is_newly_built_in(self, name: str) -> bool:
-        """Whether it is ours, and the first release lacked it."""
-        return name in _ONCE_FREE and all(map(_is_ours, self[name]))
 
     def create(self, name: str, source: Source, **options: Any) -> Reader:
         """A reader from the first creator that accepts the options."""
@@ -132,10 +124,6 @@ def _title(creator: Creator) -> str:
     return f"{creator.__module__}.{getattr(creator, '__qualname__', type(creator).__name__)}"
 
 
-def _is_ours(creator: Creator) -> bool:
-    return _title(creator).startswith(f"{__package__}.")
-
-
 def _is_top_level(creator: Creator) -> bool:
     return "<" not in getattr(creator, "__qualname__", "<")
 
@@ -150,16 +138,16 @@ registry = Registry(
     {
         "arrow": ["arrow.reader:ArrowFormat"],
         "csv": ["csv.reader:CsvFormat"],
-        "files": ["files.reader:FilesFormat"],
-        "json": ["jsonl.documents:JsonFormat"],
-        "jsonl": ["jsonl.reader:JsonlFormat"],
+        "files": ["files:FilesFormat"],
+        "json": ["json.documents:JsonFormat"],
+        "jsonl": ["json.reader:JsonlFormat"],
         "lines": ["lines:LinesFormat"],
-        "npy": ["npy.reader:NpyFormat"],
-        "npz": ["npy.archive:NpzFormat"],
+        "npy": ["npy:NpyFormat"],
+        "npz": ["npz:NpzFormat"],
         "parquet": ["parquet.reader:ParquetFormat"],
-        "recordio": ["recordio.reader:RecordIOFormat"],
-        "tar": ["tar.reader:TarFormat"],
-        "tfrecord": ["tfrecord.reader:TFRecordFormat"],
-        "tokens": ["tokens.reader:TokensFormat"],
+        "recordio": ["recordio:RecordIOFormat"],
+        "tar": ["tar:TarFormat"],
+        "tfrecord": ["tfrecord:TFRecordFormat"],
+        "tokens": ["tokens:TokensFormat"],
     }
 )

@@ -7,49 +7,78 @@ from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from .arrays import Indices
 from .errors import ReadError, ignoring_damage, skipping
-from .files.compression import HEAD_BYTES, recognize, remedy_for
-from .files.file import File
-from .files.streams import read_fully
-from .framing.bookmarks import is_resumable, takes_bookmarks
-from .framing.located import LocatingReader, decode_located
-from .indexed import IndexedReader, Indices, Subset
-from .paths.find import find_files
-from .paths.hive import Keys, key_types
-from .places import (
-    PLACE_TYPES,
-    Choice,
-    NumberingReader,
-    Places,
-    Renumbered,
-    places_of,
-    survivors,
-    without_numbers,
-)
+from .find.hive import Keys, key_types
+from .find.paths import find_files
+from .framing import takes_bookmarks
+from .io.compression import HEAD_BYTES, recognize, remedy_for
+from .io.file import File
+from .io.streams import read_fully
+from .places import PLACE_TYPES, Choice, Places, counted, survivors, without_numbers
 from .reader import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
     Bookmark,
     Frame,
     FramedReader,
+    IndexedReader,
     Reader,
     Source,
     Split,
     Splitting,
+    overrides,
 )
 from .registry import registry
-from .schemas.unify import conform, leftover_indexes, settle
+from .schemas import conform, leftover_indexes, settle
 
 _PROBE_BYTES = 64 << 10
 _SELF_CONTAINED = ("parquet", "npz")  # they tell for themselves how they are compressed
 _TEXT_FORMATS = ("csv", "json", "jsonl")
 
 _Chunk = TypeVar("_Chunk")
+
+
+class Subset(Protocol):
+    """Some of an indexed source's rows, in their order."""
+
+    def __len__(self) -> int: ...
+
+    def rows_at(self, positions: Indices) -> Indices: ...
+
+
+class Renumbered(Reader):
+    """Numbers the rows of a reader that can't do so, by counting from each file's start."""
+
+    can_number_rows = True
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(replace(reader.source, numbers_rows=True))
+        self.reader = reader
+        by_file = groupby(reader.splits(), lambda split: split.file)
+        self._files = [list(splits) for _, splits in by_file]
+
+    def schema(self) -> pa.Schema:
+        return self.reader.schema()
+
+    def splits(self) -> list[Split]:
+        return [
+            Split(splits[0].file, number, number + 1, sum(split.size for split in splits))
+            for number, splits in enumerate(self._files)
+        ]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        parts = (self.reader.read(own, schema) for own in self._files[split.start])
+        return counted(batch for batches in parts for batch in batches)
+
+    def open_bytes(self, *, fetching: bool) -> int:
+        return self.reader.open_bytes(fetching=fetching)
 
 
 @dataclass(frozen=True)
@@ -135,7 +164,8 @@ class Scan:
         The `bookmark` of the frame before number `first` spares reading up to it.
         """
         reader, schema = self.reader, self._reader_schema
-        if bookmark and takes_bookmarks(split) and is_resumable(reader):
+        if bookmark and takes_bookmarks(split) and _resumes_at_bookmarks(reader):
+            assert isinstance(reader, FramedReader)
             return _as_listed(split.file, partial(reader.chunks_after, split, schema, bookmark))
         return _as_listed(split.file, partial(reader.chunks, split, schema, first))
 
@@ -155,7 +185,7 @@ class Scan:
         if isinstance(reader, IndexedReader) and not is_plain:
             return self.take(split, self.rows_at(np.arange(split.start, split.stop)))
         read: Callable[[], Iterable[pa.RecordBatch | Frame]]
-        if isinstance(reader, LocatingReader) and not is_plain:
+        if overrides(reader, "record_starts") and not is_plain:
             read = partial(reader.chunks, split, self._reader_schema, 0)
         else:
             read = partial(reader.read, split, self._reader_schema)
@@ -189,18 +219,20 @@ class Scan:
 
     def telling_places(self) -> "Scan":
         """The same rows, from a reader that a choice can be applied to."""
-        if isinstance(self.reader, IndexedReader | LocatingReader) or self.source.numbers_rows:
+        is_indexed = isinstance(self.reader, IndexedReader)
+        if is_indexed or overrides(self.reader, "record_starts") or self.source.numbers_rows:
             return self
-        if isinstance(self.reader, NumberingReader):
+        if self.reader.can_number_rows:
             return self._with_source(replace(self.source, numbers_rows=True))
         return replace(self, reader=Renumbered(self.reader))
 
     def _located(self, chunk: pa.RecordBatch | Frame, file: File) -> tuple[pa.RecordBatch, Places]:
         if isinstance(chunk, Frame):
-            assert isinstance(self.reader, LocatingReader)
-            return decode_located(self.reader, chunk, self._reader_schema, self.choice)
-        batch, numbers = without_numbers(chunk)
-        places = Places.within(file.path, numbers)
+            assert isinstance(self.reader, FramedReader)
+            batch, offsets = _decode_with_offsets(self.reader, chunk, self._reader_schema)
+        else:
+            batch, offsets = without_numbers(chunk)
+        places = Places.within(file.path, offsets)
         if self.choice is None:
             return batch, places
         mask = self.choice.keeps(places)
@@ -210,11 +242,11 @@ class Scan:
         reader, places = self.reader, None
         assert isinstance(reader, IndexedReader)
         if self.choice is not None:
-            indices = indices[self.choice.keeps(places_of(reader, indices))]
+            indices = indices[self.choice.keeps(reader.row_places(indices))]
         batch = reader.take(indices)
         if self.placed:
             kept = survivors(len(batch), len(indices), lambda a, b: len(reader.take(indices[a:b])))
-            places = places_of(reader, indices[kept])
+            places = reader.row_places(indices[kept])
         return self._settled(batch, file, places)
 
     def _settled(self, batch: pa.RecordBatch, file: File, places: Places | None) -> pa.RecordBatch:
@@ -225,6 +257,30 @@ class Scan:
             batch = batch.append_column(name, places.column(name))
         selected = self.source.columns is not None
         return conform(batch, self.schema, file, selected=selected, named=self.source.types)
+
+
+def _resumes_at_bookmarks(reader: Reader) -> bool:
+    """An inherited `chunks_after` knows nothing of a subclass's own frames or chunks."""
+    if not overrides(reader, "chunks_after"):
+        return False
+    home = next(cls for cls in type(reader).__mro__ if "chunks_after" in vars(cls))
+    return all(getattr(type(reader), name) is getattr(home, name) for name in ("frames", "chunks"))
+
+
+def _decode_with_offsets(
+    reader: FramedReader, frame: Frame, schema: pa.Schema
+) -> tuple[pa.RecordBatch, Indices]:
+    """Decode a frame, and find the offset in its file of the record that gave each row."""
+    starts = reader.record_starts(frame)
+    bounds = np.append(starts, len(frame.data))
+
+    def count_rows(start: int, stop: int) -> int:
+        data = frame.data[bounds[start] : bounds[stop]]
+        records = replace(frame, offset=frame.offset + int(bounds[start]), data=data)
+        return len(reader.decode(records, schema))
+
+    batch = reader.decode(frame, schema)
+    return batch, frame.offset + starts[survivors(len(batch), len(starts), count_rows)]
 
 
 def _as_listed(file: File, read: Callable[[], Iterable[_Chunk]]) -> Iterator[_Chunk]:
@@ -284,8 +340,8 @@ def open_scan(
 
 def format_by_content(format: str, source: Source, options: Mapping[str, Any]) -> str:
     """The name `.json` is given to JSON Lines and to documents alike."""
-    if format == "jsonl" and registry.is_newly_built_in("json"):
-        from .formats.jsonl.documents import holds_documents
+    if format == "jsonl":
+        from .formats.json.documents import holds_documents
 
         if "field" in options or holds_documents(source, options.get("encoding", "utf-8")):
             return "json"

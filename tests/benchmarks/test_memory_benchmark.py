@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from ringfeed.memory.ring import Arena, Ring
+from ringfeed.runtime.ring import Arena, Ring
 
 MB = 1_000_000
 

@@ -9,7 +9,7 @@ from helpers.processes import children
 from helpers.writers import write_parquet
 from ringfeed import Loader, read
 from ringfeed.cli import main, sweep
-from ringfeed.stats.verdict import Verdict
+from ringfeed.report.verdict import Verdict
 
 
 @pytest.fixture(scope="module")

@@ -242,8 +242,8 @@ def test_a_closed_pipe_ends_the_command_quietly(tmp_path):
 
 
 def test_only_a_terminal_gets_a_progress_bar(ringfeed, tmp_path, monkeypatch):
-    monkeypatch.setattr("ringfeed.display.progress.DELAY_SECONDS", 0)
-    monkeypatch.setattr("ringfeed.display.progress._REDRAW_SECONDS", 0)
+    monkeypatch.setattr("ringfeed.report.progress.DELAY_SECONDS", 0)
+    monkeypatch.setattr("ringfeed.report.progress._REDRAW_SECONDS", 0)
     assert ringfeed("check", write_lines(tmp_path, [500]), "-w0").err == ""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import ringfeed
 from helpers import docs_data
 from ringfeed.records.records import plan_of
-from ringfeed.workers import opening
+from ringfeed.runtime import processes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -53,7 +53,7 @@ def namespace(files, page, monkeypatch):
     """One process stands in for the workers, the launcher and SageMaker."""
     root, agent = files
     monkeypatch.chdir(root)
-    monkeypatch.setattr(opening, "default_workers", lambda: 0)
+    monkeypatch.setattr(processes, "default_workers", lambda: 0)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     alone = {"backend": "gloo", "store": dist.HashStore(), "rank": 0, "world_size": 1}
     monkeypatch.setattr(dist, "init_process_group", partial(dist.init_process_group, **alone))

@@ -8,10 +8,10 @@ from helpers.writers import write_lines
 
 SET_UP = """
 import gc, os, pathlib, time
-import ringfeed, ringfeed.display.progress
+import ringfeed, ringfeed.report.progress
 
 gc.disable()  # nothing may wait for a collection
-ringfeed.display.progress.DELAY_SECONDS = 0
+ringfeed.report.progress.DELAY_SECONDS = 0
 rows = ringfeed.read({data!r})
 
 def hang(batch=None, path={signal!r}):

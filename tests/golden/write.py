@@ -119,7 +119,6 @@ def dump(value, levels):
 
 WRITERS = {
     "states": states,
-    "interface": lambda: import_module("golden.interface").describe(),
     "cache": lambda: import_module("golden.caches").describe_cache(),
     "keys": lambda: import_module("golden.keys").describe(),
     "splits": lambda: import_module("golden.caches").describe_splits(),

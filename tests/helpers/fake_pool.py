@@ -4,12 +4,11 @@ import random
 from collections import deque
 from contextlib import contextmanager
 
-from ringfeed.loader import engine
-from ringfeed.memory.leases import Ledger
-from ringfeed.scheduler.scheduler import Scheduler
-from ringfeed.tasks.context import TaskContext
-from ringfeed.workers.counters import Counters
-from ringfeed.workers.reports import Reports
+from ringfeed import feeder
+from ringfeed.engine.scheduler import Scheduler
+from ringfeed.runtime.blocks import Ledger
+from ringfeed.runtime.context import TaskContext
+from ringfeed.runtime.pool import Counters, Reports
 
 DEPTH = 2
 
@@ -111,6 +110,6 @@ def faked(monkeypatch, seed, deaths=0.0):
         return rig.scheduler
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "open_pool", open_pool)
-        patch.setattr(engine, "Scheduler", scheduler)
+        patch.setattr(feeder, "open_pool", open_pool)
+        patch.setattr(feeder, "Scheduler", scheduler)
         yield rig

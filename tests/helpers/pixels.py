@@ -6,7 +6,7 @@ import numpy as np
 import PIL.Image
 
 from ringfeed import _image
-from ringfeed.images.decoding import cropping, decode
+from ringfeed.batch.decoding import cropping, decode
 
 BILINEAR = PIL.Image.Resampling.BILINEAR
 

@@ -15,8 +15,8 @@ import pytest
 from helpers import recordios, tfrecords
 from helpers.compressors import COMPRESSORS
 from ringfeed_readers.errors import ReadError, Unavailable, skipping
-from ringfeed_readers.files import File
-from ringfeed_readers.formats.tfrecord.reader import TFRecordFormat
+from ringfeed_readers.formats.tfrecord import TFRecordFormat
+from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 
@@ -194,7 +194,7 @@ def test_no_frame_depends_on_read_sizes(tmp_path, monkeypatch, draw, seed):
         options |= {name: r.choice([7, 300]) for name in ("buffer_capacity", "read_size")}
     assert reading(*opened(chunk_bytes=size, **on_a_store(path), **options)) == expected
     Reads(monkeypatch).size = lambda: r.choice([1, 3, 100, 511, 5000])
-    monkeypatch.setattr("ringfeed_readers.framing.frames.READ_SIZE", r.choice([16, 1000]))
+    monkeypatch.setattr("ringfeed_readers.framing.READ_SIZE", r.choice([16, 1000]))
     assert reading(*opened(path, size, **options)) == expected
 
 
@@ -294,7 +294,7 @@ def test_a_subclass_that_picks_its_own_frames_is_asked_for_them(tmp_path, method
 @pytest.mark.parametrize("skip_errors", [False, True])
 @pytest.mark.parametrize("again", [["3.extra"], ["3.a"], ["25.a", "25.b"], ["3.a", "3.b"]])
 def test_a_tar_key_that_comes_again(tmp_path, monkeypatch, again, skip_errors, look_ahead):
-    monkeypatch.setattr("ringfeed_readers.formats.tar.reader.LOOK_AHEAD_BYTES", look_ahead)
+    monkeypatch.setattr("ringfeed_readers.formats.tar.LOOK_AHEAD_BYTES", look_ahead)
     names = [f"{key}.{field}" for key in range(40) for field in "ab"]
     names[60:60] = again
     (tmp_path / "a.tar").write_bytes(archive((name, b"x") for name in names))

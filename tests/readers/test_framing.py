@@ -6,8 +6,8 @@ import struct
 import pytest
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files import File
-from ringfeed_readers.framing.frames import LostFraming, cut_frames, too_long
+from ringfeed_readers.framing import LostFraming, cut_frames, too_long
+from ringfeed_readers.io.file import File
 
 LIMIT = 1 << 24
 DAMAGE = 0xFFFFFFFF

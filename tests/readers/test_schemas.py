@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files import File
+from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Source
-from ringfeed_readers.schemas.unify import conform, settle, unify
+from ringfeed_readers.schemas import conform, settle, unify
 
 FILE = File("a.data", 1)
 XYZ = pa.schema({"x": pa.int8(), "y": pa.string(), "z": pa.bool_()})

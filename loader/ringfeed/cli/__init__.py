@@ -14,8 +14,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from .arguments import Parser, spelling_hint
-from .output import complain
+from .arguments import Parser, complain, spelling_hint
 
 _COMMANDS = ("peek", "check", "bench", "formats", "demo")
 _STATUSES = (
@@ -62,5 +61,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ringfeed {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        import_module(f".commands.{name}", __name__).add_parser(commands)
+        import_module(f".{name}", __name__).add_parser(commands)
     return parser

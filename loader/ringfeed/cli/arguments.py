@@ -2,14 +2,35 @@
 
 import argparse
 import ast
+import json
 import re
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from .output import complain
-
 if TYPE_CHECKING:
     from ..records.records import Records
+
+
+# Writing results to standard output, and everything else to standard error.
+
+
+def show(text: str) -> None:
+    """Print lines in which users' text is already escaped, whatever the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def show_json(document: Any) -> None:
+    """Strict JSON, all in ASCII, so it holds no control character either."""
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def complain(kind: str, message: str) -> None:
+    """One line on standard error, such as `ringfeed: error: ...`."""
+    from ringfeed_readers.errors import printable
+
+    print(f"ringfeed: {kind}: {printable(message)}", file=sys.stderr)
+
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -83,7 +104,7 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
 
 def records_from(options: argparse.Namespace, **defaults: Any) -> "Records":
     """The data that the arguments name. `defaults` are options of `read` that `-o` may override."""
-    from ..records.reading import read
+    from ..records.records import read
 
     return read(
         options.paths,

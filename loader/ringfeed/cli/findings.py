@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringfeed_readers.errors import ReadError, printable
-from ringfeed_readers.files import File
 from ringfeed_readers.folder import count_files, is_size_estimated
+from ringfeed_readers.io.file import File
 
-from ..display.cells import counted, size_text
+from ..report.cells import counted, size_text
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..display.cells import is_string, leaf_text, plain
+from ..report.cells import is_string, leaf_text, plain
 
 
 def json_object(names: Iterable[str], values: Iterable[pa.Scalar]) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..display.cells import counted
-from ..loader.loader import Loader
+from ..loader import Loader
 from ..records.records import Records, plan_of
-from ..stats.stats import Stats
-from ..workers.opening import default_workers
+from ..report.cells import counted
+from ..report.stats import Stats
+from ..runtime.processes import default_workers
 
 _AS_FAST = 0.95  # closer than this is noise, and fewer workers leave more cores for training
 _REPORT_SECONDS = 0.1

@@ -9,10 +9,8 @@ import time
 import warnings
 from typing import Any
 
-from ..order.ranks import RankInfo
-from ..scheduler.equal_steps.store import group_store
-from ..system.group import process_group
-from ..system.launchers import is_first_on_host
+from ..engine.equal_steps import group_store
+from ..runtime.ranks import RankInfo, is_first_on_host, process_group
 
 PATIENCE_SECONDS = 30.0
 _KEPT_TURNS = 16  # no process that reads is this many checkpoints behind

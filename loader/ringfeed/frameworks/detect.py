@@ -11,8 +11,8 @@ import sys
 from typing import Any
 
 from . import lightning, versions
-from .callers import caller, stack
 from .checkpoints import gather
+from .lightning import caller, stack
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol, TypeAlias
 
+from ..runtime.ranks import RankInfo, Scope
 from .cursors import (
     FINISHED,
+    UNIT,
     Cursor,
     OpenWindow,
     Position,
     Span,
+    SplitOrder,
+    SplitTable,
     Stretch,
     cursor_over,
     divide,
@@ -21,9 +25,7 @@ from .cursors import (
     lanes_in,
     share,
 )
-from .ranks import RankInfo, Scope
 from .rules import Rules, SourceRules
-from .splits import UNIT, SplitOrder, SplitTable
 
 Counts: TypeAlias = Sequence[Sequence[int]]  # rows by split, then by chunk
 

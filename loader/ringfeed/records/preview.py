@@ -10,11 +10,11 @@ import pyarrow as pa
 from ringfeed_readers.errors import printable
 from ringfeed_readers.folder import count_files, is_size_estimated
 
-from ..display.cells import counted, cut, size_text
-from ..display.preview import Preview
+from ..engine.read import chunks_in_order
 from ..job import Feed
 from ..order.cursors import apportion
-from ..tasks.sequential import chunks_in_order
+from ..report.cells import counted, cut, size_text
+from ..report.preview import Preview
 from .plan import Plan
 
 _SEARCH_SECONDS = 1.0  # for rows, as a filter may let few through

@@ -4,25 +4,27 @@ import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
+from ringfeed_readers.reader import MAX_RECORD_BYTES
+from ringfeed_readers.scan import open_scan, scan_of, source_for
+
+from ..batch.arrays import stream_of
+from ..batch.ids import TensorId
+from ..engine.read import batches_in_order
 from ..errors import require_int
-from ..memory.arrow_blocks import joined
 from ..order.cursors import apportion
-from ..steps.filter import filter_of
-from ..steps.functions import UserFunction
-from ..steps.map import Map
-from ..steps.pack import pack_of
-from ..steps.parts import ByValue, parts_of
-from ..steps.select import select_of
-from ..steps.tokenize import Tokenize
-from ..steps.tokenizer import tokenizer_of
-from ..tasks.sequential import batches_in_order
-from .cached import cached
-from .plan import Plan
-from .sources.operations import AddStep, KeepPart, Take
+from ..runtime.blocks import joined
+from ..runtime.functions import UserFunction
+from .cache import cached
+from .pack import pack_of
+from .plan import AddStep, KeepPart, Plan, Take
+from .sources import TableReader
+from .split import ByValue, parts_of
+from .steps import Map, filter_of, select_of
+from .tokenize import Tokenize, tokenizer_of
 
 _REPR_COLUMNS = 50
 _REPR_WIDTH = 100
@@ -239,13 +241,13 @@ class Records:
             raise TypeError(f"{what} would use up the pipe's rows. Iterate over a Loader.")
 
     def __repr__(self) -> str:
-        from ..display.text import as_text
+        from ..report.preview import as_text
         from .preview import preview_of
 
         return f"Records: {as_text(preview_of(self._plan), _REPR_WIDTH, _REPR_COLUMNS)}"
 
     def _repr_html_(self) -> str:
-        from ..display.page import as_html
+        from ..report.preview import as_html
         from .preview import preview_of
 
         return as_html(preview_of(self._plan), _REPR_COLUMNS)
@@ -254,3 +256,88 @@ class Records:
 def plan_of(records: Records) -> Plan:
     """All that the rest of the package may know of some records."""
     return records._plan
+
+
+# `read`: from files or a table to `Records`.
+
+
+def read(
+    paths: Any,
+    format: str | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    schema: pa.Schema | Mapping[str, Any] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_errors: int = 100,
+    compression: str | None = "infer",
+    filesystem: Any = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
+    file_creation_timeout: float = 0,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    **options: Any,
+) -> Records:
+    """Describe the rows of some files. Only a sample is read now, to settle the schema.
+
+    `paths` is a file, folder, glob, brace pattern, URI or FIFO, or a list of them. It may also be
+    an Arrow table or a frame, whose rows are copied now. `format` defaults from the suffix, and
+    `options` are that format's own. A column written `^name` is read for filters and transforms,
+    but not delivered. `__file__` and `__offset__` tell where each row is. With `cache_dir`, a
+    store's bytes are kept there as they are read, up to `cache_bytes`.
+
+    >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\n")
+    >>> read(tmp_path / "*.txt").head().to_pydict()
+    {'text': ['to', 'be']}
+    """
+    names, hidden = control_columns(columns)
+    if (stream := stream_of(paths)) is not None:
+        given = {"format": format, "filesystem": filesystem, "cache_dir": cache_dir, **options}
+        if unused := [name for name, value in given.items() if value is not None]:
+            raise TypeError(f"A table is no file, so it takes no {unused[0]}=.")
+        reader = TableReader(stream, source_for((), names, schema, skips_errors(on_error)))
+        return Records(Plan.of(scan_of("table", reader), hidden, max_errors))
+    if type(paths).__module__.partition(".")[0] == "datasets":
+        raise TypeError(
+            'For a Hugging Face data set, pass its Arrow table, dataset.with_format("arrow")[:], '
+            "or give the data set itself to Loader."
+        )
+    if cache_bytes is not None:
+        cache_bytes = require_int("cache_bytes", cache_bytes, 1)
+        if cache_dir is None:
+            raise ValueError("cache_bytes limits a cache. Pass cache_dir= too.")
+    scan = open_scan(
+        paths,
+        format,
+        columns=names,
+        schema=schema,
+        skip_errors=skips_errors(on_error),
+        compression=compression,
+        filesystem=filesystem,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
+        file_creation_timeout=file_creation_timeout,
+        max_record_bytes=max_record_bytes,
+        **options,
+    )
+    return Records(Plan.of(scan, hidden, max_errors))
+
+
+def skips_errors(on_error: str) -> bool:
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
+    return on_error == "skip"
+
+
+def control_columns(columns: Sequence[Any] | None) -> tuple[list[str] | None, frozenset[str]]:
+    """The columns to read, and those of them that are not delivered."""
+    if columns is None:
+        return None, frozenset()
+    names, hidden, shown = [], set[str](), set[str]()
+    for column in [columns] if isinstance(columns, str) else columns:
+        control = column.index < 0 if isinstance(column, TensorId) else column.startswith("^")
+        name = column.name if isinstance(column, TensorId) else column.removeprefix("^")
+        (hidden if control else shown).add(name)
+        names.append(name)
+    if not shown and not hidden:
+        raise ValueError("columns is empty. Name some, or leave it out to read them all.")
+    return list(dict.fromkeys(names)), frozenset(hidden - shown)

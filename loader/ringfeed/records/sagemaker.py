@@ -10,14 +10,13 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files.compression import codec_of
-from ringfeed_readers.files.sagemaker_pipe import ChannelPipe
+from ringfeed_readers.io.compression import codec_of
+from ringfeed_readers.io.pipe import ChannelPipe
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import open_scan, scan_source, source_for
 
 from .plan import Plan
-from .reading import control_columns, skips_errors
-from .records import Records
+from .records import Records, control_columns, skips_errors
 
 
 class _Channel(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable, damaged, read_error
-from ..files.file import File
+from ..io.file import File
 from ..memory import ceil_div
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
-from ..schemas.unify import unify_files
+from ..schemas import unify_files
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
 _LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other

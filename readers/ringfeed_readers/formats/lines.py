@@ -11,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _lines
+from ..arrays import Indices
 from ..errors import ReadError, damaged, printable
-from ..files.transcoding import Transcoded
-from ..framing.frames import READ_SIZE, cut_frames
-from ..framing.lines import (
+from ..framing import READ_SIZE, RecordReader, cut_frames, line_starts
+from ..io.transcoding import Transcoded
+from ..memory import Bytes, allocate, ceil_div
+from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
+from .line_frames import (
     BOM,
     LF,
     PIECE_BYTES,
@@ -26,11 +29,6 @@ from ..framing.lines import (
     line_pieces,
     without_bom,
 )
-from ..framing.located import LocatingReader, line_starts
-from ..framing.record_reader import RecordReader
-from ..indexed import Indices
-from ..memory import Bytes, allocate, ceil_div
-from ..reader import MAX_RECORD_BYTES, Frame, Source, Split
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
 _SAMPLE_BYTES = 16 << 10
@@ -90,7 +88,7 @@ class TextLineRecordReader(RecordReader):
         )
 
 
-class LinesFormat(LocatingReader):
+class LinesFormat(FramedReader):
     r"""A row for each line, in the column `text`.
 
     >>> from ringfeed_readers.files import File
@@ -180,7 +178,7 @@ class LinesFormat(LocatingReader):
                 return None
         return column.batch(self._schema) if column else None
 
-    def starts(self, frame: Frame) -> Indices:
+    def record_starts(self, frame: Frame) -> Indices:
         first = without_bom(frame).offset - frame.offset if self._strips_bom else 0
         return line_starts(frame.data, self.delimiter, first, with_empty=True)
 

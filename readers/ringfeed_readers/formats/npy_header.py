@@ -12,7 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 from numpy.lib.format import MAGIC_PREFIX, read_array_header_2_0
 
-from ..files.streams import Stream, read_fully
+from ..io.streams import Stream, read_fully
 
 _MAX_HEADER_BYTES = 1 << 16
 

@@ -12,7 +12,7 @@ from common import make, run
 
 import ringfeed
 from helpers.sequences import length_of, tiny_llama, write_sequences
-from ringfeed.frameworks import TrainerMixin
+from ringfeed.frameworks.trainer import TrainerMixin
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

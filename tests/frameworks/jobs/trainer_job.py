@@ -6,7 +6,7 @@ import transformers
 from common import KINDS, error_of, make, run
 from model import Model
 
-from ringfeed.frameworks import TrainerMixin
+from ringfeed.frameworks.trainer import TrainerMixin
 
 SAVING = {"save_strategy": "steps", "save_steps": 3}
 

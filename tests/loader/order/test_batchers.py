@@ -1,6 +1,6 @@
 import random
 
-from ringfeed.order.batches.batchers import Cuts, FixedSize
+from ringfeed.order.batching import Cuts, FixedSize
 
 
 def test_a_fixed_size_cuts_full_batches_and_then_a_short_one():

@@ -12,7 +12,7 @@ from helpers.writers import flat, write_lines
 SCENARIOS = """
     import datetime, json, os, threading, warnings
     import torch, torch.distributed as dist
-    import ringfeed, ringfeed.scheduler.equal_steps.store, ringfeed.loader.engine
+    import ringfeed, ringfeed.engine.equal_steps, ringfeed.feeder
     from helpers.writers import ids_of
 
     dist.init_process_group("gloo")
@@ -38,7 +38,7 @@ SCENARIOS = """
             dist.barrier()
 
     ringfeed.order.rules._COUNTED_BYTES = 0  # as for large data, which nothing may scan first
-    del ringfeed.loader.engine.count_chunks, ringfeed.loader.engine.count_here
+    del ringfeed.feeder.count_chunks, ringfeed.feeder.count_here
     for uneven in ("pad", "drop", "allow"):
         found[uneven] = train(uneven=uneven)
         small = {"shuffle_buffer_bytes": 2000, "num_workers": int(uneven == "pad")}
@@ -58,7 +58,7 @@ SCENARIOS = """
     found["seed allowed"] = error_of(shuffle=True, seed=rank, uneven="allow")
 
     if rank == 0:
-        ringfeed.scheduler.equal_steps.store.WARN_SECONDS = 0.1
+        ringfeed.engine.equal_steps.WARN_SECONDS = 0.1
         store = dist.distributed_c10d._get_default_store()
         store.set_timeout(datetime.timedelta(seconds=1))
         with warnings.catch_warnings(record=True) as caught:

@@ -10,7 +10,7 @@ from helpers.processes import start_script
 from helpers.tfrecords import masked_crc
 from helpers.writers import batches_of, flat, write_gzip, write_tfrecord
 from ringfeed import Loader, ReadError, read
-from ringfeed_readers.files import File
+from ringfeed_readers.io.file import File
 
 
 @pytest.fixture

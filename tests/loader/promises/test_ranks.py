@@ -7,11 +7,10 @@ import pytest
 
 from helpers.writers import WRITERS, batches_of, flat, write_gzip, write_lines, write_tfrecord
 from ringfeed import Loader, read
-from ringfeed.order.cursors import lanes_in, share
+from ringfeed.order.cursors import UNIT, SplitOrder, SplitTable, lanes_in, share
 from ringfeed.order.rules import OrderSettings, Rules
-from ringfeed.order.splits import UNIT, SplitOrder, SplitTable
-from ringfeed_readers.files import File
-from ringfeed_readers.formats.tfrecord.reader import TFRecordFormat
+from ringfeed_readers.formats.tfrecord import TFRecordFormat
+from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Split
 
 

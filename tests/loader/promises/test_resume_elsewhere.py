@@ -13,7 +13,7 @@ from helpers.writers import WRITERS, batches_of, flat, write_lines, write_parque
 from ringfeed import Loader, read
 from ringfeed.order import rules
 from ringfeed_readers import Reader
-from ringfeed_readers.files.file import File
+from ringfeed_readers.io.file import File
 
 HERE = {"num_workers": 0}
 SHUFFLED = {"shuffle": True, "shuffle_buffer_bytes": 4000, **HERE}

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ringfeed import Loader, mix, read
-from ringfeed.order import quality, rules
+from ringfeed.order import rules
+from ringfeed.order import rules as quality
 
 BUFFER = 64 << 10
 

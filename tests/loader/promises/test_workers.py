@@ -13,7 +13,7 @@ import pytest
 from helpers.processes import children, is_alive, ring_bytes, start_script, wait_until
 from helpers.writers import batches_of, flat, write_lines, write_parquet
 from ringfeed import Loader, ReadError, WorkerError, read
-from ringfeed.scheduler.pace import TASK_BYTES
+from ringfeed.engine.timing import TASK_BYTES
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pytest
 
 from helpers.numbered_files import numbers_in, write_numbered
 from ringfeed import Loader, ReadError, read
-from ringfeed.records.caching import build
+from ringfeed.records import cache
 
 # It notes each call. With an argument, it is killed or fills its disk part-way.
 SCRIPT = """
@@ -39,7 +39,7 @@ print(ringfeed.read("a").map_batches(noted).cache("cache").count())
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(build, "all_workers", lambda: 0)
+    monkeypatch.setattr(cache, "all_workers", lambda: 0)
 
 
 def write(folder, format="jsonl", codec=""):
@@ -63,7 +63,7 @@ def test_its_files_are_plain_arrow_in_order_for_any_workers(tmp_path, monkeypatc
     records = records.map_batches(lambda batch: {"twice": pc.add(batch[0], batch[0])}, keep=True)
     contents = []
     for workers in (0, 3):
-        monkeypatch.setattr(build, "all_workers", lambda workers=workers: workers)
+        monkeypatch.setattr(cache, "all_workers", lambda workers=workers: workers)
         cached = records.cache(folder := tmp_path / str(workers))
         assert "first use" in repr(cached)
         assert not folder.exists()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ringfeed.records.caching.key import digest_of
+from ringfeed.records.cache_key import digest_of
 
 SOURCE = """
 import functools, logging, re, threading

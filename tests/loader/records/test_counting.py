@@ -8,11 +8,11 @@ import pytest
 from helpers.processes import children
 from helpers.writers import WRITERS, write_parquet, write_tfrecord
 from ringfeed import read
+from ringfeed.engine.counting import count_chunks, survey
+from ringfeed.engine.scheduler import Scheduler
 from ringfeed.job import Job
 from ringfeed.records.records import plan_of
-from ringfeed.scheduler.counting import count_chunks, survey
-from ringfeed.scheduler.scheduler import Scheduler
-from ringfeed.workers.opening import open_pool
+from ringfeed.runtime.processes import open_pool
 from ringfeed_readers.formats.parquet.reader import ParquetFormat
 
 
@@ -23,7 +23,7 @@ def job_of(records):
 @pytest.mark.parametrize("write_files", WRITERS)
 def test_tasks_that_stop_after_each_chunk_count_the_same(tmp_path, monkeypatch, write_files):
     job = job_of(read(write_files(tmp_path, [900, 0, 1, 400])))
-    monkeypatch.setattr("ringfeed.tasks.count._TASK_SECONDS", 0)
+    monkeypatch.setattr("ringfeed.engine.read._TASK_SECONDS", 0)
     shares = []
     done = list(survey(Scheduler(open_pool(job, 0)), 0, lambda s, _: shares.append(s)))
     assert sum(sum(one.rows.values()) for one in done) == 1301

@@ -130,7 +130,7 @@ def test_an_endless_stream_goes_on_into_the_next_fifos(agent):
 
 def _other_process(agent, **env):
     code = (
-        "import sys; from ringfeed_readers.files.sagemaker_pipe import ChannelPipe; "
+        "import sys; from ringfeed_readers.io.pipe import ChannelPipe; "
         "ChannelPipe('train', None, creation_timeout=60, channel='train', "
         "pipe_dir=sys.argv[1], state_dir=sys.argv[2]).open()"
     )

@@ -12,8 +12,8 @@ import pytest
 
 from helpers.numbered_files import write_numbered
 from ringfeed import Loader, read
-from ringfeed.memory.sharing import share
 from ringfeed.records.records import plan_of
+from ringfeed.runtime.pickling import share
 
 ROWS = {"id": [1, 2, 3], "text": ["a", None, "c"]}
 

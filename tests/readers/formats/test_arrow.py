@@ -18,8 +18,8 @@ from helpers.columnar_files import (
     same_values,
 )
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files import File
 from ringfeed_readers.formats.arrow.ranges import mapped as arrow_mapped
+from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan
 
 KINDS = ["file", "stream", "zstd"]

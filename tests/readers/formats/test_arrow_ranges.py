@@ -15,10 +15,10 @@ from pyarrow import fs
 import ringfeed
 from helpers.columnar_files import mixed_table, rows_of
 from ringfeed_readers.errors import ReadError, Unavailable, skipping
-from ringfeed_readers.files import File
-from ringfeed_readers.files.remote import _Object
+from ringfeed_readers.formats import npy
 from ringfeed_readers.formats.arrow.ranges import fetched
-from ringfeed_readers.formats.npy import values as npy
+from ringfeed_readers.io.file import File
+from ringfeed_readers.io.remote import _Object
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 

@@ -13,8 +13,8 @@ from numpy.lib import format as npy_format
 
 import ringfeed
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.files import File
-from ringfeed_readers.formats.npy import values as npy
+from ringfeed_readers.formats import npy
+from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan
 
 DTYPES = ["?", "i1", "u1", "<i2", ">u2", ">i4", "<u4", "<i8", ">u8", "<f2", ">f4", "<f4", ">f8"]

@@ -12,8 +12,8 @@ import pytest
 import ringfeed
 from helpers.ordinary import quietly, with_warning
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.files import File
-from ringfeed_readers.formats.tar import reader as tar
+from ringfeed_readers.formats import tar
+from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -151,7 +151,7 @@ def test_random_archives_match_tarfile_whatever_the_chunks_and_reads(tmp_path, m
             return super().readinto(buffer[: rng.randrange(1, 3000)])
 
     monkeypatch.setattr(File, "open", lambda file: Trickle(file.path))
-    monkeypatch.setattr("ringfeed_readers.framing.frames.READ_SIZE", rng.randrange(1, 700))
+    monkeypatch.setattr("ringfeed_readers.framing.READ_SIZE", rng.randrange(1, 700))
     assert [frame.offset for frame in scan.chunks(split)] == offsets
     assert list(each_row(scan, chunk_bytes)) == expected(path)
 

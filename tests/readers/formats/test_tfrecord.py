@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from helpers.tfrecords import example, masked_crc, parse, payloads, record, write
 from ringfeed_readers import _tfrecord
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.formats.tfrecord.reader import TFRecordReader
+from ringfeed_readers.formats.tfrecord import TFRecordReader
 from ringfeed_readers.scan import open_scan
 
 SEQUENCES = {"payload": "sequence_example"}

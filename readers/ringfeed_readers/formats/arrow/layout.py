@@ -11,8 +11,8 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from ...errors import ReadError, Unavailable
-from ...files.fetching.random_access import GAP_BYTES
-from ...files.file import File
+from ...io.fetch import GAP_BYTES
+from ...io.file import File
 from ..common import COPY_AGAIN, FileCache, changed, reading
 from .footer import MAGIC, Extent, Header, Message, read_footer
 

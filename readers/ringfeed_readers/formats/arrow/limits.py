@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from ...errors import ReadError, damaged
-from ...files.file import File
+from ...io.file import File
 from ...reader import Source
 from .checks import is_bytes, is_list, is_view, needs_scan, offsets_of, selected, views_of
 from .footer import Message

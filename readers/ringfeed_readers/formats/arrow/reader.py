@@ -8,10 +8,9 @@ from operator import attrgetter
 import pyarrow as pa
 
 from ...errors import damaged
-from ...files.file import File
-from ...mappable import MappableReader
-from ...places import NumberingReader, numbered
-from ...reader import Source, Split
+from ...io.file import File
+from ...places import numbered
+from ...reader import Reader, Source, Split
 from ..common import join, reading, sampled_schema
 from .checks import check_batch, selected
 from .chunks import resized
@@ -24,7 +23,7 @@ from .splits import counts_rows, list_splits
 from .stream import stream_rows, stream_schema
 
 
-class ArrowFormat(NumberingReader, MappableReader):
+class ArrowFormat(Reader):
     """Arrow IPC data in the file format (Feather) or the stream format, whatever its name.
 
     >>> ArrowFormat(Source(files=())).splits()
@@ -32,6 +31,7 @@ class ArrowFormat(NumberingReader, MappableReader):
     """
 
     suffixes = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
+    can_number_rows = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -70,10 +70,10 @@ class ArrowFormat(NumberingReader, MappableReader):
     def piece_rows(self, file: File) -> list[int] | None:
         return self._pieces.rows(file)
 
-    def piece(self, file: File, number: int) -> pa.RecordBatch:
+    def mapped_piece(self, file: File, number: int) -> pa.RecordBatch:
         return self._pieces.view(file, number, self.source.columns)
 
-    def checked(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    def checked_rows(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         with reading(file, "a row"):
             check_batch(rows)
         kept = within_limit(rows, file, 0, self.source.max_record_bytes)

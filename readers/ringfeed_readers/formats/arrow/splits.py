@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...errors import ReadError
-from ...files.file import File
+from ...io.file import File
 from ...memory import ceil_div
 from ...reader import Source, Split
 from ..common import for_each, reading

@@ -7,8 +7,8 @@ from contextlib import closing
 import pyarrow as pa
 
 from ...errors import ReadError
-from ...files.file import File
-from ...files.streams import read_fully
+from ...io.file import File
+from ...io.streams import read_fully
 from ...memory import allocate
 from ...places import numbered
 from ...reader import Source

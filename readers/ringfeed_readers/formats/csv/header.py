@@ -1,16 +1,254 @@
 """The top of a CSV file: its comments, its delimiter and its names. What is unclear is refused."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ... import _csv
-from ...errors import ignoring_damage
-from ...framing.lines import BOM
-from .framing import Top
-from .options import Dialect, Options
+import numpy as np
+
+from ... import _csv, _lines
+from ...errors import ReadError, ignoring_damage
+from ...framing import LostFraming, too_long
+from ...io.file import File
+from ...io.streams import Leftover, Stream
+from ...io.transcoding import needs_transcoding
+from ...memory import Bytes
+from ..line_frames import BOM, LF
+
+# What the user said about a CSV file, checked once.
+
+NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+
+
+class Dialect(NamedTuple):
+    """How one file's records and cells are marked."""
+
+    delimiter: str  # "" is any run of spaces and tabs
+    quote: int
+    stray_quotes: bool  # every LF ends a record, and a quote that encloses no whole cell is text
+    escape: int = _csv.NO_ESCAPE
+    skip_spaces: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the fast parser takes it."""
+        is_one_byte = len(self.delimiter.encode()) == 1
+        return is_one_byte and self.escape == _csv.NO_ESCAPE and not self.skip_spaces
+
+
+COMMAS = Dialect(",", ord('"'), False)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `CsvFormat`. None leaves a choice to the file."""
+
+    delimiter: str | None
+    quote: str | None
+    header: bool | None
+    column_names: Sequence[str] | None
+    skip_rows: int | None
+    encoding: str
+    decimal: str | None
+    null_values: Sequence[str] | None
+    escape: str | None = None
+    skip_spaces: bool | None = None
+    skip_empty_rows: bool | None = None
+    thousands: str | None = None
+    short_rows: str = "error"
+
+    def __post_init__(self) -> None:
+        self._check_marks()
+        self._check_numbers()
+        if self.short_rows not in ("error", "null"):
+            raise ValueError(f'short_rows must be "error" or "null", not {self.short_rows!r}.')
+        if self.header is not None and not isinstance(self.header, bool):
+            raise ValueError(
+                f"header must be True or False, not {self.header!r}. "
+                "skip_rows= passes over lines above it."
+            )
+        rows = self.skip_rows
+        if rows is not None and (not isinstance(rows, int) or rows < 0):
+            raise ValueError(f"skip_rows must be a number of lines, 0 or more, not {rows!r}.")
+        for name in ("column_names", "null_values"):
+            if (words := getattr(self, name)) is not None:
+                if isinstance(words, str) or not all(isinstance(word, str) for word in words):
+                    raise ValueError(f"{name} must be a list of strings, not {words!r}.")
+                object.__setattr__(self, name, tuple(words))
+        if self.column_names == ():
+            raise ValueError("column_names is empty. Pass header=False to number the columns.")
+        needs_transcoding(self.encoding)
+
+    def _check_marks(self) -> None:
+        quote, delimiter = '"' if self.quote == "auto" else self.quote, self.delimiter
+        for name, mark in {"quote": quote, "escape": self.escape}.items():
+            single = isinstance(mark, str) and len(mark) == 1 and mark.isascii()
+            if mark is not None and (not single or mark in "\r\n"):
+                raise ValueError(f"{name} must be one ASCII character, not CR or LF: {mark!r}.")
+            if mark and isinstance(delimiter, str) and mark in delimiter:
+                raise ValueError(f"delimiter and {name} must differ, but both have {mark!r}.")
+        is_text = isinstance(delimiter, str) and delimiter and not {"\r", "\n"} & set(delimiter)
+        if delimiter is not None and (not is_text or delimiter in (r"\t", r"\s+")):
+            raise ValueError(
+                "delimiter must be the characters between two cells, not CR or LF or a pattern, "
+                f'or "whitespace": {delimiter!r}.'
+            )
+        if self.escape == quote:  # quotes that are doubled are always read
+            object.__setattr__(self, "escape", None)
+
+    def _check_numbers(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        mark = self.thousands
+        if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark.isalnum()):
+            raise ValueError(f'thousands must be one mark, such as "," or " ", not {mark!r}.')
+        if mark == "." and self.decimal is None:
+            object.__setattr__(self, "decimal", ",")
+        if mark is not None and mark == self.decimal:
+            raise ValueError(f"decimal and thousands must differ, but both are {mark!r}.")
+
+    @property
+    def transcodes(self) -> bool:
+        return needs_transcoding(self.encoding)
+
+    @property
+    def spelling(self) -> tuple[int, Sequence[str], str]:
+        """The decimal mark, the null values and the thousands mark, as kernels take them."""
+        words = NULL_WORDS if self.null_values is None else self.null_values
+        return ord(self.decimal or "."), [*words, *self._absent], self.thousands or ""
+
+    @property
+    def text_nulls(self) -> Sequence[str]:
+        return [*(self.null_values or ()), *self._absent]
+
+    @property
+    def _absent(self) -> Sequence[str]:
+        return [_csv.ABSENT] if self.short_rows == "null" else []
+
+    def dialect(self, delimiter: str) -> Dialect:
+        # Most tab-separated files are written with no quoting at all.
+        stray_quotes = self.quote == "auto" and delimiter == "\t"
+        quote = '"' if self.quote == "auto" else self.quote
+        return Dialect(
+            "" if delimiter == "whitespace" else delimiter,
+            ord(quote) if quote else _csv.NO_QUOTE,
+            stray_quotes,
+            ord(self.escape) if self.escape else _csv.NO_ESCAPE,
+            bool(self.skip_spaces),
+        )
+
+
+# Where a CSV stream's records end: a few at its top, then a frame at a time.
+
+TOP_READ = 16 << 10
+_QUOTE_REMEDY = (
+    r'Mend the quote, or pass quote=None if quotes are plain text here, or escape="\\" if a '
+    "backslash protects them."
+)
+
+
+class CsvCut:
+    """The `Cut` of one stream. It looks at a long record again only when that may have ended."""
+
+    def __init__(self, dialect: Dialect, max_record_bytes: int) -> None:
+        self._dialect = dialect
+        self._limit = min(max_record_bytes, _csv.MAX_FRAME_BYTES // 2)
+        self._searched, self._awaited = 0, LF
+        self.lost = False
+
+    def __call__(self, data: Bytes, target: int, final: bool) -> int:
+        size = len(data)
+        waiting = self._searched and not final and size <= self._limit
+        if waiting and _lines.find(data, self._awaited, self._searched) == size:
+            self._searched = size
+            return 0
+        end, stop = _csv.cut(data, target, final, self._limit, self._dialect)
+        in_quote = stop is _csv.Stop.IN_QUOTE
+        if stop is _csv.Stop.NONE or (in_quote and not final):
+            self._searched = 0 if end else size
+            self._awaited = self._dialect.quote if in_quote else LF
+            return end
+        self.lost = True
+        if in_quote:
+            raise LostFraming(end, "a quote opens here and is never closed", _QUOTE_REMEDY)
+        if stop is _csv.Stop.RUNAWAY:
+            cause = "a quote opens here, and the next is inside a cell on a later line"
+            raise LostFraming(end, cause, _QUOTE_REMEDY)
+        remedy = "Look for a quote that is never closed, or raise max_record_bytes=."
+        raise LostFraming(end, too_long(end, self._limit).cause, remedy)
+
+
+class Top:
+    """A `Stream` whose first records can be looked at before `start` says where it begins."""
+
+    def __init__(self, file: File, stream: Stream, max_record_bytes: int) -> None:
+        self.file, self._stream, self._limit = file, stream, max_record_bytes
+        self._held = bytearray()  # the stream's top, until `start`
+        self._ready = Leftover()  # and from then on
+        self._ended = False
+        self._failure: ReadError | None = None  # belongs after the bytes that are held
+
+    def record(self, at: int, dialect: Dialect, *, wait: bool = True) -> tuple[bytes, int] | None:
+        """The record at an offset, less its line end, and the next one's offset.
+
+        None is the stream's end or, without `wait`, a record that hasn't been read yet.
+        """
+        cut = CsvCut(dialect, self._limit)
+        while True:
+            try:
+                size = cut(np.frombuffer(self._held, np.uint8)[at:], 1, self._ended)
+            except LostFraming as lost:
+                raise self.error(at, lost.cause, lost.remedy) from None
+            if size:
+                text = bytes(self._held[at : at + size])
+                return text.removesuffix(b"\n").rstrip(b"\r"), at + size
+            if self._ended or not wait:
+                return None
+            self._read(max(TOP_READ, min(len(self._held) - at, 4 << 20)))
+
+    def line_number(self, at: int) -> int:
+        return 1 + self._held.count(b"\n", 0, at)
+
+    def error(self, at: int, cause: str, remedy: str | None) -> ReadError:
+        return ReadError(self.file.path, cause, line=self.line_number(at), remedy=remedy)
+
+    def skip(self, prefix: bytes) -> int:
+        """The prefix's length if the stream starts with it, or else 0."""
+        while len(self._held) < len(prefix) and prefix.startswith(self._held) and not self._ended:
+            self._read(TOP_READ)
+        return len(prefix) if self._held.startswith(prefix) else 0
+
+    def start(self, at: int) -> None:
+        self._ready = Leftover(self._held[at:])
+        self._held = bytearray()
+
+    def readinto(self, buffer: Any, /) -> int:
+        if self._ready:
+            return self._ready.move_to(buffer)
+        if self._failure:
+            raise self._failure
+        return 0 if self._ended else self._stream.readinto(buffer)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _read(self, size: int) -> None:
+        if self._failure:
+            raise self._failure
+        piece = bytearray(size)
+        try:
+            count = self._stream.readinto(piece)
+        except ReadError as error:
+            self._failure = error
+            raise
+        try:
+            self._held += memoryview(piece)[:count]
+        except BufferError:  # an error's traceback still holds a view
+            self._held = self._held + piece[:count]
+        self._ended = not count
+
 
 _DELIMITERS = ",;\t|"
 _BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
@@ -232,3 +470,31 @@ class _Search:
             if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
                 return cell
         return None if _csv.OTHER in seen else max(cells)
+
+
+# Files whose lines end with CR alone, as Excel's "CSV (Macintosh)" does.
+
+_CR, _QUOTE = ord("\r"), ord('"')
+
+
+class ReturnsAsFeeds:
+    """A `Stream`. If its first read has such lines and no others, each of those CRs becomes LF."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._in_quotes = stream, False
+        self.converts: bool | None = None  # until the first read
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = self._stream.readinto(buffer)
+        if self.converts is None:
+            unquoted = re.sub(rb'"[^"]*("|$)', b"x", bytes(memoryview(buffer)[:count]))
+            self.converts = b"\n" not in unquoted and b"\r" in unquoted.rstrip(b"\r")
+        if self.converts and count:
+            data = np.frombuffer(buffer, np.uint8, count)
+            in_quotes = np.logical_xor.accumulate(data == _QUOTE) ^ self._in_quotes
+            data[(data == _CR) & ~in_quotes] = LF
+            self._in_quotes = bool(in_quotes[-1])
+        return count
+
+    def close(self) -> None:
+        self._stream.close()

@@ -9,29 +9,22 @@ import numpy as np
 import pyarrow as pa
 
 from ... import _csv, _lines
+from ...arrays import Indices
 from ...errors import ReadError, Unavailable
-from ...files.file import File
-from ...files.streams import Stream
-from ...files.transcoding import open_utf8
-from ...framing.bookmarks import Place, ResumableReader, takes_bookmarks
-from ...framing.frames import cut_frames
-from ...framing.lines import LF
-from ...framing.located import LocatingReader
-from ...indexed import Indices
+from ...framing import Place, cut_frames, takes_bookmarks
+from ...io.file import File
+from ...io.streams import Stream
+from ...io.transcoding import open_utf8
 from ...memory import allocate
-from ...reader import Bookmark, Frame, Source, Split
-from ...schemas.json.cells import cells_plan
+from ...reader import Bookmark, Frame, FramedReader, Source, Split
 from ..common import DecoderCache
-from .decoder import Decoder
-from .framing import TOP_READ, CsvCut, Top
-from .header import Header, read_header
-from .options import Options
-from .returns import ReturnsAsFeeds
-from .sample import Sample
-from .types import cast_text, decoding
+from ..json_types import cells_plan
+from ..line_frames import LF
+from .decoder import Decoder, Sample, cast_text, decoding
+from .header import TOP_READ, CsvCut, Header, Options, ReturnsAsFeeds, Top, read_header
 
 
-class CsvFormat(ResumableReader, LocatingReader):
+class CsvFormat(FramedReader):
     r"""A column for each name in the header, typed so that no value changes.
 
     >>> import pathlib, tempfile
@@ -164,7 +157,7 @@ class CsvFormat(ResumableReader, LocatingReader):
             sample.add(frame)
         return sample.schema()
 
-    def starts(self, frame: Frame) -> Indices:
+    def record_starts(self, frame: Frame) -> Indices:
         return np.frombuffer(_csv.starts(frame.data, frame.context.dialect), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:

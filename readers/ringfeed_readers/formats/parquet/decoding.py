@@ -1,19 +1,275 @@
 """A Parquet row group as batches. A kernel decodes the usual columns, and pyarrow all the rest."""
 
-from collections.abc import Iterator
-from typing import Any
+import os
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader
 
 from ... import _parquet
-from ...files.compression import blocks
+from ...io import compression
+from ...io.file import File
+from ...io.streams import in_each_fork
 from ..common import no_columns
-from .columns import int96
-from .fetching import Opened, fetched_bytes, open_group
 from .footer import Footer, Group, Leaf
-from .long_rows import PageCheck, check_footer
-from .pages import first_pages
+from .long_rows import PageCheck, Peek, check_footer, first_pages
+
+# Parquet's INT96 timestamps, which hold more years than 64 bits of nanoseconds do.
+#
+# pyarrow wraps such values in silence. Decoding a column twice, as nanoseconds and as seconds,
+# gives the low and the high digits of the true value.
+
+_GIGA = 10**9
+_DAY = 86_400
+_UNIX_EPOCH_DAY = 2_440_588
+_NEGATIVE_DAYS = (2**31 - _UNIX_EPOCH_DAY) * _DAY  # pyarrow reads the Julian day as unsigned
+_WRAP_SECONDS, _WRAP_NANOS = divmod(2**64, _GIGA)
+
+
+def exact(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
+    """A column's true values: in nanoseconds if all of them fit, else in microseconds."""
+    type = nanos.type
+    if type == seconds.type:
+        return nanos
+    if pa.types.is_timestamp(type):
+        return _timestamps(nanos, seconds)
+    if isinstance(type, pa.BaseExtensionType):
+        storage = exact(nanos.storage, getattr(seconds, "storage", seconds))
+        return nanos if storage.type == type.storage_type else storage
+    if pa.types.is_struct(type):
+        members = [exact(nanos.field(i), seconds.field(i)) for i in range(type.num_fields)]
+        fields = [field.with_type(m.type) for field, m in zip(type, members, strict=True)]
+        if pa.struct(fields) == type:
+            return nanos
+        # pyarrow 25 aborts on a map whose entries have a validity buffer.
+        mask = nanos.is_null() if nanos.null_count else None
+        return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
+    values = exact(nanos.values, seconds.values)
+    if values.type == nanos.values.type:
+        return nanos
+    buffers = nanos.buffers()[: type.num_buffers]
+    return pa.Array.from_buffers(
+        _holding(type, values.type), len(nanos), buffers, offset=nanos.offset, children=[values]
+    )
+
+
+def _holding(type: pa.DataType, values: pa.DataType) -> pa.DataType:
+    if pa.types.is_map(type):
+        return pa.map_(values.field(0), values.field(1))
+    item = type.value_field.with_type(values)
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(item, type.list_size)
+    if pa.types.is_list_view(type):
+        return pa.list_view(item)
+    if pa.types.is_large_list_view(type):
+        return pa.large_list_view(item)
+    return pa.large_list(item) if pa.types.is_large_list(type) else pa.list_(item)
+
+
+def _timestamps(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
+    low, whole = _integers(nanos), _integers(seconds)
+    if np.array_equal(low // _GIGA, whole):
+        return nanos
+    fraction = low - whole * _GIGA  # both sides wrap alike
+    # Spark's own sum overflows in its last years. It then writes a negative day and time of day,
+    # which wrap back to the right microsecond.
+    negative_day = whole >= _NEGATIVE_DAYS
+    negative_time = negative_day & (fraction % 1000 == _WRAP_NANOS % 1000)
+    whole = np.where(negative_day, whole - 2**32 * _DAY, whole)
+    whole = np.where(negative_time, whole - _WRAP_SECONDS, whole)
+    fraction = np.where(negative_time, fraction - _WRAP_NANOS, fraction)
+    too_far = (whole >= 2**63 // 10**6) | (whole < -(2**63 // 10**6) - _UNIX_EPOCH_DAY * _DAY)
+    if too_far.any() or (fraction % 1000).any():
+        raise pa.ArrowInvalid("its INT96 timestamps fit neither nanoseconds nor microseconds")
+    buffers = [nanos.is_valid().buffers()[1], pa.py_buffer(whole * 10**6 + fraction // 1000)]
+    return pa.Array.from_buffers(pa.timestamp("us", nanos.type.tz), len(nanos), buffers)
+
+
+def _integers(array: pa.Array) -> npt.NDArray[np.int64]:
+    """The values, with 0 for a null."""
+    if not len(array):
+        return np.zeros(0, np.int64)
+    validity, data = array.buffers()
+    stop = array.offset + len(array)
+    values = np.frombuffer(data, np.int64, stop)
+    if array.null_count:
+        valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=stop, bitorder="little")
+        values = np.where(valid, values, 0)
+    return values[array.offset :]
+
+
+# A row group's stored bytes. From a store, a large one's come ahead of the decoder, and go after.
+#
+# The decoder reads all columns side by side, each from its start to its end. Nothing here decides
+# where a chunk ends.
+
+AHEAD_BYTES = 128 << 20  # shared by the row groups that a process has open
+_SMALLEST_PIECE_BYTES = 256 << 10
+_LARGEST_PIECE_BYTES = 2 << 20
+_REREAD_BYTES = 1 << 10  # the kernel reads on into the next header, and later goes back to it
+_BUFFER_BYTES = 64 << 10
+
+_open_groups: set[object] = set()
+in_each_fork(_open_groups.clear)
+
+
+class Opened(NamedTuple):
+    stream: pa.NativeFile
+    buffer_size: int  # for pyarrow: 0 has it take each column whole
+    peek: Peek  # reads without telling that the decoder has come so far
+
+    def read(self, count: int, start: int) -> Any:
+        """For the kernel. Arrow's pool keeps its pages, which spares faults."""
+        if isinstance(self.stream, pa.OSFile):
+            return self.stream.get_stream(start, count).read_buffer(count)
+        return self.stream.read_at(count, start)
+
+
+@contextmanager
+def open_group(footer: Footer, group: Group) -> Iterator[Opened]:
+    """The selected columns of a row group."""
+    file = footer.file
+    if not file.is_remote:
+        with file.open_random() as stream:
+            yield Opened(stream, _BUFFER_BYTES, stream.read_at)
+        return
+    ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
+    with ExitStack() as stack:
+        _open_groups.add(stack)
+        stack.callback(_open_groups.discard, stack)
+        fits, whole, columns = group.stored <= _share(), [], []
+        for leaf, (start, stop) in zip(footer.leaves, ranges, strict=True):
+            if fits or _is_fetched_whole(leaf, stop - start):
+                whole.append((start, stop))
+            else:
+                column = _Column(file, start, stop, (stop - start) / group.stored)
+                columns.append(stack.enter_context(closing(column)))
+        rest = stack.enter_context(file.open_random(whole))
+        if not columns:
+            yield Opened(rest, 0, rest.read_at)
+            return
+        pieces = _Pieces(file, columns, rest)
+        yield Opened(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
+
+
+def fetched_bytes(leaf: Leaf, stored: int, stored_page: int) -> int:
+    """About what is held of a column that comes from a store, however small its share."""
+    if _is_fetched_whole(leaf, stored):
+        return stored
+    return min(stored, min(stored_page, _LARGEST_PIECE_BYTES) + _SMALLEST_PIECE_BYTES)
+
+
+def _is_fetched_whole(leaf: Leaf, stored: int) -> bool:
+    """Small neighbours share a request, and an INT96 column is decoded twice."""
+    return stored <= 2 * _SMALLEST_PIECE_BYTES or leaf.is_int96
+
+
+def _share() -> int:
+    return AHEAD_BYTES // max(1, len(_open_groups))
+
+
+class _Piece(NamedTuple):
+    """The bytes of one request."""
+
+    start: int
+    stop: int
+    stream: pa.NativeFile
+
+
+class _Column:
+    """A column that is fetched ahead by up to its `part` of the share, or by one page."""
+
+    def __init__(self, file: File, start: int, stop: int, part: float) -> None:
+        self.start, self.stop = start, min(stop, file.size or 0)
+        self._file, self._part = file, part
+        self._pieces: deque[_Piece] = deque()  # adjacent
+        self._ask(start, start)
+
+    def holds(self, start: int, stop: int) -> bool:
+        pieces = self._pieces
+        return bool(pieces) and pieces[0].start <= start and stop <= pieces[-1].stop
+
+    def peek(self, start: int, stop: int) -> bytes:
+        """Bytes that it `holds`."""
+        return b"".join(
+            piece.stream.read_at(min(stop, piece.stop) - low, low)
+            for piece in self._pieces
+            if (low := max(start, piece.start)) < min(stop, piece.stop)
+        )
+
+    def read(self, start: int, stop: int) -> bytes:
+        if not self.holds(start, start):  # as when pyarrow starts over where the kernel declines
+            self.close()
+        self._ask(start, stop)
+        data = self.peek(start, stop)
+        while self._pieces and self._pieces[0].stop <= stop - _REREAD_BYTES:
+            self._pieces.popleft().stream.close()
+        return data
+
+    def close(self) -> None:
+        while self._pieces:
+            self._pieces.pop().stream.close()
+
+    def _ask(self, start: int, stop: int) -> None:
+        """Request the bytes of a read, and some ahead, but never more than were read before it.
+
+        A shuffle's first row group isn't alone for long, and a dictionary is no typical page.
+        """
+        before, page = start - self.start, min(stop - start, _LARGEST_PIECE_BYTES)
+        ahead = min(max(int(_share() * self._part) // 2, page), before)
+        step = min(max(ahead, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
+        wanted = min(stop + ahead + 1, self.stop)
+        at = self._pieces[-1].stop if self._pieces else start
+        while at < wanted:
+            end = min(at + step, self.stop)
+            self._pieces.append(_Piece(at, end, self._file.open_random([(at, end)])))
+            at = end
+
+
+class _Pieces:
+    """A file as pyarrow wants it. `rest` answers any read that isn't within one of `columns`."""
+
+    closed = False
+
+    def __init__(self, file: File, columns: Sequence[_Column], rest: pa.NativeFile) -> None:
+        self._size, self._position, self._rest = file.size or 0, 0, rest
+        self._columns = sorted(columns, key=lambda column: column.start)
+        self._starts = [column.start for column in self._columns]
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, count: int) -> bytes:
+        start, stop = self._position, self._position + count
+        column = self._nearest(start)
+        is_within = column.start <= start and stop <= column.stop
+        data = column.read(start, stop) if is_within else self.peek(count, start)
+        self._position += len(data)
+        return data
+
+    def peek(self, count: int, start: int) -> bytes:
+        column = self._nearest(start)
+        if column.holds(start, start + count):
+            return column.peek(start, start + count)
+        return bytes(self._rest.read_at(count, start))
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _nearest(self, offset: int) -> _Column:
+        return self._columns[max(0, bisect_right(self._starts, offset) - 1)]
+
 
 DECODE_BYTES = 2 << 20  # decoded in one call
 _USUAL_PAGE_BYTES = 1 << 20
@@ -21,7 +277,7 @@ _SMALL_COLUMN_BYTES = 512 << 10  # taken to be held whole, with no look at its p
 _MOST_LOOKS = 64  # at columns' pages, as each may be two requests
 
 # By their numbers in parquet.thrift. Other codecs don't tell when a page inflates to too little.
-_UNCOMPRESSED, _CODECS = 0, {1: blocks.from_snappy, 6: blocks.from_zstd}
+_UNCOMPRESSED, _CODECS = 0, {1: compression.from_snappy, 6: compression.from_zstd}
 # PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
 
@@ -130,7 +386,7 @@ class _Decoder:
             if timed:
                 places = [index for index, name in enumerate(names) if name in timed]
                 for index, coarse in zip(places, next(seconds).columns, strict=True):
-                    column = int96.exact(batch.column(index), coarse)
+                    column = exact(batch.column(index), coarse)
                     timestamps = batch.schema.field(index).with_type(column.type)
                     batch = batch.set_column(index, timestamps, column)
             yield batch

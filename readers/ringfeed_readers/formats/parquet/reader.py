@@ -1,26 +1,255 @@
 """The `parquet` format: splits of row groups, cut into chunks by arithmetic on the footer."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from ...errors import ReadError, ignoring_damage
-from ...files.file import File
-from ...places import NumberingReader
-from ...reader import SAMPLE_FILES, Source, Split
-from ..common import FileCache, changed, for_each, reading, sampled_schema
-from .chunks import Run
-from .decoding import decode, held_bytes
+from ...io.file import File
+from ...places import counted
+from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ...schemas import conform
+from ..common import FileCache, changed, chunk_rows, for_each, join, reading, recut, sampled_schema
+from .decoding import DECODE_BYTES, decode, held_bytes
 from .footer import Footer, Group, load_footer
-from .long_rows import must_hold_a_long_row
-from .splits import EVERY_GROUP, Layout, groups_in_range, listed, unlisted, whole
+from .long_rows import must_hold_a_long_row, without_long_rows
+
+# Which row groups make a split. Pure arithmetic on footers and on the sizes of files.
+#
+# A split of a file that was opened to list it is a range of row groups. A split of an unlisted file
+# is a range of its bytes, over which its row groups are laid in proportion to their decoded sizes.
+# No offset in the footer takes part, so whatever a file holds, a row group is in exactly one range.
+#
+# Saved states rest on the numbers here. To change one, make it a field of `Splitting`.
+
+EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
+_ASSUMED_RATIO = 3
+_ENOUGH_MULTIPLES = 8  # in a split, so that at most one chunk in that many is short
+_MOST_CUTS = 1 << 15  # over all unlisted files, as each split delays the first batch
+# Each split of an unlisted file may have to load the footer again. One of up to this size costs
+# about what opening a split does, and each further byte is spread over that many decoded ones.
+_CHEAP_FOOTER_BYTES = 16 << 10
+_BYTES_PER_FOOTER_BYTE = 128
+
+
+def whole(file: File) -> Split:
+    """All of a file of which nothing is known."""
+    return Split(file, 0, EVERY_GROUP, (file.size or 0) * _ASSUMED_RATIO)
+
+
+def listed(file: File, groups: Sequence[Group], row_multiple: int) -> list[Split]:
+    """The splits of a file whose row groups are known."""
+    runs = _runs(groups, row_multiple)
+    return [Split(file, run[0].index, run[-1].index + 1, _size(run)) for run in runs]
+
+
+class Layout(NamedTuple):
+    """What a sampled file tells of others of about its size."""
+
+    stored: int
+    decoded: int
+    run_bytes: int  # decoded, of the run that an average byte is in
+    footer_bytes: int
+
+    @classmethod
+    def of(cls, footer: Footer, row_multiple: int) -> "Layout":
+        sizes = [_size(run) for run in _runs(footer.groups, row_multiple)]
+        decoded = sum(sizes)
+        run_bytes = sum(size * size for size in sizes) // max(1, decoded)
+        return cls(footer.file.size or 1, decoded, run_bytes, footer.metadata.serialized_size)
+
+
+def unlisted(files: Sequence[File], sampled: Sequence[Layout]) -> list[Split]:
+    """Each file as equal ranges of bytes, about as many as it is likely to have row groups."""
+    known = sorted(layout for layout in sampled if layout.decoded)
+    layouts = [_likely_layout(file.size or 0, known) for file in files]
+    least = sum(layout.decoded for layout in layouts) // _MOST_CUTS + 1
+    splits = []
+    for file, (stored, decoded, run_bytes, footer_bytes) in zip(files, layouts, strict=True):
+        each = max(run_bytes, least, (footer_bytes - _CHEAP_FOOTER_BYTES) * _BYTES_PER_FOOTER_BYTE)
+        parts = max(1, min(stored, (decoded + each // 2) // each))
+        ends = [stored * part // parts for part in range(parts + 1)]
+        splits += [Split(file, start, stop, decoded // parts) for start, stop in pairwise(ends)]
+    return splits
+
+
+def groups_in_range(split: Split, groups: Sequence[Group], row_multiple: int) -> list[Group]:
+    """The row groups of an unlisted file's split: the runs whose middles lie in its range."""
+    runs = _runs(groups, row_multiple)
+    sizes = [_size(run) for run in runs]
+    total, before, found = sum(sizes), 0, []
+    for run, size in zip(runs, sizes, strict=True):
+        middle = (split.file.size or 0) * (before + size // 2) // total
+        if split.start <= middle < split.stop:
+            found += run
+        before += size
+    return found
+
+
+def _likely_layout(stored: int, known: Sequence[Layout]) -> Layout:
+    """That of the sampled file that is nearest in size, with more or fewer row groups."""
+    if not known:
+        return Layout(stored, stored * _ASSUMED_RATIO, stored * _ASSUMED_RATIO, 0)
+    place = bisect_left(known, stored, key=lambda layout: layout.stored)
+    like = min(known[max(0, place - 1) : place + 1], key=lambda layout: abs(layout.stored - stored))
+    decoded = max(1, like.decoded * stored // like.stored)
+    return Layout(stored, decoded, like.run_bytes, like.footer_bytes * stored // like.stored)
+
+
+def _runs(groups: Sequence[Group], row_multiple: int) -> list[list[Group]]:
+    """Neighbouring row groups, joined until their rows are a multiple, or many times one.
+
+    A damaged row group stays alone, so that it takes no other with it.
+    """
+    runs: list[list[Group]] = []
+    run: list[Group] = []
+    rows = 0
+    for group in groups:
+        if not group.consistent:
+            runs += [run, [group]] if run else [[group]]
+            run, rows = [], 0
+        elif group.rows:
+            run.append(group)
+            rows += group.rows
+            if rows % row_multiple == 0 or rows >= _ENOUGH_MULTIPLES * row_multiple:
+                runs.append(run)
+                run, rows = [], 0
+    if run and runs and runs[-1][-1].consistent:
+        runs[-1] += run
+    elif run:
+        runs.append(run)
+    return runs
+
+
+def _size(run: Sequence[Group]) -> int:
+    return sum(group.size for group in run)
+
+
+# Cutting row groups into chunks. The footer alone decides where.
+
+
+class Run:
+    """Neighbouring row groups that are cut into chunks as one. Usually there is only one."""
+
+    def __init__(
+        self, source: Source, footer: Footer, groups: Sequence[Group], chunk_bytes: int
+    ) -> None:
+        self._source, self._footer, self.groups = source, footer, groups
+        rows, size = sum(group.rows for group in groups), sum(group.size for group in groups)
+        self.counts = chunk_rows(rows, size, chunk_bytes)
+        multiple = source.splitting.row_multiple
+        if multiple > 1 and rows:
+            each = max(1, (self.counts[0] + multiple // 2) // multiple) * multiple
+            self.counts = _steps(rows, each)
+            chunk_bytes = max(chunk_bytes, size * each // rows)
+        self._chunks_at_once = max(1, DECODE_BYTES // chunk_bytes)
+
+    def chunks(self, schema: pa.Schema | None, first: int) -> Iterator[pa.RecordBatch]:
+        """The chunks from number `first` on. Row groups that end before it aren't read."""
+        for group in self.groups:
+            if not group.consistent:
+                with reading(self._footer.file, f"row group {group.index}", group.offset):
+                    raise pa.ArrowInvalid("its columns disagree with its number of rows")
+        counts = self.counts[first:]
+        if not counts:
+            return
+        row = first * self.counts[0]
+        chunks = self._chunks_from(row, counts, schema)
+        if self._source.numbers_rows:
+            earlier = self._footer.groups[: self.groups[0].index]
+            chunks = counted(chunks, sum(group.rows for group in earlier) + row)
+        for chunk in chunks:
+            yield without_long_rows(chunk, self._source.max_record_bytes, self._place, row)
+            row += len(chunk)
+
+    def _chunks_from(
+        self, row: int, counts: list[int], schema: pa.Schema | None
+    ) -> Iterator[pa.RecordBatch]:
+        if len(self.groups) == 1:
+            yield from _without_first(self._decode(self.groups[0], self.counts), row)
+            return
+        groups = list(self.groups)
+        while groups[0].rows <= row:
+            row -= groups.pop(0).rows
+        batches = (
+            batch
+            for group in groups
+            for batch in self._decode(group, _steps(group.rows, self._step))
+        )
+        for parts in _gathered(_without_first(batches, row), counts):
+            yield self._joined(parts, schema)
+
+    @property
+    def _step(self) -> int:
+        return self.counts[0] * self._chunks_at_once
+
+    def _decode(self, group: Group, counts: list[int]) -> Iterator[pa.RecordBatch]:
+        if group.rows:
+            with reading(self._footer.file, f"row group {group.index}", group.offset):
+                batches = decode(self._footer, group, self._step, self._source.max_record_bytes)
+                yield from recut(batches, counts)
+
+    def _joined(self, parts: list[pa.RecordBatch], schema: pa.Schema | None) -> pa.RecordBatch:
+        """Parts can differ in their INT96 columns' unit, and in their dictionaries."""
+        try:
+            return join(parts)
+        except pa.ArrowInvalid:
+            file, source, stored = self._footer.file, self._source, parts[0].schema
+        settled = pa.schema(field for field in schema or stored if field.name in stored.names)
+        selected = source.columns is not None
+        parts = [conform(x, settled, file, selected=selected, named=source.types) for x in parts]
+        try:
+            return join(parts)
+        except pa.ArrowInvalid as error:
+            cause = f"its row groups can't be joined for a map's batch_size: {error}"
+            remedy = "Pass schema= with a wider type, such as pa.string() for a dictionary."
+            raise ReadError(file.path, cause, self.groups[0].offset, remedy=remedy) from error
+
+    def _place(self, row: int) -> tuple[Footer, Group, int]:
+        """Where a row of the run is: its row group, and its number there."""
+        for group in self.groups:
+            if row < group.rows:
+                break
+            row -= group.rows
+        return self._footer, group, row
+
+
+def _steps(rows: int, step: int) -> list[int]:
+    return [min(step, rows - start) for start in range(0, rows, step)]
+
+
+def _without_first(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        if rows < len(batch):
+            yield batch.slice(rows) if rows else batch
+        rows = max(0, rows - len(batch))
+
+
+def _gathered(
+    batches: Iterable[pa.RecordBatch], counts: Iterable[int]
+) -> Iterator[list[pa.RecordBatch]]:
+    """For each of `counts`, slices that hold that many rows."""
+    wanted, parts = iter(counts), []
+    missing = next(wanted)
+    for batch in batches:
+        used = 0
+        while missing and used < len(batch):
+            parts.append(batch.slice(used, missing))
+            used += len(parts[-1])
+            missing -= len(parts[-1])
+            if not missing:
+                yield parts
+                parts, missing = [], next(wanted, 0)
+
 
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 
 
-class ParquetFormat(NumberingReader):
+class ParquetFormat(Reader):
     """Parquet files. Only the selected columns are read, and page checksums are verified.
 
     >>> ParquetFormat(Source(files=())).splits()
@@ -28,6 +257,7 @@ class ParquetFormat(NumberingReader):
     """
 
     suffixes = (".parquet", ".parq", ".pq")
+    can_number_rows = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

@@ -18,7 +18,7 @@ from helpers.columnar_files import (
     same_values,
 )
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files import File
+from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan, scan_source, source_for
 
 

@@ -14,7 +14,7 @@ import pytest
 import ringfeed
 from helpers.columnar_files import mixed_table, rows_of
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.files import File
+from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 

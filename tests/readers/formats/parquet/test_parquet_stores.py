@@ -14,8 +14,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from helpers.columnar_files import mixed_table
 from ringfeed_readers.errors import Unavailable, skipping
-from ringfeed_readers.files.stores import retries
-from ringfeed_readers.formats.parquet import decoding, fetching
+from ringfeed_readers.formats.parquet import decoding
+from ringfeed_readers.formats.parquet import decoding as fetching
+from ringfeed_readers.io import stores
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 
@@ -40,7 +41,7 @@ class Store(LocalFileSystem):
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_SECONDS", ())
+    monkeypatch.setattr(stores, "RETRY_SECONDS", ())
     return Store()
 
 

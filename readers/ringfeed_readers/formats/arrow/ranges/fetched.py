@@ -7,7 +7,7 @@ from itertools import zip_longest
 import pyarrow as pa
 
 from ....errors import ReadError, Unavailable
-from ....files.fetching.random_access import GAP_BYTES
+from ....io.fetch import GAP_BYTES
 from ....reader import Source
 from ...common import reading
 from ..checks import check_layout, check_values, checked_columns, selected

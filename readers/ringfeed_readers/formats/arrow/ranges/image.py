@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from ....files.fetching.random_access import GAP_BYTES
-from ....files.file import File
+from ....io.fetch import GAP_BYTES
+from ....io.file import File
 from ....memory import blank_pages, ceil_div
 from ...common import reading
 from ..checks import is_bytes, is_list, is_view, needs_scan, offset_width, offsets_of, views_of

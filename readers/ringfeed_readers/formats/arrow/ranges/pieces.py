@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from ....files.file import File
+from ....io.file import File
 from ....memory import view_file
 from ...common import FileCache, reading
 from ..checks import check_layout, selected

@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from ....errors import ReadError, damaged
-from ....files.file import File
+from ....io.file import File
 from ....memory import can_map
 from ....places import survivors, with_numbers
 from ....reader import Source, Split

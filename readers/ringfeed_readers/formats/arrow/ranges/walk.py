@@ -5,7 +5,7 @@ Its split was cut into ranges before it was opened, so each range must find its 
 
 import pyarrow as pa
 
-from ....files.file import File
+from ....io.file import File
 from ...common import reading
 from ..footer import CONTINUATION, DICTIONARY, RECORD_BATCH, SCHEMA, Extent, Message
 from ..layout import Damage, Layout, parsing

@@ -1,0 +1,137 @@
+"""What a loader is given: checking it, and making the job's stages of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from .batch.plan import TensorPlan
+from .batch.samples import Collator, added_handlers
+from .engine.chunks import check_column
+from .records.plan import Plan
+from .records.records import Records, plan_of
+from .records.sources import scan_of_dataset
+from .runtime.functions import UserFunction
+
+_NOT_NEEDED = "Leave it out: "
+_DATALOADER_ARGUMENTS = {
+    "dataset": "Pass the Dataset as the first argument, with no name.",
+    "sampler": (
+        "Pass shuffle=True for a random order. Ranks get their shares with no DistributedSampler. "
+        "For a subset or repeats, pass torch.utils.data.Subset(dataset, indices)."
+    ),
+    "batch_sampler": "Pass batch_size=, shuffle= and drop_last=.",
+    "pin_memory": 'Pass device="cuda", which delivers batches on the GPU from pinned memory.',
+    "pin_memory_device": "Pass device=, which delivers batches there.",
+    "generator": "Pass seed=, which decides the order and the augmentation.",
+    "worker_init_fn": (
+        _NOT_NEEDED + "Python's, NumPy's and torch's generators are seeded for each batch. "
+        "Open files and connections at their first use in __getitem__."
+    ),
+    "persistent_workers": _NOT_NEEDED + "workers always persist, until close().",
+    "prefetch_factor": _NOT_NEEDED + "workers keep as far ahead as the loop needs.",
+    "multiprocessing_context": _NOT_NEEDED + "workers are always new interpreters.",
+}
+
+
+def refuse_unknown(arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        if name not in _DATALOADER_ARGUMENTS:
+            raise TypeError(f"Loader got an unexpected keyword argument {name!r}.")
+        raise TypeError(f"Loader has no {name}=. {_DATALOADER_ARGUMENTS[name]}")
+
+
+def plan_for(records: Any) -> Plan:
+    if isinstance(records, Records):
+        return plan_of(records)
+    if isinstance(records, IterableDataset):
+        raise TypeError(
+            f"{type(records).__name__} is an IterableDataset, which can be neither shared out nor "
+            "resumed. Pass a map-style Dataset, or ringfeed.read() of its files."
+        )
+    return Plan.of(scan_of_dataset(records))
+
+
+def for_shuffle(plan: Plan, shuffle: Any) -> tuple[Plan, bool]:
+    """The plan to read, and whether the shuffle differs from what True would give."""
+    if not isinstance(shuffle, str) or not shuffle:
+        return plan, False
+    if shuffle != "global":
+        raise ValueError(f'shuffle must be True, False or "global", not {shuffle!r}.')
+    plan = plan.with_random_access()
+    return plan, any(getattr(feed.reader, "views_runs", False) for feed in plan.feeds)
+
+
+def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
+    """Of the arguments that name a column: `bucket_by` and `valid_column`."""
+    for argument, name in names.items():
+        if name is not None and not isinstance(records, Records):
+            raise ValueError(
+                f"A Dataset has no columns, so it takes no {argument}=. Pass ringfeed.read() of "
+                "its files."
+            )
+        if not isinstance(name, str | None):
+            raise TypeError(f"{argument} must be a column's name, not {name!r}.")
+    if (bucket_by := names["bucket_by"]) is not None and plan.schema is not None:
+        check_column(plan.schema, bucket_by)
+
+
+def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:
+    """`tensors=` may name the column, which workers don't make. Gives its keys in a batch too."""
+    if name is None:
+        return tensors, ()
+    if isinstance(tensors, Mapping):
+        keys = tuple(key for key, spec in tensors.items() if spec == name)
+        return {key: spec for key, spec in tensors.items() if key not in keys}, keys or (name,)
+    if isinstance(tensors, list | tuple):
+        tensors = [spec for spec in tensors if spec != name]
+    return tensors, (name,)
+
+
+def stages_for(
+    records: Any,
+    plan: Plan,
+    *,
+    transform: Callable[..., Any] | None,
+    collate_fn: Callable[[Any], Any] | None,
+    tensors: Any,
+    device: torch.device | None,
+) -> dict[str, Any]:
+    """The fields of a `Job` that say what becomes of a batch's rows."""
+    dataset = None if isinstance(records, Records) else records
+    if dataset is None and collate_fn is None:
+        is_implied = tensors is None and device is not None
+        return {
+            "tensors": _tensor_plan(plan, True if is_implied else tensors, transform, device),
+            "transform": None if transform is None else UserFunction(transform),
+            "tensors_unless_dict": is_implied,
+        }
+    if transform is not None or not (tensors is None or tensors is False):
+        name = "tensors" if transform is None else "transform"
+        if dataset is None:
+            raise ValueError(f"collate_fn makes the whole batch, so it excludes {name}=.")
+        raise ValueError(
+            f"A Dataset has no columns, so it takes no {name}=. Do that work in its __getitem__ "
+            "or in collate_fn=, or pass ringfeed.read() of its files."
+        )
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
+    own = None if collate_fn is default_collate else collate_fn
+    handlers = added_handlers() if own is None else None
+    return {"collator": Collator(own, dataset, handlers, keeps_numpy=device is None)}
+
+
+def _tensor_plan(
+    plan: Plan, tensors: Any, transform: Any, device: torch.device | None
+) -> TensorPlan | None:
+    if tensors is None or tensors is False:
+        return None
+    is_far = device is not None and device.type != "cpu"
+    hidden = plan.hidden
+    if tensors is True:
+        hidden |= {name for feed in plan.feeds for name in feed.scan.leftover_indexes}
+    tensor_plan = TensorPlan(tensors, hidden, normalises_on_device=is_far)
+    if transform is None and plan.schema is not None:
+        tensor_plan.check(plan.schema)
+    return tensor_plan

@@ -1,0 +1,1 @@
+"""Turning rows into the batch that the training loop receives."""

@@ -1,0 +1,172 @@
+"""Delivering tensors on a CUDA device: one copy per batch, straight from a pinned ring."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from ..runtime.blocks import BFLOAT16, BatchBlock, Field, Lease, Ledger
+from ..runtime.ring import RingBlock, Segment
+from . import results
+
+_MAX_IN_FLIGHT = 8
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    """All that is asked of a GPU."""
+
+    def register(self, address: int, size: int) -> str | None:
+        """Pin host memory. Gives CUDA's words for a failure."""
+
+    def unregister(self, address: int) -> None: ...
+
+    def stage(self, host: torch.Tensor) -> torch.Tensor:
+        """A pinned copy."""
+
+    def copy(self, host: torch.Tensor) -> tuple[torch.Tensor, Event]:
+        """Begin a copy on a side stream. `host` must stay as it is until the event."""
+
+    def hand_over(self, data: torch.Tensor, event: Event) -> None:
+        """Make a copy safe to use, and to drop, on the caller's stream."""
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"device={str(device)!r} needs a GPU, but PyTorch finds none.")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def register(self, address: int, size: int) -> str | None:
+        return self._call(torch.cuda.cudart().cudaHostRegister, address, size, _PORTABLE)
+
+    def unregister(self, address: int) -> None:
+        self._call(torch.cuda.cudart().cudaHostUnregister, address)
+
+    def _call(self, function: Callable[..., Any], *arguments: int) -> str | None:
+        with torch.cuda.device(self._device):
+            code = function(*arguments)
+            if int(code) == 0:
+                return None
+            with suppress(RuntimeError):  # the next kernel reports the failure, which clears it
+                torch.ones(1, device=self._device)
+        return f"CUDA error {int(code)}: {torch.cuda.cudart().cudaGetErrorString(code)}"
+
+    def stage(self, host: torch.Tensor) -> torch.Tensor:
+        with torch.cuda.device(self._device):
+            return torch.empty_like(host, pin_memory=True).copy_(host)
+
+    def copy(self, host: torch.Tensor) -> tuple[torch.Tensor, Event]:
+        # Without the guard, leaving the stream would open a context on the thread's own device.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            return host.to(self._device, non_blocking=True), self._stream.record_event()
+
+    def hand_over(self, data: torch.Tensor, event: Any) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(event)
+        data.record_stream(stream)
+
+
+def open_device(device: torch.device) -> Device:
+    return Cuda(device)
+
+
+class _Sent(NamedTuple):
+    data: torch.Tensor
+    event: Event
+    fields: dict[str, Field]
+    skeleton: bytes | None
+
+
+class _Copy(NamedTuple):
+    event: Event
+    host: torch.Tensor
+
+
+class Sender:
+    """PyTorch doesn't guard memory that we pin, so each block's lease is held until its event."""
+
+    def __init__(self, device: Device, ledger: Ledger) -> None:
+        self._device, self._arena = device, ledger.arena
+        self._registered: dict[int, Segment] = {}  # which keeps them mapped
+        self._in_flight: deque[_Copy] = deque()
+        self._can_register = True
+
+    def __call__(self, block: BatchBlock) -> Iterator[_Sent]:
+        assert not isinstance(block.content, bytes) and block.first_row is None
+        self._release(_MAX_IN_FLIGHT - 1)
+        host = torch.from_numpy(np.asarray(block.block))
+        if not self._pin(block.block):
+            host = self._device.stage(host)
+        data, event = self._device.copy(host)
+        self._in_flight.append(_Copy(event, host))
+        yield _Sent(data, event, block.content, block.skeleton)
+
+    def receive(self, sent: _Sent) -> Any:
+        """A batch's tensors, ready for the caller's stream."""
+        self._device.hand_over(sent.data, sent.event)
+        tensors = {
+            name: field if isinstance(field, list) else _tensor_in(sent.data, *field)
+            for name, field in sent.fields.items()
+        }
+        return results.unpack(sent.skeleton, tensors)
+
+    def close(self) -> None:
+        self._release(0)
+        while self._registered:
+            _, segment = self._registered.popitem()
+            self._device.unregister(segment.address)
+
+    def _release(self, most: int) -> None:
+        """Let go of the blocks whose copies are done, and wait until at most `most` are left."""
+        copies = self._in_flight
+        while copies and (len(copies) > most or copies[0].event.query()):
+            copies[0].event.synchronize()
+            copies.popleft()
+
+    def _pin(self, lease: Lease) -> bool:
+        if self._arena is None or not isinstance(lease.block, RingBlock):
+            return False  # in-process, there is no ring to pin once and for all
+        place, segment = lease.block.segment, lease.segment
+        is_alive = self._arena.is_mapped(place)  # a dead worker's last blocks aren't worth pinning
+        if place not in self._registered and self._can_register and is_alive:
+            self._unpin_retired()
+            failure = self._device.register(segment.address, len(segment.data))
+            if failure is None:
+                self._registered[place] = segment
+            else:
+                self._can_register = False
+                warnings.warn(
+                    f"The rings can't be pinned ({failure}), so batches take an extra copy on "
+                    "their way to the GPU.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return place in self._registered
+
+    def _unpin_retired(self) -> None:
+        """A dead worker's segments are never filled again."""
+        assert self._arena is not None
+        for place in [place for place in self._registered if not self._arena.is_mapped(place)]:
+            self._release(0)
+            self._device.unregister(self._registered[place].address)
+            del self._registered[place]
+
+
+def _tensor_in(data: torch.Tensor, dtype: str, shape: tuple[int, ...], place: int) -> Any:
+    """Not a view of `data`: autograd would take a write to one tensor for a write to all."""
+    kind = torch.bfloat16 if dtype == BFLOAT16 else getattr(torch, np.dtype(dtype).name)
+    tensor: Any = torch.empty(0, dtype=kind, device=data.device)
+    return tensor.set_(data.untyped_storage(), place // kind.itemsize, shape)

@@ -1,0 +1,61 @@
+"""`ringfeed formats`: the registry."""
+
+import argparse
+import inspect
+import textwrap
+from typing import Any
+
+from .arguments import Commands, add_command, add_json_argument, show, show_json
+
+_EVERY_FORMAT = (
+    "Pass an option as -o NAME=VALUE. Every format also takes compression, on_error, max_errors, "
+    "file_creation_timeout and max_record_bytes."
+)
+
+
+def add_parser(commands: Commands) -> None:
+    parser = add_command(commands, "formats", "list the formats, with their suffixes and options")
+    add_json_argument(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ringfeed_readers import registry
+    from ringfeed_readers.errors import printable
+
+    formats: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "suffixes": registry.suffixes(name),
+            "readers": [_described(creator) for creator in registry[name]],
+        }
+        for name in registry.names()
+    ]
+    if options.json:
+        show_json({"formats": formats})
+        return 0
+    indent = max(len(format["name"]) for format in formats) + 2
+    for format in formats:
+        suffixes, name = printable(" ".join(format["suffixes"])), printable(format["name"])
+        first, *rest = textwrap.wrap(suffixes, 80 - indent) or [""]
+        show(f"{name:{indent}}{first}".rstrip())
+        for line in rest:
+            show(" " * indent + line)
+        for reader in format["readers"]:
+            words = [n if d is None else f"{n}={d}" for n, d in reader["options"].items()]
+            if not reader["reader"].startswith("ringfeed_readers."):
+                words.insert(0, f"({reader['reader']})")
+            for line in textwrap.wrap(printable(" ".join(words)), 80 - indent):
+                show(" " * indent + line)
+    show(f"\n{textwrap.fill(_EVERY_FORMAT, 80)}")
+    return 0
+
+
+def _described(creator: Any) -> dict[str, Any]:
+    """A creator's name, and its options' defaults as Python literals."""
+    _, *options = inspect.signature(creator).parameters.values()
+    name = getattr(creator, "__qualname__", type(creator).__name__)
+    return {
+        "reader": f"{creator.__module__}.{name}",
+        "options": {o.name: None if o.default is o.empty else repr(o.default) for o in options},
+    }

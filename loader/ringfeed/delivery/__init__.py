@@ -1,1 +1,0 @@
-"""Turning blocks into the user's batches."""

@@ -1,1 +1,0 @@
-"""Showing records and progress to people, in a terminal or a notebook."""

@@ -1,0 +1,313 @@
+"""The one owner of a pool: it takes in the workers' results, and hands out their tasks.
+
+That is a *turn*. The training loop's thread takes turns while it waits or is in a hurry, and a
+background thread while the step runs. A lock lets one take a turn at a time. What a turn has to
+tell goes into the reports of the work that it concerns, and is acted on by the loop's thread alone.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+from ringfeed_readers.io.streams import in_each_fork
+
+from ..runtime.pool import Pool, Reports
+from .equal_steps import Agreement
+from .passes import Pass, PassPlan
+from .timing import Learned, Rhythm
+
+# The thread that keeps the workers busy while the training step runs.
+#
+# It acts only while the loop is away. A loop that takes batch after batch serves the workers
+# itself, as a second thread would only fight it for the GIL. With no task under way, the thread
+# sleeps until it is woken, so an idle loader takes no CPU.
+
+_SHORTEST_NAP = 0.001
+_LONGEST_NAP = 0.016
+_WAIT_SECONDS = 0.005  # for a worker, after which the loop may have made room for another task
+
+
+class Background:
+    def __init__(
+        self, rhythm: Rhythm, serve: Callable[[], bool | None], wait: Callable[[float], None]
+    ) -> None:
+        """`serve` says whether tasks are under way, or None if the loop's thread is serving."""
+        self._rhythm, self._serve, self._wait = rhythm, serve, wait
+        self._calls: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finalizer
+        self._stops: SimpleQueue[None] = SimpleQueue()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name="ringfeed-scheduler", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        if self._calls.empty():
+            self._calls.put(None)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._stops.put(None)
+        self.wake()
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():  # a collection may run on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        nap = _SHORTEST_NAP
+        while not self._is_stopped:
+            while not self._calls.empty():
+                self._calls.get()
+            has_tasks = self._serve() if self._rhythm.is_stepping else None
+            if has_tasks is None:
+                with suppress(Empty):
+                    self._stops.get(timeout=nap)
+                nap = min(2 * nap, _LONGEST_NAP)
+                continue
+            nap = _SHORTEST_NAP
+            if has_tasks:
+                self._wait(_WAIT_SECONDS)
+            elif not self._is_stopped:
+                self._calls.get()
+
+
+_TURN_SECONDS = 0.002  # between the turns of a loop that is in a hurry
+_ENDED = "This pass has ended: its loader was closed, or its pipe reopened."
+_FORKED = "A fork can't go on with its parent's pass. Call iter(loader) there for one of its own."
+
+_schedulers: WeakSet["Scheduler"] = WeakSet()
+
+_Result = TypeVar("_Result", covariant=True)
+
+
+class Work(Protocol[_Result]):
+    """Something that keeps workers busy, such as a pass or a count."""
+
+    reports: Reports
+
+    def dispatch(self, burst: int) -> None:
+        """Give tasks to the free workers. The loop takes `burst` batches at once."""
+
+    def pop(self) -> _Result | None:
+        """The next result, if it is ready. It is the one method that needs no lock."""
+
+    def is_over(self) -> bool:
+        """Whether no result will come. Raises what has ended it early."""
+
+    def before_waiting(self) -> float:
+        """The loop is about to sleep until a worker answers. For how many seconds at most?"""
+
+    def close(self) -> None: ...
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, *, background: bool = True) -> None:
+        """Without `background`, nothing happens during a step but for calls of `serve`."""
+        self.pool = pool
+        self._is_inherited = False  # a fork's copy owns nothing
+        _schedulers.add(self)
+        self._lock = threading.RLock()
+        self._in_turn = self._closed = False
+        self._running: list[Work[Any]] = []
+        self._released: deque[Work[Any]] = deque()
+        self._latest: Pass | None = None  # of those running, until its successor is guessed
+        self._guess: Pass | None = None
+        self._guess_follows: Pass | None = None
+        self._rhythm = Rhythm()
+        self._next_turn = 0.0
+        self._background = None
+        if background and pool.size:
+            self._background = Background(self._rhythm, self.serve, pool.wait)
+
+    def start(self, plan: PassPlan, agreement: Agreement, learned: Learned) -> Pass:
+        """Begin a pass. If it is the one that was guessed, its first batches are there."""
+        with self._turn():
+            if not self.pool.job.can_read_again:  # a pipe has one reader at a time
+                self._released += self._running
+            self._tidy()
+            started, self._guess, self._guess_follows = self._guess, None, None
+            if started is not None and started.plan.is_same(plan):
+                started.begin(agreement)
+                started.publish()
+            else:
+                if started is not None:
+                    started.close()
+                started = Pass(self.pool, learned, plan, agreement)
+            self._running.append(started)
+            self._latest = started
+            self._wake()
+        return started
+
+    def results(self, work: Work[_Result]) -> Iterator[_Result]:
+        """Run some other work to its end."""
+        with self._turn():
+            self._running.append(work)
+        try:
+            while (result := self.next(work)) is not None:
+                yield result
+        finally:
+            self.release(work)
+
+    def next(self, work: Work[_Result], wait: bool = True) -> _Result | None:
+        """The next result. None if the work is over or, without `wait`, if none is ready."""
+        if self._is_inherited:
+            raise RuntimeError(_FORKED)
+        result = work.pop()
+        if result is None:
+            self._rhythm.arrived()
+            with self._turn():
+                result = self._wait_for(work) if wait else self._look_for(work)
+            self._rhythm.waited()
+        self._next_turn = 0.0  # there is room for another
+        self._wake()
+        self._surface(work)
+        return result
+
+    def took_batch(self, work: Work[Any]) -> None:
+        """Call it for every batch that the loop is given."""
+        if self._closed or work.reports.is_closed:
+            raise RuntimeError(_FORKED if self._is_inherited else _ENDED)
+        now = self._rhythm.took_batch()
+        if now is not None and now > self._next_turn and self.pool.size:
+            has_room, self._next_turn = not self._next_turn, now + _TURN_SECONDS
+            with self._turn():
+                if self._take_in(0) or has_room:
+                    self._dispatch(work)
+            self._rhythm.waited()
+            self._surface(work)
+
+    def serve(self) -> bool | None:
+        """Take a turn during a step. Says whether tasks are under way; None if it couldn't."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            with self._turn():
+                self._take_in(0)
+                for work in self._running:
+                    self._dispatch(work)
+                self._prepare_next_epoch()
+                return self._is_sound and self.pool.has_tasks
+        finally:
+            self._lock.release()
+
+    def release(self, work: Work[Any]) -> None:
+        """End some work. The garbage collector may be the caller, at any moment."""
+        if self._is_inherited:
+            return
+        self._released.append(work)
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._in_turn:
+                    with self._turn():
+                        self._tidy()
+            finally:
+                self._lock.release()
+        self._wake()
+
+    def close(self) -> None:
+        """Stop the workers. Called in the middle of a turn, it leaves that to the turn's end."""
+        if self._is_inherited:
+            return
+        self._closed = True
+        if self._background:
+            self._background.stop()
+        with self._lock:
+            if self._in_turn:
+                return
+            with self._turn():
+                self._tidy()
+        if self._background:
+            self._background.join()
+
+    @property
+    def _is_sound(self) -> bool:
+        return not (self._closed or self.pool.reports.failed)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            self._in_turn = True
+            try:
+                yield
+            finally:
+                try:
+                    self._tidy()
+                finally:
+                    self._in_turn = False
+
+    def _tidy(self) -> None:
+        """Do what `release` and `close` have asked for."""
+        if self._closed:
+            self._released += self._running
+            self._latest = self._guess = self._guess_follows = None
+            self.pool.close()
+        while self._released:
+            work = self._released.popleft()
+            if work in self._running:
+                self._running.remove(work)
+                work.reports.close()
+                work.close()
+            if work is self._latest:
+                self._latest = None
+            if work is self._guess_follows:
+                self._guess_follows = None
+
+    def _wake(self) -> None:
+        if self._background:
+            self._background.wake()
+
+    def _surface(self, work: Work[Any]) -> None:
+        self.pool.reports.surface()
+        work.reports.surface()
+
+    def _look_for(self, work: Work[_Result]) -> _Result | None:
+        self._take_in(0)
+        self._dispatch(work)
+        return work.pop()
+
+    def _wait_for(self, work: Work[_Result]) -> _Result | None:
+        while True:
+            self._dispatch(work)
+            self._surface(work)
+            if not self._is_sound or work not in self._running:
+                raise RuntimeError(_ENDED)
+            if (result := work.pop()) is not None or work.is_over():
+                return result
+            self._take_in(work.before_waiting())
+
+    def _take_in(self, seconds: float) -> bool:
+        if not self._is_sound:
+            return False
+        try:
+            return self.pool.poll(seconds)
+        except Exception as error:
+            self.pool.reports.fail(error)
+            return False
+
+    def _dispatch(self, work: Work[Any]) -> None:
+        if self._is_sound and not (work.reports.failed or work.reports.is_closed):
+            try:
+                work.dispatch(self._rhythm.burst)
+            except Exception as error:
+                work.reports.fail(error)
+
+    def _prepare_next_epoch(self) -> None:
+        """It has the workers that the running passes leave free, and only during a step."""
+        if self._latest is not None and self._is_sound:
+            self._guess = self._latest.successor()
+            if self._guess is not None:
+                self._guess_follows, self._latest = self._latest, None
+        if self._guess is not None:
+            self._guess.follow(self._guess_follows)
+            self._dispatch(self._guess)
+
+
+def _disown_all() -> None:
+    for scheduler in _schedulers:
+        scheduler._is_inherited = scheduler._closed = True
+
+
+in_each_fork(_disown_all)

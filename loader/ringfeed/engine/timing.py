@@ -1,0 +1,91 @@
+"""What is learnt of the work as it is done. Its timings may change speed, and nothing else."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+
+TASK_BYTES = 16 << 20
+_TASK_SECONDS = 0.04
+_MAX_UNITS = 1024
+
+
+class Pace:
+    """How many chunks or batches make a task worth its messages, yet short enough to share out."""
+
+    def __init__(self) -> None:
+        self.units = 1
+        self._seconds = self.bytes = 0.0  # of one unit
+
+    def record(self, units: int, seconds: float, size: int) -> None:
+        if units:
+            keep = 0.5 if self._seconds else 0
+            self._seconds = keep * self._seconds + (1 - keep) * max(seconds / units, 1e-7)
+            self.bytes = keep * self.bytes + (1 - keep) * max(size / units, 1)
+            fit = min(_TASK_SECONDS / self._seconds, TASK_BYTES / self.bytes + 0.5)
+            self.units = max(1, min(int(fit), 4 * self.units, _MAX_UNITS))
+
+
+@dataclass
+class LearnedOfFeed:
+    """What a loader learns of a source as it reads, and keeps from pass to pass."""
+
+    reading: Pace = field(default_factory=Pace)
+    decoding: Pace = field(default_factory=Pace)
+    inferred_schema: bytes | None = None  # where only the first chunk could tell it
+    was_opened: bool = False
+
+
+@dataclass
+class Learned:
+    """What a loader learns as it runs, and keeps from pass to pass."""
+
+    feeds: list[LearnedOfFeed]
+    collating: Pace = field(default_factory=Pace)
+    schema: bytes | None = None  # of the rows after their steps
+
+
+# How the training loop takes its batches. It reads the clock, so it may change speed alone.
+
+_STEP_SECONDS = 0.002  # the shortest absence that counts as a training step
+_LEAVING_SECONDS = 0.0003  # in which a loop that has its batch gets out of the loader's code
+_LONGEST_BURST = 64
+
+
+class Rhythm:
+    """Only the loop's thread writes to it."""
+
+    def __init__(self) -> None:
+        self._seen = perf_counter()
+        self._has_stepped = False
+        self._batches = self._batches_before = 0  # since the last step, and just before it
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the loop is in a step. One that has just made one will likely make more."""
+        return perf_counter() - self._seen > (
+            _LEAVING_SECONDS if self._has_stepped else _STEP_SECONDS
+        )
+
+    @property
+    def burst(self) -> int:
+        """The batches that it takes at once, as for gradient accumulation."""
+        bursts = self._batches, self._batches_before
+        return max((burst for burst in bursts if burst <= _LONGEST_BURST), default=1)
+
+    def arrived(self) -> bool:
+        """The loop is here. Says whether it has come from a step."""
+        now, seen = perf_counter(), self._seen
+        self._seen = now
+        self._has_stepped = now - seen > _STEP_SECONDS
+        if self._has_stepped and self._batches:
+            self._batches, self._batches_before = 0, self._batches
+        return self._has_stepped
+
+    def waited(self) -> None:
+        """The time since it arrived was no step."""
+        self._seen = perf_counter()
+
+    def took_batch(self) -> float | None:
+        """The time, if the loop is in a hurry: it has made no step since its last batch."""
+        has_stepped = self.arrived()
+        self._batches += 1
+        return None if has_stepped else self._seen

@@ -1,1 +1,0 @@
-"""Encoded images, decoded to pixels of one size."""

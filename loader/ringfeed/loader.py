@@ -1,0 +1,388 @@
+"""`Loader`: how records are fed, and which epoch comes next."""
+
+import math
+import operator
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from .arguments import (
+    check_columns,
+    for_shuffle,
+    plan_for,
+    refuse_unknown,
+    stages_for,
+    without_valid_column,
+)
+from .epochs import EndlessEpochs, Epochs
+from .errors import require_int
+from .feeder import Batches, Engine, Settings, places_of, rows_of
+from .frameworks.dataloader import OUTSIDE, SharedEpoch, check_copy
+from .frameworks.detect import Host, detect
+from .frameworks.evaluation import BatchRows
+from .frameworks.lightning import Follower, Trace
+from .frameworks.trainer import Traits
+from .job import Job
+from .order.progress import Saved
+from .order.rules import OrderSettings, make_rules
+from .order.state import encode
+from .records.records import Records
+from .report.stats import Stats
+from .resume import read_states
+from .runtime.ranks import RankInfo, find_rank, process_group
+
+
+class Loader(IterableDataset[Any]):
+    """Batches of some records, as `pyarrow.RecordBatch`es or dicts of tensors, or of a Dataset.
+
+    >>> from ringfeed import read
+    >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\nor\\n")
+    >>> [batch["text"].to_pylist() for batch in Loader(read(tmp_path), batch_size=2)]
+    [['to', 'be'], ['or']]
+
+    Args:
+        records: From `read`, or a map-style Dataset.
+        batch_size: Rows per batch, but for an epoch's last. With `max_tokens`, only a cap.
+        shuffle: Unshuffled means file order. "global" permutes all rows, given random access.
+        seed: It decides the order and all randomness in users' functions, with the epoch.
+        shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
+        drop_last: Leave out a short last batch.
+        num_workers: None fits the cores that this rank may use, and 0 works in-process.
+        transform: Runs in a worker on each batch, and returns a RecordBatch, or anything picklable.
+            If it has a parameter `rng`, it gets a NumPy generator.
+        tensors: True for every column, a list of tensor ids, or a dict of name to tensor id,
+            `Stack`, `Pad`, `Hash` or `Image`.
+        device: Deliver the tensors there.
+        rank, world_size: Default from `torch.distributed`, else its environment variables.
+        uneven: Give ranks equal steps by repeating rows ("pad") or leaving some out ("drop"),
+            or "allow" them to differ.
+        steps_per_epoch: Make an endless stream, cut into epochs of this many batches.
+        in_order: False delivers whatever is ready, so runs differ and can't be resumed.
+        timeout: Seconds after which a stalled worker is an error.
+        max_restarts: How often one task may be redone after its worker died.
+        collate_fn: As DataLoader's. It gets a list of a Dataset's samples, or of rows as dicts.
+        bucket_by: A column of lists or numbers. A batch then holds rows of similar length.
+        max_tokens: With `bucket_by`, the most that a batch's rows times its longest may be.
+        valid_column: The name of an added column or tensor, false for rows that are repeats.
+    """
+
+    def __init__(
+        self,
+        records: Records | Dataset[Any] | Sequence[Any],
+        batch_size: int,
+        *,
+        shuffle: bool | Literal["global"] = False,
+        seed: int = 0,
+        shuffle_buffer_bytes: int = 256 << 20,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        transform: Callable[..., Any] | None = None,
+        tensors: Any = None,
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Literal["pad", "drop", "allow"] = "pad",
+        steps_per_epoch: int | None = None,
+        in_order: bool = True,
+        timeout: float | None = None,
+        max_restarts: int = 3,
+        collate_fn: Callable[[Any], Any] | None = None,
+        bucket_by: str | None = None,
+        max_tokens: int | None = None,
+        valid_column: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        refuse_unknown(unknown)
+        plan, is_global = for_shuffle(plan_for(records), shuffle)
+        if uneven not in ("pad", "drop", "allow"):
+            raise ValueError(f"uneven must be 'pad', 'drop' or 'allow', not {uneven!r}.")
+        if (rank is None) != (world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        if rank is not None and world_size is not None:
+            rank, world_size = (
+                require_int("rank", rank, 0),
+                require_int("world_size", world_size, 1),
+            )
+            find_rank(rank, world_size)
+        if steps_per_epoch is not None:
+            steps_per_epoch = require_int("steps_per_epoch", steps_per_epoch, 1)
+        elif plan.mix:
+            raise ValueError("A mix is endless, so it needs steps_per_epoch=.")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be above 0, or None, not {timeout!r}.")
+        check_columns(records, plan, bucket_by=bucket_by, valid_column=valid_column)
+        if max_tokens is not None:
+            max_tokens = require_int("max_tokens", max_tokens, 1)
+            if bucket_by is None:
+                raise ValueError("max_tokens needs bucket_by=, the column whose lengths it counts.")
+        tensors, valid_keys = without_valid_column(tensors, valid_column)
+        device = None if device is None else torch.device(device)
+        settings = Settings(
+            drop_last=bool(drop_last),
+            num_workers=None if num_workers is None else require_int("num_workers", num_workers, 0),
+            device=device,
+            rank=rank,
+            world_size=world_size,
+            uneven=uneven,
+            steps_per_epoch=steps_per_epoch,
+            in_order=bool(in_order),
+            timeout=timeout,
+            max_restarts=require_int("max_restarts", max_restarts, 0),
+            valid_keys=valid_keys,
+        )
+        order = OrderSettings(
+            batch_size=require_int("batch_size", batch_size, 1),
+            shuffle=bool(shuffle),
+            seed=operator.index(seed),
+            buffer_bytes=require_int("shuffle_buffer_bytes", shuffle_buffer_bytes, 1),
+            weights=plan.weights,
+            endless=steps_per_epoch is not None,
+            bucket_by=bucket_by,
+            max_tokens=max_tokens,
+            is_global=is_global,
+        )
+        stages = stages_for(
+            records,
+            plan,
+            transform=transform,
+            collate_fn=collate_fn,
+            tensors=tensors,
+            device=device,
+        )
+        job = Job(
+            **stages,
+            feeds=plan.ready,
+            rules=make_rules(plan.ready, order),
+            one_block_per_batch=device is not None and device.type == "cuda",
+            hidden=plan.hidden,
+        )
+        self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
+        self._position = self._epochs.new_tracker()
+        self._shared = SharedEpoch()
+        self._follower = Follower(endless=order.endless)
+        self._adopt(Engine(plan, job, settings))
+
+    def _adopt(self, engine: Engine) -> None:
+        """Take over an engine, with no pass running."""
+        self._engine, self._epochs = engine, copy(self._epochs)
+        weakref.finalize(self, engine.close)
+
+    @property
+    def dataset(self) -> Any:
+        """The Dataset that it was given, as a DataLoader has it."""
+        collator = self._engine.job.collator
+        if collator is None or collator.dataset is None:
+            raise AttributeError("This loader reads Records, and has no dataset.")
+        return collator.dataset
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adopt(copy(self._engine))
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch. Nothing happens until the first `next()`."""
+        if self._engine.is_inherited:  # a fork must not touch its parent's workers
+            self._adopt(copy(self._engine))
+        epochs, counters = self._epochs, self._engine.counters
+        clock, resumed = time.perf_counter, time.perf_counter()
+        batches, is_first = None, True
+        try:
+            batches, steps, trace = self._begin()
+            tracker, this_pass = self._position, epochs.latest
+            while steps > 0 and (delivery := batches.next()):
+                batch, origins, start, stop = delivery
+                del delivery
+                if this_pass == epochs.latest:
+                    tracker.delivered = origins, stop
+                if trace is not None:
+                    trace.recent.append((origins, stop))
+                now = clock()
+                counters.batches += 1
+                counters.rows += stop - start
+                counters.waited += now - resumed
+                counters.seconds += now - resumed
+                if is_first:
+                    counters.add_first_wait(now - resumed)
+                    is_first = False
+                steps -= 1
+                yield batch
+                del batch
+                resumed = clock()
+                counters.seconds += resumed - now
+                if this_pass != epochs.latest:
+                    epochs.overtaken()
+            if this_pass == epochs.latest:
+                tracker.end_pass()
+            if trace is not None:
+                trace.ended = True
+        except GeneratorExit:
+            raise
+        except BaseException:  # Ctrl-C too: it may have come between any two statements
+            if batches is None or epochs.is_running(batches):
+                self.close()
+            raise
+        finally:
+            if batches is not None:
+                epochs.end(batches)
+
+    def _begin(self) -> tuple[Batches, float, Trace | None]:
+        """A new pass's batches, how many it may give, and its trace if Lightning trains on it."""
+        self._check_dataset()
+        host, rank = detect(self), self._rank()
+        host.refuse_second_sharding(rank.world_size)
+        if (info := get_worker_info()) is not None:
+            rank = rank._replace(copy=info.id, copies=info.num_workers)
+            check_copy(self._engine, rank, self._shared, has_state=self._position.is_mid_epoch)
+            return self._engine.begin_in_process(rank, self._shared.epoch), math.inf, None
+        self._follow(host)
+        batches, steps = self._epochs.begin(self._engine, self._position, rank)
+        return batches, steps, self._follower.trace(host.fit_loop, self._position)
+
+    def _check_dataset(self) -> None:
+        if hasattr(self, "dataset") and len(self.dataset) != (length := self._engine.plan.total):
+            raise RuntimeError(
+                f"The Dataset had {length:,} samples when this loader was made, and has "
+                f"{len(self.dataset):,} now. Make a new Loader."
+            )
+
+    def _follow(self, host: Host) -> None:
+        """If a fit loop is calling, move to where it would have this pass begin."""
+        start = self._follower.start(host.fit_loop, self)
+        if start.epoch is not None:
+            if start.state:
+                with suppress(ValueError):  # between epochs, the data and settings may change
+                    _, job = read_states(start.state, self._engine)
+                    self._take_rules(job)
+            self.set_epoch(start.epoch)
+        elif start.state is not None:
+            self.load_state_dict(start.state)
+        elif start.position is not None:
+            self._position = start.position
+            self._epochs.moved()
+
+    def _rank(self) -> RankInfo:
+        return find_rank(self._engine.settings.rank, self._engine.settings.world_size)
+
+    def __len__(self) -> int:
+        """The batches in this rank's current epoch."""
+        engine = self._engine
+        if engine.settings.steps_per_epoch is not None:
+            return engine.settings.steps_per_epoch
+        if engine.job.rules.settings.max_tokens is not None:
+            raise TypeError(
+                "With max_tokens, the number of batches is known only once they are made. For a "
+                "length, pass steps_per_epoch=."
+            )
+        if engine.plan.total is None:
+            raise TypeError(
+                "This loader doesn't know its length. Call records.count() first, or pass "
+                "steps_per_epoch=."
+            )
+        if detect(self).keeps_first_length and not self._ringfeed_traits().has_one_length:
+            raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
+        return engine.steps(self._rank(), self._position.progress.epoch)
+
+    def _ringfeed_traits(self) -> Traits:
+        """`TrainerMixin` knows a loader by this method."""
+        rank = self._rank()
+        return Traits(
+            has_one_length=self._epochs.has_one_length(self._engine, rank),
+            has_equal_steps=rank.world_size == 1 or self._engine.settings.uneven != "allow",
+            can_resume=self._why_no_resume() is None,
+            rank=rank.rank,
+        )
+
+    def _ringfeed_last_rows(self) -> BatchRows:
+        """For `TrainerMixin`: what is known of the rows of the batch that was just delivered."""
+        assert self._position.delivered is not None
+        origins, stop = self._position.delivered
+        start = origins.cuts.starts[origins.cuts.batches_before(stop) - 1]
+        return BatchRows(*rows_of(origins, start, stop), places_of(origins, start, stop))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the next pass's epoch. A loaded state's own epoch keeps that state's position."""
+        if (host := detect(self)).names_epochs_on_all_ranks:
+            host.refuse_second_sharding(self._rank().world_size)
+        self._shared.epoch = epoch = require_int("epoch", epoch, 0)
+        self._position.set_epoch(epoch)
+        self._epochs.renamed(self._position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position after the last delivered batch, as plain data for JSON."""
+        host, rank, engine = detect(self), self._rank(), self._engine
+        if host.fit_loop is not None and self._why_no_resume():
+            return {}  # the weights must be saved all the same
+        self._check_resumable()
+        tracker = self._follower.trained(host.fit_loop) or self._position
+        progress, inherited = tracker.resolve(rank)
+        if inherited is not None:
+            progress = engine.inherit(rank, progress, inherited)
+        state = encode(Saved(rank.rank, rank.world_size, progress), engine.facts, engine.job.rules)
+        saved: dict[str, Any] = host.checkpointed(state)
+        return saved
+
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
+    ) -> None:
+        """Go on from this rank's state or, on any number of ranks, from the list of all states.
+
+        `strict=False` allows other weights, sources, `batch_size` and `steps_per_epoch`. Each
+        source that remains goes on from its place.
+        """
+        if detect(self).lacks_position(state):
+            return
+        self._check_resumable()
+        states, job = read_states(state, self._engine, strict=strict)
+        tracker = self._epochs.new_tracker()
+        tracker.load(states)
+        if self._engine.settings.rank is not None or process_group():
+            tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
+        self._take_rules(job)
+        self._position, self._shared.epoch = tracker, tracker.progress.epoch
+        self._follower.loaded()
+        self._epochs.moved()
+
+    def _take_rules(self, job: Job) -> None:
+        """Go on by a loaded state's rules. Workers know only those that they started with."""
+        old = self._engine
+        if job is not old.job:
+            self.close()
+            self._engine = Engine(old.plan, job, old.settings, old.counters)
+            weakref.finalize(self, self._engine.close)
+
+    def _check_resumable(self) -> None:
+        if reason := self._why_no_resume():
+            raise RuntimeError(reason)
+
+    def _why_no_resume(self) -> str | None:
+        if not self._engine.job.can_read_again:
+            return "A pipe can't be read again, so its loader can't resume."
+        if not self._engine.settings.in_order:
+            return "With in_order=False, batches have no fixed order to resume."
+        if get_worker_info() is not None or self._shared.used_by_copies:
+            return f"state_dict can't work with DataLoader's workers. {OUTSIDE}"
+        return None
+
+    def stats(self) -> Stats:
+        """What this loader has done so far. Print it to see what limits it."""
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Stop the workers. Delivered batches stay valid, and another pass starts new workers."""
+        self._engine.close()
+        self._epochs.drop_stream()
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

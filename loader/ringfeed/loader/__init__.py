@@ -1,1 +1,0 @@
-"""`Loader`: which epoch comes next, and the engine that feeds it."""

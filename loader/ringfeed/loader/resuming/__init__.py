@@ -1,1 +1,0 @@
-"""Going on from saved states."""

@@ -1,1 +1,0 @@
-"""Shared memory, and how batches lie in it."""

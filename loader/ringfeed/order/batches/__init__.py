@@ -1,1 +1,0 @@
-"""Which rows make a batch: where batches are cut, and how rows are arranged in buckets."""

@@ -1,0 +1,227 @@
+"""How far a rank has got, and how to tell that after any batch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..runtime.ranks import RankInfo
+from .batching import Cuts, Numbers
+from .cursors import FINISHED, OpenWindow, Position
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a rank has got. Only delivered batches count."""
+
+    epoch: int = 0
+    batches: int = 0  # of this epoch or, in an endless stream, of all
+    rows: int = 0  # likewise
+    positions: tuple[Position, ...] | None = None  # one per source; None before the first batch
+    epoch_start: int = 0  # in an endless stream, `batches` when this epoch began
+    limit: int | None = None  # the batcher's amount that all ranks will end on, once known
+    resized: bool = False  # the epoch began with another number of ranks
+    drawn: tuple[int, ...] = ()  # the rows from each source of a mix, where they take turns
+
+
+@dataclass(frozen=True)
+class Saved:
+    rank: int
+    world_size: int
+    progress: Progress
+
+
+class Mark(NamedTuple):
+    """A window's place in the stream. It holds no memory, so it can outlive the window."""
+
+    window: OpenWindow
+    after: Position
+
+    def at(self, row: int) -> Position:
+        """The position once the window's rows before `row` are delivered."""
+        if row == self.window.stop:
+            return self.after
+        return self.after._replace(windows=(self.window._replace(start=row), *self.after.windows))
+
+
+class Places(NamedTuple):
+    """Where the rows of an unshuffled window lie in the data."""
+
+    chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
+    lengths: list[int]
+    order: Numbers | None  # of the rows, if they are arranged in buckets
+
+    def of(self, start: int, stop: int) -> Numbers:
+        """The split, chunk and row of each of some rows."""
+        rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
+        starts = np.cumsum([0, *self.lengths])
+        chunks = np.searchsorted(starts, rows, side="right") - 1
+        places = np.array(self.chunks, np.int64)[chunks]
+        places[:, 2] += rows - starts[chunks]
+        return places
+
+
+class MarkedRows(NamedTuple):
+    """Rows `start..stop` of one of a source's windows."""
+
+    source: int
+    mark: Mark
+    places: Places | None
+    start: int
+    stop: int
+
+
+class BatchOrigins(NamedTuple):
+    """Where some consecutive batches came from, which gives the state after any of them."""
+
+    before: Progress
+    parts: list[MarkedRows]
+    cuts: Cuts
+    repeats: int = 0  # how many of the last rows only pad this rank's steps
+    left_out: tuple[int, ...] = ()  # the rows that a stage has skipped
+
+    def progress(self, rows: int) -> Progress:
+        """Once the batches that hold the first `rows` rows are delivered."""
+        before = self.before
+        assert before.positions is not None
+        positions, drawn = list(before.positions), list(before.drawn)
+        for source, mark, _, start, stop in self.within(0, rows):
+            positions[source] = mark.at(stop)
+            if drawn:
+                drawn[source] += stop - start
+        return replace(
+            before,
+            batches=before.batches + self.cuts.batches_before(rows),
+            rows=before.rows + rows,
+            positions=tuple(positions),
+            drawn=tuple(drawn),
+        )
+
+    def within(self, start: int, stop: int) -> Iterator[MarkedRows]:
+        """The parts of the group's rows `start..stop`."""
+        at = 0
+        for part in self.parts:
+            if at >= stop:
+                return
+            rows = part.stop - part.start
+            if start <= at and at + rows <= stop:
+                yield part
+            elif start < at + rows:
+                low, high = max(start - at, 0), min(stop - at, rows)
+                yield part._replace(start=part.start + low, stop=part.start + high)
+            at += rows
+
+
+def check_complete(states: Sequence[Saved]) -> list[Saved]:
+    """Every rank's state, in order. Processes of one rank may each have given theirs."""
+    by_rank = {saved.rank: saved for saved in states}
+    sizes = {saved.world_size for saved in states}
+    if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):
+        raise ValueError("A list of states must hold one from each rank of one run.")
+    world_size = sizes.pop()
+    if missing := [rank for rank in range(world_size) if rank not in by_rank]:
+        raise ValueError(
+            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
+            "would be lost. Gather them with torch.distributed.all_gather_object."
+        )
+    epochs = [saved.progress.epoch for saved in states]
+    ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]
+    if any(p.epoch > min(epochs) + 1 or (p.positions and not p.epoch_start) for p in ahead):
+        raise ValueError(f"The states are from different epochs: {sorted(set(epochs))}.")
+    return [by_rank[rank] for rank in range(world_size)]
+
+
+# Where a loader stands, and where its next pass begins. No effects.
+
+
+class Tracker:
+    """For a loader whose every pass is an epoch, from the start of its share."""
+
+    def __init__(self) -> None:
+        self._base = Progress()
+        self._loaded: list[Saved] | None = None  # until a pass settles the rank
+        self._begun = False  # a pass of this epoch has begun, so the next is of a new one
+        self.delivered: tuple[BatchOrigins, int] | None = None  # with the rows of them that are
+
+    @property
+    def progress(self) -> Progress:
+        base = self._base
+        if self.delivered is None:
+            return base
+        origins, rows = self.delivered
+        progress = origins.progress(rows)
+        limit = base.limit if progress.limit is None else progress.limit
+        return replace(progress, epoch=base.epoch, epoch_start=base.epoch_start, limit=limit)
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return self._loaded is not None
+
+    def load(self, states: list[Saved]) -> None:
+        """One rank's state, or every rank's."""
+        epoch = min(saved.progress.epoch for saved in states)
+        current = (saved.progress for saved in states if saved.progress.epoch == epoch)
+        self._base = max(current, key=lambda progress: progress.rows)
+        if any(s.progress.positions is not None or s.progress.epoch > epoch for s in states):
+            self._loaded = states
+
+    def resolve(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
+        """This rank's progress, and the states to inherit from if the ranks were others."""
+        states = self._loaded
+        if states is None:
+            return self.progress, None
+        for saved in states:
+            if (saved.rank, saved.world_size) == (rank.rank, rank.world_size):
+                return self._own(saved.progress), None
+        if len(states) < states[0].world_size:
+            raise ValueError(
+                f"The state is from rank {states[0].rank} of {states[0].world_size}, but this is "
+                f"rank {rank.rank} of {rank.world_size}. Load this rank's own state, or the list "
+                "of all ranks' states."
+            )
+        return self._base, states
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._begun or epoch != self._base.epoch:
+            self._move_to(epoch)
+
+    def begin_pass(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
+        self.end_pass()
+        return self.resolve(rank)
+
+    def begun(self, progress: Progress) -> None:
+        self._base, self._loaded, self._begun, self.delivered = progress, None, True, None
+
+    def unbegun(self) -> "Tracker":
+        """A tracker whose next pass goes on from here, rather than with a new epoch."""
+        tracker = type(self)()
+        tracker._base = self.progress
+        return tracker
+
+    def end_pass(self) -> None:
+        if self._begun:
+            self._move_to(self._base.epoch + 1)
+
+    def _move_to(self, epoch: int) -> None:
+        self._enter(epoch)
+        self._begun, self.delivered = False, None
+
+    def _enter(self, epoch: int) -> None:
+        self._base, self._loaded = Progress(epoch), None
+
+    def _own(self, saved: Progress) -> Progress:
+        if saved.epoch == self._base.epoch:
+            return saved
+        return replace(self._base, positions=(FINISHED,))  # the others are still in that epoch
+
+
+class EndlessTracker(Tracker):
+    """For an endless stream, in which the position alone decides the data."""
+
+    def _enter(self, epoch: int) -> None:
+        progress = self.progress
+        self._base = replace(progress, epoch=epoch, epoch_start=progress.batches)
+
+    def _own(self, saved: Progress) -> Progress:
+        return replace(saved, epoch=self._base.epoch, epoch_start=self._base.epoch_start)

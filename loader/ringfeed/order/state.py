@@ -1,0 +1,189 @@
+"""The plain data that a loader's progress is saved as.
+
+Format 2 holds the rules, and a digest of each open window. Format 1, which had neither, is read.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from ringfeed_readers.reader import Splitting
+
+from ..runtime.ranks import RankInfo
+from .cursors import WHOLE, Cursor, Lane, OpenWindow, Position, Span
+from .progress import Progress, Saved
+from .rules import OrderSettings, Rules, SourceRules
+from .shares import Shares
+
+# Short digests, by which a resume knows the data and the windows that it rebuilds.
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()
+
+
+def chunks_digest(chunks: list[tuple[int, int, int, int]]) -> str:
+    """Of each chunk's split, number, offset and rows."""
+    return hashlib.blake2b(repr(chunks).encode(), digest_size=6).hexdigest()
+
+
+def format1_digest(rows: int, after: Cursor | None) -> str:
+    """Of all that format 1 holds of a window: its rows and, unless it is the last, what follows."""
+    return f"{rows}/{digest(after.place)}" if after else f"{rows}/"
+
+
+def is_same_window(saved: str, chunks: str, rows: int, after: Cursor) -> bool:
+    """Whether a rebuilt window is the one that a saved digest describes, if there is one."""
+    return saved in ("", chunks, format1_digest(rows, None), format1_digest(rows, after))
+
+
+VERSION = 2
+GIVEN_WEIGHTS = "given weights"  # a fact that is only for messages
+_NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
+    """What differs between two fingerprints, in words. Empty if nothing does."""
+    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    return "; ".join(
+        f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
+        for name in names
+        if name != GIVEN_WEIGHTS
+    )
+
+
+def _shown(facts: Mapping[str, Any], name: str) -> str:
+    value = facts.get(name)
+    if name == "weights" and value is not None:
+        value = facts.get(GIVEN_WEIGHTS) or [round(weight / sum(value), 6) for weight in value]
+    return repr(value)
+
+
+def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
+    progress = saved.progress
+    positions = progress.positions and [encode_position(p) for p in progress.positions]
+    return {
+        "version": VERSION,
+        "fingerprint": json.loads(json.dumps(facts)),
+        "rules": encode_rules(rules),
+        "rank": saved.rank,
+        "world_size": saved.world_size,
+        **{name: getattr(progress, name) for name in _NUMBERS},
+        "sources": positions,
+        "drawn": list(progress.drawn),
+    }
+
+
+def encode_rules(rules: Rules) -> dict[str, Any]:
+    """Without the settings, which are in the fingerprint."""
+    encoded = {name: value for name, value in vars(rules).items() if name != "settings"}
+    return encoded | {"sources": [asdict(source) for source in rules.sources]}
+
+
+def version_of(state: Any) -> int:
+    if not isinstance(state, Mapping) or not isinstance(version := state.get("version"), int):
+        raise ValueError("This is not a state from Loader.state_dict(), nor a list of them.")
+    if not 1 <= version <= VERSION:
+        raise ValueError(
+            f"The state has format version {version}, and this ringfeed reads up to "
+            f"version {VERSION}. Upgrade ringfeed."
+        )
+    return version
+
+
+def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | None:
+    """None for format 1."""
+    if version_of(state) == 1:
+        return None
+    with well_formed():
+        encoded = state["rules"]
+        sources = tuple(
+            SourceRules(**{**source, "splitting": Splitting(**source["splitting"])})
+            for source in encoded["sources"]
+        )
+        return Rules(**{**encoded, "settings": settings, "sources": sources})
+
+
+def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    with well_formed():
+        found = differences(facts, state["fingerprint"], "now", "in the state")
+    if found:
+        raise ValueError(
+            f"The state is from another loader: {found}. Only weights, sources, batch_size and "
+            "steps_per_epoch may change, with load_state_dict(state, strict=False)."
+        )
+
+
+def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
+    """`shares` are any rank's, under the state's rules."""
+    version = version_of(state)
+    with well_formed():
+        rank = RankInfo(state["rank"], state["world_size"])
+        positions = state["sources"] and tuple(map(decode_position, state["sources"]))
+        if positions and version == 1:
+            positions = tuple(
+                _from_format1(position, shares.is_eager(source, rank), state["resized"])
+                for source, position in enumerate(positions)
+            )
+        numbers = {name: state[name] for name in _NUMBERS}
+        progress = Progress(positions=positions, drawn=tuple(state.get("drawn", ())), **numbers)
+    return Saved(rank.rank, rank.world_size, progress)
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"The state is damaged: {error!r}.") from error
+
+
+def _from_format1(position: Position, eager: bool, resized: bool) -> Position:
+    """Its chunks ended as the saving rank's did. A resize has left only parts of its windows."""
+    cursors = tuple(cursor._replace(eager=eager) for cursor in position.cursors)
+    windows = []
+    for window in position.windows:
+        digest = "" if resized else format1_digest(window.stop, cursors[0] if cursors else None)
+        windows.append(window._replace(cursor=window.cursor._replace(eager=eager), digest=digest))
+    return position._replace(windows=tuple(windows), cursors=cursors)
+
+
+def encode_position(position: Position) -> dict[str, Any]:
+    return {
+        "windows": [[_encode_cursor(cursor), *rest] for cursor, *rest in position.windows],
+        "cursors": [_encode_cursor(cursor) for cursor in position.cursors],
+        "next_pass": position.next_pass,
+        "padding": position.padding,
+    }
+
+
+def decode_position(data: Mapping[str, Any]) -> Position:
+    windows = tuple(OpenWindow(_decode_cursor(cursor), *rest) for cursor, *rest in data["windows"])
+    cursors = tuple(map(_decode_cursor, data["cursors"]))
+    return Position(windows, cursors, data["next_pass"], data["padding"])
+
+
+def _encode_cursor(cursor: Cursor) -> list[Any]:
+    lanes = [_encode_lane(lane) for lane in cursor.lanes]
+    return [cursor.epoch, lanes, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
+
+
+def _decode_cursor(data: Sequence[Any]) -> Cursor:
+    epoch, lanes, spans, *rest = data
+    return Cursor(epoch, tuple(map(_decode_lane, lanes)), tuple(Span(*s) for s in spans), *rest)
+
+
+def _encode_lane(lane: Lane) -> list[Any]:
+    if lane.stretch == WHOLE and not lane.stride and not lane.bookmark:
+        return [lane.position, lane.chunk]
+    *numbers, bookmark = lane
+    return [*numbers, list(bookmark)]
+
+
+def _decode_lane(data: Sequence[Any]) -> Lane:
+    lane = Lane(*data)
+    return lane._replace(bookmark=tuple(lane.bookmark))

@@ -1,0 +1,180 @@
+"""A cache's files, format 1. Nothing but the folder of an unfinished build is ever deleted.
+
+    FOLDER/ringfeed-KEY/part-00000.arrow, ...   Arrow IPC files, each of one record batch
+    FOLDER/ringfeed-KEY/_manifest.json          the version, and each part's rows, bytes and CRC-32
+    FOLDER/.ringfeed-KEY.partial/               the same while it is built, with a journal
+    FOLDER/.ringfeed-KEY.lock                   held by the process that builds
+
+One rename makes a cache whole, and it never changes afterwards.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ringfeed_readers.arrays import Indices
+from ringfeed_readers.errors import ReadError
+from ringfeed_readers.io.file import File
+from ringfeed_readers.io.versions import LocalVersion
+from ringfeed_readers.memory import view_file
+from ringfeed_readers.places import Places
+from ringfeed_readers.reader import Source
+
+from .sources import PieceReader
+
+VERSION = 1
+_MANIFEST, _JOURNAL = "_manifest.json", "_journal.jsonl"
+
+
+class PartFile(NamedTuple):
+    rows: int
+    size: int
+    crc: int
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:05}.arrow"
+
+
+class Store:
+    def __init__(self, folder: Path, key: str) -> None:
+        self.key, self.path = key, folder / f"ringfeed-{key}"
+        self.partial = folder / f".ringfeed-{key}.partial"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.path.is_dir()
+
+    def damaged(self, path: Path, cause: str) -> ReadError:
+        return ReadError(str(path), cause, remedy=f"Delete {self.path} to build the cache again.")
+
+    def parts(self) -> list[PartFile]:
+        path = self.path / _MANIFEST
+        try:
+            manifest = json.loads(path.read_bytes())
+            if (version := manifest["version"]) > VERSION:
+                cause = f"has format version {version}, and this ringfeed reads up to {VERSION}"
+                raise ReadError(str(path), cause, remedy="Upgrade ringfeed.")
+            return [PartFile(*map(int, part)) for part in manifest["parts"]]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise self.damaged(path, f"the cache's manifest can't be read: {error}") from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """It waits for any other process that builds this cache. A death frees the lock."""
+        import fcntl
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.partial.with_suffix(".lock"), "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing alone would leave it with any fork
+
+    def resume(self, rules: Any) -> tuple[list[PartFile], Any]:
+        """The parts that a build under these rules has finished, and its place after them."""
+        self.partial.mkdir(exist_ok=True)
+        parts: list[PartFile] = []
+        entries, place = [rules], None
+        with suppress(FileNotFoundError, ValueError), open(self.partial / _JOURNAL) as journal:
+            if json.loads(journal.readline()) == rules:
+                for part, after in map(json.loads, journal):
+                    if (self.partial / part_name(len(parts))).stat().st_size != PartFile(
+                        *part
+                    ).size:
+                        break
+                    parts.append(PartFile(*part))
+                    entries.append([part, after])
+                    place = after
+        self._replace(_JOURNAL, "".join(json.dumps(entry) + "\n" for entry in entries))
+        self._remove_all_but({_JOURNAL, *map(part_name, range(len(parts)))})
+        return parts, place
+
+    def note(self, part: PartFile, place: Any) -> None:
+        """The next part is on the disk, and the build goes on from `place`."""
+        with open(self.partial / _JOURNAL, "a") as journal:
+            journal.write(json.dumps([part, place]) + "\n")
+
+    def finish(self, parts: list[PartFile]) -> None:
+        self._replace(_MANIFEST, json.dumps({"version": VERSION, "parts": parts}) + "\n")
+        self._remove_all_but({*map(part_name, range(len(parts)))})
+        self.partial.rename(self.path)
+        (self.path / _JOURNAL).unlink()
+
+    def _replace(self, name: str, text: str) -> None:
+        with written(self.partial / name) as file:
+            file.write(text.encode())
+
+    def _remove_all_but(self, kept: set[str]) -> None:
+        for pattern in ("part-*.arrow", ".*.writing"):
+            for path in self.partial.glob(pattern):
+                if path.name not in kept:
+                    path.unlink()
+
+
+@contextmanager
+def written(path: Path) -> Iterator[Any]:
+    """A file that has its name only once all of it is on the disk."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.writing")
+    try:
+        with open(unfinished, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        advice = "The cache can't be written. Its finished parts are kept for the next try"
+        raise OSError(error.errno, f"{error.strerror or error}. {advice}", str(path)) from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+# A whole cache as a source.
+
+
+class CacheReader(PieceReader):
+    def __init__(self, store: Store) -> None:
+        self._store, self._parts = store, store.parts()
+        files = tuple(self._file(number, part) for number, part in enumerate(self._parts))
+        super().__init__(Source(files), [part.rows for part in self._parts])
+
+    def schema(self) -> pa.Schema:
+        return self.piece(0).batch.schema
+
+    def identity(self) -> str:
+        """Its contents, and not its key: each host may have built its own, from its own copy."""
+        digest = hashlib.sha256(repr([tuple(part) for part in self._parts]).encode())
+        return f"a cache of {len(self)} rows, {digest.hexdigest()[:16]}"
+
+    def row_places(self, indices: Indices) -> Places:
+        return Places.within(None, indices)
+
+    def open_piece(self, number: int) -> pa.RecordBatch:
+        with self.source.files[number].open_random() as stream:
+            pages = view_file(stream)
+        try:
+            batch = pa.ipc.open_file(pages).get_batch(0)
+            batch.validate()
+            if len(batch) != self._parts[number].rows:
+                raise pa.ArrowInvalid("it has other rows than the manifest says")
+        except (pa.ArrowException, OSError) as error:
+            path = self._store.path / part_name(number)
+            raise self._store.damaged(path, f"is damaged: {error}") from error
+        return batch
+
+    def _file(self, number: int, part: PartFile) -> File:
+        path = self._store.path / part_name(number)
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            raise self._store.damaged(path, "is missing from its cache") from None
+        if status.st_size != part.size:
+            raise self._store.damaged(path, f"has {status.st_size:,} bytes, not {part.size:,}")
+        return File(str(path), part.size, version=LocalVersion.of(status))

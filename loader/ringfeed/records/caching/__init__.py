@@ -1,1 +1,0 @@
-"""A cache's key, its files, and building and reading them."""

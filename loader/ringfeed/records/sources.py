@@ -1,0 +1,500 @@
+"""Random access to rows that lie in mapped record batches, the *pieces*."""
+
+import hashlib
+import threading
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from ringfeed_readers.arrays import Indices, Mask
+from ringfeed_readers.errors import ReadError, damaged, skipping
+from ringfeed_readers.io.file import File
+from ringfeed_readers.memory import map_file
+from ringfeed_readers.places import Choice, Places
+from ringfeed_readers.reader import IndexedReader, Reader, Source, Split, overrides
+from ringfeed_readers.scan import Scan, Subset
+
+from .._gather import CArray, Gather, Rows
+from ..job import Feed, Job
+from ..runtime.blocks import copied, export, joined, plan_copy, wire_schema
+from ..runtime.functions import generators_kept
+from ..runtime.pickling import MemoryFile
+from .split import ChoiceOfRows
+
+_HELD_ARRAYS = 1 << 16  # each takes some hundred bytes, whatever its rows
+
+
+class Piece(NamedTuple):
+    batch: pa.RecordBatch
+    exported: CArray
+
+
+class _Held:
+    """The pieces that were opened last. It pickles as empty."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[int, Piece] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Held, ()
+
+    def add(self, number: int, batch: pa.RecordBatch) -> Piece:
+        piece = Piece(batch, export(batch))
+        with self._lock:
+            if len(self.pieces) * batch.num_columns >= _HELD_ARRAYS:
+                del self.pieces[next(iter(self.pieces))]
+            self.pieces[number] = piece
+        return piece
+
+
+class PieceReader(IndexedReader):
+    views_runs = True
+
+    def __init__(self, source: Source, lengths: Sequence[int]) -> None:
+        super().__init__(source)
+        self._starts = np.cumsum([0, *lengths], dtype=np.int64)
+        self._held = _Held()
+
+    @abstractmethod
+    def open_piece(self, number: int) -> pa.RecordBatch: ...
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def splits(self) -> list[Split]:
+        return [
+            Split(split.file, 0, split.stop, split.size, divisible=True, mapped=True)
+            for split in super().splits()
+        ]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        first, last = self.owners(np.array([split.start, split.stop - 1])).tolist()
+        for number in range(first, last + 1):
+            start = int(self._starts[number])
+            yield self.piece(number).batch[max(split.start - start, 0) : split.stop - start]
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        return self.gathered(indices) if len(indices) else self.piece(0).batch[:0]
+
+    def owners(self, indices: Indices) -> Indices:
+        """The number of each row's piece."""
+        return np.searchsorted(self._starts, indices, side="right") - 1
+
+    def piece(self, number: int) -> Piece:
+        return self._held.pieces.get(number) or self._held.add(number, self.open_piece(number))
+
+    def gathered(self, indices: Indices) -> pa.RecordBatch:
+        """At least one row, from pieces that have one schema."""
+        owners = self.owners(indices)
+        counts = np.bincount(owners, minlength=len(self._starts) - 1)
+        lengths = np.where(counts > 0, np.diff(self._starts), 0)
+        unused_before = self._starts[1:] - np.cumsum(lengths)
+        used = np.flatnonzero(counts)
+        pieces, rows = [self.piece(number) for number in used.tolist()], Rows()
+        rows.add_chosen(0, lengths[used].tolist(), indices - unused_before[owners])
+        wire = wire_schema(pieces[0].batch.schema)
+        return copied(Gather(wire.layout, [piece.exported for piece in pieces], rows), wire.schema)
+
+
+# A table or frame as a source. Its rows are copied once, into memory that all workers map.
+
+_PIECE_BYTES = 32 << 20
+_SAMPLE_ROWS = 64
+
+
+class TableReader(PieceReader):
+    def __init__(self, stream: pa.RecordBatchReader, source: Source) -> None:
+        self._memory, self._schema = MemoryFile(), stream.schema
+        names = self._schema.names
+        wanted = [i for i, name in enumerate(names) if name in (source.columns or names)]
+        self._stored = pa.schema([self._schema[i] for i in wanted], self._schema.metadata)
+        lengths, size = [], 0
+        with self._memory.writer() as file, pa.ipc.new_stream(file, self._stored) as writer:
+            for batch in _pieces((batch.select(wanted) for batch in stream), self._stored):
+                writer.write_batch(batch)
+                lengths.append(len(batch))
+                size += batch.get_total_buffer_size()
+        super().__init__(replace(source, files=(File("a table", max(size, 1)),)), lengths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "batches"}
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def open_piece(self, number: int) -> pa.RecordBatch:
+        return self.batches[number]
+
+    def row_places(self, indices: Indices) -> Places:
+        return Places.within(None, indices)
+
+    def identity(self) -> str:
+        """As a state knows files by their names and sizes, it knows a table by a few rows."""
+        count = min(len(self), _SAMPLE_ROWS)
+        sample = self.take(np.arange(count) * len(self) // max(count, 1))
+        texts = (column.to_string(window=count, container_window=8) for column in sample.columns)
+        digest = hashlib.sha256(" ".join(texts).encode()).hexdigest()[:16]
+        return f"a table of {len(self)} rows, {digest}"
+
+    @cached_property
+    def batches(self) -> list[pa.RecordBatch]:
+        return list(pa.ipc.open_stream(pa.py_buffer(map_file(self._memory.descriptor))))
+
+
+def _pieces(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Compact, and of about one size, however the table was cut."""
+    pending: list[pa.RecordBatch] = []
+    held, wire = 0, wire_schema(schema)
+    for batch in filter(len, batches):
+        weight = plan_copy([batch], wire).weight
+        step = max(1, len(batch) * _PIECE_BYTES // max(weight, 1))
+        for start in range(0, len(batch), step):
+            pending.append(batch[start : start + step])
+            held += weight * len(pending[-1]) // len(batch)
+            if 2 * held >= _PIECE_BYTES:
+                yield joined(pending, schema)
+                pending, held = [], 0
+    yield joined(pending, schema)
+
+
+# Files that are usually read in runs, as an indexed source: uncompressed Arrow, and npy.
+
+
+def with_random_access(feed: Feed) -> Feed:
+    if isinstance(feed.reader, IndexedReader):
+        return feed
+    plain = feed.scan.without_places()
+    if not overrides(plain.reader, "piece_rows"):
+        raise no_random_access(f"this {plain.format} data can be read only in runs")
+    lengths: list[list[int]] = []
+    for file in plain.source.files:
+        if file.is_remote:
+            raise no_random_access(f"each row of {file.path} would take a request")
+        if not file.size and not file.is_pipe:
+            lengths.append([])
+        elif not file.is_seekable or (rows := plain.reader.piece_rows(file)) is None:
+            raise no_random_access(f"{file.path} is compressed, piped or in Fortran order")
+        else:
+            lengths.append(rows)
+    reader = _MappedFiles(plain, lengths, feed.size)
+    return feed.reading(replace(feed.scan, reader=reader, keys=None, stored=None))
+
+
+def no_random_access(reason: str) -> ValueError:
+    return ValueError(
+        f'shuffle="global" needs random access, but {reason}. Put .cache("some/folder") after '
+        "the last step, or pass shuffle=True."
+    )
+
+
+class _MappedFiles(PieceReader):
+    """Rows are copied out as they are stored, and only then checked and cast."""
+
+    def __init__(self, scan: Scan, lengths: list[list[int]], size: int) -> None:
+        super().__init__(scan.source, [rows for own in lengths for rows in own])
+        self._scan, self._format, self._size = scan, scan.reader, size
+        self._first_pieces = np.cumsum([0, *map(len, lengths)])  # of each file
+
+    def schema(self) -> pa.Schema:
+        return self._scan.schema
+
+    def row_bytes(self) -> int:
+        return self._size // max(len(self), 1)
+
+    def splits(self) -> list[Split]:
+        return IndexedReader.splits(self)
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        return IndexedReader.read(self, split, schema)
+
+    def open_piece(self, number: int) -> pa.RecordBatch:
+        file = int(self._file_numbers(np.array(number)))
+        return self._format.mapped_piece(
+            self.source.files[file], number - int(self._first_pieces[file])
+        )
+
+    def row_places(self, indices: Indices) -> Places:
+        files = self._file_numbers(self.owners(indices))
+        used, owners = np.unique(files, return_inverse=True)
+        paths = [self.source.files[number].path for number in used.tolist()]
+        return Places(paths, owners, indices - self._starts[self._first_pieces[files]])
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        with skipping(True) as damage:
+            batch = self._in_order(indices)
+        if not damage:
+            return batch
+        if len(indices) == 1:  # only now is it known which file is at fault
+            damaged(damage[0])
+            return joined([], self.schema())
+        halves = np.array_split(indices, 2)
+        return joined([self.take(half) for half in halves], self.schema())
+
+    def _file_numbers(self, pieces: Indices) -> Indices:
+        return np.searchsorted(self._first_pieces, pieces, side="right") - 1
+
+    def _in_order(self, indices: Indices) -> pa.RecordBatch:
+        groups = list(self._groups(indices))
+        parts = [self._finished(file, indices[rows]) for file, rows in groups]
+        if len(parts) < 2 or sum(map(len, parts)) < len(indices):
+            return parts[0] if parts else joined([], self.schema())
+        order, wire = Rows(), wire_schema(self.schema())
+        places = np.argsort(np.concatenate([rows for _, rows in groups]))
+        order.add_chosen(0, list(map(len, parts)), places)
+        return copied(Gather(wire.layout, list(map(export, parts)), order), wire.schema)
+
+    def _groups(self, indices: Indices) -> Iterator[tuple[File, Indices]]:
+        """Rows whose files have one schema and the same keys, with one of those files."""
+        owners = self.owners(indices)
+        _, firsts, files = np.unique(
+            self._file_numbers(owners), return_index=True, return_inverse=True
+        )
+        known: dict[object, tuple[int, File]] = {}
+        groups = []
+        for piece in owners[firsts].tolist():
+            file = self.source.files[int(self._file_numbers(np.array(piece)))]
+            file.check_version()
+            kind = wire_schema(self.piece(piece).batch.schema).key, file.keys
+            groups.append(known.setdefault(kind, (len(known), file))[0])
+        of_rows = np.array(groups, np.int64)[files]
+        return ((file, np.flatnonzero(of_rows == number)) for number, file in known.values())
+
+    def _finished(self, file: File, indices: Indices) -> pa.RecordBatch:
+        try:
+            stored = self.gathered(indices)
+        except ValueError as error:
+            raise ReadError(file.path, f"a row can't be read: {error}") from error
+        rows = self._format.checked_rows(file, stored, self._scan.stored or self._scan.schema)
+        return self._scan.decode(rows, Split.whole(file))
+
+
+# A map-style Dataset as a source. Its rows are its indices, and a stage fetches the samples.
+
+_SCHEMA = pa.schema({"index": pa.int64()})
+_TABLE_LIBRARIES = {"pandas", "polars", "pyarrow"}
+
+
+class _Indices(IndexedReader):
+    def __init__(self, name: str, length: int) -> None:
+        super().__init__(Source((File(name, 8 * length),)))
+        self._length = length
+
+    def schema(self) -> pa.Schema:
+        return _SCHEMA
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        return pa.record_batch([indices], _SCHEMA)
+
+    def identity(self) -> str:
+        return f"a Dataset of {self._length} samples"
+
+
+def scan_of_dataset(dataset: Any) -> Scan:
+    kind = type(dataset)
+    libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    is_table = bool(libraries & _TABLE_LIBRARIES) and hasattr(kind, "columns")
+    is_indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    if is_table or not is_indexed or isinstance(dataset, str | bytes | bytearray | Mapping):
+        raise TypeError(
+            "Expected what ringfeed.read() gives, or a Dataset with __len__ and __getitem__, "
+            f"not {kind.__name__}."
+        )
+    reader = _Indices(f"the Dataset {kind.__name__}", len(dataset))
+    return Scan("dataset", reader, {}, _SCHEMA)
+
+
+# Some of an indexed source's rows, which are then an indexed source of their own.
+
+_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True)
+class First:
+    rows: int
+    within: Subset | None
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def rows_at(self, positions: Indices) -> Indices:
+        return positions if self.within is None else self.within.rows_at(positions)
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    """It lists the positions that it keeps or, if those are most of them, the others."""
+
+    rows: int
+    listed: Indices  # for one that is left out: how many are kept before it
+    lists_kept: bool
+    within: Subset | None
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def rows_at(self, positions: Indices) -> Indices:
+        if self.lists_kept:
+            positions = self.listed[positions]
+        else:
+            positions = positions + np.searchsorted(self.listed, positions, side="right")
+        return positions if self.within is None else self.within.rows_at(positions)
+
+
+def chosen(scan: Scan, choice: Choice, *, keeps_few: bool) -> Subset:
+    assert isinstance(scan.reader, IndexedReader)
+    blocks = [np.zeros(0, np.int64)]
+    for start in range(0, scan.length, _BLOCK):
+        rows = scan.rows_at(np.arange(start, min(start + _BLOCK, scan.length)))
+        blocks.append(
+            start + np.flatnonzero(choice.keeps(scan.reader.row_places(rows)) == keeps_few)
+        )
+    listed = np.concatenate(blocks)
+    if keeps_few:
+        return _Chosen(len(listed), listed, True, scan.subset)
+    return _Chosen(scan.length - len(listed), listed - np.arange(len(listed)), False, scan.subset)
+
+
+# The first rows of a source, after its steps, as a source of their own.
+#
+# It reads that source's chunks as an unshuffled first epoch does, whatever comes after it. So the
+# steps always give the same rows, and the chunk in which they reach the number is found once.
+
+_MOST_RECORDS = 1 << 31  # in a chunk
+
+_Chunk: TypeAlias = Callable[[Scan], list[pa.RecordBatch]]  # decodes one, as often as it is called
+
+
+class TakenReader(Reader):
+    def __init__(
+        self, feed: Feed, schema: pa.Schema, rows: int, later: Choice | None = None
+    ) -> None:
+        """Of those rows, it gives what the steps make of the records that `later` keeps."""
+        super().__init__(replace(feed.scan.source, columns=None, types={}, numbers_rows=False))
+        self.feed, self.wanted, self.later = feed, rows, later
+        self._schema, self._job = schema, Job.in_file_order(feed)
+        self._sizes: list[int] = []  # of each split that has any of the rows
+        self._last_chunk, self._last_rows = -1, 0  # of the last one, unless it is taken whole
+        with generators_kept():
+            self.rows = rows - self._find_end()
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def splits(self) -> list[Split]:
+        table = self._job.table
+        return [Split(table[n].file, n, n + 1, size) for n, size in enumerate(self._sizes)]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        is_last = split.stop == len(self._sizes)
+        for number, chunk in enumerate(self._chunks(split.start)):
+            made = partial(self._made, chunk, split.start, number)
+            if is_last and number == self._last_chunk:
+                yield from self._last(made)
+                return
+            yield made(self.later)
+
+    def _find_end(self) -> int:
+        """Gives how many rows are missing."""
+        table, left = self._job.table, self.wanted
+        for index in range(len(table)):
+            if not left:
+                break
+            counts = self.feed.scan.count(table[index]) if self.feed.keeps_rows else None
+            if counts is not None and sum(counts) < left:
+                self._sizes.append(table[index].size)
+                left -= sum(counts)
+                continue
+            self._sizes.append(1)
+            with skipping(self.source.skip_errors):  # damage is counted in each pass
+                for number, chunk in enumerate(self._chunks(index)):
+                    batch = self._made(chunk, index, number, None)
+                    rows = min(left, len(batch))
+                    self._sizes[-1] += batch.get_total_buffer_size() * rows // max(len(batch), 1)
+                    left -= rows
+                    if not left:
+                        self._last_chunk, self._last_rows = number, rows
+                        break
+        return left
+
+    def _chunks(self, index: int) -> Iterator[_Chunk]:
+        split = self._job.table[index]
+        if split.divisible:
+            yield lambda scan: list(scan.read(split))
+            return
+        for content in self.feed.scan.chunks(split):
+            yield partial(_decoded, content, split)
+
+    def _made(
+        self, chunk: _Chunk, index: int, number: int, choice: Choice | None
+    ) -> pa.RecordBatch:
+        scan, batches = self.feed.scan, []
+        if choice is not None:
+            scan = replace(scan, choice=_Both(scan.choice, copy(choice)))
+        with skipping(self.source.skip_errors) as skipped:
+            batches = [batch for batch in chunk(scan) if len(batch)]
+        for error in skipped:
+            damaged(error)
+        if batches:
+            batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
+            seed = self._job.rules.chunk_seed(0, 0, index, number)
+            if len(batch := self.feed.apply_steps(batch, seed, shuffle=False)):
+                return batch
+        return joined([], self._schema)
+
+    def _last(self, made: Callable[[Choice | None], pa.RecordBatch]) -> list[pa.RecordBatch]:
+        """With a later choice, a search tells which records gave the chunk's first rows."""
+        if self.later is None:
+            return [made(None)[: self._last_rows]]
+
+        def rows_of_first(records: int) -> int:
+            return len(made(_Records(0, records)))
+
+        with skipping(self.source.skip_errors):
+            most = 1
+            while rows_of_first(most) < self._last_rows and most < _MOST_RECORDS:
+                most *= 2
+            whole = bisect_left(range(most), self._last_rows, most // 2, key=rows_of_first) - 1
+            missing = self._last_rows - rows_of_first(whole)
+        last = made(_Records(whole, whole + 1, self.later))
+        return [made(_Records(0, whole, self.later)), last[:missing]]
+
+
+def _decoded(content: object, split: Split, scan: Scan) -> list[pa.RecordBatch]:
+    return [scan.decode(content, split)]
+
+
+@dataclass
+class _Both(ChoiceOfRows):
+    first: Choice | None
+    second: Choice
+
+    def keeps(self, places: Places) -> Mask:
+        mask = self.second.keeps(places)
+        return mask if self.first is None else mask & self.first.keeps(places)
+
+
+@dataclass
+class _Records(ChoiceOfRows):
+    """Those from number `start` to `stop` of all that it is asked about, if `also` keeps them."""
+
+    start: int
+    stop: int
+    also: Choice | None = None
+    seen: int = 0
+
+    def keeps(self, places: Places) -> Mask:
+        numbers = np.arange(self.seen, self.seen + len(places.offsets))
+        self.seen += len(numbers)
+        mask = (numbers >= self.start) & (numbers < self.stop)
+        return mask if self.also is None else mask & self.also.keeps(places)

@@ -1,0 +1,1 @@
+"""What users are shown: previews, progress and stats."""

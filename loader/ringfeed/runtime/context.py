@@ -1,0 +1,199 @@
+"""What a task runs with, in a worker or in-process: the job, rings, open splits and a clock."""
+
+import pickle
+import struct
+import sys
+import time
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import cloudpickle
+import numpy as np
+
+from ringfeed_readers.errors import printable
+from ringfeed_readers.reader import FramedReader, IndexedReader
+
+from .._gather import permute
+from ..errors import WorkerError
+from ..job import ROW_NUMBERS, Job
+from .blocks import WireSchema, joined, schema_from_key, wire_schema
+from .ring import Allocator, Heap
+
+STAGES = ("read", "map", "collate", "transform")
+READ, MAP, COLLATE, TRANSFORM = range(4)
+NO_OFFSET = -1
+
+_T = TypeVar("_T")
+
+
+class Origin(NamedTuple):
+    """Where some rows came from."""
+
+    feed: int
+    split: int
+    chunk: int = 0
+    offset: int = NO_OFFSET  # in bytes, where the format has one
+
+
+class Activity(NamedTuple):
+    """What a worker is doing. It is in shared memory, so it can be read after a death."""
+
+    task: int
+    stage: int
+    since: float  # tells one batch of a task from the next
+    feed: int
+    split: int
+    chunk: int
+    offset: int
+
+
+ACTIVITY = struct.Struct("qqdqqqq")
+
+
+class Task(Protocol):
+    """It names all that it needs, so any worker can run it, and run it again."""
+
+    def run(self, context: "TaskContext") -> Any: ...
+
+
+class TaskContext:
+    def __init__(
+        self,
+        job: Job,
+        chunks: Allocator | None = None,
+        batches: Allocator | None = None,
+        activity: Any = None,
+    ) -> None:
+        self.job = job
+        # Chunks and batches have rings apart, as they live for different times.
+        self.chunks, self.batches = chunks or Heap(), batches or Heap()
+        self.open_splits: dict[int, Any] = {}  # by the scheduler's number for each
+        self._kept: dict[Hashable, Any] = {}  # what tasks build once
+        self._activity = bytearray(ACTIVITY.size) if activity is None else activity.data
+        self._cache: dict[Hashable, Any] = {}
+        self._task = self._stage = 0
+        self._since = 0.0
+        self._seconds = [0.0] * len(STAGES)
+
+    def run(self, number: int, task: Task) -> tuple[Any, list[float]]:
+        """A task's result, and its seconds by stage."""
+        self._task, self._since = number, time.monotonic()
+        self._seconds = [0.0] * len(STAGES)
+        result = task.run(self)
+        self._seconds[self._stage] += time.monotonic() - self._since
+        return result, self._seconds
+
+    def enter(self, stage: int, origin: Origin) -> None:
+        now = time.monotonic()
+        self._seconds[self._stage] += now - self._since
+        self._stage, self._since = stage, now
+        self._activity[:] = ACTIVITY.pack(self._task, stage, now, *origin)  # pack_into zeroes first
+
+    def close_split(self, number: int) -> None:
+        self.open_splits.pop(number, None)
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Remembers something for as long as the context lives."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        value: _T = self._kept[key]
+        return value
+
+    def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Remembers the last few things that are dear to make."""
+        value: _T = self._cache.pop(key) if key in self._cache else make()
+        self._cache[key] = value
+        if len(self._cache) > 4 + 2 * len(self.job.feeds):
+            del self._cache[next(iter(self._cache))]
+        return value
+
+    def stored_schema(self, key: bytes) -> WireSchema:
+        return self.cached(key, lambda: stored_schema(self.job, key))
+
+
+def stored_schema(job: Job, key: bytes) -> WireSchema:
+    """The schema in the ring of chunks whose rows have the schema `key`."""
+    if job.filler is not None:
+        return wire_schema(ROW_NUMBERS)
+    return wire_schema(job.as_stored(joined([], schema_from_key(key).schema)).schema)
+
+
+# Carrying an exception from a worker to its turn in the stream.
+
+
+class WorkerTraceback(Exception):
+    """The cause of an exception that was raised in a worker."""
+
+
+@dataclass
+class Failure:
+    """An exception, to be raised when its turn in the stream comes."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        text = "".join(traceback.format_exception(self.error))
+        if sys.version_info < (3, 11):  # whose tracebacks show no notes
+            text += "\n".join(getattr(self.error, "__notes__", ()))
+        try:
+            pickled = cloudpickle.dumps(self.error)
+            pickle.loads(pickled)
+        except Exception:
+            pickled = _without_init(self.error)
+        return _arrive, (pickled, text)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """A line below the message in its traceback. The exception is otherwise as it was."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+def rows_from(job: Job, origin: Origin, epoch: int) -> str:
+    """A chunk, in words."""
+    scan, split = job.feeds[origin.feed].scan, job.tables[origin.feed][origin.split]
+    path = printable(split.file.path)
+    if isinstance(scan.reader, IndexedReader):
+        first = np.array([split.start], np.int64)
+        if (seed := job.rules.rows_seed(origin.feed, epoch)) is not None:
+            permute(seed, scan.length, first)
+        (own,), _, (row,) = scan.reader.row_places(scan.rows_at(first))
+        rows = f"the {split.stop - split.start:,} {'' if seed is None else 'shuffled '}rows"
+        return f"{rows} from row {row} of {printable(own or path)} on"
+    if origin.offset != NO_OFFSET:
+        return f"the rows of {path} from offset {origin.offset} on"
+    if split.divisible or isinstance(scan.reader, FramedReader):
+        return f"the rows of {path} from about offset {split.start} on"
+    return f"the rows of {path} in chunk {origin.chunk} from row group or offset {split.start}"
+
+
+def _without_init(error: BaseException) -> bytes | None:
+    """An exception whose `__init__` doesn't take its `args` can't be pickled the usual way."""
+
+    class Bare:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _bare, (type(error), error.args), vars(error)
+
+    try:
+        pickled: bytes = cloudpickle.dumps(Bare())
+    except Exception:
+        return None
+    return pickled
+
+
+def _bare(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def _arrive(pickled: bytes | None, text: str) -> Failure:
+    try:
+        error = pickle.loads(pickled or b"")
+    except Exception:
+        error = WorkerError(f"A worker raised {text.strip().splitlines()[-1]}")
+    error.__cause__ = WorkerTraceback(f"\n{text}")
+    return Failure(error)

@@ -1,0 +1,275 @@
+"""Pickling a job so that all workers share its large buffers: NumPy's, Arrow's and torch's.
+
+Those are copied once, into a memory file that each worker maps copy-on-write. An array that is a
+map of a file isn't copied at all, but mapped again.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import cloudpickle
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ringfeed_readers.memory import map_file
+
+from . import system
+from .ring import aligned
+
+# The classes and functions that a worker can't import, and so is sent by value.
+#
+# Those are a script's or a notebook's, and those of a module that was loaded from a file by its
+# path. A batch names such a class by a token. Sent back by value, it would replace the methods of
+# the training process's own, at every batch.
+
+_classes: WeakValueDictionary[int, type] = WeakValueDictionary()  # in the training process
+_received: WeakKeyDictionary[type, int] | None = None  # in a worker
+
+
+def token_of(kind: type) -> int | None:
+    """None in a worker for a class that it wasn't sent."""
+    if _received is not None:
+        return _received.get(kind)
+    _classes[id(kind)] = kind
+    return id(kind)
+
+
+def class_of(token: int) -> type:
+    return _classes[token]
+
+
+def receive(tokens: dict[type, Any]) -> None:
+    global _received
+    _received = WeakKeyDictionary(tokens)
+
+
+class Unimportable:
+    """While it is `noticing`, cloudpickle takes the modules that it has noticed by value."""
+
+    def __init__(self) -> None:
+        self._seen = set(cloudpickle.list_registry_pickle_by_value()) | {"__main__"}
+        self._registered: list[Any] = []
+
+    @contextmanager
+    def noticing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for module in self._registered:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def notice(self, name: Any) -> None:
+        """Call it with the name of the module of each class and function."""
+        if not isinstance(name, str) or name in self._seen:
+            return
+        self._seen.add(name)
+        module = sys.modules.get(name)
+        is_source = str(getattr(module, "__file__", "")).endswith(".py")
+        if is_source and getattr(module, "__name__", None) == name and not _can_be_found(name):
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.append(module)
+
+
+def _can_be_found(name: str) -> bool:
+    package, _, _ = name.partition(".")
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return any(finder.find_spec(package, None) is not None for finder in finders)
+
+
+_SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
+
+
+class MemoryFile:
+    """Shared memory that workers inherit. Any other pickle of it holds a copy."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = system.memory_file(0) if descriptor is None else descriptor
+        os.set_inheritable(self.descriptor, False)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def writer(self) -> io.BufferedWriter:
+        return open(self.descriptor, "wb", closefd=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryFile, (), bytes(map_file(self.descriptor))
+
+    def __setstate__(self, data: bytes) -> None:
+        with self.writer() as file:
+            file.write(data)
+
+
+class Shared(NamedTuple):
+    """A pickle, and where the buffers that it lacks are."""
+
+    pickled: bytes
+    file: int | None  # a descriptor
+    spans: list[tuple[int, int]]
+    inherited: tuple[int, ...] = ()  # descriptors of the `MemoryFile`s that it names
+
+    def load(self) -> Any:
+        pages = memoryview(b"" if self.file is None else map_file(self.file))
+        buffers = [pages[start:stop] for start, stop in self.spans]
+        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
+        value = unpickler.load()
+        receive(unpickler.load())
+        return value
+
+    def close(self) -> None:
+        if self.file is not None:
+            os.close(self.file)
+
+
+def share(value: Any) -> Shared:
+    buffers: list[memoryview] = []
+    spans: list[tuple[int, int]] = []
+    room = system.largest_file()
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data, start = buffer.raw(), aligned(spans[-1][1]) if spans else 0
+        if len(data) < _SHARED_BYTES or start + len(data) > room:
+            return True
+        buffers.append(data)
+        spans.append((start, start + len(data)))
+        return False
+
+    pickled = io.BytesIO()
+    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
+    with pickler.unimportable.noticing():
+        pickler.dump(value)
+        pickler.dump({kind: token_of(kind) for kind in pickler.sent_classes})
+    if not spans:
+        return Shared(pickled.getvalue(), None, [], tuple(pickler.inherited))
+    descriptor = system.memory_file(spans[-1][1])
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            for (start, _), data in zip(spans, buffers, strict=True):
+                file.seek(start)
+                file.write(data)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return Shared(pickled.getvalue(), descriptor, spans, tuple(pickler.inherited))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.unimportable, self.sent_classes = Unimportable(), list[type]()
+        self._storages: dict[tuple[int, int], Any] = {}  # so that tensors on one still share it
+        self.inherited: list[int] = []
+        self._maps: dict[int, _Map | None] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is MemoryFile:
+            self.inherited.append(value.descriptor)
+            return MemoryFile, (value.descriptor,)
+        if type(value) in (np.ndarray, np.memmap):
+            return self._reduce_array(value)
+        torch = sys.modules.get("torch")
+        if torch is not None and type(value) is torch.Tensor:
+            return self._reduce_tensor(value, torch)
+        if isinstance(value, type | FunctionType):
+            self.unimportable.notice(getattr(value, "__module__", None))
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.sent_classes.append(value)
+        return reduced
+
+    def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        if array.nbytes < _SHARED_BYTES or array.dtype.hasobject or not array.ndim:
+            return NotImplemented
+        whole: Any = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if id(whole) not in self._maps:
+            self._maps[id(whole)] = _map_of(whole)
+        if (pages := self._maps[id(whole)]) is not None:
+            start = whole.offset + array.ctypes.data - whole.ctypes.data
+            return np.ndarray, (array.shape, array.dtype, pages, start, array.strides)
+        if (span := _span_of(array)) is not None:
+            return np.ndarray, (array.shape, array.dtype, span, 0, array.strides)
+        if array.dtype.kind in "Mm":  # which has no buffer
+            return _viewed_as, (np.asarray(array).view(np.int64), array.dtype)
+        if type(array) is np.memmap or not array.flags.forc:
+            return np.asarray, (np.ascontiguousarray(array),)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
+        is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        is_plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor))
+        if not (is_dense and is_plain and tensor.is_cpu and tensor.numel()):
+            return NotImplemented
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes()
+        if key not in self._storages:
+            self._storages[key] = _Storage(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+        view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return _tensor_on, (self._storages[key], tensor.dtype, view)
+
+
+class _Storage:
+    def __init__(self, data: np.ndarray[Any, Any]) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _storage_of, (self._data,)
+
+
+def _storage_of(data: np.ndarray[Any, Any]) -> Any:
+    import torch
+
+    return torch.from_numpy(data).untyped_storage()
+
+
+def _tensor_on(storage: Any, dtype: Any, view: tuple[Any, ...]) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype).set_(storage, *view)
+
+
+def _span_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any] | None:
+    """The bytes under an array whose items overlap, as sliding windows do."""
+    steps = zip(array.shape, array.strides, strict=True)
+    size = array.itemsize + sum((count - 1) * stride for count, stride in steps)
+    if min(array.strides) < 0 or size >= array.nbytes:
+        return None
+    first = np.asarray(array[(slice(1),) * array.ndim]).reshape(1).view(np.uint8)
+    return as_strided(first, (size,), (1,), writeable=False)
+
+
+class _Map(NamedTuple):
+    path: str
+    is_writeable: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped_again, (self.path, self.is_writeable)
+
+
+def _map_of(array: Any) -> _Map | None:
+    """If it shows just what the file at its path holds."""
+    if not (isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)):
+        return None
+    if array.mode == "c" or array.filename is None:
+        return None
+    path = os.path.realpath(array.filename)
+    return _Map(path, array.mode != "r") if system.mapped_path(array.ctypes.data) == path else None
+
+
+def _mapped_again(path: str, is_writeable: bool) -> mmap.mmap:
+    with open(path, "rb") as file:
+        if is_writeable:
+            return map_file(file.fileno())
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _viewed_as(array: np.ndarray[Any, Any], dtype: Any) -> Any:
+    return array.view(dtype)

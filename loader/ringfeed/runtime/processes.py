@@ -1,0 +1,492 @@
+"""Running tasks on worker processes, which are replaced when they die."""
+
+import marshal
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import count
+
+from ringfeed_readers.errors import printable
+from ringfeed_readers.memory import Bytes
+
+from ..errors import WorkerError
+from ..job import Job
+from . import system
+from .blocks import Ledger
+from .channel import Channel, Exit, Greeting, Instructions
+from .context import ACTIVITY, COLLATE, NO_OFFSET, STAGES, Activity, Failure, Task
+from .pickling import Shared, share
+from .pool import Assignment, Counters, InlinePool, Pool, Reports
+from .ranks import own_cores, rank_cores, spare_cores
+from .ring import SEGMENT_BYTES, Account, Arena, RingBlock, ask_back_excess
+
+# Starting and ending one worker process.
+
+# `-c` puts the current folder on the path, so only built-in modules come before the path is set.
+_START = (
+    "import marshal, sys; sys.path[:] = marshal.load(open(int(sys.argv.pop()), 'rb')); "
+    "from ringfeed.worker import main; main(int(sys.argv.pop()))"
+)
+_ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+# glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
+_KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# It would also keep that much for each thread that waits for a store, in a heap of its own.
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+
+
+class WorkerProcess:
+    """A fresh interpreter, not a fork: it needs no `__main__` guard and doesn't load torch."""
+
+    def __init__(self, inherit: Sequence[int]) -> None:
+        threads = {f"{name}_NUM_THREADS": "1" for name in _ONE_THREAD}
+        with ExitStack() as always, ExitStack() as on_failure:
+            path = _import_path_file()
+            always.callback(os.close, path)
+            ours, theirs = socket.socketpair()
+            always.enter_context(theirs)
+            on_failure.enter_context(ours)
+            lifeline, self._lifeline = system.lifeline()
+            always.callback(os.close, lifeline)
+            on_failure.callback(system.cut, self._lifeline)
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(path)],
+                stdin=None if 0 in inherit else subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), path, lifeline, *inherit],
+                env={**_KEEP_PAGES, **_ONE_HEAP, **os.environ, **threads},
+                start_new_session=True,  # Ctrl-C is for the training process to handle
+            )
+            system.arm(lifeline, self._process.pid)
+            on_failure.pop_all()
+        ours.setblocking(False)
+        self.pid = self._process.pid
+        self.channel = Channel(ours)
+        # A fork inside the worker can hold its socket open after it has died.
+        self.exit_watch = system.exit_watch(self.pid)
+
+    def kill(self) -> None:
+        """Its children too. Until it is waited for, no other group can have its number."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> str:
+        """End the process if it lives, and say how it ended."""
+        self.kill()
+        code = self._process.wait()
+        self.channel.socket.close()
+        system.cut(self._lifeline)
+        if self.exit_watch is not None:
+            os.close(self.exit_watch)
+        if code >= 0:
+            return f"exited with code {code}"
+        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+        return f"was killed by {name}"
+
+
+def _import_path_file() -> int:
+    """A descriptor of `sys.path`, which may be too long for an argument."""
+    path = marshal.dumps([str(entry) for entry in sys.path if isinstance(entry, str)])
+    file = system.memory_file(len(path))
+    os.pwrite(file, path, 0)
+    return file
+
+
+# Watching what a worker does, to say where it died or stalled.
+
+_IMPORT_SECONDS = 20.0  # of computing, which a worker may spend on its start with no blame
+
+
+class Watch:
+    """The training process's view of the activity that one worker writes to shared memory."""
+
+    def __init__(self, job: Job, pid: int, shared: Bytes) -> None:
+        self._job, self._pid, self._shared = job, pid, shared
+        self._last_seen: tuple[int, Activity] | None = None
+        self._seen_since = 0.0
+
+    def has_begun(self, task: int) -> bool:
+        return self._activity().task == task
+
+    def seconds_stalled(self, task: int, now: float) -> float:
+        """Since the worker, which owes that task, was last seen to get on."""
+        activity = self._activity()
+        if self._last_seen != (task, activity):  # a read can be torn, so only our own clock counts
+            self._last_seen, self._seen_since = (task, activity), now
+        seconds = now - self._seen_since
+        if not activity.task:
+            seconds -= min(sum(system.process_seconds(self._pid)), _IMPORT_SECONDS)
+        return seconds
+
+    def describe(self, task: int) -> str:
+        """Where a worker that owes that task is."""
+        activity = self._activity()
+        if not activity.task:
+            return "starting (importing modules, or loading your functions)"
+        if activity.task != task:
+            return "between two tasks (it may have been stopped)"
+        split = self._job.tables[activity.feed][activity.split]
+        path, place = printable(split.file.path), f"offset {activity.offset}"
+        if activity.offset == NO_OFFSET:
+            place = (
+                f"chunk {activity.chunk} of its split at {split.start} (a row group, row or offset)"
+            )
+        rows = "on a window that starts with" if activity.stage >= COLLATE else "on"
+        return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
+
+    def _activity(self) -> Activity:
+        return Activity(*ACTIVITY.unpack_from(self._shared.data))
+
+
+STALL_SECONDS = 60.0
+_CHECK_SECONDS = 0.05  # between looks for a stall
+_DEPTH = 2  # tasks sent to one worker at a time, so that it never waits for the next
+_ACTIVITY_BYTES = 1 << 16
+_FAILED_STARTS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervision:
+    timeout: float | None = None
+    max_restarts: int = 3
+    queues_tasks: bool = True  # behind a running one, for which they may have to wait long
+
+
+@dataclass(slots=True)
+class _Sent:
+    number: int
+    assignment: Assignment
+    deaths: int = 0
+    warned: bool = False
+
+
+class _Worker:
+    """A place in the pool, and the process that fills it now."""
+
+    def __init__(self, process: WorkerProcess, starts: dict[int, int], watch: Watch) -> None:
+        self.process, self.watch = process, watch
+        self.starts = starts  # by ring. What lies before is a dead worker's
+        self.sent: deque[_Sent] = deque()
+        self.freed: list[RingBlock] = []
+        self.finished_splits: list[int] = []
+        self.pages = Account()
+        self.failed_starts = 0
+        self.exit: Exit | None = None
+
+    def instructions(self, number: int = 0, task: Task | None = None) -> Instructions:
+        """What the worker can now let go of, and perhaps a task."""
+        told = Instructions(self.freed, self.finished_splits, self.pages.owed, number, task)
+        self.freed, self.finished_splits, self.pages.owed = [], [], 0
+        return told
+
+
+class ProcessPool:
+    """A `Pool` whose first `size` workers take any task. A pipe gets one more, as it can block."""
+
+    def __init__(self, job: Job, counters: Counters, size: int, supervision: Supervision) -> None:
+        if not system.AVAILABLE:
+            raise OSError("ringfeed's workers need Linux. Pass num_workers=0.")
+        self.job, self.counters, self.size = job, counters, size
+        self.reports = Reports(counters)
+        self._supervision = supervision
+        pipes = [size + i for i, feed in enumerate(job.feeds) if feed.has_pipe]
+        # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
+        self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
+        self._shared = _shared(job)
+        try:
+            self._arena = Arena.create(1 + 2 * len(self._rings))
+        except BaseException:
+            self._shared.close()
+            raise
+        self.ledger, self._closed = Ledger(self._arena), False
+        self._pins_batches = job.one_block_per_batch
+        self._owner = os.getpid()
+        self._workers: dict[int, _Worker] = {}
+        self._by_fd: dict[int, int] = {}
+        self._by_ring: dict[int, _Worker] = {}
+        self._poller = select.poll()
+        self._watched: dict[int, int] = {}  # what the poller waits for, by descriptor
+        self._task_numbers = count(1)
+        self._next_check = 0.0
+        try:
+            for index in range(size):
+                self._start(index)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def has_tasks(self) -> bool:
+        return any(worker.sent for worker in self._workers.values())
+
+    def free_workers(self) -> Iterator[int]:
+        for load in range(_DEPTH if self._supervision.queues_tasks else 1):
+            for index in range(self.size):
+                if len(self._workers[index].sent) == load:
+                    yield index
+
+    def is_busy(self, worker: int) -> bool:
+        return bool(self._workers[worker].sent)
+
+    def pipe_worker(self, feed: int) -> int | None:
+        index = self.size + feed
+        if index not in self._workers:
+            self._start(index)
+        return index if len(self._workers[index].sent) < _DEPTH else None
+
+    def submit(self, worker: int, assignment: Assignment) -> None:
+        self._collect()
+        self._hand_over(self._workers[worker], _Sent(next(self._task_numbers), assignment))
+
+    def poll(self, seconds: float) -> bool:
+        began = time.perf_counter()
+        events = self._poller.poll(1000 * seconds)
+        if seconds:
+            self.counters.blocked += time.perf_counter() - began
+        # A replacement may be given the descriptors of the worker that it replaces.
+        senders = [(self._by_fd[fd], self._workers[self._by_fd[fd]]) for fd, _ in events]
+        for (fd, event), (index, worker) in zip(events, senders, strict=True):
+            if self._workers.get(index) is worker and not self._attend(worker, fd, event):
+                self._replace(index)
+        # Only a stall that the loop waits for is one: a pipe may be dry for as long as it likes.
+        if seconds and (now := time.monotonic()) > self._next_check:
+            self._next_check = now + _CHECK_SECONDS
+            self._check_stalls(now)
+        if events:
+            self._shed_memory()
+        return bool(events)
+
+    def wait(self, seconds: float) -> None:
+        poller = select.poll()  # two threads can't wait on one
+        for fd, events in self._watched.copy().items():
+            poller.register(fd, events)
+        poller.poll(1000 * seconds)
+
+    def close_split(self, worker: int, number: int) -> None:
+        """It goes with the worker's next message."""
+        if worker in self._workers:
+            self._workers[worker].finished_splits.append(number)
+
+    def abandon_pipe(self, feed: int) -> None:
+        """Its reader may be blocked, so it is killed."""
+        if self.size + feed in self._workers:
+            self._stop(self.size + feed)
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._owner:  # a fork's copy owns nothing
+            return
+        self._closed = True
+        for worker in self._workers.values():
+            worker.process.kill()
+        for index in list(self._workers):
+            self._stop(index)
+        self.ledger.close()
+        self._shared.close()
+        self.counters.ring_bytes = 0
+
+    def _start(self, index: int) -> _Worker:
+        arena, ring = self._arena, self._rings[index]
+        inherit = [*arena.files, *self._shared.inherited]
+        if self._shared.file is not None:
+            inherit.append(self._shared.file)
+        if index >= self.size:
+            inherit += self.job.feeds[index - self.size].descriptors
+        activity = RingBlock(0, _ACTIVITY_BYTES, ring // 2 * 64, ACTIVITY.size)
+        arena.view(activity)[:] = 0
+        chunks, batches = arena.end_of(ring), arena.end_of(ring + 1)
+        process = WorkerProcess(inherit)
+        watch = Watch(self.job, process.pid, arena.view(activity))
+        worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch)
+        self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
+        self.counters.pids.add(worker.process.pid)
+        for fd in (worker.process.channel.socket.fileno(), worker.process.exit_watch):
+            if fd is not None:
+                self._by_fd[fd] = index
+                self._watch(fd, select.POLLIN)
+        window = sum(source.window_bytes for source in self.job.rules.sources)
+        segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
+        greeting = Greeting(
+            self._shared, arena.files, chunks, batches, segment, activity, self._pins_batches
+        )
+        self._send(worker, greeting)
+        return worker
+
+    def _stop(self, index: int) -> str:
+        worker = self._workers.pop(index)
+        for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
+            del self._by_fd[fd], self._watched[fd]
+            self._poller.unregister(fd)
+        self.counters.retire(worker.process.pid)
+        ending = worker.process.close()
+        for ring in worker.starts:
+            del self._by_ring[ring]
+            if not self._closed:
+                self.ledger.retire(ring)
+        return printable(worker.exit.how) if worker.exit else ending
+
+    def _watch(self, fd: int, events: int) -> None:
+        self._watched[fd] = events
+        self._poller.register(fd, events)
+
+    def _hand_over(self, worker: _Worker, sent: _Sent) -> None:
+        worker.sent.append(sent)
+        worker.pages.note_task()
+        self._send(worker, worker.instructions(sent.number, sent.assignment.task))
+
+    def _send(self, worker: _Worker, message: Greeting | Instructions) -> None:
+        channel = worker.process.channel
+        channel.send(message)
+        if channel.has_unsent:
+            self._watch(channel.socket.fileno(), select.POLLIN | select.POLLOUT)
+
+    def _collect(self) -> None:
+        counters = self.counters
+        counters.ring_bytes = self.ledger.held_bytes
+        counters.peak_ring_bytes = max(counters.peak_ring_bytes, counters.ring_bytes)
+        for block in self.ledger.collect():
+            worker = self._by_ring.get(block.ring)
+            if worker and block.segment >= worker.starts[block.ring]:
+                worker.freed.append(block)
+                if block.ring == min(worker.starts) or not self._pins_batches:
+                    worker.pages.add(block.size)
+            else:
+                self._arena.give_back(block)
+
+    def _shed_memory(self) -> None:
+        """Call it after results have come, as only a task makes a ring grow."""
+        self._collect()
+        workers, counters = self._workers.values(), self.counters
+        room = counters.peak_ring_bytes - self.ledger.held_bytes
+        ask_back_excess([worker.pages for worker in workers], room)
+        for worker in workers:
+            if not worker.sent and (worker.pages.owed or worker.finished_splits):
+                self._send(worker, worker.instructions())  # its next task may be long in coming
+
+    def _attend(self, worker: _Worker, fd: int, event: int) -> bool:
+        """Act on an event, and say whether the worker lives."""
+        if fd == worker.process.exit_watch:
+            return False
+        if event & select.POLLOUT:
+            worker.process.channel.flush()
+            if not worker.process.channel.has_unsent:
+                self._watch(fd, select.POLLIN)
+        return event == select.POLLOUT or self._read(worker)
+
+    def _read(self, worker: _Worker) -> bool:
+        messages = worker.process.channel.receive()
+        for message in messages or ():
+            if isinstance(message, Failure):  # it couldn't load the job
+                raise message.error
+            if isinstance(message, Exit):
+                worker.exit = message
+                return False
+            result, seconds, noticed, surplus = message
+            worker.pages.note_result(surplus)
+            worker.failed_starts = 0
+            assignment = worker.sent.popleft().assignment
+            assignment.reports.count_task(seconds)
+            for category, text in noticed:
+                assignment.reports.warn(text, category, once=text)
+            assignment.done(result, sum(seconds))
+        return messages is not None
+
+    def _replace(self, index: int) -> None:
+        """A death in a task is news for that task's work alone, which may yet be thrown away."""
+        old, most = self._workers[index], self._supervision.max_restarts
+        while self._read(old):  # what it finished before it died is good
+            pass
+        was_in_task = bool(old.sent) and old.watch.has_begun(old.sent[0].number)
+        what = f"Worker {index} (pid {old.process.pid}) {self._stop(index)}"
+        reports, is_used_up = self.reports, not most
+        if was_in_task:
+            what += f" {old.watch.describe(old.sent[0].number)}"
+            old.sent[0].deaths += 1
+            reports, is_used_up = old.sent[0].assignment.reports, old.sent[0].deaths > most
+        if index >= self.size:
+            raise WorkerError(f"{what}. It was reading a pipe, which can't be read again.")
+        if old.failed_starts >= _FAILED_STARTS + most:
+            raise WorkerError(f"{what}, like the {old.failed_starts} before it, as it started.")
+        if is_used_up:
+            hint = " The system may be out of memory." if "SIGKILL" in what else ""
+            reports.fail(WorkerError(f"{what}, and max_restarts={most} is used up.{hint}"))
+        else:
+            reports.count(restarts=1)
+            reports.warn(f"{what}. A new one redoes its tasks.", RuntimeWarning)
+        self._restart(index, old).failed_starts = 0 if was_in_task else old.failed_starts + 1
+
+    def _restart(self, index: int, old: _Worker) -> _Worker:
+        new = self._start(index)
+        for sent in old.sent:
+            if not sent.assignment.reports.failed:
+                self._hand_over(new, sent)
+        return new
+
+    def _check_stalls(self, now: float) -> None:
+        timeout = self._supervision.timeout
+        for index, worker in list(self._workers.items()):
+            if not worker.sent:
+                continue
+            sent = worker.sent[0]
+            seconds = worker.watch.seconds_stalled(sent.number, now)
+            is_late = timeout is not None and seconds > timeout
+            if not is_late and (seconds <= STALL_SECONDS or sent.warned):
+                continue
+            what = f"Worker {index} has spent {seconds:.1f} s {worker.watch.describe(sent.number)}"
+            if is_late:
+                error = WorkerError(f"{what}, which is past timeout={timeout:g}.")
+                sent.assignment.reports.fail(error)
+                self._stop(index)
+                self._restart(index, worker)
+            else:
+                sent.warned = True
+                self.reports.warn(f"{what}. Pass timeout= to make that an error.", RuntimeWarning)
+
+
+def _shared(job: Job) -> Shared:
+    try:
+        return share(job)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise TypeError(
+            f"A function, Dataset or reader can't be sent to the workers: {error}. Build that "
+            "object inside it, at its first use (a class as a function is built once per worker), "
+            "or pass num_workers=0."
+        ) from error
+
+
+# Choosing a pool.
+
+_MOST_WORKERS = 16
+
+
+def default_workers() -> int:
+    if not system.AVAILABLE:
+        return 0
+    return min(spare_cores(rank_cores()), _MOST_WORKERS)
+
+
+def all_workers() -> int:
+    """For work that no training step runs beside."""
+    return min(own_cores(), _MOST_WORKERS) if system.AVAILABLE else 0
+
+
+def open_pool(
+    job: Job,
+    workers: int | None,
+    counters: Counters | None = None,
+    supervision: Supervision | None = None,
+) -> Pool:
+    """A pool of that many workers. None fits the cores, and 0 works in this process."""
+    counters = counters or Counters()
+    counters.workers = default_workers() if workers is None else workers
+    if not counters.workers:
+        return InlinePool(job, counters)
+    return ProcessPool(job, counters, counters.workers, supervision or Supervision())

@@ -1,0 +1,134 @@
+"""The calls that only Linux has. `num_workers=0` needs none of them.
+
+A Python that was built for an old glibc, such as conda-forge's or uv's, lacks the newer calls and
+constants whatever system it runs on. So those come from libc, and are written as numbers.
+"""
+
+import ctypes
+import mmap
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from ringfeed_readers.io.streams import in_each_fork
+
+AVAILABLE = sys.platform == "linux"
+
+if AVAILABLE:
+    import fcntl
+    import resource
+
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_SETSIG, _F_ADD_SEALS, _F_SEAL_SHRINK = 10, 1033, 2
+_SYS_PIDFD_OPEN = 434
+
+_private: set[int] = set()
+
+
+def memory_file(size: int) -> int:
+    """A descriptor of sparse shared memory with no name, which goes with its last user."""
+    if not AVAILABLE:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(size)
+            return os.dup(file.fileno())
+    fd = _call_libc("memfd_create", b"ringfeed", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)  # so that no view meets SIGBUS
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def largest_file() -> int:
+    """The bytes that `ulimit -f` allows a file, one in memory too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def _call_libc(name: str, *arguments: object) -> int:
+    """Call a function that returns an int, and fails as those of `os` do."""
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def give_back(fd: int, start: int, stop: int) -> None:
+    """Free the whole pages in a range of a memory file, for every process."""
+    start += -start % mmap.PAGESIZE
+    stop -= stop % mmap.PAGESIZE
+    if start < stop:
+        _fallocate()(fd, _PUNCH_HOLE, start, stop - start)  # if it fails, they go with the file
+
+
+@cache
+def _fallocate() -> Callable[[int, int, int, int], int]:
+    call = ctypes.CDLL(None).fallocate
+    call.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    return call
+
+
+def mapped_path(address: int) -> str | None:
+    """Of the file that is mapped there. One that was removed or replaced has "(deleted)" added."""
+    with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            span, *_, path = line.rstrip("\n").split(maxsplit=5)
+            start, stop = (int(end, 16) for end in span.split("-"))
+            if start <= address < stop:
+                return path
+    return None
+
+
+def lifeline() -> tuple[int, int]:
+    """A pipe's two ends: one for a child, and one that no fork of this process keeps."""
+    theirs, ours = os.pipe()
+    _private.add(ours)
+    return theirs, ours
+
+
+def arm(theirs: int, group: int) -> None:
+    """Have the kernel kill a process group when our end closes, however we end."""
+    fcntl.fcntl(theirs, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(theirs, _F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def cut(ours: int) -> None:
+    """Close our end of a lifeline."""
+    _private.discard(ours)
+    os.close(ours)
+
+
+def exit_watch(pid: int) -> int | None:
+    """A descriptor that is readable once `pid` has ended, where the kernel has them."""
+    with suppress(OSError):  # libc has had a function for it only since glibc 2.36
+        return _call_libc("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    return None
+
+
+def process_seconds(pid: int) -> tuple[float, float]:
+    """How long a process has run, and how long it has waited for a core."""
+    on_core = queued = 0.0
+    with suppress(OSError):  # it has gone, or this kernel keeps no `schedstat`
+        # `stat` covers all of its threads, and `schedstat` only the main one.
+        user, system = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[11:13]
+        on_core = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        queued = int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    return on_core, queued
+
+
+def _close_in_fork() -> None:
+    while _private:
+        os.close(_private.pop())
+
+
+in_each_fork(_close_in_fork)

@@ -1,1 +1,0 @@
-"""From the sources' rows to batches in rings."""

@@ -1,1 +1,0 @@
-"""Giving every rank the same number of steps."""

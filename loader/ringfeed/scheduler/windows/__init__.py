@@ -1,1 +1,0 @@
-"""A source as a stream of rows: window after window, each in its own seeded order."""

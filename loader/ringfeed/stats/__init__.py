@@ -1,1 +1,0 @@
-"""What a loader has done, and what limits it."""

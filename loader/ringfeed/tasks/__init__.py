@@ -1,1 +1,0 @@
-"""What workers do: read splits into chunks, and collate chunks into batches."""

@@ -1,1 +1,0 @@
-"""`Hash`: ids of any spelling as rows of an embedding table."""

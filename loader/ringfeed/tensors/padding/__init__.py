@@ -1,1 +1,0 @@
-"""`Pad`: rows stay ragged until they are finished, so padding takes no room in a window."""

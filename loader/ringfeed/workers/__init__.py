@@ -1,1 +1,0 @@
-"""Running tasks: on worker processes, or in this one."""

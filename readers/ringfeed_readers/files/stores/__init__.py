@@ -1,1 +1,0 @@
-"""A client for each kind of store, and what they share: retries, and the hiding of secrets."""

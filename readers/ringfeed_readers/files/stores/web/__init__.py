@@ -1,1 +1,0 @@
-"""Objects that `http://` and `https://` URLs name."""

@@ -1,0 +1,318 @@
+"""What one path or pattern holds, folder by folder, in the order of torchvision's ImageFolder."""
+
+import fnmatch
+import os
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import Unavailable, read_error
+from ..folder import AT_THE_TOP, Folder
+from ..io.versions import ObjectVersion
+from .local import WILDCARD, Finder, Found, glob_below, is_data, split_pattern
+
+# What desktops and file servers leave among photos, apart from hidden names.
+_CLUTTER = frozenset(
+    {
+        "$RECYCLE.BIN",
+        "@eaDir",
+        "Desktop.ini",
+        "Icon\r",
+        "System Volume Information",
+        "Thumbs.db",
+        "__MACOSX",
+        "__pycache__",
+        "desktop.ini",
+        "ehthumbs.db",
+        "lost+found",
+        "thumbs.db",
+    }
+)
+_FOLDER_MARKER = re.compile(r".*_\$folder\$")
+
+# It sees each folder, relative to the search's root, with its files' names. It may raise.
+Inspect = Callable[[str, list[str]], None]
+
+
+class Group(NamedTuple):
+    """Files of one folder."""
+
+    folder: str  # relative to the search's root
+    names: bytes  # joined by slashes, which no name holds
+    objects: list[Found]  # none on a disk
+
+
+class Search(NamedTuple):
+    root: str
+    groups: list[Group]
+    subfolders: list[str]  # the root's, if all of it was searched
+    named: bool = False  # it is one file that the user named
+
+
+def search_disk(pattern: str, inspect: Inspect) -> Search | None:
+    try:
+        if os.path.isdir(pattern):
+            root = str(Path(pattern).absolute())
+            walked = list(_walk(root, "", inspect))
+            subfolders = [group.folder for group in walked if "/" not in group.folder]
+            return _search(root, walked, subfolders)
+        if os.path.exists(pattern):
+            root, name = os.path.split(Path(pattern).absolute())
+            return Search(root, [Group("", os.fsencode(name), [])], [], named=True)
+        fixed, rest = split_pattern(pattern, os.path.isdir)
+        if not rest:
+            return None
+        root = str(Path(fixed).absolute())
+        return _search(root, _matches(root, rest, inspect), [])
+    except OSError as error:
+        raise read_error(error, error.filename or pattern, "can't be read") from error
+
+
+def search_store(pattern: str, finder: Finder, inspect: Inspect) -> Search | None:
+    found = finder.match(pattern, _is_wanted)
+    if not found:
+        return None
+    root = found[0].root
+    if root is None:
+        root, _, name = found[0].path.rpartition("/")
+        return Search(root, [Group("", os.fsencode(name), found)], [], named=True)
+    folders: dict[str, dict[str, Found]] = {}
+    for item in found:
+        folder, _, name = item.path[len(root) :].lstrip("/").rpartition("/")
+        if not _FOLDER_MARKER.fullmatch(name):
+            folders.setdefault(folder, {})[name] = item
+    groups = []
+    for folder, objects in folders.items():
+        names = sorted(objects)
+        inspect(folder, names)
+        groups.append(Group(folder, _joined(names), [objects[name] for name in names]))
+    subfolders = finder.subfolders(root) if root == pattern else []
+    return _search(root, groups, [name for name in subfolders if _is_wanted([name])])
+
+
+def _search(root: str, groups: Iterable[Group], subfolders: list[str]) -> Search | None:
+    """By top subfolder, and then by a folder's whole path: a/b-c comes before a/b/c."""
+    filled = [group for group in groups if group.names]
+    filled.sort(key=lambda group: (group.folder.partition("/")[0], group.folder))
+    return Search(root, filled, [name for name in subfolders if name]) if filled else None
+
+
+def _walk(
+    root: str, folder: str, inspect: Inspect, above: tuple[tuple[int, int], ...] = ()
+) -> Iterator[Group]:
+    """A folder and all those below it, with or without files. Links are followed."""
+    path = os.path.join(root, folder)
+    status = os.stat(path)
+    identity = (status.st_dev, status.st_ino)
+    if identity in above:  # a link back to a parent
+        return
+    names, subfolders = _entries(path, _is_shown)
+    yield _group(folder, names, inspect)
+    del names
+    for name in subfolders:
+        yield from _walk(root, os.path.join(folder, name), inspect, (*above, identity))
+
+
+def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
+    """A glob's files, and those in its folders. Its last part is matched as a folder is listed."""
+    above, _, last = pattern.rpartition("/")
+    last = last or "*"
+    parents = {name.rstrip("/") for name in glob_below(root, above + "/")} if above else set()
+    if set(above.split("/")) <= {"", "**"}:
+        parents.add("")
+    is_allowed = _is_tidy if last.startswith(".") else _is_shown
+    fits = re.compile(fnmatch.translate(last)).match
+
+    def takes(name: str) -> bool:
+        return fits(name) is not None and is_allowed(name)
+
+    groups: dict[str, Group] = {}
+    for parent in sorted(parents):
+        if parent in groups or not all(map(_is_tidy, parent.split("/"))):
+            continue  # ** matches a folder and its files alike
+        files, subfolders = _entries(os.path.join(root, parent), takes)
+        groups[parent] = _group(parent, files, inspect)
+        for name in subfolders:
+            walked = _walk(root, os.path.join(parent, name), inspect)
+            groups |= {group.folder: group for group in walked}
+    return groups.values()
+
+
+def _entries(path: str, takes: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """A folder's files and its subfolders. A listing tells which, so only links are looked up."""
+    files: list[str] = []
+    subfolders: list[str] = []
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if takes(entry.name):
+                (subfolders if entry.is_dir() else files).append(entry.name)
+    return files, subfolders
+
+
+def _group(folder: str, names: list[str], inspect: Inspect) -> Group:
+    inspect(folder, names)
+    names.sort()
+    return Group(folder, _joined(names), [])
+
+
+def _joined(names: list[str]) -> bytes:
+    return os.fsencode("/".join(names))
+
+
+def _is_tidy(name: str) -> bool:
+    return name not in _CLUTTER
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _is_wanted(parts: Iterable[str]) -> bool:
+    return all(map(_is_shown, parts))
+
+
+# Searching a pattern for a `Folder`: because the format was named, or to see whether it fits.
+
+
+class NotMedia(Exception):
+    """The paths are for another format to read, or to refuse."""
+
+
+def match_any(pattern: str, finder: Finder | None) -> list[Search]:
+    search = _search_pattern(pattern, finder, lambda folder, names: None)
+    return [search] if search else []
+
+
+class MediaMatcher:
+    """It searches only until it meets a file that would settle another format.
+
+    `other_suffix` gives a name's ending if that is one of `others`, which win over `media`.
+    """
+
+    def __init__(
+        self, media: tuple[str, ...], others: tuple[str, ...], other_suffix: Callable[[str], str]
+    ) -> None:
+        self.has_found_media = False
+        self._media, self._other_suffix = media, other_suffix
+        self._contested = tuple(other for other in others if other.endswith(media))
+        self._contested += tuple(suffix for suffix in media if suffix.endswith(others))
+
+    def match(self, pattern: str, finder: Finder | None) -> list[Search]:
+        if self._other_suffix(pattern):
+            raise NotMedia
+        # A glob that matches nothing else does mean names such as _a.csv.
+        last = os.path.basename(pattern)
+        means_any_name = bool(WILDCARD.search(pattern) and last.strip("*"))
+
+        def inspect(folder: str, names: list[str]) -> None:
+            for name in names:
+                lower = name.lower()
+                if lower.endswith(self._media) and not lower.endswith(self._contested):
+                    self.has_found_media = True
+                elif self._other_suffix(name) and (
+                    means_any_name or is_data([*folder.split("/"), name])
+                ):
+                    raise NotMedia
+
+        try:
+            search = _search_pattern(pattern, finder, inspect)
+        except Unavailable as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise NotMedia from None  # it may be a _folder, which other formats pass over
+            raise
+        if search is None:
+            raise NotMedia
+        if search.named:
+            if not os.fsdecode(search.groups[0].names).lower().endswith(self._media):
+                raise NotMedia
+            self.has_found_media = True
+        return [search]
+
+
+def _search_pattern(pattern: str, finder: Finder | None, inspect: Inspect) -> Search | None:
+    return search_store(pattern, finder, inspect) if finder else search_disk(pattern, inspect)
+
+
+# From searches to one `Folder`, below the folder that they have in common.
+
+
+def pack(searches: Sequence[Search]) -> Folder:
+    root = _common_folder({search.root for search in searches})
+    groups = list(_groups_below(root, searches))
+    tops = {group.folder.partition("/")[0] for group in groups}
+    for search in searches:
+        if search.root == root:
+            tops.update(search.subfolders)
+    subfolders = tuple(sorted(tops - {""}))
+    columns = _name_columns(groups, subfolders)
+    objects = [item for group in groups for item in group.objects]
+    stores = tuple(dict.fromkeys(item.store for item in objects))
+    if objects:
+        if len(objects) < len(columns["name"]):
+            raise ValueError(
+                "Some of the files are on a disk and some in a store, so they have no common "
+                "folder. Read each kind by itself, and mix() them."
+            )
+        columns |= _object_columns(objects, stores)
+    return Folder(
+        root,
+        1,  # until it is known which files are rows
+        filesystem=stores[0] if stores else None,
+        entries=pa.RecordBatch.from_arrays(list(columns.values()), list(columns)),
+        subfolders=subfolders,
+        stores=stores,
+        searched=not all(search.named for search in searches),
+    )
+
+
+def _common_folder(roots: set[str]) -> str:
+    """They may be URIs, which `os.path.commonpath` would spoil.
+
+    >>> _common_folder({"s3://b/train/cat", "s3://b/train/cow"}), _common_folder({"/a", "/b"})
+    ('s3://b/train', '/')
+    """
+    common = os.path.commonprefix([root and root.removesuffix("/") + "/" for root in roots])  # noqa: RUF071
+    folder, slash, _ = common.rpartition("/")
+    return folder or slash
+
+
+def _groups_below(root: str, searches: Sequence[Search]) -> Iterator[Group]:
+    for search in searches:
+        between = search.root[len(root) :].lstrip("/")
+        for group in search.groups:
+            yield group._replace(folder=f"{between}/{group.folder}".strip("/"))
+
+
+def _name_columns(groups: list[Group], subfolders: tuple[str, ...]) -> dict[str, pa.Array]:
+    number_of = {"": AT_THE_TOP} | {name: number for number, name in enumerate(subfolders)}
+    data, lengths, numbers = bytearray(), array("q", [0]), array("i")
+    for group in groups:
+        prefix = os.fsencode(group.folder + "/") if group.folder else b""
+        names = group.names.split(b"/")
+        data += prefix
+        data += group.names.replace(b"/", prefix)
+        lengths.extend([len(prefix) + len(name) for name in names])
+        numbers += array("i", [number_of[group.folder.partition("/")[0]]]) * len(names)
+    offsets, count = pa.py_buffer(np.cumsum(lengths)), len(numbers)
+    return {
+        "name": pa.Array.from_buffers(
+            pa.large_binary(), count, [None, offsets, pa.py_buffer(data)]
+        ),
+        "subfolder": pa.Array.from_buffers(pa.int32(), count, [None, pa.py_buffer(numbers)]),
+    }
+
+
+def _object_columns(objects: list[Found], stores: tuple[Any, ...]) -> dict[str, pa.Array]:
+    number_of = {store: number for number, store in enumerate(stores)}
+    versions = [item.version for item in objects if isinstance(item.version, ObjectVersion)]
+    return {
+        "size": pa.array([item.size for item in objects], pa.int64()),
+        "modified_ns": pa.array([version.modified_ns for version in versions], pa.int64()),
+        "tag": pa.array([version.tag for version in versions], pa.large_string()),
+        "store": pa.array([number_of[item.store] for item in objects], pa.int32()),
+    }

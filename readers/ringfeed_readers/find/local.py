@@ -1,0 +1,227 @@
+"""From a local path or pattern to the files there."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import ReadError, read_error
+from ..io.file import File
+from ..io.versions import LocalVersion, ObjectVersion
+from ..io.zips import ZipMember
+
+# What a search for files finds, and which names it passes over, on any filesystem.
+
+WILDCARD = re.compile(r"[*?[]")
+# What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
+_NOT_DATA = re.compile(
+    r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
+    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"|ringfeed-[0-9a-f]{32}"  # a cache of the rows
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
+    re.IGNORECASE,
+)
+_UNDERSCORED = re.compile(r"_(?!(manifest|metadata|success|committed|started)\b).*\.\w+", re.I)
+
+
+class Found(NamedTuple):
+    """A file, before its format and its compression are settled."""
+
+    path: str
+    size: int | None
+    root: str | None  # the folder in which a search found it; None if it was named
+    store: Any = None
+    version: LocalVersion | ObjectVersion | None = None
+    member: ZipMember | None = None  # if it is in an archive
+
+    @property
+    def parts(self) -> list[str]:
+        """Its path below the folder that was searched."""
+        return self.path[len(self.root or "") :].lstrip("/").split("/")
+
+    def stored(self) -> File:
+        """Its bytes as they are."""
+        return self.member or File(self.path, self.size, None, self.store, version=self.version)
+
+
+def is_data(parts: Iterable[str]) -> bool:
+    """Whether a search takes a path with these parts.
+
+    >>> is_data(["day=1", "a.parquet"]), is_data(["_temporary", "a.parquet"])
+    (True, False)
+    """
+    return not any(map(_NOT_DATA.fullmatch, parts))
+
+
+def may_be_data(parts: Iterable[str]) -> bool:
+    """As `is_data`, but a file's name may start with an underscore, if it is no known marker.
+
+    >>> may_be_data(["_DSC0001.txt"]), may_be_data(["_SUCCESS"]), may_be_data(["_SUCCESS.crc"])
+    (True, False, False)
+    """
+    names = list(parts)
+    if names and _UNDERSCORED.fullmatch(names[-1]):
+        names[-1] = names[-1].lstrip("_")
+    return is_data(names)
+
+
+def split_pattern(pattern: str, is_folder: Callable[[str], bool]) -> tuple[str, str]:
+    """The folder to search, and the glob below it, if any. A folder that exists is no pattern.
+
+    >>> split_pattern("/[v2] set/*/a.csv", lambda folder: folder == "/[v2] set")
+    ('/[v2] set', '*/a.csv')
+    """
+    start = 0
+    while wildcard := WILDCARD.search(pattern, start):
+        start = pattern.find("/", wildcard.start())
+        if start < 0 or wildcard[0] == "*" or not is_folder(pattern[:start]):
+            folder, slash, _ = pattern[: wildcard.start()].rpartition("/")
+            folder = folder.rstrip("/") or slash
+            return folder, pattern[len(folder) :].lstrip("/")
+    return pattern, ""
+
+
+Takes = Callable[[Iterable[str]], bool]  # as `is_data`
+
+
+class Finder(Protocol):
+    """What finds the files of one store. Its paths hold no password or query."""
+
+    is_thread_safe: bool
+
+    def exists(self, path: str) -> bool:
+        """Whether the path is to be taken as written, and not as a pattern."""
+
+    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]: ...
+
+    def subfolders(self, folder: str) -> list[str]:
+        """The names of the folders directly in one that was matched, empty ones too."""
+
+
+def matched_data(names: list[str], pattern: str, takes: Takes = is_data) -> list[str]:
+    """A glob's data files. One that matches nothing else does mean those that are passed over."""
+    data = [name for name in names if takes(name.replace(os.sep, "/").split("/"))]
+    return data if data or not os.path.basename(pattern).strip("*") else names
+
+
+# Local globs. `glob` takes any failure for an empty folder, so a shortage would drop files.
+
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
+
+
+def glob_below(root: str, pattern: str) -> list[str]:
+    """What `glob.glob(pattern, root_dir=root, recursive=True)` matches, in no order."""
+    return [name for name in _matches(root, "", pattern.split(os.sep)) if name]
+
+
+def _matches(root: str, name: str, parts: list[str]) -> Iterator[str]:
+    if not parts:
+        yield name
+        return
+    part, rest, path = parts[0], parts[1:], os.path.join(root, name)
+    if not WILDCARD.search(part) or ("[" in part and _exists(os.path.join(path, part))):
+        if _exists(os.path.join(path, part)):
+            yield from _matches(root, os.path.join(name, part), rest)
+    elif part == "**":
+        yield from _matches(root, name, rest or [""])
+        for below in _descendants(root, name, folders_only=bool(rest)):
+            yield from _matches(root, below, rest)
+    else:
+        for entry in _entries(path, part):
+            if not rest or _may_be_folder(entry):
+                yield from _matches(root, os.path.join(name, entry.name), rest)
+
+
+def _descendants(root: str, name: str, *, folders_only: bool) -> Iterator[str]:
+    for entry in _entries(os.path.join(root, name), "*"):
+        below, may_be_folder = os.path.join(name, entry.name), _may_be_folder(entry)
+        if may_be_folder or not folders_only:
+            yield below
+        if may_be_folder:
+            yield from _descendants(root, below, folders_only=folders_only)
+
+
+def _entries(folder: str, part: str) -> list[os.DirEntry[str]]:
+    """Only a pattern that starts with a dot matches a hidden name."""
+    try:
+        with os.scandir(folder) as entries:
+            shown = [e for e in entries if part.startswith(".") or not e.name.startswith(".")]
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
+        return []
+    return [entry for entry in shown if fnmatchcase(entry.name, part)]
+
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() or entry.is_dir()
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
+        return False
+    return True
+
+
+_INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
+
+
+def descriptor_of(path: str) -> int | None:
+    inherited = _INHERITED.fullmatch(path)
+    return int(inherited[1] or 0) if inherited else None
+
+
+def match_on_disk(pattern: str, takes: Takes) -> list[Found]:
+    try:
+        if (descriptor := descriptor_of(pattern)) is not None:
+            os.fstat(descriptor)
+            return [Found("/dev/stdin" if pattern == "-" else pattern, None, None)]
+        if os.path.exists(pattern):
+            path = absolute(pattern)
+            return list(_visit(path, path if os.path.isdir(path) else None, takes))
+        fixed, rest = split_pattern(pattern, os.path.isdir)
+        if not rest:
+            return []
+        root = absolute(fixed)
+        names = sorted(glob_below(root, rest), key=_parts)
+        data = matched_data(names, rest, takes)
+        found = (item for name in data for item in _visit(os.path.join(root, name), root, takes))
+        by_path = {item.path: item for item in found}  # ** matches a folder and its files alike
+        return list(by_path.values())
+    except OSError as error:
+        raise read_error(error, error.filename or pattern, "can't be read") from error
+
+
+def _visit(
+    path: str, root: str | None, takes: Takes, above: tuple[Any, ...] = ()
+) -> Iterator[Found]:
+    status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        yield Found(path, status.st_size, root, version=LocalVersion.of(status))
+    elif stat.S_ISFIFO(status.st_mode):
+        yield Found(path, None, root)
+    elif stat.S_ISDIR(status.st_mode):
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:  # a link back to a parent
+            return
+        for name in sorted(os.listdir(path)):
+            if takes([name]):
+                yield from _visit(os.path.join(path, name), root, takes, (*above, identity))
+    elif root is None:
+        raise ReadError(path, "is not a file, a folder or a FIFO")
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).absolute())  # abspath would resolve ".." wrongly past a link
+
+
+def _parts(path: str) -> list[str]:
+    return path.split(os.sep)

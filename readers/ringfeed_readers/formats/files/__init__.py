@@ -1,1 +1,0 @@
-"""A row for each file: class folders of images, of audio or of anything else."""

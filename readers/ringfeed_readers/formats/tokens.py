@@ -1,0 +1,296 @@
+"""The `tokens` format."""
+
+import operator
+import os
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+from numpy.lib.format import MAGIC_PREFIX
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .. import _tokens
+from ..arrays import Indices
+from ..errors import ReadError
+from ..io.file import File
+from ..io.streams import read_fully
+from ..memory import Bytes, allocate, can_map, map_file
+from ..places import Places
+from ..reader import SAMPLE_FILES, IndexedReader, Source, Split
+from .common import FileCache, changed, for_each, reading
+from .npy_header import Refusal, read_header
+
+# Where the ids lie in each file, and the files that can't be arrays of ids.
+
+_HEAD_BYTES = 12
+_NPY_HEADER_BYTES = 4096
+_MEGATRON_INDEX = b"MMIDIDX\0"
+_LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # by the header's first number
+_LLM_C_HEADER_BYTES = 1024
+
+
+class IdArray(NamedTuple):
+    file: File
+    dtype: np.dtype[Any]
+    start: int  # in bytes
+    ids: int
+
+
+def array_in(file: File, dtype: np.dtype[Any] | None, offset: int) -> IdArray:
+    """A file's first bytes tell whether it is a `.npy`, as headerless files bear that name too."""
+    if file.size is None or file.compression:
+        cause = "is compressed" if file.compression else "is a pipe"
+        remedy = "Windows are read at random, so save the ids as a plain file."
+        raise ReadError(file.path, cause, remedy=remedy)
+    if not file.size:
+        return IdArray(file, np.dtype(np.uint8), 0, 0)
+    head = bytearray(_HEAD_BYTES)
+    with closing(file.open(0, _HEAD_BYTES)) as stream:
+        read_fully(stream, head)
+    if head.startswith(MAGIC_PREFIX):
+        return _npy_array(file, dtype)
+    _refuse_known_headers(file, head, offset)
+    if dtype is None:
+        remedy = 'Pass the type that it was written with, such as dtype="uint16".'
+        raise ReadError(file.path, "has no header that tells the type of its ids", remedy=remedy)
+    ids, rest = divmod(file.size - offset, dtype.itemsize)
+    if ids < 0 or rest:
+        cause = f"its {file.size:,} bytes, less offset={offset}, are no whole number of {dtype} ids"
+        raise ReadError(file.path, cause, remedy="Check dtype= and offset=, or copy it again.")
+    return IdArray(file, dtype, offset, ids)
+
+
+def _npy_array(file: File, dtype: np.dtype[Any] | None) -> IdArray:
+    try:
+        with closing(file.open(0, _NPY_HEADER_BYTES)) as stream:
+            header = read_header(stream, file.size or 0)
+    except Refusal as refusal:
+        cause, remedy = refusal.args
+        raise ReadError(file.path, cause, remedy=remedy) from None
+    assert header is not None
+    if header.row_shape or header.dtype.kind not in "iu":
+        cause = f"holds {header.dtype} of shape {(header.rows, *header.row_shape)}, not flat ids"
+        raise ReadError(file.path, cause, remedy='To read its rows, pass format="npy".')
+    if dtype is not None and dtype != header.dtype:
+        cause = f"holds {header.dtype}, but dtype= says {dtype}"
+        raise ReadError(file.path, cause, remedy="Leave dtype= out for .npy files.")
+    if header.end != file.size:
+        cause = f"has {file.size:,} bytes, but its {header.rows:,} ids need {header.end:,}"
+        raise ReadError(file.path, cause, remedy="Copy it again.")
+    return IdArray(file, header.dtype, header.start, header.rows)
+
+
+def _refuse_known_headers(file: File, head: bytearray, offset: int) -> None:
+    """Any bytes pass for ids, so these would be trained on in silence."""
+    if head.startswith(_MEGATRON_INDEX):
+        remedy = "Read the .bin files alone, with a pattern such as 'data/*.bin'."
+        raise ReadError(file.path, "is a Megatron index, and holds no ids", remedy=remedy)
+    magic, _, ids = struct.unpack("<iiI", head)
+    name = _LLM_C_TYPES.get(magic)
+    if name is None or offset >= _LLM_C_HEADER_BYTES:
+        return
+    if file.size == _LLM_C_HEADER_BYTES + ids * np.dtype(name).itemsize:
+        remedy = f'Pass offset={_LLM_C_HEADER_BYTES} and dtype="{name}".'
+        raise ReadError(file.path, "starts with llm.c's header", remedy=remedy)
+
+
+def refuse_strangers(files: Sequence[File]) -> None:
+    """A folder of ids often holds a script or a vocabulary too, which only names give away."""
+    examples: dict[str, str] = {}
+    for file in files:
+        _, suffix = os.path.splitext(file.path.lower())
+        examples.setdefault(suffix.rstrip("0123456789-_."), file.path)
+    if len(examples) > 1:
+        one, other, *_ = examples.values()
+        raise ValueError(
+            f"{one!r} and {other!r} end differently, so one of them may hold no ids. Name the "
+            "files of ids alone, with a pattern such as 'data/*.bin'."
+        )
+
+
+# Some windows of one file's ids, from a map or by ranged reads.
+
+_MAPPED_SHARE = 4  # data of up to 1 in this of the machine's memory is mapped
+
+
+class Located(NamedTuple):
+    data: Bytes  # ids, as they are stored
+    starts: Indices  # of each window among those
+
+
+class Windows:
+    """A map reads far ahead of each window, which is a waste unless the data stays in memory."""
+
+    def __init__(self, arrays: Sequence[IdArray], length: int, step: int) -> None:
+        self._length, self._step = length, step
+        self._maps: FileCache[Bytes | None] = FileCache(SAMPLE_FILES)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        size = sum(array.file.size or 0 for array in arrays)
+        self._may_map = len(arrays) <= SAMPLE_FILES and size <= memory // _MAPPED_SHARE
+
+    def count(self, array: IdArray) -> int:
+        return max(0, (array.ids - self._length) // self._step + 1)
+
+    def locate(self, array: IdArray, numbers: Indices) -> Located:
+        if self._may_map and not array.file.is_remote:
+            mapped = self._maps.get(array.file, _mapped, lambda _: 1)
+            if mapped is not None:
+                return Located(mapped[array.start :], numbers * self._step)
+        return Located(self._read(array, numbers), np.arange(len(numbers)) * self._length)
+
+    def _read(self, array: IdArray, numbers: Indices) -> Bytes:
+        file, size = array.file, self._length * array.dtype.itemsize
+        starts = (array.start + numbers * (self._step * array.dtype.itemsize)).tolist()
+        ranges = [(start, start + size) for start in starts]
+        with reading(file, "its ids"), file.open_random(ranges, gap=size) as stream:
+            data = b"".join([stream.read_at(size, start) for start in starts])
+        if len(data) != len(starts) * size:
+            raise changed(file)
+        return np.frombuffer(data, np.uint8)
+
+
+def _mapped(file: File) -> Bytes | None:
+    if not can_map(file.size or 0):
+        return None
+    with reading(file, "its ids"), file.open_random() as stream:
+        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
+    if len(pages) != file.size:
+        raise changed(file)
+    return pages
+
+
+COLUMN = "input_ids"
+_KERNELS: dict[np.dtype[Any], Callable[..., None]] = {
+    np.dtype(np.uint16): _tokens.widen_uint16,
+    np.dtype(np.uint32): _tokens.widen_uint32,
+    np.dtype(np.int32): _tokens.widen_int32,
+}
+
+
+class TokensFormat(IndexedReader):
+    """A row for each window of `length` ids. Neighbours share `overlap` of them.
+
+    >>> import ringfeed
+    >>> np.arange(8, dtype="uint16").tofile(path := tmp_path / "train.bin")
+    >>> ringfeed.read(path, "tokens", dtype="uint16", length=3, overlap=1).head().to_pydict()
+    {'input_ids': [[0, 1, 2], [2, 3, 4], [4, 5, 6]]}
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        length: int | None = None,
+        dtype: Any = None,
+        overlap: int = 0,
+        offset: int = 0,
+    ) -> None:
+        if length is None:
+            raise ValueError("The tokens format needs length=, the number of ids in a row.")
+        self._length = _at_least("length", length, 1)
+        overlap, offset = _at_least("overlap", overlap, 0), _at_least("offset", offset, 0)
+        if overlap >= self._length:
+            raise ValueError(f"overlap must be under length={length}, not {overlap}.")
+        self._id_type = _id_type(source.types.get(COLUMN, pa.int64()))
+        self._dtype = _integer_dtype(self._id_type)
+        if self.row_bytes() > source.max_record_bytes:
+            raise ValueError(f"A row of {length:,} ids is longer than max_record_bytes.")
+        if source.types.get(COLUMN) == self._id_type:  # the type of an id stands for a row's
+            source = replace(source, types={**source.types, COLUMN: self.schema().field(0).type})
+        super().__init__(source)
+        self._arrays = _arrays_of(source, None if dtype is None else _integer_dtype(dtype), offset)
+        self._windows = Windows(self._arrays, self._length, self._length - overlap)
+        self._firsts = np.array([0, *accumulate(map(self._windows.count, self._arrays))], np.int64)
+
+    def schema(self) -> pa.Schema:
+        return pa.schema({COLUMN: pa.list_(self._id_type, self._length)})
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def row_bytes(self) -> int:
+        return self._length * self._dtype.itemsize
+
+    def splits(self) -> list[Split]:
+        """Sized by the stored ids, as chunks of few rows would cost more than reading them does."""
+        size = len(self) * self._length * max(array.dtype.itemsize for array in self._arrays)
+        return [replace(split, size=size) for split in super().splits()]
+
+    def row_places(self, indices: Indices) -> Places:
+        owners = np.searchsorted(self._firsts, indices, side="right") - 1
+        used, among_used = np.unique(owners, return_inverse=True)
+        paths = [self._arrays[number].file.path for number in used.tolist()]
+        return Places(paths, among_used, indices - self._firsts[owners])
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        return self.fill_rows(indices, allocate(len(indices) * self.row_bytes()))
+
+    def fill_rows(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
+        rows = data.view(self._dtype).reshape(-1, self._length)
+        owners = np.searchsorted(self._firsts, indices, side="right") - 1
+        by_owner = np.argsort(owners, kind="stable")
+        numbers, starts = np.unique(owners[by_owner], return_index=True)
+        bounds = pairwise([*starts.tolist(), len(indices)])
+        for number, (start, stop) in zip(numbers.tolist(), bounds, strict=True):
+            places = by_owner[start:stop]
+            self._copy(self._arrays[number], indices[places] - self._firsts[number], rows, places)
+        ids = pa.Array.from_buffers(self._id_type, rows.size, [None, pa.py_buffer(data)])
+        return pa.record_batch([pa.FixedSizeListArray.from_arrays(ids, self._length)], [COLUMN])
+
+    def _copy(
+        self, array: IdArray, numbers: Indices, rows: npt.NDArray[Any], places: Indices
+    ) -> None:
+        data, starts = self._windows.locate(array, numbers)
+        if rows.dtype == np.int64 and array.dtype in _KERNELS:
+            _KERNELS[array.dtype](data, starts, places, rows)
+            return
+        windows = sliding_window_view(data.view(array.dtype), self._length)[starts]
+        self._check_fit(windows, array)
+        rows[places] = windows
+
+    def _check_fit(self, ids: npt.NDArray[Any], array: IdArray) -> None:
+        if np.can_cast(ids.dtype, self._dtype):
+            return
+        limits = np.iinfo(self._dtype)
+        for extreme in (int(ids.min()), int(ids.max())):
+            if not limits.min <= extreme <= limits.max:
+                cause = f"holds the id {extreme}, which does not fit {self._dtype}"
+                raise ReadError(array.file.path, cause, remedy="Check dtype= and schema=.")
+
+
+def _arrays_of(source: Source, dtype: np.dtype[Any] | None, offset: int) -> list[IdArray]:
+    """A file that can't be read is never skipped, as every row's number depends on it."""
+    refuse_strangers(source.files)
+    arrays = []
+    for found in for_each(source.files, lambda file: array_in(file, dtype, offset)):
+        if isinstance(found, ReadError):
+            raise found
+        arrays.append(found)
+    return arrays
+
+
+def _at_least(name: str, value: int, least: int) -> int:
+    if (number := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def _id_type(kind: pa.DataType) -> pa.DataType:
+    kind = getattr(kind, "value_type", kind)
+    if not pa.types.is_integer(kind):
+        raise ValueError(f'schema= can give "{COLUMN}" an integer type, and not {kind}.')
+    return kind
+
+
+def _integer_dtype(dtype: Any) -> np.dtype[Any]:
+    """From NumPy's, Arrow's or torch's type, or its name."""
+    is_foreign = type(dtype).__module__.partition(".")[0] in ("pyarrow", "torch")
+    found = np.dtype(str(dtype).removeprefix("torch.") if is_foreign else dtype)
+    if found.kind not in "iu":
+        raise ValueError(f'dtype must be an integer type, such as "uint16", not {dtype!r}.')
+    return found

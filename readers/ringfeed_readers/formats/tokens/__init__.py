@@ -1,1 +1,0 @@
-"""Windows of a flat array of token ids."""

@@ -1,1 +1,0 @@
-"""Cutting streams of bytes into frames of whole records."""

@@ -1,0 +1,1 @@
+"""Files as streams of bytes: local or remote, plain or compressed."""

@@ -1,0 +1,271 @@
+"""What a compressed stream expands to."""
+
+import re
+import sys
+import threading
+import zlib
+from typing import Any, Protocol
+
+import pyarrow as pa
+import zstandard
+
+from ..errors import ReadError, is_shortage, read_error
+from .streams import Leftover, Stream, read_fully
+
+# The codecs, by a file's name and by its first bytes.
+
+CODECS = ("gzip", "zlib", "zstd", "lz4", "bz2", "xz", "zip")
+SUFFIXES = {
+    **dict.fromkeys((".gz", ".gzip", ".tgz", ".bgz"), "gzip"),
+    **dict.fromkeys((".zlib", ".zz", ".deflate"), "zlib"),
+    **dict.fromkeys((".zst", ".zstd"), "zstd"),
+    ".lz4": "lz4",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".zip": "zip",
+}
+HEAD_BYTES = 4 << 10
+
+MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "zlib": re.compile(rb"\x78[\x01\x5e\x9c\xda]"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+    "zip": re.compile(rb"PK\x03\x04[\x0a-\x3f]\x00..[\x00\x08]\x00", re.DOTALL),
+}
+
+
+def codec_of(path: str, compression: str | None) -> str | None:
+    """The codec that `compression=` means for a file.
+
+    >>> codec_of("a.jsonl.ZST", "infer"), codec_of("a.gz", None), codec_of("a", "GZIP")
+    ('zstd', None, 'gzip')
+    """
+    if compression is None:
+        return None
+    if compression == "infer":
+        return SUFFIXES.get("." + path.rpartition(".")[2].lower()) if "." in path else None
+    codec = SUFFIXES.get(f".{compression}".lower())
+    if codec is None:
+        known = ", ".join(map(repr, ("infer", None, *CODECS)))
+        raise ValueError(f"compression must be one of {known}, not {compression!r}.")
+    return codec
+
+
+def recognize(head: bytes) -> str | None:
+    """The codec of a file that starts with these `HEAD_BYTES`. It only ever words a refusal."""
+    codec = next((codec for codec, magic in MAGIC.items() if magic.match(head)), None)
+    if codec not in ("gzip", "zlib"):
+        return codec
+    trial = zlib.decompressobj(32 + zlib.MAX_WBITS)  # a record's length can look like their magic
+    try:
+        trial.decompress(head)
+    except zlib.error:
+        return None
+    return codec if trial.eof or len(head) >= HEAD_BYTES else None
+
+
+def remedy_for(codec: str) -> str:
+    """What to do about a file that turns out to have this codec."""
+    return f'Pass compression="{codec}".'
+
+
+# Each codec's library. All have the interface of Python's `bz2.BZ2Decompressor`.
+
+MAX_WINDOW_LOG = 31
+MAX_WINDOW_BYTES = 1 << MAX_WINDOW_LOG
+_GZIP_FIRST_BYTE = 0x1F
+
+
+class Decompressor(Protocol):
+    """Of one member or frame."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+def decompressor_for(codec: str, first_byte: int) -> Decompressor:
+    """A library is loaded when it is first needed. gzip and zlib each read the other's header."""
+    if codec in ("gzip", "zlib"):
+        from isal import igzip_lib
+
+        is_gzip = first_byte == _GZIP_FIRST_BYTE
+        return igzip_lib.IgzipDecompressor(
+            igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB
+        )
+    if codec == "zstd":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        limit = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdDecompressor(options={limit: MAX_WINDOW_LOG})
+    if codec == "lz4":
+        import lz4.frame
+
+        frame: Decompressor = lz4.frame.LZ4FrameDecompressor()
+        return frame
+    if codec == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor()
+    if codec == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_WINDOW_BYTES)
+    raise ValueError(f"A {codec} archive is read from its end, so it can't be a stream.")
+
+
+# Chunks of a format 1 state end where reads do, so neither size can change.
+_BLOCK_BYTES = 256 << 10
+_INPUT_BYTES = 64 << 10
+
+_OVER_THE_WINDOW = ("too much memory", "memory usage limit")  # as zstd and xz put it
+
+
+class Decompressed:
+    """A `Stream` of one member or frame after another. The bytes before a cut precede its error.
+
+    A library is always asked for the same amounts, so no result depends on a caller's read sizes.
+    A pipe's bytes are given as they come.
+    """
+
+    def __init__(self, path: str, codec: str, stored: Stream, *, piped: bool = False) -> None:
+        self._path, self._codec, self._stored, self._piped = path, codec, stored, piped
+        self._fills_blocks = not piped and codec != "bz2"
+        self._member: Decompressor | None = None
+        self._input = memoryview(bytearray(_INPUT_BYTES))
+        self._unused = b""  # what follows the last member's end
+        self._head = b""
+        self._members = 0  # that have ended
+        self._offset = 0  # of the next byte to be decompressed
+        self._ready = Leftover()
+        self._failure: ReadError | None = None
+
+    def readinto(self, buffer: Any, /) -> int:
+        room, count = memoryview(buffer).cast("B"), 0
+        while count < len(room):
+            if not self._ready:
+                if count and not (self._fills_blocks and self._offset % _BLOCK_BYTES):
+                    break
+                self._ready = Leftover(self._next_piece())
+                if not self._ready:
+                    break
+            count += self._ready.move_to(room[count:])
+        if self._failure and not count:
+            raise self._failure
+        return count
+
+    def close(self) -> None:
+        self._stored.close()
+
+    def _next_piece(self) -> bytes:
+        """Nothing at the end, and after a failure."""
+        if self._failure:
+            return b""
+        try:
+            piece = self._decompress()
+        except Exception as error:  # each library has its own
+            self._failure = self._explain(error)
+            return b""
+        self._offset += len(piece)
+        return piece
+
+    def _decompress(self) -> bytes:
+        most = _BLOCK_BYTES - self._offset % _BLOCK_BYTES if self._fills_blocks else _BLOCK_BYTES
+        while True:
+            data, is_dry = b"", False
+            if self._member is None:
+                data, self._unused = self._unused or self._read(), b""
+                if not data or (self._members and not data[0] and self._is_padding(data)):
+                    return b""
+                self._member = decompressor_for(self._codec, data[0])
+            elif self._member.needs_input:
+                data = self._read()
+                is_dry = not data
+            piece = self._member.decompress(data, most)
+            if self._member.eof:
+                self._unused, self._member = self._member.unused_data or b"", None
+                self._members += 1
+            elif is_dry and not piece:
+                raise EOFError
+            if piece:
+                return piece
+
+    def _read(self) -> bytes:
+        room = self._input
+        count = self._stored.readinto(room) if self._piped else read_fully(self._stored, room)
+        data = room[:count].tobytes()
+        if len(self._head) < HEAD_BYTES:
+            self._head += data[: HEAD_BYTES - len(self._head)]
+        return data
+
+    def _is_padding(self, data: bytes) -> bool:
+        """Zeros may fill a file's end. Before more data, they may stand for lost members."""
+        while data:
+            if data.count(0) < len(data):
+                raise ValueError("zeros lie between its members")
+            data = self._read()
+        return True
+
+    def _explain(self, error: Exception) -> ReadError:
+        if isinstance(error, ReadError) or is_shortage(error):
+            return read_error(error, self._path, "can't be decompressed", self._offset)
+        codec, head, detail = self._codec, self._head, str(error)
+        may_be_codec = self._offset or self._members or MAGIC[codec].match(head)
+        if any(words in detail.lower() for words in _OVER_THE_WINDOW):
+            cause = f"its {codec} window is over {MAX_WINDOW_BYTES >> 30} GiB, which is the limit"
+            remedy = "Compress it again with a smaller one."
+        elif codec == "zip":
+            cause, remedy = detail, "Store it as a file, or unpack it into the pipe."
+        elif isinstance(error, EOFError) and (may_be_codec or len(head) < 4):
+            cause, remedy = f"the {codec} stream is cut short", "Copy it again."
+        elif may_be_codec:
+            cause, remedy = f"the {codec} stream is damaged ({detail})", "Copy it again."
+        elif found := recognize(head):
+            cause, remedy = f"is compressed with {found}, not {codec}", remedy_for(found)
+        else:
+            cause, remedy = f"is not {codec} data", "If it isn't compressed, pass compression=None."
+        return ReadError(self._path, cause, self._offset, remedy=remedy)
+
+
+# Decompressing a block of a known size in one call. Arrow's pool keeps its pages for the next.
+
+_SNAPPY = pa.Codec("snappy")
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_per_thread = _PerThread()
+
+
+def from_snappy(data: memoryview, size: int) -> pa.Buffer:
+    return _SNAPPY.decompress(data, size)
+
+
+def from_zstd(data: memoryview, size: int) -> pa.Buffer:
+    """A damaged block gives another size.
+
+    This library keeps its context from block to block, and is up to 45% faster at this than
+    Arrow's copy of zstd.
+    """
+    out = pa.allocate_buffer(size + 1)
+    try:
+        written = _per_thread.zstd.stream_reader(data).readinto(out)
+    except zstandard.ZstdError:
+        written = 0
+    return out.slice(0, written)

@@ -1,0 +1,346 @@
+"""The cache's folder: its limit, the count of its bytes, and eviction.
+
+Files grow and go only under one lock, which the kernel frees when its holder dies. The count rises
+before a file grows and falls after one goes, so a kill can only leave it too high, and the next
+search for files to evict counts again.
+"""
+
+import hashlib
+import heapq
+import os
+import re
+import shutil
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ..errors import Unavailable
+from ..memory import Bytes, ceil_div
+from .versions import ObjectVersion
+
+PAGE_BYTES = 4 << 10  # a file takes a whole number of these
+
+_SUBFOLDER = "ringfeed-1"  # a new layout takes a new name
+_LEDGER = "usage"
+_SEGMENT = re.compile(r"[0-9a-f]{32}-\d+")
+_SHARE_OF_DISK = 0.8
+_CANDIDATES = 4096  # that one search remembers
+
+
+class _Candidate(NamedTuple):
+    used_ns: int
+    path: str
+
+
+@dataclass(frozen=True)
+class CacheFolder:
+    path: str
+    limit: int
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str], limit: int | None) -> "CacheFolder":
+        """Make the folder, and bring it within the limit. None is most of the room on its disk."""
+        path = os.path.join(os.path.abspath(os.path.expanduser(folder)), _SUBFOLDER)
+        try:
+            if limit is None:
+                with cls(path, 0).ledger() as ledger:
+                    limit = int((shutil.disk_usage(path).free + ledger.used) * _SHARE_OF_DISK)
+            with cls(path, limit).ledger() as ledger:
+                ledger.reserve(0)
+        except OSError as error:
+            cause = f"can't be used as cache_dir: {error.strerror}"
+            remedy = "Name a folder on a local disk that you can write to."
+            raise Unavailable(os.fspath(folder), cause, remedy=remedy) from error
+        return cls(path, limit)
+
+    @contextmanager
+    def ledger(self) -> Iterator["Ledger"]:
+        """The sole right to change the folder's files."""
+        with self.locked(_LEDGER) as descriptor:
+            yield Ledger(self, descriptor)
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[int]:
+        """A file of the folder, held against all other threads and processes."""
+        import fcntl
+
+        os.makedirs(self.path, exist_ok=True)  # the user may delete it at any time
+        descriptor = os.open(os.path.join(self.path, name), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                yield descriptor
+            finally:  # closing alone would leave the lock with any process forked since
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        finally:
+            os.close(descriptor)
+
+
+class Ledger:
+    """The count of a folder's bytes, while its lock is held."""
+
+    def __init__(self, folder: CacheFolder, descriptor: int) -> None:
+        self._folder, self._descriptor = folder, descriptor
+        self._candidates = _candidates(os.getpid(), folder.path)
+        stored = os.pread(descriptor, 8, 0)
+        self.used = int.from_bytes(stored, "little")
+        if len(stored) < 8:
+            self._search(None)
+
+    def reserve(self, count: int, sparing: str | None = None) -> bool:
+        """Whether `count` more bytes fit, once the files that were used longest ago have gone."""
+        limit = self._folder.limit
+        if count and count + PAGE_BYTES > limit:
+            return False
+        while self.used + count > limit:
+            if self._candidates:
+                self._evict(self._candidates.pop(), sparing)
+                continue
+            self._search(sparing)
+            if not self._candidates:
+                break
+        fits = self.used + count <= limit
+        if fits:
+            self.used += count
+        os.pwrite(self._descriptor, self.used.to_bytes(8, "little"), 0)
+        return fits
+
+    def _evict(self, candidate: _Candidate, sparing: str | None) -> None:
+        with suppress(FileNotFoundError):
+            status = os.stat(candidate.path)
+            if status.st_mtime_ns == candidate.used_ns and candidate.path != sparing:
+                os.unlink(candidate.path)
+                self.used = max(PAGE_BYTES, self.used - on_disk(status.st_size))
+
+    def _search(self, sparing: str | None) -> None:
+        """Count the bytes again, and note the files that were used longest ago."""
+        self.used, found = PAGE_BYTES, []
+        with os.scandir(self._folder.path) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if _SEGMENT.fullmatch(entry.name):
+                        status = entry.stat()
+                        self.used += on_disk(status.st_size)
+                        if entry.path != sparing:
+                            found.append(_Candidate(status.st_mtime_ns, entry.path))
+        self._candidates[:] = reversed(heapq.nsmallest(_CANDIDATES, found))
+
+
+@cache
+def _candidates(pid: int, folder: str) -> list[_Candidate]:
+    """What this process will evict next is last."""
+    return []
+
+
+def on_disk(size: int) -> int:
+    return ceil_div(size, PAGE_BYTES) * PAGE_BYTES
+
+
+# A segment: the file that holds the cached pages of 8 MiB of an object.
+#
+# It starts with a slot for each page: where the page lies in the file, and its checksum. Pages are
+# appended in the order that they come, and never moved. A page counts only if it has its checksum,
+# so a reader needs no lock, and whatever a kill or a power cut has torn is only a miss.
+
+SEGMENT_BYTES = 8 << 20
+
+_SLOT = np.dtype([("place", "<u4"), ("checksum", "<u4")])  # place 0 is a page that isn't there
+
+
+class Segment:
+    """Its methods take whole pages, of which the object's last may be short."""
+
+    def __init__(self, folder: CacheFolder, name: str, size: int) -> None:
+        self._folder, self._path = folder, os.path.join(folder.path, name)
+        self._slots_bytes = ceil_div(size, PAGE_BYTES) * _SLOT.itemsize
+
+    def read(self, start: int, room: Bytes) -> npt.NDArray[np.bool_]:
+        """Fill `room` with the pages that are there, and tell which those are."""
+        first, found = start // PAGE_BYTES, np.zeros(ceil_div(len(room), PAGE_BYTES), bool)
+        with suppress(OSError), open(self._path, "rb", 0) as file:
+            slots = np.zeros(len(found), _SLOT)
+            os.preadv(file.fileno(), [slots.view(np.uint8).data], first * _SLOT.itemsize)
+            places, expected = slots["place"].astype(np.int64), slots["checksum"]
+            for low, high in _runs(places):
+                run = room[low * PAGE_BYTES : high * PAGE_BYTES]
+                if os.preadv(file.fileno(), [run.data], int(places[low])) == len(run):
+                    found[low:high] = expected[low:high] == _checksums(run, first + low)
+            _mark_used(file.fileno())
+        return found
+
+    def write(self, start: int, data: Bytes) -> None:
+        """Add the pages that aren't there, if the folder has room."""
+        first = start // PAGE_BYTES
+        checksums = _checksums(data, first)
+        with self._folder.ledger() as ledger:
+            missing = ~self.read(start, np.empty_like(data))
+            for low, high in _runs(missing * np.arange(1, len(missing) + 1) * PAGE_BYTES):
+                run = data[low * PAGE_BYTES : high * PAGE_BYTES]
+                size = os.path.getsize(self._path) if os.path.exists(self._path) else 0
+                place = max(size, self._slots_bytes)
+                if not ledger.reserve(on_disk(place + len(run)) - on_disk(size), self._path):
+                    return
+                slots = np.empty(high - low, _SLOT)
+                slots["place"] = place + PAGE_BYTES * np.arange(high - low)
+                slots["checksum"] = checksums[low:high]
+                with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+                    file.seek(place)
+                    file.write(run.data)
+                    file.seek((first + low) * _SLOT.itemsize)
+                    file.write(slots.tobytes())
+                    file.flush()
+                    _mark_used(file.fileno())
+
+
+def _mark_used(descriptor: int) -> None:
+    """Eviction goes by this time. The kernel's own is too coarse to put files in order."""
+    now = time.time_ns()
+    with suppress(PermissionError):  # the file is another user's
+        os.utime(descriptor, ns=(now, now))
+
+
+def _runs(places: npt.NDArray[np.int64]) -> list[tuple[int, int]]:
+    """The ranges of pages that lie one after another.
+
+    >>> _runs(np.array([0, 8, 8 + PAGE_BYTES, 99, 0]))
+    [(1, 3), (3, 4)]
+    """
+    is_absent = places == 0
+    follows = (np.diff(places) == PAGE_BYTES) & ~is_absent[:-1]
+    breaks = np.flatnonzero(~(follows | (is_absent[:-1] & is_absent[1:]))) + 1
+    bounds = pairwise([0, *breaks.tolist(), len(places)])
+    return [(low, high) for low, high in bounds if places[low]]
+
+
+def _checksums(data: Bytes, first: int) -> npt.NDArray[np.uint32]:
+    """Each starts from its page's number, so a sound page in the wrong place fails too."""
+    view, starts = data.data, enumerate(range(0, len(data), PAGE_BYTES), first)
+    return np.array([zlib.crc32(view[at : at + PAGE_BYTES], n) for n, at in starts], np.uint32)
+
+
+# One version of an object in the cache, and reading a store through it.
+
+_OVERHEAD = 1.01  # segments' slots, with room to spare
+
+
+class CachedObject:
+    """The cache never fails a read: what it can't give or take is left to the store."""
+
+    def __init__(self, folder: CacheFolder, key: str, size: int) -> None:
+        self._folder, self._key, self._size = folder, key, size
+
+    @property
+    def fits(self) -> bool:
+        return self._size * _OVERHEAD + 3 * PAGE_BYTES <= self._folder.limit
+
+    def pages(self, start: int, stop: int) -> tuple[int, Bytes, slice]:
+        """The pages around a range: their start, their bytes, and the part that is yet to fill."""
+        start, stop = start - start % PAGE_BYTES, min(on_disk(stop), self._size)
+        data = np.empty(stop - start, np.uint8)
+        found = [segment.read(at, part) for segment, at, part in self._parts(start, data)]
+        missing = (np.flatnonzero(~np.concatenate(found)) * PAGE_BYTES).tolist()
+        if not missing:
+            return start, data, slice(0, 0)
+        return start, data, slice(missing[0], min(missing[-1] + PAGE_BYTES, len(data)))
+
+    def read(self, start: int, stop: int) -> Bytes | None:
+        """A range, if all of it is there."""
+        origin, data, gap = self.pages(start, stop)
+        return None if gap.stop else data[start - origin : stop - origin]
+
+    def is_whole(self) -> bool:
+        starts = range(0, self._size, SEGMENT_BYTES)
+        return all(self.read(start, start + SEGMENT_BYTES) is not None for start in starts)
+
+    def write(self, start: int, data: Bytes) -> None:
+        """Keep whole pages."""
+        try:
+            for segment, at, part in self._parts(start, data):
+                segment.write(at, part)
+        except OSError as error:
+            warnings.warn(
+                f"The cache in {self._folder.path!r} can't be written to: {error.strerror}. "
+                "What it lacks will be fetched each time. Free some room, or lower cache_bytes=.",
+                stacklevel=1,
+            )
+
+    def fill(self, pieces: Iterable[bytes]) -> None:
+        """Keep all of the object, from pieces of any sizes."""
+        start, rest = 0, b""
+        for piece in pieces:
+            rest += piece
+            whole = len(rest) - len(rest) % PAGE_BYTES
+            self.write(start, np.frombuffer(rest, np.uint8, whole))
+            start, rest = start + whole, rest[whole:]
+        self.write(start, np.frombuffer(rest, np.uint8))
+
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Wait for any other process that is downloading the object whole."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.enter_context(self._folder.locked(f"download-{self._key[:2]}"))
+            yield
+
+    def _parts(self, start: int, data: Bytes) -> Iterator[tuple[Segment, int, Bytes]]:
+        while len(data):
+            number, at = divmod(start, SEGMENT_BYTES)
+            size = min(SEGMENT_BYTES, self._size - number * SEGMENT_BYTES)
+            yield Segment(self._folder, f"{self._key}-{number}", size), at, data[: size - at]
+            start, data = start + size - at, data[size - at :]
+
+
+def cached_object(
+    folder: CacheFolder | None, store: str, name: str, size: int, version: ObjectVersion
+) -> CachedObject | None:
+    """None without a folder, or if nothing would tell this version of the object from the next."""
+    if folder is None or (version.tag is None and version.modified_ns is None):
+        return None
+    facts = ascii((store, name, size, version.tag or version.modified_ns))
+    return CachedObject(folder, hashlib.sha256(facts.encode()).hexdigest()[:32], size)
+
+
+class ThroughCache:
+    """`fetch` and `check` as `Ranges` wants them, for an object that is partly in the cache.
+
+    Fetched bytes are kept only once a check has shown them to be the listed version's. Cached
+    bytes need no check, as their key holds the version.
+    """
+
+    def __init__(
+        self,
+        find: Callable[[], CachedObject | None],
+        fetch: Callable[[int, int], Bytes],
+        check: Callable[[], None],
+    ) -> None:
+        self._find, self._fetch, self._check = find, fetch, check
+        self._unchecked: list[tuple[int, Bytes]] = []
+
+    def fetch(self, start: int, stop: int) -> Bytes:
+        cached = self._find()
+        if cached is None:
+            return self._fetch(start, stop)
+        origin, data, gap = cached.pages(start, stop)
+        if gap.stop:
+            data[gap] = self._fetch(origin + gap.start, origin + gap.stop)
+            self._unchecked.append((origin + gap.start, data[gap]))
+        return data[start - origin : stop - origin]
+
+    def check(self) -> None:
+        """One thread at a time."""
+        cached, arrived = self._find(), self._unchecked[:]
+        if cached is None or arrived:
+            self._check()
+        if cached:
+            del self._unchecked[: len(arrived)]
+            for start, data in arrived:
+                cached.write(start, data)

@@ -1,0 +1,440 @@
+"""The object at one URL: by ranges if its server has them, and otherwise by one download.
+
+Every response tells its version, so no lookup is needed after it.
+"""
+
+import errno
+import logging
+import os
+import re
+import tempfile
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from enum import IntEnum
+from functools import cache
+from http import HTTPStatus
+from http.client import responses
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+
+from ..errors import Unavailable
+from .disk_cache import CachedObject, CacheFolder, cached_object
+from .stores import Client, Info, Listed, is_refusal
+from .versions import ObjectVersion, resized, vanished
+
+# One HTTP request, on a connection that is kept for the next.
+
+Response = urllib3.BaseHTTPResponse
+
+_TIMEOUT = urllib3.Timeout(connect=20, read=60)
+_CONNECTIONS = 32  # to one host
+_REDIRECTS = 10
+_DRAINED_BYTES = 4 << 10  # a body this short is read to its end, so that its connection is kept
+
+# urllib3 logs each URL with its query.
+_requesting = ContextVar("requesting", default=False)
+for _name in ("urllib3.connection", "urllib3.connectionpool"):
+    logging.getLogger(_name).addFilter(lambda record: not _requesting.get())
+
+
+class StatusError(OSError):
+    """An answer that isn't the object. Its body and its reason could repeat the query."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(f"HTTP {status} {responses.get(status, '')}")
+        self.status, self.headers = status, headers
+
+
+@contextmanager
+def request(method: str, url: str, span: tuple[int, int] | None = None) -> Iterator[Response]:
+    """The response, after any redirects and before its body. Its status is 200, 206 or 416."""
+    headers = {"Accept-Encoding": "identity", "User-Agent": "ringfeed"}
+    if span:
+        headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+    for _ in range(_REDIRECTS):
+        response = _send(method, url, headers)
+        try:
+            if location := response.get_redirect_location():
+                url = urljoin(url, location)  # only a relative one keeps the password
+                continue
+            if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+                raise FileNotFoundError
+            if response.status not in (200, 206, 416):
+                raise StatusError(response.status, response.headers)
+            yield response
+            return
+        finally:
+            _finish(response)
+    raise ValueError("it redirects without end")
+
+
+def _send(method: str, url: str, headers: dict[str, str]) -> Response:
+    parts = urlsplit(url)
+    user, _, host = parts.netloc.rpartition("@")
+    if user:
+        headers = headers | urllib3.make_headers(basic_auth=_login(user))
+    proxies = getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    pool = _pool(os.getpid(), None if not proxy or proxy_bypass(host) else proxy)
+    token = _requesting.set(True)
+    try:
+        return pool.urlopen(
+            method,
+            parts._replace(netloc=host, fragment="").geturl(),
+            headers=headers,
+            redirect=False,
+            retries=False,
+            preload_content=False,
+            decode_content=False,
+        )
+    finally:
+        _requesting.reset(token)
+
+
+def _finish(response: Response) -> None:
+    left = response.length_remaining
+    if left is not None and left <= _DRAINED_BYTES:
+        response.drain_conn()
+    else:
+        response.close()
+    response.release_conn()
+
+
+def _login(user: str) -> str:
+    """As bytes in Latin-1, which is how urllib3 encodes it.
+
+    >>> _login("me:p%40ss"), _login("token")
+    ('me:p@ss', 'token:')
+    """
+    login = user if ":" in user else f"{user}:"
+    return unquote(login).encode().decode("latin-1")
+
+
+@cache
+def _pool(pid: int, proxy: str | None) -> urllib3.PoolManager:
+    """Keyed by process, because a fork shares no connection."""
+    if proxy is None:
+        return urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=_TIMEOUT)
+    url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    login = urllib3.make_headers(proxy_basic_auth=_login(url.auth) if url.auth else None)
+    address = url._replace(auth=None).url
+    return urllib3.ProxyManager(
+        address, proxy_headers=login, maxsize=_CONNECTIONS, timeout=_TIMEOUT
+    )
+
+
+# An unlinked temporary file for downloads, which the workers share with the process that listed.
+#
+# Each object has a region: a byte that tells its state, and then room for its bytes. The file is
+# sparse, and has no name, so nothing is left of it however the processes end.
+
+_TOKEN_BYTES = 16  # with which the file starts
+_POLL_SECONDS = 0.01
+
+_spools: "weakref.WeakValueDictionary[bytes, Spool]" = weakref.WeakValueDictionary()
+
+
+class _Address(NamedTuple):
+    """Where another process of this host can open the file."""
+
+    path: str
+    device: int
+    inode: int
+
+
+class Spool:
+    """A process that can't reach the file, such as one on another host, makes its own."""
+
+    def __init__(self, token: bytes | None = None, address: _Address | None = None) -> None:
+        self._token, self._address = token or uuid.uuid4().bytes, address
+        self._descriptor: int | None = None
+        self._end = _TOKEN_BYTES
+        self._opening, self._growing = threading.Lock(), threading.Lock()
+        _spools[self._token] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._token, self._address)
+
+    def reserve(self, size: int) -> int:
+        """The start of a new region. Only the process that lists the objects may call this."""
+        with self._growing:
+            region, self._end = self._end, self._end + 1 + size
+        return region
+
+    def append(self, pieces: Iterable[bytes]) -> tuple[int, int]:
+        """A new region, and its size, for a download that doesn't tell its size beforehand."""
+        with self._growing:
+            region = self._end
+            self._end += 1
+            for piece in pieces:  # the room that a broken download has soiled is never used again
+                self._end += len(piece)
+                self._write(piece, self._end - len(piece))
+            return region, self._end - region - 1
+
+    def fill(self, region: int, pieces: Iterable[bytes]) -> None:
+        size = 0
+        for piece in pieces:
+            self._write(piece, region + 1 + size)
+            size += len(piece)
+
+    def read(self, region: int, start: int, stop: int) -> bytes:
+        return os.pread(self.open(), stop - start, region + 1 + start)
+
+    def state(self, region: int) -> int:
+        return int.from_bytes(os.pread(self.open(), 1, region), "little")
+
+    def set_state(self, region: int, state: int) -> None:
+        self._write(bytes([state]), region)
+
+    @contextmanager
+    def locked(self, region: int) -> Iterator[None]:
+        """Keep other processes, but not other threads, out of a region.
+
+        It polls, because the kernel takes two processes whose threads wait for a deadlock.
+        """
+        import fcntl
+
+        while True:
+            try:
+                fcntl.lockf(self.open(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, region)
+                break
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise
+            time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self.open(), fcntl.LOCK_UN, 1, region)
+
+    def open(self) -> int:
+        """The file's descriptor. Copies that are pickled after the first call share the file."""
+        with self._opening:
+            if self._descriptor is None:
+                shared = self._open_shared()
+                self._descriptor = self._create() if shared is None else shared
+                weakref.finalize(self, os.close, self._descriptor).atexit = False
+            return self._descriptor
+
+    def _open_shared(self) -> int | None:
+        if self._address is None:
+            return None
+        with suppress(OSError):
+            status = os.stat(self._address.path)
+            if (status.st_dev, status.st_ino) == (self._address.device, self._address.inode):
+                descriptor = os.open(self._address.path, os.O_RDWR)
+                if os.pread(descriptor, _TOKEN_BYTES, 0) == self._token:
+                    return descriptor
+                os.close(descriptor)
+        return None
+
+    def _create(self) -> int:
+        with _writing(), tempfile.TemporaryFile(buffering=0) as file:
+            file.write(self._token)
+            descriptor = os.dup(file.fileno())
+        status = os.fstat(descriptor)
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self._address = _Address(path, status.st_dev, status.st_ino)
+        return descriptor
+
+    def _write(self, data: bytes, offset: int) -> None:
+        descriptor, done = self.open(), 0
+        with _writing():
+            while done < len(data):
+                done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+def _received(token: bytes, address: _Address | None) -> Spool:
+    return _spools.get(token) or Spool(token, address)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"can't hold a download from a server without ranges: {error.strerror}"
+        remedy = "Set TMPDIR to a folder with room, or pass cache_dir=."
+        raise Unavailable(tempfile.gettempdir(), cause, remedy=remedy) from None
+
+
+_PIECE_BYTES = 2 << 20  # of a download
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
+
+
+class _State(IntEnum):
+    """What any process has found out about an object, or done with it."""
+
+    UNKNOWN = 0
+    HAS_RANGES = 1
+    IN_CACHE = 2
+    IN_SPOOL = 3
+
+
+class UrlClient(Client):
+    """`info` is called once, before any `read`. Both ignore the name that they are given."""
+
+    def __init__(
+        self, url: str, path: str, identity: str, spool: Spool, cache: CacheFolder | None
+    ) -> None:
+        self._url, self._path, self._identity = url, path, identity
+        self._spool, self._cache = spool, cache
+        self._region, self._has_ranges = 0, False
+        self._ignored_range = False  # it has done so once, whatever it said or did before
+        self._downloading = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_downloading": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _downloading=threading.Lock())
+
+    def info(self, name: str) -> Info | None:
+        try:
+            found = self._head() or self._first_byte()
+        except FileNotFoundError:
+            return None
+        if not self._has_ranges:
+            self._spool.open()  # before any worker starts, so that they all share it
+        return found
+
+    def read(self, listed: Listed, start: int, stop: int) -> Any:
+        try:
+            return self._read(listed, start, stop)
+        except FileNotFoundError:
+            raise vanished(listed.path) from None
+
+    def check(self, listed: Listed) -> None:
+        pass
+
+    def _head(self) -> Info | None:
+        """None if it takes a GET to tell, as when a signature is for that method alone."""
+        if "?" in self._url:
+            return None
+        try:
+            with request("HEAD", self._url) as response:
+                size, version = _size(response), ObjectVersion.of(response.headers)
+                self._has_ranges = response.headers.get("Accept-Ranges") == "bytes"
+        except FileNotFoundError:  # some servers route only GET
+            return None
+        except StatusError as error:
+            if is_refusal(error):
+                return None
+            raise
+        if not size:  # some give 0 for any HEAD
+            return None
+        self._region = self._spool.reserve(size)
+        return Info("file", size, version)
+
+    def _first_byte(self) -> Info:
+        with request("GET", self._url, (0, 1)) as response:
+            size, version = _size(response), ObjectVersion.of(response.headers)
+            self._has_ranges = response.status != 200
+            if response.status == 416:
+                return Info("file", 0, version)
+            if size is not None:
+                self._region = self._spool.reserve(size)
+                if not self._has_ranges:
+                    self._keep(response, Listed(self._path, "", size, version))
+                return Info("file", size, version)
+            if not self._has_ranges:
+                return self._keep_unsized(response)
+        with request("GET", self._url) as response:  # it has ranges, but won't tell its size
+            return self._keep_unsized(response)
+
+    def _keep_unsized(self, response: Response) -> Info:
+        self._has_ranges = False
+        self._region, size = self._spool.append(_pieces(response))
+        self._spool.set_state(self._region, _State.IN_SPOOL)
+        return Info("file", size, ObjectVersion.of(response.headers))
+
+    def _read(self, listed: Listed, start: int, stop: int) -> Any:
+        if self._has_ranges:
+            with request("GET", self._url, (start, stop)) as response:
+                if response.status != 200 or stop - start == listed.size:
+                    return _range(response, listed, start, stop)
+            self._has_ranges, self._ignored_range = False, True
+        if (data := self._read_or_download(listed, start, stop)) is not None:
+            return data
+        return self._read(listed, start, stop)
+
+    def _read_or_download(self, listed: Listed, start: int, stop: int) -> Any:
+        """None means that the caller is to try again, now that more is known."""
+        spool, region, cached = self._spool, self._region, self._cached(listed)
+        if spool.state(region) == _State.IN_SPOOL:
+            return spool.read(region, start, stop)
+        other_ranks_out = cached.downloading() if cached else nullcontext()
+        with self._downloading, spool.locked(region), other_ranks_out:
+            if spool.state(region) == _State.IN_SPOOL:
+                return None
+            if cached and (data := cached.read(start, stop)) is not None:
+                return data
+            if spool.state(region) == _State.HAS_RANGES and not self._ignored_range:
+                self._has_ranges = True
+                return None
+            with request("GET", self._url, (start, stop)) as response:
+                if response.status == 200:
+                    self._keep(response, listed)
+                    return None
+                spool.set_state(region, _State.HAS_RANGES)
+                return _range(response, listed, start, stop)
+
+    def _keep(self, response: Response, listed: Listed) -> None:
+        """Download into the cache. What that can't hold, or has evicted, goes to the spool."""
+        listed.compare(_size(response), ObjectVersion.of(response.headers))
+        cached, is_first = self._cached(listed), self._spool.state(self._region) != _State.IN_CACHE
+        pieces = _exactly(_pieces(response), listed)
+        if cached and cached.fits and is_first:
+            if not cached.is_whole():
+                cached.fill(pieces)
+            self._spool.set_state(self._region, _State.IN_CACHE)
+        else:
+            self._spool.fill(self._region, pieces)
+            self._spool.set_state(self._region, _State.IN_SPOOL)
+
+    def _cached(self, listed: Listed) -> CachedObject | None:
+        return cached_object(self._cache, self._identity, "", listed.size, listed.version)
+
+
+def _size(response: Response) -> int | None:
+    """The whole object's."""
+    if response.status == 200:
+        size = response.headers.get("Content-Length", "")
+    else:
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _range(response: Response, listed: Listed, start: int, stop: int) -> bytes:
+    listed.compare(_size(response), ObjectVersion.of(response.headers))
+    if response.status != 200:
+        given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if not given or given.group(1, 2) != (str(start), str(stop - 1)):
+            raise OSError(f"it didn't give the range {start:,} to {stop:,} that was asked for")
+    return response.read(stop - start + 1)  # one more, to meet the body's end
+
+
+def _pieces(response: Response) -> Iterator[bytes]:
+    while piece := response.read(_PIECE_BYTES):
+        yield piece
+
+
+def _exactly(pieces: Iterator[bytes], listed: Listed) -> Iterator[bytes]:
+    """A download must not run over into the next region, or pass for whole if it isn't."""
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        if size <= listed.size:
+            yield piece
+    if size > listed.size:
+        raise resized(listed.path, listed.size, size)
+    if size < listed.size:
+        raise OSError(f"it gave {size:,} of {listed.size:,} bytes")

@@ -1,0 +1,97 @@
+"""`Stream`, which every way of opening a file gives, and what streams share."""
+
+import io
+import os
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ..errors import Unavailable
+
+_NOTHING = memoryview(b"")
+
+
+class Stream(Protocol):
+    """Bytes in order. `readinto` may fill less than it is given, and returns 0 only at the end."""
+
+    def readinto(self, buffer: Any, /) -> int: ...
+
+    def close(self) -> None: ...
+
+
+def read_fully(stream: Stream, buffer: Any, read_size: int | None = None) -> int:
+    """Fill the buffer, at most `read_size` at a time. The count is short only at the end."""
+    room, filled = memoryview(buffer), 0
+    while filled < len(room):
+        count = stream.readinto(room[filled:][:read_size])
+        if not count:
+            break
+        filled += count
+    return filled
+
+
+class Leftover:
+    """Bytes that a stream has in hand, and that no read has taken yet.
+
+    >>> leftover, buffer = Leftover(b"abc"), bytearray(2)
+    >>> leftover.move_to(buffer), buffer, len(leftover)
+    (2, bytearray(b'ab'), 1)
+    """
+
+    def __init__(self, data: bytes | bytearray | memoryview = _NOTHING) -> None:
+        self._data = memoryview(data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def move_to(self, buffer: Any) -> int:
+        """Give the buffer as many as it holds, and count them."""
+        room = memoryview(buffer).cast("B")
+        count = min(len(room), len(self._data))
+        room[:count] = self._data[:count]
+        self._data = self._data[count:] or _NOTHING  # an empty slice would still pin the bytes
+        return count
+
+
+class RawFile(io.RawIOBase):
+    """A `Stream` as Python's own file classes want it."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self._stream.readinto(buffer)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._stream.close()
+
+
+def shrank(path: str, size: int, offset: int) -> Unavailable:
+    """The error for a file that has no byte at `offset`, though it had when it was listed."""
+    cause = f"the file has shrunk since it was listed with {size:,} bytes"
+    return Unavailable(path, cause, offset, remedy="Don't change files while they are read.")
+
+
+# The process on whose behalf this one reads. A pipe's rows can have only one owner.
+
+_owner: int | None = None
+
+
+def read_for(pid: int) -> None:
+    """From now on, this process reads on behalf of another."""
+    global _owner
+    _owner = pid
+
+
+def owner() -> int:
+    return os.getpid() if _owner is None else _owner
+
+
+def in_each_fork(call: Callable[[], None]) -> None:
+    """Have a fork let go of what is its parent's, on the systems that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=call)

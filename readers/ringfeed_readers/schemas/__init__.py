@@ -1,1 +1,0 @@
-"""One schema over many files."""

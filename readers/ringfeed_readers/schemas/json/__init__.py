@@ -1,1 +1,0 @@
-"""JSON's values as Arrow types."""
