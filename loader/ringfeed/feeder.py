@@ -34,9 +34,9 @@ from .records.plan import Plan
 from .report.stats import Stats, stats_of
 from .report.verdict import Setup
 from .runtime.blocks import wire_schema
-from .runtime.pool import Counters
-from .runtime.processes import Supervision, open_pool
 from .runtime.ranks import RankInfo, rank_cores, warn_of_unranked_tasks
+from .workers.pool import Counters
+from .workers.processes import Supervision, open_pool
 
 # A pass's batches, as the training loop's thread takes them out of their blocks one by one.
 

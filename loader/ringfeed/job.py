@@ -17,7 +17,7 @@ from .order.cursors import SplitTable
 from .order.rules import OrderSettings, RowSizes, Rules, StepFacts, derive, make_rules
 from .runtime.functions import UserFunction
 from .runtime.ranks import Scope
-from .step import Step
+from .source import Step
 
 ROW_NUMBERS = pa.schema({"row": pa.int64()})  # what chunks hold, where a job has a `filler`
 

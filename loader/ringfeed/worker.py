@@ -13,9 +13,8 @@ import pyarrow as pa
 
 from ringfeed_readers.io.streams import read_for
 
-from .runtime.channel import Channel, Exit, Greeting, Instructions
-from .runtime.context import Failure, TaskContext
 from .runtime.ring import Arena, Ring, SparePages
+from .workers.tasks import Channel, Exit, Failure, Greeting, Instructions, TaskContext
 
 
 def main(connection: int) -> None:

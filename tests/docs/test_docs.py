@@ -17,7 +17,7 @@ import torch.distributed as dist
 import ringfeed
 from helpers import docs_data
 from ringfeed.records.records import plan_of
-from ringfeed.runtime import processes
+from ringfeed.workers import processes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from ringfeed import feeder
 from ringfeed.engine.scheduler import Scheduler
 from ringfeed.runtime.blocks import Ledger
-from ringfeed.runtime.context import TaskContext
-from ringfeed.runtime.pool import Counters, Reports
+from ringfeed.workers.pool import Counters, Reports
+from ringfeed.workers.tasks import TaskContext
 
 DEPTH = 2
 

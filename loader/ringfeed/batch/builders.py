@@ -12,8 +12,8 @@ import pyarrow as pa
 from ..job import Job
 from ..runtime import blocks
 from ..runtime.allocator import BatchMemory
-from ..runtime.context import COLLATE, TRANSFORM
 from ..runtime.functions import UserFunction
+from ..workers.tasks import COLLATE, TRANSFORM
 from .encoded import Provenance
 from .plan import TensorPlan
 from .results import Packed, arrays_of, batch_of, pack

@@ -102,7 +102,7 @@ def _read(feed: "Feed", workers: int | None, findings: "Findings") -> None:
     from ..engine.scheduler import Scheduler
     from ..job import Job
     from ..report.progress import progress_bar
-    from ..runtime.processes import open_pool
+    from ..workers.processes import open_pool
 
     job = Job.in_file_order(feed)
     scheduler = Scheduler(open_pool(job, workers if job.can_read_again else 0))

@@ -8,7 +8,7 @@ from ..loader import Loader
 from ..records.records import Records, plan_of
 from ..report.cells import counted
 from ..report.stats import Stats
-from ..runtime.processes import default_workers
+from ..workers.processes import default_workers
 
 _AS_FAST = 0.95  # closer than this is noise, and fewer workers leave more cores for training
 _REPORT_SECONDS = 0.1

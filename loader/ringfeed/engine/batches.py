@@ -17,8 +17,8 @@ from ..order.batching import Batcher, Cuts, Supply
 from ..order.cursors import apportion
 from ..order.progress import BatchOrigins, MarkedRows, Progress
 from ..runtime.blocks import BatchBlock
-from ..runtime.context import Failure, stored_schema
-from ..runtime.pool import Assignment, Pool, Reports
+from ..workers.pool import Assignment, Pool, Reports
+from ..workers.tasks import Failure, stored_schema
 from .chunks import SkipBudget
 from .collate import CollateTask
 from .equal_steps import Agreement

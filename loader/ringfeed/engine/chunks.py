@@ -16,7 +16,7 @@ from ..job import ROW_NUMBERS, Feed, Job
 from ..order.batching import Sizes
 from ..order.cursors import WHOLE, Stretch, kept
 from ..runtime.blocks import joined, schema_from_key, wire_schema
-from ..runtime.context import MAP, NO_OFFSET, READ, Origin, TaskContext, add_note, rows_from
+from ..workers.tasks import MAP, NO_OFFSET, READ, Origin, TaskContext, add_note, rows_from
 
 _WARNINGS_PER_PASS = 10
 

@@ -23,8 +23,8 @@ from ..runtime import blocks as array_blocks
 from ..runtime import blocks as arrow_blocks
 from ..runtime.allocator import BatchMemory
 from ..runtime.blocks import BatchBlock
-from ..runtime.context import COLLATE, Failure, Origin, TaskContext, add_note, rows_from
 from ..runtime.ring import Block, Heap, RingBlock
+from ..workers.tasks import COLLATE, Failure, Origin, TaskContext, add_note, rows_from
 
 
 def unnamed(block: Block) -> Any:

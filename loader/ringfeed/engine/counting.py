@@ -11,8 +11,8 @@ from ..job import Job
 from ..order.cursors import Position
 from ..order.shares import Counts, Shares
 from ..report.progress import Report, progress_bar
-from ..runtime.context import Failure
-from ..runtime.pool import Assignment, Pool, Reports
+from ..workers.pool import Assignment, Pool, Reports
+from ..workers.tasks import Failure
 from .prefetch import Reading
 from .read import Part, Surveyed, SurveyTask
 from .scheduler import Scheduler

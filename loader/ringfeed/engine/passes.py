@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..order.batching import batcher_of
 from ..order.progress import Progress
 from ..order.shares import Shares
-from ..runtime.pool import Pool, Reports
+from ..workers.pool import Pool, Reports
 from .batches import BatchQueue, Cutter, ShareCutter, TurnCutter
 from .equal_steps import Agreement
 from .prefetch import Reading

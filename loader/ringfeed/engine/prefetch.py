@@ -14,8 +14,8 @@ from ..order.cursors import UNIT, Cursor, Lane, SplitOrder
 from ..order.interleave import Turns, turns_from
 from ..order.shares import Shares
 from ..runtime.blocks import Lease
-from ..runtime.context import Failure
-from ..runtime.pool import Assignment, Pool, Reports
+from ..workers.pool import Assignment, Pool, Reports
+from ..workers.tasks import Failure
 from .chunks import SkipBudget
 from .read import (
     REMOTE_READS,

@@ -20,9 +20,9 @@ from ..order.batching import Sizes
 from ..order.cursors import Stretch
 from ..order.shares import Counts
 from ..runtime import blocks
-from ..runtime.context import READ, Failure, Origin, TaskContext
 from ..runtime.functions import generators_kept
 from ..runtime.ring import Block
+from ..workers.tasks import READ, Failure, Origin, TaskContext
 from .chunks import OpenSplit, RawChunk, SkipBudget, inferred_schema, rows_of, sizes_of
 
 REMOTE_READS = 16  # splits of one task that wait for a store at once

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from ringfeed_readers.io.streams import in_each_fork
 
-from ..runtime.pool import Pool, Reports
+from ..workers.pool import Pool, Reports
 from .equal_steps import Agreement
 from .passes import Pass, PassPlan
 from .timing import Learned, Rhythm

@@ -25,11 +25,11 @@ from ..order.state import decode_position, encode_position, encode_rules
 from ..report.progress import progress_bar
 from ..runtime import blocks as arrow_blocks
 from ..runtime.blocks import joined, wire_schema
-from ..runtime.context import Failure, TaskContext
-from ..runtime.pool import Assignment, Pool, Reports
-from ..runtime.processes import all_workers, open_pool
 from ..runtime.ranks import RankInfo
 from ..runtime.ring import Block
+from ..workers.pool import Assignment, Pool, Reports
+from ..workers.processes import all_workers, open_pool
+from ..workers.tasks import Failure, TaskContext
 from .cache_files import CacheReader, PartFile, Store, part_name, written
 from .cache_key import digest_of
 from .plan import Origin, Plan

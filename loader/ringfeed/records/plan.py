@@ -20,10 +20,10 @@ from ..job import Feed, Job
 from ..order.rules import SPLITTING, RowSizes
 from ..order.shares import Counts
 from ..runtime.blocks import joined, plan_copy, wire_schema
-from ..runtime.context import TaskContext
 from ..runtime.functions import generators_kept
 from ..runtime.ranks import Scope
-from ..step import Step
+from ..source import Step
+from ..workers.tasks import TaskContext
 from .cache_key import source_recipe
 from .sources import First, TakenReader, chosen, no_random_access, with_random_access
 from .split import ByIdentity, Part
@@ -93,7 +93,7 @@ def listed_rows(feed: Feed) -> int | None:
 def count_all(job: Job) -> Counts:
     from ..engine.counting import count_chunks
     from ..engine.scheduler import Scheduler
-    from ..runtime.processes import open_pool
+    from ..workers.processes import open_pool
 
     feed = job.feed
     is_listed = feed.keeps_rows and len(job.table) > 0 and feed.scan.count(job.table[0]) is not None

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ..runtime.context import STAGES
-from ..runtime.pool import Counters
+from ..workers.pool import Counters
+from ..workers.tasks import STAGES
 from .figures import COLOURS, Figures, as_html, as_text, time_spent
 from .verdict import Period, Setup, judge
 

@@ -105,7 +105,7 @@ def test_a_task_that_keeps_killing_workers_names_the_signal_file_and_offset(tmp_
 
 
 def test_a_stall_warns_and_timeout_makes_it_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr("ringfeed.runtime.processes.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("ringfeed.workers.processes.STALL_SECONDS", 0.1)
     records = read(write_lines(tmp_path, [20]))
     loader = Loader(records, 10, num_workers=1, transform=lambda _: time.sleep(999), timeout=1.5)
     where = r"Worker 0 has spent .* transform stage.*part-000\.txt"

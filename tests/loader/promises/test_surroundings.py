@@ -48,7 +48,7 @@ def test_a_worker_that_hangs_as_it_starts_is_past_the_timeout(records):
 
 
 def test_a_worker_that_hangs_as_it_starts_is_warned_of(records, monkeypatch):
-    monkeypatch.setattr("ringfeed.runtime.processes.STALL_SECONDS", 0.1)
+    monkeypatch.setattr("ringfeed.workers.processes.STALL_SECONDS", 0.1)
     slow = Calls(time.sleep, 1)
     with (
         Loader(records, 1000, transform=lambda b, _=slow: b, num_workers=1) as loader,

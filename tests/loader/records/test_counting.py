@@ -12,7 +12,7 @@ from ringfeed.engine.counting import count_chunks, survey
 from ringfeed.engine.scheduler import Scheduler
 from ringfeed.job import Job
 from ringfeed.records.records import plan_of
-from ringfeed.runtime.processes import open_pool
+from ringfeed.workers.processes import open_pool
 from ringfeed_readers.formats.parquet.reader import ParquetFormat
 
 

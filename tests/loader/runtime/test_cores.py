@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ringfeed.runtime import ranks as cores
-from ringfeed.runtime.processes import default_workers
+from ringfeed.workers.processes import default_workers
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from helpers.writers import write_lines
 from ringfeed import read
 from ringfeed.job import Job
 from ringfeed.records.records import plan_of
-from ringfeed.runtime.pool import Assignment
-from ringfeed.runtime.processes import open_pool
 from ringfeed.runtime.ring import Account, ask_back_excess
+from ringfeed.workers.pool import Assignment
+from ringfeed.workers.processes import open_pool
 
 MIB = 1 << 20
 SLACK = 128 + 4  # MiB: the pool's allowance, and an excess too small to ask back

@@ -19,14 +19,25 @@ from ringfeed_readers.memory import Bytes
 
 from ..errors import WorkerError
 from ..job import Job
-from . import system
-from .blocks import Ledger
-from .channel import Channel, Exit, Greeting, Instructions
-from .context import ACTIVITY, COLLATE, NO_OFFSET, STAGES, Activity, Failure, Task
-from .pickling import Shared, share
+from ..runtime import system
+from ..runtime.blocks import Ledger
+from ..runtime.pickling import Shared, share
+from ..runtime.ranks import own_cores, rank_cores, spare_cores
+from ..runtime.ring import SEGMENT_BYTES, Account, Arena, RingBlock, ask_back_excess
 from .pool import Assignment, Counters, InlinePool, Pool, Reports
-from .ranks import own_cores, rank_cores, spare_cores
-from .ring import SEGMENT_BYTES, Account, Arena, RingBlock, ask_back_excess
+from .tasks import (
+    ACTIVITY,
+    COLLATE,
+    NO_OFFSET,
+    STAGES,
+    Activity,
+    Channel,
+    Exit,
+    Failure,
+    Greeting,
+    Instructions,
+    Task,
+)
 
 # Starting and ending one worker process.
 

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 from ..job import Job
-from . import system
-from .blocks import Ledger
-from .context import STAGES, Task, TaskContext
-from .functions import generators_kept
+from ..runtime import system
+from ..runtime.blocks import Ledger
+from ..runtime.functions import generators_kept
+from .tasks import STAGES, Task, TaskContext
 
 # What a loader counts as it runs.
 

@@ -1,0 +1,1 @@
+"""The pool of workers, and the tasks that it runs."""
