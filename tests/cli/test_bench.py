@@ -8,7 +8,8 @@ import pytest
 from helpers.processes import children
 from helpers.writers import write_parquet
 from ringfeed import Loader, read
-from ringfeed.cli import main, sweep
+from ringfeed.cli import main
+from ringfeed.cli.bench import _conclude, _worker_counts
 from ringfeed.report.verdict import Verdict
 
 
@@ -46,8 +47,8 @@ def test_the_table_has_a_line_for_each_trial_even_under_a_launcher(folder, capsy
 
 @pytest.mark.parametrize(("default", "counts"), [(0, [0]), (2, [0, 1, 2]), (7, [0, 1, 2, 4, 7])])
 def test_the_sweep_ends_at_the_loaders_default(monkeypatch, default, counts):
-    monkeypatch.setattr(sweep, "default_workers", lambda: default)
-    assert sweep.worker_counts() == counts
+    monkeypatch.setattr("ringfeed.cli.bench.default_workers", lambda: default)
+    assert _worker_counts() == counts
 
 
 def test_more_workers_must_be_clearly_faster_and_are_not_advised_once_tried(folder):
@@ -56,8 +57,8 @@ def test_more_workers_must_be_clearly_faster_and_are_not_advised_once_tried(fold
     rates = {0: 500, 2: 1000, 4: 1020}
     trials = [replace(blank, num_workers=n, rows_per_second=rate) for n, rate in rates.items()]
     start = "num_workers=2 gives 1,000 rows/s; read is the limit."
-    assert sweep.conclude(trials) == (trials[1], f"{start} Up to 4 workers did no better.")
-    assert sweep.conclude(trials[:2]) == (trials[1], f"{start} Try num_workers=8.")
+    assert _conclude(trials) == (trials[1], f"{start} Up to 4 workers did no better.")
+    assert _conclude(trials[:2]) == (trials[1], f"{start} Try num_workers=8.")
 
 
 def test_what_cannot_be_timed_is_refused(folder, tmp_path, capsys):

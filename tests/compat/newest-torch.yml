@@ -4,4 +4,4 @@ dependencies:
   - python
   - pytorch >=2.14.1 cpu*
   - pip
-  - pip: [braceexpand, cloudpickle, crc32c, pillow, protobuf, pyarrow, pytest, pytest-timeout, tokenizers, tqdm, urllib3]
+  - pip: [braceexpand, cloudpickle, crc32c, packaging, pillow, protobuf, pyarrow, pytest, pytest-timeout, tokenizers, tqdm, urllib3, wcwidth]

@@ -9,6 +9,7 @@ dependencies:
       - accelerate==1.3.0
       - transformers==4.57.1
       - urllib3
+      - wcwidth
       - backports.zstd==1.0.0
       - isal==1.7.0
       - zstandard==0.23.0

@@ -16,12 +16,14 @@ dependencies:
       - lightning==2.5.3
       - matplotlib==3.6.0
       - numpy==1.26.4
+      - packaging==22.0
       - pillow==10.0.0
       - pyarrow==25.0.0
       - tokenizers==0.20.0
       - torchdata==0.11.0
       - tqdm==4.60.0
       - urllib3==2.2.0
+      - wcwidth==0.2.13
       - crc32c
       - protobuf
       - pytest

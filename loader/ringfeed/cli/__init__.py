@@ -1,11 +1,9 @@
 """The `ringfeed` command.
 
-Each command is a module with `add_parser(commands)`, which sets `run` to a function from the
-parsed options to an exit status. These modules import pyarrow and torch only inside `run`, so
-that no command waits for what another needs.
+Each command is a module whose `run` takes the parsed options and returns an exit status. Only the
+chosen command's module is imported, so that no command waits for what another needs, such as torch.
 """
 
-import argparse
 import os
 import signal
 import sys
@@ -13,23 +11,17 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from .. import __version__
-from .arguments import Parser, complain, spelling_hint
-
-_COMMANDS = ("peek", "check", "bench", "formats", "demo")
-_STATUSES = (
-    "Exit status: 0 on success, 1 if data is damaged or can't be read, 2 for a wrong argument. "
-    "For a command's options, run: ringfeed COMMAND --help"
-)
+from .arguments import parse
+from .output import complain, spelling_hint
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, as in `ringfeed peek data.csv`, and return the exit status."""
     try:
-        options = _parser().parse_args(argv)
+        options = parse(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
-            status: int = options.run(options)
+            status: int = import_module(f".{options.command}", __name__).run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -44,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(error: Exception) -> int:
+    """Print an error in one line, and return its exit status."""
     from ringfeed_readers import ReadError
 
     misuse = type(error) in (ValueError, TypeError, LookupError)
@@ -52,14 +45,3 @@ def _report(error: Exception) -> int:
     if hint := spelling_hint(error.remedy or "" if isinstance(error, ReadError) else str(error)):
         complain("hint", hint)
     return 2 if misuse else 1
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="ringfeed", description="Feed PyTorch from files as they are.", epilog=_STATUSES
-    )
-    parser.add_argument("--version", action="version", version=f"ringfeed {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        import_module(f".{name}", __name__).add_parser(commands)
-    return parser

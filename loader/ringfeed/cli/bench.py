@@ -1,65 +1,31 @@
 """`ringfeed bench`: the loader's speed on some files, for several numbers of workers."""
 
 import argparse
-import math
 import textwrap
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .arguments import (
-    Commands,
-    add_command,
-    add_json_argument,
-    add_read_arguments,
-    natural,
-    positive,
-    records_from,
-    show,
-    show_json,
-)
+from ..loader import Loader
+from ..records.records import Records, plan_of
+from ..report.cells import counted, size_text
+from ..report.progress import progress_bar
+from ..report.stats import COLOURS, Stats, matplotlib_module
+from ..workers.processes import default_workers
+from .arguments import records_from
+from .output import show, show_json
 
-if TYPE_CHECKING:
-    from ..report.stats import Stats
-
-
-def add_parser(commands: Commands) -> None:
-    parser = add_command(commands, "bench", "time the loader for several numbers of workers")
-    add_read_arguments(parser)
-    parser.add_argument(
-        "-w",
-        "--workers",
-        metavar="N,M",
-        type=lambda text: sorted({natural(count.strip()) for count in text.split(",")}),
-        help="the numbers of workers to try; default: 0, 1, 2, 4, ... up to the loader's default",
-    )
-    parser.add_argument(
-        "-b", "--batch-size", metavar="N", type=positive, default=1024, help="default: %(default)s"
-    )
-    parser.add_argument("--shuffle", action="store_true", help="default: file order")
-    parser.add_argument("--tensors", action="store_true", help="default: Arrow batches")
-    parser.add_argument(
-        "--seconds",
-        metavar="S",
-        type=_seconds,
-        default=3,
-        help="how long to time each number of workers; default: %(default)s",
-    )
-    parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="draw the results in a .png, .svg or .pdf file"
-    )
-    add_json_argument(parser)
-    parser.set_defaults(run=run)
+_AS_FAST = 0.95  # this near the top rate is a tie, which fewer workers win by leaving more cores
+_REPORT_SECONDS = 0.1
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..report import stats as stats_plot
-    from ..report.progress import progress_bar
-    from . import sweep
-
     if options.plot:
-        stats_plot.check_destination(options.plot)  # now, and not after the sweep
+        _check_plot_path(options.plot)  # so that it fails before the timing, and not after
     records = records_from(options)
-    counts = options.workers or sweep.worker_counts()
+    counts = options.workers or _worker_counts()
     settings = {name: getattr(options, name) for name in ("batch_size", "shuffle", "tensors")}
     trials: list[Stats] = []
     with progress_bar("Timing") as report:
@@ -68,23 +34,72 @@ def run(options: argparse.Namespace) -> int:
             report((len(trials) + share) / len(counts), f"num_workers={counts[len(trials)]}")
 
         for count in counts:
-            stats = sweep.trial(records, options.seconds, advance, num_workers=count, **settings)
+            stats = _trial(records, options.seconds, advance, num_workers=count, **settings)
             trials.append(stats)
-    best, verdict = sweep.conclude(trials)
+    best, verdict = _conclude(trials)
     if options.json:
         results = [{**stats.as_dict(), "limit": stats.limit} for stats in trials]
-        document: dict[str, Any] = {"trials": results, "num_workers": best.num_workers}
-        show_json({**settings, **document, "limit": best.limit, "verdict": verdict})
+        choice = {"num_workers": best.num_workers, "limit": best.limit, "verdict": verdict}
+        show_json({**settings, "trials": results, **choice})
     else:
         show(f"{_table(trials)}\n\n{textwrap.fill(verdict, 80)}")
     if options.plot:
-        stats_plot.save_sweep(trials, verdict, options.plot)
+        _save_plot(trials, verdict, options.plot)
     return 0
 
 
-def _table(trials: "list[Stats]") -> str:
-    from ..report.cells import size_text
+def _worker_counts() -> list[int]:
+    """0, the powers of two below the loader's default, and the default."""
+    most = default_workers()
+    return sorted({0, most, *(1 << power for power in range(most.bit_length()))})
 
+
+def _trial(
+    records: Records, seconds: float, report: Callable[[float], Any], **options: Any
+) -> Stats:
+    """Take batches for `seconds` after the first, over as many epochs as that needs.
+
+    `report` is told the share of that time that has passed.
+    """
+    if plan_of(records).has_pipe:
+        raise ValueError("A pipe can be read only once. Save some of it to a file, and time that.")
+    start = due = None
+    # A launcher's variables must not make this one rank of several.
+    with Loader(records, rank=0, world_size=1, **options) as loader:
+        while True:
+            for _ in loader:
+                now = time.perf_counter()
+                if start is None or due is None:
+                    start = due = now
+                elif now >= due:
+                    if now - start >= seconds:
+                        return loader.stats()
+                    report((now - start) / seconds)
+                    due = min(now + _REPORT_SECONDS, start + seconds)
+            if start is None:
+                raise ValueError("These files have no rows, so there is nothing to time.")
+
+
+def _conclude(trials: Sequence[Stats]) -> tuple[Stats, str]:
+    """The trial with the fewest workers among the fastest, and the verdict in words."""
+    top = max(stats.rows_per_second for stats in trials)
+    fastest = [stats for stats in trials if stats.rows_per_second >= _AS_FAST * top]
+    best = min(fastest, key=lambda stats: stats.num_workers)
+    choice = f"num_workers={best.num_workers} gives {best.rows_per_second:,.0f} rows/s"
+    _, finding, advice = best._verdict
+    if best.limit is None:
+        return best, f"{choice}; {finding} what limits it. Raise --seconds."
+    if best.limit == "training":  # there is no training step here, but the loop itself takes time
+        return best, f"{choice}, which is as fast as an empty loop takes batches."
+    most = max(stats.num_workers for stats in trials)
+    if best.num_workers < most and best.limit != "delivery":
+        advice = f"Up to {counted(most, 'worker')} did no better."
+        if not best.num_workers:
+            advice += " In training, workers still load while the step runs."
+    return best, f"{choice}; {finding}. {advice}"
+
+
+def _table(trials: list[Stats]) -> str:
     row = "{:>7}  {:>13}  {:>10}  {:>8}  {:>4}  {}".format
     lines = [row("workers", "rows/s", "bytes/s", "start-up", "busy", "limit")]
     lines += (
@@ -101,10 +116,30 @@ def _table(trials: "list[Stats]") -> str:
     return "\n".join(lines)
 
 
-def _seconds(text: str) -> float:
-    try:
-        if 0 < (seconds := float(text)) < math.inf:
-            return seconds
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+def _check_plot_path(path: Path) -> None:
+    """Raise whatever error would keep `_save_plot` from writing to `path`."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"{path}: a plot's name must end in one of {', '.join(_PLOT_SUFFIXES)}.")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: there is no folder {path.parent}.")
+    matplotlib_module("figure")
+
+
+def _save_plot(trials: Sequence[Stats], verdict: str, path: Path) -> None:
+    """Plot rows per second by the number of workers, with each bar coloured by its limit."""
+    figure = matplotlib_module("figure").Figure(figsize=(7.5, 4), dpi=150, layout="constrained")
+    ax = figure.subplots()
+    limits = [stats.limit or "unknown" for stats in trials]
+    for limit in dict.fromkeys(limits):
+        places = [place for place, other in enumerate(limits) if other == limit]
+        rates = [trials[place].rows_per_second for place in places]
+        colour = COLOURS.get(limit, COLOURS["training step"])
+        ax.bar_label(ax.bar(places, rates, 0.6, color=colour, label=limit), fmt="{:,.0f}")
+    ax.set_xticks(range(len(trials)), [str(stats.num_workers) for stats in trials])
+    ax.set(xlabel="num_workers", ylabel="rows/s", xlim=(-0.7, len(trials) - 0.3))
+    ax.yaxis.set_major_formatter(matplotlib_module("ticker").EngFormatter())
+    ax.margins(y=0.1)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(title="limit", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.suptitle(textwrap.fill(verdict, 92), x=0.01, ha="left", fontsize="medium")
+    figure.savefig(path)

@@ -1,53 +1,32 @@
 """`ringfeed check`: read everything, and list the damage."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from bisect import insort
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
 
-from .arguments import (
-    Commands,
-    add_command,
-    add_json_argument,
-    add_read_arguments,
-    complain,
-    natural,
-    positive,
-    records_from,
-    show,
-    show_json,
-    spelling_hint,
-)
+from ringfeed_readers.errors import ReadError, printable
+from ringfeed_readers.find.paths import find_files
+from ringfeed_readers.folder import Folder, count_files, is_size_estimated
+from ringfeed_readers.io.file import File
+from ringfeed_readers.scan import format_by_content, source_for
 
-if TYPE_CHECKING:
-    from ..job import Feed
-    from .findings import Findings
-
-
-def add_parser(commands: Commands) -> None:
-    parser = add_command(commands, "check", "read everything, and list each damaged file and place")
-    parser.add_argument(
-        "-w",
-        "--workers",
-        metavar="N",
-        type=natural,
-        help="default: to fit the cores; 0 reads in this process",
-    )
-    parser.add_argument(
-        "--max-places",
-        metavar="N",
-        type=positive,
-        default=100,
-        help="how many to list for one file; the rest are counted (default: %(default)s)",
-    )
-    add_json_argument(parser)
-    add_read_arguments(parser)
-    parser.set_defaults(run=run)
+from ..engine.counting import survey
+from ..engine.scheduler import Scheduler
+from ..job import Feed, Job
+from ..records.records import plan_of
+from ..report.cells import counted, size_text
+from ..report.progress import progress_bar
+from ..workers.processes import open_pool
+from .arguments import records_from
+from .output import complain, show, show_json, spelling_hint
 
 
 def run(options: argparse.Namespace) -> int:
-    from .findings import Findings
-
-    options.option = [*options.option, ("on_error", "skip")]  # whatever training would pass
-    findings = Findings(options.max_places)
+    options.option = [*options.option, ("on_error", "skip")]  # overrides the user's own
+    findings = _Findings(options.max_places)
     if feed := _open(options, findings):
         _read(feed, options.workers, findings)
     if options.json:
@@ -59,14 +38,96 @@ def run(options: argparse.Namespace) -> int:
     return 1 if findings.damaged else 0
 
 
-def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
-    """The files, less those that `read` refuses at once. Those are findings too."""
-    from ringfeed_readers import File, ReadError
-    from ringfeed_readers.find.paths import find_files
-    from ringfeed_readers.scan import format_by_content, source_for
+@dataclass
+class _DamagedFile:
+    """How many errors a file has, and the earliest ones, each with its split and chunk."""
 
-    from ..records.records import plan_of
+    count: int = 0
+    first: list[tuple[tuple[int, int], ReadError]] = field(default_factory=list)
 
+
+class _Findings:
+    """What has been found. It is listed in file order, whichever worker found it first."""
+
+    def __init__(self, max_places: int) -> None:
+        self.rows = 0
+        self._max_places = max_places
+        self._format = ""
+        self._files: Sequence[File] = ()
+        self._damage: dict[str, _DamagedFile] = {}
+
+    @property
+    def damaged(self) -> int:
+        """The number of damaged files."""
+        return len(self._damage)
+
+    def name_files(self, format: str, files: Sequence[File]) -> None:
+        self._format, self._files = format, files
+
+    def add(self, path: str, position: tuple[int, int], error: ReadError) -> None:
+        """Note an error at a split and a chunk. A chunk's errors must be added in order."""
+        damage = self._damage.setdefault(path, _DamagedFile())
+        if any(error.args == known.args for _, known in damage.first):
+            return  # workers that share a file can each meet the same fault
+        damage.count += 1
+        insort(damage.first, (position, error), key=lambda entry: entry[0])
+        del damage.first[self._max_places :]
+
+    def remedies(self) -> str:
+        errors = (error for _, damage in self._in_order() for _, error in damage.first)
+        return " ".join(dict.fromkeys(error.remedy or "" for error in errors))
+
+    def text(self) -> str:
+        lines = []
+        for path, damage in self._in_order():
+            lines += [str(error) for _, error in damage.first]
+            if more := damage.count - len(damage.first):
+                lines.append(f"{printable(path)}: and {counted(more, 'more place')}.")
+        lines += [f"{printable(path)}: is empty, which is not damage." for path in self._empty()]
+        size = size_text(self._bytes()) + ", " if self._bytes() else ""
+        if is_size_estimated(self._files):
+            size = f"about {size}"
+        read = f"{counted(count_files(self._files), 'file')} ({printable(self._format)}), {size}"
+        places = counted(sum(damage.count for damage in self._damage.values()), "place")
+        verdict = f"{self.damaged:,} damaged, in {places}" if self.damaged else "no damage"
+        return "\n".join([*lines, f"Checked {read}{counted(self.rows, 'good row')}: {verdict}."])
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "ok": not self.damaged,
+            "format": self._format,
+            "files": count_files(self._files),
+            "bytes": self._bytes(),
+            "rows": self.rows,
+            "empty": self._empty(),
+            "damaged": [
+                {
+                    "file": path,
+                    "count": damage.count,
+                    "places": [
+                        {"line": e.line, "offset": e.offset, "cause": e.cause, "remedy": e.remedy}
+                        for _, e in damage.first
+                    ],
+                }
+                for path, damage in self._in_order()
+            ],
+        }
+
+    def _in_order(self) -> Iterator[tuple[str, _DamagedFile]]:
+        by_place = sorted(self._damage, key=lambda path: self._damage[path].first[0][0])
+        # The files inside a `Folder` aren't listed in `_files`, so they go by their place.
+        paths = dict.fromkeys([*(file.path for file in self._files), *by_place])
+        return ((path, self._damage[path]) for path in paths if path in self._damage)
+
+    def _empty(self) -> list[str]:
+        return [file.path for file in self._files if file.size == 0]
+
+    def _bytes(self) -> int:
+        return sum(file.size or 0 for file in self._files)
+
+
+def _open(options: argparse.Namespace, findings: _Findings) -> Feed | None:
+    """Open the files. Each one that `read` refuses at once is noted as damaged and left out."""
     left: list[File] | None = None
     while left != []:
         try:
@@ -93,17 +154,7 @@ def _open(options: argparse.Namespace, findings: "Findings") -> "Feed | None":
     return None
 
 
-def _read(feed: "Feed", workers: int | None, findings: "Findings") -> None:
-    from contextlib import closing
-
-    from ringfeed_readers.folder import Folder
-
-    from ..engine.counting import survey
-    from ..engine.scheduler import Scheduler
-    from ..job import Job
-    from ..report.progress import progress_bar
-    from ..workers.processes import open_pool
-
+def _read(feed: Feed, workers: int | None, findings: _Findings) -> None:
     job = Job.in_file_order(feed)
     scheduler = Scheduler(open_pool(job, workers if job.can_read_again else 0))
     with closing(scheduler), progress_bar("Checking") as report:

@@ -1,11 +1,14 @@
-"""`ringfeed formats`: the registry."""
+"""`ringfeed formats`: list the registered formats, with their suffixes and options."""
 
 import argparse
 import inspect
 import textwrap
 from typing import Any
 
-from .arguments import Commands, add_command, add_json_argument, show, show_json
+from ringfeed_readers import registry
+from ringfeed_readers.errors import printable
+
+from .output import show, show_json
 
 _EVERY_FORMAT = (
     "Pass an option as -o NAME=VALUE. Every format also takes compression, on_error, max_errors, "
@@ -13,16 +16,7 @@ _EVERY_FORMAT = (
 )
 
 
-def add_parser(commands: Commands) -> None:
-    parser = add_command(commands, "formats", "list the formats, with their suffixes and options")
-    add_json_argument(parser)
-    parser.set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> int:
-    from ringfeed_readers import registry
-    from ringfeed_readers.errors import printable
-
     formats: list[dict[str, Any]] = [
         {
             "name": name,

@@ -1,50 +1,31 @@
 """`ringfeed peek`: the schema and the first rows."""
 
 import argparse
+import base64
+import math
 import shutil
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .arguments import (
-    Commands,
-    add_command,
-    add_json_argument,
-    add_read_arguments,
-    natural,
-    records_from,
-    show,
-    show_json,
-)
+import pyarrow as pa
 
-if TYPE_CHECKING:
-    from ringfeed_readers.scan import Scan
+from ringfeed_readers.arrays import TEXT_TYPES
+from ringfeed_readers.folder import count_files
+from ringfeed_readers.reader import FramedReader, Split
+from ringfeed_readers.scan import Scan
 
-    from ..report.preview import Preview
-
+from ..records.preview import preview_of
+from ..records.records import plan_of
+from ..report.cells import leaf_text, plain, type_text
+from ..report.preview import Preview, as_text
+from .arguments import records_from
+from .output import show, show_json
 
 _SAMPLE_BYTES = 1 << 20
 
 
-def add_parser(commands: Commands) -> None:
-    parser = add_command(commands, "peek", "show the schema and the first rows")
-    parser.add_argument(
-        "-n", "--rows", metavar="N", type=natural, default=5, help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--full-sample",
-        action="store_true",
-        help="settle types from as much data as read() does, which takes longer",
-    )
-    add_json_argument(parser)
-    add_read_arguments(parser)
-    parser.set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> int:
-    from ..records.preview import preview_of
-    from ..records.records import plan_of
-    from ..report.preview import as_text
-
     sample = {} if options.full_sample else {"sample_bytes": _SAMPLE_BYTES}
     plan = plan_of(records_from(options, **sample))
     (feed,) = plan.feeds
@@ -67,21 +48,15 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _is_sampled(scan: "Scan") -> bool:
-    from ringfeed_readers.reader import FramedReader, Split
-
+def _is_sampled(scan: Scan) -> bool:
+    """Whether the types were inferred from only a part of the data."""
     inferred = isinstance(scan.reader, FramedReader) and scan.format != "lines"
     files = scan.source.files
     large = sum(Split.whole(file).size for file in files) > _SAMPLE_BYTES
     return inferred and large
 
 
-def _document(scan: "Scan", preview: "Preview") -> dict[str, Any]:
-    from ringfeed_readers.folder import count_files
-
-    from ..report.cells import type_text
-    from .json_values import json_object
-
+def _document(scan: Scan, preview: Preview) -> dict[str, Any]:
     files = scan.source.files
     return {
         "format": scan.format,
@@ -92,7 +67,42 @@ def _document(scan: "Scan", preview: "Preview") -> dict[str, Any]:
             {"name": field.name, "type": type_text(field.type), "nullable": field.nullable}
             for field in preview.schema
         ],
-        "rows": [json_object(preview.schema.names, row) for row in preview.rows],
+        "rows": [_json_object(preview.schema.names, row) for row in preview.rows],
         "notes": preview.notes,
         "error": None if preview.error is None else str(preview.error),
     }
+
+
+def _json_object(names: Iterable[str], values: Iterable[pa.Scalar]) -> dict[str, Any]:
+    """A row or a struct as a JSON object. A repeated name gets another `_` at its end.
+
+    >>> _json_object(["x", "x", "y"], map(pa.scalar, [b"hi", float("inf"), [1, None]]))
+    {'x': 'aGk=', 'x_': 'inf', 'y': [1, None]}
+    """
+    members: dict[str, Any] = {}
+    for name, value in zip(names, values, strict=True):
+        while name in members:
+            name += "_"
+        members[name] = _json_value(value)
+    return members
+
+
+def _json_value(value: pa.Scalar) -> Any:
+    """The whole value, in a form that strict JSON can hold."""
+    value = plain(value)
+    kind = value.type
+    if not value.is_valid:
+        return None
+    if isinstance(value, pa.BinaryScalar):
+        data = value.as_buffer().to_pybytes()
+        if kind in TEXT_TYPES:
+            return data.decode(errors="replace")
+        return base64.b64encode(data).decode()
+    if isinstance(value, pa.StructScalar):
+        return _json_object(kind.names, (value[index] for index in range(kind.num_fields)))
+    if isinstance(value, pa.ListScalar):
+        return [_json_value(item) for item in value.values]
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return value.as_py()
+    text = leaf_text(value)
+    return float(text) if pa.types.is_floating(kind) and math.isfinite(float(text)) else text

@@ -1,24 +1,24 @@
-"""Values and types as short, printable text. Only what is shown of a value is converted."""
+"""Arrow values, types and quantities as short, printable text."""
 
 import re
-import unicodedata
+from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.arrays import TEXT_TYPES
 from ringfeed_readers.errors import printable
 
-_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
-_IMAGE = re.compile(
+_IMAGE_SIGNATURE = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
     rb"|(?P<WEBP>RIFF....WEBP)|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)",
     re.DOTALL,
 )
 
 
-class Image(NamedTuple):
+class ImageBytes(NamedTuple):
     """Bytes that begin as an image file does."""
 
     format: str
@@ -28,16 +28,18 @@ class Image(NamedTuple):
         return f"<{self.format}, {size_text(len(self.data))}>"
 
 
-Part: TypeAlias = str | Image
+CellPart: TypeAlias = str | ImageBytes
 
 
-def cell(value: pa.Scalar, limit: int) -> list[Part]:
-    """A value in at most `limit` columns of text, with its images apart.
+def cell(value: pa.Scalar, limit: int) -> list[CellPart]:
+    """Show a value in at most `limit` terminal columns. Each image in it is a part of its own.
+
+    Only what is shown gets converted, so a huge value costs no more than a small one.
 
     >>> "".join(cell(pa.scalar(list(range(1000))), 30))
     '[0, 1, 2, 3, 4,… (1,000 items)'
     """
-    parts: list[Part] = []
+    parts: list[CellPart] = []
     used = 0
     for part in _parts(value, limit):
         parts.append(part)
@@ -48,7 +50,7 @@ def cell(value: pa.Scalar, limit: int) -> list[Part]:
         return parts
     extent = _extent(plain(value))
     ending = f"… ({extent})" if extent and len(extent) + 12 <= limit else "…"
-    kept, room = list[Part](), limit - len(ending)
+    kept, room = list[CellPart](), limit - len(ending)
     for part in parts:
         if width_of(str(part)) > room:
             if isinstance(part, str):
@@ -60,19 +62,18 @@ def cell(value: pa.Scalar, limit: int) -> list[Part]:
 
 
 def plain(value: pa.Scalar) -> pa.Scalar:
-    """What a dictionary, extension, union or run-end value stands for."""
+    """Unwrap a dictionary, extension, union or run-end value to the value that it stands for."""
     wrappers = pa.DictionaryScalar | pa.ExtensionScalar | pa.UnionScalar | pa.RunEndEncodedScalar
     while isinstance(value, wrappers) and value.is_valid and value.type != pa.uuid():
         value = value.value
     return value
 
 
-def is_string(value: pa.Scalar) -> bool:
-    return value.type in _STRINGS
-
-
 def leaf_text(value: pa.Scalar) -> str:
-    """A number, time or the like. Python's own types can't hold every time that Arrow can."""
+    """The text of a value that is neither nested, a string nor bytes.
+
+    Arrow formats the times, because Python's own types can't hold every time that Arrow can.
+    """
     kind = value.type
     if pa.types.is_floating(kind):
         return str(np.dtype(f"float{kind.bit_width}").type(value.as_py()))
@@ -89,7 +90,7 @@ def leaf_text(value: pa.Scalar) -> str:
 
 
 def type_text(kind: pa.DataType) -> str:
-    """Arrow's name for a type, less what says nothing.
+    """Arrow's name for a type, without noise such as the name of a list's items.
 
     >>> type_text(pa.list_(pa.float32(), 4)), type_text(pa.fixed_shape_tensor(pa.uint8(), [2, 3]))
     ('list<float32>[4]', 'tensor<uint8>[2, 3]')
@@ -111,12 +112,9 @@ def type_text(kind: pa.DataType) -> str:
     return printable(str(kind))
 
 
-def is_number(kind: pa.DataType) -> bool:
-    return any(f(kind) for f in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
-
-
 def size_text(size: float) -> str:
-    """
+    """A number of bytes in decimal units.
+
     >>> size_text(999), size_text(1500), size_text(999_999), size_text(3 * 10**12)
     ('999 B', '1.5 kB', '1.0 MB', '3.0 TB')
     """
@@ -134,29 +132,26 @@ def counted(number: int, noun: str) -> str:
 
 
 def width_of(text: str) -> int:
-    """The columns that text takes in a terminal."""
-    return len(text) if text.isascii() else sum(map(_columns, text))
+    """The number of columns that printable text takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth  # its tables are slow to import
+
+    return wcswidth(text)
 
 
 def cut(text: str, limit: int) -> str:
+    """Shorten text to `limit` terminal columns, and mark the cut with an ellipsis."""
     return text if width_of(text[: 4 * limit + 1]) <= limit else f"{_start(text, limit - 1)}…"
 
 
-def _columns(character: str) -> int:
-    if unicodedata.category(character) in ("Mn", "Me"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
-
-
 def _start(text: str, room: int) -> str:
-    for index, character in enumerate(text):
-        room -= _columns(character)
-        if room < 0:
-            return text[:index]
-    return text
+    """The longest start of `text` that fits in `room` terminal columns."""
+    lengths = range(1, len(text) + 1)
+    return text[: bisect_right(lengths, room, key=lambda length: width_of(text[:length]))]
 
 
-def _parts(value: pa.Scalar, limit: int) -> Iterator[Part]:
+def _parts(value: pa.Scalar, limit: int) -> Iterator[CellPart]:
     value = plain(value)
     if not value.is_valid:
         yield "null"
@@ -175,10 +170,9 @@ def _parts(value: pa.Scalar, limit: int) -> Iterator[Part]:
         for index, item in enumerate(value.values):
             yield ", " if index else ""
             if is_map:
-                key, member = item[0], item[1]
-                yield from _parts(key, limit)
+                yield from _parts(item[0], limit)
                 yield ": "
-                yield from _parts(member, limit)
+                yield from _parts(item[1], limit)
             else:
                 yield from _parts(item, limit)
         yield "}" if is_map else "]"
@@ -186,21 +180,21 @@ def _parts(value: pa.Scalar, limit: int) -> Iterator[Part]:
         yield printable(leaf_text(value))
 
 
-def _bytes_part(value: Any, limit: int) -> Part:
+def _bytes_part(value: pa.BinaryScalar, limit: int) -> CellPart:
     data = value.as_buffer()
     start = data[: min(len(data), 4 * limit + 16)].to_pybytes()  # a character has up to 4 bytes
-    more = ""
-    if len(start) < len(data):
-        more = "…" * limit  # so that it is cut, however narrow the characters are
-    if is_string(value):
+    if value.type in TEXT_TYPES:
+        # The padding makes `cell` cut an incomplete string, however narrow its characters are.
+        more = "…" * limit if len(start) < len(data) else ""
         text = start.decode(errors="replace").replace("\\", "\\\\").replace('"', '\\"')
         return f'"{printable(text)}{more}"'
-    if image := _IMAGE.match(start):
-        return Image(str(image.lastgroup), data)
+    if image := _IMAGE_SIGNATURE.match(start):
+        return ImageBytes(str(image.lastgroup), data)
     return repr(start)
 
 
 def _extent(value: pa.Scalar) -> str:
+    """The size of a string or the length of a list, to be shown where the value is cut."""
     if isinstance(value, pa.BinaryScalar):
         return size_text(len(value.as_buffer()))
     return counted(len(value.values), "item") if isinstance(value, pa.ListScalar) else ""

@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 DELAY_SECONDS = 0.5
 _REDRAW_SECONDS = 0.2
 
-Report: TypeAlias = Callable[[float, str], None]  # the share that is done, and a few words
+# Moves a bar. It takes the fraction of the work that is done, and a few words to show beside it.
+Report: TypeAlias = Callable[[float, str], None]
 
 
 def progress_bar(title: str, *, enabled: bool = True) -> AbstractContextManager[Report]:
-    """In a notebook or on a terminal. A log file gets nothing."""
+    """Show a bar in a notebook or on a terminal. Nothing is written to a log file."""
     ipython = sys.modules.get("IPython")
     if enabled and ipython and hasattr(ipython.get_ipython(), "kernel"):
         return _in_notebook(title)
@@ -49,7 +50,7 @@ def _on_terminal(title: str) -> Iterator[Report]:
 
 @contextmanager
 def _in_notebook(title: str) -> Iterator[Report]:
-    """tqdm's own notebook bar needs widgets, and its text bar shows as an error does."""
+    """Draw without tqdm, whose notebook bar needs widgets, and whose text shows as an error."""
     display: Any = import_module("IPython.display").display
     handle, due = None, time.monotonic() + DELAY_SECONDS
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ..runtime.ranks import spare_cores
 
-MIN_BATCHES = 10
-MIN_SECONDS = 0.5
-_WORTH_MENDING = 0.05  # of the loop's time, spent waiting for workers
-_DEAR_DELIVERY = 0.2  # of the loop's time; more, as losing the core in next() counts too
-_FULL = 0.7  # the use of workers or cores from which there is no real room
-_STARVED = 1 / 3  # of the workers' busy time, spent waiting for a core
-_HEADROOM = 1.2
-_MOST_WAITING_WORKERS = 32  # they need no cores, but each takes memory
+_MIN_BATCHES = 10
+_MIN_SECONDS = 0.5
+_WORTH_MENDING = 0.05  # the loop is fed if it waits for tasks for less of its time than this
+_DEAR_DELIVERY = 0.2  # a higher bar for the rest of next(), where losing the core counts as well
+_FULL = 0.7  # workers or cores that are this busy have no real room left
+_STARVED = 1 / 3  # workers are starved if they wait for a core for this much of their busy time
+_HEADROOM = 1.2  # advise this many times the workers that would just keep up
+_MOST_WAITING_WORKERS = 32  # waiting workers need no cores, but each takes memory
 
 _CHEAPER = {
     "read": "read fewer columns, or store the data so that it decodes faster (Arrow is fastest)",
@@ -28,7 +28,7 @@ _CHEAPER = {
 class Setup:
     """What advice depends on, besides the measurements."""
 
-    cores: int  # that this rank may use
+    cores: int  # how many this rank may use
     piped: bool = False
     remote: bool = False
     sequential: bool = False  # some splits can be read only by one worker, from their start
@@ -39,7 +39,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Period:
-    """The time since the very first batch. The fields are as in `Counters`."""
+    """What was measured since the very first batch. The fields are as in `Counters`."""
 
     batches: int
     workers: int
@@ -82,8 +82,8 @@ class Verdict(NamedTuple):
 
 
 def judge(period: Period, setup: Setup) -> Verdict:
-    if period.batches + 1 < MIN_BATCHES or period.seconds < MIN_SECONDS:
-        needed = f"It takes {MIN_BATCHES} batches, and {MIN_SECONDS:g} s after the first."
+    if period.batches + 1 < _MIN_BATCHES or period.seconds < _MIN_SECONDS:
+        needed = f"It takes {_MIN_BATCHES} batches, and {_MIN_SECONDS:g} s after the first."
         return Verdict(None, "too short a run to tell", needed)
     own = period.waited - period.for_work
     fed = period.for_work < _WORTH_MENDING * period.seconds
@@ -110,11 +110,12 @@ def _on_delivery(period: Period) -> str:
 
 
 def _on_work(period: Period, setup: Setup) -> tuple[str, str]:
-    """The stage that the loop waits for, and the advice."""
+    """Name the stage that the loop waits for, and advise on it."""
     stage, seconds, workers = period.top_stage, period.seconds, period.workers
     if not workers:
-        return stage, f"It runs in the training process. Try num_workers={_enough(period, setup)}."
-    asleep = period.work - period.on_core - period.queued  # in tasks, but wanting no core
+        advised = _workers_that_fit(period, setup)
+        return stage, f"It runs in the training process. Try num_workers={advised}."
+    asleep = period.work - period.on_core - period.queued  # time in tasks that needed no core
     one_reads = period.stage_seconds["read"] >= _FULL * seconds
     if setup.piped and one_reads and period.work - seconds < _FULL * workers * seconds:
         if asleep > seconds / 2:
@@ -145,7 +146,7 @@ def _on_busy_workers(period: Period, setup: Setup, asleep: float) -> str:
         cause = "inside your function"
         if stage in ("read", "collate"):  # collate reads mapped files
             cause = "for the store" if setup.remote else "for storage"
-        more = min(_needed(period), 4 * workers, _MOST_WAITING_WORKERS)
+        more = min(_workers_needed(period), 4 * workers, _MOST_WAITING_WORKERS)
         if more <= workers:
             return f"Workers mostly wait {cause}, and there are many already. Shorten that wait."
         return f"Workers mostly wait {cause}, which needs no core. Try num_workers={more}."
@@ -153,7 +154,7 @@ def _on_busy_workers(period: Period, setup: Setup, asleep: float) -> str:
         return _on_full_cores(stage, setup)
     if period.queued > _STARVED * period.work:
         return _on_contention(period)
-    return f"Try num_workers={_enough(period, setup)}."
+    return f"Try num_workers={_workers_that_fit(period, setup)}."
 
 
 def _on_full_cores(stage: str, setup: Setup) -> str:
@@ -178,11 +179,11 @@ def _on_first_waits(period: Period, setup: Setup) -> str:
     return f" Most of the wait is for each epoch's first batch{advice}."
 
 
-def _needed(period: Period) -> int:
-    """The workers that would do all the work while the loop does its own."""
+def _workers_needed(period: Period) -> int:
+    """How many workers would finish all tasks in the time that the loop needs for itself."""
     loop = max(period.seconds - period.for_work, period.seconds / 1000)
     return max(math.ceil(_HEADROOM * period.work / loop), period.workers + 1)
 
 
-def _enough(period: Period, setup: Setup) -> int:
-    return min(_needed(period), spare_cores(setup.cores))
+def _workers_that_fit(period: Period, setup: Setup) -> int:
+    return min(_workers_needed(period), spare_cores(setup.cores))
