@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from helpers.writers import write_lines
 from ringfeed import Loader, read
+from ringfeed.frameworks.detect import FLOORS
 from ringfeed.frameworks.trainer import TrainerMixin
-from ringfeed.frameworks.versions import FLOORS
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,35 +2,61 @@
 
 Frameworks use the same methods as a plain loop, but assume other things of them: that a length
 never changes, that rank 0's state is every rank's, or that every rank sees all rows. They don't
-announce themselves, so the call stack is the only place to learn of them. It is never read per
-batch, and not at all with RINGFEED_DETECT_FRAMEWORKS=0.
+announce themselves, so the call stack is the only place to learn of them. The stack is never read
+per batch, and not at all with RINGFEED_DETECT_FRAMEWORKS=0.
 """
 
+import inspect
 import os
 import sys
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
-from . import lightning, versions
-from .checkpoints import gather
-from .lightning import caller, stack
+from packaging.version import InvalidVersion, Version
 
-_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+from .checkpoints import gather
+
+# The oldest versions that loaders work with. pip holds to these only if an extra is named.
+FLOORS = {
+    "accelerate": "1.1",
+    "lightning": "2.5.3",
+    "pytorch_lightning": "2.5.3",
+    "torchdata": "0.11",
+    "transformers": "4.57.1",
+}
+
+_GO_BETWEENS = ("ringfeed", "torch", "torchdata")  # their frames lie between a loader and its host
+
+
+def detect(loader: object) -> "Host":
+    """The host that is calling one of `loader`'s methods on this thread."""
+    if os.environ.get("RINGFEED_DETECT_FRAMEWORKS") == "0":
+        return Host()
+    callers = {module.partition(".")[0] for module, _ in _stack()}
+    for package in callers & {"accelerate", "torchdata"}:
+        warn_if_old(package)
+    host = _HOSTS.get(_caller(type(loader)), Host)()
+    host.shares_out_again = _is_under_accelerates_sharding()
+    return host
 
 
 class Host:
-    """The caller of one of a loader's methods. This one assumes nothing."""
+    """The caller of one of a loader's methods. The base class is a plain loop, with no demands."""
 
-    keeps_first_length = False  # it cuts every epoch to the length that it is told now
-    names_epochs_on_all_ranks = False  # even where only one of them will iterate
+    keeps_first_length = False  # it cuts every epoch to the first length that it is told
+    names_epochs_on_all_ranks = False  # it calls `set_epoch` even on ranks that won't iterate
     shares_out_again = False  # it reads on rank 0 alone, or keeps a part of what each rank reads
-    fit_loop: Any = None  # Lightning's, if it is calling for training data
+    fit_loop: Any = None  # Lightning's fit loop, if it is calling for training data
 
     def checkpointed(self, state: dict[str, Any]) -> Any:
-        """What it must save, given this rank's state."""
+        """What the host must save, given this rank's state."""
         return state
 
     def lacks_position(self, state: Any) -> bool:
-        """Whether a state is what it saved where there was none to save."""
+        """Whether `state` is the placeholder that was saved when the position was unknown."""
         return False
 
     def refuse_second_sharding(self, world_size: int) -> None:
@@ -51,7 +77,7 @@ class _Accelerate(Host):
     names_epochs_on_all_ranks = True
 
     def checkpointed(self, state: dict[str, Any]) -> Any:
-        is_saving = any(module == "accelerate.checkpointing" for module, _ in stack())
+        is_saving = any(module == "accelerate.checkpointing" for module, _ in _stack())
         return gather(state) if is_saving else state
 
 
@@ -59,35 +85,117 @@ class _Lightning(Host):
     keeps_first_length = True
 
     def __init__(self) -> None:
-        self.fit_loop = lightning.fit_loop()
+        self.fit_loop = _fit_loop()
         if self.fit_loop is not None:
-            versions.require(type(self.fit_loop).__module__.partition(".")[0])
+            refuse_if_old(type(self.fit_loop).__module__.partition(".")[0])
 
     def checkpointed(self, state: dict[str, Any]) -> Any:
-        return state if self.fit_loop is None else lightning.checkpointed(state)
+        """What rank 0's checkpoint must hold. An empty dict says that the position is unknown."""
+        if self.fit_loop is None:
+            return state
+        if not any(frame.f_code.co_name == "on_exception" for _, frame in _stack()):
+            return gather(state)
+        try:  # the other ranks may be anywhere, and the weights must be saved all the same
+            states = gather(state, patient=False)
+        except (TimeoutError, RuntimeError):
+            return {}
+        apart = isinstance(states, list) and len({(s["epoch"], s["batches"]) for s in states}) > 1
+        return {} if apart else states
 
     def lacks_position(self, state: Any) -> bool:
-        return lightning.is_unknown(state)
+        if state != {}:
+            return False
+        warnings.warn(
+            "This checkpoint has no position in the data, so the epoch, or an endless stream, "
+            "begins again and repeats rows. An exact resume needs files rather than a pipe, "
+            "in_order=True, and a checkpoint that all ranks saved at the same step.",
+            stacklevel=2,
+        )
+        return True
 
 
-_HOSTS: dict[str, type[Host]] = {"accelerate": _Accelerate, "transformers": _Trainer}
-_HOSTS |= dict.fromkeys(_LIGHTNING, _Lightning)
+_HOSTS: dict[str, type[Host]] = {
+    "accelerate": _Accelerate,
+    "lightning": _Lightning,
+    "lightning_fabric": _Lightning,
+    "pytorch_lightning": _Lightning,
+    "transformers": _Trainer,
+}
 
 
-def detect(loader: object) -> Host:
-    if os.environ.get("RINGFEED_DETECT_FRAMEWORKS") == "0":
-        return Host()
-    callers = {module.partition(".")[0] for module, _ in stack()}
-    for package in callers & {"accelerate", "torchdata"}:
-        versions.warn_if_old(package)
-    host = _HOSTS.get(caller(type(loader)), Host)()
-    host.shares_out_again = _is_under_accelerates_sharding()
-    return host
+def refuse_if_old(package: str) -> None:
+    """Check a framework whose older versions lack something that a loader relies on."""
+    if message := _too_old(package):
+        raise ImportError(message)
+
+
+def warn_if_old(package: str) -> None:
+    """Check a framework whose older versions are untested, and may well work."""
+    if message := _too_old(package):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _too_old(package: str) -> str | None:
+    """What to tell the user, if the imported package states a version below its floor."""
+    version = str(getattr(sys.modules.get(package), "__version__", ""))
+    floor = FLOORS.get(package, "0")
+    try:
+        if Version(version).release >= Version(floor).release:  # a pre-release of the floor passes
+            return None
+    except InvalidVersion:
+        return None
+    return (
+        f"ringfeed supports {package} {floor} and later, but this is {version}. "
+        f"Run: pip install '{package}>={floor}'"
+    )
+
+
+def _stack() -> Iterator[tuple[str, FrameType]]:
+    """The frames of this thread with their modules' names, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield str(frame.f_globals.get("__name__")), frame
+        frame = frame.f_back
+
+
+def _caller(loader_type: type) -> str:
+    """The package that is calling a loader: directly, or through a DataLoader or an override."""
+    methods = _code_of(loader_type)
+    for module, frame in _stack():
+        package = module.partition(".")[0]
+        if package not in _GO_BETWEENS and id(frame.f_code) not in methods:
+            return package
+    return ""
+
+
+@lru_cache(maxsize=64)
+def _code_of(kind: type) -> dict[int, CodeType]:
+    """The code objects of a class's methods, their decorators and their inner functions, by id."""
+    found: dict[int, CodeType] = {}
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    while members:
+        member = members.pop()
+        if inspect.isfunction(member):
+            members += [member.__code__, getattr(member, "__wrapped__", None)]
+        elif isinstance(member, CodeType):
+            found[id(member)] = member
+            members += member.co_consts
+    return found
+
+
+def _fit_loop() -> Any:
+    """Lightning's fit loop, if it is calling for training data. None during validation."""
+    for module, frame in _stack():
+        if module.endswith(".loops.evaluation_loop"):
+            break
+        if module.endswith(".loops.fit_loop"):
+            return frame.f_locals["self"]
+    return None
 
 
 def _is_under_accelerates_sharding() -> bool:
     if "accelerate" not in sys.modules:
         return False
-    frames = (frame for module, frame in stack() if module == "accelerate.data_loader")
+    frames = (frame for module, frame in _stack() if module == "accelerate.data_loader")
     wrappers = {type(frame.f_locals.get("self")).__name__ for frame in frames}
     return not wrappers.isdisjoint(("DataLoaderDispatcher", "IterableDatasetShard"))

@@ -1,7 +1,7 @@
 """An evaluation under the Hugging Face Trainer that sees each row once, and in the data's order.
 
 The Trainer gathers equally many rows from every process at each step, so ranks pad their shares
-with repeats. Here those are cut off before the model sees them, and processes gather what is left.
+with repeats. The repeats are cut off before the model sees them, and only the rest is gathered.
 """
 
 import warnings
@@ -20,23 +20,24 @@ class BatchRows(NamedTuple):
     """What a loader tells of a batch's rows, as they were before any transform."""
 
     rows: int
-    own: int  # the first of them. The rest are repeats, which pad this rank's steps
+    own: int  # how many are real. Those come first, and the rest are repeats that pad a step
     places: Any  # int64 [rows, 3], which sort into the data's order. None if shuffled or endless
 
 
 class Evaluation:
-    """One run of `Trainer.evaluation_loop`, to which it is the data loader. It has no length."""
+    """One run of `Trainer.evaluation_loop`, which iterates over this object as its data loader."""
 
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._loader = trainer, loader
         self._step = BatchRows(0, 0, None)
         self._is_last = False
-        self._loss: Any = None  # of this step, until the Trainer has gathered it
+        self._loss: Any = None  # this step's loss, until the Trainer has gathered it
         self._weighted_losses: list[tuple[float, float]] = []
-        self._rows = 0  # of all processes
-        self._places: list[Any] = []  # of those rows, as they were gathered
+        self._rows = 0  # how many real rows all processes have seen
+        self._places: list[Any] = []  # where each of them lies in the data, in the order gathered
 
     def run(self, loop: Callable[[Any], Any], prefix: str) -> Any:
+        """Call the Trainer's `loop`, and correct the loss and the order in its output."""
         trainer = self._trainer
         changes: dict[str, Any] = {
             "gather_function": self._gather,
@@ -84,7 +85,7 @@ class Evaluation:
         return self._loss, logits, labels
 
     def _weight_of(self, inputs: Any) -> float:
-        """What a batch's loss is the mean over: its labels, or else its rows."""
+        """How many terms a batch's loss is the mean of: its labels, or else its rows."""
         import torch
 
         count = self._trainer._get_num_items_in_batch([inputs], self._trainer.args.device)
@@ -105,7 +106,7 @@ class Evaluation:
         return float(np.average(losses, weights=weights))
 
     def _gather(self, value: Any) -> Any:
-        """The Trainer gathers a step's loss first, repeated for what it takes to be the rows."""
+        """Gather a result of the step. The loss comes first, repeated for a guessed row count."""
         from accelerate.utils import recursively_apply
 
         if self._loss is not None:
@@ -117,6 +118,7 @@ class Evaluation:
         return recursively_apply(self._gather_rows, value)
 
     def _gather_rows(self, tensor: Any) -> Any:
+        """Join every process's tensor, without the rows of repeats."""
         import torch
 
         accelerator, (rows, own, _) = self._trainer.accelerator, self._step
@@ -135,7 +137,7 @@ class Evaluation:
         return compute(type(prediction)(**parts), **options)
 
     def _in_order(self, results: Any) -> Any:
-        """With each array that has a row for each row put into the data's order."""
+        """Sort into the data's order each array in `results` that has an entry for every row."""
         from accelerate.utils import recursively_apply
 
         if not self._places or any(places is None for places in self._places):
@@ -151,7 +153,7 @@ class Evaluation:
 
 
 def _without_repeats(batch: Any, step: BatchRows) -> Any:
-    """A batch of repeats alone is run whole, as other processes may wait for this one's model."""
+    """Cut off a batch's repeats. A batch of nothing else still runs, as other ranks may wait."""
     if step.own in (0, step.rows):
         return batch
     if isinstance(batch, Mapping):
@@ -186,7 +188,7 @@ def _checksum(batch: Any) -> list[int]:
 
 
 def _from_all(value: Any) -> list[Any]:
-    """Each process's value, in their order."""
+    """Gather `value` from every process, in the order of their ranks."""
     from accelerate.utils import gather_object
 
     return list(gather_object([value]))
@@ -194,7 +196,7 @@ def _from_all(value: Any) -> list[Any]:
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """On the object itself, so that it holds whatever a subclass has overridden."""
+    """Set an attribute for a while. It goes on the instance, so it hides a subclass's too."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import versions
 from .checkpoints import gather
+from .detect import refuse_if_old, warn_if_old
 from .evaluation import Evaluation
 
 _STATE_FILE = "ringfeed_state.json"
 
 
 class Traits(NamedTuple):
-    """What a loader tells of itself."""
+    """What `TrainerMixin` needs to know of a loader."""
 
     has_one_length: bool  # `len()` works, and holds for every epoch, resumed ones too
     has_equal_steps: bool
@@ -37,8 +37,8 @@ class TrainerMixin:
     train_dataset: Any
 
     def __init_subclass__(cls, **options: Any) -> None:
-        versions.require("transformers")
-        versions.warn_if_old("accelerate")
+        refuse_if_old("transformers")
+        warn_if_old("accelerate")
         super().__init_subclass__(**options)
 
     def train(self, *args: Any, **options: Any) -> Any:
@@ -48,20 +48,21 @@ class TrainerMixin:
             return super().train(*args, **options)  # type: ignore[misc]
 
     def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
-        if (traits := _traits_of(dataset)) is None:
+        if not _is_loader(dataset):
             return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
+        traits: Traits = dataset._ringfeed_traits()
         if options.get("is_training"):
-            return dataset if traits.has_one_length else _Epochs(dataset)
+            return dataset if traits.has_one_length else _EpochAfterEpoch(dataset)
         if not traits.has_equal_steps:
             raise ValueError(
                 "The Trainer gathers every rank's results at each step of an evaluation, so "
                 "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
             )
-        return _Pass(dataset)
+        return _WithoutLength(dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         loop = super().evaluation_loop  # type: ignore[misc]
-        if not isinstance(dataloader, _Pass):
+        if not isinstance(dataloader, _WithoutLength):
             return loop(dataloader, *args, **options)
         given = inspect.signature(loop).bind(dataloader, *args, **options).arguments
         prefix = given.get("metric_key_prefix", options.get("metric_key_prefix", "eval"))
@@ -75,9 +76,9 @@ class TrainerMixin:
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Of the Trainer's methods that learn the checkpoint's folder, every rank runs this one."""
+        """Save the loader's state. Unlike the Trainer's other savers, this runs on every rank."""
         super()._save_rng_state(output_dir)  # type: ignore[misc]
-        if (traits := _traits_of(self.train_dataset)) and traits.can_resume:
+        if _is_loader(self.train_dataset) and self.train_dataset._ringfeed_traits().can_resume:
             states = gather(self.train_dataset.state_dict())
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
@@ -105,7 +106,7 @@ def _skipping_no_loader() -> Iterator[None]:
     original = names["skip_first_batches"]
 
     def skip_first_batches(dataloader: Any, *args: Any, **options: Any) -> Any:
-        if _is_loader(dataloader) or isinstance(dataloader, _Epochs):
+        if _is_loader(dataloader) or isinstance(dataloader, _EpochAfterEpoch):
             return dataloader
         return original(dataloader, *args, **options)
 
@@ -116,18 +117,12 @@ def _skipping_no_loader() -> Iterator[None]:
         names["skip_first_batches"] = original
 
 
-def _traits_of(dataset: Any) -> Traits | None:
-    """None for a data set that isn't a loader."""
-    traits: Traits | None = dataset._ringfeed_traits() if _is_loader(dataset) else None
-    return traits
-
-
 def _is_loader(dataset: Any) -> bool:
     return hasattr(type(dataset), "_ringfeed_traits")
 
 
-class _Pass:
-    """It has no length, from which the Trainer would guess a number of rows."""
+class _WithoutLength:
+    """Hides a loader's length, from which the Trainer would guess a number of rows."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
@@ -136,8 +131,8 @@ class _Pass:
         return iter(self.loader)
 
 
-class _Epochs(_Pass):
-    """Epoch after epoch. Without a length, the Trainer resumes as if all steps were of one."""
+class _EpochAfterEpoch(_WithoutLength):
+    """Chains a loader's epochs: given no length, the Trainer resumes as if there were just one."""
 
     def __iter__(self) -> Iterator[Any]:
         empty = 0

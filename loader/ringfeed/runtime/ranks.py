@@ -40,6 +40,16 @@ def default_store() -> Any:
     return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
 
 
+def wait_for_keys(store: Any, keys: list[str], seconds: float) -> bool:
+    """Poll the store, and say whether all the keys were set within `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not store.check(keys):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_ASK_SECONDS)
+    return True
+
+
 def neighbours(patience: float | None) -> list[int] | None:
     """The group's processes on this host, once each has called this to name its own.
 
@@ -60,13 +70,9 @@ def _exchange_hosts(dist: Any, patience: float | None) -> list[bytes] | None:
     if is_fork or (store := default_store()) is None:  # a fork shares its parent's connection
         return None
     keys = [f"host/{rank}" for rank in range(dist.get_world_size())]
-    deadline = time.monotonic() + (store.timeout.total_seconds() if patience is None else patience)
     store.set(keys[dist.get_rank()], socket.gethostname())
-    while not store.check(keys):
-        if time.monotonic() >= deadline:
-            return None
-        time.sleep(_ASK_SECONDS)
-    return list(store.multi_get(keys))
+    seconds = store.timeout.total_seconds() if patience is None else patience
+    return list(store.multi_get(keys)) if wait_for_keys(store, keys, seconds) else None
 
 
 class OnHost(NamedTuple):
