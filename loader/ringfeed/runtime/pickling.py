@@ -1,7 +1,11 @@
 """Pickling a job so that all workers share its large buffers: NumPy's, Arrow's and torch's.
 
-Those are copied once, into a memory file that each worker maps copy-on-write. An array that is a
-map of a file isn't copied at all, but mapped again.
+Large buffers are copied once, into a memory file that each worker maps copy-on-write. An array that
+is a map of a file isn't copied at all, but mapped again.
+
+A class or function that a worker can't import is sent by value. It may come from a script, from a
+notebook, or from a module that was loaded by its path. A batch names such a class by a token:
+sent back by value, the class would replace the original's methods at every batch.
 """
 
 import io
@@ -10,9 +14,8 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -25,71 +28,73 @@ from ringfeed_readers.memory import map_file
 from . import system
 from .ring import aligned
 
-# The classes and functions that a worker can't import, and so is sent by value.
-#
-# Those are a script's or a notebook's, and those of a module that was loaded from a file by its
-# path. A batch names such a class by a token. Sent back by value, it would replace the methods of
-# the training process's own, at every batch.
-
-_classes: WeakValueDictionary[int, type] = WeakValueDictionary()  # in the training process
-_received: WeakKeyDictionary[type, int] | None = None  # in a worker
-
-
-def token_of(kind: type) -> int | None:
-    """None in a worker for a class that it wasn't sent."""
-    if _received is not None:
-        return _received.get(kind)
-    _classes[id(kind)] = kind
-    return id(kind)
-
-
-def class_of(token: int) -> type:
-    return _classes[token]
-
-
-def receive(tokens: dict[type, Any]) -> None:
-    global _received
-    _received = WeakKeyDictionary(tokens)
-
-
-class Unimportable:
-    """While it is `noticing`, cloudpickle takes the modules that it has noticed by value."""
-
-    def __init__(self) -> None:
-        self._seen = set(cloudpickle.list_registry_pickle_by_value()) | {"__main__"}
-        self._registered: list[Any] = []
-
-    @contextmanager
-    def noticing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for module in self._registered:
-                cloudpickle.unregister_pickle_by_value(module)
-
-    def notice(self, name: Any) -> None:
-        """Call it with the name of the module of each class and function."""
-        if not isinstance(name, str) or name in self._seen:
-            return
-        self._seen.add(name)
-        module = sys.modules.get(name)
-        is_source = str(getattr(module, "__file__", "")).endswith(".py")
-        if is_source and getattr(module, "__name__", None) == name and not _can_be_found(name):
-            cloudpickle.register_pickle_by_value(module)
-            self._registered.append(module)
-
-
-def _can_be_found(name: str) -> bool:
-    package, _, _ = name.partition(".")
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return any(finder.find_spec(package, None) is not None for finder in finders)
-
-
 _SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
+
+_classes: WeakValueDictionary[int, type] = WeakValueDictionary()  # by token, in the sender
+_tokens: WeakKeyDictionary[type, int] | None = None  # set in a worker, once it has loaded its job
+
+
+def share(value: Any) -> "Shared":
+    """Pickle `value` for workers. The caller must close the result."""
+    buffers: list[memoryview] = []
+    spans: list[tuple[int, int]] = []
+    room = system.largest_file()
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        data, start = buffer.raw(), aligned(spans[-1][1]) if spans else 0
+        if len(data) < _SHARED_BYTES or start + len(data) > room:
+            return True
+        buffers.append(data)
+        spans.append((start, start + len(data)))
+        return False
+
+    pickled = io.BytesIO()
+    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
+    try:
+        pickler.dump(value)
+        pickler.dump({kind: token_of(kind) for kind in pickler.sent_classes})
+    finally:
+        for module in pickler.modules_by_value:  # cloudpickle's registry is global
+            cloudpickle.unregister_pickle_by_value(module)
+    if not spans:
+        return Shared(pickled.getvalue(), None, [], tuple(pickler.inherited))
+    descriptor = system.memory_file(spans[-1][1])
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            for (start, _), data in zip(spans, buffers, strict=True):
+                file.seek(start)
+                file.write(data)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return Shared(pickled.getvalue(), descriptor, spans, tuple(pickler.inherited))
+
+
+class Shared(NamedTuple):
+    """A pickle whose large buffers lie in a memory file."""
+
+    pickled: bytes
+    file: int | None  # the memory file's descriptor, if there are any large buffers
+    spans: list[tuple[int, int]]  # where each buffer starts and stops in the file
+    inherited: tuple[int, ...]  # the descriptors of the `MemoryFile`s in the pickle
+
+    def load(self) -> Any:
+        """Unpickle the value in a worker, and note the tokens of the classes that came with it."""
+        global _tokens
+        pages = memoryview(b"" if self.file is None else map_file(self.file))
+        buffers = [pages[start:stop] for start, stop in self.spans]
+        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
+        value = unpickler.load()
+        _tokens = WeakKeyDictionary(unpickler.load())
+        return value
+
+    def close(self) -> None:
+        if self.file is not None:
+            os.close(self.file)
 
 
 class MemoryFile:
-    """Shared memory that workers inherit. Any other pickle of it holds a copy."""
+    """Shared memory that workers inherit. A pickle that `share` didn't make holds a copy."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = system.memory_file(0) if descriptor is None else descriptor
@@ -107,66 +112,27 @@ class MemoryFile:
             file.write(data)
 
 
-class Shared(NamedTuple):
-    """A pickle, and where the buffers that it lacks are."""
-
-    pickled: bytes
-    file: int | None  # a descriptor
-    spans: list[tuple[int, int]]
-    inherited: tuple[int, ...] = ()  # descriptors of the `MemoryFile`s that it names
-
-    def load(self) -> Any:
-        pages = memoryview(b"" if self.file is None else map_file(self.file))
-        buffers = [pages[start:stop] for start, stop in self.spans]
-        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
-        value = unpickler.load()
-        receive(unpickler.load())
-        return value
-
-    def close(self) -> None:
-        if self.file is not None:
-            os.close(self.file)
+def token_of(kind: type) -> int | None:
+    """The token that names a class in a batch. In a worker, None if it wasn't sent the class."""
+    if _tokens is not None:
+        return _tokens.get(kind)
+    _classes[id(kind)] = kind
+    return id(kind)
 
 
-def share(value: Any) -> Shared:
-    buffers: list[memoryview] = []
-    spans: list[tuple[int, int]] = []
-    room = system.largest_file()
-
-    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-        data, start = buffer.raw(), aligned(spans[-1][1]) if spans else 0
-        if len(data) < _SHARED_BYTES or start + len(data) > room:
-            return True
-        buffers.append(data)
-        spans.append((start, start + len(data)))
-        return False
-
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
-    with pickler.unimportable.noticing():
-        pickler.dump(value)
-        pickler.dump({kind: token_of(kind) for kind in pickler.sent_classes})
-    if not spans:
-        return Shared(pickled.getvalue(), None, [], tuple(pickler.inherited))
-    descriptor = system.memory_file(spans[-1][1])
-    try:
-        with open(descriptor, "wb", closefd=False) as file:
-            for (start, _), data in zip(spans, buffers, strict=True):
-                file.seek(start)
-                file.write(data)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return Shared(pickled.getvalue(), descriptor, spans, tuple(pickler.inherited))
+def class_of(token: int) -> type:
+    return _classes[token]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.unimportable, self.sent_classes = Unimportable(), list[type]()
-        self._storages: dict[tuple[int, int], Any] = {}  # so that tensors on one still share it
+        self.modules_by_value: list[ModuleType] = []  # registered with cloudpickle by this pickler
+        self.sent_classes: list[type] = []  # pickled by value
         self.inherited: list[int] = []
-        self._maps: dict[int, _Map | None] = {}
+        self._seen_modules = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._storages: dict[tuple[int, int], _Call] = {}  # so that tensors go on sharing storage
+        self._maps: dict[int, _Call | None] = {}  # by the id of the array that owns the mapping
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is MemoryFile:
@@ -178,13 +144,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch is not None and type(value) is torch.Tensor:
             return self._reduce_tensor(value, torch)
         if isinstance(value, type | FunctionType):
-            self.unimportable.notice(getattr(value, "__module__", None))
+            self._register_if_unimportable(getattr(value, "__module__", None))
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.sent_classes.append(value)
         return reduced
 
+    def _register_if_unimportable(self, name: Any) -> None:
+        """Have cloudpickle take the module `name` by value, if a worker couldn't import it."""
+        if not isinstance(name, str) or name in self._seen_modules:
+            return
+        self._seen_modules.add(name)
+        module: Any = sys.modules.get(name)
+        is_source = str(getattr(module, "__file__", "")).endswith(".py")
+        if is_source and getattr(module, "__name__", None) == name and not _can_be_found(name):
+            cloudpickle.register_pickle_by_value(module)
+            self.modules_by_value.append(module)
+
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        """Share the large arrays that NumPy's own pickling would copy for each worker."""
         if array.nbytes < _SHARED_BYTES or array.dtype.hasobject or not array.ndim:
             return NotImplemented
         whole: Any = array
@@ -197,13 +175,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return np.ndarray, (array.shape, array.dtype, pages, start, array.strides)
         if (span := _span_of(array)) is not None:
             return np.ndarray, (array.shape, array.dtype, span, 0, array.strides)
-        if array.dtype.kind in "Mm":  # which has no buffer
-            return _viewed_as, (np.asarray(array).view(np.int64), array.dtype)
+        if array.dtype.kind in "Mm":  # an array of times offers no buffer
+            return np.ndarray.view, (np.asarray(array).view(np.int64), array.dtype)
         if type(array) is np.memmap or not array.flags.forc:
             return np.asarray, (np.ascontiguousarray(array),)
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
+        """Pickle a plain CPU tensor's storage as a NumPy array, which can be shared."""
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
         is_plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor))
         if not (is_dense and is_plain and tensor.is_cpu and tensor.numel()):
@@ -211,17 +190,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = tensor.untyped_storage()
         key = storage.data_ptr(), storage.nbytes()
         if key not in self._storages:
-            self._storages[key] = _Storage(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+            data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            self._storages[key] = _Call(_storage_of, (data,))
         view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return _tensor_on, (self._storages[key], tensor.dtype, view)
 
 
-class _Storage:
-    def __init__(self, data: np.ndarray[Any, Any]) -> None:
-        self._data = data
+class _Call(NamedTuple):
+    """Unpickles as a function's result. However often a pickle names it, the call is made once."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _storage_of, (self._data,)
+        return self.function, self.arguments
+
+
+def _can_be_found(name: str) -> bool:
+    package, _, _ = name.partition(".")
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return any(finder.find_spec(package, None) is not None for finder in finders)
 
 
 def _storage_of(data: np.ndarray[Any, Any]) -> Any:
@@ -246,22 +234,16 @@ def _span_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any] | None:
     return as_strided(first, (size,), (1,), writeable=False)
 
 
-class _Map(NamedTuple):
-    path: str
-    is_writeable: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped_again, (self.path, self.is_writeable)
-
-
-def _map_of(array: Any) -> _Map | None:
-    """If it shows just what the file at its path holds."""
+def _map_of(array: Any) -> _Call | None:
+    """How a worker can map a memmap's file again. None unless the file holds the same data."""
     if not (isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)):
         return None
     if array.mode == "c" or array.filename is None:
         return None
     path = os.path.realpath(array.filename)
-    return _Map(path, array.mode != "r") if system.mapped_path(array.ctypes.data) == path else None
+    if system.mapped_path(array.ctypes.data) != path:
+        return None
+    return _Call(_mapped_again, (path, array.mode != "r"))
 
 
 def _mapped_again(path: str, is_writeable: bool) -> mmap.mmap:
@@ -269,7 +251,3 @@ def _mapped_again(path: str, is_writeable: bool) -> mmap.mmap:
         if is_writeable:
             return map_file(file.fileno())
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _viewed_as(array: np.ndarray[Any, Any], dtype: Any) -> Any:
-    return array.view(dtype)

@@ -1,8 +1,14 @@
-"""Shared memory: workers take blocks from their rings.
+"""Rings: the shared memory from which workers take blocks.
 
-Each ring has a sparse file, and the files of a pool are numbered as regions of one range of places.
-A ring grows by segments, so it never has to wait for room, and each process maps a segment when it
-first meets it.
+Each ring has a sparse file. A pool's files make up its arena, in which ring `n` starts at the place
+`n * _REGION_BYTES`. A ring grows by segments, so it never has to wait for room, and each process
+maps a segment when it first meets it.
+
+A page is *spare* if it is resident but under no block. A fresh page costs a fault, and a whole
+window is freed only to be filled again, so spare pages stay for as long as the pool could use them
+all. But the load moves between workers, so each ring would come to keep a peak of its own. Hence
+one rule: the rings hold no more than was ever in use together, plus an allowance for each worker.
+A worker's *surplus* is its spare bytes less that allowance, and may be negative.
 """
 
 import errno
@@ -19,53 +25,179 @@ from ringfeed_readers.memory import Bytes, allocate, ceil_div
 
 from . import system
 
-REGION_BYTES = 1 << 40
 SEGMENT_BYTES = 32 << 20
-ALIGNMENT = 64
-PAGE_BYTES = mmap.PAGESIZE
 
+_REGION_BYTES = 1 << 40
+_ALIGNMENT = 64
+_PAGE_BYTES = mmap.PAGESIZE
 _LEAST_FILE_BYTES = 1 << 20
+_ALLOWANCE_BYTES = 32 << 20  # what two tasks fill, unless their blocks are larger
+_LEAST_POOL_ALLOWANCE_BYTES = 128 << 20  # among few workers, the load swings by more
+_WORTH_A_MESSAGE_BYTES = 4 << 20
 
 
 class RingBlock(NamedTuple):
-    segment: int  # its place in the arena
+    """Where a block lies, in terms that hold in every process."""
+
+    segment: int  # where the block's segment starts in the arena
     segment_size: int
-    start: int  # in the segment
+    start: int  # where the block starts in its segment
     size: int
 
     @property
     def ring(self) -> int:
-        return self.segment // REGION_BYTES
+        return self.segment // _REGION_BYTES
 
     @property
     def place(self) -> int:
-        """In the arena."""
+        """Where the block starts in the arena."""
         return self.segment + self.start
 
     def is_just_before(self, other: "RingBlock") -> bool:
         return self.segment == other.segment and self.start + self.size == other.start
 
 
-Block: TypeAlias = RingBlock | Bytes  # in-process, the bytes themselves
+Block: TypeAlias = RingBlock | Bytes  # a block from the heap is its own bytes
+
+
+class Ring:
+    """A worker's allocator of shared memory. Blocks may be freed in any order.
+
+    It takes the first gap that fits and gives pages back from its end, so it reuses warm pages.
+    """
+
+    def __init__(self, arena: "Arena", start: int, segment_bytes: int = SEGMENT_BYTES) -> None:
+        self._arena, self._segment_bytes = arena, segment_bytes
+        self._end = start
+        self._gaps: list[RingBlock] = []  # free blocks, sorted
+        self._resident: dict[int, bytearray] = {}  # by segment: 1 for each page that was taken
+        self.spare_bytes = 0  # bytes of the resident pages that are in no block
+        self.largest_block = 0
+
+    def take(self, size: int) -> tuple[Block, Bytes]:
+        """A block of at least `size` bytes, and its bytes."""
+        size = max(_ALIGNMENT, aligned(size))
+        index = next((i for i, gap in enumerate(self._gaps) if gap.size >= size), len(self._gaps))
+        if index == len(self._gaps):
+            self._grow(size)
+        segment, segment_size, start, room = self._gaps[index]
+        if room > size:
+            self._gaps[index] = RingBlock(segment, segment_size, start + size, room - size)
+        else:
+            del self._gaps[index]
+        block = RingBlock(segment, segment_size, start, size)
+        self.spare_bytes += self._mark_resident(block) * _PAGE_BYTES - size
+        self.largest_block = max(self.largest_block, size)
+        return block, self._arena.view(block)
+
+    def free(self, block: Block) -> None:
+        """Join a block to the gaps beside it. Its pages stay resident."""
+        assert isinstance(block, RingBlock)
+        self.spare_bytes += block.size
+        gaps, start, size = self._gaps, block.start, block.size
+        low = high = bisect(gaps, block)
+        if high < len(gaps) and block.is_just_before(gaps[high]):
+            size += gaps[high].size
+            high += 1
+        if low and gaps[low - 1].is_just_before(block):
+            low -= 1
+            start, size = gaps[low].start, gaps[low].size + size
+        gaps[low:high] = [RingBlock(block.segment, block.segment_size, start, size)]
+
+    def give_back(self, size: int) -> None:
+        """Return `size` spare bytes to the system, as far as whole pages lie in the gaps."""
+        wanted = ceil_div(size, _PAGE_BYTES)
+        for gap in reversed(self._gaps):
+            if wanted <= 0:
+                return
+            wanted -= self._give_back_last(gap, wanted)
+
+    def trim(self, block: Block, start: int, stop: int) -> Block:
+        """Keep the part of a block between two aligned offsets, and free the rest."""
+        assert isinstance(block, RingBlock)
+        if start:
+            self.free(block._replace(size=start))
+        if stop < block.size:
+            self.free(block._replace(start=block.start + stop, size=block.size - stop))
+        return block._replace(start=block.start + start, size=stop - start)
+
+    def view(self, block: Block) -> Bytes:
+        """The bytes of a block from any ring."""
+        return self._arena.view(block)
+
+    def _grow(self, size: int) -> None:
+        wanted = max(self._segment_bytes, 1 << (size - 1).bit_length())
+        length = min(wanted, self._arena.room_after(self._end))
+        if length < size:
+            raise _no_room(self._end % _REGION_BYTES + wanted)
+        self._gaps.append(RingBlock(self._end, length, 0, length))
+        self._resident[self._end] = bytearray(ceil_div(length, _PAGE_BYTES))
+        self._end += length
+
+    def _mark_resident(self, block: RingBlock) -> int:
+        """Mark a block's pages as resident, and return how many of them are fresh."""
+        pages = self._resident[block.segment]
+        first, stop = block.start // _PAGE_BYTES, ceil_div(block.start + block.size, _PAGE_BYTES)
+        if fresh := pages.count(0, first, stop):
+            pages[first:stop] = b"\1" * (stop - first)
+        return fresh
+
+    def _give_back_last(self, gap: RingBlock, most: int) -> int:
+        """Free up to `most` resident pages from a gap's end, and return how many there were."""
+        pages = self._resident[gap.segment]
+        first, stop = ceil_div(gap.start, _PAGE_BYTES), (gap.start + gap.size) // _PAGE_BYTES
+        count = 0
+        while count < most and (last := pages.rfind(1, first, stop)) >= 0:
+            stop = last + 1
+            start = max(first, stop - (most - count))
+            count += pages.count(1, start, stop)
+            pages[start:stop] = bytes(stop - start)
+            part = gap._replace(start=start * _PAGE_BYTES, size=(stop - start) * _PAGE_BYTES)
+            self._arena.give_back(part)
+        self.spare_bytes -= count * _PAGE_BYTES
+        return count
+
+
+class Heap:
+    """Stands in for a ring where no other process is to see the blocks."""
+
+    def take(self, size: int) -> tuple[Block, Bytes]:
+        data = allocate(size)
+        return data, data
+
+    def free(self, block: Block) -> None:
+        """Do nothing: the garbage collector frees a block of the heap."""
+
+    def trim(self, block: Block, start: int, stop: int) -> Block:
+        return self.view(block)[start:stop]
+
+    def view(self, block: Block) -> Bytes:
+        assert not isinstance(block, RingBlock)
+        return block
+
+
+Allocator: TypeAlias = Ring | Heap
 
 
 class Segment(NamedTuple):
+    """A segment as this process has mapped it."""
+
     data: Bytes
     address: int
 
 
 class Arena:
-    """One process's mappings of the files. Views keep their mapping alive after `close`."""
+    """One process's mappings of a pool's rings. Views keep their mapping alive after `close`."""
 
     def __init__(self, files: Sequence[int]) -> None:
         self.files = list(files)
         self._segments: dict[int, Segment] = {}
-        self._ends = [ring * REGION_BYTES for ring in range(len(files))]
+        self._ends = [ring * _REGION_BYTES for ring in range(len(files))]
 
     @classmethod
     def create(cls, rings: int) -> "Arena":
-        """One file for all would do, but `ulimit -f` bounds each."""
-        size = min(REGION_BYTES, system.largest_file()) // PAGE_BYTES * PAGE_BYTES
+        """Make a file for each ring. One file would do, but `ulimit -f` bounds a file's size."""
+        size = min(_REGION_BYTES, system.largest_file()) // _PAGE_BYTES * _PAGE_BYTES
         if size < _LEAST_FILE_BYTES:
             raise _no_room(_LEAST_FILE_BYTES)
         files: list[int] = []
@@ -78,7 +210,7 @@ class Arena:
         return cls(files)
 
     def room_after(self, place: int) -> int:
-        ring, offset = divmod(place, REGION_BYTES)
+        ring, offset = divmod(place, _REGION_BYTES)
         return os.fstat(self.files[ring]).st_size - offset
 
     def end_of(self, ring: int) -> int:
@@ -87,7 +219,7 @@ class Arena:
 
     def segment_of(self, block: RingBlock) -> Segment:
         if block.segment not in self._segments:
-            ring, offset = divmod(block.segment, REGION_BYTES)
+            ring, offset = divmod(block.segment, _REGION_BYTES)
             mapping = mmap.mmap(self.files[ring], block.segment_size, offset=offset)
             self._ends[ring] = max(self._ends[ring], block.segment + block.segment_size)
             data = np.frombuffer(mapping, np.uint8)
@@ -107,20 +239,20 @@ class Arena:
         self._give_back(block.ring, block.place, block.place + block.size)
 
     def give_back_ring(self, ring: int, keep: Iterable[RingBlock]) -> None:
-        """Free the pages of a ring's file, but for those of some blocks."""
-        start = ring * REGION_BYTES
+        """Free the pages of a ring's file, except for the pages under the blocks in `keep`."""
+        start = ring * _REGION_BYTES
         for block in sorted(block for block in keep if block.ring == ring):
             self._give_back(ring, start, block.place)
             start = block.place + block.size
-        self._give_back(ring, start, (ring + 1) * REGION_BYTES)
+        self._give_back(ring, start, (ring + 1) * _REGION_BYTES)
 
     def _give_back(self, ring: int, start: int, stop: int) -> None:
-        first = ring * REGION_BYTES
+        first = ring * _REGION_BYTES
         system.give_back(self.files[ring], start - first, stop - first)
 
     def forget(self, ring: int) -> None:
         """Unmap a ring's segments, each as soon as it has no views."""
-        self._segments = {at: s for at, s in self._segments.items() if at // REGION_BYTES != ring}
+        self._segments = {at: s for at, s in self._segments.items() if at // _REGION_BYTES != ring}
 
     def close(self) -> None:
         self._segments.clear()
@@ -128,154 +260,8 @@ class Arena:
             os.close(file)
 
 
-def _no_room(size: int) -> OSError:
-    return OSError(
-        errno.EFBIG,
-        f"A worker needs a file of shared memory of {size >> 20:,} MiB or more, which is past the "
-        "limit on a file's size. Raise `ulimit -f`, or pass a smaller shuffle_buffer_bytes or "
-        "num_workers=0.",
-    )
-
-
-class Ring:
-    """A worker's allocator. It steps over held blocks.
-
-    It takes from its start and gives pages back from its end, so it favours pages that are warm.
-    """
-
-    def __init__(self, arena: Arena, start: int, segment_bytes: int = SEGMENT_BYTES) -> None:
-        self._arena, self._segment_bytes = arena, segment_bytes
-        self._end = start
-        self._gaps: list[RingBlock] = []  # free blocks, sorted
-        self._resident: dict[int, bytearray] = {}  # by segment: 1 for each page that was taken
-        self.spare_bytes = 0  # of those pages, and in no block
-        self.largest_block = 0
-
-    def take(self, size: int) -> tuple[Block, Bytes]:
-        """A block of at least `size` bytes, and its bytes."""
-        size = max(ALIGNMENT, aligned(size))
-        index = next((i for i, gap in enumerate(self._gaps) if gap.size >= size), len(self._gaps))
-        if index == len(self._gaps):
-            self._grow(size)
-        segment, segment_size, start, room = self._gaps[index]
-        if room > size:
-            self._gaps[index] = RingBlock(segment, segment_size, start + size, room - size)
-        else:
-            del self._gaps[index]
-        block = RingBlock(segment, segment_size, start, size)
-        self.spare_bytes += self._mark_resident(block) * PAGE_BYTES - size
-        self.largest_block = max(self.largest_block, size)
-        return block, self._arena.view(block)
-
-    def free(self, block: Block) -> None:
-        """Join a block to the gaps beside it. Its pages stay."""
-        assert isinstance(block, RingBlock)
-        self.spare_bytes += block.size
-        gaps, start, size = self._gaps, block.start, block.size
-        low = high = bisect(gaps, block)
-        if high < len(gaps) and block.is_just_before(gaps[high]):
-            size += gaps[high].size
-            high += 1
-        if low and gaps[low - 1].is_just_before(block):
-            low -= 1
-            start, size = gaps[low].start, gaps[low].size + size
-        gaps[low:high] = [RingBlock(block.segment, block.segment_size, start, size)]
-
-    def give_back(self, size: int) -> None:
-        """Return that many spare bytes to the system, as far as whole pages lie in the gaps."""
-        wanted = ceil_div(size, PAGE_BYTES)
-        for gap in reversed(self._gaps):
-            if wanted <= 0:
-                return
-            wanted -= self._give_back_last(gap, wanted)
-
-    def trim(self, block: Block, start: int, stop: int) -> Block:
-        """A part of a block, between two aligned offsets. The rest is freed."""
-        assert isinstance(block, RingBlock)
-        if start:
-            self.free(block._replace(size=start))
-        if stop < block.size:
-            self.free(block._replace(start=block.start + stop, size=block.size - stop))
-        return block._replace(start=block.start + start, size=stop - start)
-
-    def view(self, block: Block) -> Bytes:
-        """The bytes of a block from any ring."""
-        return self._arena.view(block)
-
-    def _grow(self, size: int) -> None:
-        wanted = max(self._segment_bytes, 1 << (size - 1).bit_length())
-        length = min(wanted, self._arena.room_after(self._end))
-        if length < size:
-            raise _no_room(self._end % REGION_BYTES + wanted)
-        self._gaps.append(RingBlock(self._end, length, 0, length))
-        self._resident[self._end] = bytearray(ceil_div(length, PAGE_BYTES))
-        self._end += length
-
-    def _mark_resident(self, block: RingBlock) -> int:
-        """Counts the pages that weren't."""
-        pages = self._resident[block.segment]
-        first, stop = block.start // PAGE_BYTES, ceil_div(block.start + block.size, PAGE_BYTES)
-        if fresh := pages.count(0, first, stop):
-            pages[first:stop] = b"\1" * (stop - first)
-        return fresh
-
-    def _give_back_last(self, gap: RingBlock, most: int) -> int:
-        """Free a gap's last resident pages, and count them."""
-        pages = self._resident[gap.segment]
-        first, stop = ceil_div(gap.start, PAGE_BYTES), (gap.start + gap.size) // PAGE_BYTES
-        count = 0
-        while count < most and (last := pages.rfind(1, first, stop)) >= 0:
-            stop = last + 1
-            start = max(first, stop - (most - count))
-            count += pages.count(1, start, stop)
-            pages[start:stop] = bytes(stop - start)
-            part = gap._replace(start=start * PAGE_BYTES, size=(stop - start) * PAGE_BYTES)
-            self._arena.give_back(part)
-        self.spare_bytes -= count * PAGE_BYTES
-        return count
-
-
-class Heap:
-    """Stands in for a ring where no other process is to see the blocks."""
-
-    def take(self, size: int) -> tuple[Block, Bytes]:
-        data = allocate(size)
-        return data, data
-
-    def free(self, block: Block) -> None:
-        """The garbage collector does it."""
-
-    def trim(self, block: Block, start: int, stop: int) -> Block:
-        return self.view(block)[start:stop]
-
-    def view(self, block: Block) -> Bytes:
-        assert not isinstance(block, RingBlock)
-        return block
-
-
-Allocator: TypeAlias = Ring | Heap
-
-
-def aligned(size: int) -> int:
-    return ceil_div(size, ALIGNMENT) * ALIGNMENT
-
-
-# When rings give back their spare pages: those that are resident, but under no block.
-#
-# A fresh page costs a fault, and a whole window is freed only to be filled again. So spare pages
-# stay for as long as the pool could use them all. But a ring serves one worker, and the load moves
-# between workers, so each ring would come to keep a peak of its own. Hence one rule: the rings hold
-# no more than was once in use together, plus an allowance for each worker.
-#
-# A worker's *surplus* is its spare bytes less that allowance, and may be negative.
-
-_ALLOWANCE_BYTES = 32 << 20  # what two tasks fill, unless their blocks are larger
-_LEAST_POOL_ALLOWANCE_BYTES = 128 << 20  # among few workers, the load swings by more
-_WORTH_A_MESSAGE_BYTES = 4 << 20
-
-
 class SparePages:
-    """A worker's side. It must not be given a ring that may be pinned for a GPU."""
+    """The spare pages of a worker's rings. Leave out any ring that may be pinned for a GPU."""
 
     def __init__(self, rings: Sequence[Ring]) -> None:
         self._rings = rings
@@ -286,23 +272,24 @@ class SparePages:
         return sum(ring.spare_bytes for ring in self._rings) - allowance
 
     def give_back(self, size: int) -> None:
-        """Less, if tasks have drawn on the surplus since that much was asked for."""
+        """Give back `size` bytes, or less if tasks have since drawn on the surplus."""
         kept = max(0, self.surplus - size)
         for ring in sorted(self._rings, key=lambda ring: ring.spare_bytes, reverse=True):
             ring.give_back(self.surplus - kept)
 
 
 class Account:
-    """The training process's reckoning of one worker's surplus, once that has heard all the news.
+    """The training process's reckoning of what a worker's surplus will be after all its messages.
 
-    A worker states its surplus with each result. By then, more has been freed or asked back.
+    A worker states its surplus with each result. That figure is out of date by whatever has been
+    freed or asked back since the task was sent.
     """
 
     def __init__(self) -> None:
         self.surplus = 0
         self.owed = 0  # bytes that the worker is yet to be asked for
-        self._changes = 0  # their sum, ever
-        self._changes_by_task: deque[int] = deque()  # as each unanswered task was sent
+        self._changes = 0  # the sum of all that was ever added or asked back
+        self._changes_by_task: deque[int] = deque()  # `_changes` as each unanswered task left
 
     def add(self, size: int) -> None:
         self.surplus += size
@@ -320,7 +307,7 @@ class Account:
 
 
 def ask_back_excess(accounts: Sequence[Account], room: int) -> None:
-    """Bring the surpluses within `room`, at the expense of the largest."""
+    """Bring the sum of the surpluses within `room` bytes, taking from the largest first."""
     room += max(0, _LEAST_POOL_ALLOWANCE_BYTES - len(accounts) * _ALLOWANCE_BYTES)
     excess = sum(account.surplus for account in accounts) - room
     if excess < _WORTH_A_MESSAGE_BYTES:
@@ -331,3 +318,16 @@ def ask_back_excess(accounts: Sequence[Account], room: int) -> None:
             return
         account.ask_back(size)
         excess -= size
+
+
+def aligned(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+
+
+def _no_room(size: int) -> OSError:
+    return OSError(
+        errno.EFBIG,
+        f"A worker needs a file of shared memory of {size >> 20:,} MiB or more, which is past the "
+        "limit on a file's size. Raise `ulimit -f`, or pass a smaller shuffle_buffer_bytes or "
+        "num_workers=0.",
+    )

@@ -1,7 +1,7 @@
 """The calls that only Linux has. `num_workers=0` needs none of them.
 
 A Python that was built for an old glibc, such as conda-forge's or uv's, lacks the newer calls and
-constants whatever system it runs on. So those come from libc, and are written as numbers.
+constants whatever system it runs on. So the calls come from libc, and constants are numbers.
 """
 
 import ctypes
@@ -28,11 +28,11 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_SETSIG, _F_ADD_SEALS, _F_SEAL_SHRINK = 10, 1033, 2
 _SYS_PIDFD_OPEN = 434
 
-_private: set[int] = set()
+_lifelines: set[int] = set()  # this process's ends, which each fork closes
 
 
 def memory_file(size: int) -> int:
-    """A descriptor of sparse shared memory with no name, which goes with its last user."""
+    """Open sparse shared memory. It has no name, so it is freed when its last user ends."""
     if not AVAILABLE:
         with tempfile.TemporaryFile() as file:
             file.truncate(size)
@@ -48,18 +48,9 @@ def memory_file(size: int) -> int:
 
 
 def largest_file() -> int:
-    """The bytes that `ulimit -f` allows a file, one in memory too."""
+    """The size in bytes that `ulimit -f` allows any file, even a memory file."""
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
-
-
-def _call_libc(name: str, *arguments: object) -> int:
-    """Call a function that returns an int, and fails as those of `os` do."""
-    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
-    return result
 
 
 def give_back(fd: int, start: int, stop: int) -> None:
@@ -70,15 +61,8 @@ def give_back(fd: int, start: int, stop: int) -> None:
         _fallocate()(fd, _PUNCH_HOLE, start, stop - start)  # if it fails, they go with the file
 
 
-@cache
-def _fallocate() -> Callable[[int, int, int, int], int]:
-    call = ctypes.CDLL(None).fallocate
-    call.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-    return call
-
-
 def mapped_path(address: int) -> str | None:
-    """Of the file that is mapped there. One that was removed or replaced has "(deleted)" added."""
+    """The path of the file mapped at `address`, plus "(deleted)" if it was removed or replaced."""
     with suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
         for line in maps:
             span, *_, path = line.rstrip("\n").split(maxsplit=5)
@@ -89,14 +73,14 @@ def mapped_path(address: int) -> str | None:
 
 
 def lifeline() -> tuple[int, int]:
-    """A pipe's two ends: one for a child, and one that no fork of this process keeps."""
+    """Open a pipe that ties a child's life to this process's. Returns its end, then ours."""
     theirs, ours = os.pipe()
-    _private.add(ours)
+    _lifelines.add(ours)
     return theirs, ours
 
 
 def arm(theirs: int, group: int) -> None:
-    """Have the kernel kill a process group when our end closes, however we end."""
+    """Have the kernel kill a process group when a lifeline closes, however this process ends."""
     fcntl.fcntl(theirs, fcntl.F_SETOWN, -group)
     fcntl.fcntl(theirs, _F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
@@ -104,12 +88,12 @@ def arm(theirs: int, group: int) -> None:
 
 def cut(ours: int) -> None:
     """Close our end of a lifeline."""
-    _private.discard(ours)
+    _lifelines.discard(ours)
     os.close(ours)
 
 
 def exit_watch(pid: int) -> int | None:
-    """A descriptor that is readable once `pid` has ended, where the kernel has them."""
+    """A descriptor that is readable once `pid` has ended. None if the kernel has no pidfds."""
     with suppress(OSError):  # libc has had a function for it only since glibc 2.36
         return _call_libc("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return None
@@ -118,7 +102,7 @@ def exit_watch(pid: int) -> int | None:
 def process_seconds(pid: int) -> tuple[float, float]:
     """How long a process has run, and how long it has waited for a core."""
     on_core = queued = 0.0
-    with suppress(OSError):  # it has gone, or this kernel keeps no `schedstat`
+    with suppress(OSError):  # the process has gone, or this kernel keeps no `schedstat`
         # `stat` covers all of its threads, and `schedstat` only the main one.
         user, system = Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[1].split()[11:13]
         on_core = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
@@ -126,9 +110,25 @@ def process_seconds(pid: int) -> tuple[float, float]:
     return on_core, queued
 
 
+def _call_libc(name: str, *arguments: object) -> int:
+    """Call a libc function that returns an int, and raise OSError if it fails."""
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+@cache
+def _fallocate() -> Callable[[int, int, int, int], int]:
+    call = ctypes.CDLL(None).fallocate
+    call.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    return call
+
+
 def _close_in_fork() -> None:
-    while _private:
-        os.close(_private.pop())
+    while _lifelines:
+        os.close(_lifelines.pop())
 
 
 in_each_fork(_close_in_fork)

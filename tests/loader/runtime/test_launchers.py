@@ -104,7 +104,7 @@ JOB = """
     import ringfeed
     from helpers.writers import batches_of, flat
     from ringfeed.frameworks.checkpoints import gather
-    from ringfeed.system.cores import _ranks_on_host
+    from ringfeed.runtime.ranks import _ranks_on_host
 
     how, pipe_dir, config_dir = sys.argv[1:]
     if how == "lightning":

@@ -109,11 +109,11 @@ def test_a_memory_file_cannot_shrink_and_is_not_inherited():
 def test_a_memory_file_fails_with_the_systems_error():
     source = """
 import resource
-from ringfeed.system import linux
+from ringfeed.runtime import system
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 try:
-    linux.memory_file(4096)
+    system.memory_file(4096)
 except OSError as error:
     print(error.errno)
 """
