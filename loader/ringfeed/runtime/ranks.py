@@ -1,4 +1,8 @@
-"""Which of a job's processes share this host, by what launchers and the process group tell."""
+"""Where this process stands in a job: its rank, the ranks on its host, and its share of the cores.
+
+The answers come from torch's default process group, from the launchers' variables and from the
+kernel. torch is never imported here, and is asked only if something else has imported it.
+"""
 
 import json
 import os
@@ -18,11 +22,19 @@ from ringfeed_readers.memory import ceil_div
 
 from . import system
 
-# torch's default process group, where there is one. torch is never imported here.
-
 _ASK_SECONDS = 0.005
+_PATIENCE_SECONDS = 2.0  # how long `rank_cores` waits for other ranks, which may never use a loader
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
-_neighbours: "WeakKeyDictionary[Any, list[int]]" = WeakKeyDictionary()  # by group
+# Each MPI's variables for the number of tasks, a task's number on its host, and the host's tasks.
+_MPI = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
+)
+
+_neighbours_by_group: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 def process_group() -> Any:
@@ -32,7 +44,7 @@ def process_group() -> Any:
 
 
 def default_store() -> Any:
-    """Our part of the group's store. None with no group, or with MPI's, whose store is a dummy."""
+    """The group's store under ringfeed's prefix. None with no group, and MPI's group has none."""
     dist = process_group()
     if dist is None or dist.get_backend() == "mpi":
         return None
@@ -50,19 +62,20 @@ def wait_for_keys(store: Any, keys: list[str], seconds: float) -> bool:
     return True
 
 
-def neighbours(patience: float | None) -> list[int] | None:
-    """The group's processes on this host, once each has called this to name its own.
+def _neighbours(patience: float | None) -> list[int] | None:
+    """The ranks of the group's processes on this host. Every process must call this.
 
-    None if that takes over `patience` seconds, which defaults to the store's timeout.
+    None if the others take over `patience` seconds, which defaults to the store's timeout.
     """
     if (dist := process_group()) is None:
         return None
-    if dist.group.WORLD not in _neighbours:
+    if dist.group.WORLD not in _neighbours_by_group:
         if (hosts := _exchange_hosts(dist, patience)) is None:
             return None
         ours = hosts[dist.get_rank()]
-        _neighbours[dist.group.WORLD] = [rank for rank, host in enumerate(hosts) if host == ours]
-    return _neighbours[dist.group.WORLD]
+        ranks = [rank for rank, host in enumerate(hosts) if host == ours]
+        _neighbours_by_group[dist.group.WORLD] = ranks
+    return _neighbours_by_group[dist.group.WORLD]
 
 
 def _exchange_hosts(dist: Any, patience: float | None) -> list[bytes] | None:
@@ -76,45 +89,42 @@ def _exchange_hosts(dist: Any, patience: float | None) -> list[bytes] | None:
 
 
 class OnHost(NamedTuple):
-    """This process among those of its host."""
+    """This process's number on its host, and how many processes that host has."""
 
     rank: int
     size: int
 
 
-class Launch(NamedTuple):
-    variable: str  # that holds the number of tasks
+class _Launch(NamedTuple):
+    """What one launcher's variables say."""
+
+    variable: str  # the name of the variable that holds `tasks`
     tasks: int
     on_host: OnHost | None
 
 
-# The variables for all tasks, for a task's number on its host, and for that host's tasks.
-_MPI = (
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
-)
-
-
-def launches() -> list[Launch]:
+def _launches() -> list[_Launch]:
     """What mpirun and srun say that they started. A task may have started processes of its own."""
     found = []
     for tasks, rank, size in _MPI:
         if tasks in os.environ:
             is_placed = rank in os.environ and size in os.environ
             place = OnHost(int(os.environ[rank]), int(os.environ[size])) if is_placed else None
-            found.append(Launch(tasks, int(os.environ[tasks]), place))
+            found.append(_Launch(tasks, int(os.environ[tasks]), place))
     if slurm := _slurm():
         found.append(slurm)
     return found
 
 
 def on_host(rank: int, world_size: int, patience: float | None) -> OnHost | None:
-    """None if nothing tells. `patience` is for the group's other processes, as in `neighbours`."""
+    """Find this process's place on its host, or return None if nothing tells.
+
+    As a last resort this asks the group's other processes, and waits as `_neighbours` does.
+    """
     if "LOCAL_WORLD_SIZE" in os.environ:
         size = int(os.environ["LOCAL_WORLD_SIZE"])
         return OnHost(int(os.environ.get("LOCAL_RANK", rank % size)), size)
-    for launch in launches():
+    for launch in _launches():
         if launch.tasks == world_size and launch.on_host:
             return launch.on_host
     hosts = len(json.loads(os.environ.get("SM_HOSTS", "[]")))  # of a SageMaker job
@@ -123,20 +133,20 @@ def on_host(rank: int, world_size: int, patience: float | None) -> OnHost | None
     if hosts == 1:
         return OnHost(rank, world_size)
     dist = process_group()
-    if dist and dist.get_world_size() == world_size and (ranks := neighbours(patience)):
+    if dist and dist.get_world_size() == world_size and (ranks := _neighbours(patience)):
         return OnHost(ranks.index(dist.get_rank()), len(ranks))
     return None
 
 
 def is_first_on_host() -> bool:
-    """Whether the launcher says so."""
+    """Whether the launcher's variables say that this is its host's first process."""
     if "LOCAL_RANK" in os.environ:
         return os.environ["LOCAL_RANK"] == "0"
-    return any(launch.on_host and launch.on_host.rank == 0 for launch in launches()[:1])
+    return any(launch.on_host and launch.on_host.rank == 0 for launch in _launches()[:1])
 
 
-def _slurm() -> Launch | None:
-    """A batch script has the job's variables though it is one process, but has no step's."""
+def _slurm() -> _Launch | None:
+    """Read srun's step. A batch script is one process, though it has the whole job's variables."""
     variable = "SLURM_STEP_NUM_TASKS"
     if variable not in os.environ and os.environ.get("SLURM_PROCID", "0") != "0":
         variable = "SLURM_NTASKS"
@@ -149,18 +159,11 @@ def _slurm() -> Launch | None:
     node, place = int(os.environ.get("SLURM_NODEID", 0)), None
     if node < len(sizes) and "SLURM_LOCALID" in os.environ:
         place = OnHost(int(os.environ["SLURM_LOCALID"]), sizes[node])
-    return Launch(variable, int(os.environ[variable]), place)
-
-
-# How many cores this rank may use.
-
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
-_PATIENCE_SECONDS = 2.0  # for the other ranks, which may never use a loader
+    return _Launch(variable, int(os.environ[variable]), place)
 
 
 def rank_cores(*, ask_others: bool = True) -> int:
-    """Those that it is pinned to, and at most an even part of what the host's ranks draw on."""
+    """Count the cores that this rank is pinned to, up to an even share of its host's cores."""
     ranks = _ranks_on_host(_PATIENCE_SECONDS if ask_others else 0)
     if not system.AVAILABLE:
         return max((os.cpu_count() or 1) // ranks, 1)
@@ -170,14 +173,14 @@ def rank_cores(*, ask_others: bool = True) -> int:
 
 
 def own_cores() -> int:
-    """All that this process may use, for work that the other ranks wait for."""
+    """Count all the cores that this process may use, for work that the other ranks wait for."""
     if not system.AVAILABLE:
         return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *_quotas()])
 
 
 def spare_cores(cores: int) -> int:
-    """Those for workers: all but one for training, where there are plenty."""
+    """How many of `cores` go to workers. If there are plenty, one is kept for training."""
     return cores - 1 if cores > 2 else cores
 
 
@@ -187,7 +190,7 @@ def _ranks_on_host(patience: float) -> int:
     elif "WORLD_SIZE" in os.environ:
         processes = int(os.environ["WORLD_SIZE"])
     else:
-        processes = max((launch.tasks for launch in launches()), default=1)
+        processes = max((launch.tasks for launch in _launches()), default=1)
     if place := on_host(0, processes, patience):
         return place.size
     torch = sys.modules.get("torch")
@@ -196,20 +199,20 @@ def _ranks_on_host(patience: float) -> int:
 
 
 def _launchers_cores() -> set[int]:
-    """Those of the parent process that this one's cpuset allows too."""
+    """The parent process's cores, as far as this process's cpuset allows them."""
     with suppress(OSError), ThreadPoolExecutor(1) as thread:
         return os.sched_getaffinity(os.getppid()) & thread.submit(_unpin_thread).result()
     return set()
 
 
 def _unpin_thread() -> set[int]:
-    """The kernel cuts the calling thread's cores down to the cpuset."""
+    """Find the cpuset: a thread that asks for every core is given just the ones in it."""
     os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     return os.sched_getaffinity(0)
 
 
 def _quotas() -> Iterator[int]:
-    """In cores: the limits on this process's cgroup and those above it, in version 1 or 2."""
+    """The CPU quotas, in cores, of this process's cgroup and its parents, in cgroups v1 or v2."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if controllers and "cpu" not in controllers.split(","):
@@ -219,13 +222,11 @@ def _quotas() -> Iterator[int]:
         # A container may see only its own cgroup, mounted as the root.
         for folder in (group, *group.parents):
             files = (_CGROUPS / ("cpu" if controllers else "") / folder / name for name in names)
-            with suppress(OSError, ValueError):  # it has none, or its quota is "max"
+            with suppress(OSError, ValueError):  # the cgroup has no quota, or it is "max"
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
                 if quota > 0:
                     yield ceil_div(quota, period)
 
-
-# Which rank this process is, and of how many.
 
 # Who sees the same data, and so must share it out: all ranks, a host's, or (a pipe) just this one.
 Scope: TypeAlias = Literal["world", "host", "rank"]
@@ -257,7 +258,7 @@ class RankInfo(NamedTuple):
 
 
 def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
-    """What was given, else the process group's, else the launcher's variables."""
+    """Take the given rank, or else the process group's, or else RANK and WORLD_SIZE."""
     if rank is None or world_size is None:
         if dist := process_group():
             return RankInfo(dist.get_rank(), dist.get_world_size())
@@ -276,10 +277,10 @@ def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
 
 
 def warn_of_unranked_tasks() -> None:
-    """For a loader that was given no rank. Its tasks may be separate jobs, so it's no error."""
+    """Warn if a launcher's tasks have no ranks. They may be separate jobs, so it's no error."""
     if process_group() or "WORLD_SIZE" in os.environ:
         return
-    if launch := next((launch for launch in launches() if launch.tasks > 1), None):
+    if launch := next((launch for launch in _launches() if launch.tasks > 1), None):
         warnings.warn(
             f"{launch.variable} is {launch.tasks}, but no rank is set, so every task reads all the "
             "rows. Call torch.distributed.init_process_group() first, or pass rank= and "
