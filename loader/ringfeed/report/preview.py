@@ -122,7 +122,7 @@ def _notes(preview: Preview, shown_columns: int) -> list[str]:
 
 
 def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    return any(f(kind) for f in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
 
 
 def _text_column(preview: Preview, index: int, limit: int) -> list[str]:
