@@ -26,15 +26,17 @@ DIST ?= dist
 demo: $(VENV)/.ringfeed
 	$(BIN)/ringfeed demo
 
+# A file's tests stay together, as they share launched jobs. xdist would run the files with the
+# fewest tests last, and those are the slowest, so one core would idle at the end.
 test: compiled
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 quick: compiled
 	$(BIN)/pytest --quiet --numprocesses=2 $(QUICK_TESTS)
 
 # Where Python may not write bytecode, each of the tests' many workers would compile the source.
 compiled: $(VENV)/.test
-	$(BIN)/python -m compileall -q loader readers benchmarks
+	$(BIN)/python -m compileall -q loader readers benchmarks tests/helpers
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

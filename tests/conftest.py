@@ -9,7 +9,10 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_DATASETS_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
 )
+# Idle threads of torch and NumPy would spin on the cores that workers and other tests need.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
 
 
 @pytest.fixture(scope="session")

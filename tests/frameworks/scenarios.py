@@ -5,7 +5,6 @@ the row ids of the batches that reached the model.
 """
 
 import json
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,13 +17,6 @@ ROWS, STEPS = 200, 5
 KINDS = ["plain", "counted", "endless", "alone"]
 
 _JOBS = Path(__file__).parent / "jobs"
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "NO_GCE_CHECK": "true",
-}
 
 
 def launch(folders, script, *packages):
@@ -33,14 +25,9 @@ def launch(folders, script, *packages):
             pytest.skip(f"{package} is not installed")
     folder = folders.mktemp(packages[0])
     write_parquet(folder / "data", [120, 7, 73], group=30)
-    run_ranks(folder, _JOBS / script, variables=_OFFLINE | {"PYTHONPATH": _import_path()})
+    run_ranks(folder, _JOBS / script)
     ranks = [json.loads((folder / f"found{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank.get(name) for rank in ranks] for name in ranks[0]}
-
-
-def _import_path():
-    """With the tests' helpers."""
-    return os.pathsep.join([str(_JOBS.parents[1]), os.environ.get("PYTHONPATH", "")])
 
 
 def audit(found, name, kind):

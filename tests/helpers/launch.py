@@ -1,6 +1,7 @@
 """Real distributed jobs, on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -29,20 +30,25 @@ def _script(folder, source):
 
 
 def run_ranks(folder, source, *arguments, world=2, variables=None):
-    """Run a script once per rank, with a launcher's variables, and require that all succeed."""
-    command = [sys.executable, _script(folder, source), *map(str, arguments)]
+    """Run a script once per rank, with a launcher's variables, and require that all succeed.
+
+    The ranks are forks of one process, which has made the imports that the script begins with.
+    """
+    command = [sys.executable, "-m", "helpers.forked_ranks", _script(folder, source)]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
-    shared |= variables or {}
-    ranks = [
-        subprocess.Popen(command, cwd=folder, env=_environment(RANK=r, LOCAL_RANK=r, **shared))
-        for r in map(str, range(world))
-    ]
+    launcher = subprocess.Popen(
+        [*command, *map(str, arguments)],
+        cwd=folder,
+        env=_environment(**shared | (variables or {})),
+        start_new_session=True,
+    )
     try:
-        assert [rank.wait() for rank in ranks] == [0] * world
+        assert launcher.wait() == 0
     finally:
-        for rank in ranks:
-            rank.kill()
+        if launcher.returncode is None:
+            os.killpg(launcher.pid, signal.SIGKILL)
+            launcher.wait()
 
 
 def torchrun(folder, source, *arguments, nodes=1, per_node=2, restarts=0):
