@@ -1,4 +1,4 @@
-"""What a loader is given: checking it, and making the job's stages of it."""
+"""What a loader is given: checking it, and choosing the batch builder."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
+from .batch.builders import (
+    ArrowBuilder,
+    BatchBuilder,
+    CollateBuilder,
+    TensorsBuilder,
+    TransformBuilder,
+)
 from .batch.plan import TensorPlan
 from .batch.samples import Collator, added_handlers
-from .engine.chunks import check_column
+from .order.batching import check_bucket_column
 from .records.plan import Plan
 from .records.records import Records, plan_of
 from .records.sources import scan_of_dataset
@@ -54,17 +61,17 @@ def plan_for(records: Any) -> Plan:
 
 
 def for_shuffle(plan: Plan, shuffle: Any) -> tuple[Plan, bool]:
-    """The plan to read, and whether the shuffle differs from what True would give."""
+    """Return the plan to read, and whether the shuffle differs from what True would give."""
     if not isinstance(shuffle, str) or not shuffle:
         return plan, False
     if shuffle != "global":
         raise ValueError(f'shuffle must be True, False or "global", not {shuffle!r}.')
     plan = plan.with_random_access()
-    return plan, any(getattr(feed.reader, "views_runs", False) for feed in plan.feeds)
+    return plan, any(source.traits.views_runs for source in plan.sources)
 
 
 def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
-    """Of the arguments that name a column: `bucket_by` and `valid_column`."""
+    """Check the arguments that name a column: `bucket_by` and `valid_column`."""
     for argument, name in names.items():
         if name is not None and not isinstance(records, Records):
             raise ValueError(
@@ -74,11 +81,11 @@ def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"{argument} must be a column's name, not {name!r}.")
     if (bucket_by := names["bucket_by"]) is not None and plan.schema is not None:
-        check_column(plan.schema, bucket_by)
+        check_bucket_column(plan.schema, bucket_by)
 
 
 def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:
-    """`tensors=` may name the column, which workers don't make. Gives its keys in a batch too."""
+    """Take `valid_column` out of `tensors=`, as workers don't make it. Also returns its keys."""
     if name is None:
         return tensors, ()
     if isinstance(tensors, Mapping):
@@ -89,7 +96,7 @@ def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str
     return tensors, (name,)
 
 
-def stages_for(
+def builder_for(
     records: Any,
     plan: Plan,
     *,
@@ -97,16 +104,16 @@ def stages_for(
     collate_fn: Callable[[Any], Any] | None,
     tensors: Any,
     device: torch.device | None,
-) -> dict[str, Any]:
-    """The fields of a `Job` that say what becomes of a batch's rows."""
+) -> BatchBuilder:
+    """Choose the builder that makes the kind of batch that these arguments ask for."""
     dataset = None if isinstance(records, Records) else records
     if dataset is None and collate_fn is None:
         is_implied = tensors is None and device is not None
-        return {
-            "tensors": _tensor_plan(plan, True if is_implied else tensors, transform, device),
-            "transform": None if transform is None else UserFunction(transform),
-            "tensors_unless_dict": is_implied,
-        }
+        wanted = _tensor_plan(plan, True if is_implied else tensors, transform, device)
+        if transform is not None:
+            function = UserFunction(transform)
+            return TransformBuilder(function, plan.hidden, wanted, tensors_are_implied=is_implied)
+        return ArrowBuilder(plan.hidden) if wanted is None else TensorsBuilder(wanted)
     if transform is not None or not (tensors is None or tensors is False):
         name = "tensors" if transform is None else "transform"
         if dataset is None:
@@ -119,7 +126,7 @@ def stages_for(
         raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
     own = None if collate_fn is default_collate else collate_fn
     handlers = added_handlers() if own is None else None
-    return {"collator": Collator(own, dataset, handlers, keeps_numpy=device is None)}
+    return CollateBuilder(Collator(own, dataset, handlers, keeps_numpy=device is None), plan.hidden)
 
 
 def _tensor_plan(
@@ -130,7 +137,7 @@ def _tensor_plan(
     is_far = device is not None and device.type != "cpu"
     hidden = plan.hidden
     if tensors is True:
-        hidden |= {name for feed in plan.feeds for name in feed.scan.leftover_indexes}
+        hidden |= {name for source in plan.sources for name in source.scan.leftover_indexes}
     tensor_plan = TensorPlan(tensors, hidden, normalises_on_device=is_far)
     if transform is None and plan.schema is not None:
         tensor_plan.check(plan.schema)

@@ -51,8 +51,7 @@ class Epochs:
 
     def has_one_length(self, engine: Engine, rank: RankInfo) -> bool:
         """Whether `len()` works, and holds for every epoch, resumed ones too."""
-        has_budget = engine.job.rules.settings.max_tokens is not None
-        is_counted = engine.plan.total is not None and not has_budget
+        is_counted = engine.plan.total is not None and engine.job.batcher.counts_rows
         return is_counted and not engine.job.counts_vary and rank.world_size == 1
 
 

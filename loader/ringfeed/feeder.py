@@ -11,25 +11,25 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ringfeed_readers.arrays import Indices
 from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.memory import ceil_div
 
 from .batch.cuda import Sender, open_device
 from .batch.delivery import Unload, Unloader
 from .engine.batches import PendingBatches
-from .engine.counting import count_batches, count_chunks
+from .engine.counting import count_batches, count_chunks, count_here
 from .engine.equal_steps import Agreement, Alone, Counted, EqualSteps, Uneven
 from .engine.passes import Pass, PassPlan
-from .engine.read import count_here
 from .engine.scheduler import Scheduler
-from .engine.timing import Learned, LearnedOfFeed
+from .engine.timing import LoaderHistory, SourceHistory
 from .fingerprint import fingerprint
 from .job import Job
-from .order.batching import Numbers
 from .order.cursors import FINISHED, Position
 from .order.progress import BatchOrigins, MarkedRows, Progress, Saved
+from .order.rules import digest
 from .order.shares import Counts, Shares
-from .order.state import VERSION, digest, encode_rules
+from .order.state import VERSION, encode_rules
 from .records.plan import Plan
 from .report.stats import Stats, stats_of
 from .report.verdict import Setup
@@ -154,7 +154,7 @@ def rows_of(origins: BatchOrigins, start: int, stop: int) -> tuple[int, int]:
     return kept_before(stop), kept_before(first_repeat)
 
 
-def places_of(origins: BatchOrigins, start: int, stop: int) -> Numbers | None:
+def places_of(origins: BatchOrigins, start: int, stop: int) -> Indices | None:
     """Three numbers for each of its rows, which sort into the data's order. None if shuffled."""
     places = []
     for part in origins.within(start, stop):
@@ -228,9 +228,9 @@ class Engine:
         self._scheduler: Scheduler | None = None
         self._sender: Sender | None = None
         self._owner = os.getpid()
-        self._learned = Learned([LearnedOfFeed() for _ in job.feeds])
+        self._history = LoaderHistory([SourceHistory() for _ in job.sources])
         if plan.schema is not None:
-            self._learned.schema = wire_schema(plan.schema).key
+            self._history.schema = wire_schema(plan.schema).key
         self._equal_steps = EqualSteps(settings.uneven)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -281,11 +281,11 @@ class Engine:
         if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.rows)
         ledger, device = scheduler.pool.ledger, self.settings.device
-        if self.job.one_block_per_batch:
-            self._sender = self._sender or Sender(open_device(device), ledger)
+        if self.job.pins_batches:
+            self._sender = self._sender or Sender(open_device(device), ledger, self.job.builder)
             batches = self._start(scheduler, shares, progress, agreement, self._sender)
             return self._watched(CopyingAhead(batches, self._sender)), progress
-        unload = Unloader(ledger, device)
+        unload = Unloader(ledger, self.job.builder, device)
         return self._watched(self._start(scheduler, shares, progress, agreement, unload)), progress
 
     def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:
@@ -293,7 +293,7 @@ class Engine:
         self._check_sharing(rank)
         shares, scheduler = Shares(self.job, rank), self._open(0)
         progress = Progress(epoch, positions=shares.start(epoch))
-        unload = Unloader(scheduler.pool.ledger, always_copy=True)
+        unload = Unloader(scheduler.pool.ledger, self.job.builder, always_copy=True)
         return self._watched(self._start(scheduler, shares, progress, Alone(), unload))
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[Saved]) -> Progress:
@@ -307,17 +307,17 @@ class Engine:
         """The batches in a whole epoch, once the records have been counted."""
         rows, size = self.plan.total, self.job.rules.settings.batch_size
         assert rows is not None
-        if rank.world_size > 1 or not self.job.feed.rowwise:  # its rows depend on its chunks
+        if rank.world_size > 1 or not self.job.source.rowwise:  # its rows depend on its chunks
             rows = self._equal_steps.amount(self._shares(rank), epoch, self._measure)
         return rows // size if self.settings.drop_last else ceil_div(rows, size)
 
     def stats(self) -> Stats:
-        feeds, order = self.job.feeds, self.job.rules.settings
+        sources, order = self.job.sources, self.job.rules.settings
         setup = Setup(
             cores=rank_cores(ask_others=False),
-            piped=not self.job.can_read_again,
-            remote=any(feed.is_remote for feed in feeds),
-            sequential=any(not split.divisible for feed in feeds for split in feed.splits),
+            piped=not self.job.is_replayable,
+            remote=any(source.traits.is_remote for source in sources),
+            sequential=any(not split.divisible for one in sources for split in one.splits),
             shuffle=order.shuffle,
             in_order=self.settings.in_order,
             endless=order.endless,
@@ -349,9 +349,9 @@ class Engine:
     def _check_sharing(self, rank: RankInfo) -> None:
         if self.settings.rank is None:
             warn_of_unranked_tasks()
-        for feed in self.job.feeds:
-            rank.within(feed.scope)  # it may wait for the others, or raise, so not in a turn
-            if feed.scope == "rank" and rank.world_size > 1 and feed.scan.source.sample_files():
+        for source in self.job.sources:
+            rank.within(source.scope)  # it may wait for the others, or raise, so not in a turn
+            if source.scope == "rank" and rank.world_size > 1 and source.scan.source.sample_files():
                 raise ValueError(
                     "Ranks can't share a list of both files and pipes. Read them apart."
                 )
@@ -379,7 +379,7 @@ class Engine:
         plan = PassPlan(
             shares=shares, start=progress, drop_last=settings.drop_last, in_order=settings.in_order
         )
-        return Unloading(scheduler, scheduler.start(plan, agreement, self._learned), unload)
+        return Unloading(scheduler, scheduler.start(plan, agreement, self._history), unload)
 
     def _watched(self, batches: Batches) -> Batches:
         """With what is done to each batch as it is delivered."""
@@ -391,7 +391,7 @@ class Engine:
         return batches
 
     def _measure(self, shares: Shares, epoch: int, positions: list[Position]) -> list[int]:
-        if self.job.rules.settings.max_tokens is not None:
+        if not self.job.batcher.counts_rows:
             scheduler = self._open(self.settings.num_workers)
             return [count_batches(scheduler, shares, position, epoch) for position in positions]
         eager = any(cursor.eager for position in positions for cursor in position.cursors)

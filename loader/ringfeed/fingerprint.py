@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.reader import IndexedReader
-
-from .job import Feed, Job
+from .job import Job
 from .order.cursors import SplitTable
-from .order.state import GIVEN_WEIGHTS, digest
+from .order.rules import digest
+from .order.state import GIVEN_WEIGHTS
 from .records.plan import Plan
+from .source import Source
 
 _BUFFER_OPTIONS = ("buffer_capacity", "read_size")
 
@@ -25,54 +25,53 @@ _BUFFER_OPTIONS = ("buffer_capacity", "read_size")
 def fingerprint(plan: Plan, job: Job, settings: Mapping[str, Any], version: int) -> dict[str, Any]:
     """All that decides which rows make which batch, as a state of that format has it."""
     facts: dict[str, Any] = {**settings}
-    if len(job.feeds) > 1:
+    if len(job.sources) > 1:
         facts["weights"] = list(job.rules.settings.weights)
         facts[GIVEN_WEIGHTS] = list(plan.given_weights)
-    for number, (feed, table) in enumerate(zip(job.feeds, job.tables, strict=True)):
-        own = source_facts(feed, table, plan.settled[number].schema, version)
-        facts |= {name + suffix_of(number, len(job.feeds)): value for name, value in own.items()}
+    for number, (source, table) in enumerate(zip(job.sources, job.tables, strict=True)):
+        own = source_facts(source, table, plan.settled[number].schema, version)
+        facts |= {name + suffix_of(number, len(job.sources)): value for name, value in own.items()}
     return facts
 
 
 def source_facts(
-    feed: Feed, table: SplitTable, schema: pa.Schema | None, version: int
+    source: Source, table: SplitTable, schema: pa.Schema | None, version: int
 ) -> dict[str, Any]:
-    facts = _format1_facts(feed, table)
-    return facts | _format2_facts(feed, schema) if version > 1 else facts
+    facts = _format1_facts(source, table)
+    return facts | _format2_facts(source, schema) if version > 1 else facts
 
 
-def suffix_of(source: int, sources: int) -> str:
+def suffix_of(number: int, sources: int) -> str:
     """That the names of a source's facts have."""
-    return f" of source {source}" if sources > 1 else ""
+    return f" of source {number}" if sources > 1 else ""
 
 
-def _format1_facts(feed: Feed, table: SplitTable) -> dict[str, Any]:
-    scan, files = feed.scan, feed.scan.source.files
+def _format1_facts(source: Source, table: SplitTable) -> dict[str, Any]:
+    scan, files = source.scan, source.files
     names = [(os.path.basename(file.path), file.size, *file.keys) for file in files]
     return {
         "format": scan.format,
         "files": f"{len(files)} of {sum(f.size or 0 for f in files)} bytes, {digest(names)}",
-        "options": digest([(name, _outline(value)) for name, value in _options(feed)]),
+        "options": digest([(name, _outline(value)) for name, value in _options(source)]),
         "columns": None if scan.schema is None else digest(scan.schema.names),
-        "steps": feed.step_names,
+        "steps": source.step_names,
         "splits": [len(table), table.chunk_bytes],
     }
 
 
-def _format2_facts(feed: Feed, schema: pa.Schema | None) -> dict[str, Any]:
-    reader = feed.reader
-    identity = reader.identity() if isinstance(reader, IndexedReader) else None
+def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
+    identity = source.identity
     return {
         **({} if identity is None else {"files": identity}),
-        "options": digest([(name, _described(value)) for name, value in _options(feed)]),
-        "types": digest(_described([feed.scan.schema, schema])),
-        "filter values": digest(_described([step.values for step in feed.steps])),
-        "split sizes": digest([(split.start, split.stop, split.size) for split in feed.splits]),
+        "options": digest([(name, _described(value)) for name, value in _options(source)]),
+        "types": digest(_described([source.scan.schema, schema])),
+        "filter values": digest(_described([step.values for step in source.steps])),
+        "split sizes": digest([(split.start, split.stop, split.size) for split in source.splits]),
     }
 
 
-def _options(feed: Feed) -> list[tuple[str, Any]]:
-    options = feed.scan.options
+def _options(source: Source) -> list[tuple[str, Any]]:
+    options = source.scan.options
     return [(name, options[name]) for name in sorted(options) if name not in _BUFFER_OPTIONS]
 
 

@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from .arguments import (
+    builder_for,
     check_columns,
     for_shuffle,
     plan_for,
     refuse_unknown,
-    stages_for,
     without_valid_column,
 )
 from .epochs import EndlessEpochs, Epochs
@@ -147,7 +147,7 @@ class Loader(IterableDataset[Any]):
             max_tokens=max_tokens,
             is_global=is_global,
         )
-        stages = stages_for(
+        builder = builder_for(
             records,
             plan,
             transform=transform,
@@ -156,12 +156,12 @@ class Loader(IterableDataset[Any]):
             device=device,
         )
         job = Job(
-            **stages,
-            feeds=plan.ready,
+            sources=plan.ready,
             rules=make_rules(plan.ready, order),
-            one_block_per_batch=device is not None and device.type == "cuda",
-            hidden=plan.hidden,
+            builder=builder,
+            pins_batches=device is not None and device.type == "cuda",
         )
+        self._dataset = None if isinstance(records, Records) else records
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
         self._position = self._epochs.new_tracker()
         self._shared = SharedEpoch()
@@ -176,10 +176,9 @@ class Loader(IterableDataset[Any]):
     @property
     def dataset(self) -> Any:
         """The Dataset that it was given, as a DataLoader has it."""
-        collator = self._engine.job.collator
-        if collator is None or collator.dataset is None:
+        if self._dataset is None:
             raise AttributeError("This loader reads Records, and has no dataset.")
-        return collator.dataset
+        return self._dataset
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -274,7 +273,7 @@ class Loader(IterableDataset[Any]):
         engine = self._engine
         if engine.settings.steps_per_epoch is not None:
             return engine.settings.steps_per_epoch
-        if engine.job.rules.settings.max_tokens is not None:
+        if not engine.job.batcher.counts_rows:
             raise TypeError(
                 "With max_tokens, the number of batches is known only once they are made. For a "
                 "length, pass steps_per_epoch=."
@@ -364,7 +363,7 @@ class Loader(IterableDataset[Any]):
             raise RuntimeError(reason)
 
     def _why_no_resume(self) -> str | None:
-        if not self._engine.job.can_read_again:
+        if not self._engine.job.is_replayable:
             return "A pipe can't be read again, so its loader can't resume."
         if not self._engine.settings.in_order:
             return "With in_order=False, batches have no fixed order to resume."

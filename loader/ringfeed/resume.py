@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from .feeder import Engine
 from .fingerprint import source_facts, suffix_of
-from .job import Feed, Job
+from .job import Job
 from .order import format1
 from .order.cursors import FINISHED, SplitTable
 from .order.progress import Saved, check_complete
@@ -26,6 +26,7 @@ from .order.state import (
 )
 from .records.mix import Align
 from .runtime.ranks import RankInfo
+from .source import Source
 
 # Going on from the states of a loader that had other weights, sources or sizes of batch or epoch.
 #
@@ -40,7 +41,7 @@ _MUST_STAY = (
 
 class _Match(NamedTuple):
     number: int  # of the source in the state
-    feed: Feed  # split as it was then
+    source: Source  # split as it was then
     rules: SourceRules
 
 
@@ -64,8 +65,8 @@ class Change:
         self._old = self._settings._replace(weights=tuple(self._then.get("weights", (1,))))
         self._rules = saved_rules(state, self._old)
         self._matches: list[_Match | None] = []
-        for feed, settled in zip(job.feeds, engine.plan.settled, strict=True):
-            self._matches.append(self._match(feed, settled.schema))
+        for source, settled in zip(job.sources, engine.plan.settled, strict=True):
+            self._matches.append(self._match(source, settled.schema))
         self._check_matches(job)
         self.job = self._changed(job)
 
@@ -82,47 +83,47 @@ class Change:
         if self._settings.endless and not self._was_endless:
             progress = replace(progress, epoch_start=progress.batches, limit=None)
             positions = []
-            for source, match in enumerate(self._matches):
+            for number, match in enumerate(self._matches):
                 position, next_pass = FINISHED, progress.epoch
                 if progress.positions:
                     next_pass += 1
-                    if not progress.positions[source].padding:
-                        position = progress.positions[source]
+                    if not progress.positions[number].padding:
+                        position = progress.positions[number]
                 positions.append(position._replace(next_pass=next_pass if match else 0))
             progress = replace(progress, positions=tuple(positions))
         elif progress.limit is not None and self._settings.max_tokens is not None:
             progress = replace(progress, limit=None, resized=True)  # it counted other batches
         return replace(saved, progress=progress)
 
-    def _match(self, feed: Feed, schema: pa.Schema | None) -> _Match | None:
-        sources, taken = len(self._old.weights), {match.number for match in self._matches if match}
-        files = source_facts(feed, SplitTable([], 1), schema, self._version)["files"]
-        for number in range(sources):
-            suffix = suffix_of(number, sources)
+    def _match(self, source: Source, schema: pa.Schema | None) -> _Match | None:
+        count, taken = len(self._old.weights), {match.number for match in self._matches if match}
+        files = source_facts(source, SplitTable([], 1), schema, self._version)["files"]
+        for number in range(count):
+            suffix = suffix_of(number, count)
             if number in taken or self._then["files" + suffix] != files:
                 continue
-            match = self._as_it_was(feed, number)
+            match = self._as_it_was(source, number)
             steps = self._then["steps" + suffix]
-            table = SplitTable(match.feed.splits, match.rules.chunk_bytes)
-            facts = source_facts(_aligned_as(match.feed, steps), table, schema, self._version)
-            if Align.name in (*steps, *(step.name for step in feed.steps)):
+            table = SplitTable(match.source.splits, match.rules.chunk_bytes)
+            facts = source_facts(_aligned_as(match.source, steps), table, schema, self._version)
+            if Align.name in (*steps, *(step.name for step in source.steps)):
                 facts.pop("types", None)  # the other sources have a say in those
             if all(self._then.get(name + suffix) == fact for name, fact in facts.items()):
                 return match
         return None
 
-    def _as_it_was(self, feed: Feed, number: int) -> _Match:
+    def _as_it_was(self, source: Source, number: int) -> _Match:
         if self._rules is None:
-            feed = feed.split_by(format1.SPLITTING)
-            rules = format1.rules_of([feed] * len(self._old.weights), self._old)
-            return _Match(number, feed, rules.sources[number])
-        source = self._rules.sources[number]
-        return _Match(number, feed.split_by(source.splitting), source)
+            source = source.with_splitting(format1.SPLITTING)
+            rules = format1.rules_of([source] * len(self._old.weights), self._old)
+            return _Match(number, source, rules.sources[number])
+        saved = self._rules.sources[number]
+        return _Match(number, source.with_splitting(saved.splitting), saved)
 
     def _check_matches(self, job: Job) -> None:
-        sources = zip(job.feeds, self._matches, strict=True)
-        new = [feed.scan.source.files[0].path for feed, match in sources if match is None]
-        gone = len(self._old.weights) - len(job.feeds) + len(new)
+        pairs = zip(job.sources, self._matches, strict=True)
+        new = [source.name for source, match in pairs if match is None]
+        gone = len(self._old.weights) - len(job.sources) + len(new)
         if new and not self._settings.endless:
             raise ValueError(
                 f"The state is of other data than {new[0]}, or of other options or steps, so it "
@@ -139,28 +140,30 @@ class Change:
         """A source's share of the buffer follows its weight. A new one gets seeds of its own."""
         saved = self._rules or format1.rules_of([], self._old._replace(weights=()))
         unused = 1 + max([len(self._old.weights), *(source.number for source in saved.sources)])
-        feeds, sources = [], []
+        sources, source_rules = [], []
         for place, (match, new) in enumerate(zip(self._matches, job.rules.sources, strict=True)):
-            feeds.append(match.feed if match else job.feeds[place])
+            sources.append(match.source if match else job.sources[place])
             if match is None:
-                sources.append(replace(new, number=unused + place))
+                source_rules.append(replace(new, number=unused + place))
                 continue
             window_bytes = match.rules.window_bytes and (
                 new.window_bytes or match.rules.window_bytes
             )
             equal_rows = match.rules.equal_rows and not self._settings.endless
-            sources.append(replace(match.rules, window_bytes=window_bytes, equal_rows=equal_rows))
-        rules: Rules = replace(saved, settings=self._settings, sources=tuple(sources))
-        return replace(job, feeds=tuple(feeds), rules=rules)
+            source_rules.append(
+                replace(match.rules, window_bytes=window_bytes, equal_rows=equal_rows)
+            )
+        rules: Rules = replace(saved, settings=self._settings, sources=tuple(source_rules))
+        return replace(job, sources=tuple(sources), rules=rules)
 
 
-def _aligned_as(feed: Feed, names: Sequence[str]) -> Feed:
+def _aligned_as(source: Source, names: Sequence[str]) -> Source:
     """With the steps that a mix adds where some saved names have them, and nowhere else."""
-    steps = [step for step in feed.steps if not isinstance(step, Align)]
+    steps = [step for step in source.steps if not isinstance(step, Align)]
     for place, name in enumerate(names):
         if name == Align.name:
             steps.insert(place, Align(pa.schema([])))
-    return replace(feed, steps=tuple(steps))
+    return replace(source, steps=tuple(steps))
 
 
 _NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
@@ -195,11 +198,11 @@ def read_states(loaded: Any, engine: Engine, *, strict: bool = True) -> tuple[li
 def _job_of(state: Mapping[str, Any], job: Job) -> Job:
     settings = job.rules.settings
     if (rules := saved_rules(state, settings)) is None:
-        feeds = tuple(feed.split_by(format1.SPLITTING) for feed in job.feeds)
-        rules = format1.rules_of(feeds, settings)
-    elif len(rules.sources) != len(job.feeds):
+        sources = tuple(source.with_splitting(format1.SPLITTING) for source in job.sources)
+        rules = format1.rules_of(sources, settings)
+    elif len(rules.sources) != len(job.sources):
         return job  # its fingerprint will say what differs
     else:
-        sources = zip(job.feeds, rules.sources, strict=True)
-        feeds = tuple(feed.split_by(source.splitting) for feed, source in sources)
-    return job if rules == job.rules else replace(job, feeds=feeds, rules=rules)
+        pairs = zip(job.sources, rules.sources, strict=True)
+        sources = tuple(source.with_splitting(saved.splitting) for source, saved in pairs)
+    return job if rules == job.rules else replace(job, sources=sources, rules=rules)

@@ -1,11 +1,40 @@
-"""What is done to each chunk before the shuffle."""
+"""`Source`: where rows come from, what it can do, and the steps that its rows go through.
 
-from collections.abc import Sequence
+A source gives its rows either chunk by chunk, or by their numbers (`IndexedSource`). Only this
+module asks which kind of reader a source has. Everything else goes by `Source.traits`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
-from .order.rules import StepFacts
+from ringfeed_readers.arrays import Indices
+from ringfeed_readers.errors import printable
+from ringfeed_readers.folder import Folder
+from ringfeed_readers.io.file import File
+from ringfeed_readers.places import Choice
+from ringfeed_readers.reader import (
+    SAMPLE_FILES,
+    FramedReader,
+    IndexedReader,
+    Split,
+    Splitting,
+    overrides,
+)
+from ringfeed_readers.scan import Scan
+
+from .batch.encoded import Provenance
+from .order.rules import RowSizes, SourceTraits, StepFacts, derive
+from .order.samplers import AllRows, First, Sampler, Sampling, Subset
+from .runtime.ranks import Scope
+
+_LISTED_SPLITS = 4096  # the most whose metadata is read to tell a source's length
+_CHOSEN_AT_ONCE = 1 << 16
 
 
 class Step(Protocol):
@@ -13,26 +42,257 @@ class Step(Protocol):
 
     @property
     def name(self) -> str:
-        """What a saved state remembers it by."""
+        """The text by which a saved state remembers the step."""
 
     @property
     def rowwise(self) -> bool:
-        """Whether its rows are the same wherever chunks are cut."""
+        """Whether the step gives the same rows wherever chunks are cut."""
 
     @property
     def random(self) -> bool:
-        """Whether it asks for `rng`."""
+        """Whether the step asks for `rng`."""
 
     @property
     def facts(self) -> StepFacts:
-        """What it asks of a chunk's size, and how it bears on the order."""
+        """What the step asks of a chunk's size, and how it bears on the order."""
 
     @property
     def values(self) -> Sequence[Any]:
-        """The constants that decide its rows, and that its name may leave out."""
+        """The constants that decide the step's rows, and that its name may leave out."""
 
     @property
     def contents(self) -> Any:
         """Whatever else decides its output, such as a user's function. A cache's key covers it."""
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Files that are read split by split, and the steps that their rows go through."""
+
+    scan: Scan
+    splits: Sequence[Split] = ()
+    steps: tuple[Step, ...] = ()
+    hidden: frozenset[str] = frozenset()  # the ^control columns
+    max_errors: int = 0
+    scope: Scope = "world"
+    row_sizes: RowSizes | None = None  # sampled where steps need them
+    narrowed_by: tuple[str, ...] = ()  # the names of the takes and splits that chose its rows
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.scan.source.files
+
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return self.files[0].path
+
+    @cached_property
+    def traits(self) -> SourceTraits:
+        return self._find_traits()
+
+    def _find_traits(self) -> SourceTraits:
+        reader, files = self.scan.reader, self.files
+        return SourceTraits(
+            files=len(files),
+            splitting=self.scan.source.splitting,
+            is_replayable=not any(file.is_pipe for file in files),
+            is_remote=any(file.is_remote for file in files),
+            is_seekable=all(file.is_seekable for file in files),
+            is_framed=isinstance(reader, FramedReader),
+            is_zero_copy=not self.steps and any(split.mapped for split in self.splits),
+            skips_damage=self.scan.source.skip_errors,
+            max_open=reader.max_open() if overrides(reader, "max_open") else None,
+        )
+
+    def open_bytes(self, *, fetching: bool) -> int:
+        """About the memory that an open split holds. Finding it may read metadata."""
+        return self.scan.reader.open_bytes(fetching=fetching)
+
+    @cached_property
+    def size(self) -> int:
+        """About how many bytes its rows take, as they are read."""
+        return sum(split.size for split in self.splits)
+
+    @cached_property
+    def descriptors(self) -> list[int]:
+        """The open pipes of this process that it reads, such as standard input."""
+        return [file.descriptor for file in self.files if file.descriptor is not None]
+
+    @property
+    def identity(self) -> str | None:
+        """What a saved state knows the rows by, if the files' names and sizes don't tell."""
+        return None
+
+    @property
+    def rowwise(self) -> bool:
+        return all(step.rowwise for step in self.steps)
+
+    @property
+    def step_facts(self) -> list[StepFacts]:
+        return [step.facts for step in self.steps]
+
+    @property
+    def step_names(self) -> list[str]:
+        return [*self.narrowed_by, *(step.name for step in self.steps)]
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether every row that is read is also delivered, whatever it holds."""
+        return not self.traits.skips_damage and all(f.keeps_rows for f in self.step_facts)
+
+    def counts_vary(self, *, permuted: bool) -> bool:
+        """Whether the number of rows that a chunk gives may differ by seed and epoch."""
+        return any(step.random for step in self.steps) or (permuted and not self.keeps_rows)
+
+    def count(self, split: Split) -> list[int] | None:
+        """The rows that each of a split's chunks delivers, if metadata tells."""
+        return self.scan.count(split) if self.keeps_rows else None
+
+    def listed_rows(self) -> int | None:
+        """The number of rows, if the metadata that settled the schema tells it."""
+        traits = self.traits
+        if not (self.keeps_rows and traits.is_replayable):
+            return None
+        if traits.files > SAMPLE_FILES or len(self.splits) > _LISTED_SPLITS:
+            return None
+        if traits.is_remote and any(split.divisible for split in self.splits):
+            return None  # each of a file's own batches could take a request
+        total = 0
+        with suppress(Exception):  # damage shows when the rows are read
+            for split in self.splits:
+                if (counts := self.count(split)) is None:
+                    return None
+                total += sum(counts)
+            return total
+        return None
+
+    def read(self, split: Split, sampling: Sampling) -> Iterator[pa.RecordBatch]:
+        """All the rows of a split, before the steps."""
+        return self.scan.read(split)
+
+    def apply_steps(self, batch: pa.RecordBatch, seed: int, *, shuffle: bool) -> pa.RecordBatch:
+        facts = self.step_facts
+        for number, step in enumerate(self.steps):
+            # A later step could make the number of rows depend on how this one shuffled.
+            may_shuffle = shuffle and all(later.keeps_rows for later in facts[number + 1 :])
+            is_seeded = may_shuffle or not facts[number].shuffles
+            if len(batch):
+                batch = step(batch, derive(seed, number) if is_seeded else 0)
+        return batch
+
+    def provenance(self, path: str) -> Provenance:
+        """What an error may say of rows that came from the split with this path."""
+        folder = self.files[0]
+        return Provenance(
+            folder.prefix if isinstance(folder, Folder) else path, self.traits.skips_damage
+        )
+
+    def describe(self, split: Split, chunk: int, offset: int | None, sampling: Sampling) -> str:
+        """Words for one chunk's rows, for an error's note."""
+        path = printable(split.file.path)
+        if offset is not None:
+            return f"the rows of {path} from offset {offset} on"
+        if split.divisible or self.traits.is_framed:
+            return f"the rows of {path} from about offset {split.start} on"
+        return f"the rows of {path} in chunk {chunk} from row group or offset {split.start}"
+
+    def with_scan(self, scan: Scan) -> "Source":
+        """The same source over a changed scan, with its splits listed again."""
+        return self if scan is self.scan else replace(self, scan=scan, splits=scan.splits())
+
+    def with_splitting(self, splitting: Splitting) -> "Source":
+        return self.with_scan(self.scan.with_splitting(splitting))
+
+    def first_rows(self, rows: int) -> "Source | None":
+        """A source of only the first rows, or None if it takes reading to find them."""
+        return None
+
+    def only(self, choice: Choice, *, keeps_few: bool) -> "Source":
+        """A source of only the rows that a choice keeps, as they are before any step."""
+        return self.with_scan(self.scan.with_choice(choice))
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that a source over other files, or of another kind, may take over."""
+        names = (field.name for field in fields(Source) if field.name not in ("scan", "splits"))
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedSource(Source):
+    """A source that gives any rows by their numbers. Its one split is a range of positions."""
+
+    reader: IndexedReader
+    sampler: Sampler
+
+    def _find_traits(self) -> SourceTraits:
+        reader, splits = self.reader, [(split.start, split.stop) for split in self.splits]
+        return replace(
+            super()._find_traits(),
+            is_indexed=True,
+            views_runs=reader.views_runs,
+            is_one_range=splits == [(0, len(self.sampler))] and self.splits[0].divisible,
+            fills_blocks=overrides(reader, "fill_rows") and self.scan.schema == reader.schema(),
+        )
+
+    @property
+    def identity(self) -> str | None:
+        return self.reader.identity()
+
+    def counts_vary(self, *, permuted: bool) -> bool:
+        return super().counts_vary(permuted=permuted or self.sampler.is_random)
+
+    def listed_rows(self) -> int | None:
+        return len(self.sampler) if self.keeps_rows and self.traits.is_replayable else None
+
+    def read(self, split: Split, sampling: Sampling) -> Iterator[pa.RecordBatch]:
+        if isinstance(self.sampler, AllRows) and not sampling.permutes:
+            return self.scan.read(split)  # a run of rows may be a view
+        return self.take(np.arange(split.start, split.stop), sampling)
+
+    def take(self, positions: Indices, sampling: Sampling) -> Iterator[pa.RecordBatch]:
+        """The rows at any positions of an epoch, before the steps."""
+        return self.scan.take(sampling.rows_at(self.sampler, positions))
+
+    def describe(self, split: Split, chunk: int, offset: int | None, sampling: Sampling) -> str:
+        first = sampling.rows_at(self.sampler, np.array([split.start], np.int64))
+        (path,), _, (row,) = self.reader.row_places(first)
+        rows = f"the {split.stop - split.start:,} {'shuffled ' if sampling.permutes else ''}rows"
+        return f"{rows} from row {row} of {printable(path or self.name)} on"
+
+    def with_scan(self, scan: Scan) -> Source:
+        if scan is self.scan:
+            return self
+        assert isinstance(scan.reader, IndexedReader)
+        return replace(self, scan=scan, reader=scan.reader).with_sampler(self.sampler)
+
+    def with_sampler(self, sampler: Sampler) -> "IndexedSource":
+        """The same source, whose epochs hold the rows that a sampler gives."""
+        splits = self.scan.splits()
+        if splits and not isinstance(sampler, AllRows):
+            (whole,), rows = splits, len(sampler)
+            size = whole.size * rows // whole.stop
+            splits = [Split(whole.file, 0, rows, size, divisible=True)] if rows else []
+        return replace(self, sampler=sampler, splits=splits)
+
+    def first_rows(self, rows: int) -> Source | None:
+        return self.with_sampler(First(self.sampler, rows)) if self.keeps_rows else None
+
+    def only(self, choice: Choice, *, keeps_few: bool) -> Source:
+        length, listed = len(self.sampler), [np.zeros(0, np.int64)]
+        for start in range(0, length, _CHOSEN_AT_ONCE):
+            rows = self.sampler.rows_at(np.arange(start, min(start + _CHOSEN_AT_ONCE, length)), 0)
+            is_kept = choice.keeps(self.reader.row_places(rows))
+            listed.append(start + np.flatnonzero(is_kept == keeps_few))
+        return self.with_sampler(Subset(self.sampler, np.concatenate(listed), lists_kept=keeps_few))
+
+
+def source_of(scan: Scan, **settings: Any) -> Source:
+    """The kind of source that a scan's reader makes, with its splits listed."""
+    reader, splits = scan.reader, scan.splits()
+    if not isinstance(reader, IndexedReader):
+        return Source(scan=scan, splits=splits, **settings)
+    sampler = AllRows(len(reader))
+    return IndexedSource(scan=scan, splits=splits, reader=reader, sampler=sampler, **settings)

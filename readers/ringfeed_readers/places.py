@@ -47,6 +47,22 @@ class Choice(Protocol):
         """The rows where a mask is true. pyarrow can't filter every type."""
 
 
+class _Both(NamedTuple):
+    first: Choice
+    second: Choice
+
+    def keeps(self, places: Places) -> Mask:
+        return self.first.keeps(places) & self.second.keeps(places)
+
+    def kept(self, batch: pa.RecordBatch, mask: Mask) -> pa.RecordBatch:
+        return self.second.kept(batch, mask)
+
+
+def both(earlier: Choice | None, later: Choice) -> Choice:
+    """A choice of the rows that two choices keep."""
+    return later if earlier is None else _Both(earlier, later)
+
+
 def with_numbers(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
     return batch.append_column(_ROW, int64_array(numbers))
 

@@ -277,8 +277,8 @@ class IndexedReader(Reader):
     ...         return pa.record_batch({"square": indices**2})
     """
 
-    # Whether a run of rows is a view, and far cheaper than `take`. `shuffle=True` then uses
-    # windows.
+    # Whether a run of rows is a view, and far cheaper than `take`. If so, `shuffle=True` shuffles
+    # runs in windows, and only `shuffle="global"` takes single rows.
     views_runs: ClassVar[bool] = False
 
     @abstractmethod

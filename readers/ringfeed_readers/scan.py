@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from .framing import takes_bookmarks
 from .io.compression import HEAD_BYTES, recognize, remedy_for
 from .io.file import File
 from .io.streams import read_fully
-from .places import PLACE_TYPES, Choice, Places, counted, survivors, without_numbers
+from .places import PLACE_TYPES, Choice, Places, both, counted, survivors, without_numbers
 from .reader import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
@@ -43,14 +43,6 @@ _SELF_CONTAINED = ("parquet", "npz")  # they tell for themselves how they are co
 _TEXT_FORMATS = ("csv", "json", "jsonl")
 
 _Chunk = TypeVar("_Chunk")
-
-
-class Subset(Protocol):
-    """Some of an indexed source's rows, in their order."""
-
-    def __len__(self) -> int: ...
-
-    def rows_at(self, positions: Indices) -> Indices: ...
 
 
 class Renumbered(Reader):
@@ -94,17 +86,15 @@ class Scan:
     placed: tuple[str, ...] = ()  # the columns that tell where a row is
     asked: Source | None = None  # with those, and a pipe: what its schema is to be settled by
     choice: Choice | None = None
-    subset: Subset | None = None  # of an indexed source. Its splits are then ranges of that
 
     @property
     def source(self) -> Source:
         return self.reader.source
 
     @property
-    def length(self) -> int:
-        """The positions of an indexed source."""
-        assert isinstance(self.reader, IndexedReader)
-        return len(self.reader if self.subset is None else self.subset)
+    def reader_class(self) -> type[Reader]:
+        """The class of the format's own reader."""
+        return type(self.reader.reader if isinstance(self.reader, Renumbered) else self.reader)
 
     @property
     def leftover_indexes(self) -> list[str]:
@@ -133,22 +123,17 @@ class Scan:
         return self._with_source(replace(self.source, splitting=splitting))
 
     def with_choice(self, choice: Choice) -> "Scan":
-        """Only the rows that it keeps, in place of any earlier choice."""
-        return replace(self.telling_places(), choice=choice)
+        """The same files, of whose rows only those that the choice keeps are read."""
+        return replace(self.telling_places(), choice=both(self.choice, choice))
 
     def without_places(self) -> "Scan":
         """All the rows, and only what the files and their folders hold."""
         scan = self._with_source(replace(self.source, numbers_rows=False))
-        return replace(scan, schema=self._unplaced_schema, placed=(), choice=None, subset=None)
+        return replace(scan, schema=self._unplaced_schema, placed=(), choice=None)
 
     def splits(self) -> list[Split]:
         splits = self.reader.splits()
-        if self.subset is not None and splits:
-            (whole,), rows = splits, len(self.subset)
-            splits = (
-                [replace(whole, stop=rows, size=whole.size * rows // whole.stop)] if rows else []
-            )
-        if self._needs_places or self.subset is not None:
+        if self._needs_places:
             return [replace(split, mapped=False, viewable=False) for split in splits]
         return splits
 
@@ -181,23 +166,20 @@ class Scan:
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
-        reader, is_plain = self.reader, not self._needs_places and self.subset is None
-        if isinstance(reader, IndexedReader) and not is_plain:
-            return self.take(split, self.rows_at(np.arange(split.start, split.stop)))
+        reader = self.reader
+        if self._needs_places and isinstance(reader, IndexedReader):
+            return self.take(np.arange(split.start, split.stop))
         read: Callable[[], Iterable[pa.RecordBatch | Frame]]
-        if overrides(reader, "record_starts") and not is_plain:
+        if self._needs_places and overrides(reader, "record_starts"):
             read = partial(reader.chunks, split, self._reader_schema, 0)
         else:
             read = partial(reader.read, split, self._reader_schema)
         return (self.decode(chunk, split) for chunk in _as_listed(split.file, read))
 
-    def rows_at(self, positions: Indices) -> Indices:
-        """The numbers of an indexed source's rows."""
-        return positions if self.subset is None else self.subset.rows_at(positions)
-
-    def take(self, split: Split, indices: Indices) -> Iterator[pa.RecordBatch]:
-        """Any rows of an indexed source, in place of those of one of its splits."""
-        return _as_listed(split.file, lambda: [self._taken(split.file, indices)])
+    def take(self, indices: Indices) -> Iterator[pa.RecordBatch]:
+        """Any rows of an indexed reader, in the settled schema."""
+        file = self.source.files[0]
+        return _as_listed(file, lambda: [self._taken(file, indices)])
 
     def infer(self, chunk: pa.RecordBatch | Frame) -> pa.Schema:
         """A pipe's schema, from its first chunk."""

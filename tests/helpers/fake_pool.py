@@ -24,7 +24,7 @@ class FakePool:
         self.job, self.size, self.counters = job, size, counters or Counters()
         self.ledger, self.reports = Ledger(None), Reports(self.counters)
         self.random, self.deaths = random.Random(seed), deaths
-        self.workers = [Worker(job) for _ in range(size + len(job.feeds))]
+        self.workers = [Worker(job) for _ in range(size + len(job.sources))]
         self.finished, self.lost, self.waits = [], 0, 0
 
     @property
@@ -40,8 +40,8 @@ class FakePool:
     def is_busy(self, worker):
         return bool(self.workers[worker].assigned)
 
-    def pipe_worker(self, feed):
-        index = self.size + feed
+    def pipe_worker(self, source):
+        index = self.size + source
         return index if len(self.workers[index].assigned) < DEPTH else None
 
     def submit(self, worker, assignment):
@@ -71,8 +71,8 @@ class FakePool:
     def close_split(self, worker, number):
         self.workers[worker].context.close_split(number)
 
-    def abandon_pipe(self, feed):
-        self.workers[self.size + feed] = Worker(self.job)
+    def abandon_pipe(self, source):
+        self.workers[self.size + source] = Worker(self.job)
 
     def close(self):
         for worker in self.workers:

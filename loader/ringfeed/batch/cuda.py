@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ..runtime.blocks import BFLOAT16, BatchBlock, Field, Lease, Ledger
+from ..runtime.blocks import BFLOAT16, Field, Lease, Ledger
 from ..runtime.ring import RingBlock, Segment
-from . import results
+from .builders import BatchBlock, BatchBuilder
 
 _MAX_IN_FLIGHT = 8
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -98,8 +98,8 @@ class _Copy(NamedTuple):
 class Sender:
     """PyTorch doesn't guard memory that we pin, so each block's lease is held until its event."""
 
-    def __init__(self, device: Device, ledger: Ledger) -> None:
-        self._device, self._arena = device, ledger.arena
+    def __init__(self, device: Device, ledger: Ledger, builder: BatchBuilder) -> None:
+        self._device, self._arena, self._builder = device, ledger.arena, builder
         self._registered: dict[int, Segment] = {}  # which keeps them mapped
         self._in_flight: deque[_Copy] = deque()
         self._can_register = True
@@ -121,7 +121,7 @@ class Sender:
             name: field if isinstance(field, list) else _tensor_in(sent.data, *field)
             for name, field in sent.fields.items()
         }
-        return results.unpack(sent.skeleton, tensors)
+        return self._builder.finish(tensors, sent.skeleton)
 
     def close(self) -> None:
         self._release(0)

@@ -1,7 +1,7 @@
 """Turning leased blocks into the user's batches. These are views, unless too many are kept."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from .._gather import unpack
 from ..runtime.blocks import (
     BFLOAT16,
-    BatchBlock,
     Field,
     Lease,
     Ledger,
@@ -19,17 +18,23 @@ from ..runtime.blocks import (
     joined,
     schema_from_key,
 )
-from . import results
+from .builders import BatchBlock, BatchBuilder
 
 Unload: TypeAlias = Callable[[BatchBlock], Iterator[Any]]  # a block's batches, one for each cut
 
 
 class Unloader:
     def __init__(
-        self, ledger: Ledger, device: torch.device | None = None, *, always_copy: bool = False
+        self,
+        ledger: Ledger,
+        builder: BatchBuilder,
+        device: torch.device | None = None,
+        *,
+        always_copy: bool = False,
     ) -> None:
         """`device` is any but CUDA."""
-        self._ledger, self._device, self._always_copy = ledger, device, always_copy
+        self._ledger, self._builder = ledger, builder
+        self._device, self._always_copy = device, always_copy
 
     def __call__(self, block: BatchBlock) -> Iterator[Any]:
         copy = self._always_copy or not self._ledger.lend(block.block)
@@ -38,9 +43,7 @@ class Unloader:
         batches = _tensors(block, block.content, copy)
         if self._device is not None:
             batches = map(self._moved, batches)
-        if block.skeleton is not None:
-            batches = map(partial(results.unpack, block.skeleton), batches)
-        return batches
+        return map(self._builder.finish, batches, repeat(block.skeleton))
 
     def _moved(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {k: v if isinstance(v, list) else v.to(self._device) for k, v in batch.items()}

@@ -15,10 +15,11 @@ from ringfeed_readers.scan import format_by_content, source_for
 
 from ..engine.counting import survey
 from ..engine.scheduler import Scheduler
-from ..job import Feed, Job
+from ..job import Job
 from ..records.records import plan_of
 from ..report.cells import counted, size_text
 from ..report.progress import progress_bar
+from ..source import Source
 from ..workers.processes import open_pool
 from .arguments import records_from
 from .output import complain, show, show_json, spelling_hint
@@ -27,8 +28,8 @@ from .output import complain, show, show_json, spelling_hint
 def run(options: argparse.Namespace) -> int:
     options.option = [*options.option, ("on_error", "skip")]  # overrides the user's own
     findings = _Findings(options.max_places)
-    if feed := _open(options, findings):
-        _read(feed, options.workers, findings)
+    if opened := _open(options, findings):
+        _read(opened, options.workers, findings)
     if options.json:
         show_json(findings.document())
     else:
@@ -126,12 +127,12 @@ class _Findings:
         return sum(file.size or 0 for file in self._files)
 
 
-def _open(options: argparse.Namespace, findings: _Findings) -> Feed | None:
+def _open(options: argparse.Namespace, findings: _Findings) -> Source | None:
     """Open the files. Each one that `read` refuses at once is noted as damaged and left out."""
     left: list[File] | None = None
     while left != []:
         try:
-            (feed,) = plan_of(records_from(options)).feeds
+            (opened,) = plan_of(records_from(options)).sources
         except ReadError as error:
             if left is None:
                 given: dict[str, Any] = {"compression": "infer", **dict(options.option)}
@@ -149,14 +150,14 @@ def _open(options: argparse.Namespace, findings: _Findings) -> Feed | None:
             options = argparse.Namespace(**vars(options) | {"paths": left, "format": format})
         else:
             if left is None:
-                findings.name_files(feed.scan.format, feed.scan.source.files)
-            return feed
+                findings.name_files(opened.scan.format, opened.files)
+            return opened
     return None
 
 
-def _read(feed: Feed, workers: int | None, findings: _Findings) -> None:
-    job = Job.in_file_order(feed)
-    scheduler = Scheduler(open_pool(job, workers if job.can_read_again else 0))
+def _read(source: Source, workers: int | None, findings: _Findings) -> None:
+    job = Job.in_file_order(source)
+    scheduler = Scheduler(open_pool(job, workers if job.is_replayable else 0))
     with closing(scheduler), progress_bar("Checking") as report:
 
         def report_damage(share: float, words: str) -> None:

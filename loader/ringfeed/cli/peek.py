@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from ringfeed_readers.arrays import TEXT_TYPES
 from ringfeed_readers.folder import count_files
-from ringfeed_readers.reader import FramedReader, Split
+from ringfeed_readers.reader import Split
 from ringfeed_readers.scan import Scan
 
 from ..records.preview import preview_of
 from ..records.records import plan_of
 from ..report.cells import leaf_text, plain, type_text
 from ..report.preview import Preview, as_text
+from ..source import Source
 from .arguments import records_from
 from .output import show, show_json
 
@@ -28,12 +29,12 @@ _SAMPLE_BYTES = 1 << 20
 def run(options: argparse.Namespace) -> int:
     sample = {} if options.full_sample else {"sample_bytes": _SAMPLE_BYTES}
     plan = plan_of(records_from(options, **sample))
-    (feed,) = plan.feeds
-    scan = feed.scan
+    (source,) = plan.sources
+    scan = source.scan
     # Standard input is this command's own, but a named FIFO's rows are meant for another reader.
     ours = all(file.descriptor is not None for file in scan.source.files if file.is_pipe)
     preview = preview_of(plan, options.rows, use_pipes=ours)
-    if not options.full_sample and _is_sampled(scan):
+    if not options.full_sample and _is_sampled(source):
         preview.notes.append(
             f"Types are from a sample of {_SAMPLE_BYTES >> 20} MiB. "
             "For those that read() settles, pass --full-sample."
@@ -48,9 +49,10 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _is_sampled(scan: Scan) -> bool:
+def _is_sampled(source: Source) -> bool:
     """Whether the types were inferred from only a part of the data."""
-    inferred = isinstance(scan.reader, FramedReader) and scan.format != "lines"
+    scan = source.scan
+    inferred = source.traits.is_framed and scan.format != "lines"
     files = scan.source.files
     large = sum(Split.whole(file).size for file in files) > _SAMPLE_BYTES
     return inferred and large

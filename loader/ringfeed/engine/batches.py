@@ -1,4 +1,4 @@
-"""Cutting the sources' rows into groups of batches.
+"""Cutting the sources' rows into groups of batches, and queueing those until the loop takes them.
 
 Batches depend only on the rows and on the limit that the ranks agree on. Timing decides no more
 than how many of them make a group.
@@ -9,54 +9,40 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ringfeed_readers.errors import ReadError
 
-from ..order.batching import Batcher, Cuts, Supply
+from ..batch.builders import BatchBlock
+from ..order.batching import Batcher, Cuts
 from ..order.cursors import apportion
 from ..order.progress import BatchOrigins, MarkedRows, Progress
-from ..runtime.blocks import BatchBlock
 from ..workers.pool import Assignment, Pool, Reports
-from ..workers.tasks import Failure, stored_schema
+from ..workers.tasks import Failure, prepared_schema
 from .chunks import SkipBudget
 from .collate import CollateTask
 from .equal_steps import Agreement
-from .timing import Learned
-from .windows import Part
-
-
-class RowSource(Supply, Protocol):
-    """What the cutting needs of a source. `WindowStream` documents each member."""
-
-    failure: Exception | None
-
-    @property
-    def ended(self) -> bool: ...
-
-    @property
-    def is_padding(self) -> bool: ...
-
-    def pad(self) -> None: ...
-
-    def take(self, rows: int) -> list[Part]: ...
-
-    def discard_rest(self) -> tuple[int, bool]: ...
+from .timing import LoaderHistory
+from .windows import WindowRows, WindowStream
 
 
 class Group(NamedTuple):
     """Consecutive batches, whose rows are those of `parts` one after another."""
 
-    parts: list[Part]
+    parts: list[WindowRows]
     origins: BatchOrigins
     is_short: bool = False  # it is the short batch that ends an epoch
 
 
 class Cutter:
-    """The batches of several sources, each with its part of every batch. They never end."""
+    """Cuts the endless batches of a mix, in which every source has its part of every batch."""
 
     def __init__(
-        self, sources: Sequence[RowSource], weights: Sequence[int], batcher: Batcher, at: Progress
+        self,
+        sources: Sequence[WindowStream],
+        weights: Sequence[int],
+        batcher: Batcher,
+        at: Progress,
     ) -> None:
         self._sources, self._weights, self._batcher = sources, weights, batcher
         self._planned = at
@@ -70,8 +56,8 @@ class Cutter:
         return self._shares(self._planned.rows, self._batcher.step)
 
     def cut(self, most: int) -> Group | None:
-        """Up to `most` more batches, if their rows are there."""
-        parts: list[Part] = []
+        """Cut up to `most` more batches, if their rows are there."""
+        parts: list[WindowRows] = []
         rows, size = 0, self._batcher.step
         for _ in range(most):
             needs = list(
@@ -84,17 +70,17 @@ class Cutter:
         return self._group(parts, Cuts(range(0, rows, size), rows)) if rows else None
 
     def agree(self, agreement: Agreement) -> None:
-        """The pass has begun, and this is how its ranks get equal steps."""
+        """Called when a prepared pass begins, with the way in which its ranks get equal steps."""
 
     def may_deliver(self) -> bool:
         """Whether the other ranks allow the batches that have been cut."""
         return True
 
     def waited(self) -> None:
-        """The training loop has nothing to do but wait for other ranks."""
+        """Called when the training loop has nothing to do but wait for other ranks."""
 
     def is_over(self) -> bool:
-        """With no batch left to deliver: whether the pass has ended. Raises what ended it early."""
+        """Whether a pass with no batch left to deliver has ended. Raises what cut it short."""
         for source, need in zip(self._sources, self.needs(), strict=True):
             if source.failure and source.available < need:
                 raise source.failure
@@ -104,9 +90,9 @@ class Cutter:
         first, last = apportion(before, self._weights), apportion(before + rows, self._weights)
         return [stop - start for start, stop in zip(first, last, strict=True)]
 
-    def _group(self, parts: list[Part], cuts: Cuts, repeats: int = 0) -> Group:
+    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> Group:
         marked = [
-            MarkedRows(window.spec.origin.feed, window.mark, window.places, start, stop)
+            MarkedRows(window.spec.origin.source, window.mark, window.places, start, stop)
             for window, start, stop in parts
         ]
         origins = BatchOrigins(self._planned, marked, cuts, repeats)
@@ -114,12 +100,12 @@ class Cutter:
         return Group(parts, origins)
 
 
-class TurnCutter(Cutter):
-    """The batches of several sources in buckets. Each is from the source that is most behind."""
+class BucketMixCutter(Cutter):
+    """Cuts a mix in buckets. Each batch comes whole from the source that is most behind."""
 
     def __init__(
         self,
-        sources: Sequence[RowSource],
+        sources: Sequence[WindowStream],
         weights: Sequence[int],
         batcher: Batcher,
         at: Progress,
@@ -135,7 +121,7 @@ class TurnCutter(Cutter):
         return needs
 
     def cut(self, most: int) -> Group | None:
-        parts: list[Part] = []
+        parts: list[WindowRows] = []
         starts, rows, drawn = list[int](), 0, list(self._planned.drawn)
         while len(starts) < most:
             number = self._most_behind(drawn)
@@ -150,7 +136,7 @@ class TurnCutter(Cutter):
         return self._group(parts, Cuts(starts, rows)) if rows else None
 
     def _most_behind(self, drawn: Sequence[int]) -> int:
-        """Judged at the middle of its next batch, or rare sources would all come first."""
+        """A source is judged at the middle of its next batch, or rare ones would all come first."""
         sources = zip(drawn, self._weights, strict=True)
         dues = [(rows + self._batch_size / 2) / weight for rows, weight in sources]
         return dues.index(min(dues))
@@ -164,11 +150,11 @@ class _Own(NamedTuple):
 
 
 class ShareCutter(Cutter):
-    """The batches of one source, up to the limit that the ranks agree on."""
+    """Cuts the batches of one source, up to the limit that the ranks agree on."""
 
     def __init__(
         self,
-        source: RowSource,
+        source: WindowStream,
         batcher: Batcher,
         at: Progress,
         agreement: Agreement,
@@ -238,7 +224,7 @@ class ShareCutter(Cutter):
 
     @property
     def _amount(self) -> int:
-        """That has been cut in this epoch."""
+        """How much has been cut into batches so far in this epoch."""
         return self._batcher.amount(self._planned.rows, self._planned.batches)
 
     def _limit(self) -> tuple[int, bool]:
@@ -267,12 +253,6 @@ class ShareCutter(Cutter):
             self._dropped += rows
 
 
-# Having groups of batches made, and holding them until the training loop takes them.
-#
-# One thread at a time may use the queue, but for `pop`. That needs no lock: only finished groups
-# are in the deque that it takes from, and each of the counts has a single writer.
-
-
 @dataclass(slots=True, eq=False)
 class PendingBatches:
     """A group's blocks, in order once it is made. A failure stands for all the batches after it."""
@@ -285,15 +265,21 @@ class PendingBatches:
 
 
 class BatchQueue:
+    """Has groups of batches made, and holds them until the training loop takes them.
+
+    One thread at a time may use it, but for `pop`. That needs no lock: only finished groups are in
+    the deque that it takes from, and each of the counts has a single writer.
+    """
+
     def __init__(
-        self, pool: Pool, learned: Learned, reports: Reports, seed: int, *, in_order: bool
+        self, pool: Pool, history: LoaderHistory, reports: Reports, seed: int, *, in_order: bool
     ) -> None:
-        self._pool, self._job, self._learned, self._reports = pool, pool.job, learned, reports
+        self._pool, self._job, self._history, self._reports = pool, pool.job, history, reports
         self._seed, self._in_order = seed, in_order
         self._making: deque[PendingBatches] = deque()
         self._ready: deque[PendingBatches] = deque()
         self._added = self._taken = 0  # batches
-        self._skips = SkipBudget(max(pool.job.feeds, key=lambda feed: feed.max_errors))
+        self._skips = SkipBudget(max(source.max_errors for source in pool.job.sources))
         self._skipped: set[str] = set()
 
     def __len__(self) -> int:
@@ -308,14 +294,14 @@ class BatchQueue:
     def slices_chunks(self) -> bool:
         """Whether a batch that lies within one stored chunk is only a slice of it."""
         job = self._job
-        if job.rules.settings.reorders or not job.delivers_rows or len(job.feeds) > 1:
+        if job.rules.settings.reorders or not job.builder.delivers_rows or len(job.sources) > 1:
             return False
-        return not job.feed.is_mapped
+        return job.needs_read_task(0) and not job.source.traits.is_zero_copy
 
     def add(self, group: Group, worker: int) -> bool:
         """Have a group made, and say whether that takes the worker."""
         cuts = group.origins.cuts
-        self._learned.schema = self._learned.schema or group.parts[0].window.schema
+        self._history.schema = self._history.schema or group.parts[0].window.schema
         slices = self._slices(group) if self.slices_chunks else []
         pending = PendingBatches(group.origins, group.is_short, slices)
         self._making.append(pending)
@@ -330,7 +316,7 @@ class BatchQueue:
             ],
             cuts=cuts,
             wanted=wanted,
-            schema=self._learned.schema,
+            schema=self._history.schema,
             seed=self._seed,
             first_batch=group.origins.before.batches,
         )
@@ -362,16 +348,17 @@ class BatchQueue:
         self._ready.clear()
 
     @cached_property
-    def _stored_schema(self) -> bytes:
-        assert self._learned.schema is not None
-        return stored_schema(self._job, self._learned.schema).key
+    def _prepared_schema(self) -> bytes:
+        assert self._history.schema is not None
+        return prepared_schema(self._job, self._history.schema).key
 
     def _slices(self, group: Group) -> list[BatchBlock]:
         slices, at, rows, size = [], 0, 0, 0
         for window, start, stop in group.parts:
             cuts = group.origins.cuts.within(at, at + stop - start)
             if cuts.starts and window.leases:
-                slices.append(BatchBlock(window.leases[0], self._stored_schema, cuts, at - start))
+                lease, schema = window.leases[0], self._prepared_schema
+                slices.append(BatchBlock(lease, schema, None, (), cuts, at - start))
                 rows += cuts.rows - cuts.starts[0]
                 size += window.weight * (cuts.rows - cuts.starts[0]) // window.spec.lengths[0]
             at += stop - start
@@ -392,7 +379,7 @@ class BatchQueue:
         size = sum(block.block.size for block in blocks)
         rows = sum(block.cuts.rows - block.cuts.starts[0] for block in blocks)
         self._reports.count(made_rows=rows, bytes=size)
-        self._learned.collating.record(sum(len(b.cuts.starts) for b in blocks), seconds, size)
+        self._history.collating.record(sum(len(b.cuts.starts) for b in blocks), seconds, size)
         pending.blocks = sorted(pending.blocks + blocks, key=lambda block: block.cuts.rows)
         if isinstance(made[-1], Failure):
             pending.failure = made[-1]
@@ -410,7 +397,7 @@ class BatchQueue:
         pending.is_made = True
 
     def _count_skipped(self, error: ReadError) -> None:
-        """A row that a stage has left out. An endless stream meets each again and again."""
+        """Count a row that the builder left out. An endless stream meets it again in every pass."""
         if not (self._job.rules.settings.endless and str(error) in self._skipped):
             if warning := self._skips.spend(error):
                 self._reports.warn(warning)
@@ -419,7 +406,7 @@ class BatchQueue:
 
 
 def _gaps(cuts: Cuts, blocks: list[BatchBlock]) -> list[Cuts]:
-    """The runs of batches that none of some blocks, in order, holds."""
+    """The runs of batches that are in none of the blocks, which must be in order."""
     gaps, at = [], 0
     for block in blocks:
         if at < block.cuts.starts[0]:

@@ -1,22 +1,25 @@
-"""From a split to the rows of each of its chunks: read, decode, and apply the steps."""
+"""From a split to the rows of each of its chunks: read, decode, and apply the steps.
 
-from collections.abc import Iterator
+Everything that goes over a source's chunks does so through `SplitReader` and `decoded_rows`.
+"""
+
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.reader import Bookmark, Frame, FramedReader
+from ringfeed_readers.reader import Bookmark, Frame
 
-from .._gather import permute
-from ..batch.columns import wrap
-from ..job import ROW_NUMBERS, Feed, Job
-from ..order.batching import Sizes
+from ..job import Job
 from ..order.cursors import WHOLE, Stretch, kept
 from ..runtime.blocks import joined, schema_from_key, wire_schema
-from ..workers.tasks import MAP, NO_OFFSET, READ, Origin, TaskContext, add_note, rows_from
+from ..runtime.functions import generators_kept
+from ..source import Source
+from ..workers.tasks import MAP, NO_OFFSET, READ, ChunkOrigin, TaskContext, add_note
 
 _WARNINGS_PER_PASS = 10
 
@@ -24,80 +27,65 @@ _WARNINGS_PER_PASS = 10
 class RawChunk(NamedTuple):
     """A chunk as it was read. Only `stretch` of its rows are this rank's."""
 
-    origin: Origin
+    origin: ChunkOrigin
     stretch: Stretch
     content: Frame | list[pa.RecordBatch]
     skipped: list[ReadError]
     bookmark: Bookmark = ()  # of the chunk after it
 
 
-class OpenSplit:
-    """A split that is being read, from chunk number `first` on. An error leaves it ended."""
+class SplitReader:
+    """Reads a split chunk by chunk, from the chunk that `start` names. An error ends it."""
 
     def __init__(
         self,
         job: Job,
-        feed: int,
-        split: int,
-        first: int = 0,
+        start: ChunkOrigin,
         stretch: Stretch = WHOLE,
         *,
         epoch: int = 0,
         bookmark: Bookmark = (),
         eager: bool = False,
     ) -> None:
-        self._rows_seed = job.rules.rows_seed(feed, epoch)
-        self._gives_numbers = job.filler is not None
-        self._scan, self._rules = job.feeds[feed].scan, job.rules.sources[feed]
-        self._split, self._stretch = replace(job.tables[feed][split], eager=eager), stretch
-        offset = NO_OFFSET
-        if isinstance(self._scan.reader, FramedReader) and not first:
-            offset = self._split.start
-        self.next = Origin(feed, split, first, offset)
+        number = start.source
+        self._source, self._rules = job.sources[number], job.rules.sources[number]
+        self._sampling = job.rules.sampling(number, epoch)
+        self._split, self._stretch = replace(job.tables[number][start.split], eager=eager), stretch
+        if self._source.traits.is_framed and not start.chunk:
+            start = start._replace(offset=self._split.start)
+        self.next = start
         self.ended = False
         self._chunks: Iterator[Any] | None = None
         self._bookmark = bookmark
 
     def read(self) -> RawChunk | None:
-        """Read on by one chunk. None if there was none, or if it is another rank's."""
+        """Read on by one chunk. Returns None if there was none, or if it is another rank's."""
         self.ended = True
         return self._read_whole() if self._split.divisible else self._read_next()
 
     def suspend(self) -> None:
-        """Close the file, if the next `read` can open it at its place."""
+        """Close the file, if the next `read` can open it again at the same place."""
         if self._bookmark:
             self._chunks = None
 
     def _read_whole(self) -> RawChunk:
         batches: list[pa.RecordBatch] = []
-        with skipping(self._scan.source.skip_errors) as skipped:
-            batches.extend(self._rows())
+        with skipping(self._source.traits.skips_damage) as skipped:
+            batches.extend(self._source.read(self._split, self._sampling))
         return RawChunk(self.next, self._stretch, batches, skipped)
-
-    def _rows(self) -> Iterator[pa.RecordBatch]:
-        scan, split = self._scan, self._split
-        if self._rows_seed is None and not self._gives_numbers:
-            return scan.read(split)
-        indices = np.arange(split.start, split.stop, dtype=np.int64)
-        if self._rows_seed is not None:
-            permute(self._rows_seed, scan.length, indices)
-        indices = scan.rows_at(indices)
-        if self._gives_numbers:
-            return iter([pa.record_batch([wrap(indices, pa.int64())], ROW_NUMBERS)])
-        return scan.take(split, indices)
 
     def _read_next(self) -> RawChunk | None:
         origin, split, chunk = self.next._replace(offset=NO_OFFSET), self._split, None
         chunks, self._chunks = self._chunks, None
-        with skipping(self._scan.source.skip_errors) as skipped:
+        with skipping(self._source.traits.skips_damage) as skipped:
             if chunks is None:
-                chunks = iter(self._scan.chunks(split, origin.chunk, self._bookmark))
+                chunks = iter(self._source.scan.chunks(split, origin.chunk, self._bookmark))
             chunk = next(chunks, None)
         end, self._bookmark = NO_OFFSET, ()
         if isinstance(chunk, Frame):
             self._bookmark = chunk.bookmark
             origin, end = origin._replace(offset=chunk.offset), chunk.offset + len(chunk.data)
-        self.next = Origin(origin.feed, origin.split, origin.chunk + 1, end)
+        self.next = ChunkOrigin(origin.source, origin.split, origin.chunk + 1, end)
         if chunk is not None:
             self._chunks, self.ended = chunks, False
             size = None if split.file.is_pipe else split.size
@@ -108,57 +96,89 @@ class OpenSplit:
 
 
 def inferred_schema(context: TaskContext, chunk: RawChunk) -> bytes | None:
-    """The key of a schema that only the first chunk could tell, as a pipe's.
+    """The key of a schema that only the first chunk could tell, as is the case for a pipe.
 
     It is inferred once, as the next task may have been sent before this one's result came.
     """
-    scan, content = context.job.feeds[chunk.origin.feed].scan, chunk.content
+    number, content = chunk.origin.source, chunk.content
+    scan = context.job.sources[number].scan
     if scan.schema is not None or not content:
         return None
     first = content if isinstance(content, Frame) else content[0]
-    return context.once(("schema", chunk.origin.feed), lambda: wire_schema(scan.infer(first)).key)
+    return context.once(("schema", number), lambda: wire_schema(scan.infer(first)).key)
 
 
-def rows_of(
-    context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | None
+def decoded_rows(
+    context: TaskContext, epoch: int, chunk: RawChunk, schema: bytes | None = None
 ) -> list[pa.RecordBatch]:
-    """All of a chunk's rows: decoded, and through the steps. Damage is added to its `skipped`."""
+    """Decode a chunk and apply the steps. Damage that is left out is added to its `skipped`."""
     job, origin = context.job, chunk.origin
-    feed, split = job.feeds[origin.feed], job.tables[origin.feed][origin.split]
-    scan = feed.scan
-    if schema is not None:
-        scan = replace(scan, schema=schema_from_key(schema).schema)
+    source, table = job.sources[origin.source], job.tables[origin.source]
     parts = [chunk.content] if isinstance(chunk.content, Frame) else chunk.content
     batches: list[pa.RecordBatch] = []
-    if split.divisible:
+    if table.shape(origin.split).is_one_chunk:
         batches += parts
     else:
-        with skipping(scan.source.skip_errors) as skipped:
+        scan, split = source.scan, table[origin.split]
+        if schema := schema or inferred_schema(context, chunk):
+            scan = replace(scan, schema=schema_from_key(schema).schema)
+        with skipping(source.traits.skips_damage) as skipped:
             batches.extend(scan.decode(part, split) for part in parts)
         chunk.skipped.extend(skipped)
     batches = [batch for batch in batches if len(batch)]
-    if not (feed.steps and batches):
+    if not (source.steps and batches):
         return batches
     context.enter(MAP, origin)
     batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
-    seed = job.rules.chunk_seed(origin.feed, epoch, origin.split, origin.chunk)
+    seed = job.rules.chunk_seed(origin.source, epoch, origin.split, origin.chunk)
     try:
-        batch = feed.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
+        batch = source.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
     except Exception as error:
-        add_note(error, f"It was raised on {rows_from(job, origin, epoch)}.")
+        add_note(error, f"It was raised on {origin.describe(job, epoch)}.")
         raise
     context.enter(READ, origin)
     return [batch] if len(batch) else []
 
 
-class SkipBudget:
-    """The damage that one pass over a source may leave out."""
+def chunks_of(context: TaskContext, split: int) -> Iterator[tuple[RawChunk, list[pa.RecordBatch]]]:
+    """Each chunk of a split of the job's only source, with its rows, read in this process."""
+    reader = SplitReader(context.job, ChunkOrigin(0, split))
+    while not reader.ended:
+        if chunk := reader.read():
+            with generators_kept() if context.job.calls_user else nullcontext():
+                batches = decoded_rows(context, 0, chunk)
+            yield chunk, batches
 
-    def __init__(self, feed: Feed) -> None:
-        self._most, self._spent = feed.max_errors, 0
+
+def chunks_in_order(
+    source: Source,
+) -> Generator[tuple[list[pa.RecordBatch], list[ReadError]], None, None]:
+    """Each chunk's delivered columns and its damage, as an unshuffled first epoch has them."""
+    context = TaskContext(Job.in_file_order(source))
+    for split in range(len(context.job.table)):
+        for chunk, batches in chunks_of(context, split):
+            yield [context.prepare(batch, chunk.origin) for batch in batches], chunk.skipped
+
+
+def batches_in_order(source: Source) -> Generator[pa.RecordBatch, None, None]:
+    """A source's rows in file order, with damage warned of and limited as in a loader's pass."""
+    budget = SkipBudget(source.max_errors)
+    with closing(chunks_in_order(source)) as chunks:
+        for batches, skipped in chunks:
+            for error in skipped:
+                if warning := budget.spend(error):
+                    warnings.warn(warning, stacklevel=2)
+            yield from batches
+
+
+class SkipBudget:
+    """Counts the damage that one pass over a source leaves out, up to `max_errors`."""
+
+    def __init__(self, max_errors: int) -> None:
+        self._most, self._spent = max_errors, 0
 
     def spend(self, error: ReadError) -> str | None:
-        """The warning for a skip, if it gets one. Raises if it is one too many."""
+        """Return the warning for a skip, if it gets one. Raises if it is one too many."""
         self._spent += 1
         if self._spent > self._most:
             remedy = f"That is more than max_errors={self._most} in one pass."
@@ -166,42 +186,3 @@ class SkipBudget:
         if self._spent == _WARNINGS_PER_PASS:
             return f"Skipped {error} Later ones are only counted."
         return f"Skipped {error}" if self._spent < _WARNINGS_PER_PASS else None
-
-
-# The size of each row of a chunk, by which `bucket_by` groups them.
-
-_LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
-
-
-def check_column(schema: pa.Schema, name: str) -> None:
-    if name not in schema.names:
-        raise ValueError(f'bucket_by finds no column "{name}" among {schema.names}.')
-    kind = schema.field(name).type
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    if not (is_number or isinstance(kind, (*_LISTS, pa.FixedSizeListType))):
-        raise TypeError(
-            f'bucket_by needs a column of lists or numbers, but "{name}" is {kind}. '
-            "Add a column of lengths with map_batches."
-        )
-
-
-def sizes_of(batches: list[pa.RecordBatch], name: str, most: int | None, path: str) -> Sizes:
-    """A null list has no items. Raises for a size that fits in no batch."""
-    import pyarrow.compute as pc
-
-    check_column(batches[0].schema, name)
-    column = pa.chunked_array([batch[name] for batch in batches])
-    if column.type.num_fields:
-        column = pc.list_value_length(column).fill_null(0)
-    sizes: Sizes = column.to_numpy().astype(np.float64)
-    if not (np.isfinite(sizes) & (sizes >= 0)).all():
-        raise ValueError(
-            f'A row of {path} has a "{name}" that is null, negative or not finite, so bucket_by '
-            "can't place it. Leave such rows out with filter."
-        )
-    if most is not None and sizes.max() > most:
-        raise ValueError(
-            f'A row of {path} has a "{name}" of {sizes.max():,.10g}, which is over '
-            f"max_tokens={most}. Raise that, or cut such rows with map_batches, or filter them."
-        )
-    return sizes

@@ -1,58 +1,50 @@
-"""The task that turns rows of windows into batches in a ring."""
+"""The task that finds the rows of some batches, and has the job's builder put them in a ring."""
 
 from bisect import bisect_right
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.arrays import Indices, int64_array
+from ringfeed_readers.errors import ReadError
 from ringfeed_readers.memory import Bytes
 
 from .._gather import CArray, Gather, Rows
-from ..batch.builders import Setting, stages_of
-from ..batch.columns import view
-from ..batch.plan import TensorPlan
-from ..batch.results import Packed
-from ..order.batching import Cuts, Numbers
+from ..batch.builders import BatchBlock
+from ..batch.encoded import Provenance
+from ..order.batching import Cuts
 from ..order.rules import derive
-from ..runtime import blocks as array_blocks
-from ..runtime import blocks as arrow_blocks
+from ..runtime import blocks
 from ..runtime.allocator import BatchMemory
-from ..runtime.blocks import BatchBlock
-from ..runtime.ring import Block, Heap, RingBlock
-from ..workers.tasks import COLLATE, Failure, Origin, TaskContext, add_note, rows_from
-
-
-def unnamed(block: Block) -> Any:
-    """Every task on a window names all its blocks, and a plain tuple pickles ten times as fast."""
-    return tuple(block) if isinstance(block, RingBlock) else block
-
-
-def _named(block: Any) -> Block:
-    return RingBlock(*block) if isinstance(block, tuple) else block
-
-
-class Chosen(NamedTuple):
-    """Which of a window's rows come from place `start` on, where they are arranged in buckets."""
-
-    start: int
-    rows: Numbers
+from ..runtime.ring import Allocator, Block, Heap, RingBlock
+from ..source import IndexedSource
+from ..workers.tasks import COLLATE, READ, TRANSFORM, ChunkOrigin, Failure, TaskContext, add_note
 
 
 class WindowSpec(NamedTuple):
     """What a worker needs to take rows from a window."""
 
     number: int
-    origin: Origin  # of its first chunk
+    origin: ChunkOrigin  # of its first chunk
     seed: int | None  # None for one chunk, in order
-    blocks: list[Any]  # each `unnamed`; none for a chunk that was left in its mapped file
+    blocks: list[Any]  # each one `plain`. It is empty if the rows were left in their source
     lengths: list[int]
     epoch: int
-    chosen: Chosen | None = None
+    first_row: int  # of its first chunk
+    # In buckets: a place in the window, and which of its rows come from that place on.
+    arranged: tuple[int, Indices] | None = None
+
+
+def plain(block: Block) -> Any:
+    """Every task on a window names all its blocks, and a plain tuple pickles ten times as fast."""
+    return tuple(block) if isinstance(block, RingBlock) else block
 
 
 @dataclass(kw_only=True)
@@ -69,184 +61,307 @@ class CollateTask:
     def run(self, context: TaskContext) -> list[BatchBlock | Failure]:
         made: list[BatchBlock | Failure] = []
         try:
-            first, _, _ = self.parts[0]
-            context.enter(COLLATE, first.origin)
-            made.extend(_Collation(self, context).blocks())
+            for cuts in self.wanted:
+                made.extend(self._build(context, cuts))
         except Exception as error:
             made.append(Failure(error))
         return made
 
+    def _build(self, context: TaskContext, cuts: Cuts) -> Iterator[BatchBlock]:
+        rows = _GroupRows(self, context, cuts)
+        try:
+            yield from rows.build()
+        except Exception:
+            if not rows.is_opening or len(cuts.starts) == 1:
+                raise
+            # Timing decides a group's size, so it must not decide which batch a bad row fails.
+            for start, stop in cuts.bounds():
+                yield from _GroupRows(self, context, Cuts([start], stop)).build()
 
-class _SourceRows(NamedTuple):
-    source: int  # the window's first, in `_Collation.sources`
+    def seed_at(self, purpose: str, row: int) -> int:
+        """A seed for the batch that starts at a row of the group."""
+        return derive(self.seed, purpose, self.first_batch + self.cuts.batches_before(row))
+
+    @cached_property
+    def part_starts(self) -> list[int]:
+        return [0, *accumulate(stop - start for _, start, stop in self.parts)]
+
+
+class _Run(NamedTuple):
+    """Rows `start..stop` of a window in a ring, or of one batch that a source has given."""
+
     window: WindowSpec
     start: int
     stop: int
+    array: int = 0  # the window's first, or the batch, in `_GroupRows.arrays`
 
 
-class _Collation:
-    def __init__(self, task: CollateTask, context: TaskContext) -> None:
-        self.task, self.context, self.job = task, context, context.job
-        self.schema = arrow_blocks.schema_from_key(task.schema).schema
-        self.stored = context.stored_schema(task.schema)
-        self.stages = context.once("stages", lambda: stages_of(self.job))
-        self.sources: list[CArray] = []
-        self.mapped: dict[int, pa.RecordBatch] = {}
-        self.parts = list(self._open_parts())
-        self.starts = [0, *accumulate(part.stop - part.start for part in self.parts)]
+def _within(runs: list[Any], starts: list[int], start: int, stop: int) -> Iterator[_Run]:
+    """Cut rows `start..stop` out of some runs, each of which begins at its row in `starts`."""
+    index = bisect_right(starts, start) - 1
+    while start < stop:
+        window, first, last, *array = runs[index]
+        first += start - starts[index]
+        last = min(last, first + stop - start)
+        yield _Run(window, first, last, *array)
+        start, index = start + last - first, index + 1
 
-    def blocks(self) -> Iterator[BatchBlock]:
-        make = self._staged if self.stages else self._gathered
-        for cuts in self.task.wanted:
-            if self._can_share_a_block():
-                yield self._gathered(cuts)._replace(first_row=cuts.starts[0])
-            else:
-                yield from (make(Cuts([start], stop)) for start, stop in cuts.bounds())
 
-    def _can_share_a_block(self) -> bool:
-        job = self.job
-        # A dictionary's entries depend on the rows gathered with it.
-        if self.stages or job.one_block_per_batch or self.stored.layout.has_dictionary:
-            return False
-        return job.tensors is None or job.tensors.is_rowwise(self.schema)
+class _GroupRows:
+    """The rows of consecutive batches. Those that were left in a source are read at first use."""
 
-    def _open_parts(self) -> Iterator[_SourceRows]:
-        firsts: dict[int, int] = {}
-        parts = deque(self.task.parts)
+    def __init__(self, task: CollateTask, context: TaskContext, cuts: Cuts) -> None:
+        self.task, self.context, self.job, self.cuts = task, context, context.job, cuts
+        self.schema = blocks.schema_from_key(task.schema).schema
+        self.parts = list(_within(task.parts, task.part_starts, cuts.starts[0], cuts.rows))
+        context.enter(COLLATE, self.parts[0].window.origin)
+        self.prepared_schema = context.prepared_schema(task.schema)
+        self.arrays: list[CArray] = []
+        self.mapped: dict[int, pa.RecordBatch] = {}  # those of the arrays that view a mapped file
+        self.is_opening = False
+        self._runs: list[_Run] = []
+        self._starts: list[int] = []
+
+    def build(self) -> Iterator[BatchBlock]:
+        job, cuts = self.job, self.cuts
+        # A dictionary's entries depend on the rows that are gathered with it.
+        may_share = not (job.pins_batches or self.prepared_schema.layout.has_dictionary)
+        if may_share and job.builder.builds_together(self.schema):
+            yield self._built(cuts, cuts.starts[0])
+        else:
+            yield from (self._built(Cuts([start], stop), None) for start, stop in cuts.bounds())
+
+    def runs(self, start: int, stop: int) -> Iterator[_Run]:
+        if not self._runs:
+            self.is_opening = True
+            self._runs = list(self._open())
+            lengths = (run.stop - run.start for run in self._runs)
+            self._starts = list(accumulate(lengths, initial=self.cuts.starts[0]))
+            self.is_opening = False
+        return _within(self._runs, self._starts, start, stop)
+
+    def positions(self, part: _Run) -> Indices:
+        """The positions in an indexed source's epoch of some rows that had no read task."""
+        window, rules = part.window, self.job.rules
+        number, index, chunk, _ = window.origin
+        split = self.job.tables[number][index]
+        start, stop = window.first_row + part.start, window.first_row + part.stop
+        if not rules.settings.shuffle:
+            return np.arange(split.start + start, split.start + stop)
+        seed = rules.row_order_seed(number, window.epoch, index, chunk)
+        key = "positions", window.number
+        return self.context.cached(key, lambda: _shuffled(split.start, split.stop, seed))[
+            start:stop
+        ]
+
+    def _built(self, cuts: Cuts, first_row: int | None) -> BatchBlock:
+        context, rows = self.context, _BatchRows(self, cuts)
+        memory = context.once(
+            "memory", lambda: BatchMemory(context.batches, widest_first=self.job.pins_batches)
+        )
+        memory.abandon()  # whatever a batch that failed has left
+        context.enter(COLLATE, rows.window.origin)
+        try:
+            return BatchBlock(*self.job.builder.build(rows, memory), cuts, first_row)
+        except Exception as error:
+            if not self.is_opening:
+                window = rows.window
+                which = "a batch" if len(window.lengths) == 1 else "a batch of a shuffled window"
+                place = window.origin.describe(self.job, window.epoch)
+                add_note(error, f"It was raised on {which} that starts among {place}.")
+            raise
+
+    def _open(self) -> Iterator[_Run]:
+        taken, firsts = self._take_indexed(), dict[int, int]()
+        parts = deque(self.parts)
         while parts:
-            window, start, stop = parts[0]
-            if not window.blocks:
+            window = parts[0].window
+            if (given := taken.get((window.origin.source, window.epoch))) is not None:
+                yield from _next_rows(given, parts.popleft())
+            elif not window.blocks:
                 yield from self._open_mapped(parts)
-                continue
-            parts.popleft()
-            if window.number not in firsts:
-                firsts[window.number] = len(self.sources)
-                self.sources += self._sources_of(window)
-            yield _SourceRows(firsts[window.number], window, start, stop)
+            else:
+                if window.number not in firsts:
+                    firsts[window.number] = len(self.arrays)
+                    self.arrays += self._arrays_of(window)
+                yield parts.popleft()._replace(array=firsts[window.number])
 
-    def _open_mapped(self, parts: deque[tuple[WindowSpec, int, int]]) -> Iterator[_SourceRows]:
-        """Neighbours in a mapped file are read as one, so a batch across them is still a view."""
-        window, start, stop = parts.popleft()
-        feed, first = window.origin.feed, window.origin.split
-        table, last, rows = self.job.tables[feed], first, window.lengths[0]
-        while parts and stop == rows:
-            other, other_start, other_stop = parts[0]
-            is_next = (other.origin.feed, other.origin.split, other_start) == (feed, last + 1, 0)
-            if other.blocks or not is_next or table.whole(last + 1) != table.whole(first):
-                break
-            parts.popleft()
-            last, stop, rows = last + 1, rows + other_stop, rows + other.lengths[0]
-        for batch in self.job.feeds[feed].scan.read(table.join(first, last + 1)):
-            if max(start, 0) < min(stop, len(batch)):
-                part = self.job.as_stored(batch[max(start, 0) : stop], feed, table.path(first))
-                self.mapped[len(self.sources)] = part
-                yield _SourceRows(len(self.sources), window, 0, len(part))
-                self.sources.append(arrow_blocks.export(part))
-            start, stop = start - len(batch), stop - len(batch)
-        if stop > 0:
-            raise OSError(f"{table[first].file.path} has changed while it was being read.")
-
-    def _sources_of(self, window: WindowSpec) -> list[CArray]:
+    def _arrays_of(self, window: WindowSpec) -> list[CArray]:
         ring = self.context.chunks
 
         def open_all() -> list[CArray]:
-            return [arrow_blocks.source_in(ring.view(_named(block))) for block in window.blocks]
+            named = (RingBlock(*one) if isinstance(one, tuple) else one for one in window.blocks)
+            return [blocks.source_in(ring.view(block)) for block in named]
 
         if len(window.lengths) == 1 or isinstance(ring, Heap):  # views would pin a heap
             return open_all()
         return self.context.cached(("window", window.number), open_all)
 
-    def _within(self, start: int, stop: int) -> Iterator[_SourceRows]:
-        index = bisect_right(self.starts, start) - 1
-        while start < stop:
-            source, window, first, last = self.parts[index]
-            first += start - self.starts[index]
-            last = min(last, first + stop - start)
-            yield _SourceRows(source, window, first, last)
-            start, index = start + last - first, index + 1
+    def _add(self, batch: pa.RecordBatch, window: WindowSpec) -> _Run:
+        """Prepare rows that a source has given, and keep them for the gather."""
+        prepared, job = self.context.prepare(batch, window.origin), self.job
+        if job.sources[window.origin.source].traits.is_zero_copy and not job.rules.settings.shuffle:
+            self.mapped[len(self.arrays)] = prepared
+        self.arrays.append(blocks.export(prepared))
+        return _Run(window, 0, len(prepared), len(self.arrays) - 1)
 
-    def _plan(self, cuts: Cuts) -> Gather:
-        rows = Rows()
-        if self.job.rules.settings.shuffle and len(self.job.feeds) > 1:
-            for start, stop in cuts.bounds():  # each batch's sources are mixed within it
-                self._add(rows, start, stop)
-                rows.shuffle(self._seed("mix", start), start - cuts.starts[0])
-        else:
-            self._add(rows, cuts.starts[0], cuts.rows)
-        return Gather(self.stored.layout, self.sources, rows)
+    def _open_mapped(self, parts: deque[_Run]) -> Iterator[_Run]:
+        """Neighbours in a mapped file are read as one, so a batch across them is still a view."""
+        window, start, stop, _ = parts.popleft()
+        number, first = window.origin.source, window.origin.split
+        table, last, rows = self.job.tables[number], first, window.lengths[0]
+        while parts and stop == rows:
+            other, other_start, other_stop, _ = parts[0]
+            is_next = other.origin[:2] == (number, last + 1) and other_start == 0
+            if other.blocks or not is_next or table.whole(last + 1) != table.whole(first):
+                break
+            parts.popleft()
+            last, stop, rows = last + 1, rows + other_stop, rows + other.lengths[0]
+        sampling = self.job.rules.sampling(number, window.epoch)
+        for batch in self.job.sources[number].read(table.join(first, last + 1), sampling):
+            if max(start, 0) < min(stop, len(batch)):
+                yield self._add(batch[max(start, 0) : stop], window)
+            start, stop = start - len(batch), stop - len(batch)
+        if stop > 0:
+            raise OSError(f"{table[first].file.path} has changed while it was being read.")
 
-    def _add(self, rows: Rows, start: int, stop: int) -> None:
-        for source, window, first, last in self._within(start, stop):
-            if (chosen := window.chosen) is not None:
-                wanted = chosen.rows[first - chosen.start : last - chosen.start]
-                rows.add_chosen(source, window.lengths, wanted.copy())  # it may be read-only
-            elif window.seed is None:
-                rows.add(source, first, last - first)
+    def _take_indexed(self) -> dict[tuple[int, int], deque[_Run]]:
+        """Ask each source that has no read task for all its rows at once, by source and epoch."""
+        wanted: dict[tuple[int, int], list[_Run]] = defaultdict(list)
+        for part in self.parts:
+            number = part.window.origin.source
+            if not (part.window.blocks or self.job.needs_read_task(number)):
+                wanted[number, part.window.epoch].append(part)
+        taken = {}
+        for key, parts in wanted.items():
+            window = parts[0].window
+            self.context.enter(READ, window.origin)
+            batches = [batch for batch in self._read_indexed(*key, parts) if len(batch)]
+            asked, given = sum(part.stop - part.start for part in parts), sum(map(len, batches))
+            if given != asked:
+                cause = f"its reader gave {given:,} rows for {asked:,} indices"
+                remedy = "A reader may leave out only the rows that it reports as damaged."
+                raise ReadError(self.job.sources[key[0]].name, cause, remedy=remedy)
+            taken[key] = deque(self._add(batch, window) for batch in batches)
+            self.context.enter(COLLATE, window.origin)
+        return taken
+
+    def _read_indexed(self, number: int, epoch: int, parts: list[_Run]) -> Iterator[pa.RecordBatch]:
+        source, sampling = self.job.sources[number], self.job.rules.sampling(number, epoch)
+        assert isinstance(source, IndexedSource)
+        if self.job.rules.settings.shuffle:
+            yield from source.take(np.concatenate(list(map(self.positions, parts))), sampling)
+            return
+        ranges: list[list[int]] = []  # neighbours are joined, as a run of rows may be a view
+        for window, start, stop, _ in parts:
+            first = self.job.tables[number][window.origin.split].start + window.first_row
+            if ranges and ranges[-1][1] == first + start:
+                ranges[-1][1] = first + stop
             else:
-                rows.add_interleaved(window.seed, source, window.lengths, first, last)
+                ranges.append([first + start, first + stop])
+        for start, stop in ranges:
+            yield from source.read(replace(source.splits[0], start=start, stop=stop), sampling)
 
-    def _seed(self, purpose: str, row: int) -> int:
-        task = self.task
-        return derive(task.seed, purpose, task.first_batch + task.cuts.batches_before(row))
 
-    def _gathered(self, cuts: Cuts) -> BatchBlock:
-        ring, tensors = self.context.batches, self.job.tensors
-        if tensors is None:
-            block, _ = arrow_blocks.write(self._plan(cuts), ring)
-            return BatchBlock(block, self.stored.key, cuts, None)
-        block, data, batch = self._prepared(cuts, tensors)
-        arrays = tensors.outline(batch, self.schema)
-        fields = array_blocks.fields_within(arrays, data)
-        if fields and (not self.job.one_block_per_batch or array_blocks.is_widest_first(arrays)):
-            return BatchBlock(block, fields, cuts, None)
-        copy, fields = array_blocks.write_arrays(arrays, ring)
-        ring.free(block)
-        return BatchBlock(copy, fields, cuts, None)
+def _next_rows(given: deque[_Run], part: _Run) -> Iterator[_Run]:
+    """Use up as many of the rows that a source has given as a part has."""
+    rows = part.stop - part.start
+    while rows:
+        _, start, stop, array = run = given.popleft()
+        if stop - start > rows:
+            stop = start + rows
+            given.appendleft(run._replace(start=stop))
+        yield _Run(part.window, start, stop, array)
+        rows -= stop - start
 
-    def _prepared(self, cuts: Cuts, tensors: TensorPlan) -> tuple[Block, Bytes, pa.RecordBatch]:
-        """Some rows in a new block, ready to be outlined as tensors."""
-        ring, filler, schema = self.context.batches, self.job.filler, self.stored.schema
-        if filler is None:
-            block, data = arrow_blocks.write(self._plan(cuts), ring)
-            return block, data, arrow_blocks.as_batch(arrow_blocks.source_in(data), schema)
-        numbers = view(arrow_blocks.copied(self._plan(cuts), schema)[0], np.dtype(np.int64))
-        size = len(numbers) * filler.row_bytes()
-        block, data = ring.take(size)
+
+def _shuffled(start: int, stop: int, seed: int) -> Indices:
+    """A range of positions, in the order that a read task would give a chunk of their rows."""
+    batch = pa.record_batch([int64_array(np.arange(start, stop))], ["position"])
+    arrays = [blocks.export(batch)]
+    rows = blocks.all_rows(arrays)
+    rows.shuffle(seed, 0)
+    gather = Gather(blocks.wire_schema(batch.schema).layout, arrays, rows)
+    _, values = blocks.copied(gather, batch.schema).column(0).buffers()
+    return np.frombuffer(values, np.int64, stop - start)
+
+
+class _BatchRows:
+    """What a builder is given: the `PreparedRows` of one batch, or of several built together."""
+
+    def __init__(self, group: _GroupRows, cuts: Cuts) -> None:
+        self._group, self._cuts, self._job = group, cuts, group.job
+        self._start, task = cuts.starts[0], group.task
+        self.schema, self.prepared_schema = group.schema, group.prepared_schema
+        self.window = task.parts[bisect_right(task.part_starts, self._start) - 1][0]
+
+    @property
+    def seed(self) -> int:
+        return self._group.task.seed_at("transform", self._start)
+
+    @property
+    def provenance(self) -> Provenance:
+        job, origin = self._job, self.window.origin
+        path = job.tables[origin.source].path(origin.split)
+        return Provenance(f"{path} or nearby", all(s.traits.skips_damage for s in job.sources))
+
+    @contextmanager
+    def calling_user(self) -> Iterator[None]:
+        self._group.context.enter(TRANSFORM, self.window.origin)
+        yield
+        self._group.context.enter(COLLATE, self.window.origin)
+
+    def view(self) -> pa.RecordBatch:
+        first, *others = self._group.runs(self._start, self._cuts.rows)
+        if not others and first.array in self._group.mapped:
+            return self._group.mapped[first.array][first.start : first.stop]
+        return blocks.copied(self._gather(), self.prepared_schema.schema)
+
+    def write(self, allocator: Allocator) -> Block:
+        block, _ = blocks.write(self._gather(), allocator)
+        return block
+
+    def place(self, allocator: Allocator) -> tuple[Block, Bytes, pa.RecordBatch]:
+        job, source = self._job, self._job.sources[0]
+        if source.traits.fills_blocks and len(job.sources) == 1 and not job.needs_read_task(0):
+            return self._filled(allocator)
+        block, data = blocks.write(self._gather(), allocator)
+        return block, data, blocks.as_batch(blocks.source_in(data), self.prepared_schema.schema)
+
+    def _filled(self, allocator: Allocator) -> tuple[Block, Bytes, pa.RecordBatch]:
+        """Have the source write each row once, straight into the batch's block."""
+        group, source, task = self._group, self._job.source, self._group.task
+        assert isinstance(source, IndexedSource)
+        indices = []
+        for part in _within(task.parts, task.part_starts, self._start, self._cuts.rows):
+            sampling = self._job.rules.sampling(0, part.window.epoch)
+            indices.append(sampling.rows_at(source.sampler, group.positions(part)))
+        size = (self._cuts.rows - self._start) * source.reader.row_bytes()
+        block, data = allocator.take(size)
         try:
-            return block, data, tensors.prepare(filler.fill_rows(numbers, data[:size]))
+            batch = source.reader.fill_rows(np.concatenate(indices), data[:size])
+            return block, data, group.context.prepare(batch, self.window.origin)
         except BaseException:
-            ring.free(block)
+            allocator.free(block)
             raise
 
-    def _staged(self, cuts: Cuts) -> BatchBlock:
-        context = self.context
-        first, *others = self._within(cuts.starts[0], cuts.rows)
-        if not others and first.source in self.mapped:
-            batch = self.mapped[first.source][first.start : first.stop]
+    def _gather(self) -> Gather:
+        rows = Rows()
+        if self._job.rules.settings.shuffle and len(self._job.sources) > 1:
+            for start, stop in self._cuts.bounds():  # each batch's sources are mixed within it
+                self._add(rows, start, stop)
+                rows.shuffle(self._group.task.seed_at("mix", start), start - self._start)
         else:
-            batch = arrow_blocks.copied(self._plan(cuts), self.stored.schema)
-        origin, memory = first.window.origin, context.once("memory", self._new_memory)
-        file = self.job.tables[origin.feed].path(origin.split)
-        setting = Setting(self._seed("transform", cuts.starts[0]), memory, self.schema, file)
-        memory.abandon()  # whatever a batch that failed has left
-        for stage in self.stages:
-            context.enter(stage.timed_as, origin)
-            try:
-                batch = stage(batch, setting)
-            except Exception as error:
-                self._note_place(error, first.window)
-                raise
-        if isinstance(batch, Packed):
-            block, fields = memory.store(batch.arrays)
-            return BatchBlock(block, fields, cuts, None, batch.skeleton, batch.skipped)
-        wire = arrow_blocks.wire_schema(batch.schema)
-        block, _ = arrow_blocks.write(arrow_blocks.plan_copy([batch], wire), context.batches)
-        return BatchBlock(block, wire.key, cuts, None)
+            self._add(rows, self._start, self._cuts.rows)
+        return Gather(self.prepared_schema.layout, self._group.arrays, rows)
 
-    def _note_place(self, error: Exception, window: WindowSpec) -> None:
-        which = "a batch" if len(window.lengths) == 1 else "a batch of a shuffled window"
-        rows = rows_from(self.job, window.origin, window.epoch)
-        add_note(error, f"It was raised on {which} that starts among {rows}.")
-
-    def _new_memory(self) -> BatchMemory:
-        return BatchMemory(self.context.batches, widest_first=self.job.one_block_per_batch)
+    def _add(self, rows: Rows, start: int, stop: int) -> None:
+        for window, first, last, array in self._group.runs(start, stop):
+            if window.arranged is not None:
+                place, chosen = window.arranged
+                wanted = chosen[first - place : last - place].copy()  # it may be read-only
+                rows.add_chosen(array, window.lengths, wanted)
+            elif window.seed is None:
+                rows.add(array, first, last - first)
+            else:
+                rows.add_interleaved(window.seed, array, window.lengths, first, last)

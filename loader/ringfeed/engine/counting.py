@@ -1,26 +1,81 @@
-"""Going over every chunk of a source once, in any order, to count its rows or find its damage."""
+"""Going over a source ahead of a pass: to count its rows or batches, or to find its damage."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from ringfeed_readers.errors import ReadError
 from ringfeed_readers.io.file import File
-from ringfeed_readers.reader import FramedReader
 
 from ..job import Job
 from ..order.cursors import Position
 from ..order.shares import Counts, Shares
 from ..report.progress import Report, progress_bar
 from ..workers.pool import Assignment, Pool, Reports
-from ..workers.tasks import Failure
-from .prefetch import Reading
-from .read import Part, Surveyed, SurveyTask
+from ..workers.processes import open_pool
+from ..workers.tasks import READ, ChunkOrigin, Failure, TaskContext
+from .chunks import SplitReader, chunks_of, decoded_rows
+from .prefetch import SourcePass
+from .read import REMOTE_READS
 from .scheduler import Scheduler
-from .timing import LearnedOfFeed, Pace
+from .timing import WAIT_SECONDS, SourceHistory, TaskSizer
 from .windows import WindowStream
 
 _MAX_STRIDE = 8  # as each worker that shares a split frames all of it
-_WAIT_SECONDS = 0.05
+_TASK_SECONDS = 0.1  # after which a task reports, even from inside a split
+_OPEN_SPLIT = -1  # read tasks, which may share the worker, number their splits from 0
+_COUNT_IN_PROCESS_BYTES = 64 << 20
+
+
+class RowCounts:
+    """The counts of a source's rows, which are dear, and so are shared by all of its loaders."""
+
+    def __init__(self) -> None:
+        self.total: int | None = None  # once it is known
+        self._known: dict[Hashable, Counts] = {}
+
+    def of(
+        self, job: Job, epoch: int, count: Callable[[int], Counts], *, eager: bool = False
+    ) -> Counts:
+        """The rows in a job's chunks. If they aren't known, `count` is called with an epoch."""
+        (rules,) = job.rules.sources
+        seed, epoch = (job.rules.settings.seed, epoch) if job.counts_vary else (0, 0)
+        key = rules.splitting, rules.chunk_bytes, rules.permutes_rows, eager, seed, epoch
+        if key not in self._known:
+            counts = count(epoch)
+            if job.counts_vary:
+                self._known.clear()
+            self._known[key] = counts
+        return self._known[key]
+
+
+def count_all(job: Job) -> Counts:
+    """Count a job's only source, on workers of its own unless that is quick without them."""
+    source = job.source
+    is_listed = len(job.table) > 0 and source.count(job.table[0]) is not None
+    is_quick = is_listed or (not source.steps and source.size <= _COUNT_IN_PROCESS_BYTES)
+    with closing(Scheduler(open_pool(job, 0 if is_quick else None))) as scheduler:
+        return count_chunks(scheduler, 0, progress=True)
+
+
+def count_here(job: Job) -> Counts:
+    """Count a small source with no steps in this process. A store's splits wait together."""
+    context = TaskContext(job)
+
+    def count(split: int) -> list[int]:
+        if (listed := job.source.count(job.table[split])) is not None:
+            return listed
+        return [sum(map(len, batches)) for _, batches in chunks_of(context, split)]
+
+    if not job.source.traits.is_remote:
+        return [count(split) for split in range(len(job.table))]
+    with ThreadPoolExecutor(REMOTE_READS) as threads:
+        return list(threads.map(count, range(len(job.table))))
 
 
 def count_chunks(
@@ -37,10 +92,96 @@ def count_chunks(
     return counts
 
 
+class SplitPart(NamedTuple):
+    """Those chunks of a split, from `next` on, whose number is `phase` modulo `stride`."""
+
+    split: int
+    phase: int = 0
+    stride: int = 1
+    next: int = 0
+
+
+class Surveyed(NamedTuple):
+    """What one task found in a part, and what it left of it."""
+
+    part: SplitPart
+    rows: dict[int, int]  # by chunk
+    skipped: list[tuple[int, ReadError]]  # each with its chunk
+    rest: SplitPart | None
+
+
+@dataclass
+class SurveyTask:
+    """Goes over parts in turn until its time is up, and answers for those that it has begun."""
+
+    parts: list[SplitPart]
+    epoch: int
+    checking: bool
+    eager: bool
+
+    def run(self, context: TaskContext) -> list[Surveyed] | Failure:
+        deadline, done = time.monotonic() + _TASK_SECONDS, []
+        try:
+            for part in self.parts:
+                done.append(self._listed(context, part) or self._read(context, part, deadline))
+                if time.monotonic() > deadline:
+                    break
+        except Exception as error:
+            return Failure(error)
+        return done
+
+    def _listed(self, context: TaskContext, part: SplitPart) -> Surveyed | None:
+        if self.checking or part.next:
+            return None
+        context.enter(READ, ChunkOrigin(0, part.split))
+        if (counts := context.job.source.count(context.job.table[part.split])) is None:
+            return None
+        ours = range(part.phase, len(counts), part.stride)
+        return Surveyed(part, {chunk: counts[chunk] for chunk in ours}, [], None)
+
+    def _read(self, context: TaskContext, part: SplitPart, deadline: float) -> Surveyed:
+        split = context.open_splits.pop(_OPEN_SPLIT, None)
+        if split is None or not part.next:
+            split = SplitReader(
+                context.job,
+                ChunkOrigin(0, part.split, part.next),
+                epoch=self.epoch,
+                eager=self.eager,
+            )
+        surveyed = Surveyed(part, {}, [], None)
+        while True:
+            number = split.next.chunk
+            context.enter(READ, split.next)
+            try:
+                chunk = split.read()
+                if chunk and number % part.stride == part.phase:
+                    batches = decoded_rows(context, self.epoch, chunk)
+                    surveyed.rows[number] = sum(map(len, batches))
+                    surveyed.skipped.extend((number, error) for error in chunk.skipped)
+            except Exception as error:
+                if not self.checking:
+                    raise
+                path = context.job.table[part.split].file.path
+                surveyed.skipped.append((number, _as_damage(error, path)))
+                return surveyed
+            if split.ended:
+                return surveyed
+            if time.monotonic() > deadline:
+                context.open_splits[_OPEN_SPLIT] = split
+                return surveyed._replace(rest=part._replace(next=number + 1))
+
+
+def _as_damage(error: Exception, path: str) -> ReadError:
+    """A user's reader may raise anything at a bad file."""
+    if isinstance(error, ReadError):
+        return error
+    return ReadError(path, f"{type(error).__name__}: {error}")
+
+
 def survey(
     scheduler: Scheduler, epoch: int, report: Report, *, checking: bool = False, eager: bool = False
 ) -> Iterator[Surveyed]:
-    """The results for a job's only source, as they come.
+    """Go over every chunk of a job's only source in any order, and yield what is found.
 
     With `checking`, metadata isn't trusted, and no file's error stops the others.
     """
@@ -50,18 +191,18 @@ def survey(
         size += _bytes_done(job, surveyed)
         rows += sum(surveyed.rows.values())
         yield surveyed
-        report(min(size / max(job.feed.size, 1), 1), f"{rows:,} rows")
+        report(min(size / max(job.source.size, 1), 1), f"{rows:,} rows")
 
 
 class _Survey:
     """A kind of `Work`. A worker has one task at a time, and goes on with a split that it began."""
 
-    def __init__(self, pool: Pool, task: Callable[[list[Part]], SurveyTask]) -> None:
+    def __init__(self, pool: Pool, task: Callable[[list[SplitPart]], SurveyTask]) -> None:
         self.reports = Reports(pool.counters)
         self._pool, self._task = pool, task
-        self._fresh, self._pace = _parts(pool.job, pool.size), Pace()
-        self._waiting: deque[Part] = deque()
-        self._begun: dict[int, Part] = {}  # by the worker that has its split open
+        self._fresh, self._sizer = _parts(pool.job, pool.size), TaskSizer()
+        self._waiting: deque[SplitPart] = deque()
+        self._begun: dict[int, SplitPart] = {}  # by the worker that has its split open
         self._busy: set[int] = set()
         self._results: deque[Surveyed] = deque()
         self._top_up()
@@ -80,24 +221,24 @@ class _Survey:
         return not (self._waiting or self._begun or self._busy)
 
     def before_waiting(self) -> float:
-        return _WAIT_SECONDS
+        return WAIT_SECONDS
 
     def close(self) -> None:
         """A split that is left open is closed by the next count."""
 
-    def _parts_for(self, worker: int) -> list[Part]:
+    def _parts_for(self, worker: int) -> list[SplitPart]:
         if worker in self._begun:
             return [self._begun.pop(worker)]
-        parts = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._pace.units))]
+        parts = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._sizer.units))]
         self._top_up()
         return parts
 
     def _top_up(self) -> None:
-        while len(self._waiting) < self._pace.units and (parts := next(self._fresh, None)):
+        while len(self._waiting) < self._sizer.units and (parts := next(self._fresh, None)):
             self._waiting += parts
 
     def _done(
-        self, worker: int, parts: list[Part], result: list[Surveyed] | Failure, seconds: float
+        self, worker: int, parts: list[SplitPart], result: list[Surveyed] | Failure, seconds: float
     ) -> None:
         self._busy.remove(worker)
         if isinstance(result, Failure):
@@ -105,21 +246,21 @@ class _Survey:
             return
         self._results += result
         self._waiting += parts[len(result) :]
-        self._pace.record(len(result), seconds, 0)
+        self._sizer.record(len(result), seconds, 0)
         self._top_up()
         if result[-1].rest is not None:
             self._begun[worker] = result[-1].rest
 
 
-def _parts(job: Job, workers: int) -> Iterator[list[Part]]:
-    """Each split's parts. One that is several workers' share is dealt out, if that is cheap."""
-    framed, total = isinstance(job.feed.reader, FramedReader), max(job.feed.size, 1)
+def _parts(job: Job, workers: int) -> Iterator[list[SplitPart]]:
+    """Each split's parts. A split that is several workers' share is dealt out, if that is cheap."""
+    framed, total = job.source.traits.is_framed, max(job.source.size, 1)
     for index in range(len(job.table)):
         size, is_one_chunk = job.table.shape(index)
         stride = min(round(workers * size / total), _MAX_STRIDE)
         if is_one_chunk or not framed or stride < 2 or not _is_plain(job.table[index].file):
             stride = 1
-        yield [Part(index, phase, stride) for phase in range(stride)]
+        yield [SplitPart(index, phase, stride) for phase in range(stride)]
 
 
 def _is_plain(file: File) -> bool:
@@ -127,22 +268,17 @@ def _is_plain(file: File) -> bool:
 
 
 def _bytes_done(job: Job, surveyed: Surveyed) -> float:
-    """Of a split's size, which for a compressed file is a guess."""
+    """How much of its split's size a result covers. A compressed file's size is a guess."""
     size = job.table.shape(surveyed.part.split).size
 
-    def before(part: Part | None) -> float:
+    def before(part: SplitPart | None) -> float:
         return size if part is None else min(part.next * job.table.chunk_bytes, 0.95 * size)
 
     return (before(surveyed.rest) - before(surveyed.part)) / surveyed.part.stride
 
 
-# Counting the batches that a rank will have, where only its windows can tell.
-
-_REHEARSAL_WAIT_SECONDS = 0.05
-
-
 def count_batches(scheduler: Scheduler, shares: Shares, position: Position, epoch: int) -> int:
-    """That are left of the only source at any rank's position, padding aside. It reads them."""
+    """Count the batches that any rank has left, padding aside, where only its windows can tell."""
     if position.padding:
         return 0
     counts = scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch))
@@ -155,8 +291,8 @@ class _Rehearsal:
     def __init__(self, pool: Pool, shares: Shares, position: Position, epoch: int) -> None:
         self.reports: Reports = _Errors(pool.counters)
         self._pool, self._batches = pool, 0
-        reading = Reading(pool, 0, LearnedOfFeed(), self.reports, True)
-        self._stream = WindowStream(reading, shares, position, epoch)
+        source_pass = SourcePass(pool, 0, shares, SourceHistory(), self.reports)
+        self._stream = WindowStream(source_pass, position, epoch)
 
     def dispatch(self, burst: int) -> None:
         stream = self._stream
@@ -179,14 +315,14 @@ class _Rehearsal:
         return self._stream.ended
 
     def before_waiting(self) -> float:
-        return _REHEARSAL_WAIT_SECONDS
+        return WAIT_SECONDS
 
     def close(self) -> None:
         self._stream.close()
 
 
 class _Errors(Reports):
-    """What is skipped will be counted, and warned of, by the rank that it is left out of."""
+    """Passes on errors alone. The rank that skips a row will count it and warn of it itself."""
 
     def count(self, **amounts: float) -> None:
         pass

@@ -232,7 +232,7 @@ class EqualSteps:
         rank, pad = shares.rank, self._uneven == "pad"
         store = group_store(rank)
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
-        sees_all = job.can_read_again and all(scope == "world" for scope in job.scopes)
+        sees_all = job.is_replayable and all(scope == "world" for scope in job.scopes)
         if not sees_all:  # each host or rank has files of its own
             own = ("files", "split", "columns", "types", "rules")
             facts = {name: fact for name, fact in facts.items() if not name.startswith(own)}

@@ -1,21 +1,19 @@
 """One pass of a loader: its streams of rows, their cutting, and the queue of its batches.
 
-Those parts know nothing of each other's insides. This module alone calls them in turn.
+Those parts know nothing of each other's insides. This module alone calls one after another.
 """
 
 from dataclasses import dataclass, replace
 
-from ..order.batching import batcher_of
 from ..order.progress import Progress
 from ..order.shares import Shares
 from ..workers.pool import Pool, Reports
-from .batches import BatchQueue, Cutter, ShareCutter, TurnCutter
+from .batches import BatchQueue, BucketMixCutter, Cutter, ShareCutter
 from .equal_steps import Agreement
-from .prefetch import Reading
-from .timing import TASK_BYTES, Learned
+from .prefetch import SourcePass
+from .timing import TASK_BYTES, WAIT_SECONDS, LoaderHistory
 from .windows import open_stream
 
-_WAIT_SECONDS = 0.05
 _WAIT_FOR_RANKS_SECONDS = 0.002
 
 
@@ -41,18 +39,21 @@ class PassPlan:
 class Pass:
     """A kind of `Work`, whose results are groups of batches."""
 
-    def __init__(self, pool: Pool, learned: Learned, plan: PassPlan, agreement: Agreement) -> None:
+    def __init__(
+        self, pool: Pool, history: LoaderHistory, plan: PassPlan, agreement: Agreement
+    ) -> None:
         self.plan, self.reports = plan, Reports(pool.counters)
-        self._pool, self._learned, self._agreement = pool, learned, agreement
+        self._pool, self._history, self._agreement = pool, history, agreement
         start, rules = plan.start, pool.job.rules
         assert start.positions is not None
         self._streams = []
-        for feed, position in enumerate(start.positions):
-            reading = Reading(pool, feed, learned.feeds[feed], self.reports, plan.in_order)
-            self._streams.append(open_stream(reading, plan.shares, position, start.epoch))
+        for number, position in enumerate(start.positions):
+            own = history.sources[number]
+            source_pass = SourcePass(pool, number, plan.shares, own, self.reports, plan.in_order)
+            self._streams.append(open_stream(source_pass, position, start.epoch))
         self._cutter = self._new_cutter()
         seed = rules.batches_seed(start.epoch, plan.shares.rank)
-        self._queue = BatchQueue(pool, learned, self.reports, seed, in_order=plan.in_order)
+        self._queue = BatchQueue(pool, history, self.reports, seed, in_order=plan.in_order)
         self._queues = [self._queue]  # that share the room for batches
         self.pop = self._queue.pop
         self._burst = 1
@@ -60,9 +61,9 @@ class Pass:
     def successor(self) -> "Pass | None":
         """The next epoch's pass, not yet begun, once this one has read all of its own rows."""
         has_read_all = all(stream.ended or stream.is_padding for stream in self._streams)
-        if not (has_read_all and self._pool.job.can_read_again):
+        if not (has_read_all and self._pool.job.is_replayable):
             return None
-        return Pass(self._pool, self._learned, self.plan.following(), self._agreement.unsettled())
+        return Pass(self._pool, self._history, self.plan.following(), self._agreement.unsettled())
 
     def follow(self, running: "Pass | None") -> None:
         """Until it begins, a pass has only the room for rows and batches that the other leaves."""
@@ -71,7 +72,7 @@ class Pass:
             stream.share_buffer(running._streams[number].backlog if running else 0)
 
     def begin(self, agreement: Agreement) -> None:
-        """Make a successor the running pass."""
+        """Make a pass that `successor` prepared the running one."""
         self._agreement, self._queues = agreement, [self._queue]
         self._cutter.agree(agreement)
         for stream in self._streams:
@@ -102,7 +103,7 @@ class Pass:
 
     def before_waiting(self) -> float:
         if not self._cutter.waits_for_ranks:
-            return _WAIT_SECONDS
+            return WAIT_SECONDS
         if not self._queue or not self._cutter.may_deliver():
             self._cutter.waited()
             self.reports.count(for_ranks=_WAIT_FOR_RANKS_SECONDS)
@@ -115,14 +116,14 @@ class Pass:
 
     def _new_cutter(self) -> Cutter:
         settings, streams, plan = self._pool.job.rules.settings, self._streams, self.plan
-        batcher, agreement = batcher_of(settings), self._agreement
+        batcher, agreement = self._pool.job.batcher, self._agreement
         if len(streams) == 1:
             return ShareCutter(
                 streams[0], batcher, plan.start, agreement, self.reports, drop_last=plan.drop_last
             )
-        if settings.bucket_by is None:
+        if not batcher.arranges:
             return Cutter(streams, settings.weights, batcher, plan.start)
-        return TurnCutter(streams, settings.weights, batcher, plan.start, settings.batch_size)
+        return BucketMixCutter(streams, settings.weights, batcher, plan.start, settings.batch_size)
 
     def _may_read(self) -> bool:
         """In the training process, reading would hold up the batches that are being made."""
@@ -133,7 +134,7 @@ class Pass:
             stream.fill(need)
 
     def _collate(self, worker: int) -> bool:
-        """Cut batches, until some need the worker. Says whether they did."""
+        """Cut batches until some need the worker, and say whether any did."""
         while self._has_room():
             group = self._cutter.cut(self._group_size())
             is_employed = group is not None and self._queue.add(group, worker)
@@ -143,7 +144,7 @@ class Pass:
         return False
 
     def _has_room(self) -> bool:
-        """Two groups for each worker and two to spare, or what the loop takes at once."""
+        """There is room for two groups a worker and two more, or what the loop takes at once."""
         if not self._pool.size:
             return not self._queue
         if sum(map(len, self._queues)) < 2 * self._pool.size + 2:
@@ -152,7 +153,7 @@ class Pass:
 
     def _group_size(self) -> int:
         if not self._queue.slices_chunks:
-            return self._learned.collating.units
+            return self._history.collating.units
         # Slices cost no time, but keep their chunks in memory.
         (stream,), (need,) = self._streams, self._cutter.needs()
         return max(1, stream.rows_in(TASK_BYTES) // need)

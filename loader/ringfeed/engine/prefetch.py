@@ -1,55 +1,112 @@
-"""Asking workers for the chunks that will soon have their turn, and holding those that have come.
+"""One share of one pass as a stream of chunks, which workers read ahead of their turn.
 
-It only looks at the turns. So it decides when a chunk is read and by whom, and never the order.
+Chunks come from the workers in any order, and leave here in the order of the interleaving. So this
+module decides when a chunk is read and by whom, but never the order.
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
 from ..order.cursors import UNIT, Cursor, Lane, SplitOrder
-from ..order.interleave import Turns, turns_from
+from ..order.interleave import interleaving_from
 from ..order.shares import Shares
-from ..runtime.blocks import Lease
+from ..runtime.blocks import wire_schema
 from ..workers.pool import Assignment, Pool, Reports
-from ..workers.tasks import Failure
+from ..workers.tasks import ChunkOrigin, Failure
 from .chunks import SkipBudget
-from .read import (
-    REMOTE_READS,
-    DecodeTask,
-    ReadResult,
-    ReadTask,
-    Request,
-    StoredChunk,
-    UndecodedChunk,
-)
-from .timing import TASK_BYTES, LearnedOfFeed
+from .read import REMOTE_READS, Chunk, DecodeTask, ReadResult, ReadTask, Request
+from .timing import TASK_BYTES, SourceHistory
 
 _MOST_LATER_SPLITS = 256
 _LONG_CHUNKS = 4
 _split_numbers = count()
 
 
-class Reading(NamedTuple):
-    """What all the parts that read one source for one pass have in common."""
+class SourcePass(NamedTuple):
+    """What everything that reads one source for one pass has in common."""
 
     pool: Pool
-    feed: int
-    learned: LearnedOfFeed
+    number: int  # of the source in its job
+    shares: Shares
+    history: SourceHistory
     reports: Reports
-    in_order: bool
+    in_order: bool = True
 
 
-@dataclass(slots=True)
-class Chunk:
-    content: StoredChunk | UndecodedChunk | Failure
-    lease: Lease | None
+class ChunkStream(ABC):
+    """The chunks that a cursor has left, in their order."""
+
+    def __init__(self, source_pass: SourcePass, cursor: Cursor) -> None:
+        self._pool, self._number, shares, self._history, self._reports, self._in_order = source_pass
+        job = self._pool.job
+        self._source, self._rules = job.sources[self._number], job.rules.sources[self._number]
+        self._order = shares.order(self._number, cursor.epoch)
+        self._splits_in_turn = interleaving_from(cursor, self._order, self._rules)
+
+    @property
+    def cursor(self) -> Cursor:
+        """What is left, after the chunks that have been popped."""
+        return self._splits_in_turn.cursor
+
+    @property
+    def ended(self) -> bool:
+        return self._splits_in_turn.ended
+
+    @abstractmethod
+    def pop(self) -> Chunk | None:
+        """Return the next chunk, if it is ready. Raises what reading it raised."""
+
+    def expect(self, room: int) -> None:  # noqa: B027
+        """Called with the number of bytes that the consumer can soon take."""
+
+    def employ(self, worker: int) -> bool:
+        """Give a worker a task, if there is one for it."""
+        return False
+
+    def employ_own(self) -> None:  # noqa: B027
+        """Give tasks to the workers that only this source has."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the open splits. Tasks that are under way finish, and are ignored."""
 
 
-class SplitReads:
+def open_chunks(source_pass: SourcePass, cursor: Cursor) -> ChunkStream:
+    job, number = source_pass.pool.job, source_pass.number
+    if not job.needs_read_task(number):
+        return ListedChunks(source_pass, cursor)
+    if job.sources[number].traits.is_replayable:
+        return ReadAhead(source_pass, cursor)
+    return PipeReadAhead(source_pass, cursor)
+
+
+class ListedChunks(ChunkStream):
+    """For an indexed source whose chunks are ranges of positions, and so need no reading."""
+
+    def pop(self) -> Chunk | None:
+        if self.ended:
+            return None
+        lane = self._splits_in_turn.current()
+        self._splits_in_turn.advance(None)
+        index = self._order[lane.position]
+        split = self._order.table[index]
+        total = split.stop - split.start
+        ours = lane.stretch.rows_of(total, 0, self._rules)
+        return Chunk(
+            ChunkOrigin(self._number, index),
+            skipped=[],
+            rows=len(ours),
+            weight=max(split.size * len(ours) // total, len(ours)),
+            schema=wire_schema(self._source.scan.schema).key,
+            first_row=ours.start,
+        )
+
+
+class _SplitReads:
     """A split's chunks that were asked for, and those that have come."""
 
     __slots__ = (
@@ -63,23 +120,19 @@ class SplitReads:
         size, self.is_one_chunk = order.table.shape(self.split)
         self.expected = 1 if self.is_one_chunk else size // order.table.chunk_bytes + 2
         self.is_long = self.expected >= _LONG_CHUNKS
-        self.chunks: deque[Chunk] = deque()
+        self.chunks: deque[Chunk | Failure] = deque()
         self.asked = lane.chunk  # the number of the next chunk to ask for
-        self.pending = 0  # chunks asked for that have not come
-        self.worker: int | None = None  # that has it open
-        self.bookmark = lane.bookmark  # of that chunk, where it is known
+        self.pending = 0  # chunks that were asked for, and have not come
+        self.worker: int | None = None  # that has the split open
+        self.bookmark = lane.bookmark  # of the next chunk to ask for, where it is known
         self.ended = self.is_one_chunk and lane.chunk > 0
 
     @property
     def has_ready(self) -> bool:
-        return bool(self.chunks) and not isinstance(self.chunks[0].content, UndecodedChunk)
-
-    @property
-    def is_used_up(self) -> bool:
-        return self.ended and not self.chunks
+        return bool(self.chunks) and not _is_undecoded(self.chunks[0])
 
     def room(self, allowance: int) -> int:
-        """It isn't asked for much more than it is likely to hold, until it has proved longer."""
+        """How many chunks to ask for: not many more than expected, until it has proved longer."""
         if self.ended:
             return 0
         room = allowance - len(self.chunks) - self.pending
@@ -90,12 +143,12 @@ class SplitReads:
         return room
 
     def note_bookmark(self) -> None:
-        """With it, the replacement of a worker that dies needn't read the split from its start."""
-        if self.chunks and not isinstance(last := self.chunks[-1].content, Failure):
+        """With a bookmark, a dead worker's replacement needn't read the split from its start."""
+        if self.chunks and isinstance(last := self.chunks[-1], Chunk):
             self.bookmark = last.bookmark if last.origin.chunk + 1 == self.asked else ()
 
     def request(self, chunks: int) -> Request:
-        """For about that many of this rank's chunks, which lie among the other ranks'."""
+        """Ask for about that many of this rank's chunks, which lie among the other ranks'."""
         first, width = self.asked, self.stretch.high - self.stretch.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
         self.pending += chunks
@@ -103,78 +156,100 @@ class SplitReads:
         return Request(self.number, self.split, first, self.asked, self.stretch, bookmark)
 
 
-class ReadAhead:
+def _is_undecoded(chunk: Chunk | Failure) -> bool:
+    return isinstance(chunk, Chunk) and chunk.undecoded is not None
+
+
+class ReadAhead(ChunkStream):
     """For files, which any worker can open."""
 
-    def __init__(self, reading: Reading, turns: Turns, order: SplitOrder) -> None:
-        self._pool, self._feed, self._learned, self._reports, self._in_order = reading
-        self._turns, self._order = turns, order
-        self._epoch, self._eager = turns.cursor.epoch, turns.cursor.eager
-        self._is_remote = self._pool.job.feeds[self._feed].is_remote
-        self._splits: dict[tuple[int, int], SplitReads] = {}
-        self._undecoded: deque[Chunk] = deque()
+    def __init__(self, source_pass: SourcePass, cursor: Cursor) -> None:
+        super().__init__(source_pass, cursor)
+        self._epoch, self._eager = cursor.epoch, cursor.eager
+        self._is_remote = self._source.traits.is_remote
+        self._skips = SkipBudget(self._source.max_errors)
+        self._splits: dict[tuple[int, int], _SplitReads] = {}
+        self._undecoded: deque[tuple[_SplitReads, Chunk]] = deque()
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes
         self._long_splits = [0] * self._pool.size  # that each worker has open
-        self._outstanding = 0  # chunks that were asked for, and not yet taken
-        self._most_bytes = max(self._pool.size, 1) * 2 * TASK_BYTES // len(self._pool.job.feeds)
+        self._outstanding = 0  # chunks that were asked for, and not yet popped
+        self._most_bytes = max(self._pool.size, 1) * 2 * TASK_BYTES // len(self._pool.job.sources)
         self._room = self._most_bytes
 
-    def of(self, lane: Lane) -> SplitReads:
-        key = lane.position, lane.low
-        if key not in self._splits:
-            self._splits[key] = SplitReads(lane, self._order)
-        return self._splits[key]
-
-    def any_ready(self) -> SplitReads | None:
-        return next((split for split in self._splits.values() if split.has_ready), None)
-
-    def take(self, split: SplitReads) -> Chunk:
-        self._outstanding -= 1
-        self._idle.clear()
-        return split.chunks.popleft()
-
-    def forget(self, lane: Lane) -> None:
-        """A split has had its last turn."""
-        del self._splits[lane.position, lane.low]
-        self._idle.clear()
+    def pop(self) -> Chunk | None:
+        in_turn = self._splits_in_turn
+        while not in_turn.ended:
+            lane = in_turn.current()
+            split = self._reads_of(lane)
+            if split.ended and not split.chunks:
+                in_turn.advance(None)
+                self._forget(lane)
+                continue
+            if not split.has_ready:
+                others = () if self._in_order else self._splits.values()
+                ready = next((other for other in others if other.has_ready), None)
+                return self._take(ready) if ready else None
+            chunk = self._take(split)
+            in_turn.advance(lane._replace(chunk=chunk.origin.chunk + 1, bookmark=chunk.bookmark))
+            if split.is_one_chunk:
+                self._forget(lane)
+            return chunk
+        return None
 
     def expect(self, room: int) -> None:
-        """The consumer can soon take that many bytes."""
         self._room = room
 
     def employ(self, worker: int) -> bool:
-        """Give a worker a task, if there is one for it."""
         return self._decode(worker) or self._read(worker, self._task_chunks())
 
-    def employ_own(self) -> None:
-        """Give tasks to the workers that only this source has."""
-
     def close(self) -> None:
-        """Let go of the open splits. Tasks that are under way finish, and are ignored."""
         for split in self._open_splits():
             if split.worker is not None:
                 self._pool.close_split(split.worker, split.number)
         self._splits.clear()
         self._undecoded.clear()
 
-    def _open_splits(self) -> list[SplitReads]:
+    def _reads_of(self, lane: Lane) -> _SplitReads:
+        key = lane.position, lane.low
+        if key not in self._splits:
+            self._splits[key] = _SplitReads(lane, self._order)
+        return self._splits[key]
+
+    def _take(self, split: _SplitReads) -> Chunk:
+        self._outstanding -= 1
+        self._idle.clear()
+        chunk = split.chunks.popleft()
+        if isinstance(chunk, Failure):
+            raise chunk.error
+        for error in chunk.skipped:
+            warning = self._skips.spend(error)
+            self._reports.count(skipped=1)
+            if warning:
+                self._reports.warn(warning)
+        return chunk
+
+    def _forget(self, lane: Lane) -> None:
+        del self._splits[lane.position, lane.low]
+        self._idle.clear()
+
+    def _open_splits(self) -> list[_SplitReads]:
         return [split for split in self._splits.values() if not (split.is_one_chunk or split.ended)]
 
     def _decode(self, worker: int) -> bool:
-        size = min(self._learned.decoding.units, len(self._undecoded))
+        size = min(self._history.decoding.units, len(self._undecoded))
         if not size:
             return False
-        chunks = [self._undecoded.popleft() for _ in range(size)]
-        contents = [chunk.content for chunk in chunks if isinstance(chunk.content, UndecodedChunk)]
-        task = DecodeTask(self._epoch, contents, self._learned.inferred_schema)
-        self._pool.submit(worker, Assignment(task, partial(self._decoded, chunks), self._reports))
+        held = [self._undecoded.popleft() for _ in range(size)]
+        chunks = [replace(chunk, lease=None) for _, chunk in held]
+        task = DecodeTask(self._epoch, chunks, self._history.inferred_schema)
+        self._pool.submit(worker, Assignment(task, partial(self._decoded, held), self._reports))
         return True
 
     def _task_chunks(self) -> int:
         if not self._is_remote:
-            return self._learned.reading.units
+            return self._history.reading.units
         together = min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes)
-        return max(self._learned.reading.units, together)  # they wait for the store at once
+        return max(self._history.reading.units, together)  # they wait for the store at once
 
     def _read(self, worker: int, quota: int) -> bool:
         if worker in self._idle:
@@ -182,7 +257,7 @@ class ReadAhead:
         ahead = self._most_chunks()
         # A busy worker can wait for a task that is worth its messages.
         is_small = 2 * (ahead - self._outstanding) < quota
-        one_by_one = self._turns.width == 1 and self._turns.open
+        one_by_one = self._splits_in_turn.width == 1 and self._splits_in_turn.open
         if is_small and self._pool.is_busy(worker) and not one_by_one:
             return False
         asked, requests = [], []
@@ -200,17 +275,17 @@ class ReadAhead:
             self._idle.add(worker)
             return False
         task = ReadTask(
-            feed=self._feed,
+            source=self._number,
             epoch=self._epoch,
             requests=requests,
             share_above=self._share_above(),
             eager=self._eager,
-            schema=self._learned.inferred_schema,
+            schema=self._history.inferred_schema,
         )
         self._pool.submit(worker, Assignment(task, partial(self._came, asked), self._reports))
         return True
 
-    def _claim(self, split: SplitReads, worker: int) -> bool:
+    def _claim(self, split: _SplitReads, worker: int) -> bool:
         """A split stays with the worker that opens it, so the long ones are dealt out evenly."""
         if split.worker is not None:
             return split.worker == worker
@@ -222,33 +297,33 @@ class ReadAhead:
         split.worker = worker
         return True
 
-    def _is_dealt(self, split: SplitReads) -> bool:
+    def _is_dealt(self, split: _SplitReads) -> bool:
         return split.is_long and self._in_order and self._pool.size > 0
 
     def _share_above(self) -> int | None:
         """Where too few splits are open to keep all workers busy, they share the decoding."""
         workers, table = self._pool.size, self._order.table
-        are_few = max(self._turns.open, len(table)) < 2 * workers
-        is_uneven = self._turns.largest_part() * workers > 1
+        are_few = max(self._splits_in_turn.open, len(table)) < 2 * workers
+        is_uneven = self._splits_in_turn.largest_part() * workers > 1
         if workers < 2 or not (are_few or is_uneven):
             return None
         # A compressed split's size is a guess, and a step may be slow on however few rows.
-        return 0 if self._pool.job.feeds[self._feed].steps else 2 * table.chunk_bytes
+        return 0 if self._source.steps else 2 * table.chunk_bytes
 
     def _most_chunks(self) -> int:
         """How many chunks may be outstanding."""
         # A map, or a poor estimate, can make chunks far larger than planned.
-        learned = self._learned
-        size = max(self._order.table.chunk_bytes, learned.reading.bytes, learned.decoding.bytes)
+        history = self._history
+        size = max(self._order.table.chunk_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
         room = min(max(self._room, least), self._most_bytes)
         return max(self._pool.size + 1, int(room / size))
 
-    def _wanted(self, ahead: int) -> Iterator[tuple[SplitReads, int]]:
+    def _wanted(self, ahead: int) -> Iterator[tuple[_SplitReads, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""
-        width, budget = self._turns.width, ahead
-        for lane, part in self._turns.in_turn():
-            split, each = self.of(lane), max(1, int(ahead * part))
+        width, budget = self._splits_in_turn.width, ahead
+        for lane, part in self._splits_in_turn.upcoming():
+            split, each = self._reads_of(lane), max(1, int(ahead * part))
             if (room := split.room(min(each, budget))) > 0:
                 yield split, room
             budget -= min(each, len(split.chunks) + split.pending)
@@ -258,23 +333,23 @@ class ReadAhead:
                 break
         yield from self._wanted_later(ahead, budget)
 
-    def _wanted_later(self, ahead: int, budget: int) -> Iterator[tuple[SplitReads, int]]:
-        """These can't take from the budget of the splits in turn, or they would starve them."""
+    def _wanted_later(self, ahead: int, budget: int) -> Iterator[tuple[_SplitReads, int]]:
+        """Unopened splits have a budget of their own, or they would starve the open ones."""
         workers = self._pool.size
         if not workers:
             return
         opened, spare = 0, ahead
-        most_opened = workers // len(self._pool.job.feeds)  # the sources share them
-        are_plenty = self._turns.width >= 2 * workers and not self._is_remote
-        lanes = islice(self._turns.later(), _MOST_LATER_SPLITS if self._in_order else None)
-        for split in map(self.of, lanes):
-            if are_plenty or not split.is_long:  # those in turn can keep the workers busy
+        most_opened = workers // len(self._pool.job.sources)  # the sources share them
+        are_plenty = self._splits_in_turn.width >= 2 * workers and not self._is_remote
+        lanes = islice(self._splits_in_turn.later(), _MOST_LATER_SPLITS if self._in_order else None)
+        for split in map(self._reads_of, lanes):
+            if are_plenty or not split.is_long:  # the open splits can keep the workers busy
                 spare = min(spare, budget)
             if split.is_long and not split.ended:
                 opened += 1
             if spare <= 0 or opened > most_opened:
                 return
-            if split.is_one_chunk and split.asked:  # the usual case, of many
+            if split.is_one_chunk and split.asked:  # the usual case, where there are many
                 spare -= 1
                 continue
             if (room := split.room(spare)) > 0:
@@ -283,20 +358,22 @@ class ReadAhead:
 
     def _came(
         self,
-        asked: list[tuple[SplitReads, int]],
+        asked: list[tuple[_SplitReads, int]],
         answer: tuple[list[ReadResult], bytes | None],
         seconds: float,
     ) -> None:
         results, schema = answer
-        self._learned.inferred_schema = self._learned.inferred_schema or schema
+        self._history.inferred_schema = self._history.inferred_schema or schema
         self._idle.clear()
-        chunks: list[Chunk] = []
-        for (split, wanted), result in zip(asked, results, strict=True):
-            came = [Chunk(content, self._lease(content)) for content in result.chunks]
+        chunks: list[Chunk | Failure] = []
+        for (split, wanted), (came, ended) in zip(asked, results, strict=True):
             chunks += came
+            self._undecoded += (
+                (split, one) for one in came if isinstance(one, Chunk) and one.undecoded
+            )
             split.chunks += came
             split.pending -= wanted
-            split.ended = split.ended or result.ended
+            split.ended = split.ended or ended
             split.note_bookmark()
             self._outstanding += len(came) - wanted
             if split.ended and not split.pending and not split.is_one_chunk:
@@ -304,44 +381,40 @@ class ReadAhead:
                 self._pool.close_split(split.worker, split.number)
                 if self._is_dealt(split):
                     self._long_splits[split.worker] -= 1
-        self._undecoded += (chunk for chunk in chunks if isinstance(chunk.content, UndecodedChunk))
-        self._learned.reading.record(len(chunks), seconds, _bytes_of(chunks))
+        self._history.reading.record(len(chunks), seconds, self._lease(chunks))
 
     def _decoded(
-        self, chunks: list[Chunk], stored: list[StoredChunk | Failure], seconds: float
+        self, held: list[tuple[_SplitReads, Chunk]], chunks: list[Chunk | Failure], seconds: float
     ) -> None:
-        for chunk, content in zip(chunks, stored, strict=True):
-            chunk.content, chunk.lease = content, self._lease(content)
-        self._learned.decoding.record(len(chunks), seconds, _bytes_of(chunks))
+        for (split, undecoded), chunk in zip(held, chunks, strict=True):
+            split.chunks[split.chunks.index(undecoded)] = chunk
+        self._history.decoding.record(len(chunks), seconds, self._lease(chunks))
 
-    def _lease(self, content: StoredChunk | UndecodedChunk | Failure) -> Lease | None:
-        if isinstance(content, Failure) or content.block is None:
-            return None
-        return self._pool.ledger.lease(content.block)
-
-
-def _bytes_of(chunks: list[Chunk]) -> int:
-    return sum(chunk.lease.size for chunk in chunks if chunk.lease)
-
-
-# Reading ahead in pipes, which can block, and whose rows can be read only once.
+    def _lease(self, chunks: list[Chunk | Failure]) -> int:
+        """Take over the blocks of chunks that have come, and return their bytes."""
+        size = 0
+        for chunk in chunks:
+            if isinstance(chunk, Chunk) and chunk.block is not None:
+                chunk.lease = self._pool.ledger.lease(chunk.block)
+                size += chunk.lease.size
+        return size
 
 
 class PipeReadAhead(ReadAhead):
-    """A worker of their own reads the pipes, one chunk at a time. The others decode."""
+    """Pipes can block, so a worker of their own reads them chunk by chunk. The others decode."""
 
-    def __init__(self, reading: Reading, turns: Turns, order: SplitOrder) -> None:
-        if reading.learned.was_opened and reading.pool.job.feeds[reading.feed].descriptors:
+    def __init__(self, source_pass: SourcePass, cursor: Cursor) -> None:
+        super().__init__(source_pass, cursor)
+        if self._history.was_opened and self._source.descriptors:
             raise RuntimeError("Standard input and inherited pipes can be read only once.")
-        reading.learned.was_opened = True
-        super().__init__(reading, turns, order)
+        self._history.was_opened = True
 
     def employ(self, worker: int) -> bool:
         return self._decode(worker)
 
     def employ_own(self) -> None:
-        while not self._turns.ended:
-            worker = self._pool.pipe_worker(self._feed)
+        while not self.ended:
+            worker = self._pool.pipe_worker(self._number)
             if worker is None or not self._read(worker, 1):
                 return
 
@@ -349,76 +422,13 @@ class PipeReadAhead(ReadAhead):
         is_unfinished = bool(self._open_splits())
         super().close()
         if is_unfinished:
-            self._pool.abandon_pipe(self._feed)
+            self._pool.abandon_pipe(self._number)
 
-    def _is_dealt(self, split: SplitReads) -> bool:
+    def _is_dealt(self, split: _SplitReads) -> bool:
         return False
 
     def _share_above(self) -> int | None:
         return -1 if self._pool.size else None
 
-    def _wanted_later(self, ahead: int, budget: int) -> Iterator[tuple[SplitReads, int]]:
+    def _wanted_later(self, ahead: int, budget: int) -> Iterator[tuple[_SplitReads, int]]:
         return iter(())
-
-
-# One share of one pass as a stream of chunks.
-#
-# Chunks come from the workers in any order, and leave here in the order of the turns.
-
-
-class LeasedChunk(NamedTuple):
-    stored: StoredChunk
-    lease: Lease | None
-
-
-class ChunkStream:
-    def __init__(
-        self, reading: Reading, shares: Shares, cursor: Cursor, read_ahead: type[ReadAhead]
-    ) -> None:
-        job, feed = reading.pool.job, reading.feed
-        self._reports, self._in_order = reading.reports, reading.in_order
-        order = shares.order(feed, cursor.epoch)
-        self._turns = turns_from(cursor, order, job.rules.sources[feed])
-        self._skips = SkipBudget(job.feeds[feed])
-        self.reads = read_ahead(reading, self._turns, order)
-
-    @property
-    def cursor(self) -> Cursor:
-        """What is left, after the chunks that have been popped."""
-        return self._turns.cursor
-
-    @property
-    def ended(self) -> bool:
-        return self._turns.ended
-
-    def pop(self) -> LeasedChunk | None:
-        """The next chunk, if it is ready. Raises what reading it raised."""
-        turns, reads = self._turns, self.reads
-        while not turns.ended:
-            lane = turns.current()
-            split = reads.of(lane)
-            if split.is_used_up:
-                turns.advance(None)
-                reads.forget(lane)
-                continue
-            if not split.has_ready:
-                other = None if self._in_order else reads.any_ready()
-                return self._checked(reads.take(other)) if other else None
-            chunk = self._checked(reads.take(split))
-            origin, bookmark = chunk.stored.origin, chunk.stored.bookmark
-            turns.advance(lane._replace(chunk=origin.chunk + 1, bookmark=bookmark))
-            if split.is_one_chunk:
-                reads.forget(lane)
-            return chunk
-        return None
-
-    def _checked(self, chunk: Chunk) -> LeasedChunk:
-        if isinstance(chunk.content, Failure):
-            raise chunk.content.error
-        assert isinstance(chunk.content, StoredChunk)
-        for error in chunk.content.skipped:
-            warning = self._skips.spend(error)
-            self._reports.count(skipped=1)
-            if warning:
-                self._reports.warn(warning)
-        return LeasedChunk(chunk.content, chunk.lease)

@@ -18,7 +18,7 @@ from ringfeed_readers.io.streams import in_each_fork
 from ..workers.pool import Pool, Reports
 from .equal_steps import Agreement
 from .passes import Pass, PassPlan
-from .timing import Learned, Rhythm
+from .timing import LoaderHistory, LoopWatch
 
 # The thread that keeps the workers busy while the training step runs.
 #
@@ -33,10 +33,10 @@ _WAIT_SECONDS = 0.005  # for a worker, after which the loop may have made room f
 
 class Background:
     def __init__(
-        self, rhythm: Rhythm, serve: Callable[[], bool | None], wait: Callable[[float], None]
+        self, loop: LoopWatch, serve: Callable[[], bool | None], wait: Callable[[float], None]
     ) -> None:
         """`serve` says whether tasks are under way, or None if the loop's thread is serving."""
-        self._rhythm, self._serve, self._wait = rhythm, serve, wait
+        self._loop, self._serve, self._wait = loop, serve, wait
         self._calls: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finalizer
         self._stops: SimpleQueue[None] = SimpleQueue()
         self._is_stopped = False
@@ -61,7 +61,7 @@ class Background:
         while not self._is_stopped:
             while not self._calls.empty():
                 self._calls.get()
-            has_tasks = self._serve() if self._rhythm.is_stepping else None
+            has_tasks = self._serve() if self._loop.is_stepping else None
             if has_tasks is None:
                 with suppress(Empty):
                     self._stops.get(timeout=nap)
@@ -116,16 +116,16 @@ class Scheduler:
         self._latest: Pass | None = None  # of those running, until its successor is guessed
         self._guess: Pass | None = None
         self._guess_follows: Pass | None = None
-        self._rhythm = Rhythm()
+        self._loop = LoopWatch()
         self._next_turn = 0.0
         self._background = None
         if background and pool.size:
-            self._background = Background(self._rhythm, self.serve, pool.wait)
+            self._background = Background(self._loop, self.serve, pool.wait)
 
-    def start(self, plan: PassPlan, agreement: Agreement, learned: Learned) -> Pass:
+    def start(self, plan: PassPlan, agreement: Agreement, history: LoaderHistory) -> Pass:
         """Begin a pass. If it is the one that was guessed, its first batches are there."""
         with self._turn():
-            if not self.pool.job.can_read_again:  # a pipe has one reader at a time
+            if not self.pool.job.is_replayable:  # a pipe has one reader at a time
                 self._released += self._running
             self._tidy()
             started, self._guess, self._guess_follows = self._guess, None, None
@@ -135,7 +135,7 @@ class Scheduler:
             else:
                 if started is not None:
                     started.close()
-                started = Pass(self.pool, learned, plan, agreement)
+                started = Pass(self.pool, history, plan, agreement)
             self._running.append(started)
             self._latest = started
             self._wake()
@@ -157,10 +157,10 @@ class Scheduler:
             raise RuntimeError(_FORKED)
         result = work.pop()
         if result is None:
-            self._rhythm.arrived()
+            self._loop.arrived()
             with self._turn():
                 result = self._wait_for(work) if wait else self._look_for(work)
-            self._rhythm.waited()
+            self._loop.waited()
         self._next_turn = 0.0  # there is room for another
         self._wake()
         self._surface(work)
@@ -170,13 +170,13 @@ class Scheduler:
         """Call it for every batch that the loop is given."""
         if self._closed or work.reports.is_closed:
             raise RuntimeError(_FORKED if self._is_inherited else _ENDED)
-        now = self._rhythm.took_batch()
+        now = self._loop.took_batch()
         if now is not None and now > self._next_turn and self.pool.size:
             has_room, self._next_turn = not self._next_turn, now + _TURN_SECONDS
             with self._turn():
                 if self._take_in(0) or has_room:
                     self._dispatch(work)
-            self._rhythm.waited()
+            self._loop.waited()
             self._surface(work)
 
     def serve(self) -> bool | None:
@@ -290,7 +290,7 @@ class Scheduler:
     def _dispatch(self, work: Work[Any]) -> None:
         if self._is_sound and not (work.reports.failed or work.reports.is_closed):
             try:
-                work.dispatch(self._rhythm.burst)
+                work.dispatch(self._loop.burst)
             except Exception as error:
                 work.reports.fail(error)
 

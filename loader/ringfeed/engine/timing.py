@@ -1,15 +1,19 @@
-"""What is learnt of the work as it is done. Its timings may change speed, and nothing else."""
+"""What is learnt of the work as it is done. Timings may change the speed, but never the order."""
 
 from dataclasses import dataclass, field
 from time import perf_counter
 
 TASK_BYTES = 16 << 20
+WAIT_SECONDS = 0.05  # the longest that the loop sleeps for a worker before it looks again
 _TASK_SECONDS = 0.04
 _MAX_UNITS = 1024
+_STEP_SECONDS = 0.002  # the shortest absence that counts as a training step
+_LEAVING_SECONDS = 0.0003  # in which a loop that has its batch gets out of the loader's code
+_LONGEST_BURST = 64
 
 
-class Pace:
-    """How many chunks or batches make a task worth its messages, yet short enough to share out."""
+class TaskSizer:
+    """Finds how many chunks or batches make a task worth its messages, yet quick to run."""
 
     def __init__(self) -> None:
         self.units = 1
@@ -25,33 +29,26 @@ class Pace:
 
 
 @dataclass
-class LearnedOfFeed:
+class SourceHistory:
     """What a loader learns of a source as it reads, and keeps from pass to pass."""
 
-    reading: Pace = field(default_factory=Pace)
-    decoding: Pace = field(default_factory=Pace)
+    reading: TaskSizer = field(default_factory=TaskSizer)
+    decoding: TaskSizer = field(default_factory=TaskSizer)
     inferred_schema: bytes | None = None  # where only the first chunk could tell it
     was_opened: bool = False
 
 
 @dataclass
-class Learned:
+class LoaderHistory:
     """What a loader learns as it runs, and keeps from pass to pass."""
 
-    feeds: list[LearnedOfFeed]
-    collating: Pace = field(default_factory=Pace)
+    sources: list[SourceHistory]
+    collating: TaskSizer = field(default_factory=TaskSizer)
     schema: bytes | None = None  # of the rows after their steps
 
 
-# How the training loop takes its batches. It reads the clock, so it may change speed alone.
-
-_STEP_SECONDS = 0.002  # the shortest absence that counts as a training step
-_LEAVING_SECONDS = 0.0003  # in which a loop that has its batch gets out of the loader's code
-_LONGEST_BURST = 64
-
-
-class Rhythm:
-    """Only the loop's thread writes to it."""
+class LoopWatch:
+    """Watches how the training loop takes its batches. Only the loop's thread writes to it."""
 
     def __init__(self) -> None:
         self._seen = perf_counter()
@@ -67,12 +64,12 @@ class Rhythm:
 
     @property
     def burst(self) -> int:
-        """The batches that it takes at once, as for gradient accumulation."""
+        """How many batches the loop takes at once, as it does for gradient accumulation."""
         bursts = self._batches, self._batches_before
         return max((burst for burst in bursts if burst <= _LONGEST_BURST), default=1)
 
     def arrived(self) -> bool:
-        """The loop is here. Says whether it has come from a step."""
+        """Note that the loop has called the loader, and say whether it has come from a step."""
         now, seen = perf_counter(), self._seen
         self._seen = now
         self._has_stepped = now - seen > _STEP_SECONDS
@@ -81,11 +78,11 @@ class Rhythm:
         return self._has_stepped
 
     def waited(self) -> None:
-        """The time since it arrived was no step."""
+        """Note that the time since the loop arrived was spent in the loader, and not in a step."""
         self._seen = perf_counter()
 
     def took_batch(self) -> float | None:
-        """The time, if the loop is in a hurry: it has made no step since its last batch."""
+        """Return the time if the loop is in a hurry, having made no step since its last batch."""
         has_stepped = self.arrived()
         self._batches += 1
         return None if has_stepped else self._seen

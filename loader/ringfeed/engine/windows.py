@@ -1,4 +1,4 @@
-"""One source's rows, from a position on.
+"""One source's rows from a position on, gathered into windows.
 
 A window is the next chunks up to the size in the rules, and never reaches past the end of a pass.
 Its mark says all that comes after it, so no row is carried over from one window to the next.
@@ -8,32 +8,33 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from ..order.batching import Arrangement, Cuts, capped, in_fixed_batches, within_budget
+from ..order.batching import Arrangement, Cuts
 from ..order.cursors import Cursor, OpenWindow, Position, share
 from ..order.progress import Mark, Places
-from ..order.rules import OrderSettings, poor_shuffle
-from ..order.shares import Shares
-from ..order.state import chunks_digest, is_same_window
+from ..order.rules import poor_shuffle
+from ..order.state import is_same_window, window_digest
 from ..runtime.blocks import Lease, schema_from_key
-from .collate import Chosen, WindowSpec, unnamed
-from .prefetch import ChunkStream, LeasedChunk, PipeReadAhead, ReadAhead, Reading
-from .read import StoredChunk
+from .collate import WindowSpec, plain
+from .prefetch import ChunkStream, SourcePass, open_chunks
+from .read import Chunk
 from .timing import TASK_BYTES
 
-# A window, and gathering chunks into one.
-
+_CHANGED = (
+    "The data isn't what it was when the state was saved: a window of {path} has other rows, so "
+    "going on would lose or repeat some. Has a file, a function or a read option changed?"
+)
 _window_numbers = count()
 
 
 @dataclass(slots=True)
 class Window:
-    """Its chunks stay in their rings for as long as it lives."""
+    """Chunks whose rows are shuffled together. They stay in their rings for as long as it lives."""
 
     spec: WindowSpec
     leases: list[Lease]
@@ -44,13 +45,13 @@ class Window:
     places: Places | None
 
     def spec_of(self, start: int, stop: int) -> WindowSpec:
-        """For a task that takes some of its rows."""
+        """What a task needs to take the window's rows `start..stop`."""
         if self.arrangement is None:
             return self.spec
-        return self.spec._replace(chosen=Chosen(start, self.arrangement.rows[start:stop]))
+        return self.spec._replace(arranged=(start, self.arrangement.rows[start:stop]))
 
     def arranged_ends(self, start: int, most: int) -> list[int]:
-        """Of the next batches from row `start` on. After a resize, it may stop within one."""
+        """Where the next batches from row `start` on end. A resize may have cut the last short."""
         assert self.arrangement is not None
         ends, stop = self.arrangement.ends, self.mark.window.stop
         first = bisect_right(ends, start)
@@ -58,13 +59,13 @@ class Window:
         return [min(end, stop) for end in ends[first:last]]
 
     def arranged_batches(self, start: int) -> int:
-        """How many it has left from row `start` on."""
+        """How many batches the window has left from row `start` on."""
         assert self.arrangement is not None
         ends = self.arrangement.ends
         return bisect_left(ends, self.mark.window.stop) - bisect_right(ends, start) + 1
 
 
-class Part(NamedTuple):
+class WindowRows(NamedTuple):
     """Rows `start..stop` of a window."""
 
     window: Window
@@ -72,85 +73,29 @@ class Part(NamedTuple):
     stop: int
 
 
-@dataclass
-class Filling:
-    """The chunks of a window that isn't full yet."""
-
-    chunks: list[LeasedChunk] = field(default_factory=list)
-    splits: set[int] = field(default_factory=set)
-    rows: int = 0
-    weight: int = 0
-
-    def add(self, chunk: LeasedChunk) -> None:
-        self.chunks.append(chunk)
-        self.splits.add(chunk.stored.origin.split)
-        self.rows += chunk.stored.rows
-        self.weight += chunk.stored.weight
-
-    def digest(self) -> str:
-        stored = ((chunk.stored.origin, chunk.stored.rows) for chunk in self.chunks)
-        return chunks_digest([(at.split, at.chunk, at.offset, rows) for at, rows in stored])
-
-    def window(self, seed: int | None, mark: Mark, settings: OrderSettings) -> Window:
-        stored = [chunk.stored for chunk in self.chunks]
-        blocks = [unnamed(chunk.block) for chunk in stored if chunk.block is not None]
-        spec = WindowSpec(
-            next(_window_numbers),
-            stored[0].origin,
-            seed,
-            blocks,
-            [chunk.rows for chunk in stored],
-            mark.window.cursor.epoch,
-        )
-        leases, schema = [chunk.lease for chunk in self.chunks if chunk.lease], stored[-1].schema
-        assert schema is not None
-        arrangement = places = None
-        if settings.bucket_by is not None:
-            assert seed is not None
-            arrangement = self._arranged(seed, mark.window, settings)
-        if not (settings.shuffle or settings.endless):
-            chunks = [(one.origin.split, one.origin.chunk, one.first_row) for one in stored]
-            places = Places(chunks, spec.lengths, arrangement.rows if arrangement else None)
-        return Window(spec, leases, schema, self.weight, mark, arrangement, places)
-
-    def _arranged(self, seed: int, window: OpenWindow, settings: OrderSettings) -> Arrangement:
-        """A window that is rebuilt keeps its order, though the batch size may have changed."""
-        known = (chunk.stored.sizes for chunk in self.chunks)
-        sizes = np.concatenate([sizes for sizes in known if sizes is not None])
-        if settings.max_tokens is None:
-            return in_fixed_batches(sizes, seed, window.batch_size, window.lead)
-        arrangement = within_budget(sizes, seed, window.batch_size, settings.max_tokens)
-        return capped(arrangement, settings.batch_size)
-
-
-_CHANGED = (
-    "The data isn't what it was when the state was saved: a window of {path} has other rows, so "
-    "going on would lose or repeat some. Has a file, a function or a read option changed?"
-)
-
-
 class WindowStream:
-    """For a source that can be read again."""
+    """The windows of a source that can be read again."""
 
-    _read_ahead = ReadAhead
-
-    def __init__(self, reading: Reading, shares: Shares, position: Position, epoch: int) -> None:
-        job = reading.pool.job
-        self._reading, self._shares, self._epoch = reading, shares, epoch
-        self._number, self._feed, self._rules = reading.feed, job.feeds[reading.feed], job.rules
+    def __init__(self, source_pass: SourcePass, position: Position, epoch: int) -> None:
+        self._pass, self._job, self._epoch = source_pass, source_pass.pool.job, epoch
+        self._number, self._shares, self._rules = (
+            source_pass.number,
+            source_pass.shares,
+            self._job.rules,
+        )
+        self._source = self._job.sources[self._number]
         self._reopen, self._cursors = deque(position.windows), deque(position.cursors)
         self._next_pass, self._padding = position.next_pass, position.padding
         self._chunks: ChunkStream | None = None
-        self._filling = Filling()
-        self._start = Cursor(0, (), ())  # of the window that is filling
+        self._begin_window(Cursor(0, (), ()))
         self._windows: deque[Window] = deque()
         self._row = 0  # the next of the first window
         self._queued = 0  # all the rows that were ever available
         self._empty_passes = 0
-        self._is_judged = not job.rules.settings.shuffle
+        self._is_judged = not self._rules.settings.shuffle
         self._schema: bytes | None = None
         self._window_bytes = self._rules.sources[self._number].window_bytes
-        self._buffer = 2 * self._window_bytes or max(reading.pool.size, 1) * TASK_BYTES
+        self._buffer = 2 * self._window_bytes or max(source_pass.pool.size, 1) * TASK_BYTES
         self._room_for_need: float = math.inf
         self._room_ahead = self._buffer
         # Only this object changes these.
@@ -176,7 +121,7 @@ class WindowStream:
         self._padding = True
 
     def share_buffer(self, others: int | None) -> None:
-        """While `others` bytes are another pass's, read only what is needed, and only in the rest.
+        """While another pass holds `others` bytes, read only what is needed, in the room left.
 
         None makes the whole buffer this stream's again.
         """
@@ -200,26 +145,26 @@ class WindowStream:
             self.failure = error
             self._stop_reading()
         if self._chunks:
-            self._chunks.reads.expect(self._room_soon(need))
+            self._chunks.expect(self._room_soon(need))
 
     def employ(self, worker: int) -> bool:
         """Give a worker a task, if there is one for it."""
-        return self._chunks is not None and self._chunks.reads.employ(worker)
+        return self._chunks is not None and self._chunks.employ(worker)
 
     def employ_own(self) -> None:
         if self._chunks is not None:
-            self._chunks.reads.employ_own()
+            self._chunks.employ_own()
 
     def rows_in(self, size: int) -> int:
         """About how many of the next rows take that many bytes."""
         return size * self.available // max(self.backlog, 1)
 
     def arranged_batches(self) -> int:
-        """How many the available rows make, where each window says where its batches end."""
+        """How many batches the available rows make, where each window says where they end."""
         return sum(window.arranged_batches(start) for window, start in self._rests())
 
     def next_arranged(self, batches: int) -> Cuts:
-        """The first of those."""
+        """Where the first few of the arranged batches begin and end."""
         bounds = [0]
         for window, start in self._rests():
             offset = bounds[-1] - start
@@ -228,14 +173,14 @@ class WindowStream:
             ]
         return Cuts(bounds[:-1], bounds[-1])
 
-    def take(self, rows: int) -> list[Part]:
+    def take(self, rows: int) -> list[WindowRows]:
         parts = []
         self.available -= rows
         while rows:
             window = self._windows[0]
             start, stop = window.mark.window.start + self._row, window.mark.window.stop
             taken = min(rows, stop - start)
-            parts.append(Part(window, start, start + taken))
+            parts.append(WindowRows(window, start, start + taken))
             rows, self._row = rows - taken, self._row + taken
             if start + taken == stop:
                 self._windows.popleft()
@@ -244,7 +189,7 @@ class WindowStream:
         return parts
 
     def discard_rest(self) -> tuple[int, bool]:
-        """Leave rows out, only to count them. Gives their number, and whether that was all."""
+        """Throw the available rows away. Returns their number, and whether no more will come."""
         if self._padding:  # repeats aren't counted, and their room can serve the next epoch
             self.close()
             return 0, True
@@ -269,8 +214,9 @@ class WindowStream:
 
     def _stop_reading(self) -> None:
         if self._chunks is not None:
-            self._chunks.reads.close()
-        self._chunks, self._filling = None, Filling()
+            self._chunks.close()
+        self._chunks = None
+        self._begin_window(self._start)
 
     def _room(self, need: int) -> float:
         return (self._room_for_need if self.available < need else self._room_ahead) - self.backlog
@@ -295,7 +241,7 @@ class WindowStream:
 
     def _read_from(self, cursor: Cursor) -> None:
         self._start = cursor
-        self._chunks = ChunkStream(self._reading, self._shares, cursor, self._read_ahead)
+        self._chunks = open_chunks(self._pass, cursor)
 
     def _may_read_another_pass(self) -> bool:
         """Reading ahead stops after one more pass, or tiny data would fill the whole buffer."""
@@ -310,8 +256,8 @@ class WindowStream:
         if parts > 1:
             patience = 1 if self._padding else 2 * parts
         if self._empty_passes > patience:
-            first = self._feed.scan.source.files[0].path
-            raise ValueError(f"The source that starts with {first} has no rows to repeat.")
+            name = self._source.name
+            raise ValueError(f"The source that starts with {name} has no rows to repeat.")
         epoch = self._epoch
         if not self._padding:
             epoch = self._next_pass
@@ -324,29 +270,36 @@ class WindowStream:
             self._read_from(self._shares.cursor(self._number, epoch))
         return True
 
-    def _admit(self, chunk: LeasedChunk) -> None:
-        stored, filling = chunk.stored, self._filling
-        if not stored.rows:
+    def _begin_window(self, cursor: Cursor) -> None:
+        self._start = cursor
+        self._filling: list[Chunk] = []
+        self._filling_splits: set[int] = set()
+        self._filling_weight = 0
+
+    def _admit(self, chunk: Chunk) -> None:
+        if not chunk.rows:
             return
-        if stored.schema != self._schema:
-            self._check_schema(stored)
-        filling.add(chunk)
-        self.backlog += stored.weight
+        if chunk.schema != self._schema:
+            self._check_schema(chunk)
+        self._filling.append(chunk)
+        self._filling_splits.add(chunk.origin.split)
+        self._filling_weight += chunk.weight
+        self.backlog += chunk.weight
         self._empty_passes = 0
         if self._reopen:
-            is_full = len(filling.chunks) == self._reopen[0].chunks
+            is_full = len(self._filling) == self._reopen[0].chunks
         else:
-            is_heavy = filling.weight >= self._rules.window_bytes(self._number, self._padding)
-            is_full = is_heavy or len(filling.splits) >= self._rules.window_splits
+            is_heavy = self._filling_weight >= self._rules.window_bytes(self._number, self._padding)
+            is_full = is_heavy or len(self._filling_splits) >= self._rules.window_splits
         if is_full:
             self._close_window()
 
-    def _check_schema(self, chunk: StoredChunk) -> None:
+    def _check_schema(self, chunk: Chunk) -> None:
         assert chunk.schema is not None
         if self._schema is not None:
             first, later = schema_from_key(self._schema), schema_from_key(chunk.schema)
             if not first.schema.equals(later.schema):
-                path = self._reading.pool.job.tables[self._number][chunk.origin.split].file.path
+                path = self._job.tables[self._number].path(chunk.origin.split)
                 raise TypeError(
                     f"A chunk of {path} has the columns\n{later.schema}\nbut the first had\n"
                     f"{first.schema}\nPass schema= to settle them."
@@ -356,23 +309,19 @@ class WindowStream:
     def _end_pass(self) -> None:
         if self._reopen:
             raise self._changed()
-        if self._filling.chunks:
+        if self._filling:
             self._close_window()
         self._stop_reading()
 
     def _close_window(self) -> None:
         assert self._chunks is not None
-        filling, rest = self._filling, self._chunks.cursor
-        window = OpenWindow(self._start, len(filling.chunks), 0, filling.rows, filling.digest())
-        settings, goes_on = self._rules.settings, True
-        if settings.bucket_by is not None:
-            size = settings.batch_size
-            lead = -self._queued % size if settings.max_tokens is None else 0
-            window = window._replace(batch_size=size, lead=lead)
+        chunks, rest, goes_on = self._filling, self._chunks.cursor, True
+        digest = window_digest([(*chunk.origin[1:], chunk.rows) for chunk in chunks])
+        window = OpenWindow(self._start, len(chunks), 0, sum(one.rows for one in chunks), digest)
+        window = self._job.batcher.planned(window, self._queued)
         if self._reopen:
             saved = self._reopen.popleft()
-            is_same = is_same_window(saved.digest, window.digest, window.stop, rest)
-            if saved.stop > window.stop or not is_same:
+            if not is_same_window(saved, window, rest):
                 raise self._changed()
             window = saved._replace(digest=window.digest)
             goes_on = not self._reopen and bool(self._cursors) and _is_same(self._cursors[0], rest)
@@ -384,17 +333,39 @@ class WindowStream:
         if goes_on and not self._chunks.ended:
             cursors = (rest, *cursors)
         after = Position(tuple(self._reopen), cursors, self._next_pass, self._padding)
-        seed = None
-        if self._window_bytes:
-            seed = self._rules.window_seed(self._number, self._start.place, self._padding)
-        self._queue(filling.window(seed, Mark(window, after), settings))
-        self._filling, self._start = Filling(), rest
+        self._queue(self._window(Mark(window, after)))
+        self._begin_window(rest)
         if not goes_on:
             self._stop_reading()
 
+    def _window(self, mark: Mark) -> Window:
+        """Make a window of the chunks that have been admitted."""
+        chunks, settings, batcher = self._filling, self._rules.settings, self._job.batcher
+        seed = arrangement = places = None
+        if self._window_bytes:
+            seed = self._rules.window_seed(self._number, self._start.place, self._padding)
+            if batcher.arranges:
+                sizes = np.concatenate([one.sizes for one in chunks if one.sizes is not None])
+                arrangement = batcher.arrange(sizes, seed, mark.window)
+        spec = WindowSpec(
+            next(_window_numbers),
+            chunks[0].origin,
+            seed,
+            [plain(chunk.block) for chunk in chunks if chunk.block is not None],
+            [chunk.rows for chunk in chunks],
+            mark.window.cursor.epoch,
+            chunks[0].first_row,
+        )
+        if not (settings.shuffle or settings.endless):
+            firsts = [(one.origin.split, one.origin.chunk, one.first_row) for one in chunks]
+            places = Places(firsts, spec.lengths, arrangement.rows if arrangement else None)
+        leases, schema = [chunk.lease for chunk in chunks if chunk.lease], chunks[-1].schema
+        assert schema is not None
+        return Window(spec, leases, schema, self._filling_weight, mark, arrangement, places)
+
     def _changed(self) -> RuntimeError:
-        files = self._feed.scan.source.files
-        return RuntimeError(_CHANGED.format(path=files[0].path + (" …" if len(files) > 1 else "")))
+        others = " …" if self._source.traits.files > 1 else ""
+        return RuntimeError(_CHANGED.format(path=self._source.name + others))
 
     def _queue(self, window: Window) -> None:
         self._windows.append(window)
@@ -403,29 +374,22 @@ class WindowStream:
 
     def _judge_shuffle(self) -> None:
         self._is_judged = True
-        filling, rules = self._filling, self._rules.sources[self._number]
-        ranks = self._shares.parts(self._number)
-        if warning := poor_shuffle(
-            self._feed.splits, rules, ranks, len(filling.chunks), filling.weight
-        ):
-            self._reading.reports.warn(warning, once="a poor shuffle")
+        rules, ranks = self._rules.sources[self._number], self._shares.parts(self._number)
+        chunks, weight = len(self._filling), self._filling_weight
+        if warning := poor_shuffle(self._source.splits, rules, ranks, chunks, weight):
+            self._pass.reports.warn(warning, once="a poor shuffle")
 
 
 def _is_same(saved: Cursor, found: Cursor) -> bool:
-    """But for bookmarks, which a state of format 1 lacks. After a resize, the slots differ."""
+    """Compare two cursors, but not their bookmarks, which a saved state may lack."""
     return (saved.place, saved.slots) == (found.place, found.slots)
 
 
-# The rows of pipes, and the choice between that and the stream for files.
-
-
 class PipeWindowStream(WindowStream):
-    """Reading uses a pipe up, so it reads no row that may not be wanted, and pads from memory."""
+    """Reading uses a pipe up, so this reads no row that may be unwanted, and pads from memory."""
 
-    _read_ahead = PipeReadAhead
-
-    def __init__(self, reading: Reading, shares: Shares, position: Position, epoch: int) -> None:
-        super().__init__(reading, shares, position, epoch)
+    def __init__(self, source_pass: SourcePass, position: Position, epoch: int) -> None:
+        super().__init__(source_pass, position, epoch)
         self._recent: deque[Window] = deque()
 
     def discard_rest(self) -> tuple[int, bool]:
@@ -454,6 +418,7 @@ class PipeWindowStream(WindowStream):
                 recent.popleft()
 
 
-def open_stream(reading: Reading, shares: Shares, position: Position, epoch: int) -> WindowStream:
-    kind = PipeWindowStream if reading.pool.job.feeds[reading.feed].has_pipe else WindowStream
-    return kind(reading, shares, position, epoch)
+def open_stream(source_pass: SourcePass, position: Position, epoch: int) -> WindowStream:
+    source = source_pass.pool.job.sources[source_pass.number]
+    kind = WindowStream if source.traits.is_replayable else PipeWindowStream
+    return kind(source_pass, position, epoch)

@@ -54,7 +54,7 @@ def check_copy(engine: Engine, rank: RankInfo, shared: SharedEpoch, *, has_state
     settings = engine.settings
     impossible = {
         "device=": settings.device is not None,
-        "A pipe": not engine.job.can_read_again,
+        "A pipe": not engine.job.is_replayable,
         "steps_per_epoch=": settings.steps_per_epoch is not None,
         "A loaded state": has_state,
         "Giving ranks equal steps": rank.world_size > 1 and settings.uneven != "allow",

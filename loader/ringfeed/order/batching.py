@@ -1,4 +1,7 @@
-"""Where batches begin and end."""
+"""`Batcher`: where batches begin and end, and how a window's rows are arranged for them.
+
+A state names a row by its place in a window's arrangement, so every number and draw here is frozen.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,9 +10,24 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
+
+from ringfeed_readers.arrays import LIST_CLASSES, Indices
 
 from .._gather import permute
+from .cursors import OpenWindow
 from .rules import OrderSettings, derive
+
+Sizes: TypeAlias = npt.NDArray[np.float64]
+
+_JITTER = 0.02  # sizes within this share of each other come in any order, so neighbours change
+
+
+class Arrangement(NamedTuple):
+    """The order of a window's rows, where that is decided by their sizes."""
+
+    rows: Indices  # the window's, numbered through its chunks, in the order of delivery
+    ends: list[int]  # of the batches, where their sizes vary
 
 
 class Cuts(NamedTuple):
@@ -44,46 +62,101 @@ class Supply(Protocol):
     def next_arranged(self, batches: int) -> Cuts: ...
 
 
-class Batcher(Protocol):
-    """Gives the cut points in a stream of rows.
+class Batcher:
+    """Cuts batches of a fixed number of rows. Its subclasses arrange each window's rows first.
 
-    It measures the stream in a unit of its own, so that equal *amounts* are equal steps.
+    A batcher measures the stream in a unit of its own, so that equal *amounts* are equal steps.
     """
 
-    @property
-    def step(self) -> int:
-        """The amount in a full batch. That many rows are enough to cut one."""
+    counts_rows = True  # whether its unit is a row, so that a count of rows tells the steps
+    arranges = False  # whether a batch's rows belong together, and so come from one source
+
+    def __init__(self, settings: OrderSettings) -> None:
+        self.step = settings.batch_size  # the amount in a full batch
+
+    def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes | None:
+        """The size of each of a chunk's rows, if `arrange` needs them. It runs in a worker."""
+        return None
+
+    def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
+        """Add to a new window whatever a state must save to arrange it in the same way again."""
+        return window
+
+    def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
+        raise NotImplementedError
 
     def amount(self, rows: int, batches: int) -> int:
-        """Of so many rows in so many batches."""
-
-    def ready(self, supply: Supply) -> int:
-        """The amount that could be cut now."""
-
-    def cut(self, supply: Supply, amount: int) -> Cuts:
-        """The batches of the next amount, of which the last may be short."""
-
-
-class FixedSize:
-    """It measures in rows."""
-
-    def __init__(self, size: int) -> None:
-        self.step = size
-
-    def amount(self, rows: int, batches: int) -> int:
+        """The amount that so many rows in so many batches make."""
         return rows
 
     def ready(self, supply: Supply) -> int:
+        """The amount that could be cut now."""
         return supply.available
 
     def cut(self, supply: Supply, amount: int) -> Cuts:
+        """Cut the next amount into batches, of which the last may be short."""
         return Cuts(range(0, amount, self.step), amount)
 
 
-class AsArranged:
-    """Each window says where its batches end. It measures in batches."""
+class Buckets(Batcher):
+    """For `bucket_by`: each batch holds rows of similar size."""
 
-    step = 1
+    arranges = True
+
+    def __init__(self, settings: OrderSettings, column: str) -> None:
+        super().__init__(settings)
+        self._column, self._batch_size = column, settings.batch_size
+
+    def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes:
+        """A list's size is its number of items, and a null list has none."""
+        import pyarrow.compute as pc
+
+        name = self._column
+        check_bucket_column(chunk[0].schema, name)
+        column = pa.chunked_array([batch[name] for batch in chunk])
+        if column.type.num_fields:
+            column = pc.list_value_length(column).fill_null(0)
+        sizes: Sizes = column.to_numpy().astype(np.float64)
+        if not (np.isfinite(sizes) & (sizes >= 0)).all():
+            raise ValueError(
+                f'A row of {path} has a "{name}" that is null, negative or not finite, so '
+                "bucket_by can't place it. Leave such rows out with filter."
+            )
+        return sizes
+
+    def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
+        return window._replace(batch_size=self._batch_size, lead=-rows_before % self._batch_size)
+
+    def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
+        """A window that is rebuilt keeps its order, though the batch size may have changed."""
+        return in_fixed_batches(sizes, seed, window.batch_size, window.lead)
+
+
+class TokenBudget(Buckets):
+    """For `max_tokens`: each window says where its batches end, and the unit is a batch."""
+
+    counts_rows = False
+
+    def __init__(self, settings: OrderSettings, column: str, max_tokens: int) -> None:
+        super().__init__(settings, column)
+        self.step, self._max_tokens = 1, max_tokens
+
+    def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes:
+        sizes = super().sizes(chunk, path)
+        if sizes.max() > self._max_tokens:
+            raise ValueError(
+                f'A row of {path} has a "{self._column}" of {sizes.max():,.10g}, which is over '
+                f"max_tokens={self._max_tokens}. Raise that, or cut such rows with map_batches, "
+                "or filter them."
+            )
+        return sizes
+
+    def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
+        return window._replace(batch_size=self._batch_size)
+
+    def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
+        arrangement = within_budget(sizes, seed, window.batch_size, self._max_tokens)
+        return capped(arrangement, self._batch_size)
 
     def amount(self, rows: int, batches: int) -> int:
         return batches
@@ -96,26 +169,27 @@ class AsArranged:
 
 
 def batcher_of(settings: OrderSettings) -> Batcher:
-    return FixedSize(settings.batch_size) if settings.max_tokens is None else AsArranged()
+    if settings.bucket_by is None:
+        return Batcher(settings)
+    if settings.max_tokens is None:
+        return Buckets(settings, settings.bucket_by)
+    return TokenBudget(settings, settings.bucket_by, settings.max_tokens)
 
 
-# Arranging a window's rows so that each batch holds rows of similar size.
-#
-# A state names a row by its place in this order, so every number and every draw here is frozen.
-
-Sizes: TypeAlias = npt.NDArray[np.float64]
-Numbers: TypeAlias = npt.NDArray[np.int64]
-
-_JITTER = 0.02  # sizes within this share of each other come in any order, so neighbours change
-
-
-class Arrangement(NamedTuple):
-    rows: Numbers  # the window's, numbered through its chunks, in the order of delivery
-    ends: list[int]  # of the batches, where their sizes vary
+def check_bucket_column(schema: pa.Schema, name: str) -> None:
+    if name not in schema.names:
+        raise ValueError(f'bucket_by finds no column "{name}" among {schema.names}.')
+    kind = schema.field(name).type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    if not (is_number or isinstance(kind, (*LIST_CLASSES, pa.FixedSizeListType))):
+        raise TypeError(
+            f'bucket_by needs a column of lists or numbers, but "{name}" is {kind}. '
+            "Add a column of lengths with map_batches."
+        )
 
 
 def in_fixed_batches(sizes: Sizes, seed: int, batch_size: int, lead: int) -> Arrangement:
-    """The first `lead` rows complete a batch that an earlier window began."""
+    """Arrange rows into equal batches. The first `lead` complete an earlier window's batch."""
     lead = min(lead, len(sizes))
     full, tail = divmod(len(sizes) - lead, batch_size)
     runs = np.array([lead, *[batch_size] * full, tail], np.int64)
@@ -125,7 +199,7 @@ def in_fixed_batches(sizes: Sizes, seed: int, batch_size: int, lead: int) -> Arr
 
 
 def within_budget(sizes: Sizes, seed: int, batch_size: int, max_tokens: int) -> Arrangement:
-    """A batch's rows times its largest size is at most `max_tokens`, which no size exceeds."""
+    """Arrange rows so that a batch's rows times its largest size is at most `max_tokens`."""
     rows = _largest_first(sizes, seed)
     largest_left = np.maximum.accumulate(sizes[rows[::-1]])[::-1]
     counts: list[int] = []
@@ -143,28 +217,28 @@ def within_budget(sizes: Sizes, seed: int, batch_size: int, max_tokens: int) -> 
 
 
 def capped(arrangement: Arrangement, batch_size: int) -> Arrangement:
-    """The same rows, with any batch of more than `batch_size` cut up."""
+    """Cut up any batch of more than `batch_size` rows, and keep the order."""
     ends: list[int] = []
     for start, stop in pairwise([0, *arrangement.ends]):
         ends += [*range(start + batch_size, stop, batch_size), stop]
     return arrangement._replace(ends=ends)
 
 
-def _largest_first(sizes: Sizes, seed: int) -> Numbers:
+def _largest_first(sizes: Sizes, seed: int) -> Indices:
     shuffled = _permutation(derive(seed, "rows"), len(sizes))
     factors = 1 + np.arange(len(sizes)) * (_JITTER / len(sizes))
     return shuffled[np.argsort(-sizes[shuffled] * factors, kind="stable")]
 
 
-def _permutation(seed: int, size: int) -> Numbers:
+def _permutation(seed: int, size: int) -> Indices:
     numbers = np.arange(size, dtype=np.int64)
     permute(seed, size, numbers)
     return numbers
 
 
-def _reordered(rows: Numbers, runs: Numbers, turns: Numbers) -> Numbers:
+def _reordered(rows: Indices, runs: Indices, turns: Indices) -> Indices:
     """`rows` lie in runs of the lengths `runs`, and `turns` says which run comes when."""
     old_starts, lengths = (np.cumsum(runs) - runs)[turns], runs[turns]
     shifts = old_starts - (np.cumsum(lengths) - lengths)
-    places: Numbers = np.arange(len(rows)) + np.repeat(shifts, lengths)
+    places: Indices = np.arange(len(rows)) + np.repeat(shifts, lengths)
     return rows[places]

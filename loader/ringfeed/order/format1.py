@@ -1,22 +1,21 @@
-"""The rules that ordered a state of format 1, which didn't save them. Nothing here may change."""
+"""All that the loader needs to resume a state of format 1. Nothing here may change.
+
+Such a state saved neither its rules nor its windows' digests, so this module works them out again.
+Readers learn of it through `Splitting.first_release`. New code can skip this file.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from ringfeed_readers.reader import FramedReader, Reader, Splitting
+from ringfeed_readers.reader import Splitting
 
-from .rules import OrderSettings, Rules, SourceFacts, SourceRules
+from .cursors import Cursor, Position
+from .rules import OrderSettings, Rules, SourceFacts, SourceRules, digest
 
 SPLITTING = Splitting(listed_files=128, run_bytes=16 << 20, runs=128, first_release=True)
 
 
-class PlacedSource(SourceFacts, Protocol):
-    @property
-    def is_remote(self) -> bool: ...
-
-
-def rules_of(sources: Sequence[PlacedSource], settings: OrderSettings) -> Rules:
-    """For sources whose splits were listed by this module's `SPLITTING`."""
+def rules_of(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules:
+    """The rules of a format 1 run, for sources whose splits were listed by `SPLITTING`."""
     made = []
     for number, (source, weight) in enumerate(zip(sources, settings.weights, strict=True)):
         window_bytes = 0
@@ -55,12 +54,34 @@ def _chunk_bytes(source: SourceFacts, window_bytes: int) -> int:
     return max(size, 1 << 10, *packed)
 
 
-def _open_splits(source: PlacedSource) -> int:
-    reader = source.reader
-    if type(reader).max_open is not Reader.max_open:
-        return reader.max_open()
-    if isinstance(reader, FramedReader):
-        is_plain = all(file.is_seekable for file in reader.source.files) and not source.is_remote
-        return 128 if is_plain else 16
-    each = reader.open_bytes(fetching=source.is_remote)
+def _open_splits(source: SourceFacts) -> int:
+    traits = source.traits
+    if traits.max_open is not None:
+        return traits.max_open
+    if traits.is_framed:
+        return 128 if traits.is_seekable and not traits.is_remote else 16
+    each = source.open_bytes(fetching=traits.is_remote)
     return max(2, min(128, (128 << 20) // each), min(8, (1 << 30) // each))
+
+
+def upgraded(position: Position, *, eager: bool, resized: bool) -> Position:
+    """Fill in what format 1 left out of a position: how its chunks ended, and its digests.
+
+    A resize has left only parts of its windows, which then get no digest.
+    """
+    cursors = tuple(cursor._replace(eager=eager) for cursor in position.cursors)
+    windows = []
+    for window in position.windows:
+        known = "" if resized else _window_digest(window.stop, cursors[0] if cursors else None)
+        windows.append(window._replace(cursor=window.cursor._replace(eager=eager), digest=known))
+    return position._replace(windows=tuple(windows), cursors=cursors)
+
+
+def describes_window(saved: str, rows: int, after: Cursor) -> bool:
+    """Whether a digest that `upgraded` made fits a window that has been rebuilt."""
+    return saved in ("", _window_digest(rows, None), _window_digest(rows, after))
+
+
+def _window_digest(rows: int, after: Cursor | None) -> str:
+    """All that format 1 tells of a window: its rows and, unless it is the last, what follows."""
+    return f"{rows}/{digest(after.place)}" if after else f"{rows}/"

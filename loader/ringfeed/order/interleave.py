@@ -18,7 +18,7 @@ from .rules import SourceRules
 _LIFE = 1 << 32  # the time for which a split is usually open
 
 
-class Turns(Protocol):
+class Interleaving(Protocol):
     width: int  # how many splits are open at most
 
     @property
@@ -37,7 +37,7 @@ class Turns(Protocol):
     def advance(self, rest: Lane | None) -> None:
         """End the current turn. `rest` is what is left of its split, or None if it gave nothing."""
 
-    def in_turn(self) -> Iterator[tuple[Lane, float]]:
+    def upcoming(self) -> Iterator[tuple[Lane, float]]:
         """The splits that give the next chunks, the soonest first, each with its part of them."""
 
     def later(self) -> Iterator[Lane]:
@@ -47,8 +47,8 @@ class Turns(Protocol):
         """Of the next chunks, the most that one split gives."""
 
 
-def turns_from(cursor: Cursor, order: SplitOrder, rules: SourceRules) -> Turns:
-    kind = TimedTurns if rules.timed_turns else EvenTurns
+def interleaving_from(cursor: Cursor, order: SplitOrder, rules: SourceRules) -> Interleaving:
+    kind = TimedInterleaving if rules.timed_turns else RoundRobin
     return kind(cursor, order, rules.open_splits)
 
 
@@ -79,7 +79,7 @@ class _Unopened:
         return lane
 
 
-class EvenTurns:
+class RoundRobin:
     """The open splits give a chunk each in turn. When one ends, the next is opened."""
 
     def __init__(self, cursor: Cursor, order: SplitOrder, width: int) -> None:
@@ -114,7 +114,7 @@ class EvenTurns:
         ):
             self._lanes.append(rest)
 
-    def in_turn(self) -> Iterator[tuple[Lane, float]]:
+    def upcoming(self) -> Iterator[tuple[Lane, float]]:
         for lanes in (islice(self._unopened, self._vacant()), self._lanes):
             for lane in lanes:
                 yield lane, self._part
@@ -138,7 +138,7 @@ class _Turn(NamedTuple):
     length: int  # its split's bytes, and at least a chunk's
 
 
-class TimedTurns:
+class TimedInterleaving:
     """Each open split spreads its chunks over a time to last, so it gives them by its size.
 
     Where all splits can be open, all last the whole pass. Otherwise only the very large do, and
@@ -184,7 +184,7 @@ class TimedTurns:
             life = _LIFE // 2 + _LIFE * self._left // self._slots if is_last else _LIFE
             self._open(self._next_unopened(), now, life)
 
-    def in_turn(self) -> Iterator[tuple[Lane, float]]:
+    def upcoming(self) -> Iterator[tuple[Lane, float]]:
         total = sum(_rate(turn.lane) for turn in self._turns)
         return ((turn.lane, _rate(turn.lane) / total) for turn in sorted(self._turns))
 

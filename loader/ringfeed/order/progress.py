@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ringfeed_readers.arrays import Indices
+
 from ..runtime.ranks import RankInfo
-from .batching import Cuts, Numbers
+from .batching import Cuts
 from .cursors import FINISHED, OpenWindow, Position
 
 
@@ -50,9 +52,9 @@ class Places(NamedTuple):
 
     chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
     lengths: list[int]
-    order: Numbers | None  # of the rows, if they are arranged in buckets
+    order: Indices | None  # of the rows, if they are arranged in buckets
 
-    def of(self, start: int, stop: int) -> Numbers:
+    def of(self, start: int, stop: int) -> Indices:
         """The split, chunk and row of each of some rows."""
         rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
         starts = np.cumsum([0, *self.lengths])

@@ -5,22 +5,16 @@ and are free to change. The rules depend on the data and the settings, never on 
 """
 
 import hashlib
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ringfeed_readers.memory import ceil_div
-from ringfeed_readers.reader import IndexedReader, Reader, Split, Splitting
+from ringfeed_readers.reader import Split, Splitting
 
-# Seeds that depend on nothing but their inputs.
-
-
-def derive(*parts: int | str) -> int:
-    """64 bits from a path of names and numbers. Saved states rely on this never changing."""
-    text = "/".join(map(str, parts)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
-
+from .samplers import Sampling
 
 SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True)
 MIN_CHUNK_BYTES = 1 << 10
@@ -48,6 +42,17 @@ _CYCLED_CHUNKS = 256
 _NO_SLACK = 1 << 50  # a share of an indexed source loses nothing by ending inside a split
 
 
+def derive(*parts: int | str) -> int:
+    """64 bits from a path of names and numbers. Saved states rely on this never changing."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+def digest(value: Any) -> str:
+    """A short digest of anything that JSON can hold. Saved states hold these too."""
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()
+
+
 class StepFacts(NamedTuple):
     """What one step asks of a chunk's size, and how it bears on the order."""
 
@@ -65,17 +70,33 @@ class RowSizes(NamedTuple):
     decoded: float = 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class SourceTraits:
+    """What a source can do. The order and the engine go by these, and never by its reader."""
+
+    files: int
+    splitting: Splitting
+    is_replayable: bool = True  # false for a pipe, whose rows are used up by reading them
+    is_remote: bool = False
+    is_seekable: bool = True  # no file is compressed or piped
+    is_framed: bool = False  # one worker can find its records, and another decode them
+    is_zero_copy: bool = False  # reading a run of its rows only makes a view of a mapped file
+    skips_damage: bool = False
+    max_open: int | None = None  # its reader's own limit on the splits that a shuffle holds open
+    is_indexed: bool = False  # it gives any rows by their numbers. The traits below need this one
+    is_one_range: bool = False  # its one split is the range of all its positions
+    views_runs: bool = False  # a run of its rows is far cheaper than single rows
+    fills_blocks: bool = False  # it can write rows straight into a batch's block
+
+
 class SourceFacts(Protocol):
     """What the rules need to know of a source."""
 
     @property
-    def reader(self) -> Reader: ...
+    def traits(self) -> SourceTraits: ...
 
     @property
     def splits(self) -> Sequence[Split]: ...
-
-    @property
-    def has_pipe(self) -> bool: ...
 
     @property
     def size(self) -> int: ...
@@ -89,6 +110,8 @@ class SourceFacts(Protocol):
 
     @property
     def row_sizes(self) -> RowSizes | None: ...
+
+    def open_bytes(self, *, fetching: bool) -> int: ...
 
 
 class OrderSettings(NamedTuple):
@@ -144,13 +167,18 @@ class Rules:
             return None
         return derive(self.settings.seed, "splits", self.sources[source].number, epoch)
 
-    def rows_seed(self, source: int, epoch: int) -> int | None:
-        if not self.sources[source].permutes_rows:
-            return None
-        return derive(self.settings.seed, "rows", self.sources[source].number, epoch)
+    def sampling(self, source: int, epoch: int) -> Sampling:
+        rules = self.sources[source]
+        return Sampling(
+            derive(self.settings.seed, "rows", rules.number, epoch), rules.permutes_rows
+        )
 
     def chunk_seed(self, source: int, epoch: int, split: int, chunk: int) -> int:
         return derive(self.settings.seed, "chunk", self.sources[source].number, epoch, split, chunk)
+
+    def row_order_seed(self, source: int, epoch: int, split: int, chunk: int) -> int:
+        """The seed by which a chunk's own rows are shuffled."""
+        return self.chunk_seed(source, epoch, split, chunk) ^ 1
 
     def window_seed(self, source: int, place: str, padding: bool) -> int:
         if not self.settings.shuffle:  # buckets, which are then the same in each epoch
@@ -174,7 +202,7 @@ def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules
         _source_rules(number, source, settings, openings[number].splits, buffer_bytes)
         for number, source in enumerate(sources)
     )
-    if all(isinstance(source.reader, IndexedReader) for source in sources):
+    if all(source.traits.is_indexed for source in sources):
         return Rules(settings, tuple(made), slack_divisor=_NO_SLACK)
     return Rules(settings, tuple(made))
 
@@ -190,19 +218,20 @@ def _source_rules(
     chunk_bytes = _chunk_bytes(source, window_bytes, permutes_rows)
     if window_bytes:  # chunks keep their size, as smaller ones would cost time
         window_bytes = max(1, buffer_bytes * weight // weights)
-    is_small = source.size <= _COUNTED_BYTES and len(source.reader.source.files) <= _COUNTED_FILES
-    equal_rows = is_small and not (source.step_facts or source.has_pipe or settings.endless)
+    is_small = source.size <= _COUNTED_BYTES and source.traits.files <= _COUNTED_FILES
+    is_pipe = not source.traits.is_replayable
+    equal_rows = is_small and not (source.step_facts or is_pipe or settings.endless)
     small_split_bytes = max(_FEW_CHUNKS * chunk_bytes, _FEW_BYTES)
     has_few_chunks = _has_large_chunks(source) and source.size < _CYCLED_CHUNKS * chunk_bytes
     return SourceRules(
         number=number,
-        splitting=source.reader.source.splitting,
+        splitting=source.traits.splitting,
         chunk_bytes=chunk_bytes,
         window_bytes=window_bytes,
         shuffles_splits=_shuffles_splits(source, settings),
         open_splits=open_splits,
         small_split_bytes=_COUNTED_BYTES if equal_rows else small_split_bytes,
-        eager_alone=source.has_pipe and source.rowwise and not settings.reorders,
+        eager_alone=is_pipe and source.rowwise and not settings.reorders,
         timed_turns=open_splits > 1,
         cycled_chunks=_CYCLED_CHUNKS if has_few_chunks or not source.rowwise else 0,
         dithers=True,
@@ -213,7 +242,7 @@ def _source_rules(
 
 def _has_large_chunks(source: SourceFacts) -> bool:
     """With no step to run, a tenth of the time goes into what is done once for each chunk."""
-    return source.size > _LARGE_BYTES and not (source.step_facts or source.has_pipe)
+    return source.size > _LARGE_BYTES and source.traits.is_replayable and not source.step_facts
 
 
 def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) -> int:
@@ -221,7 +250,7 @@ def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) ->
     size = _CHUNK_BYTES
     if _has_large_chunks(source):
         size = min(_LARGE_CHUNK_BYTES, source.size // _CHUNKS_OF_LARGE_DATA)
-    elif not source.has_pipe:
+    elif source.traits.is_replayable:
         size = min(size, source.size // _CHUNKS_OF_SMALL_DATA)
     if not source.rowwise:  # what a map or pack makes must not depend on a loader's settings
         size = _bytes_for_steps(source, size)
@@ -254,13 +283,13 @@ def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
 
 
 def _permutes_rows(source: SourceFacts, settings: OrderSettings) -> bool:
-    if getattr(source.reader, "views_runs", False):
+    if source.traits.views_runs:
         return settings.is_global
-    return settings.shuffle and isinstance(source.reader, IndexedReader)
+    return settings.shuffle and source.traits.is_indexed
 
 
 def _shuffles_splits(source: SourceFacts, settings: OrderSettings) -> bool:
-    return settings.shuffle and not (source.has_pipe or _permutes_rows(source, settings))
+    return settings.shuffle and source.traits.is_replayable and not _permutes_rows(source, settings)
 
 
 class _Opening(NamedTuple):
@@ -272,10 +301,10 @@ def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Open
     """As many splits as fit from a store, so that a disk gives the same order."""
     if not _shuffles_splits(source, settings) or all(split.divisible for split in source.splits):
         return _Opening()
-    reader, weight, weights = source.reader, settings.weights[number], sum(settings.weights)
-    if type(reader).max_open is not Reader.max_open:
-        return _Opening(max(1, reader.max_open() * weight // weights))
-    each = reader.open_bytes(fetching=True)
+    weight, weights = settings.weights[number], sum(settings.weights)
+    if source.traits.max_open is not None:
+        return _Opening(max(1, source.traits.max_open * weight // weights))
+    each = source.open_bytes(fetching=True)
     fitting = min(_MOST_OPEN, _OPEN_BYTES // each)
     stretched = min(_ENOUGH_OPEN, _ENOUGH_OPEN * _OPEN_BYTES // each)
     splits = max(1, max(2, fitting, stretched) * weight // weights)

@@ -13,41 +13,33 @@ from typing import Any
 from ringfeed_readers.reader import Splitting
 
 from ..runtime.ranks import RankInfo
+from . import format1
 from .cursors import WHOLE, Cursor, Lane, OpenWindow, Position, Span
 from .progress import Progress, Saved
 from .rules import OrderSettings, Rules, SourceRules
 from .shares import Shares
-
-# Short digests, by which a resume knows the data and the windows that it rebuilds.
-
-
-def digest(value: Any) -> str:
-    """Of anything that JSON can hold."""
-    return hashlib.blake2b(json.dumps(value).encode(), digest_size=6).hexdigest()
-
-
-def chunks_digest(chunks: list[tuple[int, int, int, int]]) -> str:
-    """Of each chunk's split, number, offset and rows."""
-    return hashlib.blake2b(repr(chunks).encode(), digest_size=6).hexdigest()
-
-
-def format1_digest(rows: int, after: Cursor | None) -> str:
-    """Of all that format 1 holds of a window: its rows and, unless it is the last, what follows."""
-    return f"{rows}/{digest(after.place)}" if after else f"{rows}/"
-
-
-def is_same_window(saved: str, chunks: str, rows: int, after: Cursor) -> bool:
-    """Whether a rebuilt window is the one that a saved digest describes, if there is one."""
-    return saved in ("", chunks, format1_digest(rows, None), format1_digest(rows, after))
-
 
 VERSION = 2
 GIVEN_WEIGHTS = "given weights"  # a fact that is only for messages
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
 
 
+def window_digest(chunks: list[tuple[int, int, int, int]]) -> str:
+    """A digest of the split, number, offset and rows of each of a window's chunks."""
+    return hashlib.blake2b(repr(chunks).encode(), digest_size=6).hexdigest()
+
+
+def is_same_window(saved: OpenWindow, rebuilt: OpenWindow, after: Cursor) -> bool:
+    """Whether a window that a resume has rebuilt is the one that the state describes."""
+    if saved.stop > rebuilt.stop:
+        return False
+    if saved.digest == rebuilt.digest:
+        return True
+    return format1.describes_window(saved.digest, rebuilt.stop, after)
+
+
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
-    """What differs between two fingerprints, in words. Empty if nothing does."""
+    """Say what differs between two fingerprints. The text is empty if nothing does."""
     names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
     return "; ".join(
         f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
@@ -79,7 +71,7 @@ def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, An
 
 
 def encode_rules(rules: Rules) -> dict[str, Any]:
-    """Without the settings, which are in the fingerprint."""
+    """The settings are left out, as they are in the fingerprint."""
     encoded = {name: value for name, value in vars(rules).items() if name != "settings"}
     return encoded | {"sources": [asdict(source) for source in rules.sources]}
 
@@ -96,7 +88,7 @@ def version_of(state: Any) -> int:
 
 
 def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | None:
-    """None for format 1."""
+    """The rules that a state holds, or None for format 1."""
     if version_of(state) == 1:
         return None
     with well_formed():
@@ -119,14 +111,16 @@ def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
 
 
 def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
-    """`shares` are any rank's, under the state's rules."""
+    """Read one rank's state. `shares` may be any rank's, but must be under the state's rules."""
     version = version_of(state)
     with well_formed():
         rank = RankInfo(state["rank"], state["world_size"])
         positions = state["sources"] and tuple(map(decode_position, state["sources"]))
         if positions and version == 1:
             positions = tuple(
-                _from_format1(position, shares.is_eager(source, rank), state["resized"])
+                format1.upgraded(
+                    position, eager=shares.is_eager(source, rank), resized=state["resized"]
+                )
                 for source, position in enumerate(positions)
             )
         numbers = {name: state[name] for name in _NUMBERS}
@@ -140,16 +134,6 @@ def well_formed() -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError) as error:
         raise ValueError(f"The state is damaged: {error!r}.") from error
-
-
-def _from_format1(position: Position, eager: bool, resized: bool) -> Position:
-    """Its chunks ended as the saving rank's did. A resize has left only parts of its windows."""
-    cursors = tuple(cursor._replace(eager=eager) for cursor in position.cursors)
-    windows = []
-    for window in position.windows:
-        digest = "" if resized else format1_digest(window.stop, cursors[0] if cursors else None)
-        windows.append(window._replace(cursor=window.cursor._replace(eager=eager), digest=digest))
-    return position._replace(windows=tuple(windows), cursors=cursors)
 
 
 def encode_position(position: Position) -> dict[str, Any]:

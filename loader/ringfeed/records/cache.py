@@ -1,4 +1,8 @@
-"""`cache`: a plan whose source is built from another's rows at its first use."""
+"""`cache`: a plan whose source is built from another's rows at its first use.
+
+Workers write the chunks in order, a part at a time. Where a part ends depends on the chunks alone,
+so the files are the same for any number of workers.
+"""
 
 import json
 import os
@@ -15,24 +19,30 @@ import pyarrow as pa
 from ringfeed_readers.scan import scan_of
 
 from .._gather import Gather
-from ..engine.prefetch import ChunkStream, LeasedChunk, ReadAhead, Reading
+from ..engine.prefetch import ReadAhead, SourcePass
+from ..engine.read import Chunk
 from ..engine.scheduler import Scheduler
-from ..engine.timing import LearnedOfFeed
-from ..job import Feed, Job
+from ..engine.timing import WAIT_SECONDS, SourceHistory
+from ..job import Job
 from ..order.cursors import Cursor, Position
 from ..order.shares import Shares
 from ..order.state import decode_position, encode_position, encode_rules
 from ..report.progress import progress_bar
-from ..runtime import blocks as arrow_blocks
+from ..runtime import blocks
 from ..runtime.blocks import joined, wire_schema
 from ..runtime.ranks import RankInfo
 from ..runtime.ring import Block
+from ..source import Source
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.processes import all_workers, open_pool
 from ..workers.tasks import Failure, TaskContext
 from .cache_files import CacheReader, PartFile, Store, part_name, written
 from .cache_key import digest_of
 from .plan import Origin, Plan
+
+_PART_BYTES = 32 << 20
+_FEWEST_PARTS = 16  # where there are that many chunks, so that a kill loses little of a slow build
+_IN_PROCESS_BYTES = 16 << 20
 
 
 def cached(plan: Plan, folder: str | os.PathLike[str], key: Any) -> Plan:
@@ -51,20 +61,18 @@ def cached(plan: Plan, folder: str | os.PathLike[str], key: Any) -> Plan:
 
 
 @dataclass(frozen=True)
-class _Cached:
-    """An `Origin`."""
-
+class _Cached(Origin):
     parent: Plan
     folder: Path
     key: Any
 
-    def feeds(self) -> tuple[Feed, ...]:
+    def sources(self) -> tuple[Source, ...]:
         if not self._store.is_whole:
             with self._store.locked():
                 if not self._store.is_whole:  # another rank may have built it meanwhile
                     build(self._store, *self.parent.settled[0])
         scan = scan_of("cache", CacheReader(self._store))
-        return Plan.of(scan, self.parent.hidden, scope=self.parent.scope).feeds
+        return Plan.of(scan, self.parent.hidden, scope=self.parent.scope).sources
 
     def recipe(self) -> str:
         return self._store.key
@@ -72,30 +80,26 @@ class _Cached:
     def unbuilt_cache(self) -> str | None:
         return None if self._store.is_whole else str(self.folder)
 
-    def with_random_access(self) -> Origin:
-        return self
-
     @cached_property
     def _store(self) -> Store:
         """The key is made when the steps would run, as what they capture may change until then."""
-        return Store(self.folder, digest_of((self.parent.origin.recipe(), self.key)))
-
-
-# The task that writes some chunks as one part of a cache.
+        return Store(self.folder, digest_of((self.parent.recipe(), self.key)))
 
 
 @dataclass
 class WriteTask:
+    """Writes some chunks as one part of a cache."""
+
     path: Path
     blocks: list[Block]
     schema: bytes
 
     def run(self, context: TaskContext) -> PartFile | Failure:
         try:
-            wire = arrow_blocks.schema_from_key(self.schema)
-            sources = [arrow_blocks.source_in(context.chunks.view(block)) for block in self.blocks]
-            gather = Gather(wire.layout, sources, arrow_blocks.all_rows(sources))
-            return write_part(self.path, arrow_blocks.copied(gather, wire.schema))
+            wire = blocks.schema_from_key(self.schema)
+            sources = [blocks.source_in(context.chunks.view(block)) for block in self.blocks]
+            gather = Gather(wire.layout, sources, blocks.all_rows(sources))
+            return write_part(self.path, blocks.copied(gather, wire.schema))
         except Exception as error:
             return Failure(error)
 
@@ -119,25 +123,14 @@ class _Summing:
         self.crc = zlib.crc32(data, self.crc)
 
 
-# Building a cache: a source's chunks in order, which workers write a part at a time.
-#
-# Where a part ends depends on the chunks alone, so the files are the same for any number of
-# workers.
-
-_PART_BYTES = 32 << 20
-_FEWEST_PARTS = 16  # where there are that many chunks, so that a kill loses little of a slow build
-_IN_PROCESS_BYTES = 16 << 20
-_WAIT_SECONDS = 0.05
-
-
-def build(store: Store, feed: Feed, schema: pa.Schema) -> None:
-    """The caller holds the store's lock."""
-    splits = [replace(split, mapped=False, viewable=False) for split in feed.splits]
-    job = Job.in_file_order(replace(feed, splits=splits, hidden=frozenset(), scope="world"))
+def build(store: Store, source: Source, schema: pa.Schema) -> None:
+    """Write a source's rows into a store, whose lock the caller must hold."""
+    splits = [replace(split, mapped=False, viewable=False) for split in source.splits]
+    job = Job.in_file_order(replace(source, splits=splits, hidden=frozenset(), scope="world"))
     shares = Shares(job, RankInfo(0, 1))
     parts, place = store.resume(json.loads(json.dumps([encode_rules(job.rules), len(job.table)])))
     cursor = decode_position(place).cursors[0] if place else shares.cursor(0, 0)
-    is_quick = not feed.steps and feed.size <= _IN_PROCESS_BYTES
+    is_quick = not source.steps and source.size <= _IN_PROCESS_BYTES
     with (
         closing(Scheduler(open_pool(job, 0 if is_quick else all_workers()))) as scheduler,
         progress_bar("Caching") as report,
@@ -149,12 +142,12 @@ def build(store: Store, feed: Feed, schema: pa.Schema) -> None:
             store.note(part.file, encode_position(Position((), (part.after,), 0)))
             parts.append(part.file)
             rows += part.file.rows
-            report(_share_done(shares, part.after, feed.size), f"{rows:,} rows")
+            report(_share_done(shares, part.after, source.size), f"{rows:,} rows")
     store.finish(parts or [write_part(store.partial / part_name(0), joined([], schema))])
 
 
 def _share_done(shares: Shares, left: Cursor, size: int) -> float:
-    """A compressed file's size is a guess."""
+    """About how much of the source has been written. A compressed file's size is a guess."""
     order = shares.order(0, 0)
     spans = [*left.spans, *(lane.span for lane in left.lanes)]
     weight = sum(order.weight_before(stop) - order.weight_before(start) for start, stop in spans)
@@ -164,9 +157,9 @@ def _share_done(shares: Shares, left: Cursor, size: int) -> float:
 
 
 @dataclass
-class _Part:
+class _PendingPart:
     after: Cursor
-    chunks: list[LeasedChunk] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
     read: int = 0  # chunks, those with no rows too
     weight: int = 0
     file: PartFile | None = None
@@ -180,14 +173,13 @@ class _Writing:
     ) -> None:
         self.reports = Reports(pool.counters)
         self._pool, self._store, self._schema, self._number = pool, store, wire_schema(schema), done
-        reading = Reading(pool, 0, LearnedOfFeed(), self.reports, True)
-        self._chunks = ChunkStream(reading, shares, cursor, ReadAhead)
+        self._chunks = ReadAhead(SourcePass(pool, 0, shares, SourceHistory(), self.reports), cursor)
         table = pool.job.table
-        chunks = max(len(table), pool.job.feed.size // table.chunk_bytes)
+        chunks = max(len(table), pool.job.source.size // table.chunk_bytes)
         self._most_chunks = max(1, chunks // _FEWEST_PARTS)
-        self._filling = _Part(cursor)
-        self._full: deque[_Part] = deque()  # until they are given out
-        self._unsent: deque[_Part] = deque()
+        self._filling = _PendingPart(cursor)
+        self._full: deque[_PendingPart] = deque()  # until they are given out
+        self._unsent: deque[_PendingPart] = deque()
         self._failure: Exception | None = None
 
     def dispatch(self, burst: int) -> None:
@@ -196,9 +188,9 @@ class _Writing:
             if self._unsent:
                 self._write(self._unsent.popleft(), worker)
             elif not self._failure:
-                self._chunks.reads.employ(worker)
+                self._chunks.employ(worker)
 
-    def pop(self) -> _Part | None:
+    def pop(self) -> _PendingPart | None:
         return self._full.popleft() if self._full and self._full[0].file else None
 
     def is_over(self) -> bool:
@@ -207,23 +199,23 @@ class _Writing:
         return self._chunks.ended and not (self._full or self._filling.chunks)
 
     def before_waiting(self) -> float:
-        return _WAIT_SECONDS
+        return WAIT_SECONDS
 
     def close(self) -> None:
-        self._chunks.reads.close()
+        self._chunks.close()
 
     def _fill(self) -> None:
         try:
             while len(self._full) <= self._pool.size and not self._failure:
                 chunk, part = self._chunks.pop(), self._filling
                 if chunk is not None:
-                    part.read, part.weight = part.read + 1, part.weight + chunk.stored.weight
-                    if chunk.stored.rows:
+                    part.read, part.weight = part.read + 1, part.weight + chunk.weight
+                    if chunk.rows:
                         part.chunks.append(chunk)
                 is_full = part.weight >= _PART_BYTES or part.read >= self._most_chunks
                 if part.chunks and (is_full or self._chunks.ended):
                     part.after = self._chunks.cursor
-                    self._filling = _Part(part.after)
+                    self._filling = _PendingPart(part.after)
                     self._full.append(part)
                     self._unsent.append(part)
                 if chunk is None:
@@ -231,13 +223,13 @@ class _Writing:
         except Exception as error:  # the parts before it are still written
             self._failure = error
 
-    def _write(self, part: _Part, worker: int) -> None:
-        blocks = [chunk.stored.block for chunk in part.chunks if chunk.stored.block is not None]
-        task = WriteTask(self._store.partial / part_name(self._number), blocks, self._schema.key)
+    def _write(self, part: _PendingPart, worker: int) -> None:
+        held = [chunk.block for chunk in part.chunks if chunk.block is not None]
+        task = WriteTask(self._store.partial / part_name(self._number), held, self._schema.key)
         self._number += 1
         self._pool.submit(worker, Assignment(task, partial(self._written, part), self.reports))
 
-    def _written(self, part: _Part, result: PartFile | Failure, seconds: float) -> None:
+    def _written(self, part: _PendingPart, result: PartFile | Failure, seconds: float) -> None:
         part.chunks.clear()
         if isinstance(result, Failure):
             self.reports.fail(result.error)

@@ -25,7 +25,7 @@ from ringfeed_readers.folder import Folder
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.versions import LocalVersion, ObjectVersion
 from ringfeed_readers.reader import REMOTE_THREADS
-from ringfeed_readers.scan import Renumbered, Scan
+from ringfeed_readers.scan import Scan
 
 from ..runtime.blocks import joined
 from .sources import TableReader
@@ -34,10 +34,28 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _WRAPPERS = (staticmethod, classmethod, property, cached_property)
+# Stored keys know our public classes by these modules' names, wherever the classes are defined.
+_KEYED_MODULES = {
+    name: module
+    for module, names in {
+        "ringfeed.errors": "WorkerError",
+        "ringfeed.images.spec": "Image",
+        "ringfeed.tensors.ids": "TensorId",
+        "ringfeed.tensors.specs": "Hash Pad Stack",
+        "ringfeed_readers.errors": "ReadError",
+        "ringfeed_readers.files.file": "File",
+        "ringfeed_readers.formats.lines": "TextLineRecordReader",
+        "ringfeed_readers.formats.recordio.reader": "RecordIOReader",
+        "ringfeed_readers.formats.tfrecord.reader": "TFRecordReader",
+        "ringfeed_readers.indexed": "IndexedReader",
+        "ringfeed_readers.reader": "Frame FramedReader Reader Source Split",
+    }.items()
+    for name in names.split()
+}
 
 
 def digest_of(value: Any) -> str:
-    """The same in every process, for values that are alike.
+    """A digest that is the same in every process, for values that are alike.
 
     >>> digest_of({"b", "a"}) == digest_of({"a", "b"}) != digest_of(["a", "b"])
     True
@@ -109,7 +127,7 @@ def _of_arrow(value: Any) -> list[Any] | None:
 
 
 def _buffers(column: pa.Array) -> list[Any]:
-    """Of a compact copy."""
+    """The digests of the buffers of a compact copy of a column."""
     batch = pa.record_batch([column], [""])
     buffers = joined([batch], batch.schema).column(0).buffers()
     return [buffer and hashlib.sha256(buffer).digest() for buffer in buffers]
@@ -130,13 +148,16 @@ def _of_code(value: Any) -> list[Any] | None:
     if not isinstance(value, type):
         return None
     if _is_library(value.__module__):
-        return ["class", value.__module__, value.__qualname__, _version(value.__module__)]
+        module = value.__module__
+        if is_ours(module):
+            module = _KEYED_MODULES.get(value.__qualname__, module)
+        return ["class", module, value.__qualname__, _version(module)]
     members = {name: member for name, member in vars(value).items() if _is_written(name, member)}
     return ["class", value.__name__, value.__bases__, members]
 
 
 def _is_written(name: str, member: Any) -> bool:
-    """Python adds the others, some only once an instance has been pickled."""
+    """Whether the user wrote a class's member. Python adds some once an instance is pickled."""
     return not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType)
 
 
@@ -179,7 +200,7 @@ def _with_attributes(
 
 
 def _imported_source(name: str, scope: dict[str, Any]) -> bytes | None:
-    """Of a user's module that a function imports as it runs. This doesn't import it."""
+    """The source of a user's module that a function imports as it runs. This doesn't import it."""
     path, spec = None, None
     if package := scope.get("__package__"):  # the import may be relative
         path = getattr(sys.modules.get(package), "__path__", None)
@@ -195,7 +216,7 @@ def _imported_source(name: str, scope: dict[str, Any]) -> bytes | None:
 
 
 def _of_object(value: Any) -> list[Any]:
-    """As pickle sees it. Of one that can't be pickled, such as a lock, only its attributes."""
+    """An object as pickle sees it, or only its attributes if it can't be pickled, as a lock."""
     kind = type(value)
     try:
         reducer = copyreg.dispatch_table.get(kind)
@@ -227,26 +248,24 @@ def _version(module: str) -> str | None:
     return str(version) if isinstance(version, str) else None
 
 
-# What the rows of some files, or of a table, depend on. Its form never changes.
+def table_recipe(table: TableReader, scan: Scan) -> Any:
+    """All that decides a table's rows. Its form never changes."""
+    return "table", _asked(scan), table.batches
 
 
-def source_recipe(scan: Scan) -> Any:
-    """What a scan's rows depend on."""
-    reader, source = scan.reader, scan.source
-    options = sorted(scan.options.items())
-    asked = (
-        scan.schema.names if scan.schema else [],
-        sorted(source.types.items()),
-        source.skip_errors,
-    )
-    if isinstance(reader, TableReader):
-        return "table", asked, reader.batches
-    kind = type(reader.reader if isinstance(reader, Renumbered) else reader)
+def _asked(scan: Scan) -> Any:
+    names = scan.schema.names if scan.schema else []
+    return names, sorted(scan.source.types.items()), scan.source.skip_errors
+
+
+def files_recipe(scan: Scan) -> Any:
+    """All that decides the rows of some files. Its form never changes."""
+    source, kind, options = scan.source, scan.reader_class, sorted(scan.options.items())
     code = None if is_ours(kind.__module__) else kind
     with ThreadPoolExecutor(REMOTE_THREADS) as threads:
         each = threads.map if any(file.is_remote for file in source.files) else map
         files = list(each(_file_recipe, source.files))
-    return scan.format, code, options, asked, source.max_record_bytes, files
+    return scan.format, code, options, _asked(scan), source.max_record_bytes, files
 
 
 def _file_recipe(file: File) -> Any:
@@ -262,7 +281,7 @@ def _file_recipe(file: File) -> Any:
 
 
 def _times(folder: Folder) -> Any:
-    """A folder is listed without them."""
+    """The size and time of each of a folder's files, which its listing doesn't have."""
     found = np.zeros((folder.count, 2), np.int64)
     for number in range(folder.count):
         with suppress(FileNotFoundError):  # whoever reads the file reports this

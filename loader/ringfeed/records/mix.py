@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import pyarrow as pa
 
-from ..job import Feed
 from ..order.rules import StepFacts
+from ..source import Source
 from .plan import Origin, Plan
 from .records import Records, plan_of
 
@@ -62,7 +62,7 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
     return Records(
         Plan(
             mixed,
-            mixed.feeds()[0].hidden,  # which also refuses sources that differ
+            mixed.sources()[0].hidden,  # which also refuses sources that differ
             has_pipe=any(plan.has_pipe for plan in plans),
             splits=tuple(split for plan in plans for split in plan.splits),
             mix=tuple(shares),
@@ -72,33 +72,30 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
 
 
 @dataclass(frozen=True)
-class _Mixed:
-    """An `Origin`."""
-
+class _Mixed(Origin):
     plans: tuple[Plan, ...]
 
-    def feeds(self) -> tuple[Feed, ...]:
-        sources = [source for plan in self.plans for source in plan.settled]
-        common = _common([schema for _, schema in sources], [feed.hidden for feed, _ in sources])
-        hidden = frozenset().union(*(feed.hidden for feed, _ in sources))
+    def sources(self) -> tuple[Source, ...]:
+        settled = [one for plan in self.plans for one in plan.settled]
+        common = _common(
+            [schema for _, schema in settled], [source.hidden for source, _ in settled]
+        )
+        hidden = frozenset().union(*(source.hidden for source, _ in settled))
         aligned = []
-        for feed, schema in sources:
-            steps = feed.steps if common.equals(schema) else (*feed.steps, Align(common))
-            aligned.append(replace(feed, hidden=hidden, steps=steps))
+        for source, schema in settled:
+            steps = source.steps if common.equals(schema) else (*source.steps, Align(common))
+            aligned.append(replace(source, hidden=hidden, steps=steps))
         return tuple(aligned)
 
     def recipe(self) -> NoReturn:
         raise TypeError("A mix is endless. Cache its sources.")
-
-    def unbuilt_cache(self) -> None:
-        return None
 
     def with_random_access(self) -> Origin:
         return _Mixed(tuple(plan.with_random_access() for plan in self.plans))
 
 
 def _plainly(weight: float) -> float:
-    """So that it prints as it was written."""
+    """A whole weight becomes an int, so that it prints as it was written."""
     return int(weight) if weight.is_integer() else weight
 
 

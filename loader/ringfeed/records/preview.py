@@ -10,11 +10,11 @@ import pyarrow as pa
 from ringfeed_readers.errors import printable
 from ringfeed_readers.folder import count_files, is_size_estimated
 
-from ..engine.read import chunks_in_order
-from ..job import Feed
+from ..engine.chunks import chunks_in_order
 from ..order.cursors import apportion
 from ..report.cells import counted, cut, size_text
 from ..report.preview import Preview
+from ..source import Source
 from .plan import Plan
 
 _SEARCH_SECONDS = 1.0  # for rows, as a filter may let few through
@@ -26,49 +26,49 @@ def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview
     if folder := plan.origin.unbuilt_cache():
         return Preview(printable(f"a cache in {folder}, which is built at its first use"), [])
     try:
-        feeds, weights = plan.feeds, plan.weights
+        sources, weights = plan.sources, plan.weights
     except Exception as error:  # a take has read some rows
         return Preview("rows that can't be found", [], error=error)
     if not plan.mix:
-        (feed,) = feeds
+        (source,) = sources
         total = plan.total
         length = "" if total is None else f", {counted(total, 'row')}"
-        preview = Preview(_source(feed) + length, _details(feed), total)
+        preview = Preview(_title(source) + length, _details(source), total)
     else:
         details = [
-            f"{weight / sum(weights):.0%} {_source(feed)}: {'; '.join(_details(feed))}"
-            for feed, weight in zip(feeds, weights, strict=True)
+            f"{weight / sum(weights):.0%} {_title(source)}: {'; '.join(_details(source))}"
+            for source, weight in zip(sources, weights, strict=True)
         ]
-        preview = Preview(f"an endless mix of {counted(len(feeds), 'source')}", details)
+        preview = Preview(f"an endless mix of {counted(len(sources), 'source')}", details)
     try:
         preview.schema = plan.delivered_schema
         if plan.has_pipe and not use_pipes:
             preview.notes.append("No rows are shown, as reading a pipe would use them up.")
         else:
-            for feed, share in zip(plan.ready, apportion(rows, weights), strict=True):
-                _add_rows(preview, feed, share)
+            for source, share in zip(plan.ready, apportion(rows, weights), strict=True):
+                _add_rows(preview, source, share)
     except Exception as error:
         preview.error = error
     return preview
 
 
-def _add_rows(preview: Preview, feed: Feed, wanted: int) -> None:
+def _add_rows(preview: Preview, source: Source, wanted: int) -> None:
     if not wanted:
         return
     deadline, skipped = time.monotonic() + _SEARCH_SECONDS, False
-    with closing(chunks_in_order(feed)) as chunks:
+    with closing(chunks_in_order(source)) as chunks:
         for batches, errors in chunks:
             if errors and not skipped:
                 skipped = True
                 preview.notes.append(f"Skipped {errors[0]}")
             for batch in batches:
-                if feed.scan.schema is None:
+                if source.scan.schema is None:
                     preview.schema = batch.schema
                 preview.rows += _rows(batch[:wanted])
                 wanted -= min(wanted, len(batch))
             if not wanted:
                 return
-            if feed.steps and time.monotonic() > deadline:
+            if source.steps and time.monotonic() > deadline:
                 preview.notes.append("No more rows came within a second. head() searches on.")
                 return
     if not preview.rows:
@@ -80,13 +80,13 @@ def _rows(batch: pa.RecordBatch) -> Iterator[list[pa.Scalar]]:
     return ([column[row] for column in columns] for row in range(len(batch)))
 
 
-def _source(feed: Feed) -> str:
-    files = feed.scan.source.files
+def _title(source: Source) -> str:
+    files = source.files
     sizes = [file.size for file in files if file.size is not None]
     codecs = sorted({file.compression for file in files if file.compression})
-    facts = [feed.scan.format + (f" ({', '.join(codecs)})" if codecs else "")]
+    facts = [source.scan.format + (f" ({', '.join(codecs)})" if codecs else "")]
     pipes = len(files) - len(sizes)
-    if feed.scan.format == "table":
+    if source.scan.format == "table":
         facts.append(size_text(sum(sizes)))
     elif sizes:
         about = "about " if is_size_estimated(files) else ""
@@ -96,11 +96,11 @@ def _source(feed: Feed) -> str:
     return printable(", ".join(facts))
 
 
-def _details(feed: Feed) -> list[str]:
-    files = feed.scan.source.files
+def _details(source: Source) -> list[str]:
+    files = source.files
     many = len(files) > 3
     names = _short_names(file.path for file in ((files[0], files[-1]) if many else files))
-    steps = [cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in feed.step_names]
+    steps = [cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in source.step_names]
     details = [(" … " if many else ", ").join(names)]
     if steps:
         details.append(f"then {' → '.join(steps)}")

@@ -1,9 +1,10 @@
-"""`Records`: what the data is."""
+"""`Records`, which says what the data is, and `read`, which makes it of files or a table."""
 
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -13,12 +14,13 @@ from ringfeed_readers.scan import open_scan, scan_of, source_for
 
 from ..batch.arrays import stream_of
 from ..batch.ids import TensorId
-from ..engine.read import batches_in_order
+from ..engine.chunks import batches_in_order
 from ..errors import require_int
 from ..order.cursors import apportion
 from ..runtime.blocks import joined
 from ..runtime.functions import UserFunction
 from .cache import cached
+from .cache_key import table_recipe
 from .pack import pack_of
 from .plan import AddStep, KeepPart, Plan, Take
 from .sources import TableReader
@@ -204,8 +206,8 @@ class Records:
         """The first `n` rows, read in this process. Of a mix, each source's in turn."""
         self._refuse_pipes("head()")
         batches, shares = [], apportion(require_int("n", n, 0), self._plan.weights)
-        for feed, left in zip(self._plan.ready, shares, strict=True):
-            with closing(batches_in_order(feed)) as chunks:
+        for source, left in zip(self._plan.ready, shares, strict=True):
+            with closing(batches_in_order(source)) as chunks:
                 while left and (batch := next(chunks, None)) is not None:
                     batches.append(batch[:left])
                     left -= len(batches[-1])
@@ -232,8 +234,8 @@ class Records:
         self._refuse_pipes("An Arrow stream")
         if self._plan.mix:
             raise TypeError("A mix is endless. Stream its sources, or take its head().")
-        (feed,) = self._plan.ready
-        reader = pa.RecordBatchReader.from_batches(self.schema, batches_in_order(feed))
+        (source,) = self._plan.ready
+        reader = pa.RecordBatchReader.from_batches(self.schema, batches_in_order(source))
         return reader.__arrow_c_stream__(requested_schema)
 
     def _refuse_pipes(self, what: str) -> None:
@@ -256,9 +258,6 @@ class Records:
 def plan_of(records: Records) -> Plan:
     """All that the rest of the package may know of some records."""
     return records._plan
-
-
-# `read`: from files or a table to `Records`.
 
 
 def read(
@@ -295,7 +294,8 @@ def read(
         if unused := [name for name, value in given.items() if value is not None]:
             raise TypeError(f"A table is no file, so it takes no {unused[0]}=.")
         reader = TableReader(stream, source_for((), names, schema, skips_errors(on_error)))
-        return Records(Plan.of(scan_of("table", reader), hidden, max_errors))
+        recipe_of = partial(table_recipe, reader)
+        return Records(Plan.of(scan_of("table", reader), hidden, max_errors, None, recipe_of))
     if type(paths).__module__.partition(".")[0] == "datasets":
         raise TypeError(
             'For a Hugging Face data set, pass its Arrow table, dataset.with_format("arrow")[:], '

@@ -1,34 +1,37 @@
-"""Random access to rows that lie in mapped record batches, the *pieces*."""
+"""Indexed readers for what is no format: a table, a Dataset, and the rows of mapped files.
+
+Most read *pieces*: record batches that view mapped memory, and from which any rows can be gathered.
+"""
 
 import hashlib
-import threading
 from abc import abstractmethod
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices, Mask
+from ringfeed_readers.arrays import Indices, int64_array
 from ringfeed_readers.errors import ReadError, damaged, skipping
 from ringfeed_readers.io.file import File
-from ringfeed_readers.memory import map_file
-from ringfeed_readers.places import Choice, Places
-from ringfeed_readers.reader import IndexedReader, Reader, Source, Split, overrides
-from ringfeed_readers.scan import Scan, Subset
+from ringfeed_readers.memory import BoundedCache, map_file
+from ringfeed_readers.places import Places
+from ringfeed_readers.reader import IndexedReader, Split, overrides
+from ringfeed_readers.reader import Source as ReaderSource
+from ringfeed_readers.scan import Scan
 
 from .._gather import CArray, Gather, Rows
-from ..job import Feed, Job
 from ..runtime.blocks import copied, export, joined, plan_copy, wire_schema
-from ..runtime.functions import generators_kept
 from ..runtime.pickling import MemoryFile
-from .split import ChoiceOfRows
+from ..source import Source, source_of
 
 _HELD_ARRAYS = 1 << 16  # each takes some hundred bytes, whatever its rows
+_PIECE_BYTES = 32 << 20
+_SAMPLE_ROWS = 64
+_INDEX_SCHEMA = pa.schema({"index": pa.int64()})
+_TABLE_LIBRARIES = {"pandas", "polars", "pyarrow"}
 
 
 class Piece(NamedTuple):
@@ -36,32 +39,15 @@ class Piece(NamedTuple):
     exported: CArray
 
 
-class _Held:
-    """The pieces that were opened last. It pickles as empty."""
-
-    def __init__(self) -> None:
-        self.pieces: dict[int, Piece] = {}
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Held, ()
-
-    def add(self, number: int, batch: pa.RecordBatch) -> Piece:
-        piece = Piece(batch, export(batch))
-        with self._lock:
-            if len(self.pieces) * batch.num_columns >= _HELD_ARRAYS:
-                del self.pieces[next(iter(self.pieces))]
-            self.pieces[number] = piece
-        return piece
-
-
 class PieceReader(IndexedReader):
+    """Gives runs of rows as views of its pieces, and single rows by a gather."""
+
     views_runs = True
 
-    def __init__(self, source: Source, lengths: Sequence[int]) -> None:
+    def __init__(self, source: ReaderSource, lengths: Sequence[int]) -> None:
         super().__init__(source)
         self._starts = np.cumsum([0, *lengths], dtype=np.int64)
-        self._held = _Held()
+        self._held = BoundedCache[Piece](max_weight=_HELD_ARRAYS)
 
     @abstractmethod
     def open_piece(self, number: int) -> pa.RecordBatch: ...
@@ -89,10 +75,13 @@ class PieceReader(IndexedReader):
         return np.searchsorted(self._starts, indices, side="right") - 1
 
     def piece(self, number: int) -> Piece:
-        return self._held.pieces.get(number) or self._held.add(number, self.open_piece(number))
+        if (piece := self._held.get(number)) is None:
+            batch = self.open_piece(number)
+            self._held.put(number, piece := Piece(batch, export(batch)), batch.num_columns)
+        return piece
 
     def gathered(self, indices: Indices) -> pa.RecordBatch:
-        """At least one row, from pieces that have one schema."""
+        """Copy one or more rows out of their pieces, which must all have one schema."""
         owners = self.owners(indices)
         counts = np.bincount(owners, minlength=len(self._starts) - 1)
         lengths = np.where(counts > 0, np.diff(self._starts), 0)
@@ -104,14 +93,10 @@ class PieceReader(IndexedReader):
         return copied(Gather(wire.layout, [piece.exported for piece in pieces], rows), wire.schema)
 
 
-# A table or frame as a source. Its rows are copied once, into memory that all workers map.
-
-_PIECE_BYTES = 32 << 20
-_SAMPLE_ROWS = 64
-
-
 class TableReader(PieceReader):
-    def __init__(self, stream: pa.RecordBatchReader, source: Source) -> None:
+    """A table or frame. Its rows are copied once, into memory that all workers map."""
+
+    def __init__(self, stream: pa.RecordBatchReader, source: ReaderSource) -> None:
         self._memory, self._schema = MemoryFile(), stream.schema
         names = self._schema.names
         wanted = [i for i, name in enumerate(names) if name in (source.columns or names)]
@@ -150,7 +135,7 @@ class TableReader(PieceReader):
 
 
 def _pieces(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Compact, and of about one size, however the table was cut."""
+    """Copy a table's rows into compact pieces of about one size, however the table was cut."""
     pending: list[pa.RecordBatch] = []
     held, wire = 0, wire_schema(schema)
     for batch in filter(len, batches):
@@ -165,13 +150,11 @@ def _pieces(batches: Iterator[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa
     yield joined(pending, schema)
 
 
-# Files that are usually read in runs, as an indexed source: uncompressed Arrow, and npy.
-
-
-def with_random_access(feed: Feed) -> Feed:
-    if isinstance(feed.reader, IndexedReader):
-        return feed
-    plain = feed.scan.without_places()
+def with_random_access(source: Source) -> Source:
+    """Make an indexed source of files that are usually read in runs: plain Arrow, or npy."""
+    if source.traits.is_indexed:
+        return source
+    plain = source.scan.without_places()
     if not overrides(plain.reader, "piece_rows"):
         raise no_random_access(f"this {plain.format} data can be read only in runs")
     lengths: list[list[int]] = []
@@ -184,8 +167,10 @@ def with_random_access(feed: Feed) -> Feed:
             raise no_random_access(f"{file.path} is compressed, piped or in Fortran order")
         else:
             lengths.append(rows)
-    reader = _MappedFiles(plain, lengths, feed.size)
-    return feed.reading(replace(feed.scan, reader=reader, keys=None, stored=None))
+    reader = _MappedFiles(plain, lengths, source.size)
+    return source_of(
+        replace(source.scan, reader=reader, keys=None, stored=None), **source.settings()
+    )
 
 
 def no_random_access(reason: str) -> ValueError:
@@ -252,7 +237,7 @@ class _MappedFiles(PieceReader):
         return copied(Gather(wire.layout, list(map(export, parts)), order), wire.schema)
 
     def _groups(self, indices: Indices) -> Iterator[tuple[File, Indices]]:
-        """Rows whose files have one schema and the same keys, with one of those files."""
+        """Group rows by their files' schema and Hive keys. Each group names one of its files."""
         owners = self.owners(indices)
         _, firsts, files = np.unique(
             self._file_numbers(owners), return_index=True, return_inverse=True
@@ -276,25 +261,21 @@ class _MappedFiles(PieceReader):
         return self._scan.decode(rows, Split.whole(file))
 
 
-# A map-style Dataset as a source. Its rows are its indices, and a stage fetches the samples.
-
-_SCHEMA = pa.schema({"index": pa.int64()})
-_TABLE_LIBRARIES = {"pandas", "polars", "pyarrow"}
-
-
 class _Indices(IndexedReader):
+    """A map-style Dataset. Its rows are its indices, and the batch builder fetches the samples."""
+
     def __init__(self, name: str, length: int) -> None:
-        super().__init__(Source((File(name, 8 * length),)))
+        super().__init__(ReaderSource((File(name, 8 * length),)))
         self._length = length
 
     def schema(self) -> pa.Schema:
-        return _SCHEMA
+        return _INDEX_SCHEMA
 
     def __len__(self) -> int:
         return self._length
 
     def take(self, indices: Indices) -> pa.RecordBatch:
-        return pa.record_batch([indices], _SCHEMA)
+        return pa.record_batch([int64_array(indices)], _INDEX_SCHEMA)
 
     def identity(self) -> str:
         return f"a Dataset of {self._length} samples"
@@ -311,190 +292,4 @@ def scan_of_dataset(dataset: Any) -> Scan:
             f"not {kind.__name__}."
         )
     reader = _Indices(f"the Dataset {kind.__name__}", len(dataset))
-    return Scan("dataset", reader, {}, _SCHEMA)
-
-
-# Some of an indexed source's rows, which are then an indexed source of their own.
-
-_BLOCK = 1 << 16
-
-
-@dataclass(frozen=True)
-class First:
-    rows: int
-    within: Subset | None
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def rows_at(self, positions: Indices) -> Indices:
-        return positions if self.within is None else self.within.rows_at(positions)
-
-
-@dataclass(frozen=True)
-class _Chosen:
-    """It lists the positions that it keeps or, if those are most of them, the others."""
-
-    rows: int
-    listed: Indices  # for one that is left out: how many are kept before it
-    lists_kept: bool
-    within: Subset | None
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def rows_at(self, positions: Indices) -> Indices:
-        if self.lists_kept:
-            positions = self.listed[positions]
-        else:
-            positions = positions + np.searchsorted(self.listed, positions, side="right")
-        return positions if self.within is None else self.within.rows_at(positions)
-
-
-def chosen(scan: Scan, choice: Choice, *, keeps_few: bool) -> Subset:
-    assert isinstance(scan.reader, IndexedReader)
-    blocks = [np.zeros(0, np.int64)]
-    for start in range(0, scan.length, _BLOCK):
-        rows = scan.rows_at(np.arange(start, min(start + _BLOCK, scan.length)))
-        blocks.append(
-            start + np.flatnonzero(choice.keeps(scan.reader.row_places(rows)) == keeps_few)
-        )
-    listed = np.concatenate(blocks)
-    if keeps_few:
-        return _Chosen(len(listed), listed, True, scan.subset)
-    return _Chosen(scan.length - len(listed), listed - np.arange(len(listed)), False, scan.subset)
-
-
-# The first rows of a source, after its steps, as a source of their own.
-#
-# It reads that source's chunks as an unshuffled first epoch does, whatever comes after it. So the
-# steps always give the same rows, and the chunk in which they reach the number is found once.
-
-_MOST_RECORDS = 1 << 31  # in a chunk
-
-_Chunk: TypeAlias = Callable[[Scan], list[pa.RecordBatch]]  # decodes one, as often as it is called
-
-
-class TakenReader(Reader):
-    def __init__(
-        self, feed: Feed, schema: pa.Schema, rows: int, later: Choice | None = None
-    ) -> None:
-        """Of those rows, it gives what the steps make of the records that `later` keeps."""
-        super().__init__(replace(feed.scan.source, columns=None, types={}, numbers_rows=False))
-        self.feed, self.wanted, self.later = feed, rows, later
-        self._schema, self._job = schema, Job.in_file_order(feed)
-        self._sizes: list[int] = []  # of each split that has any of the rows
-        self._last_chunk, self._last_rows = -1, 0  # of the last one, unless it is taken whole
-        with generators_kept():
-            self.rows = rows - self._find_end()
-
-    def schema(self) -> pa.Schema:
-        return self._schema
-
-    def splits(self) -> list[Split]:
-        table = self._job.table
-        return [Split(table[n].file, n, n + 1, size) for n, size in enumerate(self._sizes)]
-
-    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        is_last = split.stop == len(self._sizes)
-        for number, chunk in enumerate(self._chunks(split.start)):
-            made = partial(self._made, chunk, split.start, number)
-            if is_last and number == self._last_chunk:
-                yield from self._last(made)
-                return
-            yield made(self.later)
-
-    def _find_end(self) -> int:
-        """Gives how many rows are missing."""
-        table, left = self._job.table, self.wanted
-        for index in range(len(table)):
-            if not left:
-                break
-            counts = self.feed.scan.count(table[index]) if self.feed.keeps_rows else None
-            if counts is not None and sum(counts) < left:
-                self._sizes.append(table[index].size)
-                left -= sum(counts)
-                continue
-            self._sizes.append(1)
-            with skipping(self.source.skip_errors):  # damage is counted in each pass
-                for number, chunk in enumerate(self._chunks(index)):
-                    batch = self._made(chunk, index, number, None)
-                    rows = min(left, len(batch))
-                    self._sizes[-1] += batch.get_total_buffer_size() * rows // max(len(batch), 1)
-                    left -= rows
-                    if not left:
-                        self._last_chunk, self._last_rows = number, rows
-                        break
-        return left
-
-    def _chunks(self, index: int) -> Iterator[_Chunk]:
-        split = self._job.table[index]
-        if split.divisible:
-            yield lambda scan: list(scan.read(split))
-            return
-        for content in self.feed.scan.chunks(split):
-            yield partial(_decoded, content, split)
-
-    def _made(
-        self, chunk: _Chunk, index: int, number: int, choice: Choice | None
-    ) -> pa.RecordBatch:
-        scan, batches = self.feed.scan, []
-        if choice is not None:
-            scan = replace(scan, choice=_Both(scan.choice, copy(choice)))
-        with skipping(self.source.skip_errors) as skipped:
-            batches = [batch for batch in chunk(scan) if len(batch)]
-        for error in skipped:
-            damaged(error)
-        if batches:
-            batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
-            seed = self._job.rules.chunk_seed(0, 0, index, number)
-            if len(batch := self.feed.apply_steps(batch, seed, shuffle=False)):
-                return batch
-        return joined([], self._schema)
-
-    def _last(self, made: Callable[[Choice | None], pa.RecordBatch]) -> list[pa.RecordBatch]:
-        """With a later choice, a search tells which records gave the chunk's first rows."""
-        if self.later is None:
-            return [made(None)[: self._last_rows]]
-
-        def rows_of_first(records: int) -> int:
-            return len(made(_Records(0, records)))
-
-        with skipping(self.source.skip_errors):
-            most = 1
-            while rows_of_first(most) < self._last_rows and most < _MOST_RECORDS:
-                most *= 2
-            whole = bisect_left(range(most), self._last_rows, most // 2, key=rows_of_first) - 1
-            missing = self._last_rows - rows_of_first(whole)
-        last = made(_Records(whole, whole + 1, self.later))
-        return [made(_Records(0, whole, self.later)), last[:missing]]
-
-
-def _decoded(content: object, split: Split, scan: Scan) -> list[pa.RecordBatch]:
-    return [scan.decode(content, split)]
-
-
-@dataclass
-class _Both(ChoiceOfRows):
-    first: Choice | None
-    second: Choice
-
-    def keeps(self, places: Places) -> Mask:
-        mask = self.second.keeps(places)
-        return mask if self.first is None else mask & self.first.keeps(places)
-
-
-@dataclass
-class _Records(ChoiceOfRows):
-    """Those from number `start` to `stop` of all that it is asked about, if `also` keeps them."""
-
-    start: int
-    stop: int
-    also: Choice | None = None
-    seen: int = 0
-
-    def keeps(self, places: Places) -> Mask:
-        numbers = np.arange(self.seen, self.seen + len(places.offsets))
-        self.seen += len(numbers)
-        mask = (numbers >= self.start) & (numbers < self.stop)
-        return mask if self.also is None else mask & self.also.keeps(places)
+    return Scan("dataset", reader, {}, _INDEX_SCHEMA)

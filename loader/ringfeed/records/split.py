@@ -14,7 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ringfeed_readers.arrays import Mask
-from ringfeed_readers.places import Choice, Places
+from ringfeed_readers.places import Places
 
 from ..batch.columns import Columns, take_apart
 from ..batch.hash import WHOLE, hashes
@@ -49,7 +49,8 @@ class Part:
 
 
 def parts_of(fractions: Iterable[float], seed: int, depth: int) -> list[Part]:
-    """
+    """Cut the range of hashes into parts of these sizes.
+
     >>> [str(part) for part in parts_of([0.75, 0.25], 3, 0)]
     ['0.0 to 0.75, seed=3', '0.75 to 1.0, seed=3']
     """
@@ -63,25 +64,23 @@ def parts_of(fractions: Iterable[float], seed: int, depth: int) -> list[Part]:
     return [Part(low, high, seed, depth) for low, high in pairwise(bounds)]
 
 
-class ChoiceOfRows:
-    """What every `Choice` shares."""
+class GatheringChoice:
+    """The part of a `Choice` that takes the chosen rows out of a batch."""
 
     def kept(self, batch: pa.RecordBatch, mask: Mask) -> pa.RecordBatch:
         return rows_at(batch, np.flatnonzero(mask))
 
 
 @dataclass(frozen=True)
-class ByIdentity(ChoiceOfRows):
-    """The rows of a part, among those that an `earlier` choice keeps."""
+class ByIdentity(GatheringChoice):
+    """A choice of the rows whose file and offset are in a part."""
 
     part: Part
     folder: str  # that all the files are in
-    earlier: Choice | None = None
 
     def keeps(self, places: Places) -> Mask:
         names = np.array([_word(self._name(path)) for path in places.paths], np.uint64)
-        mask = self.part.holds(names[places.owners] + _mixed(places.offsets.astype(np.uint64)))
-        return mask if self.earlier is None else mask & self.earlier.keeps(places)
+        return self.part.holds(names[places.owners] + _mixed(places.offsets.astype(np.uint64)))
 
     def _name(self, path: str | None) -> bytes:
         name = (path or "").removeprefix(self.folder)
@@ -109,7 +108,7 @@ class ByValue:
         return rows_at(batch, np.flatnonzero(self.part.holds(high << np.uint64(32) | low)))
 
     def _values(self, batch: pa.RecordBatch) -> pa.Array:
-        """As text or integers, so that 7, 7.0 and "7" are in one part."""
+        """The column as text or integers, so that 7, 7.0 and "7" are in one part."""
         try:
             column, _ = Columns(batch.schema, frozenset()).find(self.column)
         except ValueError:

@@ -105,7 +105,7 @@ class BatchMemory:
     """
 
     def __init__(self, ring: Allocator, *, widest_first: bool) -> None:
-        self._ring, self._widest_first = ring, widest_first
+        self.allocator, self.widest_first = ring, widest_first
         self._numpy = NumpyAllocator(ring) if isinstance(ring, Ring) else None
         self._open: tuple[Block, Bytes] | None = None
         self._margin, self._middle = _MARGIN_BYTES, 0
@@ -120,7 +120,7 @@ class BatchMemory:
         size = aligned(math.prod(shape) * np.dtype(dtype).itemsize)
         self._asked += size
         if self._open is None:
-            self._open = self._ring.take(max(size, self._middle) + 2 * self._margin)
+            self._open = self.allocator.take(max(size, self._middle) + 2 * self._margin)
             self._end = self._margin
         _, data = self._open
         if self._end + size > len(data):
@@ -131,14 +131,14 @@ class BatchMemory:
     def abandon(self) -> None:
         """Forget the batch that was being built."""
         if self._open is not None:
-            self._ring.free(self._open[0])
+            self.allocator.free(self._open[0])
         self._open, self._asked = None, 0
 
     def store(self, arrays: dict[str, Any]) -> tuple[Block, dict[str, Field]]:
         """Put a batch's arrays into one block. The dict should be their last owner."""
         if self._open is None and self._numpy:
             return self._numpy.write(arrays)
-        stored = self._complete(arrays) or blocks.write_arrays(arrays, self._ring)
+        stored = self._complete(arrays) or blocks.write_arrays(arrays, self.allocator)
         sizes = (aligned(a.nbytes) for a in arrays.values() if not isinstance(a, list))
         self._margin = _MARGIN_BYTES + 2 * max(0, sum(sizes) - self._asked)
         self._middle = self._asked
@@ -159,13 +159,13 @@ class BatchMemory:
         if start < 0 or stop > len(data):
             return None
         placed = arrays | _copied(wide, data[start:]) | _copied(narrow, data[self._end :])
-        if self._widest_first and not blocks.is_widest_first(placed):
+        if self.widest_first and not blocks.is_widest_first(placed):
             return None
         fields = blocks.fields_within(placed, data[start:stop])
         if fields is None or start == stop:
             return None
         self._open = None
-        return self._ring.trim(block, start, stop), fields
+        return self.allocator.trim(block, start, stop), fields
 
 
 def _copied(arrays: dict[str, Array], data: Bytes) -> dict[str, Array]:

@@ -12,11 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.arrays import Indices
-from ringfeed_readers.errors import ReadError
 from ringfeed_readers.memory import Bytes
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
-from ..order.batching import Cuts
 from .dtypes import BFloat16, Unwritten
 from .ring import Allocator, Arena, Block, Heap, RingBlock, Segment, aligned
 
@@ -220,17 +218,6 @@ class Lease:
         # This runs on any thread at any moment, so it only queues. A fork queues to its own copy.
         if self._returned is not None:
             self._returned.append(self.block)
-
-
-class BatchBlock(NamedTuple):
-    """A block of one batch or of several. In the training process, `block` is its lease."""
-
-    block: Any
-    content: bytes | dict[str, Field]  # a schema, or tensors
-    cuts: Cuts  # its batches, by their rows among those of their group
-    first_row: int | None  # of the group, at the block's start. None for one batch as it is
-    skeleton: bytes | None = None  # of one batch that is more than a dict of tensors
-    skipped: Sequence[tuple[int, ReadError]] = ()  # each row that one batch lacks, and why
 
 
 class Ledger:

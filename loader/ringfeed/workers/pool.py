@@ -154,7 +154,7 @@ class Pool(Protocol):
 
     def is_busy(self, worker: int) -> bool: ...
 
-    def pipe_worker(self, feed: int) -> int | None:
+    def pipe_worker(self, source: int) -> int | None:
         """The worker for a source's pipes, if it has room."""
 
     def submit(self, worker: int, assignment: Assignment) -> None: ...
@@ -167,7 +167,7 @@ class Pool(Protocol):
 
     def close_split(self, worker: int, number: int) -> None: ...
 
-    def abandon_pipe(self, feed: int) -> None:
+    def abandon_pipe(self, source: int) -> None:
         """Close a pipe before its end."""
 
     def close(self) -> None: ...
@@ -198,7 +198,7 @@ class InlinePool:
     def is_busy(self, worker: int) -> bool:
         return self.has_tasks
 
-    def pipe_worker(self, feed: int) -> int | None:
+    def pipe_worker(self, source: int) -> int | None:
         return None if self._assigned else 0
 
     def submit(self, worker: int, assignment: Assignment) -> None:
@@ -223,7 +223,7 @@ class InlinePool:
     def close_split(self, worker: int, number: int) -> None:
         self._context.close_split(number)
 
-    def abandon_pipe(self, feed: int) -> None:
+    def abandon_pipe(self, source: int) -> None:
         """Closing its split has closed it."""
 
     def close(self) -> None:

@@ -143,7 +143,7 @@ class Watch:
             return "starting (importing modules, or loading your functions)"
         if activity.task != task:
             return "between two tasks (it may have been stopped)"
-        split = self._job.tables[activity.feed][activity.split]
+        split = self._job.tables[activity.source][activity.split]
         path, place = printable(split.file.path), f"offset {activity.offset}"
         if activity.offset == NO_OFFSET:
             place = (
@@ -207,7 +207,7 @@ class ProcessPool:
         self.job, self.counters, self.size = job, counters, size
         self.reports = Reports(counters)
         self._supervision = supervision
-        pipes = [size + i for i, feed in enumerate(job.feeds) if feed.has_pipe]
+        pipes = [size + i for i, one in enumerate(job.sources) if not one.traits.is_replayable]
         # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
         self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
         self._shared = _shared(job)
@@ -217,7 +217,7 @@ class ProcessPool:
             self._shared.close()
             raise
         self.ledger, self._closed = Ledger(self._arena), False
-        self._pins_batches = job.one_block_per_batch
+        self._pins_batches = job.pins_batches
         self._owner = os.getpid()
         self._workers: dict[int, _Worker] = {}
         self._by_fd: dict[int, int] = {}
@@ -246,8 +246,8 @@ class ProcessPool:
     def is_busy(self, worker: int) -> bool:
         return bool(self._workers[worker].sent)
 
-    def pipe_worker(self, feed: int) -> int | None:
-        index = self.size + feed
+    def pipe_worker(self, source: int) -> int | None:
+        index = self.size + source
         if index not in self._workers:
             self._start(index)
         return index if len(self._workers[index].sent) < _DEPTH else None
@@ -285,10 +285,10 @@ class ProcessPool:
         if worker in self._workers:
             self._workers[worker].finished_splits.append(number)
 
-    def abandon_pipe(self, feed: int) -> None:
+    def abandon_pipe(self, source: int) -> None:
         """Its reader may be blocked, so it is killed."""
-        if self.size + feed in self._workers:
-            self._stop(self.size + feed)
+        if self.size + source in self._workers:
+            self._stop(self.size + source)
 
     def close(self) -> None:
         if self._closed or os.getpid() != self._owner:  # a fork's copy owns nothing
@@ -308,7 +308,7 @@ class ProcessPool:
         if self._shared.file is not None:
             inherit.append(self._shared.file)
         if index >= self.size:
-            inherit += self.job.feeds[index - self.size].descriptors
+            inherit += self.job.sources[index - self.size].descriptors
         activity = RingBlock(0, _ACTIVITY_BYTES, ring // 2 * 64, ACTIVITY.size)
         arena.view(activity)[:] = 0
         chunks, batches = arena.end_of(ring), arena.end_of(ring + 1)

@@ -1,4 +1,4 @@
-"""What a task runs with, in a worker or in-process: the job, rings, open splits and a clock."""
+"""What a task runs with, and the messages that pass between a worker and the training process."""
 
 import pickle
 import socket
@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import cloudpickle
-import numpy as np
+import pyarrow as pa
 
-from ringfeed_readers.errors import printable
-from ringfeed_readers.reader import FramedReader, IndexedReader
+from ringfeed_readers.memory import BoundedCache
 
-from .._gather import permute
 from ..errors import WorkerError
-from ..job import ROW_NUMBERS, Job
+from ..job import Job
 from ..runtime.blocks import WireSchema, joined, schema_from_key, wire_schema
 from ..runtime.pickling import Shared
 from ..runtime.ring import Allocator, Heap, RingBlock
@@ -30,13 +28,22 @@ NO_OFFSET = -1
 _T = TypeVar("_T")
 
 
-class Origin(NamedTuple):
-    """Where some rows came from."""
+class ChunkOrigin(NamedTuple):
+    """Names a chunk."""
 
-    feed: int
+    source: int
     split: int
     chunk: int = 0
     offset: int = NO_OFFSET  # in bytes, where the format has one
+
+    def describe(self, job: Job, epoch: int) -> str:
+        """Words for the chunk's rows, for an error's note."""
+        split, sampling = (
+            job.tables[self.source][self.split],
+            job.rules.sampling(self.source, epoch),
+        )
+        offset = None if self.offset == NO_OFFSET else self.offset
+        return job.sources[self.source].describe(split, self.chunk, offset, sampling)
 
 
 class Activity(NamedTuple):
@@ -45,7 +52,7 @@ class Activity(NamedTuple):
     task: int
     stage: int
     since: float  # tells one batch of a task from the next
-    feed: int
+    source: int
     split: int
     chunk: int
     offset: int
@@ -74,7 +81,7 @@ class TaskContext:
         self.open_splits: dict[int, Any] = {}  # by the scheduler's number for each
         self._kept: dict[Hashable, Any] = {}  # what tasks build once
         self._activity = bytearray(ACTIVITY.size) if activity is None else activity.data
-        self._cache: dict[Hashable, Any] = {}
+        self._cache = BoundedCache[Any](4 + 2 * len(job.sources))
         self._task = self._stage = 0
         self._since = 0.0
         self._seconds = [0.0] * len(STAGES)
@@ -87,7 +94,7 @@ class TaskContext:
         self._seconds[self._stage] += time.monotonic() - self._since
         return result, self._seconds
 
-    def enter(self, stage: int, origin: Origin) -> None:
+    def enter(self, stage: int, origin: ChunkOrigin) -> None:
         now = time.monotonic()
         self._seconds[self._stage] += now - self._since
         self._stage, self._since = stage, now
@@ -105,24 +112,24 @@ class TaskContext:
 
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """Remembers the last few things that are dear to make."""
-        value: _T = self._cache.pop(key) if key in self._cache else make()
-        self._cache[key] = value
-        if len(self._cache) > 4 + 2 * len(self.job.feeds):
-            del self._cache[next(iter(self._cache))]
+        value: _T | None = self._cache.get(key)
+        if value is None:
+            self._cache.put(key, value := make())
         return value
 
-    def stored_schema(self, key: bytes) -> WireSchema:
-        return self.cached(key, lambda: stored_schema(self.job, key))
+    def prepare(self, batch: pa.RecordBatch, origin: ChunkOrigin) -> pa.RecordBatch:
+        """Have the job's builder prepare some rows of a chunk."""
+        path = self.job.tables[origin.source].path(origin.split)
+        return self.job.builder.prepare(batch, self.job.sources[origin.source].provenance(path))
+
+    def prepared_schema(self, key: bytes) -> WireSchema:
+        return self.cached(key, lambda: prepared_schema(self.job, key))
 
 
-def stored_schema(job: Job, key: bytes) -> WireSchema:
-    """The schema in the ring of chunks whose rows have the schema `key`."""
-    if job.filler is not None:
-        return wire_schema(ROW_NUMBERS)
-    return wire_schema(job.as_stored(joined([], schema_from_key(key).schema)).schema)
-
-
-# Carrying an exception from a worker to its turn in the stream.
+def prepared_schema(job: Job, key: bytes) -> WireSchema:
+    """The schema that rows have after the builder's `prepare`, from the key of the one before."""
+    empty = joined([], schema_from_key(key).schema)
+    return wire_schema(job.builder.prepare(empty, job.sources[0].provenance("")).schema)
 
 
 class WorkerTraceback(Exception):
@@ -152,24 +159,6 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
-
-
-def rows_from(job: Job, origin: Origin, epoch: int) -> str:
-    """A chunk, in words."""
-    scan, split = job.feeds[origin.feed].scan, job.tables[origin.feed][origin.split]
-    path = printable(split.file.path)
-    if isinstance(scan.reader, IndexedReader):
-        first = np.array([split.start], np.int64)
-        if (seed := job.rules.rows_seed(origin.feed, epoch)) is not None:
-            permute(seed, scan.length, first)
-        (own,), _, (row,) = scan.reader.row_places(scan.rows_at(first))
-        rows = f"the {split.stop - split.start:,} {'' if seed is None else 'shuffled '}rows"
-        return f"{rows} from row {row} of {printable(own or path)} on"
-    if origin.offset != NO_OFFSET:
-        return f"the rows of {path} from offset {origin.offset} on"
-    if split.divisible or isinstance(scan.reader, FramedReader):
-        return f"the rows of {path} from about offset {split.start} on"
-    return f"the rows of {path} in chunk {origin.chunk} from row group or offset {split.start}"
 
 
 def _without_init(error: BaseException) -> bytes | None:

@@ -1,13 +1,14 @@
 import random
 
-from ringfeed.order.batching import Cuts, FixedSize
+from ringfeed.order.batching import Batcher, Cuts
+from ringfeed.order.rules import OrderSettings
 
 
 def test_a_fixed_size_cuts_full_batches_and_then_a_short_one():
-    assert list(FixedSize(4).cut(None, 8).bounds()) == [(0, 4), (4, 8)]
-    assert list(FixedSize(4).cut(None, 4).bounds()) == [(0, 4)]
-    assert not FixedSize(4).cut(None, 0).rows
-    assert list(FixedSize(4).cut(None, 3).bounds()) == [(0, 3)]
+    assert list(Batcher(OrderSettings(batch_size=4)).cut(None, 8).bounds()) == [(0, 4), (4, 8)]
+    assert list(Batcher(OrderSettings(batch_size=4)).cut(None, 4).bounds()) == [(0, 4)]
+    assert not Batcher(OrderSettings(batch_size=4)).cut(None, 0).rows
+    assert list(Batcher(OrderSettings(batch_size=4)).cut(None, 3).bounds()) == [(0, 3)]
 
 
 def test_cuts_of_any_sizes_find_the_batches_within_some_rows():

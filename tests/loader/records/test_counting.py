@@ -23,7 +23,7 @@ def job_of(records):
 @pytest.mark.parametrize("write_files", WRITERS)
 def test_tasks_that_stop_after_each_chunk_count_the_same(tmp_path, monkeypatch, write_files):
     job = job_of(read(write_files(tmp_path, [900, 0, 1, 400])))
-    monkeypatch.setattr("ringfeed.engine.read._TASK_SECONDS", 0)
+    monkeypatch.setattr("ringfeed.engine.counting._TASK_SECONDS", 0)
     shares = []
     done = list(survey(Scheduler(open_pool(job, 0)), 0, lambda s, _: shares.append(s)))
     assert sum(sum(one.rows.values()) for one in done) == 1301
@@ -52,7 +52,7 @@ def test_workers_share_one_file_and_a_death_changes_no_count(tmp_path):
         return batch
 
     job = job_of(read(tmp_path / "data").map_batches(note))
-    expected = [[len(batch) for batch in job.feed.scan.read(job.table[0])]]
+    expected = [[len(batch) for batch in job.source.scan.read(job.table[0])]]
     before = children()
     with closing(Scheduler(open_pool(job, 2))) as scheduler, pytest.warns(match="SIGKILL"):
         assert count_chunks(scheduler, 0) == expected

@@ -42,7 +42,7 @@ def test_a_table_is_copied_at_once_and_workers_map_that_copy():
         pa.table({"id": values, "other": values}), columns=["id"], schema={"id": "int32"}
     )
     values[:] = 0
-    shared = share(plan_of(records).feeds)
+    shared = share(plan_of(records).sources)
     assert shared.file is None
     assert len(shared.pickled) < 10_000
     with Loader(records, 50_000, shuffle=True, tensors=True, num_workers=2) as loader:
