@@ -1,6 +1,7 @@
 """Tables, and ways to read them back, for the Parquet and Arrow tests."""
 
 import csv
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,20 @@ def mixed_table(rows, seed=0):
             "kind": pa.array(["abcde"[n] for n in lengths]).dictionary_encode(),
         }
     )
+
+
+def encode(columns, kind="file", batch_rows=None):
+    """The bytes of an Arrow file or stream, or of a .npy file in "C" or "F" order."""
+    if kind in ("C", "F"):
+        file = io.BytesIO()
+        np.save(file, np.asarray(columns, order=kind))
+        return file.getvalue()
+    table, sink = pa.table(columns), pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd" if "zstd" in kind else None)
+    new = pa.ipc.new_stream if "stream" in kind else pa.ipc.new_file
+    with new(sink, table.schema, options=options) as writer:
+        writer.write_table(table, batch_rows)
+    return sink.getvalue().to_pybytes()
 
 
 def batches_of(scan, **changes):

@@ -1,71 +1,60 @@
-"""What formats share: cached metadata and decoders, exact chunks, and pyarrow's errors."""
+"""What formats share: caches of metadata and decoders, pyarrow's errors, and batch arithmetic."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
+from ..arrays import BINARY_TYPES, TEXT_TYPES
 from ..errors import ReadError, Unavailable, damaged, read_error
 from ..io.file import File
-from ..memory import ceil_div
+from ..memory import BoundedCache, Bytes, can_map, ceil_div, map_file
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from ..schemas import unify_files
 
 COPY_AGAIN = "If the format is right, copy or write the file again."
-_LOCKS = 251  # shared among paths, and enough that two loads seldom wait for each other
+PYARROW_ERRORS = (pa.ArrowException, OSError, UnicodeError, MemoryError)
+BYTES_TYPES = (*TEXT_TYPES, *BINARY_TYPES)
+VIEW_TYPES = (pa.string_view(), pa.binary_view())
+
+_LARGE_IDS = {type.id for type in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
+_LOCKS = 251  # Paths share these, and there are enough that two loads seldom wait for each other.
 _MAX_DECODERS = 256
 
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class _Entry(Generic[_T]):
-    version: object
-    value: _T
-    weight: int
-
-
 class FileCache(Generic[_T]):
-    """What was last loaded from a few files, for as long as they stay as they were.
+    """What was loaded from the most recently used files, for as long as they don't change.
 
-    It pickles as empty, so each process has its own, and it goes when its reader does.
+    It pickles as empty, so each process has its own.
     """
 
-    def __init__(self, budget: int, files: int = SAMPLE_FILES) -> None:
-        self._budget, self._files = budget, files
-        self._entries: dict[str, _Entry[_T]] = {}  # least recently used first
+    def __init__(self, max_files: int = SAMPLE_FILES, max_weight: int = sys.maxsize) -> None:
+        self._limits = max_files, max_weight
+        self._entries: BoundedCache[tuple[object, _T]] = BoundedCache(max_files, max_weight)
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
-        self._weight, self._keeping = 0, threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._budget, self._files)
+        return type(self), self._limits
 
-    def get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
-        with self._locks[hash(file.path) % _LOCKS]:  # threads that want one file load it once
-            return self._get(file, load, weigh)
-
-    def _get(self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int]) -> _T:
-        entry, version = self._entries.get(file.path), _version(file)
-        if entry is None or entry.version != version:
+    def get(
+        self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int] = lambda _: 0
+    ) -> _T:
+        with self._locks[hash(file.path) % _LOCKS]:  # Threads that want one file load it once.
+            entry, version = self._entries.get(file.path), _version(file)
+            if entry is not None and entry[0] == version:
+                return entry[1]
             value = load(file)
-            entry = _Entry(version, value, weigh(value))
-        self._keep(file.path, entry)
-        return entry.value
-
-    def _keep(self, path: str, entry: _Entry[_T]) -> None:
-        entries = self._entries
-        with self._keeping:
-            if (old := entries.pop(path, None)) is not None:
-                self._weight -= old.weight
-            self._weight += entry.weight
-            while entries and (self._weight > self._budget or len(entries) >= self._files):
-                self._weight -= entries.pop(next(iter(entries))).weight
-            entries[path] = entry
+            self._entries.put(file.path, (version, value), weigh(value))
+            return value
 
 
 def _version(file: File) -> object:
@@ -81,17 +70,14 @@ def _version(file: File) -> object:
 
 
 class DecoderCache(Generic[_T]):
-    """The decoder for the schema that was last asked for, under each of a few keys.
+    """The decoder for the most recently used schema, under each of a few keys.
 
     It pickles as empty, because a decoder holds a kernel's plan, which can't be pickled.
     """
 
     def __init__(self, check_metadata: bool = False) -> None:
         self._check_metadata = check_metadata
-        self._entries: dict[Hashable, tuple[pa.Schema, _T]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._check_metadata,)
+        self._entries: BoundedCache[tuple[pa.Schema, _T]] = BoundedCache(_MAX_DECODERS)
 
     def get(self, schema: pa.Schema, make: Callable[[], _T], key: Hashable = None) -> _T:
         """`key` is whatever else the decoder depends on, such as a file's header."""
@@ -99,16 +85,21 @@ class DecoderCache(Generic[_T]):
             known, decoder = entry
             if known is schema or known.equals(schema, self._check_metadata):
                 return decoder
-        if len(self._entries) >= _MAX_DECODERS:
-            self._entries.clear()
         decoder = make()
-        self._entries[key] = schema, decoder
+        self._entries.put(key, (schema, decoder))
         return decoder
 
 
 def changed(file: File) -> ReadError:
-    """The refusal of a file that its splits no longer describe."""
+    """The error for a file that has changed, so that its splits don't describe it."""
     return Unavailable(file.path, "has changed since it was listed", remedy="Call read() again.")
+
+
+def row_too_long(file: File, offset: int, limit: int, where: str = "") -> ReadError:
+    """The error for a row of a columnar file that passes `max_record_bytes`."""
+    cause = f"a record is longer than max_record_bytes ({limit:,}){where}"
+    remedy = "Leave its column out of columns=, or raise max_record_bytes=."
+    return ReadError(file.path, cause, offset, remedy=remedy)
 
 
 @contextmanager
@@ -116,12 +107,23 @@ def reading(file: File, what: str, offset: int | None = None) -> Iterator[None]:
     """Turn what pyarrow raises into a `ReadError`, which is `Unavailable` for a shortage."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
+    except PYARROW_ERRORS as error:
         raise read_error(error, file.path, f"{what} can't be read", offset, COPY_AGAIN) from error
 
 
+def map_bytes(file: File, what: str) -> Bytes | None:
+    """Map all of a local file. The result is None if the process has no room for another map."""
+    if not can_map(file.size or 0):
+        return None
+    with reading(file, what), file.open_random() as stream:
+        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
+    if len(pages) != file.size:
+        raise changed(file)
+    return pages
+
+
 def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T | ReadError]:
-    """Each file's result or error, in order. Remote files wait for the network side by side."""
+    """Return each file's result or error, in order. Remote files are read side by side."""
 
     def attempt(file: File) -> _T | ReadError:
         try:
@@ -138,7 +140,7 @@ def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T |
 
 
 def sampled_schema(source: Source, schema_of: Callable[[File], pa.Schema]) -> pa.Schema:
-    """The sampled files' common schema."""
+    """Unify the schemas of the sampled files. It is an error if none of them can be read."""
     files, schemas = source.sample_files(), {}
     results = for_each(files, schema_of)
     for file, result in zip(files, results, strict=True):
@@ -152,7 +154,7 @@ def sampled_schema(source: Source, schema_of: Callable[[File], pa.Schema]) -> pa
 
 
 def chunk_rows(rows: int, size: int, chunk_bytes: int) -> list[int]:
-    """The rows in each chunk, for `rows` that take `size` bytes. Only the last can differ.
+    """The lengths of the chunks of `rows` that take `size` bytes. All but the last are equal.
 
     >>> chunk_rows(10, 3000, 1000)
     [4, 4, 2]
@@ -160,34 +162,16 @@ def chunk_rows(rows: int, size: int, chunk_bytes: int) -> list[int]:
     if rows <= 0:
         return []
     parts = max(1, (size + chunk_bytes // 2) // chunk_bytes)
-    step = ceil_div(rows, parts)
+    return equal_counts(rows, ceil_div(rows, parts))
+
+
+def equal_counts(rows: int, step: int) -> list[int]:
+    """Divide `rows` into counts of `step`, and a last count of what remains."""
     return [min(step, rows - start) for start in range(0, rows, step)]
 
 
-def recut(batches: Iterable[pa.RecordBatch], counts: Iterable[int]) -> Iterator[pa.RecordBatch]:
-    """The same rows in batches of exactly `counts`, which must be all of them."""
-    source = (batch for batch in batches if len(batch))
-    batch, used = None, 0
-    for count in counts:
-        parts = []
-        while count:
-            if batch is None:
-                batch, used = next(source, None), 0
-                if batch is None:
-                    raise pa.ArrowInvalid("it holds fewer rows than the footer says")
-            part = batch.slice(used, count) if used or count < len(batch) else batch
-            parts.append(part)
-            used += len(part)
-            count -= len(part)
-            if used == len(batch):
-                batch = None
-        yield join(parts)
-    if batch is not None or next(source, None) is not None:
-        raise pa.ArrowInvalid("it holds more rows than the footer says")
-
-
 def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    """One batch of them all. A single one isn't copied."""
+    """Concatenate batches. A single batch isn't copied."""
     if len(batches) == 1:
         return batches[0]
     if not batches[0].num_columns:
@@ -196,8 +180,19 @@ def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
 
 
 def no_columns(rows: int) -> pa.RecordBatch:
-    """The rows of a file that has none of the selected columns."""
+    """A batch with a length only, for a file that has none of the selected columns."""
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+
+
+def offset_width(type: pa.DataType) -> int:
+    """The bytes of one offset of a list, string or binary."""
+    return 8 if type.id in _LARGE_IDS else 4
+
+
+def offsets_of(array: pa.Array) -> npt.NDArray[Any]:
+    """The offsets of a list, string or binary array that has at least one row."""
+    width = offset_width(array.type)
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
 
 
 def refused_rows(

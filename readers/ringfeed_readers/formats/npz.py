@@ -13,8 +13,8 @@ from ..io.streams import Stream
 from ..io.zips import ZipMember, members_of
 from ..reader import Reader, Split
 from .common import no_columns, sampled_schema
-from .npy import column_of, common_shape, refused, streamed_rows
-from .npy_header import Header, Refusal, read_header
+from .npy import column_of, common_shape, rows_per_chunk, streamed_rows
+from .npy_header import NpyHeader, NpyRefusal, read_header
 
 _PICK = "Pass columns= with the arrays that belong together."
 
@@ -32,23 +32,22 @@ class NpzFormat(Reader):
     suffixes = (".npz",)
 
     def schema(self) -> pa.Schema:
-        headers: dict[str, dict[str, Header]] = {}  # by column, then by file
+        headers: dict[str, dict[str, NpyHeader]] = {}  # by column, then by file
 
         def value_schema(file: File) -> pa.Schema:
             types = dict.fromkeys(_arrays_in(file), pa.null())
             for name, header in self._headers(file).items():
                 headers.setdefault(name, {})[file.path] = header
-                types[name] = header.type.value_type if header.row_shape else header.type
+                types[name] = header.value_type
             return pa.schema(types)
 
-        return pa.schema(
-            field
-            if field.name in self.source.types
-            else field.with_type(
-                common_shape(field.type, dict(sorted(headers[field.name].items())))
-            )
-            for field in sampled_schema(self.source, value_schema)
-        )
+        fields = []
+        for field in sampled_schema(self.source, value_schema):
+            if field.name not in self.source.types:
+                by_file = dict(sorted(headers[field.name].items()))
+                field = field.with_type(common_shape(field.type, by_file))
+            fields.append(field)
+        return pa.schema(fields)
 
     def read(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
         arrays, limit = self._selected(split.file), self.source.max_record_bytes
@@ -59,20 +58,12 @@ class NpzFormat(Reader):
             streams = {name: stack.enter_context(closing(m.open())) for name, m in arrays.items()}
             headers = {name: self._header(name, arrays[name], streams[name]) for name in arrays}
             self._check(split.file, headers)
-            step = self._chunk_rows(headers, split)
-            runs = [
-                streamed_rows(
-                    replace(split, file=member, eager=False),
-                    headers[name],
-                    streams[name],
-                    step,
-                    limit,
-                )
-                for name, member in arrays.items()
-            ]
+            step = rows_per_chunk(sum(h.row_bytes for h in headers.values()), split, self.source)
+            splits = {name: replace(split, file=m, eager=False) for name, m in arrays.items()}
+            runs = [streamed_rows(splits[n], headers[n], streams[n], step, limit) for n in arrays]
             wanted = {field.name: field.type for field in schema or ()}
             for values in zip(*runs, strict=True):
-                rows = min(map(len, values))  # an array that is cut short raises next
+                rows = min(map(len, values))  # An array that is cut short raises on the next turn.
                 columns = [
                     column_of(arrays[name], headers[name], own[:rows], wanted.get(name))
                     for name, own in zip(arrays, values, strict=True)
@@ -89,12 +80,12 @@ class NpzFormat(Reader):
         return {n: m for n, m in _arrays_in(file).items() if columns is None or n in columns}
 
     def _unselected_rows(self, file: File) -> Iterator[int]:
-        """Those of the first array, in a file that has none of the selected ones."""
+        """The first array's number of rows, for a file that has none of the selected arrays."""
         for name, member in islice(_arrays_in(file).items(), 1):
             with closing(member.open()) as stream:
                 yield self._header(name, member, stream).rows
 
-    def _headers(self, file: File) -> dict[str, Header]:
+    def _headers(self, file: File) -> dict[str, NpyHeader]:
         headers = {}
         for name, member in self._selected(file).items():
             with closing(member.open()) as stream:
@@ -102,18 +93,17 @@ class NpzFormat(Reader):
         self._check(file, headers)
         return headers
 
-    def _header(self, name: str, member: ZipMember, stream: Stream) -> Header:
+    def _header(self, name: str, member: ZipMember, stream: Stream) -> NpyHeader:
         source = self.source
         try:
             header = read_header(stream, source.max_record_bytes, name, source.types.get(name))
-        except Refusal as refusal:
-            cause, remedy = refusal.args
-            raise refused(member, Refusal(cause, f"{remedy} {_PICK}")) from None
+        except NpyRefusal as refusal:
+            raise refusal.error(member, _PICK) from None
         if header is None:
             raise ReadError(member.path, "is empty", remedy=_PICK)
         return header
 
-    def _check(self, file: File, headers: dict[str, Header]) -> None:
+    def _check(self, file: File, headers: dict[str, NpyHeader]) -> None:
         if len({header.rows for header in headers.values()}) > 1:
             counts = [f"{name} has {header.rows:,}" for name, header in headers.items()]
             cause = f"its arrays differ in their numbers of rows: {', '.join(counts[:16])}"
@@ -127,14 +117,9 @@ class NpzFormat(Reader):
             )
             raise ReadError(file.path, cause, remedy="Pass columns=, or raise max_record_bytes=.")
 
-    def _chunk_rows(self, headers: dict[str, Header], split: Split) -> int:
-        row_bytes = sum(header.row_bytes for header in headers.values())
-        multiple = self.source.splitting.row_multiple
-        return max(1, split.chunk_bytes // row_bytes // multiple) * multiple
-
 
 def _arrays_in(file: File) -> dict[str, ZipMember]:
-    """In the order in which they were saved."""
+    """A file's arrays by name, in the order in which they were saved."""
     members = sorted(members_of(file), key=lambda member: member.entry.header_offset)
     names = [member.entry.filename for member in members]
     return {

@@ -1,4 +1,4 @@
-"""The `tokens` format."""
+"""The `tokens` format: flat arrays of token ids, read as windows of a fixed length."""
 
 import operator
 import os
@@ -20,157 +20,30 @@ from ..arrays import Indices
 from ..errors import ReadError
 from ..io.file import File
 from ..io.streams import read_fully
-from ..memory import Bytes, allocate, can_map, map_file
+from ..memory import Bytes, allocate
 from ..places import Places
 from ..reader import SAMPLE_FILES, IndexedReader, Source, Split
-from .common import FileCache, changed, for_each, reading
-from .npy_header import Refusal, read_header
+from .common import FileCache, changed, for_each, map_bytes, reading
+from .npy_header import USUAL_HEADER_BYTES, NpyRefusal, read_header
 
-# Where the ids lie in each file, and the files that can't be arrays of ids.
-
+_COLUMN = "input_ids"
 _HEAD_BYTES = 12
-_NPY_HEADER_BYTES = 4096
 _MEGATRON_INDEX = b"MMIDIDX\0"
 _LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # by the header's first number
 _LLM_C_HEADER_BYTES = 1024
-
-
-class IdArray(NamedTuple):
-    file: File
-    dtype: np.dtype[Any]
-    start: int  # in bytes
-    ids: int
-
-
-def array_in(file: File, dtype: np.dtype[Any] | None, offset: int) -> IdArray:
-    """A file's first bytes tell whether it is a `.npy`, as headerless files bear that name too."""
-    if file.size is None or file.compression:
-        cause = "is compressed" if file.compression else "is a pipe"
-        remedy = "Windows are read at random, so save the ids as a plain file."
-        raise ReadError(file.path, cause, remedy=remedy)
-    if not file.size:
-        return IdArray(file, np.dtype(np.uint8), 0, 0)
-    head = bytearray(_HEAD_BYTES)
-    with closing(file.open(0, _HEAD_BYTES)) as stream:
-        read_fully(stream, head)
-    if head.startswith(MAGIC_PREFIX):
-        return _npy_array(file, dtype)
-    _refuse_known_headers(file, head, offset)
-    if dtype is None:
-        remedy = 'Pass the type that it was written with, such as dtype="uint16".'
-        raise ReadError(file.path, "has no header that tells the type of its ids", remedy=remedy)
-    ids, rest = divmod(file.size - offset, dtype.itemsize)
-    if ids < 0 or rest:
-        cause = f"its {file.size:,} bytes, less offset={offset}, are no whole number of {dtype} ids"
-        raise ReadError(file.path, cause, remedy="Check dtype= and offset=, or copy it again.")
-    return IdArray(file, dtype, offset, ids)
-
-
-def _npy_array(file: File, dtype: np.dtype[Any] | None) -> IdArray:
-    try:
-        with closing(file.open(0, _NPY_HEADER_BYTES)) as stream:
-            header = read_header(stream, file.size or 0)
-    except Refusal as refusal:
-        cause, remedy = refusal.args
-        raise ReadError(file.path, cause, remedy=remedy) from None
-    assert header is not None
-    if header.row_shape or header.dtype.kind not in "iu":
-        cause = f"holds {header.dtype} of shape {(header.rows, *header.row_shape)}, not flat ids"
-        raise ReadError(file.path, cause, remedy='To read its rows, pass format="npy".')
-    if dtype is not None and dtype != header.dtype:
-        cause = f"holds {header.dtype}, but dtype= says {dtype}"
-        raise ReadError(file.path, cause, remedy="Leave dtype= out for .npy files.")
-    if header.end != file.size:
-        cause = f"has {file.size:,} bytes, but its {header.rows:,} ids need {header.end:,}"
-        raise ReadError(file.path, cause, remedy="Copy it again.")
-    return IdArray(file, header.dtype, header.start, header.rows)
-
-
-def _refuse_known_headers(file: File, head: bytearray, offset: int) -> None:
-    """Any bytes pass for ids, so these would be trained on in silence."""
-    if head.startswith(_MEGATRON_INDEX):
-        remedy = "Read the .bin files alone, with a pattern such as 'data/*.bin'."
-        raise ReadError(file.path, "is a Megatron index, and holds no ids", remedy=remedy)
-    magic, _, ids = struct.unpack("<iiI", head)
-    name = _LLM_C_TYPES.get(magic)
-    if name is None or offset >= _LLM_C_HEADER_BYTES:
-        return
-    if file.size == _LLM_C_HEADER_BYTES + ids * np.dtype(name).itemsize:
-        remedy = f'Pass offset={_LLM_C_HEADER_BYTES} and dtype="{name}".'
-        raise ReadError(file.path, "starts with llm.c's header", remedy=remedy)
-
-
-def refuse_strangers(files: Sequence[File]) -> None:
-    """A folder of ids often holds a script or a vocabulary too, which only names give away."""
-    examples: dict[str, str] = {}
-    for file in files:
-        _, suffix = os.path.splitext(file.path.lower())
-        examples.setdefault(suffix.rstrip("0123456789-_."), file.path)
-    if len(examples) > 1:
-        one, other, *_ = examples.values()
-        raise ValueError(
-            f"{one!r} and {other!r} end differently, so one of them may hold no ids. Name the "
-            "files of ids alone, with a pattern such as 'data/*.bin'."
-        )
-
-
-# Some windows of one file's ids, from a map or by ranged reads.
-
-_MAPPED_SHARE = 4  # data of up to 1 in this of the machine's memory is mapped
-
-
-class Located(NamedTuple):
-    data: Bytes  # ids, as they are stored
-    starts: Indices  # of each window among those
-
-
-class Windows:
-    """A map reads far ahead of each window, which is a waste unless the data stays in memory."""
-
-    def __init__(self, arrays: Sequence[IdArray], length: int, step: int) -> None:
-        self._length, self._step = length, step
-        self._maps: FileCache[Bytes | None] = FileCache(SAMPLE_FILES)
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        size = sum(array.file.size or 0 for array in arrays)
-        self._may_map = len(arrays) <= SAMPLE_FILES and size <= memory // _MAPPED_SHARE
-
-    def count(self, array: IdArray) -> int:
-        return max(0, (array.ids - self._length) // self._step + 1)
-
-    def locate(self, array: IdArray, numbers: Indices) -> Located:
-        if self._may_map and not array.file.is_remote:
-            mapped = self._maps.get(array.file, _mapped, lambda _: 1)
-            if mapped is not None:
-                return Located(mapped[array.start :], numbers * self._step)
-        return Located(self._read(array, numbers), np.arange(len(numbers)) * self._length)
-
-    def _read(self, array: IdArray, numbers: Indices) -> Bytes:
-        file, size = array.file, self._length * array.dtype.itemsize
-        starts = (array.start + numbers * (self._step * array.dtype.itemsize)).tolist()
-        ranges = [(start, start + size) for start in starts]
-        with reading(file, "its ids"), file.open_random(ranges, gap=size) as stream:
-            data = b"".join([stream.read_at(size, start) for start in starts])
-        if len(data) != len(starts) * size:
-            raise changed(file)
-        return np.frombuffer(data, np.uint8)
-
-
-def _mapped(file: File) -> Bytes | None:
-    if not can_map(file.size or 0):
-        return None
-    with reading(file, "its ids"), file.open_random() as stream:
-        pages = np.frombuffer(map_file(stream.fileno()), np.uint8)
-    if len(pages) != file.size:
-        raise changed(file)
-    return pages
-
-
-COLUMN = "input_ids"
+_MAPPED_SHARE = 4  # Data is mapped if it fits this many times in the machine's memory.
 _KERNELS: dict[np.dtype[Any], Callable[..., None]] = {
     np.dtype(np.uint16): _tokens.widen_uint16,
     np.dtype(np.uint32): _tokens.widen_uint32,
     np.dtype(np.int32): _tokens.widen_int32,
 }
+
+
+class _IdArray(NamedTuple):
+    file: File
+    dtype: np.dtype[Any]
+    start: int  # the offset of the first id, in bytes
+    ids: int
 
 
 class TokensFormat(IndexedReader):
@@ -196,19 +69,25 @@ class TokensFormat(IndexedReader):
         overlap, offset = _at_least("overlap", overlap, 0), _at_least("offset", offset, 0)
         if overlap >= self._length:
             raise ValueError(f"overlap must be under length={length}, not {overlap}.")
-        self._id_type = _id_type(source.types.get(COLUMN, pa.int64()))
+        self._id_type = _id_type(source.types.get(_COLUMN, pa.int64()))
         self._dtype = _integer_dtype(self._id_type)
         if self.row_bytes() > source.max_record_bytes:
             raise ValueError(f"A row of {length:,} ids is longer than max_record_bytes.")
-        if source.types.get(COLUMN) == self._id_type:  # the type of an id stands for a row's
-            source = replace(source, types={**source.types, COLUMN: self.schema().field(0).type})
+        if source.types.get(_COLUMN) == self._id_type:  # `schema=` gave an id's type, not a row's.
+            source = replace(source, types={**source.types, _COLUMN: self.schema().field(0).type})
         super().__init__(source)
         self._arrays = _arrays_of(source, None if dtype is None else _integer_dtype(dtype), offset)
-        self._windows = Windows(self._arrays, self._length, self._length - overlap)
-        self._firsts = np.array([0, *accumulate(map(self._windows.count, self._arrays))], np.int64)
+        self._step = self._length - overlap
+        counts = (max(0, (array.ids - self._length) // self._step + 1) for array in self._arrays)
+        self._firsts = np.array([0, *accumulate(counts)], np.int64)
+        # A map reads far ahead of each window, which is a waste unless the data stays in memory.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        size = sum(file.size or 0 for file in source.files)
+        self._may_map = len(source.files) <= SAMPLE_FILES and size <= memory // _MAPPED_SHARE
+        self._maps: FileCache[Bytes | None] = FileCache()
 
     def schema(self) -> pa.Schema:
-        return pa.schema({COLUMN: pa.list_(self._id_type, self._length)})
+        return pa.schema({_COLUMN: pa.list_(self._id_type, self._length)})
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -217,7 +96,7 @@ class TokensFormat(IndexedReader):
         return self._length * self._dtype.itemsize
 
     def splits(self) -> list[Split]:
-        """Sized by the stored ids, as chunks of few rows would cost more than reading them does."""
+        """Size the split by the stored ids, as chunks of few rows cost more than reading them."""
         size = len(self) * self._length * max(array.dtype.itemsize for array in self._arrays)
         return [replace(split, size=size) for split in super().splits()]
 
@@ -240,12 +119,12 @@ class TokensFormat(IndexedReader):
             places = by_owner[start:stop]
             self._copy(self._arrays[number], indices[places] - self._firsts[number], rows, places)
         ids = pa.Array.from_buffers(self._id_type, rows.size, [None, pa.py_buffer(data)])
-        return pa.record_batch([pa.FixedSizeListArray.from_arrays(ids, self._length)], [COLUMN])
+        return pa.record_batch([pa.FixedSizeListArray.from_arrays(ids, self._length)], [_COLUMN])
 
     def _copy(
-        self, array: IdArray, numbers: Indices, rows: npt.NDArray[Any], places: Indices
+        self, array: _IdArray, numbers: Indices, rows: npt.NDArray[Any], places: Indices
     ) -> None:
-        data, starts = self._windows.locate(array, numbers)
+        data, starts = self._locate(array, numbers)
         if rows.dtype == np.int64 and array.dtype in _KERNELS:
             _KERNELS[array.dtype](data, starts, places, rows)
             return
@@ -253,7 +132,23 @@ class TokensFormat(IndexedReader):
         self._check_fit(windows, array)
         rows[places] = windows
 
-    def _check_fit(self, ids: npt.NDArray[Any], array: IdArray) -> None:
+    def _locate(self, array: _IdArray, numbers: Indices) -> tuple[Bytes, Indices]:
+        """Return stored ids that hold some windows of a file, and where each window starts."""
+        file = array.file
+        if self._may_map and not file.is_remote:
+            pages = self._maps.get(file, lambda _: map_bytes(file, "its ids"))
+            if pages is not None:
+                return pages[array.start :], numbers * self._step
+        size = self._length * array.dtype.itemsize
+        starts = (array.start + numbers * (self._step * array.dtype.itemsize)).tolist()
+        ranges = [(start, start + size) for start in starts]
+        with reading(file, "its ids"), file.open_random(ranges, gap=size) as stream:
+            data = b"".join([stream.read_at(size, start) for start in starts])
+        if len(data) != len(starts) * size:
+            raise changed(file)
+        return np.frombuffer(data, np.uint8), np.arange(len(numbers)) * self._length
+
+    def _check_fit(self, ids: npt.NDArray[Any], array: _IdArray) -> None:
         if np.can_cast(ids.dtype, self._dtype):
             return
         limits = np.iinfo(self._dtype)
@@ -263,15 +158,86 @@ class TokensFormat(IndexedReader):
                 raise ReadError(array.file.path, cause, remedy="Check dtype= and schema=.")
 
 
-def _arrays_of(source: Source, dtype: np.dtype[Any] | None, offset: int) -> list[IdArray]:
+def _arrays_of(source: Source, dtype: np.dtype[Any] | None, offset: int) -> list[_IdArray]:
     """A file that can't be read is never skipped, as every row's number depends on it."""
-    refuse_strangers(source.files)
+    _refuse_mixed_suffixes(source.files)
     arrays = []
-    for found in for_each(source.files, lambda file: array_in(file, dtype, offset)):
+    for found in for_each(source.files, lambda file: _array_in(file, dtype, offset)):
         if isinstance(found, ReadError):
             raise found
         arrays.append(found)
     return arrays
+
+
+def _array_in(file: File, dtype: np.dtype[Any] | None, offset: int) -> _IdArray:
+    """A file's first bytes tell whether it is a `.npy`, as headerless files bear that name too."""
+    if file.size is None or file.compression:
+        cause = "is compressed" if file.compression else "is a pipe"
+        remedy = "Windows are read at random, so save the ids as a plain file."
+        raise ReadError(file.path, cause, remedy=remedy)
+    if not file.size:
+        return _IdArray(file, np.dtype(np.uint8), 0, 0)
+    head = bytearray(_HEAD_BYTES)
+    with closing(file.open(0, _HEAD_BYTES)) as stream:
+        read_fully(stream, head)
+    if head.startswith(MAGIC_PREFIX):
+        return _npy_array(file, dtype)
+    _refuse_known_headers(file, head, offset)
+    if dtype is None:
+        remedy = 'Pass the type that it was written with, such as dtype="uint16".'
+        raise ReadError(file.path, "has no header that tells the type of its ids", remedy=remedy)
+    ids, rest = divmod(file.size - offset, dtype.itemsize)
+    if ids < 0 or rest:
+        cause = f"its {file.size:,} bytes, less offset={offset}, are no whole number of {dtype} ids"
+        raise ReadError(file.path, cause, remedy="Check dtype= and offset=, or copy it again.")
+    return _IdArray(file, dtype, offset, ids)
+
+
+def _npy_array(file: File, dtype: np.dtype[Any] | None) -> _IdArray:
+    try:
+        with closing(file.open(0, USUAL_HEADER_BYTES)) as stream:
+            header = read_header(stream, file.size or 0)
+    except NpyRefusal as refusal:
+        raise refusal.error(file) from None
+    assert header is not None
+    if header.row_shape or header.dtype.kind not in "iu":
+        cause = f"holds {header.dtype} of shape {(header.rows, *header.row_shape)}, not flat ids"
+        raise ReadError(file.path, cause, remedy='To read its rows, pass format="npy".')
+    if dtype is not None and dtype != header.dtype:
+        cause = f"holds {header.dtype}, but dtype= says {dtype}"
+        raise ReadError(file.path, cause, remedy="Leave dtype= out for .npy files.")
+    if header.end != file.size:
+        cause = f"has {file.size:,} bytes, but its {header.rows:,} ids need {header.end:,}"
+        raise ReadError(file.path, cause, remedy="Copy it again.")
+    return _IdArray(file, header.dtype, header.start, header.rows)
+
+
+def _refuse_known_headers(file: File, head: bytearray, offset: int) -> None:
+    """Any bytes pass for ids, so other tools' headers would be trained on in silence."""
+    if head.startswith(_MEGATRON_INDEX):
+        remedy = "Read the .bin files alone, with a pattern such as 'data/*.bin'."
+        raise ReadError(file.path, "is a Megatron index, and holds no ids", remedy=remedy)
+    magic, _, ids = struct.unpack("<iiI", head)
+    name = _LLM_C_TYPES.get(magic)
+    if name is None or offset >= _LLM_C_HEADER_BYTES:
+        return
+    if file.size == _LLM_C_HEADER_BYTES + ids * np.dtype(name).itemsize:
+        remedy = f'Pass offset={_LLM_C_HEADER_BYTES} and dtype="{name}".'
+        raise ReadError(file.path, "starts with llm.c's header", remedy=remedy)
+
+
+def _refuse_mixed_suffixes(files: Sequence[File]) -> None:
+    """A folder of ids often holds a script or a vocabulary too, which only names give away."""
+    examples: dict[str, str] = {}
+    for file in files:
+        _, suffix = os.path.splitext(file.path.lower())
+        examples.setdefault(suffix.rstrip("0123456789-_."), file.path)
+    if len(examples) > 1:
+        one, other, *_ = examples.values()
+        raise ValueError(
+            f"{one!r} and {other!r} end differently, so one of them may hold no ids. Name the "
+            "files of ids alone, with a pattern such as 'data/*.bin'."
+        )
 
 
 def _at_least(name: str, value: int, least: int) -> int:
@@ -283,12 +249,12 @@ def _at_least(name: str, value: int, least: int) -> int:
 def _id_type(kind: pa.DataType) -> pa.DataType:
     kind = getattr(kind, "value_type", kind)
     if not pa.types.is_integer(kind):
-        raise ValueError(f'schema= can give "{COLUMN}" an integer type, and not {kind}.')
+        raise ValueError(f'schema= can give "{_COLUMN}" an integer type, and not {kind}.')
     return kind
 
 
 def _integer_dtype(dtype: Any) -> np.dtype[Any]:
-    """From NumPy's, Arrow's or torch's type, or its name."""
+    """Accept a NumPy, Arrow or torch type, or its name."""
     is_foreign = type(dtype).__module__.partition(".")[0] in ("pyarrow", "torch")
     found = np.dtype(str(dtype).removeprefix("torch.") if is_foreign else dtype)
     if found.kind not in "iu":

@@ -11,6 +11,7 @@ import pytest
 
 from helpers.columnar_files import (
     batches_of,
+    encode,
     manifest_rows,
     mixed_table,
     read_table,
@@ -18,20 +19,11 @@ from helpers.columnar_files import (
     same_values,
 )
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.formats.arrow.ranges import mapped as arrow_mapped
+from ringfeed_readers.formats.arrow import ranges
 from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan
 
 KINDS = ["file", "stream", "zstd"]
-
-
-def encode(columns, kind="file", batch_rows=None):
-    table, sink = pa.table(columns), pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd" if kind == "zstd" else None)
-    new = pa.ipc.new_stream if kind == "stream" else pa.ipc.new_file
-    with new(sink, table.schema, options=options) as writer:
-        writer.write_table(table, batch_rows)
-    return sink.getvalue().to_pybytes()
 
 
 def write(path, *args):
@@ -68,7 +60,7 @@ def test_unusual_types_are_read_as_stored(tmp_path, kind):
 
 @pytest.mark.parametrize("batch_rows", [37, None])
 def test_any_ranges_of_a_mapped_file_give_its_rows(tmp_path, monkeypatch, batch_rows):
-    monkeypatch.setattr(arrow_mapped, "_CHECK_BYTES", 1000)
+    monkeypatch.setattr(ranges, "_CHECK_BYTES", 1000)
     table, rng = mixed_table(400), np.random.default_rng(2)
     scan = open_scan(write(tmp_path / "a.feather", table, "file", batch_rows))
     (split,) = scan.reader.splits()

@@ -1,6 +1,5 @@
 """Arrow and .npy splits under the choices of `Splitting`, on a disk and on a store."""
 
-import io
 import os
 import pickle
 import resource
@@ -13,10 +12,10 @@ import pytest
 from pyarrow import fs
 
 import ringfeed
-from helpers.columnar_files import mixed_table, rows_of
+from helpers.columnar_files import encode, mixed_table, rows_of
 from ringfeed_readers.errors import ReadError, Unavailable, skipping
 from ringfeed_readers.formats import npy
-from ringfeed_readers.formats.arrow.ranges import fetched
+from ringfeed_readers.formats.arrow import ranges as arrow_ranges
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.remote import _Object
 from ringfeed_readers.reader import Splitting
@@ -24,19 +23,6 @@ from ringfeed_readers.scan import open_scan
 
 NEW = Splitting(cuts_unlisted=True, same_everywhere=True)
 KINDS = ["file", "zstd", "stream", "zstd stream"]
-
-
-def encode(columns, kind="file", batch_rows=None):
-    if kind in ("C", "F"):
-        file = io.BytesIO()
-        np.save(file, np.asarray(columns, order=kind))
-        return file.getvalue()
-    table, sink = pa.table(columns), pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd" if "zstd" in kind else None)
-    new = pa.ipc.new_stream if "stream" in kind else pa.ipc.new_file
-    with new(sink, table.schema, options=options) as writer:
-        writer.write_table(table, batch_rows)
-    return sink.getvalue().to_pybytes()
 
 
 def scans(folder, splitting=NEW, **options):
@@ -124,8 +110,8 @@ def every_type(rows):
 @pytest.fixture
 def in_parts(monkeypatch):
     """No record batch is small enough to be fetched whole."""
-    monkeypatch.setattr(fetched, "GAP_BYTES", 0)
-    monkeypatch.setattr(fetched, "SMALL_BYTES", 0)
+    monkeypatch.setattr(arrow_ranges, "GAP_BYTES", 0)
+    monkeypatch.setattr(arrow_ranges, "_TINY_BYTES", 0)
 
 
 @pytest.fixture
@@ -259,6 +245,19 @@ def test_a_range_takes_few_requests_for_few_bytes(tmp_path, requests, batch_rows
     assert rows.equals(table.slice(rows["id"][0].as_py() - 10**6, len(rows)))
     assert len(rows) == pytest.approx(3000, abs=100)
     assert len(requests) <= 4 and sum(requests) < split.stop // 50
+
+
+def test_narrow_columns_of_many_record_batches_are_fetched_side_by_side(
+    tmp_path, in_parts, monkeypatch
+):
+    table = mixed_table(400)
+    (tmp_path / "a.arrow").write_bytes(encode(table, "file", 10))
+    _, store = scans(tmp_path, columns=["user"])
+    (split,) = store.reader.splits()
+    rounds, open_random = [], File.open_random
+    monkeypatch.setattr(File, "open_random", lambda *a: rounds.append(a) or open_random(*a))
+    assert rows_of(store.read(split)) == table.select(["user"]).to_pylist()
+    assert len(rounds) == 5  # the dictionary, the headers, two levels of offsets, and the values
 
 
 def test_bad_text_costs_the_same_rows_on_a_disk_and_a_store(tmp_path, in_parts):
@@ -448,14 +447,14 @@ def test_a_length_that_no_machine_could_hold_is_damage(tmp_path, kind):
 
 def test_random_damage_on_a_store_gives_an_error_or_valid_rows(tmp_path, in_parts):
     data, rng = encode(mixed_table(12), "file", 6), np.random.default_rng(5)
-    refused = 0
+    store, refused = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), 0
     for number, place in enumerate(rng.integers(0, len(data), 100)):
         damaged = bytearray(data)
         damaged[place] ^= 1 << rng.integers(8)
-        (folder := tmp_path / str(number)).mkdir()
-        (folder / "a.arrow").write_bytes(damaged)
+        (tmp_path / f"{number}.arrow").write_bytes(damaged)
         try:
-            chunks, _ = chunks_of(scans(folder, max_record_bytes=200)[1], parts=3)
+            scan = open_scan(f"{number}.arrow", filesystem=store, max_record_bytes=200)
+            chunks, _ = chunks_of(scan.with_splitting(NEW), parts=3)
         except ReadError:
             refused += 1
         else:

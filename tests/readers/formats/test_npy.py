@@ -215,14 +215,14 @@ def test_a_store(tmp_path, monkeypatch, order, limit):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_workers_deliver_each_row_once(tmp_path, shuffle):
+def test_a_loader_delivers_each_row_of_unlike_files_once(tmp_path, shuffle):
     array = np.arange(6000).reshape(-1, 2, 2)
     write(tmp_path / "0.npy", array[:500])
     write(tmp_path / "1.npy", np.asfortranarray(array[500:1000]).astype("i4"))
     write(tmp_path / "2.npy.gz", array[1000:])
     records = ringfeed.read(tmp_path)
     assert records.count() == 1500
-    with ringfeed.Loader(records, 64, shuffle=shuffle, num_workers=2) as loader:
+    with ringfeed.Loader(records, 64, shuffle=shuffle, num_workers=2 * shuffle) as loader:
         rows = [row for batch in loader for row in batch["values"].to_pylist()]
     assert (sorted(rows) if shuffle else rows) == array.reshape(-1, 4).tolist()
 

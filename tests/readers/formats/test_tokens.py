@@ -31,10 +31,11 @@ def test_rows_are_each_files_whole_windows(tmp_path, seed):
     )
     overlap, offset, is_npy = r.randrange(length), r.choice([0, 3, 1024]), r.random() < 0.3
     due, least, most = [], np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
-    for number in range(r.choice([1, 4, 130])):
+    files, longest = r.choice([(1, 300), (4, 300), (130, length + 3)])
+    for number in range(files):
         ids = [
             r.randint(least, most)
-            for _ in range(r.choice([0, length - 1, length, r.randrange(300)]))
+            for _ in range(r.choice([0, length - 1, length, r.randrange(longest)]))
         ]
         if is_npy:
             np.save(tmp_path / f"{number:03}.npy", np.array(ids, dtype))

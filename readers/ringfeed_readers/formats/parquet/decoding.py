@@ -1,9 +1,14 @@
-"""A Parquet row group as batches. A kernel decodes the usual columns, and pyarrow all the rest."""
+"""Fetching and decoding a Parquet row group. A kernel takes the usual columns, pyarrow the rest.
+
+The decoder reads all columns side by side, each from its start to its end. From a store, a large
+row group's bytes arrive ahead of it and are dropped behind it. Nothing here decides where a chunk
+ends.
+"""
 
 import os
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -17,127 +22,205 @@ from ...io import compression
 from ...io.file import File
 from ...io.streams import in_each_fork
 from ..common import no_columns
-from .footer import Footer, Group, Leaf
+from .footer import LeafColumn, ParquetFooter, RowGroup
 from .long_rows import PageCheck, Peek, check_footer, first_pages
 
-# Parquet's INT96 timestamps, which hold more years than 64 bits of nanoseconds do.
-#
-# pyarrow wraps such values in silence. Decoding a column twice, as nanoseconds and as seconds,
-# gives the low and the high digits of the true value.
+DECODE_BYTES = 2 << 20  # about what is decoded in one call
+_USUAL_PAGE_BYTES = 1 << 20
+_SMALL_COLUMN_BYTES = 512 << 10  # Such a column is taken to be held whole.
+_MOST_LOOKS = 64  # the columns whose page headers are read, as each may take two requests
 
+# Codecs, by their numbers in parquet.thrift. Others don't tell when a page inflates to too little.
+_UNCOMPRESSED, _CODECS = 0, {1: compression.from_snappy, 6: compression.from_zstd}
+# PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
+_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
+
+_AHEAD_BYTES = 128 << 20  # shared by the row groups that a process has open
+_SMALLEST_PIECE_BYTES = 256 << 10
+_LARGEST_PIECE_BYTES = 2 << 20
+_REREAD_BYTES = 1 << 10  # The kernel reads on into the next header, and later goes back to it.
+_BUFFER_BYTES = 64 << 10
+
+# For INT96 timestamps.
 _GIGA = 10**9
 _DAY = 86_400
 _UNIX_EPOCH_DAY = 2_440_588
-_NEGATIVE_DAYS = (2**31 - _UNIX_EPOCH_DAY) * _DAY  # pyarrow reads the Julian day as unsigned
+_NEGATIVE_DAYS = (2**31 - _UNIX_EPOCH_DAY) * _DAY  # pyarrow reads the day as unsigned.
 _WRAP_SECONDS, _WRAP_NANOS = divmod(2**64, _GIGA)
-
-
-def exact(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
-    """A column's true values: in nanoseconds if all of them fit, else in microseconds."""
-    type = nanos.type
-    if type == seconds.type:
-        return nanos
-    if pa.types.is_timestamp(type):
-        return _timestamps(nanos, seconds)
-    if isinstance(type, pa.BaseExtensionType):
-        storage = exact(nanos.storage, getattr(seconds, "storage", seconds))
-        return nanos if storage.type == type.storage_type else storage
-    if pa.types.is_struct(type):
-        members = [exact(nanos.field(i), seconds.field(i)) for i in range(type.num_fields)]
-        fields = [field.with_type(m.type) for field, m in zip(type, members, strict=True)]
-        if pa.struct(fields) == type:
-            return nanos
-        # pyarrow 25 aborts on a map whose entries have a validity buffer.
-        mask = nanos.is_null() if nanos.null_count else None
-        return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
-    values = exact(nanos.values, seconds.values)
-    if values.type == nanos.values.type:
-        return nanos
-    buffers = nanos.buffers()[: type.num_buffers]
-    return pa.Array.from_buffers(
-        _holding(type, values.type), len(nanos), buffers, offset=nanos.offset, children=[values]
-    )
-
-
-def _holding(type: pa.DataType, values: pa.DataType) -> pa.DataType:
-    if pa.types.is_map(type):
-        return pa.map_(values.field(0), values.field(1))
-    item = type.value_field.with_type(values)
-    if pa.types.is_fixed_size_list(type):
-        return pa.list_(item, type.list_size)
-    if pa.types.is_list_view(type):
-        return pa.list_view(item)
-    if pa.types.is_large_list_view(type):
-        return pa.large_list_view(item)
-    return pa.large_list(item) if pa.types.is_large_list(type) else pa.list_(item)
-
-
-def _timestamps(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
-    low, whole = _integers(nanos), _integers(seconds)
-    if np.array_equal(low // _GIGA, whole):
-        return nanos
-    fraction = low - whole * _GIGA  # both sides wrap alike
-    # Spark's own sum overflows in its last years. It then writes a negative day and time of day,
-    # which wrap back to the right microsecond.
-    negative_day = whole >= _NEGATIVE_DAYS
-    negative_time = negative_day & (fraction % 1000 == _WRAP_NANOS % 1000)
-    whole = np.where(negative_day, whole - 2**32 * _DAY, whole)
-    whole = np.where(negative_time, whole - _WRAP_SECONDS, whole)
-    fraction = np.where(negative_time, fraction - _WRAP_NANOS, fraction)
-    too_far = (whole >= 2**63 // 10**6) | (whole < -(2**63 // 10**6) - _UNIX_EPOCH_DAY * _DAY)
-    if too_far.any() or (fraction % 1000).any():
-        raise pa.ArrowInvalid("its INT96 timestamps fit neither nanoseconds nor microseconds")
-    buffers = [nanos.is_valid().buffers()[1], pa.py_buffer(whole * 10**6 + fraction // 1000)]
-    return pa.Array.from_buffers(pa.timestamp("us", nanos.type.tz), len(nanos), buffers)
-
-
-def _integers(array: pa.Array) -> npt.NDArray[np.int64]:
-    """The values, with 0 for a null."""
-    if not len(array):
-        return np.zeros(0, np.int64)
-    validity, data = array.buffers()
-    stop = array.offset + len(array)
-    values = np.frombuffer(data, np.int64, stop)
-    if array.null_count:
-        valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=stop, bitorder="little")
-        values = np.where(valid, values, 0)
-    return values[array.offset :]
-
-
-# A row group's stored bytes. From a store, a large one's come ahead of the decoder, and go after.
-#
-# The decoder reads all columns side by side, each from its start to its end. Nothing here decides
-# where a chunk ends.
-
-AHEAD_BYTES = 128 << 20  # shared by the row groups that a process has open
-_SMALLEST_PIECE_BYTES = 256 << 10
-_LARGEST_PIECE_BYTES = 2 << 20
-_REREAD_BYTES = 1 << 10  # the kernel reads on into the next header, and later goes back to it
-_BUFFER_BYTES = 64 << 10
 
 _open_groups: set[object] = set()
 in_each_fork(_open_groups.clear)
 
 
-class Opened(NamedTuple):
+def decode(
+    footer: ParquetFooter, group: RowGroup, step: int, limit: int
+) -> Iterator[pa.RecordBatch]:
+    """Decode a row group, about `step` rows at a time.
+
+    It ends with an error rather than make a large allocation for a row of over `limit` bytes.
+    """
+    if not footer.leaves:
+        yield no_columns(group.rows)
+        return
+    check_footer(footer, group, limit)
+    with _open_row_group(footer, group) as opened:
+        pages = PageCheck(footer, group, opened.peek, limit)
+        pages.check_rows(step)
+        done = 0
+        for batch in _RowGroupDecoder(footer, group, step, opened).batches():
+            yield batch
+            done += len(batch)
+            pages.check_rows(done + step)
+
+
+def without_first(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        if rows < len(batch):
+            yield batch.slice(rows) if rows else batch
+        rows = max(0, rows - len(batch))
+
+
+def held_bytes(footer: ParquetFooter, group: RowGroup, *, fetching: bool) -> int:
+    """About the memory that `decode` holds between two batches.
+
+    It looks at page headers, as one writer makes pages of 100 KiB and another of 100 MiB.
+    """
+    sizes = footer.contents[group.index, :, 1].tolist()
+    large = [leaf.index for leaf in footer.leaves if sizes[leaf.index] > _SMALL_COLUMN_BYTES]
+    large.sort(key=lambda index: -sizes[index])
+    seen = first_pages(footer, group, large[:_MOST_LOOKS]) if large else {}
+    held = min(group.size, DECODE_BYTES)
+    for leaf in footer.leaves:
+        start, stop = footer.ranges[group.index, leaf.index].tolist()
+        if pages := seen.get(leaf.index):
+            stored_page = max(page.stored for page in pages)
+            dictionary = sum(page.size for page in pages if page.is_dictionary)
+            held += stored_page + max(page.size for page in pages) + dictionary
+        else:
+            stored_page = min(stop - start, _USUAL_PAGE_BYTES)
+            held += stored_page + min(sizes[leaf.index], 2 * _USUAL_PAGE_BYTES)
+        if fetching:
+            held += _fetched_bytes(leaf, stop - start, stored_page)
+    return held
+
+
+class _RowGroupDecoder:
+    def __init__(
+        self, footer: ParquetFooter, group: RowGroup, step: int, opened: "_OpenRowGroup"
+    ) -> None:
+        self._footer, self._group, self._step, self._opened = footer, group, step, opened
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        leaves, storage = self._footer.leaves, self._footer.storage[self._group.index].tolist()
+        own = {leaf.column for leaf in leaves} & self._footer.shapes.keys()
+        for leaf in leaves:
+            codec, encodings = storage[leaf.index]
+            if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
+                own.discard(leaf.column)
+        done = 0
+        if own:
+            for batch in self.with_kernel(own):
+                if batch is None:
+                    break
+                done += len(batch)
+                yield batch
+            else:
+                return
+        # Where the kernel declines, pyarrow either goes on or says what is wrong.
+        yield from without_first(self.with_pyarrow(leaves), done)
+
+    def with_kernel(self, own: set[str]) -> Iterator[pa.RecordBatch | None]:
+        """Decode the columns in `own` with the kernel, and yield None once the kernel declines."""
+        footer, rows = self._footer, self._group.rows
+        kernel, schema = _kernel_for(footer, self._group, own)
+
+        def imported(address: int) -> pa.RecordBatch:
+            return pa.RecordBatch._import_from_c(address, schema)
+
+        def take(count: int) -> pa.RecordBatch | None:
+            return kernel.take(count, self._opened.read, _decompress, imported)
+
+        others = [leaf for leaf in footer.leaves if leaf.column not in own]
+        if not others:
+            yield from (take(min(self._step, rows - at)) for at in range(0, rows, self._step))
+            return
+        names = dict.fromkeys(leaf.column for leaf in footer.leaves)
+        places = [place for place, name in enumerate(names) if name not in own]
+        for rest in self.with_pyarrow(others):
+            if (batch := take(len(rest))) is not None:
+                for place, field, column in zip(places, rest.schema, rest.columns, strict=True):
+                    batch = batch.add_column(place, field, column)
+            yield batch
+
+    def with_pyarrow(self, leaves: list[LeafColumn]) -> Iterator[pa.RecordBatch]:
+        timed = {leaf.column for leaf in leaves if leaf.is_int96}
+        seconds = self._batches([leaf for leaf in leaves if leaf.column in timed], "s")
+        unchecked = {leaf.column for leaf in leaves if leaf.width is None}
+        for batch in self._batches(leaves, "ns"):
+            names = batch.schema.names if unchecked or timed else ()
+            for index, name in enumerate(names):
+                if name in unchecked:  # pyarrow takes any bytes for UTF-8.
+                    batch.column(index).validate(full=True)
+            if timed:
+                places = [index for index, name in enumerate(names) if name in timed]
+                for index, coarse in zip(places, next(seconds).columns, strict=True):
+                    column = _exact_int96(batch.column(index), coarse)
+                    timestamps = batch.schema.field(index).with_type(column.type)
+                    batch = batch.set_column(index, timestamps, column)
+            yield batch
+
+    def _batches(self, leaves: list[LeafColumn], int96_unit: str) -> Iterator[pa.RecordBatch]:
+        reader = ParquetReader()
+        reader.open(
+            self._opened.stream,
+            metadata=self._footer.metadata,
+            pre_buffer=False,
+            buffer_size=self._opened.buffer_size,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+        )
+        indices = [leaf.index for leaf in leaves]
+        yield from reader.iter_batches(self._step, [self._group.index], indices, use_threads=False)
+
+
+def _kernel_for(
+    footer: ParquetFooter, group: RowGroup, own: set[str]
+) -> tuple[_parquet.Columns, pa.Schema]:
+    shapes = [shape for name, shape in footer.shapes.items() if name in own]
+    ranges, contents = footer.ranges[group.index].tolist(), footer.contents[group.index].tolist()
+    codecs = footer.storage[group.index, :, 0].tolist()
+    indices = [leaf.index for leaf in footer.leaves if leaf.column in own]
+    stored = [(*ranges[index], contents[index][0], codecs[index]) for index in indices]
+    leaves = list(zip(stored, (leaf for shape in shapes for leaf in shape.leaves), strict=True))
+    nodes = [(_parquet.Kind.STRUCT, 0, len(shapes)), *(n for shape in shapes for n in shape.nodes)]
+    return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
+
+
+def _decompress(codec: int, data: memoryview, size: int) -> Any:
+    return _CODECS[codec](data, size)
+
+
+class _OpenRowGroup(NamedTuple):
+    """The stored bytes of a row group's selected columns."""
+
     stream: pa.NativeFile
-    buffer_size: int  # for pyarrow: 0 has it take each column whole
-    peek: Peek  # reads without telling that the decoder has come so far
+    buffer_size: int  # With 0, pyarrow reads each column whole.
+    peek: Peek  # A peek, unlike a read, doesn't move the read-ahead on.
 
     def read(self, count: int, start: int) -> Any:
-        """For the kernel. Arrow's pool keeps its pages, which spares faults."""
+        """Read for the kernel, into Arrow's pool, which keeps its pages and so spares faults."""
         if isinstance(self.stream, pa.OSFile):
             return self.stream.get_stream(start, count).read_buffer(count)
         return self.stream.read_at(count, start)
 
 
 @contextmanager
-def open_group(footer: Footer, group: Group) -> Iterator[Opened]:
-    """The selected columns of a row group."""
+def _open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[_OpenRowGroup]:
     file = footer.file
     if not file.is_remote:
         with file.open_random() as stream:
-            yield Opened(stream, _BUFFER_BYTES, stream.read_at)
+            yield _OpenRowGroup(stream, _BUFFER_BYTES, stream.read_at)
         return
     ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
     with ExitStack() as stack:
@@ -148,47 +231,45 @@ def open_group(footer: Footer, group: Group) -> Iterator[Opened]:
             if fits or _is_fetched_whole(leaf, stop - start):
                 whole.append((start, stop))
             else:
-                column = _Column(file, start, stop, (stop - start) / group.stored)
+                column = _FetchedColumn(file, start, stop, (stop - start) / group.stored)
                 columns.append(stack.enter_context(closing(column)))
         rest = stack.enter_context(file.open_random(whole))
         if not columns:
-            yield Opened(rest, 0, rest.read_at)
+            yield _OpenRowGroup(rest, 0, rest.read_at)
             return
-        pieces = _Pieces(file, columns, rest)
-        yield Opened(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
+        pieces = _FetchedFile(file, columns, rest)
+        yield _OpenRowGroup(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
 
 
-def fetched_bytes(leaf: Leaf, stored: int, stored_page: int) -> int:
+def _fetched_bytes(leaf: LeafColumn, stored: int, stored_page: int) -> int:
     """About what is held of a column that comes from a store, however small its share."""
     if _is_fetched_whole(leaf, stored):
         return stored
     return min(stored, min(stored_page, _LARGEST_PIECE_BYTES) + _SMALLEST_PIECE_BYTES)
 
 
-def _is_fetched_whole(leaf: Leaf, stored: int) -> bool:
+def _is_fetched_whole(leaf: LeafColumn, stored: int) -> bool:
     """Small neighbours share a request, and an INT96 column is decoded twice."""
     return stored <= 2 * _SMALLEST_PIECE_BYTES or leaf.is_int96
 
 
 def _share() -> int:
-    return AHEAD_BYTES // max(1, len(_open_groups))
+    return _AHEAD_BYTES // max(1, len(_open_groups))
 
 
-class _Piece(NamedTuple):
-    """The bytes of one request."""
-
+class _ColumnRequest(NamedTuple):
     start: int
     stop: int
     stream: pa.NativeFile
 
 
-class _Column:
+class _FetchedColumn:
     """A column that is fetched ahead by up to its `part` of the share, or by one page."""
 
     def __init__(self, file: File, start: int, stop: int, part: float) -> None:
         self.start, self.stop = start, min(stop, file.size or 0)
         self._file, self._part = file, part
-        self._pieces: deque[_Piece] = deque()  # adjacent
+        self._pieces: deque[_ColumnRequest] = deque()  # adjacent
         self._ask(start, start)
 
     def holds(self, start: int, stop: int) -> bool:
@@ -196,7 +277,7 @@ class _Column:
         return bool(pieces) and pieces[0].start <= start and stop <= pieces[-1].stop
 
     def peek(self, start: int, stop: int) -> bytes:
-        """Bytes that it `holds`."""
+        """Return bytes that the column already `holds`."""
         return b"".join(
             piece.stream.read_at(min(stop, piece.stop) - low, low)
             for piece in self._pieces
@@ -204,7 +285,7 @@ class _Column:
         )
 
     def read(self, start: int, stop: int) -> bytes:
-        if not self.holds(start, start):  # as when pyarrow starts over where the kernel declines
+        if not self.holds(start, start):  # pyarrow starts over if the kernel declines.
             self.close()
         self._ask(start, stop)
         data = self.peek(start, stop)
@@ -228,16 +309,16 @@ class _Column:
         at = self._pieces[-1].stop if self._pieces else start
         while at < wanted:
             end = min(at + step, self.stop)
-            self._pieces.append(_Piece(at, end, self._file.open_random([(at, end)])))
+            self._pieces.append(_ColumnRequest(at, end, self._file.open_random([(at, end)])))
             at = end
 
 
-class _Pieces:
+class _FetchedFile:
     """A file as pyarrow wants it. `rest` answers any read that isn't within one of `columns`."""
 
     closed = False
 
-    def __init__(self, file: File, columns: Sequence[_Column], rest: pa.NativeFile) -> None:
+    def __init__(self, file: File, columns: Sequence[_FetchedColumn], rest: pa.NativeFile) -> None:
         self._size, self._position, self._rest = file.size or 0, 0, rest
         self._columns = sorted(columns, key=lambda column: column.start)
         self._starts = [column.start for column in self._columns]
@@ -267,155 +348,82 @@ class _Pieces:
     def close(self) -> None:
         self.closed = True
 
-    def _nearest(self, offset: int) -> _Column:
+    def _nearest(self, offset: int) -> _FetchedColumn:
         return self._columns[max(0, bisect_right(self._starts, offset) - 1)]
 
 
-DECODE_BYTES = 2 << 20  # decoded in one call
-_USUAL_PAGE_BYTES = 1 << 20
-_SMALL_COLUMN_BYTES = 512 << 10  # taken to be held whole, with no look at its pages
-_MOST_LOOKS = 64  # at columns' pages, as each may be two requests
+def _exact_int96(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
+    """An INT96 column's true values: in nanoseconds if all of them fit, else in microseconds.
 
-# By their numbers in parquet.thrift. Other codecs don't tell when a page inflates to too little.
-_UNCOMPRESSED, _CODECS = 0, {1: compression.from_snappy, 6: compression.from_zstd}
-# PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
-_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
-
-
-def decode(footer: Footer, group: Group, step: int, limit: int) -> Iterator[pa.RecordBatch]:
-    """A row group, about `step` rows at a time.
-
-    It ends with an error rather than make a large allocation for a row of over `limit` bytes.
+    INT96 holds more years than 64 bits of nanoseconds do, and pyarrow wraps such values in silence.
+    Decoding it twice, as nanoseconds and as seconds, gives the low and the high digits.
     """
-    if not footer.leaves:
-        yield no_columns(group.rows)
-        return
-    check_footer(footer, group, limit)
-    with open_group(footer, group) as opened:
-        pages = PageCheck(footer, group, opened.peek, limit)
-        pages.check_rows(step)
-        done = 0
-        for batch in _Decoder(footer, group, step, opened).batches():
-            yield batch
-            done += len(batch)
-            pages.check_rows(done + step)
+    type = nanos.type
+    if type == seconds.type:
+        return nanos
+    if pa.types.is_timestamp(type):
+        return _timestamps(nanos, seconds)
+    if isinstance(type, pa.BaseExtensionType):
+        storage = _exact_int96(nanos.storage, getattr(seconds, "storage", seconds))
+        return nanos if storage.type == type.storage_type else storage
+    if pa.types.is_struct(type):
+        members = [_exact_int96(nanos.field(i), seconds.field(i)) for i in range(type.num_fields)]
+        fields = [field.with_type(m.type) for field, m in zip(type, members, strict=True)]
+        if pa.struct(fields) == type:
+            return nanos
+        # pyarrow 25 aborts on a map whose entries have a validity buffer.
+        mask = nanos.is_null() if nanos.null_count else None
+        return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
+    values = _exact_int96(nanos.values, seconds.values)
+    if values.type == nanos.values.type:
+        return nanos
+    buffers = nanos.buffers()[: type.num_buffers]
+    return pa.Array.from_buffers(
+        _holding(type, values.type), len(nanos), buffers, offset=nanos.offset, children=[values]
+    )
 
 
-def held_bytes(footer: Footer, group: Group, *, fetching: bool) -> int:
-    """About the memory that `decode` holds between two batches.
-
-    It looks at page headers, as one writer makes pages of 100 KiB and another of 100 MiB.
-    """
-    sizes = footer.contents[group.index, :, 1].tolist()
-    large = [leaf.index for leaf in footer.leaves if sizes[leaf.index] > _SMALL_COLUMN_BYTES]
-    large.sort(key=lambda index: -sizes[index])
-    seen = first_pages(footer, group, large[:_MOST_LOOKS]) if large else {}
-    held = min(group.size, DECODE_BYTES)
-    for leaf in footer.leaves:
-        start, stop = footer.ranges[group.index, leaf.index].tolist()
-        if pages := seen.get(leaf.index):
-            stored_page = max(page.stored for page in pages)
-            dictionary = sum(page.size for page in pages if page.is_dictionary)
-            held += stored_page + max(page.size for page in pages) + dictionary
-        else:
-            stored_page = min(stop - start, _USUAL_PAGE_BYTES)
-            held += stored_page + min(sizes[leaf.index], 2 * _USUAL_PAGE_BYTES)
-        if fetching:
-            held += fetched_bytes(leaf, stop - start, stored_page)
-    return held
+def _holding(type: pa.DataType, values: pa.DataType) -> pa.DataType:
+    """The same kind of list or map, with another type of values."""
+    if pa.types.is_map(type):
+        return pa.map_(values.field(0), values.field(1))
+    item = type.value_field.with_type(values)
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(item, type.list_size)
+    if pa.types.is_list_view(type):
+        return pa.list_view(item)
+    if pa.types.is_large_list_view(type):
+        return pa.large_list_view(item)
+    return pa.large_list(item) if pa.types.is_large_list(type) else pa.list_(item)
 
 
-class _Decoder:
-    def __init__(self, footer: Footer, group: Group, step: int, opened: Opened) -> None:
-        self._footer, self._group, self._step, self._opened = footer, group, step, opened
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        leaves, storage = self._footer.leaves, self._footer.storage[self._group.index].tolist()
-        own = {leaf.column for leaf in leaves} & self._footer.shapes.keys()
-        for leaf in leaves:
-            codec, encodings = storage[leaf.index]
-            if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
-                own.discard(leaf.column)
-        done = 0
-        if own:
-            for batch in self.with_kernel(own):
-                if batch is None:
-                    break
-                done += len(batch)
-                yield batch
-            else:
-                return
-        # Where the kernel declines, pyarrow either goes on or says what is wrong.
-        for batch in self.with_pyarrow(leaves):
-            if done < len(batch):
-                yield batch.slice(done) if done else batch
-            done = max(0, done - len(batch))
-
-    def with_kernel(self, own: set[str]) -> Iterator[pa.RecordBatch | None]:
-        """All the selected columns, with its `own` from the kernel. None once it declines."""
-        footer, rows = self._footer, self._group.rows
-        kernel, schema = _kernel_for(footer, self._group, own)
-
-        def imported(address: int) -> pa.RecordBatch:
-            return pa.RecordBatch._import_from_c(address, schema)
-
-        def take(count: int) -> pa.RecordBatch | None:
-            return kernel.take(count, self._opened.read, _decompress, imported)
-
-        others = [leaf for leaf in footer.leaves if leaf.column not in own]
-        if not others:
-            yield from (take(min(self._step, rows - at)) for at in range(0, rows, self._step))
-            return
-        names = dict.fromkeys(leaf.column for leaf in footer.leaves)
-        places = [place for place, name in enumerate(names) if name not in own]
-        for rest in self.with_pyarrow(others):
-            if (batch := take(len(rest))) is not None:
-                for place, field, column in zip(places, rest.schema, rest.columns, strict=True):
-                    batch = batch.add_column(place, field, column)
-            yield batch
-
-    def with_pyarrow(self, leaves: list[Leaf]) -> Iterator[pa.RecordBatch]:
-        timed = {leaf.column for leaf in leaves if leaf.is_int96}
-        seconds = self._batches([leaf for leaf in leaves if leaf.column in timed], "s")
-        unchecked = {leaf.column for leaf in leaves if leaf.width is None}
-        for batch in self._batches(leaves, "ns"):
-            names = batch.schema.names if unchecked or timed else ()
-            for index, name in enumerate(names):
-                if name in unchecked:  # the decoder takes any bytes for UTF-8
-                    batch.column(index).validate(full=True)
-            if timed:
-                places = [index for index, name in enumerate(names) if name in timed]
-                for index, coarse in zip(places, next(seconds).columns, strict=True):
-                    column = exact(batch.column(index), coarse)
-                    timestamps = batch.schema.field(index).with_type(column.type)
-                    batch = batch.set_column(index, timestamps, column)
-            yield batch
-
-    def _batches(self, leaves: list[Leaf], int96_unit: str) -> Iterator[pa.RecordBatch]:
-        reader = ParquetReader()
-        reader.open(
-            self._opened.stream,
-            metadata=self._footer.metadata,
-            pre_buffer=False,
-            buffer_size=self._opened.buffer_size,
-            coerce_int96_timestamp_unit=int96_unit,
-            page_checksum_verification=True,
-            arrow_extensions_enabled=True,
-        )
-        indices = [leaf.index for leaf in leaves]
-        yield from reader.iter_batches(self._step, [self._group.index], indices, use_threads=False)
+def _timestamps(nanos: pa.Array, seconds: pa.Array) -> pa.Array:
+    low, whole = _integers(nanos), _integers(seconds)
+    if np.array_equal(low // _GIGA, whole):
+        return nanos
+    fraction = low - whole * _GIGA  # Both sides wrap alike.
+    # Spark's own sum overflows in its last years. It then writes a negative day and time of day,
+    # which wrap back to the right microsecond.
+    negative_day = whole >= _NEGATIVE_DAYS
+    negative_time = negative_day & (fraction % 1000 == _WRAP_NANOS % 1000)
+    whole = np.where(negative_day, whole - 2**32 * _DAY, whole)
+    whole = np.where(negative_time, whole - _WRAP_SECONDS, whole)
+    fraction = np.where(negative_time, fraction - _WRAP_NANOS, fraction)
+    too_far = (whole >= 2**63 // 10**6) | (whole < -(2**63 // 10**6) - _UNIX_EPOCH_DAY * _DAY)
+    if too_far.any() or (fraction % 1000).any():
+        raise pa.ArrowInvalid("its INT96 timestamps fit neither nanoseconds nor microseconds")
+    buffers = [nanos.is_valid().buffers()[1], pa.py_buffer(whole * 10**6 + fraction // 1000)]
+    return pa.Array.from_buffers(pa.timestamp("us", nanos.type.tz), len(nanos), buffers)
 
 
-def _kernel_for(footer: Footer, group: Group, own: set[str]) -> tuple[_parquet.Columns, pa.Schema]:
-    shapes = [shape for name, shape in footer.shapes.items() if name in own]
-    ranges, contents = footer.ranges[group.index].tolist(), footer.contents[group.index].tolist()
-    codecs = footer.storage[group.index, :, 0].tolist()
-    indices = [leaf.index for leaf in footer.leaves if leaf.column in own]
-    stored = [(*ranges[index], contents[index][0], codecs[index]) for index in indices]
-    leaves = list(zip(stored, (leaf for shape in shapes for leaf in shape.leaves), strict=True))
-    nodes = [(_parquet.Kind.STRUCT, 0, len(shapes)), *(n for shape in shapes for n in shape.nodes)]
-    return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
-
-
-def _decompress(codec: int, data: memoryview, size: int) -> Any:
-    return _CODECS[codec](data, size)
+def _integers(array: pa.Array) -> npt.NDArray[np.int64]:
+    """The values, with 0 for a null."""
+    if not len(array):
+        return np.zeros(0, np.int64)
+    validity, data = array.buffers()
+    stop = array.offset + len(array)
+    values = np.frombuffer(data, np.int64, stop)
+    if array.null_count:
+        valid = np.unpackbits(np.frombuffer(validity, np.uint8), count=stop, bitorder="little")
+        values = np.where(valid, values, 0)
+    return values[array.offset :]

@@ -12,14 +12,14 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 from pyarrow import types
+
+# pyarrow.parquet exports these same classes, but loads every cloud filesystem into each worker.
 from pyarrow._parquet import FileMetaData, ParquetReader
 
 from ... import _parquet
 from ..._parquet import Kind
 from ...io.file import File
 from ..common import reading
-
-# Which columns the kernel can decode, and each one's type as the tree that it takes.
 
 _NUMBERS = {  # the types whose values are stored bit for bit
     "INT32": (types.is_int32, types.is_uint32, types.is_date32),
@@ -35,9 +35,43 @@ _LISTS = {
 }
 _MOST_LEVELS = 100
 
+_TAIL = struct.Struct("<I4s")
+_FIRST_READ_BYTES = 64 << 10  # This holds most footers whole.
+_FACTS = 11  # the members of parquet.h's `Fact`
+_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
+_LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay inside int64.
+_ASSUMED_VALUE_BYTES = 16
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
+_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
+
+
+@dataclass(frozen=True, slots=True)
+class LeafColumn:
+    """A selected column as Parquet stores it. A nested column has several."""
+
+    index: int
+    column: str
+    width: int | None  # None for strings and bytes
+    repeated: bool
+    is_int96: bool
+    least_width: int  # the bytes of a value, whichever Arrow type it is given
+
+
+@dataclass(frozen=True, slots=True)
+class RowGroup:
+    """The selected columns of a row group."""
+
+    index: int
+    rows: int
+    offset: int
+    size: int  # an estimate of its decoded bytes
+    stored: int
+    least_size: int  # the decoded bytes that the footer is sure of
+    consistent: bool  # Its columns agree on its number of rows. If they don't, `rows` is 0.
+
 
 class LeafShape(NamedTuple):
-    """As the end of parquet_leaf.h's `LeafSpec`."""
+    """The last fields of parquet_leaf.h's `LeafSpec`."""
 
     width: int
     has_bytes: bool
@@ -47,33 +81,92 @@ class LeafShape(NamedTuple):
 
 
 @dataclass
-class Shape:
-    """Of one column."""
+class ColumnShape:
+    """A column's type, as the tree that the kernel takes."""
 
     column: pa.Field
     nodes: list[tuple[Kind, int, int]] = field(default_factory=list)
     leaves: list[LeafShape] = field(default_factory=list)
 
 
-def shape_of(column: pa.Field, stored: Sequence[Any]) -> Shape | None:
-    """None if it is for pyarrow. `stored` has the Parquet schema's entry for each of its leaves."""
-    shape = Shape(column)
-    is_usual = _add(shape, column, iter(stored), 0, 0)
+@dataclass(frozen=True)
+class ParquetFooter:
+    """All that is needed to split a file and to decode any of its row groups."""
+
+    file: File
+    metadata: FileMetaData
+    schema: pa.Schema
+    leaves: list[LeafColumn]
+    shapes: dict[str, ColumnShape]  # of the columns whose types the kernel decodes
+    groups: list[RowGroup]
+    # These are indexed by row group, and then by stored column.
+    ranges: npt.NDArray[np.int64]  # the first byte and the end
+    storage: npt.NDArray[np.int64]  # the codec, and a bit for each encoding
+    contents: npt.NDArray[np.int64]  # the values, the decompressed bytes, and the first data page
+
+
+def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
+    """Read a file's footer, in one request if it is small and two if not."""
+    with reading(file, "its Parquet footer"):
+        data = _read_tail(file)
+        reader = ParquetReader()
+        reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
+        metadata, schema = reader.metadata, reader.schema_arrow
+        selected, leaves = None if columns is None else set(columns), []
+        entries: dict[str, list[Any]] = {}
+        for index, (name, *_) in enumerate(reader.column_paths):
+            if selected is None or name in selected:
+                leaf = metadata.schema.column(index)
+                kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
+                width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
+                least = _LEAST_WIDTHS.get(kind, width or 0)
+                is_int96 = kind == "INT96"
+                leaves.append(LeafColumn(index, name, width, repeated, is_int96, least))
+                entries.setdefault(name, []).append(leaf)
+        shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
+        facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
+        if facts is None or not _parquet.read_footer(data, facts):
+            raise pa.ArrowInvalid("its row groups don't match its schema")
+        stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
+        starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
+        ranges = np.stack([starts, starts + stored], axis=2)
+        groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
+        contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
+        shapes = _shapes(schema, entries)
+        return ParquetFooter(
+            file, metadata, schema, leaves, shapes, groups, ranges, storage, contents
+        )
+
+
+def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, ColumnShape]:
+    fields = {field.name: field for field in schema}
+    if len(fields) < len(schema):  # Then a name doesn't tell which column a leaf belongs to.
+        return {}
+    shapes = {name: _shape_of(fields[name], own) for name, own in entries.items() if name in fields}
+    return {name: shape for name, shape in shapes.items() if shape}
+
+
+def _shape_of(column: pa.Field, stored: Sequence[Any]) -> ColumnShape | None:
+    """Return None if the kernel can't decode the column. `stored` has its leaves' descriptions."""
+    shape = ColumnShape(column)
+    is_usual = _add_node(shape, column, iter(stored), 0, 0)
     return shape if is_usual and len(shape.leaves) == len(stored) else None
 
 
-def _add(shape: Shape, node: pa.Field, stored: Iterator[Any], level: int, in_list: int) -> bool:
+def _add_node(
+    shape: ColumnShape, node: pa.Field, stored: Iterator[Any], level: int, in_list: int
+) -> bool:
     """Each nullable field, and each list, adds one to the definition level."""
     kind = getattr(node.type, "storage_type", node.type)
     level += node.nullable
     defined = level if node.nullable else 0
     if types.is_struct(kind):
         shape.nodes.append((Kind.STRUCT, defined, kind.num_fields))
-        members = (_add(shape, member, stored, level, in_list) for member in kind)
+        members = (_add_node(shape, member, stored, level, in_list) for member in kind)
         return kind.num_fields > 0 and all(members)
     if type(kind) in _LISTS:
         shape.nodes.append((_LISTS[type(kind)], defined, getattr(kind, "list_size", 0)))
-        return not in_list and _add(shape, kind.value_field, stored, level + 1, level + 1)
+        return not in_list and _add_node(shape, kind.value_field, stored, level + 1, level + 1)
     leaf = next(stored, None)
     if leaf is None or level > _MOST_LEVELS:
         return False
@@ -90,108 +183,7 @@ def _add(shape: Shape, node: pa.Field, stored: Iterator[Any], level: int, in_lis
     return True
 
 
-# pyarrow.parquet exports these same classes, but loads every cloud filesystem into each worker.
-
-
-_TAIL = struct.Struct("<I4s")
-_FIRST_READ_BYTES = 64 << 10  # holds most footers whole
-_FACTS = 11
-_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
-_LARGEST = 1 << 40  # no true count is larger, and sums of such stay inside int64
-_ASSUMED_VALUE_BYTES = 16
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
-_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
-
-
-@dataclass(frozen=True, slots=True)
-class Leaf:
-    """A selected column as Parquet stores it. A nested column has several."""
-
-    index: int
-    column: str
-    width: int | None  # None for strings and bytes
-    repeated: bool
-    is_int96: bool
-    least_width: int  # of a value, whichever Arrow type it is given
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """The selected columns of a row group."""
-
-    index: int
-    rows: int
-    offset: int
-    size: int  # decoded, by estimate
-    stored: int
-    least_size: int  # decoded, as far as the footer is sure
-    consistent: bool  # its columns agree on its rows; if not, `rows` is 0
-
-
-@dataclass(frozen=True)
-class Footer:
-    """All that is needed to split a file and to decode any of its row groups."""
-
-    file: File
-    metadata: FileMetaData
-    schema: pa.Schema
-    leaves: list[Leaf]
-    shapes: dict[str, Shape]  # of the columns whose types the kernel decodes
-    groups: list[Group]
-    ranges: npt.NDArray[np.int64]  # the first byte and the end of each group's every column
-    storage: npt.NDArray[np.int64]  # the codec of each, and a bit for each of its encodings
-    contents: npt.NDArray[np.int64]  # its values, its decompressed bytes, and its first data page
-
-
-def load_footer(file: File, columns: Collection[str] | None) -> Footer:
-    """Read a file's footer, in one request if it is small and two if not."""
-    with reading(file, "its Parquet footer"):
-        data = _fetch(file)
-        reader = ParquetReader()
-        reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
-        metadata, schema = reader.metadata, reader.schema_arrow
-        selected, leaves = None if columns is None else set(columns), []
-        entries: dict[str, list[Any]] = {}
-        for index, (name, *_) in enumerate(reader.column_paths):
-            if selected is None or name in selected:
-                leaf = metadata.schema.column(index)
-                kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
-                width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
-                least = _LEAST_WIDTHS.get(kind, width or 0)
-                is_int96 = kind == "INT96"
-                leaves.append(Leaf(index, name, width, repeated, is_int96, least))
-                entries.setdefault(name, []).append(leaf)
-        shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
-        facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
-        if facts is None or not _parquet.read_footer(data, facts):
-            raise pa.ArrowInvalid("its row groups don't match its schema")
-        stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
-        starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
-        ranges = np.stack([starts, starts + stored], axis=2)
-        groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
-        contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
-        return Footer(
-            file,
-            metadata,
-            schema,
-            leaves,
-            _shapes(schema, entries),
-            groups,
-            ranges,
-            storage,
-            contents,
-        )
-
-
-def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, Shape]:
-    fields = {field.name: field for field in schema}
-    if len(fields) < len(schema):  # a name doesn't tell which column a leaf belongs to
-        return {}
-    shapes = {name: shape_of(fields[name], own) for name, own in entries.items() if name in fields}
-    return {name: shape for name, shape in shapes.items() if shape}
-
-
-def _fetch(file: File) -> bytes:
+def _read_tail(file: File) -> bytes:
     size = file.size or 0
     with file.open_random() as stream:
         start = max(0, size - _FIRST_READ_BYTES)
@@ -207,7 +199,8 @@ def _fetch(file: File) -> bytes:
     return data[-length:]
 
 
-def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
+def _measure(facts: npt.NDArray[np.int64], leaves: list[LeafColumn]) -> list[RowGroup]:
+    """Estimate each row group's size. Chunks are cut by it, so saved states depend on it."""
     if not facts.size:
         return []
     rows = facts[:, :1, 0]
@@ -239,4 +232,4 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[Leaf]) -> list[Group]:
         consistent,
     )
     entries = zip(*(column.tolist() for column in table), strict=True)
-    return [Group(index, *entry) for index, entry in enumerate(entries)]
+    return [RowGroup(index, *entry) for index, entry in enumerate(entries)]

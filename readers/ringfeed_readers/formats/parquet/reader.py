@@ -1,4 +1,9 @@
-"""The `parquet` format: splits of row groups, cut into chunks by arithmetic on the footer."""
+"""The `parquet` format: splits of row groups, cut into chunks by arithmetic on the footer.
+
+A split of a file that was opened to list it is a range of row groups. A split of an unlisted file
+is a range of its bytes, over which its row groups are laid in proportion to their decoded sizes.
+No offset in the footer takes part, so whatever a file holds, a row group is in exactly one range.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,240 +18,31 @@ from ...io.file import File
 from ...places import counted
 from ...reader import SAMPLE_FILES, Reader, Source, Split
 from ...schemas import conform
-from ..common import FileCache, changed, chunk_rows, for_each, join, reading, recut, sampled_schema
-from .decoding import DECODE_BYTES, decode, held_bytes
-from .footer import Footer, Group, load_footer
+from ..common import (
+    FileCache,
+    changed,
+    chunk_rows,
+    equal_counts,
+    for_each,
+    join,
+    reading,
+    sampled_schema,
+)
+from .decoding import DECODE_BYTES, decode, held_bytes, without_first
+from .footer import ParquetFooter, RowGroup, load_footer
 from .long_rows import must_hold_a_long_row, without_long_rows
 
-# Which row groups make a split. Pure arithmetic on footers and on the sizes of files.
-#
-# A split of a file that was opened to list it is a range of row groups. A split of an unlisted file
-# is a range of its bytes, over which its row groups are laid in proportion to their decoded sizes.
-# No offset in the footer takes part, so whatever a file holds, a row group is in exactly one range.
-#
-# Saved states rest on the numbers here. To change one, make it a field of `Splitting`.
+_FOOTER_CACHE_BYTES = 16 << 20  # as stored
 
-EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
+# Saved states depend on these numbers. To change one, make it a field of `Splitting`.
+_EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
 _ASSUMED_RATIO = 3
-_ENOUGH_MULTIPLES = 8  # in a split, so that at most one chunk in that many is short
-_MOST_CUTS = 1 << 15  # over all unlisted files, as each split delays the first batch
-# Each split of an unlisted file may have to load the footer again. One of up to this size costs
-# about what opening a split does, and each further byte is spread over that many decoded ones.
+_ENOUGH_MULTIPLES = 8  # With this many in a split, at most one chunk in that many is short.
+_MOST_CUTS = 1 << 15  # Each split of an unlisted file delays the first batch.
+# Each split of an unlisted file may have to load the footer again. A cheap footer costs about what
+# opening a split does, and each further byte of it must be spread over 128 decoded bytes.
 _CHEAP_FOOTER_BYTES = 16 << 10
 _BYTES_PER_FOOTER_BYTE = 128
-
-
-def whole(file: File) -> Split:
-    """All of a file of which nothing is known."""
-    return Split(file, 0, EVERY_GROUP, (file.size or 0) * _ASSUMED_RATIO)
-
-
-def listed(file: File, groups: Sequence[Group], row_multiple: int) -> list[Split]:
-    """The splits of a file whose row groups are known."""
-    runs = _runs(groups, row_multiple)
-    return [Split(file, run[0].index, run[-1].index + 1, _size(run)) for run in runs]
-
-
-class Layout(NamedTuple):
-    """What a sampled file tells of others of about its size."""
-
-    stored: int
-    decoded: int
-    run_bytes: int  # decoded, of the run that an average byte is in
-    footer_bytes: int
-
-    @classmethod
-    def of(cls, footer: Footer, row_multiple: int) -> "Layout":
-        sizes = [_size(run) for run in _runs(footer.groups, row_multiple)]
-        decoded = sum(sizes)
-        run_bytes = sum(size * size for size in sizes) // max(1, decoded)
-        return cls(footer.file.size or 1, decoded, run_bytes, footer.metadata.serialized_size)
-
-
-def unlisted(files: Sequence[File], sampled: Sequence[Layout]) -> list[Split]:
-    """Each file as equal ranges of bytes, about as many as it is likely to have row groups."""
-    known = sorted(layout for layout in sampled if layout.decoded)
-    layouts = [_likely_layout(file.size or 0, known) for file in files]
-    least = sum(layout.decoded for layout in layouts) // _MOST_CUTS + 1
-    splits = []
-    for file, (stored, decoded, run_bytes, footer_bytes) in zip(files, layouts, strict=True):
-        each = max(run_bytes, least, (footer_bytes - _CHEAP_FOOTER_BYTES) * _BYTES_PER_FOOTER_BYTE)
-        parts = max(1, min(stored, (decoded + each // 2) // each))
-        ends = [stored * part // parts for part in range(parts + 1)]
-        splits += [Split(file, start, stop, decoded // parts) for start, stop in pairwise(ends)]
-    return splits
-
-
-def groups_in_range(split: Split, groups: Sequence[Group], row_multiple: int) -> list[Group]:
-    """The row groups of an unlisted file's split: the runs whose middles lie in its range."""
-    runs = _runs(groups, row_multiple)
-    sizes = [_size(run) for run in runs]
-    total, before, found = sum(sizes), 0, []
-    for run, size in zip(runs, sizes, strict=True):
-        middle = (split.file.size or 0) * (before + size // 2) // total
-        if split.start <= middle < split.stop:
-            found += run
-        before += size
-    return found
-
-
-def _likely_layout(stored: int, known: Sequence[Layout]) -> Layout:
-    """That of the sampled file that is nearest in size, with more or fewer row groups."""
-    if not known:
-        return Layout(stored, stored * _ASSUMED_RATIO, stored * _ASSUMED_RATIO, 0)
-    place = bisect_left(known, stored, key=lambda layout: layout.stored)
-    like = min(known[max(0, place - 1) : place + 1], key=lambda layout: abs(layout.stored - stored))
-    decoded = max(1, like.decoded * stored // like.stored)
-    return Layout(stored, decoded, like.run_bytes, like.footer_bytes * stored // like.stored)
-
-
-def _runs(groups: Sequence[Group], row_multiple: int) -> list[list[Group]]:
-    """Neighbouring row groups, joined until their rows are a multiple, or many times one.
-
-    A damaged row group stays alone, so that it takes no other with it.
-    """
-    runs: list[list[Group]] = []
-    run: list[Group] = []
-    rows = 0
-    for group in groups:
-        if not group.consistent:
-            runs += [run, [group]] if run else [[group]]
-            run, rows = [], 0
-        elif group.rows:
-            run.append(group)
-            rows += group.rows
-            if rows % row_multiple == 0 or rows >= _ENOUGH_MULTIPLES * row_multiple:
-                runs.append(run)
-                run, rows = [], 0
-    if run and runs and runs[-1][-1].consistent:
-        runs[-1] += run
-    elif run:
-        runs.append(run)
-    return runs
-
-
-def _size(run: Sequence[Group]) -> int:
-    return sum(group.size for group in run)
-
-
-# Cutting row groups into chunks. The footer alone decides where.
-
-
-class Run:
-    """Neighbouring row groups that are cut into chunks as one. Usually there is only one."""
-
-    def __init__(
-        self, source: Source, footer: Footer, groups: Sequence[Group], chunk_bytes: int
-    ) -> None:
-        self._source, self._footer, self.groups = source, footer, groups
-        rows, size = sum(group.rows for group in groups), sum(group.size for group in groups)
-        self.counts = chunk_rows(rows, size, chunk_bytes)
-        multiple = source.splitting.row_multiple
-        if multiple > 1 and rows:
-            each = max(1, (self.counts[0] + multiple // 2) // multiple) * multiple
-            self.counts = _steps(rows, each)
-            chunk_bytes = max(chunk_bytes, size * each // rows)
-        self._chunks_at_once = max(1, DECODE_BYTES // chunk_bytes)
-
-    def chunks(self, schema: pa.Schema | None, first: int) -> Iterator[pa.RecordBatch]:
-        """The chunks from number `first` on. Row groups that end before it aren't read."""
-        for group in self.groups:
-            if not group.consistent:
-                with reading(self._footer.file, f"row group {group.index}", group.offset):
-                    raise pa.ArrowInvalid("its columns disagree with its number of rows")
-        counts = self.counts[first:]
-        if not counts:
-            return
-        row = first * self.counts[0]
-        chunks = self._chunks_from(row, counts, schema)
-        if self._source.numbers_rows:
-            earlier = self._footer.groups[: self.groups[0].index]
-            chunks = counted(chunks, sum(group.rows for group in earlier) + row)
-        for chunk in chunks:
-            yield without_long_rows(chunk, self._source.max_record_bytes, self._place, row)
-            row += len(chunk)
-
-    def _chunks_from(
-        self, row: int, counts: list[int], schema: pa.Schema | None
-    ) -> Iterator[pa.RecordBatch]:
-        if len(self.groups) == 1:
-            yield from _without_first(self._decode(self.groups[0], self.counts), row)
-            return
-        groups = list(self.groups)
-        while groups[0].rows <= row:
-            row -= groups.pop(0).rows
-        batches = (
-            batch
-            for group in groups
-            for batch in self._decode(group, _steps(group.rows, self._step))
-        )
-        for parts in _gathered(_without_first(batches, row), counts):
-            yield self._joined(parts, schema)
-
-    @property
-    def _step(self) -> int:
-        return self.counts[0] * self._chunks_at_once
-
-    def _decode(self, group: Group, counts: list[int]) -> Iterator[pa.RecordBatch]:
-        if group.rows:
-            with reading(self._footer.file, f"row group {group.index}", group.offset):
-                batches = decode(self._footer, group, self._step, self._source.max_record_bytes)
-                yield from recut(batches, counts)
-
-    def _joined(self, parts: list[pa.RecordBatch], schema: pa.Schema | None) -> pa.RecordBatch:
-        """Parts can differ in their INT96 columns' unit, and in their dictionaries."""
-        try:
-            return join(parts)
-        except pa.ArrowInvalid:
-            file, source, stored = self._footer.file, self._source, parts[0].schema
-        settled = pa.schema(field for field in schema or stored if field.name in stored.names)
-        selected = source.columns is not None
-        parts = [conform(x, settled, file, selected=selected, named=source.types) for x in parts]
-        try:
-            return join(parts)
-        except pa.ArrowInvalid as error:
-            cause = f"its row groups can't be joined for a map's batch_size: {error}"
-            remedy = "Pass schema= with a wider type, such as pa.string() for a dictionary."
-            raise ReadError(file.path, cause, self.groups[0].offset, remedy=remedy) from error
-
-    def _place(self, row: int) -> tuple[Footer, Group, int]:
-        """Where a row of the run is: its row group, and its number there."""
-        for group in self.groups:
-            if row < group.rows:
-                break
-            row -= group.rows
-        return self._footer, group, row
-
-
-def _steps(rows: int, step: int) -> list[int]:
-    return [min(step, rows - start) for start in range(0, rows, step)]
-
-
-def _without_first(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        if rows < len(batch):
-            yield batch.slice(rows) if rows else batch
-        rows = max(0, rows - len(batch))
-
-
-def _gathered(
-    batches: Iterable[pa.RecordBatch], counts: Iterable[int]
-) -> Iterator[list[pa.RecordBatch]]:
-    """For each of `counts`, slices that hold that many rows."""
-    wanted, parts = iter(counts), []
-    missing = next(wanted)
-    for batch in batches:
-        used = 0
-        while missing and used < len(batch):
-            parts.append(batch.slice(used, missing))
-            used += len(parts[-1])
-            missing -= len(parts[-1])
-            if not missing:
-                yield parts
-                parts, missing = [], next(wanted, 0)
-
-
-_FOOTER_CACHE_BYTES = 16 << 20  # as stored
 
 
 class ParquetFormat(Reader):
@@ -265,7 +61,7 @@ class ParquetFormat(Reader):
             if not file.is_seekable:
                 cause = "Parquet is read from its end, so it can't be piped or compressed whole"
                 raise ReadError(file.path, cause, remedy="Store it as a plain file.")
-        self._footers: FileCache[Footer] = FileCache(_FOOTER_CACHE_BYTES)
+        self._footers: FileCache[ParquetFooter] = FileCache(max_weight=_FOOTER_CACHE_BYTES)
         self._file_count = len([file for file in source.files if file.size])
 
     def schema(self) -> pa.Schema:
@@ -283,17 +79,22 @@ class ParquetFormat(Reader):
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size]
+        multiple = self.source.splitting.row_multiple
         if self._is_cut_by_bytes:
-            return unlisted(files, self._sampled_layouts())
+            sample = self.source.sample_files()  # Their footers were read to settle the schema.
+            found = for_each(sample, lambda file: _FileSizes.of(self._footer(file), multiple))
+            return _cut_unlisted(files, [own for own in found if not isinstance(own, ReadError)])
         if len(files) > self.source.splitting.listed_files:
-            return [whole(file) for file in files]
-        found = []
-        for file, groups in zip(files, for_each(files, self._all_groups), strict=True):
-            if isinstance(groups, ReadError):  # it is raised, or skipped, when its turn comes
-                found.append(whole(file))
-            else:
-                found += listed(file, groups, self.source.splitting.row_multiple)
-        return found
+            return [_whole(file) for file in files]
+        splits = []
+        listed = for_each(files, lambda file: self._footer(file).groups)
+        for file, groups in zip(files, listed, strict=True):
+            if isinstance(groups, ReadError):  # It is raised, or skipped, when its turn comes.
+                splits.append(_whole(file))
+                continue
+            runs = _runs(groups, multiple)
+            splits += [Split(file, run[0].index, run[-1].index + 1, _size(run)) for run in runs]
+        return splits
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         return self.chunks(split, schema, 0)
@@ -306,7 +107,7 @@ class ParquetFormat(Reader):
             first = max(0, first - len(run.counts))
 
     def count(self, split: Split) -> list[int] | None:
-        """None where the footer foretells an error, so that reading is what reports it."""
+        """Return None where the footer foretells an error, so that reading is what reports it."""
         limit = self.source.max_record_bytes
         with ignoring_damage():
             runs = list(self._runs(split))
@@ -316,7 +117,7 @@ class ParquetFormat(Reader):
         return None
 
     def open_bytes(self, *, fetching: bool) -> int:
-        """Judged by one row group, the largest of the largest sampled file."""
+        """Judge by one row group: the largest one in the largest sampled file."""
         files = self.source.sample_files()
         if not self.source.splitting.same_everywhere:
             return self._format_1_open_bytes(files[:1], fetching)
@@ -328,7 +129,7 @@ class ParquetFormat(Reader):
         return super().open_bytes(fetching=fetching)
 
     def _format_1_open_bytes(self, files: list[File], fetching: bool) -> int:
-        """Frozen: those states don't hold how many splits were open, which this decided."""
+        """This can't change: it decides how many splits are open, which format 1 doesn't save."""
         largest = 1
         with ignoring_damage():
             for footer in map(self._footer, files):
@@ -339,36 +140,28 @@ class ParquetFormat(Reader):
                     largest = max(largest, pages + min(group.size, 2 << 20) + fetched)
         return largest
 
-    def _all_groups(self, file: File) -> list[Group]:
-        return self._footer(file).groups
-
     @property
     def _is_cut_by_bytes(self) -> bool:
         splitting = self.source.splitting
         return splitting.cuts_unlisted and self._file_count > splitting.listed_files
 
-    def _sampled_layouts(self) -> list[Layout]:
-        """Of the files whose footers settled the schema."""
-        files, multiple = self.source.sample_files(), self.source.splitting.row_multiple
-        layouts = for_each(files, lambda file: Layout.of(self._footer(file), multiple))
-        return [layout for layout in layouts if not isinstance(layout, ReadError)]
-
-    def _runs(self, split: Split) -> Iterator[Run]:
-        """A split's row groups, with those together whose rows may share a chunk."""
+    def _runs(self, split: Split) -> Iterator["_RowGroupRun"]:
+        """Yield a split's row groups, in runs whose rows may share a chunk."""
         if not split.file.size or self._is_reported_elsewhere(split):
             return
         footer, multiple = self._footer(split.file), self.source.splitting.row_multiple
         if self._is_cut_by_bytes:
-            groups = groups_in_range(split, footer.groups, multiple)
-        elif len(footer.groups) < split.stop < EVERY_GROUP:
+            groups = _groups_in_range(split, footer.groups, multiple)
+        elif len(footer.groups) < split.stop < _EVERY_GROUP:
             raise changed(split.file)
         else:
             groups = footer.groups[split.start : split.stop]
         for consistent, neighbours in groupby(groups, lambda group: group.consistent):
             if consistent and multiple > 1:
-                yield Run(self.source, footer, list(neighbours), split.chunk_bytes)
+                yield _RowGroupRun(self.source, footer, list(neighbours), split.chunk_bytes)
             else:
-                yield from (Run(self.source, footer, [g], split.chunk_bytes) for g in neighbours)
+                for group in neighbours:
+                    yield _RowGroupRun(self.source, footer, [group], split.chunk_bytes)
 
     def _is_reported_elsewhere(self, split: Split) -> bool:
         """An unlisted file's damaged footer is skipped once, by its first split."""
@@ -379,14 +172,14 @@ class ParquetFormat(Reader):
             return False
         return True
 
-    def _footer(self, file: File) -> Footer:
+    def _footer(self, file: File) -> ParquetFooter:
         return self._footers.get(
             file,
             lambda file: load_footer(file, self.source.columns),
             lambda footer: footer.metadata.serialized_size,
         )
 
-    def _int96_types(self, footer: Footer) -> dict[str, pa.DataType]:
+    def _int96_types(self, footer: ParquetFooter) -> dict[str, pa.DataType]:
         """The INT96 columns whose first values already need microseconds."""
         names = {leaf.column for leaf in footer.leaves if leaf.is_int96} - set(self.source.types)
         if not names:
@@ -405,3 +198,189 @@ class ParquetFormat(Reader):
                     if share <= 0:
                         return types
         return types
+
+
+def _whole(file: File) -> Split:
+    """A split for all of a file of which nothing is known."""
+    return Split(file, 0, _EVERY_GROUP, (file.size or 0) * _ASSUMED_RATIO)
+
+
+class _FileSizes(NamedTuple):
+    """A sampled file's sizes, which stand for those of other files of about its size."""
+
+    stored: int
+    decoded: int
+    run_bytes: int  # the decoded bytes of the run that an average byte is in
+    footer_bytes: int
+
+    @classmethod
+    def of(cls, footer: ParquetFooter, row_multiple: int) -> "_FileSizes":
+        sizes = [_size(run) for run in _runs(footer.groups, row_multiple)]
+        decoded = sum(sizes)
+        run_bytes = sum(size * size for size in sizes) // max(1, decoded)
+        return cls(footer.file.size or 1, decoded, run_bytes, footer.metadata.serialized_size)
+
+
+def _cut_unlisted(files: Sequence[File], sampled: Sequence[_FileSizes]) -> list[Split]:
+    """Cut each file into equal ranges of bytes, about as many as it likely has row groups."""
+    known = sorted(sizes for sizes in sampled if sizes.decoded)
+    likely = [_likely_sizes(file.size or 0, known) for file in files]
+    least = sum(sizes.decoded for sizes in likely) // _MOST_CUTS + 1
+    splits = []
+    for file, (stored, decoded, run_bytes, footer_bytes) in zip(files, likely, strict=True):
+        each = max(run_bytes, least, (footer_bytes - _CHEAP_FOOTER_BYTES) * _BYTES_PER_FOOTER_BYTE)
+        parts = max(1, min(stored, (decoded + each // 2) // each))
+        ends = [stored * part // parts for part in range(parts + 1)]
+        splits += [Split(file, start, stop, decoded // parts) for start, stop in pairwise(ends)]
+    return splits
+
+
+def _groups_in_range(split: Split, groups: Sequence[RowGroup], row_multiple: int) -> list[RowGroup]:
+    """The row groups of an unlisted file's split: the runs whose middles lie in its range."""
+    runs = _runs(groups, row_multiple)
+    sizes = [_size(run) for run in runs]
+    total, before, found = sum(sizes), 0, []
+    for run, size in zip(runs, sizes, strict=True):
+        middle = (split.file.size or 0) * (before + size // 2) // total
+        if split.start <= middle < split.stop:
+            found += run
+        before += size
+    return found
+
+
+def _likely_sizes(stored: int, known: Sequence[_FileSizes]) -> _FileSizes:
+    """Scale the sampled file that is nearest in size, as if it had more or fewer row groups."""
+    if not known:
+        return _FileSizes(stored, stored * _ASSUMED_RATIO, stored * _ASSUMED_RATIO, 0)
+    place = bisect_left(known, stored, key=lambda sizes: sizes.stored)
+    like = min(known[max(0, place - 1) : place + 1], key=lambda sizes: abs(sizes.stored - stored))
+    decoded = max(1, like.decoded * stored // like.stored)
+    return _FileSizes(stored, decoded, like.run_bytes, like.footer_bytes * stored // like.stored)
+
+
+def _runs(groups: Sequence[RowGroup], row_multiple: int) -> list[list[RowGroup]]:
+    """Join neighbouring row groups until their rows are a multiple of `row_multiple`, or many.
+
+    A damaged row group stays alone, so that it takes no other with it.
+    """
+    runs: list[list[RowGroup]] = []
+    run: list[RowGroup] = []
+    rows = 0
+    for group in groups:
+        if not group.consistent:
+            runs += [run, [group]] if run else [[group]]
+            run, rows = [], 0
+        elif group.rows:
+            run.append(group)
+            rows += group.rows
+            if rows % row_multiple == 0 or rows >= _ENOUGH_MULTIPLES * row_multiple:
+                runs.append(run)
+                run, rows = [], 0
+    if run and runs and runs[-1][-1].consistent:
+        runs[-1] += run
+    elif run:
+        runs.append(run)
+    return runs
+
+
+def _size(run: Sequence[RowGroup]) -> int:
+    return sum(group.size for group in run)
+
+
+class _RowGroupRun:
+    """Neighbouring row groups that are cut into chunks as one. Usually a run has only one."""
+
+    def __init__(
+        self, source: Source, footer: ParquetFooter, groups: Sequence[RowGroup], chunk_bytes: int
+    ) -> None:
+        self._source, self._footer, self.groups = source, footer, groups
+        rows, size = sum(group.rows for group in groups), sum(group.size for group in groups)
+        self.counts = chunk_rows(rows, size, chunk_bytes)
+        multiple = source.splitting.row_multiple
+        if multiple > 1 and rows:
+            each = max(1, (self.counts[0] + multiple // 2) // multiple) * multiple
+            self.counts = equal_counts(rows, each)
+            chunk_bytes = max(chunk_bytes, size * each // rows)
+        chunks_at_once = max(1, DECODE_BYTES // chunk_bytes)
+        self._step = self.counts[0] * chunks_at_once if rows else 0  # the rows decoded in one call
+
+    def chunks(self, schema: pa.Schema | None, first: int) -> Iterator[pa.RecordBatch]:
+        """Yield the chunks from number `first` on. Row groups that end before it aren't read."""
+        for group in self.groups:
+            if not group.consistent:
+                with reading(self._footer.file, f"row group {group.index}", group.offset):
+                    raise pa.ArrowInvalid("its columns disagree with its number of rows")
+        counts = self.counts[first:]
+        if not counts:
+            return
+        row, limit = first * self.counts[0], self._source.max_record_bytes
+        chunks = self._chunks_from(row, counts, schema)
+        if self._source.numbers_rows:
+            earlier = self._footer.groups[: self.groups[0].index]
+            chunks = counted(chunks, sum(group.rows for group in earlier) + row)
+        for chunk in chunks:
+            yield without_long_rows(chunk, self._footer, self.groups, row, limit)
+            row += len(chunk)
+
+    def _chunks_from(
+        self, row: int, counts: list[int], schema: pa.Schema | None
+    ) -> Iterator[pa.RecordBatch]:
+        if len(self.groups) == 1:
+            yield from without_first(self._decode(self.groups[0], self.counts), row)
+            return
+        groups = list(self.groups)
+        while groups[0].rows <= row:
+            row -= groups.pop(0).rows
+        batches = (
+            batch
+            for group in groups
+            for batch in self._decode(group, equal_counts(group.rows, self._step))
+        )
+        for parts in _gathered(without_first(batches, row), counts):
+            yield self._joined(parts, schema)
+
+    def _decode(self, group: RowGroup, counts: list[int]) -> Iterator[pa.RecordBatch]:
+        if group.rows:
+            with reading(self._footer.file, f"row group {group.index}", group.offset):
+                batches = decode(self._footer, group, self._step, self._source.max_record_bytes)
+                yield from map(join, _gathered(batches, counts))
+
+    def _joined(self, parts: list[pa.RecordBatch], schema: pa.Schema | None) -> pa.RecordBatch:
+        """Parts can differ in their INT96 columns' unit, and in their dictionaries."""
+        try:
+            return join(parts)
+        except pa.ArrowInvalid:
+            file, source, stored = self._footer.file, self._source, parts[0].schema
+        settled = pa.schema(field for field in schema or stored if field.name in stored.names)
+        selected = source.columns is not None
+        parts = [conform(x, settled, file, selected=selected, named=source.types) for x in parts]
+        try:
+            return join(parts)
+        except pa.ArrowInvalid as error:
+            cause = f"its row groups can't be joined for a map's batch_size: {error}"
+            remedy = "Pass schema= with a wider type, such as pa.string() for a dictionary."
+            raise ReadError(file.path, cause, self.groups[0].offset, remedy=remedy) from error
+
+
+def _gathered(
+    batches: Iterable[pa.RecordBatch], counts: Iterable[int]
+) -> Iterator[list[pa.RecordBatch]]:
+    """For each of `counts`, yield slices that hold that many rows. No row may be left over."""
+    left = filter(len, batches)
+    batch, used = None, 0
+    for count in counts:
+        parts = []
+        while count:
+            if batch is None:
+                batch, used = next(left, None), 0
+                if batch is None:
+                    raise pa.ArrowInvalid("it holds fewer rows than the footer says")
+            part = batch.slice(used, count) if used or count < len(batch) else batch
+            parts.append(part)
+            used += len(part)
+            count -= len(part)
+            if used == len(batch):
+                batch = None
+        yield parts
+    if batch is not None or next(left, None) is not None:
+        raise pa.ArrowInvalid("it holds more rows than the footer says")

@@ -7,7 +7,7 @@ import pytest
 
 from helpers.columnar_files import batches_of, read_table
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.formats.parquet import decoding as parquet_decoding
+from ringfeed_readers.formats.parquet import decoding
 from ringfeed_readers.scan import open_scan
 
 TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
@@ -17,13 +17,13 @@ TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
 @pytest.fixture
 def left_to_pyarrow(monkeypatch):
     """The names of the columns that pyarrow was asked for."""
-    names, real = set(), parquet_decoding._Decoder.with_pyarrow
+    names, real = set(), decoding._RowGroupDecoder.with_pyarrow
 
     def spy(self, leaves):
         names.update(leaf.column for leaf in leaves)
         return real(self, leaves)
 
-    monkeypatch.setattr(parquet_decoding._Decoder, "with_pyarrow", spy)
+    monkeypatch.setattr(decoding._RowGroupDecoder, "with_pyarrow", spy)
     return names
 
 
@@ -38,10 +38,8 @@ def numbers(rng, rows, type):
 
 
 def strings(rng, rows, type):
-    pool = [
-        "".join(rng.choice(list("aé😀\0"), rng.choice([0, 3, 9, 400])))
-        for _ in range(1 << rng.integers(8))
-    ]
+    text, kinds = "".join(rng.choice(list("aé😀\0"), 528)), 1 << rng.integers(8)
+    pool = [text[n : n + size] for n, size in enumerate(rng.choice([0, 3, 9, 400], kinds))]
     picks = pa.array(rng.integers(len(pool), size=rows), mask=nulls(rng, rows))
     return pa.array(pool).cast(type).take(picks)
 
@@ -108,7 +106,9 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarro
         write_page_checksum=bool(rng.integers(2)),
     )
     scan = open_scan(path)
-    table = pa.Table.from_batches(batches_of(scan, chunk_bytes=int(rng.choice([9000, 1 << 20]))))
+    table = pa.Table.from_batches(
+        batches_of(scan, chunk_bytes=int(rng.choice([rows * 4 + 1000, 1 << 20])))
+    )
     table.validate(full=True)
     assert bits(table) == bits(pq.read_table(path))
     assert left_to_pyarrow == set(others)
@@ -151,9 +151,9 @@ def test_pyarrow_goes_on_from_where_the_kernel_declines(tmp_path, monkeypatch, l
     """The third page is one that the kernel can't use, as it seems to inflate to nothing."""
     table = pa.table({"x": np.arange(900_000)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, max_rows_per_page=140_000)
-    pages, real = iter(range(99)), parquet_decoding._decompress
+    pages, real = iter(range(99)), decoding._decompress
     monkeypatch.setattr(
-        parquet_decoding, "_decompress", lambda *args: b"" if next(pages) == 2 else real(*args)
+        decoding, "_decompress", lambda *args: b"" if next(pages) == 2 else real(*args)
     )
     assert read_table(tmp_path / "a.parquet") == table and left_to_pyarrow == {"x"}
 
@@ -183,7 +183,8 @@ def test_a_damaged_page_gives_an_error_or_what_pyarrow_reads(tmp_path, compressi
     table = pa.table({"x": column})
     pq.write_table(table, path, compression=compression, max_rows_per_page=100)
     data = path.read_bytes()
-    for place in range(4, len(data) - pq.read_metadata(path).serialized_size - 8):
+    step = 1 if compression == "none" else 2  # Most compressed bytes test only the codec.
+    for place in range(4, len(data) - pq.read_metadata(path).serialized_size - 8, step):
         damaged = bytearray(data)
         damaged[place] ^= 1 << rng.integers(8)
         path.write_bytes(damaged)
