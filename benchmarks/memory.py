@@ -73,7 +73,7 @@ def _measure(name: str, paths: list[str]) -> dict[str, int]:
         for _ in range(epochs):
             for batch in loader:
                 consume(batch)
-        stats, settings = loader.stats(), loader._engine.job.rules.settings
+        stats, settings = loader.stats(), loader._feeder.job.rules.settings
     return {
         "workers": stats.num_workers,
         "epochs": epochs,

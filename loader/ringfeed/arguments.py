@@ -1,6 +1,7 @@
 """What a loader is given: checking it, and choosing the batch builder."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .batch.builders import (
 )
 from .batch.plan import TensorPlan
 from .batch.samples import Collator, added_handlers
+from .engine.equal_steps import Uneven
 from .order.batching import check_bucket_column
 from .records.plan import Plan
 from .records.records import Records, plan_of
@@ -40,6 +42,23 @@ _DATALOADER_ARGUMENTS = {
     "prefetch_factor": _NOT_NEEDED + "workers keep as far ahead as the loop needs.",
     "multiprocessing_context": _NOT_NEEDED + "workers are always new interpreters.",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A loader's arguments that workers don't need."""
+
+    drop_last: bool
+    num_workers: int | None
+    device: Any
+    rank: int | None
+    world_size: int | None
+    uneven: Uneven
+    steps_per_epoch: int | None
+    in_order: bool
+    timeout: float | None
+    max_restarts: int
+    valid_keys: tuple[str, ...]  # under which a batch says which of its rows aren't repeats
 
 
 def refuse_unknown(arguments: Mapping[str, Any]) -> None:

@@ -1,17 +1,49 @@
-"""The two meanings of an epoch: a pass over the data, or the next steps of an endless stream."""
+"""How the training loop's thread gets an epoch's batches.
+
+An epoch is a pass over the data (`Epochs`), or the next steps of an endless stream
+(`EndlessEpochs`). Either way its batches are taken out of their blocks one by one (`PassBatches`).
+"""
 
 import math
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Protocol, TypeAlias
 
-from .feeder import Batches, Engine
-from .order.progress import EndlessTracker, Tracker
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ringfeed_readers.arrays import Indices
+
+from .batch.cuda import Sender
+from .batch.delivery import Unload
+from .engine.batches import PendingBatches
+from .engine.passes import Pass
+from .engine.scheduler import Scheduler
+from .order.progress import BatchOrigins, EndlessTracker, MarkedRows, Progress, Saved, Tracker
 from .runtime.ranks import RankInfo
+from .workers.pool import Counters
+
+# A batch, its group's origins, and its first row and its end among the group's rows. It is always
+# unpacked by name, and a named tuple would cost a tenth of the time that a small batch takes.
+Delivery: TypeAlias = tuple[Any, BatchOrigins, int, int]
+
+
+class Batches(Protocol):
+    def next(self) -> Delivery | None:
+        """The next batch, or None once the pass is over."""
+
+    def close(self) -> None: ...
+
+
+BeginPass: TypeAlias = Callable[[RankInfo, Progress, list[Saved] | None], tuple[Batches, Progress]]
 
 
 class Epochs:
     """Each pass reads the rank's share once. Only the latest pass moves the loader's position."""
 
     def __init__(self) -> None:
-        self.latest = 0  # that pass's number
+        self.latest = 0  # the number of the latest pass
 
     def __reduce__(self) -> tuple[object, ...]:
         return Epochs, ()
@@ -19,40 +51,37 @@ class Epochs:
     def new_tracker(self) -> Tracker:
         return Tracker()
 
-    def begin(self, engine: Engine, tracker: Tracker, rank: RankInfo) -> tuple[Batches, float]:
-        """A new pass's batches, and how many of them it may give."""
+    def begin(
+        self, begin_pass: BeginPass, tracker: Tracker, rank: RankInfo
+    ) -> tuple[Batches, float]:
+        """Begin a pass. Returns its batches, and how many of them it may give."""
         self.latest += 1
-        batches, progress = engine.begin(rank, *tracker.begin_pass(rank))
+        batches, progress = begin_pass(rank, *tracker.begin_pass(rank))
         tracker.begun(progress)
         return batches, math.inf
 
     def end(self, batches: Batches) -> None:
-        """A pass has ended, or was left."""
+        """Called when a pass has ended, or the loop has left it."""
         batches.close()
 
     def renamed(self, tracker: Tracker) -> None:
-        """After `set_epoch`. If that moved the position, the running pass has lost it."""
+        """Called after `set_epoch`. If that moved the position, the running pass lets go of it."""
         if tracker.delivered is None:
             self.latest += 1
 
     def moved(self) -> None:
-        """The position was replaced, so the running pass has lost it."""
+        """Called when a state has replaced the position. The running pass lets go of it."""
         self.latest += 1
 
     def overtaken(self) -> None:
-        """A pass goes on that isn't the latest. It may."""
+        """Called when an older iterator is resumed after a newer one began."""
 
     def is_running(self, batches: Batches) -> bool:
         """Whether an error in these batches is the loader's, and so should stop its workers."""
         return True
 
     def drop_stream(self) -> None:
-        """Let go of what goes on from pass to pass."""
-
-    def has_one_length(self, engine: Engine, rank: RankInfo) -> bool:
-        """Whether `len()` works, and holds for every epoch, resumed ones too."""
-        is_counted = engine.plan.total is not None and engine.job.batcher.counts_rows
-        return is_counted and not engine.job.counts_vary and rank.world_size == 1
+        """Let go of any stream that would go on from pass to pass."""
 
 
 class EndlessEpochs(Epochs):
@@ -69,16 +98,18 @@ class EndlessEpochs(Epochs):
     def new_tracker(self) -> Tracker:
         return EndlessTracker()
 
-    def begin(self, engine: Engine, tracker: Tracker, rank: RankInfo) -> tuple[Batches, float]:
+    def begin(
+        self, begin_pass: BeginPass, tracker: Tracker, rank: RankInfo
+    ) -> tuple[Batches, float]:
         self.latest += 1
         progress, inherited = tracker.begin_pass(rank)
         if self._stream is None:
-            self._stream, progress = engine.begin(rank, progress, inherited)
+            self._stream, progress = begin_pass(rank, progress, inherited)
         tracker.begun(progress)
         return self._stream, progress.epoch_start + self._steps - progress.batches
 
     def end(self, batches: Batches) -> None:
-        """The next pass goes on with them."""
+        """The batches stay open, as the next pass goes on with them."""
 
     def renamed(self, tracker: Tracker) -> None:
         """The position doesn't depend on the epoch's name."""
@@ -98,5 +129,149 @@ class EndlessEpochs(Epochs):
         if stream is not None:
             stream.close()
 
-    def has_one_length(self, engine: Engine, rank: RankInfo) -> bool:
-        return True
+
+class PassBatches:
+    """Takes a pass's batches out of their blocks."""
+
+    def __init__(self, scheduler: Scheduler, running: Pass, unload: Unload) -> None:
+        self._scheduler, self._pass, self._unload = scheduler, running, unload
+        self._current: Iterator[Delivery] = iter(())
+
+    def next(self, wait: bool = True) -> Delivery | None:
+        """Without `wait`, this also returns None if no batch is ready."""
+        while (delivery := next(self._current, None)) is None:
+            if (pending := self._scheduler.next(self._pass, wait)) is None:
+                return None
+            self._current = _deliveries(pending, self._unload)
+        self._scheduler.took_batch(self._pass)
+        return delivery
+
+    def close(self) -> None:
+        self._current = iter(())
+        self._scheduler.release(self._pass)
+
+
+def _deliveries(pending: PendingBatches, unload: Unload) -> Iterator[Delivery]:
+    origins, blocks = pending.origins, deque(pending.blocks)
+    pending.blocks.clear()
+    while blocks:  # each is dropped as soon as it is delivered, which frees it
+        block = blocks.popleft()
+        for batch, (start, stop) in zip(unload(block), block.cuts.bounds(), strict=True):
+            yield batch, origins, start, stop
+    if pending.failure:
+        raise pending.failure.error
+
+
+class CopyingAhead:
+    """Sends the next batch to the GPU, if it is ready, while the loop uses the current one."""
+
+    def __init__(self, batches: PassBatches, sender: Sender) -> None:
+        self._batches, self._sender = batches, sender
+        self._next: Delivery | Exception | None = None
+
+    def next(self) -> Delivery | None:
+        current, self._next = self._next or self._batches.next(), None
+        if isinstance(current, Exception):
+            raise current
+        if current is None:
+            return None
+        try:
+            self._next = self._batches.next(wait=False)
+        except Exception as error:  # its turn comes after this batch
+            self._next = error
+        sent, origins, start, stop = current
+        return self._sender.receive(sent), origins, start, stop
+
+    def close(self) -> None:
+        self._next = None
+        self._batches.close()
+
+
+class CountingSources:
+    """Counts the rows that each source of an endless stream gives, and its passes."""
+
+    def __init__(self, batches: Batches, counters: Counters) -> None:
+        self._batches, self._counters = batches, counters
+        self._origins: BatchOrigins | None = None
+        self._parts: deque[MarkedRows] = deque()
+        self._counted = 0  # rows of the first part
+
+    def next(self) -> Delivery | None:
+        if (delivery := self._batches.next()) is None:
+            return None
+        _, origins, start, stop = delivery
+        if origins is not self._origins:
+            self._origins, self._parts, self._counted = origins, deque(origins.parts), 0
+        left = stop - start
+        while left:
+            part = self._parts[0]
+            rows = min(left, part.stop - part.start - self._counted)
+            self._counters.drawn[part.source] += rows
+            self._counters.passes[part.source] = part.mark.window.cursor.epoch + 1
+            left, self._counted = left - rows, self._counted + rows
+            if self._counted == part.stop - part.start:
+                self._parts.popleft()
+                self._counted = 0
+        return delivery
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def rows_of(origins: BatchOrigins, start: int, stop: int) -> tuple[int, int]:
+    """How many rows the batch of a group's rows `start..stop` has, and how many aren't repeats.
+
+    The repeats come last.
+    """
+    first_repeat = min(max(origins.cuts.rows - origins.repeats, start), stop)
+
+    def kept_before(end: int) -> int:
+        return end - start - sum(start <= row < end for row in origins.left_out)
+
+    return kept_before(stop), kept_before(first_repeat)
+
+
+def places_of(origins: BatchOrigins, start: int, stop: int) -> Indices | None:
+    """Three numbers for each row of a batch, which sort into the data's order. None if shuffled."""
+    places = []
+    for part in origins.within(start, stop):
+        if part.places is None:
+            return None
+        places.append(part.places.of(part.start, part.stop))
+    left_out = [row - start for row in origins.left_out if start <= row < stop]
+    return np.delete(np.concatenate(places), left_out, axis=0)
+
+
+class WithValidColumn:
+    """Adds `valid_column` to each batch."""
+
+    def __init__(self, batches: Batches, keys: tuple[str, ...], device: Any) -> None:
+        self._batches, self._keys, self._device = batches, keys, device
+
+    def next(self) -> Delivery | None:
+        if (delivery := self._batches.next()) is None:
+            return None
+        batch, origins, start, stop = delivery
+        for key in self._keys:
+            batch = self._marked(batch, key, *rows_of(origins, start, stop))
+        return batch, origins, start, stop
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _marked(self, batch: Any, key: str, rows: int, own: int) -> Any:
+        if not isinstance(batch, pa.RecordBatch | MutableMapping):
+            raise TypeError(
+                f"valid_column can't be added to a {type(batch).__name__}. Return a dict."
+            )
+        if key in (batch.schema.names if isinstance(batch, pa.RecordBatch) else batch):
+            raise ValueError(f'The batch has a "{key}" already. Give valid_column another name.')
+        if isinstance(batch, MutableMapping):
+            batch[key] = torch.arange(rows, device=self._device) < own
+            return batch
+        if len(batch) != rows:
+            raise ValueError(
+                f"The transform made {len(batch)} rows of {rows}, so valid_column can't tell "
+                "which are repeats. Change the number of rows in map_batches or filter."
+            )
+        return batch.append_column(key, pa.array(np.arange(rows) < own))

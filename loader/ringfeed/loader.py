@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from .arguments import (
+    Settings,
     builder_for,
     check_columns,
     for_shuffle,
@@ -20,9 +21,9 @@ from .arguments import (
     refuse_unknown,
     without_valid_column,
 )
-from .epochs import EndlessEpochs, Epochs
+from .epochs import Batches, EndlessEpochs, Epochs, places_of, rows_of
 from .errors import require_int
-from .feeder import Batches, Engine, Settings, places_of, rows_of
+from .feeder import Feeder
 from .frameworks.dataloader import OUTSIDE, SharedEpoch, check_copy
 from .frameworks.detect import Host, detect
 from .frameworks.evaluation import BatchRows
@@ -166,29 +167,29 @@ class Loader(IterableDataset[Any]):
         self._position = self._epochs.new_tracker()
         self._shared = SharedEpoch()
         self._follower = Follower(endless=order.endless)
-        self._adopt(Engine(plan, job, settings))
+        self._adopt(Feeder(plan, job, settings))
 
-    def _adopt(self, engine: Engine) -> None:
-        """Take over an engine, with no pass running."""
-        self._engine, self._epochs = engine, copy(self._epochs)
-        weakref.finalize(self, engine.close)
+    def _adopt(self, feeder: Feeder) -> None:
+        """Take over a feeder, with no pass running."""
+        self._feeder, self._epochs = feeder, copy(self._epochs)
+        weakref.finalize(self, feeder.close)
 
     @property
     def dataset(self) -> Any:
-        """The Dataset that it was given, as a DataLoader has it."""
+        """The Dataset that the loader was given, as `DataLoader.dataset` is."""
         if self._dataset is None:
             raise AttributeError("This loader reads Records, and has no dataset.")
         return self._dataset
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._adopt(copy(self._engine))
+        self._adopt(copy(self._feeder))
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch. Nothing happens until the first `next()`."""
-        if self._engine.is_inherited:  # a fork must not touch its parent's workers
-            self._adopt(copy(self._engine))
-        epochs, counters = self._epochs, self._engine.counters
+        """Iterate over one epoch. Nothing happens until the first `next()`."""
+        if self._feeder.is_inherited:  # a fork must not touch its parent's workers
+            self._adopt(copy(self._feeder))
+        epochs, counters = self._epochs, self._feeder.counters
         clock, resumed = time.perf_counter, time.perf_counter()
         batches, is_first = None, True
         try:
@@ -231,20 +232,25 @@ class Loader(IterableDataset[Any]):
                 epochs.end(batches)
 
     def _begin(self) -> tuple[Batches, float, Trace | None]:
-        """A new pass's batches, how many it may give, and its trace if Lightning trains on it."""
+        """Begin a pass, and return its batches, how many it may give, and Lightning's trace."""
         self._check_dataset()
         host, rank = detect(self), self._rank()
         host.refuse_second_sharding(rank.world_size)
         if (info := get_worker_info()) is not None:
             rank = rank._replace(copy=info.id, copies=info.num_workers)
-            check_copy(self._engine, rank, self._shared, has_state=self._position.is_mid_epoch)
-            return self._engine.begin_in_process(rank, self._shared.epoch), math.inf, None
+            job, settings, has_state = (
+                self._feeder.job,
+                self._feeder.settings,
+                self._position.is_mid_epoch,
+            )
+            check_copy(job, settings, rank, self._shared, has_state=has_state)
+            return self._feeder.begin_in_process(rank, self._shared.epoch), math.inf, None
         self._follow(host)
-        batches, steps = self._epochs.begin(self._engine, self._position, rank)
+        batches, steps = self._epochs.begin(self._feeder.begin, self._position, rank)
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
 
     def _check_dataset(self) -> None:
-        if hasattr(self, "dataset") and len(self.dataset) != (length := self._engine.plan.total):
+        if hasattr(self, "dataset") and len(self.dataset) != (length := self._feeder.plan.total):
             raise RuntimeError(
                 f"The Dataset had {length:,} samples when this loader was made, and has "
                 f"{len(self.dataset):,} now. Make a new Loader."
@@ -256,7 +262,7 @@ class Loader(IterableDataset[Any]):
         if start.epoch is not None:
             if start.state:
                 with suppress(ValueError):  # between epochs, the data and settings may change
-                    _, job = read_states(start.state, self._engine)
+                    _, job = self._read_states(start.state)
                     self._take_rules(job)
             self.set_epoch(start.epoch)
         elif start.state is not None:
@@ -266,33 +272,35 @@ class Loader(IterableDataset[Any]):
             self._epochs.moved()
 
     def _rank(self) -> RankInfo:
-        return find_rank(self._engine.settings.rank, self._engine.settings.world_size)
+        return find_rank(self._feeder.settings.rank, self._feeder.settings.world_size)
 
     def __len__(self) -> int:
         """The batches in this rank's current epoch."""
-        engine = self._engine
-        if engine.settings.steps_per_epoch is not None:
-            return engine.settings.steps_per_epoch
-        if not engine.job.batcher.counts_rows:
+        feeder = self._feeder
+        if feeder.settings.steps_per_epoch is not None:
+            return feeder.settings.steps_per_epoch
+        if not feeder.job.batcher.counts_rows:
             raise TypeError(
                 "With max_tokens, the number of batches is known only once they are made. For a "
                 "length, pass steps_per_epoch=."
             )
-        if engine.plan.total is None:
+        if feeder.plan.total is None:
             raise TypeError(
                 "This loader doesn't know its length. Call records.count() first, or pass "
                 "steps_per_epoch=."
             )
         if detect(self).keeps_first_length and not self._ringfeed_traits().has_one_length:
             raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
-        return engine.steps(self._rank(), self._position.progress.epoch)
+        return feeder.steps(self._rank(), self._position.progress.epoch)
 
     def _ringfeed_traits(self) -> Traits:
         """`TrainerMixin` knows a loader by this method."""
-        rank = self._rank()
+        rank, feeder = self._rank(), self._feeder
+        is_counted = feeder.plan.total is not None and feeder.job.batcher.counts_rows
+        is_constant = is_counted and not feeder.job.counts_vary and rank.world_size == 1
         return Traits(
-            has_one_length=self._epochs.has_one_length(self._engine, rank),
-            has_equal_steps=rank.world_size == 1 or self._engine.settings.uneven != "allow",
+            has_one_length=is_constant or feeder.settings.steps_per_epoch is not None,
+            has_equal_steps=rank.world_size == 1 or self._feeder.settings.uneven != "allow",
             can_resume=self._why_no_resume() is None,
             rank=rank.rank,
         )
@@ -317,15 +325,15 @@ class Loader(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the last delivered batch, as plain data for JSON."""
-        host, rank, engine = detect(self), self._rank(), self._engine
+        host, rank, feeder = detect(self), self._rank(), self._feeder
         if host.fit_loop is not None and self._why_no_resume():
             return {}  # the weights must be saved all the same
         self._check_resumable()
         tracker = self._follower.trained(host.fit_loop) or self._position
         progress, inherited = tracker.resolve(rank)
         if inherited is not None:
-            progress = engine.inherit(rank, progress, inherited)
-        state = encode(Saved(rank.rank, rank.world_size, progress), engine.facts, engine.job.rules)
+            progress = feeder.inherit(rank, progress, inherited)
+        state = encode(Saved(rank.rank, rank.world_size, progress), feeder.facts, feeder.job.rules)
         saved: dict[str, Any] = host.checkpointed(state)
         return saved
 
@@ -340,32 +348,36 @@ class Loader(IterableDataset[Any]):
         if detect(self).lacks_position(state):
             return
         self._check_resumable()
-        states, job = read_states(state, self._engine, strict=strict)
+        states, job = self._read_states(state, strict=strict)
         tracker = self._epochs.new_tracker()
         tracker.load(states)
-        if self._engine.settings.rank is not None or process_group():
+        if self._feeder.settings.rank is not None or process_group():
             tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
         self._take_rules(job)
         self._position, self._shared.epoch = tracker, tracker.progress.epoch
         self._follower.loaded()
         self._epochs.moved()
 
+    def _read_states(self, state: Any, *, strict: bool = True) -> tuple[list[Saved], Job]:
+        feeder = self._feeder
+        return read_states(state, feeder.plan, feeder.job, feeder.settings, strict=strict)
+
     def _take_rules(self, job: Job) -> None:
         """Go on by a loaded state's rules. Workers know only those that they started with."""
-        old = self._engine
+        old = self._feeder
         if job is not old.job:
             self.close()
-            self._engine = Engine(old.plan, job, old.settings, old.counters)
-            weakref.finalize(self, self._engine.close)
+            self._feeder = Feeder(old.plan, job, old.settings, old.counters)
+            weakref.finalize(self, self._feeder.close)
 
     def _check_resumable(self) -> None:
         if reason := self._why_no_resume():
             raise RuntimeError(reason)
 
     def _why_no_resume(self) -> str | None:
-        if not self._engine.job.is_replayable:
+        if not self._feeder.job.is_replayable:
             return "A pipe can't be read again, so its loader can't resume."
-        if not self._engine.settings.in_order:
+        if not self._feeder.settings.in_order:
             return "With in_order=False, batches have no fixed order to resume."
         if get_worker_info() is not None or self._shared.used_by_copies:
             return f"state_dict can't work with DataLoader's workers. {OUTSIDE}"
@@ -373,11 +385,11 @@ class Loader(IterableDataset[Any]):
 
     def stats(self) -> Stats:
         """What this loader has done so far. Print it to see what limits it."""
-        return self._engine.stats()
+        return self._feeder.stats()
 
     def close(self) -> None:
         """Stop the workers. Delivered batches stay valid, and another pass starts new workers."""
-        self._engine.close()
+        self._feeder.close()
         self._epochs.drop_stream()
 
     def __enter__(self) -> "Loader":

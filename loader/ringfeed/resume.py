@@ -1,21 +1,30 @@
-"""From what a user loads to the states in it, and the job that goes on by their rules."""
+"""Checking loaded states against a loader, and making the job that goes on by their rules.
 
+A state holds a *fingerprint* of the data and of the settings that order it. Data that was moved
+keeps its fingerprint. Each fact in it is frozen by the state format that introduced it.
+"""
+
+import dataclasses
+import enum
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from .feeder import Engine
-from .fingerprint import source_facts, suffix_of
+from .arguments import Settings
 from .job import Job
 from .order import format1
 from .order.cursors import FINISHED, SplitTable
 from .order.progress import Saved, check_complete
-from .order.rules import Rules, SourceRules
+from .order.rules import Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
+    GIVEN_WEIGHTS,
+    VERSION,
     check_facts,
     decode,
     differences,
@@ -25,18 +34,58 @@ from .order.state import (
     well_formed,
 )
 from .records.mix import Align
+from .records.plan import Plan
 from .runtime.ranks import RankInfo
 from .source import Source
 
-# Going on from the states of a loader that had other weights, sources or sizes of batch or epoch.
-#
-# A source that remains keeps its rules and its position. It is known by its facts, and not by its
-# place in the mix.
-
+_NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
+_BUFFER_OPTIONS = ("buffer_capacity", "read_size")  # which change no row
 _MUST_STAY = (
     *("shuffle", "seed", "shuffle_buffer_bytes", "drop_last", "uneven"),
     *("bucket_by", "max_tokens"),
 )
+
+
+def read_states(
+    loaded: Any, plan: Plan, job: Job, settings: Settings, *, strict: bool = True
+) -> tuple[list[Saved], Job]:
+    """Read one rank's state, or a list of every rank's. Raises if they are another loader's."""
+    is_list = isinstance(loaded, list | tuple)
+    states = list(loaded) if is_list else [loaded]
+    if not states:
+        raise ValueError(_NOT_ONE_RUN)
+    first = states[0]
+    version, new_job, job = version_of(first), job, _job_of(first, job)
+    facts, change = fingerprint(plan, job, settings, version), None
+    with well_formed():
+        is_changed = bool(differences(facts, first["fingerprint"], "", ""))
+    if is_changed and not strict:
+        change = _Change(first, plan, new_job, settings)
+        job, facts = change.job, first["fingerprint"]
+    for state in states:
+        if version_of(state) == version:
+            check_facts(state, facts)
+        if (state["version"], state.get("rules")) != (version, first.get("rules")):
+            raise ValueError(_NOT_ONE_RUN)
+    shares = Shares(job, RankInfo(0, 1))
+    saved = [decode(change.reordered(state) if change else state, shares) for state in states]
+    if is_list:
+        saved = check_complete(saved)
+    return list(map(change.applied, saved)) if change else saved, job
+
+
+def _job_of(state: Mapping[str, Any], job: Job) -> Job:
+    """The job, with the rules and the splits that it had when the state was saved."""
+    settings = job.rules.settings
+    if (rules := saved_rules(state, settings)) is None:
+        sources = tuple(source.with_splitting(format1.SPLITTING) for source in job.sources)
+        rules = format1.rules_of(sources, settings)
+    elif len(rules.sources) != len(job.sources):
+        return job  # its fingerprint will say what differs
+    else:
+        pairs = zip(job.sources, rules.sources, strict=True)
+        sources = tuple(source.with_splitting(saved.splitting) for source, saved in pairs)
+    return job if rules == job.rules else replace(job, sources=sources, rules=rules)
 
 
 class _Match(NamedTuple):
@@ -45,12 +94,16 @@ class _Match(NamedTuple):
     rules: SourceRules
 
 
-class Change:
-    """From the run that saved a state to an engine's. It raises if that can't be exact."""
+class _Change:
+    """Carries a state over to other weights, sources, or sizes of batch or epoch.
 
-    def __init__(self, state: Mapping[str, Any], engine: Engine) -> None:
+    A source that remains keeps its rules and its position. It is known by its facts, and not by
+    its place in the mix. This raises if the rows that follow could not be exact.
+    """
+
+    def __init__(self, state: Mapping[str, Any], plan: Plan, job: Job, settings: Settings) -> None:
         self._then, self._version = state["fingerprint"], version_of(state)
-        now, job = engine.facts, engine.job
+        now = fingerprint(plan, job, settings)
         self._settings = job.rules.settings
         check_facts(
             {"fingerprint": {name: self._then.get(name) for name in _MUST_STAY}},
@@ -65,20 +118,20 @@ class Change:
         self._old = self._settings._replace(weights=tuple(self._then.get("weights", (1,))))
         self._rules = saved_rules(state, self._old)
         self._matches: list[_Match | None] = []
-        for source, settled in zip(job.sources, engine.plan.settled, strict=True):
+        for source, settled in zip(job.sources, plan.settled, strict=True):
             self._matches.append(self._match(source, settled.schema))
         self._check_matches(job)
         self.job = self._changed(job)
 
     def reordered(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """A rank's state, with a position for each of today's sources."""
+        """A rank's state, with a position for each source of the new job."""
         positions, unbegun = state["sources"], encode_position(FINISHED)
         if positions:
             positions = [positions[match.number] if match else unbegun for match in self._matches]
         return {**state, "sources": positions, "drawn": ()}
 
     def applied(self, saved: Saved) -> Saved:
-        """What such a state means now."""
+        """What a reordered state means under the new settings."""
         progress = saved.progress
         if self._settings.endless and not self._was_endless:
             progress = replace(progress, epoch_start=progress.batches, limit=None)
@@ -97,15 +150,15 @@ class Change:
 
     def _match(self, source: Source, schema: pa.Schema | None) -> _Match | None:
         count, taken = len(self._old.weights), {match.number for match in self._matches if match}
-        files = source_facts(source, SplitTable([], 1), schema, self._version)["files"]
+        files = _source_facts(source, SplitTable([], 1), schema, self._version)["files"]
         for number in range(count):
-            suffix = suffix_of(number, count)
+            suffix = _suffix_of(number, count)
             if number in taken or self._then["files" + suffix] != files:
                 continue
             match = self._as_it_was(source, number)
             steps = self._then["steps" + suffix]
             table = SplitTable(match.source.splits, match.rules.chunk_bytes)
-            facts = source_facts(_aligned_as(match.source, steps), table, schema, self._version)
+            facts = _source_facts(_aligned_as(match.source, steps), table, schema, self._version)
             if Align.name in (*steps, *(step.name for step in source.steps)):
                 facts.pop("types", None)  # the other sources have a say in those
             if all(self._then.get(name + suffix) == fact for name, fact in facts.items()):
@@ -158,7 +211,7 @@ class Change:
 
 
 def _aligned_as(source: Source, names: Sequence[str]) -> Source:
-    """With the steps that a mix adds where some saved names have them, and nowhere else."""
+    """Give a source a mix's own steps where the saved names of its steps have them."""
     steps = [step for step in source.steps if not isinstance(step, Align)]
     for place, name in enumerate(names):
         if name == Align.name:
@@ -166,43 +219,112 @@ def _aligned_as(source: Source, names: Sequence[str]) -> Source:
     return replace(source, steps=tuple(steps))
 
 
-_NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
+def fingerprint(plan: Plan, job: Job, settings: Settings, version: int = VERSION) -> dict[str, Any]:
+    """All that decides which rows make which batch, as a state of that format has it."""
+    order = job.rules.settings
+    facts: dict[str, Any] = {
+        "batch_size": order.batch_size,
+        "shuffle": "global" if order.is_global else order.shuffle,
+        "seed": order.seed,
+        "shuffle_buffer_bytes": order.buffer_bytes if order.reorders else None,
+        "drop_last": settings.drop_last,
+        "uneven": settings.uneven,
+        "steps_per_epoch": settings.steps_per_epoch,
+        "bucket_by": order.bucket_by,
+        "max_tokens": order.max_tokens,
+    }
+    if len(job.sources) > 1:
+        facts["weights"] = list(order.weights)
+        facts[GIVEN_WEIGHTS] = list(plan.given_weights)
+    for number, (source, table) in enumerate(zip(job.sources, job.tables, strict=True)):
+        own = _source_facts(source, table, plan.settled[number].schema, version)
+        facts |= {name + _suffix_of(number, len(job.sources)): value for name, value in own.items()}
+    return facts
 
 
-def read_states(loaded: Any, engine: Engine, *, strict: bool = True) -> tuple[list[Saved], Job]:
-    """Of one rank's state, or of a list of every rank's. Raises if they are another loader's."""
-    is_list = isinstance(loaded, list | tuple)
-    states = list(loaded) if is_list else [loaded]
-    if not states:
-        raise ValueError(_NOT_ONE_RUN)
-    first = states[0]
-    version, job = version_of(first), _job_of(first, engine.job)
-    facts, change = engine.facts_of(job, version), None
-    with well_formed():
-        is_changed = bool(differences(facts, first["fingerprint"], "", ""))
-    if is_changed and not strict:
-        change = Change(first, engine)
-        job, facts = change.job, first["fingerprint"]
-    for state in states:
-        if version_of(state) == version:
-            check_facts(state, facts)
-        if (state["version"], state.get("rules")) != (version, first.get("rules")):
-            raise ValueError(_NOT_ONE_RUN)
-    shares = Shares(job, RankInfo(0, 1))
-    saved = [decode(change.reordered(state) if change else state, shares) for state in states]
-    if is_list:
-        saved = check_complete(saved)
-    return list(map(change.applied, saved)) if change else saved, job
+def _source_facts(
+    source: Source, table: SplitTable, schema: pa.Schema | None, version: int
+) -> dict[str, Any]:
+    facts = _format1_facts(source, table)
+    return facts | _format2_facts(source, schema) if version > 1 else facts
 
 
-def _job_of(state: Mapping[str, Any], job: Job) -> Job:
-    settings = job.rules.settings
-    if (rules := saved_rules(state, settings)) is None:
-        sources = tuple(source.with_splitting(format1.SPLITTING) for source in job.sources)
-        rules = format1.rules_of(sources, settings)
-    elif len(rules.sources) != len(job.sources):
-        return job  # its fingerprint will say what differs
-    else:
-        pairs = zip(job.sources, rules.sources, strict=True)
-        sources = tuple(source.with_splitting(saved.splitting) for source, saved in pairs)
-    return job if rules == job.rules else replace(job, sources=sources, rules=rules)
+def _suffix_of(number: int, sources: int) -> str:
+    """The ending of the names of a source's facts."""
+    return f" of source {number}" if sources > 1 else ""
+
+
+def _format1_facts(source: Source, table: SplitTable) -> dict[str, Any]:
+    scan, files = source.scan, source.files
+    names = [(os.path.basename(file.path), file.size, *file.keys) for file in files]
+    return {
+        "format": scan.format,
+        "files": f"{len(files)} of {sum(f.size or 0 for f in files)} bytes, {digest(names)}",
+        "options": digest([(name, _outline(value)) for name, value in _options(source)]),
+        "columns": None if scan.schema is None else digest(scan.schema.names),
+        "steps": source.step_names,
+        "splits": [len(table), table.chunk_bytes],
+    }
+
+
+def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
+    identity = source.identity
+    return {
+        **({} if identity is None else {"files": identity}),
+        "options": digest([(name, _described(value)) for name, value in _options(source)]),
+        "types": digest(_described([source.scan.schema, schema])),
+        "filter values": digest(_described([step.values for step in source.steps])),
+        "split sizes": digest([(split.start, split.stop, split.size) for split in source.splits]),
+    }
+
+
+def _options(source: Source) -> list[tuple[str, Any]]:
+    options = source.scan.options
+    return [(name, options[name]) for name in sorted(options) if name not in _BUFFER_OPTIONS]
+
+
+def _outline(value: Any) -> Any:
+    """Describe a plain option or a list of them. Anything else is known only by its class."""
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_outline, value), key=repr)
+    is_plain = isinstance(value, str | bytes | int | float | None)
+    return repr(value) if is_plain else type(value).__name__
+
+
+def _described(value: Any) -> Any:
+    """Describe a value without what differs by run: addresses, and the order of a set or dict."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return _described(value.to_pylist())
+    if isinstance(value, pa.Schema):
+        return [(field.name, _type_words(field.type)) for field in value]
+    if isinstance(value, pa.DataType):
+        return _type_words(value)
+    if isinstance(value, enum.Enum):
+        return value.name
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return sorted(map(_described, value.items()), key=repr)
+    if isinstance(value, list | tuple):
+        return [_described(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_described, value), key=repr)
+    if type(value).__module__ in ("datetime", "decimal", "uuid"):
+        return str(value)
+    return getattr(value, "__name__", None) or _outline(value)
+
+
+def _type_words(kind: pa.DataType) -> Any:
+    """Describe a type without the names of lists' items, which differ by writer and version."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return [kind.extension_name, _type_words(kind.storage_type)]
+    if not kind.num_fields:
+        return str(kind)
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    names = [field.name for field in fields] if pa.types.is_struct(kind) else []
+    size = getattr(kind, "list_size", None)
+    return [kind.id, size, names, [_type_words(field.type) for field in fields]]

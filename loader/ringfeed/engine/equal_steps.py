@@ -18,18 +18,29 @@ from ..order.cursors import Position
 from ..order.progress import Progress
 from ..order.shares import Shares
 from ..order.state import differences
-from ..runtime.ranks import RankInfo, default_store, process_group
+from ..runtime.ranks import RankInfo, group_store, process_group
 
-# How a rank learns how many rows it may deliver. A batch of varying size counts as one.
+WARN_SECONDS = 30.0
+_ASK_SECONDS = 0.002
+_ONE_RANK = "If only one rank uses this loader, give it rank=0, world_size=1."
+
+Uneven: TypeAlias = Literal["pad", "drop", "allow"]
+# What is left at some ranks' positions in an epoch, in the batcher's unit. It may read all the
+# data: a last resort.
+Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[int]]
+
+_checked_loaders = count()
 
 
 class Agreement(Protocol):
+    """How a rank learns how many rows it may deliver. A batch of varying size counts as one."""
+
     @property
     def is_saved(self) -> bool:
         """Whether a state must hold the final limit, as the rank's own rows don't tell it."""
 
     def unsettled(self) -> "Agreement":
-        """What holds in the next epoch, whatever the ranks will then agree on."""
+        """An agreement that holds in the next epoch, whatever the ranks will then settle on."""
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         """How many rows every rank delivers at least, and whether that is all. Never blocks.
@@ -38,14 +49,14 @@ class Agreement(Protocol):
         """
 
     def waited(self, seconds: float) -> None:
-        """The training loop has had to wait this long for a higher limit."""
+        """Called with the time that the training loop has waited for a higher limit."""
 
     def leave(self) -> None:
-        """The pass is over."""
+        """Called when the pass is over."""
 
 
 class Alone:
-    """A rank that delivers just its own rows."""
+    """For a rank that delivers just its own rows."""
 
     is_saved = False
 
@@ -63,7 +74,7 @@ class Alone:
 
 
 class Unsettled(Alone):
-    """Before an epoch begins. A rank that pads is sure to deliver all its own rows."""
+    """For an epoch that hasn't begun. Only a rank that pads is sure to deliver its own rows."""
 
     def __init__(self, pad: bool) -> None:
         self._pad = pad
@@ -92,22 +103,9 @@ class Counted(Alone):
         return self.rows, not self._pad or final
 
 
-WARN_SECONDS = 30.0
-_ASK_SECONDS = 0.002
-_ONE_RANK = "If only one rank uses this loader, give it rank=0, world_size=1."
-
-
-def group_store(rank: RankInfo) -> Any:
-    """The default group's store, if that group holds every rank."""
-    dist = process_group()
-    if dist is None or dist.get_world_size() % rank.world_size:
-        return None
-    return default_store()
-
-
 class _Rows(NamedTuple):
-    rows: int  # that a rank has at least
-    final: bool  # and just that many
+    rows: int  # a rank has at least this many
+    final: bool  # it has exactly that many
 
 
 class ThroughStore:
@@ -187,7 +185,7 @@ class ThroughStore:
             time.sleep(_ASK_SECONDS)
 
 
-def compare_without_waiting(store: Any, key: str, facts: dict[str, Any]) -> None:
+def _compare_without_waiting(store: Any, key: str, facts: dict[str, Any]) -> None:
     """Check this rank against whichever came first."""
     try:
         first = store.compare_set(f"first/{key}", "", json.dumps(facts))
@@ -204,17 +202,9 @@ def _compare(ours: dict[str, Any], theirs: dict[str, Any], who: str) -> None:
         )
 
 
-# Choosing the agreement for a pass, and counting a rank's steps ahead of time.
-
-Uneven: TypeAlias = Literal["pad", "drop", "allow"]
-# What is left at some ranks' positions in an epoch, in the batcher's unit. It may read all the
-# data: a last resort.
-Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[int]]
-
-_checked_loaders = count()
-
-
 class EqualSteps:
+    """Chooses each pass's agreement, and counts a rank's steps ahead of time."""
+
     def __init__(self, uneven: Uneven) -> None:
         self._uneven = uneven
         self._loader: int | None = None  # its number among those that compare themselves
@@ -228,7 +218,7 @@ class EqualSteps:
         facts: dict[str, Any],
         measure: Measure,
     ) -> Agreement:
-        """For a pass from `progress`."""
+        """Choose the agreement for a pass that begins at `progress`."""
         rank, pad = shares.rank, self._uneven == "pad"
         store = group_store(rank)
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
@@ -259,7 +249,7 @@ class EqualSteps:
         old: Sequence[tuple[Position, ...]],
         measure: Measure,
     ) -> int | None:
-        """Where ranks can't ask each other, it must be counted while the old states are at hand."""
+        """Where ranks can't ask each other, count the limit while the old states are at hand."""
         rank = shares.rank
         is_alone = rank.world_size == 1 or self._uneven == "allow" or shares.repeats
         if is_alone or group_store(rank) is not None:
@@ -269,7 +259,7 @@ class EqualSteps:
         return done + self._agreed(measure(shares, progress.epoch, starts))
 
     def amount(self, shares: Shares, epoch: int, measure: Measure) -> int:
-        """That this rank delivers in a whole epoch."""
+        """How much this rank delivers in a whole epoch, in the batcher's unit."""
         world = shares.rank.world_size
         ranks = [shares.rank.rank] if self._uneven == "allow" else range(world)
         starts = [shares.start(epoch, RankInfo(rank, world))[0] for rank in ranks]
@@ -286,4 +276,4 @@ class EqualSteps:
         elif facts["epoch"] != self._compared_epoch:
             self._comparison += 1
         self._compared_epoch = facts["epoch"]
-        compare_without_waiting(store, f"{self._loader}/{self._comparison}", facts)
+        _compare_without_waiting(store, f"{self._loader}/{self._comparison}", facts)

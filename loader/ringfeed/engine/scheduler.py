@@ -20,60 +20,9 @@ from .equal_steps import Agreement
 from .passes import Pass, PassPlan
 from .timing import LoaderHistory, LoopWatch
 
-# The thread that keeps the workers busy while the training step runs.
-#
-# It acts only while the loop is away. A loop that takes batch after batch serves the workers
-# itself, as a second thread would only fight it for the GIL. With no task under way, the thread
-# sleeps until it is woken, so an idle loader takes no CPU.
-
 _SHORTEST_NAP = 0.001
 _LONGEST_NAP = 0.016
-_WAIT_SECONDS = 0.005  # for a worker, after which the loop may have made room for another task
-
-
-class Background:
-    def __init__(
-        self, loop: LoopWatch, serve: Callable[[], bool | None], wait: Callable[[float], None]
-    ) -> None:
-        """`serve` says whether tasks are under way, or None if the loop's thread is serving."""
-        self._loop, self._serve, self._wait = loop, serve, wait
-        self._calls: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finalizer
-        self._stops: SimpleQueue[None] = SimpleQueue()
-        self._is_stopped = False
-        self._thread = threading.Thread(target=self._run, name="ringfeed-scheduler", daemon=True)
-        self._thread.start()
-
-    def wake(self) -> None:
-        if self._calls.empty():
-            self._calls.put(None)
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._stops.put(None)
-        self.wake()
-
-    def join(self) -> None:
-        if self._thread is not threading.current_thread():  # a collection may run on any thread
-            self._thread.join()
-
-    def _run(self) -> None:
-        nap = _SHORTEST_NAP
-        while not self._is_stopped:
-            while not self._calls.empty():
-                self._calls.get()
-            has_tasks = self._serve() if self._loop.is_stepping else None
-            if has_tasks is None:
-                with suppress(Empty):
-                    self._stops.get(timeout=nap)
-                nap = min(2 * nap, _LONGEST_NAP)
-                continue
-            nap = _SHORTEST_NAP
-            if has_tasks:
-                self._wait(_WAIT_SECONDS)
-            elif not self._is_stopped:
-                self._calls.get()
-
-
+_SERVING_SECONDS = 0.005  # for a worker, after which the loop may have made room for another task
 _TURN_SECONDS = 0.002  # between the turns of a loop that is in a hurry
 _ENDED = "This pass has ended: its loader was closed, or its pipe reopened."
 _FORKED = "A fork can't go on with its parent's pass. Call iter(loader) there for one of its own."
@@ -92,13 +41,13 @@ class Work(Protocol[_Result]):
         """Give tasks to the free workers. The loop takes `burst` batches at once."""
 
     def pop(self) -> _Result | None:
-        """The next result, if it is ready. It is the one method that needs no lock."""
+        """Return the next result, if it is ready. This is the one method that needs no lock."""
 
     def is_over(self) -> bool:
         """Whether no result will come. Raises what has ended it early."""
 
     def before_waiting(self) -> float:
-        """The loop is about to sleep until a worker answers. For how many seconds at most?"""
+        """Called before the loop sleeps until a worker answers. Returns the longest wait."""
 
     def close(self) -> None: ...
 
@@ -113,14 +62,14 @@ class Scheduler:
         self._in_turn = self._closed = False
         self._running: list[Work[Any]] = []
         self._released: deque[Work[Any]] = deque()
-        self._latest: Pass | None = None  # of those running, until its successor is guessed
+        self._latest: Pass | None = None  # the newest running pass, until its successor is made
         self._guess: Pass | None = None
         self._guess_follows: Pass | None = None
         self._loop = LoopWatch()
         self._next_turn = 0.0
         self._background = None
         if background and pool.size:
-            self._background = Background(self._loop, self.serve, pool.wait)
+            self._background = _Background(self._loop, self.serve, pool.wait)
 
     def start(self, plan: PassPlan, agreement: Agreement, history: LoaderHistory) -> Pass:
         """Begin a pass. If it is the one that was guessed, its first batches are there."""
@@ -152,7 +101,7 @@ class Scheduler:
             self.release(work)
 
     def next(self, work: Work[_Result], wait: bool = True) -> _Result | None:
-        """The next result. None if the work is over or, without `wait`, if none is ready."""
+        """Return the next result: None if the work is over or, without `wait`, if none is ready."""
         if self._is_inherited:
             raise RuntimeError(_FORKED)
         result = work.pop()
@@ -167,7 +116,7 @@ class Scheduler:
         return result
 
     def took_batch(self, work: Work[Any]) -> None:
-        """Call it for every batch that the loop is given."""
+        """Call this for every batch that the loop is given."""
         if self._closed or work.reports.is_closed:
             raise RuntimeError(_FORKED if self._is_inherited else _ENDED)
         now = self._loop.took_batch()
@@ -180,7 +129,7 @@ class Scheduler:
             self._surface(work)
 
     def serve(self) -> bool | None:
-        """Take a turn during a step. Says whether tasks are under way; None if it couldn't."""
+        """Take a turn during a step. Returns whether tasks are under way, or None if it can't."""
         if not self._lock.acquire(blocking=False):
             return None
         try:
@@ -295,7 +244,7 @@ class Scheduler:
                 work.reports.fail(error)
 
     def _prepare_next_epoch(self) -> None:
-        """It has the workers that the running passes leave free, and only during a step."""
+        """During a step, start the next epoch on the workers that the running passes leave free."""
         if self._latest is not None and self._is_sound:
             self._guess = self._latest.successor()
             if self._guess is not None:
@@ -303,6 +252,56 @@ class Scheduler:
         if self._guess is not None:
             self._guess.follow(self._guess_follows)
             self._dispatch(self._guess)
+
+
+class _Background:
+    """The thread that keeps the workers busy while the training step runs.
+
+    It acts only while the loop is away. A loop that takes batch after batch serves the workers
+    itself, as a second thread would only fight it for the GIL. With no task under way, the thread
+    sleeps until it is woken, so an idle loader takes no CPU.
+    """
+
+    def __init__(
+        self, loop: LoopWatch, serve: Callable[[], bool | None], wait: Callable[[float], None]
+    ) -> None:
+        """`serve` says whether tasks are under way, or None if the loop's thread is serving."""
+        self._loop, self._serve, self._wait = loop, serve, wait
+        self._calls: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finalizer
+        self._stops: SimpleQueue[None] = SimpleQueue()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name="ringfeed-scheduler", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        if self._calls.empty():
+            self._calls.put(None)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._stops.put(None)
+        self.wake()
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():  # a collection may run on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        nap = _SHORTEST_NAP
+        while not self._is_stopped:
+            while not self._calls.empty():
+                self._calls.get()
+            has_tasks = self._serve() if self._loop.is_stepping else None
+            if has_tasks is None:
+                with suppress(Empty):
+                    self._stops.get(timeout=nap)
+                nap = min(2 * nap, _LONGEST_NAP)
+                continue
+            nap = _SHORTEST_NAP
+            if has_tasks:
+                self._wait(_SERVING_SECONDS)
+            elif not self._is_stopped:
+                self._calls.get()
 
 
 def _disown_all() -> None:

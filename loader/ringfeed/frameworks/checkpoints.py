@@ -8,8 +8,7 @@ import json
 import warnings
 from typing import Any
 
-from ..engine.equal_steps import group_store
-from ..runtime.ranks import RankInfo, is_first_on_host, process_group, wait_for_keys
+from ..runtime.ranks import RankInfo, group_store, is_first_on_host, process_group, wait_for_keys
 
 _PATIENCE_SECONDS = 30.0
 _KEPT_SAVES = 16  # no process that reads is this many checkpoints behind

@@ -7,7 +7,8 @@ import weakref
 from multiprocessing import context, reduction
 from typing import Any
 
-from ..feeder import Engine
+from ..arguments import Settings
+from ..job import Job
 from ..runtime import system
 from ..runtime.ranks import RankInfo
 
@@ -17,7 +18,7 @@ _EPOCH, _LAST_EPOCH, _USED = range(3)
 
 
 class SharedEpoch:
-    """Three numbers in shared memory. A persistent worker's copy sees no other change."""
+    """Holds the epoch in shared memory, as a persistent worker's copy sees no other change."""
 
     def __init__(self, epoch: int = 0, handle: Any = None) -> None:
         self._fd = system.memory_file(mmap.PAGESIZE) if handle is None else handle.detach()
@@ -49,12 +50,13 @@ class SharedEpoch:
         return repeats
 
 
-def check_copy(engine: Engine, rank: RankInfo, shared: SharedEpoch, *, has_state: bool) -> None:
-    """Refuse what a copy can't do. The first of them warns for all."""
-    settings = engine.settings
+def check_copy(
+    job: Job, settings: Settings, rank: RankInfo, shared: SharedEpoch, *, has_state: bool
+) -> None:
+    """Refuse what a copy of a loader can't do. Only the first copy gives warnings."""
     impossible = {
         "device=": settings.device is not None,
-        "A pipe": not engine.job.is_replayable,
+        "A pipe": not job.is_replayable,
         "steps_per_epoch=": settings.steps_per_epoch is not None,
         "A loaded state": has_state,
         "Giving ranks equal steps": rank.world_size > 1 and settings.uneven != "allow",
@@ -66,7 +68,7 @@ def check_copy(engine: Engine, rank: RankInfo, shared: SharedEpoch, *, has_state
         return
     if not shared.used_by_copies:
         warnings.warn(f"ringfeed's workers are faster than DataLoader's. {OUTSIDE}", stacklevel=3)
-    if shared.begin_copy_pass() and engine.job.rules.settings.shuffle:
+    if shared.begin_copy_pass() and job.rules.settings.shuffle:
         warnings.warn(
             "This pass repeats the last one's order. Under DataLoader's workers, call "
             "loader.set_epoch(epoch) before each pass.",

@@ -257,6 +257,14 @@ class RankInfo(NamedTuple):
         return place
 
 
+def group_store(rank: RankInfo) -> Any:
+    """The default group's store, if that group holds every rank."""
+    dist = process_group()
+    if dist is None or dist.get_world_size() % rank.world_size:
+        return None
+    return default_store()
+
+
 def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
     """Take the given rank, or else the process group's, or else RANK and WORLD_SIZE."""
     if rank is None or world_size is None:

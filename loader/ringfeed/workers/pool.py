@@ -1,4 +1,4 @@
-"""What the scheduler asks of a pool of workers."""
+"""What the scheduler asks of a pool of workers, what a pool reports, and the pool of none."""
 
 import time
 import warnings
@@ -15,22 +15,20 @@ from ..runtime.blocks import Ledger
 from ..runtime.functions import generators_kept
 from .tasks import STAGES, Task, TaskContext
 
-# What a loader counts as it runs.
-
 
 @dataclass
 class Counters:
-    """Totals since the loader was made."""
+    """What a loader has counted since it was made."""
 
     batches: int = 0
     rows: int = 0
     bytes: int = 0  # of the batches that were made, some of them ahead of the loop
-    made_rows: int = 0  # in those
+    made_rows: int = 0  # in the batches that were made
     seconds: float = 0  # in passes over the loader, the training steps included
-    waited: float = 0  # of those, inside next()
-    first_waits: float = 0  # of those, for each pass's first batch
-    blocked: float = 0  # of `waited`, asleep until a worker or another rank answered
-    for_ranks: float = 0  # of those, with nothing left to do but wait for another rank
+    waited: float = 0  # the part of `seconds` that was spent inside next()
+    first_waits: float = 0  # the part of `waited` that was for each pass's first batch
+    blocked: float = 0  # the part of `waited` asleep, until a worker or another rank answered
+    for_ranks: float = 0  # the part of `blocked` with nothing to do but wait for another rank
     workers: int = 0
     stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
     ring_bytes: int = 0
@@ -43,7 +41,7 @@ class Counters:
     passes: Counter[int] = field(default_factory=Counter)  # that each source has begun
     pids: set[int] = field(default_factory=set)  # of the live workers
     on_core: float = 0  # the seconds for which ended workers ran
-    queued: float = 0  # and for which they could have, had a core been free
+    queued: float = 0  # the seconds for which they waited for a free core
     warned: set[str] = field(default_factory=set)  # the topics that are warned of only once
     startup: "Counters | None" = None  # the totals at the very first batch
 
@@ -55,12 +53,12 @@ class Counters:
         self.stage_seconds = [a + b for a, b in zip(self.stage_seconds, seconds, strict=True)]
 
     def add_first_wait(self, seconds: float) -> None:
-        """Call it for a pass's first batch, once that is counted."""
+        """Call this for a pass's first batch, once that batch is counted."""
         self.first_waits += seconds
         self.startup = self.startup or self.snapshot()
 
     def retire(self, pid: int) -> None:
-        """Call it before a worker is reaped, while the kernel still has its account."""
+        """Call this before a worker is reaped, while the kernel still has its account."""
         self.pids.discard(pid)
         self._add_process(pid)
 
@@ -77,13 +75,13 @@ class Counters:
         self.queued += queued
 
 
-# What some work has to tell the training loop: counts, warnings and errors.
-#
-# They are queued by whichever thread learns of them, and take effect only on the loop's, when it
-# asks for that work's results. So work that is thrown away has told nothing.
-
-
 class Reports:
+    """What some work has to tell the training loop: counts, warnings and errors.
+
+    They are queued by whichever thread learns of them, and take effect only on the loop's, when it
+    asks for that work's results. So work that is thrown away has told nothing.
+    """
+
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self.waiting: deque[Callable[[], None]] = deque()
@@ -150,7 +148,7 @@ class Pool(Protocol):
     def has_tasks(self) -> bool: ...
 
     def free_workers(self) -> Iterator[int]:
-        """Each worker once for each task that it has room for, the idlest first."""
+        """Yield each worker once for each task that it has room for, the idlest first."""
 
     def is_busy(self, worker: int) -> bool: ...
 
@@ -171,9 +169,6 @@ class Pool(Protocol):
         """Close a pipe before its end."""
 
     def close(self) -> None: ...
-
-
-# Running tasks in the training process.
 
 
 class InlinePool:

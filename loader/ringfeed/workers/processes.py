@@ -39,8 +39,6 @@ from .tasks import (
     Task,
 )
 
-# Starting and ending one worker process.
-
 # `-c` puts the current folder on the path, so only built-in modules come before the path is set.
 _START = (
     "import marshal, sys; sys.path[:] = marshal.load(open(int(sys.argv.pop()), 'rb')); "
@@ -51,6 +49,45 @@ _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 # It would also keep that much for each thread that waits for a store, in a heap of its own.
 _ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+_IMPORT_SECONDS = 20.0  # of computing, which a worker may spend on its start with no blame
+STALL_SECONDS = 60.0
+_CHECK_SECONDS = 0.05  # between looks for a stall
+_DEPTH = 2  # tasks sent to one worker at a time, so that it never waits for the next
+_ACTIVITY_BYTES = 1 << 16
+_FAILED_STARTS = 8
+_MOST_WORKERS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supervision:
+    timeout: float | None = None
+    max_restarts: int = 3
+    queues_tasks: bool = True  # whether a task may wait behind a running one, which may be long
+
+
+def default_workers() -> int:
+    if not system.AVAILABLE:
+        return 0
+    return min(spare_cores(rank_cores()), _MOST_WORKERS)
+
+
+def all_workers() -> int:
+    """The number of workers for work that no training step runs beside."""
+    return min(own_cores(), _MOST_WORKERS) if system.AVAILABLE else 0
+
+
+def open_pool(
+    job: Job,
+    workers: int | None,
+    counters: Counters | None = None,
+    supervision: Supervision | None = None,
+) -> Pool:
+    """Start a pool of that many workers. None fits the cores, and 0 works in this process."""
+    counters = counters or Counters()
+    counters.workers = default_workers() if workers is None else workers
+    if not counters.workers:
+        return InlinePool(job, counters)
+    return ProcessPool(job, counters, counters.workers, supervision or Supervision())
 
 
 class WorkerProcess:
@@ -83,7 +120,7 @@ class WorkerProcess:
         self.exit_watch = system.exit_watch(self.pid)
 
     def kill(self) -> None:
-        """Its children too. Until it is waited for, no other group can have its number."""
+        """Kill the worker and its children. No other group has its number until it is reaped."""
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -103,16 +140,11 @@ class WorkerProcess:
 
 
 def _import_path_file() -> int:
-    """A descriptor of `sys.path`, which may be too long for an argument."""
+    """A descriptor of a file with `sys.path`, which may be too long for an argument."""
     path = marshal.dumps([str(entry) for entry in sys.path if isinstance(entry, str)])
     file = system.memory_file(len(path))
     os.pwrite(file, path, 0)
     return file
-
-
-# Watching what a worker does, to say where it died or stalled.
-
-_IMPORT_SECONDS = 20.0  # of computing, which a worker may spend on its start with no blame
 
 
 class Watch:
@@ -127,7 +159,7 @@ class Watch:
         return self._activity().task == task
 
     def seconds_stalled(self, task: int, now: float) -> float:
-        """Since the worker, which owes that task, was last seen to get on."""
+        """The time since the worker, which owes that task, was last seen to make progress."""
         activity = self._activity()
         if self._last_seen != (task, activity):  # a read can be torn, so only our own clock counts
             self._last_seen, self._seen_since = (task, activity), now
@@ -137,7 +169,7 @@ class Watch:
         return seconds
 
     def describe(self, task: int) -> str:
-        """Where a worker that owes that task is."""
+        """Say where the worker, which owes that task, has got to."""
         activity = self._activity()
         if not activity.task:
             return "starting (importing modules, or loading your functions)"
@@ -156,20 +188,6 @@ class Watch:
         return Activity(*ACTIVITY.unpack_from(self._shared.data))
 
 
-STALL_SECONDS = 60.0
-_CHECK_SECONDS = 0.05  # between looks for a stall
-_DEPTH = 2  # tasks sent to one worker at a time, so that it never waits for the next
-_ACTIVITY_BYTES = 1 << 16
-_FAILED_STARTS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Supervision:
-    timeout: float | None = None
-    max_restarts: int = 3
-    queues_tasks: bool = True  # behind a running one, for which they may have to wait long
-
-
 @dataclass(slots=True)
 class _Sent:
     number: int
@@ -183,7 +201,7 @@ class _Worker:
 
     def __init__(self, process: WorkerProcess, starts: dict[int, int], watch: Watch) -> None:
         self.process, self.watch = process, watch
-        self.starts = starts  # by ring. What lies before is a dead worker's
+        self.starts = starts  # its first segment in each ring. Earlier ones are a dead worker's
         self.sent: deque[_Sent] = deque()
         self.freed: list[RingBlock] = []
         self.finished_splits: list[int] = []
@@ -281,12 +299,12 @@ class ProcessPool:
         poller.poll(1000 * seconds)
 
     def close_split(self, worker: int, number: int) -> None:
-        """It goes with the worker's next message."""
+        """The worker is told with its next message."""
         if worker in self._workers:
             self._workers[worker].finished_splits.append(number)
 
     def abandon_pipe(self, source: int) -> None:
-        """Its reader may be blocked, so it is killed."""
+        """The pipe's worker may be blocked, so it is killed."""
         if self.size + source in self._workers:
             self._stop(self.size + source)
 
@@ -371,7 +389,7 @@ class ProcessPool:
                 self._arena.give_back(block)
 
     def _shed_memory(self) -> None:
-        """Call it after results have come, as only a task makes a ring grow."""
+        """Call this after results have come, as only a task makes a ring grow."""
         self._collect()
         workers, counters = self._workers.values(), self.counters
         room = counters.peak_ring_bytes - self.ledger.held_bytes
@@ -471,33 +489,3 @@ def _shared(job: Job) -> Shared:
             "object inside it, at its first use (a class as a function is built once per worker), "
             "or pass num_workers=0."
         ) from error
-
-
-# Choosing a pool.
-
-_MOST_WORKERS = 16
-
-
-def default_workers() -> int:
-    if not system.AVAILABLE:
-        return 0
-    return min(spare_cores(rank_cores()), _MOST_WORKERS)
-
-
-def all_workers() -> int:
-    """For work that no training step runs beside."""
-    return min(own_cores(), _MOST_WORKERS) if system.AVAILABLE else 0
-
-
-def open_pool(
-    job: Job,
-    workers: int | None,
-    counters: Counters | None = None,
-    supervision: Supervision | None = None,
-) -> Pool:
-    """A pool of that many workers. None fits the cores, and 0 works in this process."""
-    counters = counters or Counters()
-    counters.workers = default_workers() if workers is None else workers
-    if not counters.workers:
-        return InlinePool(job, counters)
-    return ProcessPool(job, counters, counters.workers, supervision or Supervision())

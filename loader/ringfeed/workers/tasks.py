@@ -24,6 +24,8 @@ from ..runtime.ring import Allocator, Heap, RingBlock
 STAGES = ("read", "map", "collate", "transform")
 READ, MAP, COLLATE, TRANSFORM = range(4)
 NO_OFFSET = -1
+_LENGTH = struct.Struct("Q")
+_READ_BYTES = 1 << 16
 
 _T = TypeVar("_T")
 
@@ -62,12 +64,14 @@ ACTIVITY = struct.Struct("qqdqqqq")
 
 
 class Task(Protocol):
-    """It names all that it needs, so any worker can run it, and run it again."""
+    """A task names all that it needs, so any worker can run it, and run it again."""
 
     def run(self, context: "TaskContext") -> Any: ...
 
 
 class TaskContext:
+    """The job, the allocators, the open splits and the clock of whichever process runs tasks."""
+
     def __init__(
         self,
         job: Job,
@@ -87,7 +91,7 @@ class TaskContext:
         self._seconds = [0.0] * len(STAGES)
 
     def run(self, number: int, task: Task) -> tuple[Any, list[float]]:
-        """A task's result, and its seconds by stage."""
+        """Run a task, and return its result and its seconds by stage."""
         self._task, self._since = number, time.monotonic()
         self._seconds = [0.0] * len(STAGES)
         result = task.run(self)
@@ -95,6 +99,7 @@ class TaskContext:
         return result, self._seconds
 
     def enter(self, stage: int, origin: ChunkOrigin) -> None:
+        """Say what the task does from now on, for the stats and for the report of a death."""
         now = time.monotonic()
         self._seconds[self._stage] += now - self._since
         self._stage, self._since = stage, now
@@ -104,14 +109,14 @@ class TaskContext:
         self.open_splits.pop(number, None)
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """Remembers something for as long as the context lives."""
+        """Remember something for as long as the context lives."""
         if key not in self._kept:
             self._kept[key] = make()
         value: _T = self._kept[key]
         return value
 
     def cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """Remembers the last few things that are dear to make."""
+        """Remember the last few things that are dear to make."""
         value: _T | None = self._cache.get(key)
         if value is None:
             self._cache.put(key, value := make())
@@ -155,7 +160,7 @@ class Failure:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """A line below the message in its traceback. The exception is otherwise as it was."""
+    """Add a line below the message in a traceback. The exception is otherwise as it was."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
@@ -190,19 +195,13 @@ def _arrive(pickled: bytes | None, text: str) -> Failure:
     return Failure(error)
 
 
-# Pickled messages over a socket.
-
-_LENGTH = struct.Struct("Q")
-_READ_BYTES = 1 << 16
-
-
 class Greeting(NamedTuple):
     """The first message to a worker."""
 
     job: Shared
-    files: list[int]  # the arena's
+    files: list[int]  # the descriptors of the arena
     chunks: int  # the place where its ring for chunks starts
-    batches: int
+    batches: int  # the place where its ring for batches starts
     chunk_segment_bytes: int
     activity: RingBlock
     pins_batches: bool  # a GPU would go on reading the old pages, so that ring gives none back
@@ -213,7 +212,7 @@ class Instructions(NamedTuple):
 
     freed: list[RingBlock]
     finished_splits: list[int]
-    owed_bytes: int  # of spare pages, to the system
+    owed_bytes: int  # of spare pages, which it must give back to the system
     number: int
     task: Task | None
 
@@ -225,7 +224,10 @@ class Exit(NamedTuple):
 
 
 class Channel:
-    """On a socket that doesn't block, nothing here does, so two full sockets can't deadlock."""
+    """Pickled messages over a socket.
+
+    On a socket that doesn't block, nothing here does, so two full sockets can't deadlock.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -252,7 +254,7 @@ class Channel:
             self._unsent.clear()
 
     def receive(self) -> list[Any] | None:
-        """Read once. The messages that are now whole, or None if nothing more can come."""
+        """Read once, and return the messages that are now whole. None means no more can come."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except (BlockingIOError, ConnectionError):

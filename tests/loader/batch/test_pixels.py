@@ -77,7 +77,7 @@ def test_a_device_normalises_to_what_a_worker_does(tmp_path, dtype):
     assert (sent.dtype, sent.shape, sent.stride()) == (dtype, pixels.shape, pixels.stride())
     assert loader.stats().bytes < 1.1 * pixels.nbytes
     loader = Loader(records, 4, tensors={"x": image}, num_workers=0)
-    loader._engine.job.builder.tensors.normalises_on_device = True
+    loader._feeder.job.builder.tensors.normalises_on_device = True
     torch.testing.assert_close(next(iter(loader))["x"], expected)
 
 

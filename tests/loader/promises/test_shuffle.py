@@ -107,6 +107,6 @@ def test_windows_give_up_what_the_open_files_of_many_sources_take(tmp_path):
     def windows_of(sources):
         mixed = mix([read(tmp_path)] * sources, [1] * sources)
         loader = Loader(mixed, 8, shuffle=True, steps_per_epoch=1)
-        return sum(source.window_bytes for source in loader._engine.job.rules.sources) >> 20
+        return sum(source.window_bytes for source in loader._feeder.job.rules.sources) >> 20
 
     assert [windows_of(sources) for sources in (4, 64, 128)] == [256, 192, 128]

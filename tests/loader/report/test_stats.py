@@ -95,7 +95,7 @@ def test_the_kernels_account_of_a_worker_outlives_it(records):
     with Loader(records, 500, transform=spin, num_workers=1) as loader:
         list(loader)
         live = loader.stats()._period.on_core
-    counters = loader._engine.counters
+    counters = loader._feeder.counters
     assert counters.on_core >= 0.38  # four batches, less the ticks' rounding
     assert loader.stats()._period.on_core >= live
     assert not counters.pids
