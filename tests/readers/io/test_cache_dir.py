@@ -188,7 +188,7 @@ def test_any_ranges_come_back_and_are_fetched_once(tmp_path, monkeypatch, seed):
 
 RANK = """
 import os, random, signal, sys
-from ringfeed_readers.paths import find_files
+from ringfeed_readers.find.paths import find_files
 
 url, folder, limit, seed = sys.argv[1:]
 [file] = find_files(url, "lines", cache_dir=folder, cache_bytes=int(limit))[1]
