@@ -14,19 +14,20 @@ from .io.file import File
 from .io.versions import ObjectVersion
 from .reader import SAMPLE_FILES
 
-AT_THE_TOP = -1  # in place of a subfolder's number
+AT_THE_TOP = -1  # the subfolder number of a file that is in no subfolder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Folder(File):
     """The files below `path`, in order. Its `size` is estimated from a sample of them.
 
-    `entries` has a row for each: its `name` below the folder as bytes, and the number of its top
-    `subfolder`. An object also has its `size`, `modified_ns`, `tag` and the number of its `store`.
+    `entries` has a row for each file: its `name` below the folder as bytes, and the number of its
+    top `subfolder`. In a store, a row also has the `size`, `modified_ns`, `tag` and number of the
+    `store`.
     """
 
     entries: pa.RecordBatch = field(compare=False, repr=False)
-    subfolders: tuple[str, ...] = field(default=(), repr=False)  # sorted, and empty ones too
+    subfolders: tuple[str, ...] = field(default=(), repr=False)  # sorted, and with empty ones
     stores: tuple[Any, ...] = field(default=(), compare=False, repr=False)
     searched: bool = True  # False if the user named every file
 
@@ -48,7 +49,7 @@ class Folder(File):
         return [bytes(data[offsets[index] : offsets[index + 1]]) for index in indices]
 
     def name_buffers(self) -> tuple[memoryview, memoryview]:
-        """Where each name starts and the last one ends, and their bytes."""
+        """The Arrow buffers of the names: their offsets, and their bytes."""
         column = self.entries.column("name")
         _, offsets, data = column.buffers()
         return memoryview(offsets).cast("q")[: len(column) + 1], memoryview(data)
@@ -60,14 +61,14 @@ class Folder(File):
         return self.prefix + os.fsdecode(name)
 
     def object(self, index: int) -> File:
-        """One of a store's files, as it was listed."""
+        """The `File` of one entry of a folder in a store, with the version that was listed."""
         (entry,) = self.entries[index : index + 1].to_pylist()
         path, store = self.path_of(entry["name"]), self.stores[entry["store"]]
         version = ObjectVersion(entry["modified_ns"], entry["tag"])
         return File(path, entry["size"], filesystem=store, version=version)
 
     def measured(self) -> "Folder":
-        """The same with its `size`, which is that of any copy of it, and never 0."""
+        """This folder with its `size` estimated, which is the same for any copy, and never 0."""
         count = min(self.count, SAMPLE_FILES)
         sample = [number * self.count // count for number in range(count)]
         if self.is_remote:
@@ -95,7 +96,7 @@ def is_size_estimated(files: Sequence[File]) -> bool:
 
 
 def common_folder(files: Sequence[File]) -> str:
-    """What all their paths begin with, up to a slash.
+    """The longest start, up to a slash, that all the files' paths share.
 
     >>> common_folder([File("s3://data/day=1/a.csv", 1), File("s3://data/day=2/a.csv", 1)])
     's3://data/'

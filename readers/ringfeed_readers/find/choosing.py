@@ -1,4 +1,8 @@
-"""The one format of the files that were found, and those of them that are read."""
+"""Choosing the format, and which of the files that were found are read.
+
+A file that the user named is always read. A search of a folder or a pattern may also come across
+files that the user doesn't mean, which are left out with a warning, or refused.
+"""
 
 import json
 import os
@@ -16,130 +20,75 @@ from ..folder import Folder
 from ..io.compression import SUFFIXES, codec_of
 from ..io.zips import members_of
 from ..registry import registry
-from .local import Found, is_data, match_on_disk, may_be_data
-
-# The format that a file's name tells.
+from .listing import Found, is_data, match_on_disk, may_be_data
 
 FILES = "files"
 
+# These formats give a suffix up to any other that claims it, as jsonl does .json.
+_YIELDING_FORMATS = ("json", "npz")
 _COMPRESSED = tuple(SUFFIXES)
+_LEFT_OUT_TWINS = (".xz", ".bgz")  # beside their unpacked copies, as a zip's members are
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
+_SPLIT_WORD = re.compile(
+    r"(?<![^-_. /])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![^-_. /\d])", re.IGNORECASE
+)
+
+_POINTER = b"version https://git-lfs"
+_POINTER_BYTES = range(50, 200)  # the sizes that a Git LFS pointer can have
+_REMOTE_CHECKS = 2  # how many objects are checked for a pointer, as each takes a request
+_FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
+
+_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_HUDI_FILE = re.compile(r"(.*)_\d+-\d+-\d+_\d+\.parquet")
+_MOST_TABLES = 64
 
 
 class Suffixes:
-    """The endings that are known now. Those of a `wanted` format win over any other's."""
+    """Tells a format from a file's name. The suffixes of a `wanted` format win over any other's.
+
+    Images and audio tell no format here, so beside another format's files they are left out.
+    """
 
     def __init__(self, wanted: str | None = None) -> None:
-        self._formats = formats_by_suffix()
+        names = [name for name in reversed(registry.names()) if not takes_folder(name)]
+        names.sort(key=lambda name: name not in _YIELDING_FORMATS)
         if wanted:
-            self._formats |= dict.fromkeys(registry.suffixes(wanted), wanted)
+            names.append(wanted)  # the last format to claim a suffix has it
+        self._formats = {suffix: name for name in names for suffix in registry.suffixes(name)}
         self.endings = tuple(sorted(self._formats, key=len, reverse=True))
 
     def format_of(self, path: str) -> str | None:
-        return self._formats.get(suffix_of(path, self.endings))
-
-
-# Files of these formats often lie beside the data, and other formats use their suffixes too.
-_SIDE_FORMATS = ("json", "npz", "tokens")
+        """The format of the longest known ending, looking past compression and a shard's number."""
+        name, endings = os.path.basename(path).lower(), self.endings
+        if name.endswith(_COMPRESSED) and not name.endswith(endings):
+            name = name.rpartition(".")[0]
+        if not name.endswith(endings):
+            name, numbered = _SHARD_NUMBER.subn("", name)
+            if numbered and not name.endswith(endings):
+                name = _LAST_WORD.sub(r".\1", name)
+        return next((self._formats[ending] for ending in endings if name.endswith(ending)), None)
 
 
 def takes_folder(format: str) -> bool:
+    """Whether a format reads a `Folder`, with a row for each file."""
     return all(getattr(creator, "takes_folder", False) for creator in registry[format])
-
-
-def formats_by_suffix() -> dict[str, str]:
-    """Images and audio say nothing here: beside another format's files, they are left out."""
-    names = [name for name in reversed(registry.names()) if not takes_folder(name)]
-    names.sort(key=lambda name: name not in _SIDE_FORMATS)  # the last to claim a suffix has it
-    return {suffix: name for name in names for suffix in registry.suffixes(name)}
-
-
-def suffix_of(path: str, endings: tuple[str, ...]) -> str:
-    """The longest known ending, looking past compression and a shard's number."""
-    name = os.path.basename(path).lower()
-    if name.endswith(_COMPRESSED) and not name.endswith(endings):
-        name = name.rpartition(".")[0]
-    if not name.endswith(endings):
-        name, numbered = _SHARD_NUMBER.subn("", name)
-        if numbered and not name.endswith(endings):
-            name = _LAST_WORD.sub(r".\1", name)
-    return next((ending for ending in endings if name.endswith(ending)), "")
-
-
-# Zip archives as folders, and files that lie beside their own compressed copies.
-
-_ONCE_REFUSED = (".xz", ".bgz")  # a search has always read twins of the other codecs
-
-
-def is_zip(item: Found, compression: str | None, suffixes: Suffixes) -> bool:
-    """Not if a user's own format claims the archive's name."""
-    if item.size is None or codec_of(item.path, compression) != "zip":
-        return False
-    return compression != "infer" or not item.path.lower().endswith(suffixes.endings)
-
-
-def unzipped(archive: Found) -> list[Found]:
-    """Its data files, as a search of a folder finds them."""
-    root = archive.path if archive.root is None else archive.root
-    members = [
-        Found(member.path, member.size, root, member.filesystem, member.version, member)
-        for member in members_of(archive.stored())
-        if may_be_data(part for part in member.entry.filename.split("/") if part != ".")
-    ]
-    if not members:
-        raise ReadError(archive.path, "holds no data files", remedy="Check the archive.")
-    return members
-
-
-def without_twins(found: list[Found]) -> list[Found]:
-    """Less what a search found both packed and unpacked."""
-    paths = {item.path for item in found}
-    kept, twice, once = [], [], []
-    for item in found:
-        is_twin = item.root is not None and not paths.isdisjoint(_unpacked_paths(item))
-        if is_twin and (item.member or item.path.lower().endswith(_ONCE_REFUSED)):
-            once.append(item.path)
-            continue
-        kept.append(item)
-        if is_twin:
-            twice.append(item.path)
-    if once:
-        warnings.warn(
-            f"Left out {len(once)} packed file(s) that also lie unpacked, such as {once[0]!r}.",
-            stacklevel=2,
-        )
-    if twice:
-        warnings.warn(
-            f"{len(twice)} compressed file(s) also lie unpacked, such as {twice[0]!r}, and both "
-            "are read. If they hold the same rows, pass a pattern that matches one kind.",
-            stacklevel=2,
-        )
-    return kept
-
-
-def _unpacked_paths(item: Found) -> list[str]:
-    """Where its bytes would lie, once unpacked."""
-    if item.member is None:
-        return [item.path.rpartition(".")[0]] if codec_of(item.path, "infer") else []
-    archive, name = item.member.archive.path, item.member.entry.filename
-    folder, stem = archive.rpartition("/")[0], archive.rpartition(".")[0]
-    return [f"{folder}/{name}", f"{stem}/{name}"]
 
 
 def settle_format(
     found: list[Found], format: str | None, compression: str | None
 ) -> tuple[str, list[Found]]:
-    """The one format, and the files less those of another kind that a search came across."""
-    suffixes = Suffixes(format)
-    found, kinds = _with_kinds(found, format, compression, suffixes)
+    """Settle the one format, and leave out the files of others that a search came across."""
+    named = _with_formats(found, format, compression)
     if format:
-        wanted = {format, None} if format in kinds else set(kinds)
+        kinds = {kind for _, kind in named}
+        wanted = {format, None} if format in kinds else kinds
     else:
-        format = _only_format(found, kinds)
+        format = _only_format(named)
         wanted = {format}
     kept, left = [], []
-    for item, kind in zip(found, kinds, strict=True):
+    for item, kind in named:
         if kind in wanted or item.root is None:
             kept.append(item)
         else:
@@ -154,49 +103,55 @@ def settle_format(
             + remedy,
             stacklevel=2,
         )
-    return format, without_twins(kept)
+    return format, _without_twins(kept)
 
 
-def _with_kinds(
-    found: list[Found], format: str | None, compression: str | None, suffixes: Suffixes
-) -> tuple[list[Found], list[str | None]]:
-    """With zip archives opened. Names that once said nothing count only if no other says more."""
-
-    def is_newly_known(item: Found, kind: str | None) -> bool:
-        if item.root is None or format:
-            return False
-        return not kind or item.path.lower().endswith(".bgz") or kind in _SIDE_FORMATS
-
+def _with_formats(
+    found: list[Found], wanted: str | None, compression: str | None
+) -> list[tuple[Found, str | None]]:
+    """Each file with the format that its name tells, and a zip archive's members in its place."""
+    suffixes = Suffixes(wanted)
     named = [(item, suffixes.format_of(item.path)) for item in found]
-    is_settled = any(kind and not is_newly_known(item, kind) for item, kind in named)
-    items: list[Found] = []
-    kinds: list[str | None] = []
+    has_data = not wanted and any(kind and not _may_be_stray(item, kind) for item, kind in named)
+    result: list[tuple[Found, str | None]] = []
     for item, kind in named:
-        if is_settled and is_newly_known(item, kind):
-            items.append(item)
-            kinds.append(None)
-        elif is_zip(item, compression, suffixes) and not (format and kind not in (None, format)):
-            members = unzipped(item)
-            items += members
-            kinds += [suffixes.format_of(member.path) or kind for member in members]
+        if has_data and _may_be_stray(item, kind):
+            result.append((item, None))
+        elif _is_zip(item, compression, suffixes) and (not wanted or kind in (None, wanted)):
+            result += [(each, suffixes.format_of(each.path) or kind) for each in _unzipped(item)]
         else:
-            items.append(item)
-            kinds.append(kind)
-    return items, kinds
+            result.append((item, kind))
+    return result
 
 
-def _only_format(found: list[Found], kinds: list[str | None]) -> str:
+def _may_be_stray(item: Found, kind: str | None) -> bool:
+    """Whether a search takes a file for data only if it finds no other.
+
+    A folder of data often also holds statistics in an .npz, an index in a .bgz, or some archive.
+    """
+    is_side_file = kind in (None, "npz") or item.path.lower().endswith(".bgz")
+    return is_side_file and item.root is not None
+
+
+def _only_format(named: list[tuple[Found, str | None]]) -> str:
+    """The format that the names agree on. A .json that a search found beside others is metadata."""
     examples: dict[str, str] = {}
-    for item, kind in zip(found, kinds, strict=True):
+    is_json_data = False
+    for item, kind in named:
         if kind:
             examples.setdefault(kind, item.path)
         elif item.root is None:
             raise _unsettled(item.path)
-    if not examples and found[0].member:
-        cause = f"The archive {found[0].member.archive.path!r} holds no table, text or records"
+        if kind == "jsonl" and (item.root is None or not item.path.lower().endswith(".json")):
+            is_json_data = True
+    if len(examples) > 1 and not is_json_data:
+        examples.pop("jsonl", None)
+    first, _ = named[0]
+    if not examples and first.member:
+        cause = f"The archive {first.member.archive.path!r} holds no table, text or records"
         raise ValueError(f"{cause}. Unpack a folder of images or audio, or pass format=.")
     if not examples:
-        raise _unsettled(found[0].path)
+        raise _unsettled(first.path)
     if len(examples) > 1:
         listing = ", ".join(f"{kind} ({path!r})" for kind, path in examples.items())
         raise ValueError(f"The files are of several formats: {listing}. Pass format=.")
@@ -208,46 +163,63 @@ def _unsettled(path: str) -> ValueError:
     return ValueError(f"The name {path!r} doesn't tell its format. Pass format=, one of: {known}.")
 
 
-# The pointers that Git leaves in the place of large files that it hasn't fetched.
-
-_POINTER = b"version https://git-lfs"
-_POINTER_BYTES = range(50, 200)
-_REMOTE_CHECKS = 2  # each takes a request
-_FOLDER_CHECKS = 16
-
-
-def refuse_lfs_pointers(found: list[Found]) -> None:
-    small = [item for item in found if item.size is not None and item.size in _POINTER_BYTES]
-    local = [item for item in small if item.store is None]
-    remote = [item for item in small if item.store is not None]
-    for item in local + remote[:_REMOTE_CHECKS]:
-        start = b""
-        with ignoring_damage(), item.stored().open_binary() as file:
-            start = file.read(len(_POINTER))
-        if start == _POINTER:
-            cause = "is a Git LFS pointer, and not the file itself"
-            raise ReadError(item.path, cause, remedy="Run `git lfs pull` in its repository.")
+def _is_zip(item: Found, compression: str | None, suffixes: Suffixes) -> bool:
+    """Whether a file is an archive to look into, and not one that a format claims by its name."""
+    if item.size is None or codec_of(item.path, compression) != "zip":
+        return False
+    return compression != "infer" or not item.path.lower().endswith(suffixes.endings)
 
 
-def sample_of(folder: Folder) -> list[Found]:
-    """A few of a local folder's files, spread over it."""
-    step = max(1, folder.count // _FOLDER_CHECKS)
-    found = []
-    for name in [] if folder.is_remote else folder.names(range(0, folder.count, step)):
-        with suppress(OSError):  # whoever reads the file reports this
-            found.append(Found(folder.path_of(name), os.path.getsize(folder.path_of(name)), None))
-    return found
+def _unzipped(archive: Found) -> list[Found]:
+    """An archive's data files, found as a search of a folder would find them."""
+    root = archive.path if archive.root is None else archive.root
+    members = [
+        Found(member.path, member.size, root, member.filesystem, member.version, member)
+        for member in members_of(archive.stored())
+        if may_be_data(part for part in member.entry.filename.split("/") if part != ".")
+    ]
+    if not members:
+        raise ReadError(archive.path, "holds no data files", remedy="Check the archive.")
+    return members
 
 
-# What one search of a folder or a pattern may have found that the user doesn't mean.
+def _without_twins(found: list[Found]) -> list[Found]:
+    """Warn of files that a search found both packed and unpacked, and leave some kinds out."""
+    paths = {item.path for item in found}
+    kept, twice, left = [], [], []
+    for item in found:
+        is_twin = item.root is not None and not paths.isdisjoint(_unpacked_paths(item))
+        if is_twin and (item.member or item.path.lower().endswith(_LEFT_OUT_TWINS)):
+            left.append(item.path)
+            continue
+        kept.append(item)
+        if is_twin:
+            twice.append(item.path)
+    if left:
+        warnings.warn(
+            f"Left out {len(left)} packed file(s) that also lie unpacked, such as {left[0]!r}.",
+            stacklevel=2,
+        )
+    if twice:
+        warnings.warn(
+            f"{len(twice)} compressed file(s) also lie unpacked, such as {twice[0]!r}, and both "
+            "are read. If they hold the same rows, pass a pattern that matches one kind.",
+            stacklevel=2,
+        )
+    return kept
 
-_SPLIT = re.compile(
-    r"(?<![^-_. /])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![^-_. /\d])", re.IGNORECASE
-)
+
+def _unpacked_paths(item: Found) -> list[str]:
+    """The paths at which a packed file would lie if it had been unpacked."""
+    if item.member is None:
+        return [item.path.rpartition(".")[0]] if codec_of(item.path, "infer") else []
+    archive, name = item.member.archive.path, item.member.entry.filename
+    folder, stem = archive.rpartition("/")[0], archive.rpartition(".")[0]
+    return [f"{folder}/{name}", f"{stem}/{name}"]
 
 
 def without_underscored(found: list[Found], format: str | None) -> list[Found]:
-    """Names such as `_DSC1.txt` may be a writer's own, so they count only if no others do."""
+    """Leave out names such as `_DSC1.txt`, which may be a writer's own, if there is other data."""
     if not any("/_" in item.path or item.path.startswith("_") for item in found):
         return found
     suffixes = Suffixes()
@@ -275,7 +247,7 @@ def warn_of_held_out(found: list[Found]) -> None:
     examples: dict[str | None, dict[str, Found]] = {}
     suffixes = None
     for item in found:
-        named = {word.lower() for word in _SPLIT.findall("/".join(item.parts))}
+        named = {word.lower() for word in _SPLIT_WORD.findall("/".join(item.parts))}
         if item.root is not None and len(named) == 1:
             suffixes = suffixes or Suffixes()
             examples.setdefault(suffixes.format_of(item.path), {}).setdefault(named.pop(), item)
@@ -290,30 +262,58 @@ def warn_of_held_out(found: list[Found]) -> None:
 
 
 def _split_in(item: Found) -> re.Match[str]:
-    split = _SPLIT.search("/".join(item.parts))
+    split = _SPLIT_WORD.search("/".join(item.parts))
     assert split
     return split
 
 
 def _pattern_for(item: Found) -> str:
+    """The path or pattern that names only the files of `item`'s split."""
     split = _split_in(item)
     is_folder = split.string[split.end() :].startswith("/")
     start = item.path[: len(item.path) - len(split.string) + split.end()]
     return start if is_folder else f"{start}*"
 
 
-# Delta, Iceberg and Hudi tables. Their folders keep files whose rows were deleted or replaced.
+def refuse_lfs_pointers(found: list[Found]) -> None:
+    """Raise if a file is the pointer that Git leaves for a large file that it hasn't fetched."""
+    small = [item for item in found if item.size is not None and item.size in _POINTER_BYTES]
+    local = [item for item in small if item.store is None]
+    remote = [item for item in small if item.store is not None]
+    for item in local + remote[:_REMOTE_CHECKS]:
+        start = b""
+        with ignoring_damage(), item.stored().open_binary() as file:
+            start = file.read(len(_POINTER))
+        if start == _POINTER:
+            cause = "is a Git LFS pointer, and not the file itself"
+            raise ReadError(item.path, cause, remedy="Run `git lfs pull` in its repository.")
 
-_PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_HUDI_FILE = re.compile(r"(.*)_\d+-\d+-\d+_\d+\.parquet")
-_MOST_TABLES = 64
+
+def sample_of(folder: Folder) -> list[Found]:
+    """A few files from all over a local folder, for `refuse_lfs_pointers`."""
+    step = max(1, folder.count // _FOLDER_CHECKS)
+    found = []
+    for name in [] if folder.is_remote else folder.names(range(0, folder.count, step)):
+        with suppress(OSError):  # whoever reads the file reports this
+            found.append(Found(folder.path_of(name), os.path.getsize(folder.path_of(name)), None))
+    return found
+
+
+class _TableKind(NamedTuple):
+    name: str
+    log: str  # the pattern of the log's files, below the table's folder
+    is_sound: Callable[[list[str], list[Found]], bool]
+    live_files: str  # code that lists the live files, for the error's advice
 
 
 def refuse_stale_tables(found: list[Found]) -> None:
-    """A table that was only ever appended to is its files, and passes."""
+    """Raise if the files belong to a Delta, Iceberg or Hudi table with dead rows.
+
+    Such a table keeps files whose rows were deleted or replaced. A table that was only ever
+    appended to has none, and passes.
+    """
     for folder, files in _possible_tables(found).items():
-        for kind in _KINDS:
+        for kind in _TABLE_KINDS:
             log = _match(f"{folder}/{kind.log}", files[0].store)
             if log and not _is_sound(kind, folder, files, log):
                 cause = f"is {kind.name} table, and its files may hold deleted or replaced rows"
@@ -324,13 +324,17 @@ def refuse_stale_tables(found: list[Found]) -> None:
 def _match(pattern: str, store: Any) -> list[Found]:
     if store is None:
         return match_on_disk(pattern, lambda parts: True)
-    from .listing import Listing
+    from .remote import StoreFinder
 
-    return Listing(store).match(pattern, lambda parts: True)
+    return StoreFinder(store).match(pattern, lambda parts: True)
 
 
 def _possible_tables(found: list[Found]) -> dict[str, list[Found]]:
-    """A lookup in a store is dear, and all these writers put a UUID in their files' names."""
+    """The folders that may be tables, each with its files.
+
+    A lookup in a store is dear, so there a file counts only if its name has the UUID that all these
+    writers give it.
+    """
     tables: dict[str, list[Found]] = {}
     for item in found:
         is_parquet = item.path.endswith(".parquet") and not item.member
@@ -342,7 +346,7 @@ def _possible_tables(found: list[Found]) -> dict[str, list[Found]]:
     return tables
 
 
-def _is_sound(kind: "_Kind", folder: str, files: list[Found], log: list[Found]) -> bool:
+def _is_sound(kind: _TableKind, folder: str, files: list[Found], log: list[Found]) -> bool:
     names = [item.path[len(folder) :].lstrip("/") for item in files]
     with suppress(ValueError, LookupError, TypeError, AttributeError):  # a log that is unreadable
         return kind.is_sound(names, log)
@@ -360,7 +364,7 @@ def _is_sound_delta(names: list[str], log: list[Found]) -> bool:
 
 
 def _delta_actions(log: list[Found]) -> Iterator[dict[str, Any]]:
-    """Those of the last checkpoint, and of each commit since."""
+    """The actions of a Delta log's last checkpoint, and of each commit since."""
     by_name = {item.path.rpartition("/")[2]: item for item in log}
     checkpoints = [name for name in by_name if re.fullmatch(r"\d+\.checkpoint.*\.parquet", name)]
     last = max((int(name.partition(".")[0]) for name in checkpoints), default=-1)
@@ -387,7 +391,7 @@ def _is_sound_iceberg(names: list[str], log: list[Found]) -> bool:
 
 
 def _is_sound_hudi(names: list[str], log: list[Found]) -> bool:
-    """A file that was written again keeps the start of its name."""
+    """Hudi starts a rewritten file's name as the old one's, so no two names may start alike."""
     actions = {item.path.rpartition(".")[2] for item in log}
     groups = {match[1] for match in map(_HUDI_FILE.fullmatch, names) if match}
     is_plain = "commit" in actions and actions.isdisjoint({"deltacommit", "replacecommit"})
@@ -399,20 +403,15 @@ def _bytes_of(item: Found) -> bytes:
         return file.read()
 
 
-class _Kind(NamedTuple):
-    name: str
-    log: str  # a pattern, below the table's folder
-    is_sound: Callable[[list[str], list[Found]], bool]
-    live_files: str
-
-
-_KINDS = (
-    _Kind("a Delta", "_delta_log", _is_sound_delta, "deltalake.DeltaTable(path).file_uris()"),
-    _Kind(
+_TABLE_KINDS = (
+    _TableKind("a Delta", "_delta_log", _is_sound_delta, "deltalake.DeltaTable(path).file_uris()"),
+    _TableKind(
         "an Iceberg",
         "metadata/*.metadata.json",
         _is_sound_iceberg,
         "[task.file.file_path for task in table.scan().plan_files()] from pyiceberg",
     ),
-    _Kind("a Hudi", ".hoodie", _is_sound_hudi, 'spark.read.format("hudi").load(path).inputFiles()'),
+    _TableKind(
+        "a Hudi", ".hoodie", _is_sound_hudi, 'spark.read.format("hudi").load(path).inputFiles()'
+    ),
 )

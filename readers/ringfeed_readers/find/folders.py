@@ -1,11 +1,13 @@
-"""What one path or pattern holds, folder by folder, in the order of torchvision's ImageFolder."""
+"""Listing many small files as one `Folder`, in the order of torchvision's ImageFolder.
+
+A disk is searched by names alone, with no `stat` and no Python object kept for each file.
+"""
 
 import fnmatch
 import os
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ import pyarrow as pa
 from ..errors import Unavailable, read_error
 from ..folder import AT_THE_TOP, Folder
 from ..io.versions import ObjectVersion
-from .local import WILDCARD, Finder, Found, glob_below, is_data, split_pattern
+from ..registry import registry
+from .choosing import FILES, Suffixes
+from .listing import WILDCARD, Finder, Found, absolute, glob_below, is_data, split_pattern
 
 # What desktops and file servers leave among photos, apart from hidden names.
 _CLUTTER = frozenset(
@@ -33,79 +37,143 @@ _CLUTTER = frozenset(
         "thumbs.db",
     }
 )
-_FOLDER_MARKER = re.compile(r".*_\$folder\$")
+_FOLDER_MARKER = "_$folder$"  # ends the empty object that Hadoop writes for each folder
 
-# It sees each folder, relative to the search's root, with its files' names. It may raise.
-Inspect = Callable[[str, list[str]], None]
+# Is called with each folder, relative to the search's root, and its files' names. It may raise.
+_Inspect = Callable[[str, list[str]], None]
 
 
-class Group(NamedTuple):
-    """Files of one folder."""
+class _FileGroup(NamedTuple):
+    """The files that a search found in one folder."""
 
     folder: str  # relative to the search's root
     names: bytes  # joined by slashes, which no name holds
-    objects: list[Found]  # none on a disk
+    objects: list[Found]  # empty on a disk, where only names are kept
 
 
-class Search(NamedTuple):
+class FolderSearch(NamedTuple):
+    """The files that one path or pattern names, folder by folder."""
+
     root: str
-    groups: list[Group]
-    subfolders: list[str]  # the root's, if all of it was searched
-    named: bool = False  # it is one file that the user named
+    groups: list[_FileGroup]
+    subfolders: list[str]  # the root's own subfolders, if all of the root was searched
+    named: bool = False  # whether the search is of one file, which the user named
 
 
-def search_disk(pattern: str, inspect: Inspect) -> Search | None:
+class NotMedia(Exception):
+    """The paths are for another format to read, or to refuse."""
+
+
+def match_any(pattern: str, finder: Finder | None) -> list[FolderSearch]:
+    """Search a pattern for files of any kind, as `format="files"` does."""
+    search = _search_pattern(pattern, finder, lambda folder, names: None)
+    return [search] if search else []
+
+
+class MediaMatcher:
+    """Searches patterns for images and audio, when no format is named.
+
+    It raises `NotMedia` at the first file whose name would settle another format.
+    """
+
+    def __init__(self) -> None:
+        self.has_found_media = False
+        self._media, self._others = registry.suffixes(FILES), Suffixes()
+        # Where an ending of media overlaps another format's, such as .labels.png, that format wins.
+        others = self._others.endings
+        self._contested = tuple(other for other in others if other.endswith(self._media))
+        self._contested += tuple(suffix for suffix in self._media if suffix.endswith(others))
+
+    def match(self, pattern: str, finder: Finder | None) -> list[FolderSearch]:
+        if self._others.format_of(pattern):
+            raise NotMedia
+        # A glob that matches nothing else does mean names such as _a.csv.
+        last = os.path.basename(pattern)
+        means_any_name = bool(WILDCARD.search(pattern) and last.strip("*"))
+
+        def inspect(folder: str, names: list[str]) -> None:
+            for name in names:
+                lower = name.lower()
+                if lower.endswith(self._media) and not lower.endswith(self._contested):
+                    self.has_found_media = True
+                elif self._others.format_of(name) and (
+                    means_any_name or is_data([*folder.split("/"), name])
+                ):
+                    raise NotMedia
+
+        try:
+            search = _search_pattern(pattern, finder, inspect)
+        except Unavailable as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise NotMedia from None  # it may be a _folder, which other formats pass over
+            raise
+        if search is None:
+            raise NotMedia
+        if search.named:
+            if not os.fsdecode(search.groups[0].names).lower().endswith(self._media):
+                raise NotMedia
+            self.has_found_media = True
+        return [search]
+
+
+def _search_pattern(pattern: str, finder: Finder | None, inspect: _Inspect) -> FolderSearch | None:
+    return _search_store(pattern, finder, inspect) if finder else _search_disk(pattern, inspect)
+
+
+def _search_disk(pattern: str, inspect: _Inspect) -> FolderSearch | None:
     try:
         if os.path.isdir(pattern):
-            root = str(Path(pattern).absolute())
+            root = absolute(pattern)
             walked = list(_walk(root, "", inspect))
             subfolders = [group.folder for group in walked if "/" not in group.folder]
-            return _search(root, walked, subfolders)
+            return _sorted_search(root, walked, subfolders)
         if os.path.exists(pattern):
-            root, name = os.path.split(Path(pattern).absolute())
-            return Search(root, [Group("", os.fsencode(name), [])], [], named=True)
+            root, name = os.path.split(absolute(pattern))
+            return FolderSearch(root, [_FileGroup("", os.fsencode(name), [])], [], named=True)
         fixed, rest = split_pattern(pattern, os.path.isdir)
         if not rest:
             return None
-        root = str(Path(fixed).absolute())
-        return _search(root, _matches(root, rest, inspect), [])
+        root = absolute(fixed)
+        return _sorted_search(root, _matches(root, rest, inspect), [])
     except OSError as error:
         raise read_error(error, error.filename or pattern, "can't be read") from error
 
 
-def search_store(pattern: str, finder: Finder, inspect: Inspect) -> Search | None:
+def _search_store(pattern: str, finder: Finder, inspect: _Inspect) -> FolderSearch | None:
     found = finder.match(pattern, _is_wanted)
     if not found:
         return None
     root = found[0].root
     if root is None:
         root, _, name = found[0].path.rpartition("/")
-        return Search(root, [Group("", os.fsencode(name), found)], [], named=True)
+        return FolderSearch(root, [_FileGroup("", os.fsencode(name), found)], [], named=True)
     folders: dict[str, dict[str, Found]] = {}
     for item in found:
         folder, _, name = item.path[len(root) :].lstrip("/").rpartition("/")
-        if not _FOLDER_MARKER.fullmatch(name):
+        if not name.endswith(_FOLDER_MARKER):
             folders.setdefault(folder, {})[name] = item
     groups = []
     for folder, objects in folders.items():
         names = sorted(objects)
         inspect(folder, names)
-        groups.append(Group(folder, _joined(names), [objects[name] for name in names]))
+        groups.append(_FileGroup(folder, _joined(names), [objects[name] for name in names]))
     subfolders = finder.subfolders(root) if root == pattern else []
-    return _search(root, groups, [name for name in subfolders if _is_wanted([name])])
+    return _sorted_search(root, groups, [name for name in subfolders if _is_wanted([name])])
 
 
-def _search(root: str, groups: Iterable[Group], subfolders: list[str]) -> Search | None:
-    """By top subfolder, and then by a folder's whole path: a/b-c comes before a/b/c."""
+def _sorted_search(
+    root: str, groups: Iterable[_FileGroup], subfolders: list[str]
+) -> FolderSearch | None:
+    """Sort by top subfolder, and then by a folder's whole path, so a/b-c comes before a/b/c."""
     filled = [group for group in groups if group.names]
     filled.sort(key=lambda group: (group.folder.partition("/")[0], group.folder))
-    return Search(root, filled, [name for name in subfolders if name]) if filled else None
+    return FolderSearch(root, filled, [name for name in subfolders if name]) if filled else None
 
 
 def _walk(
-    root: str, folder: str, inspect: Inspect, above: tuple[tuple[int, int], ...] = ()
-) -> Iterator[Group]:
-    """A folder and all those below it, with or without files. Links are followed."""
+    root: str, folder: str, inspect: _Inspect, above: tuple[tuple[int, int], ...] = ()
+) -> Iterator[_FileGroup]:
+    """The files of a folder and of each below it, even an empty one. Links are followed."""
     path = os.path.join(root, folder)
     status = os.stat(path)
     identity = (status.st_dev, status.st_ino)
@@ -118,7 +186,7 @@ def _walk(
         yield from _walk(root, os.path.join(folder, name), inspect, (*above, identity))
 
 
-def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
+def _matches(root: str, pattern: str, inspect: _Inspect) -> Iterable[_FileGroup]:
     """A glob's files, and those in its folders. Its last part is matched as a folder is listed."""
     above, _, last = pattern.rpartition("/")
     last = last or "*"
@@ -131,7 +199,7 @@ def _matches(root: str, pattern: str, inspect: Inspect) -> Iterable[Group]:
     def takes(name: str) -> bool:
         return fits(name) is not None and is_allowed(name)
 
-    groups: dict[str, Group] = {}
+    groups: dict[str, _FileGroup] = {}
     for parent in sorted(parents):
         if parent in groups or not all(map(_is_tidy, parent.split("/"))):
             continue  # ** matches a folder and its files alike
@@ -154,10 +222,10 @@ def _entries(path: str, takes: Callable[[str], bool]) -> tuple[list[str], list[s
     return files, subfolders
 
 
-def _group(folder: str, names: list[str], inspect: Inspect) -> Group:
+def _group(folder: str, names: list[str], inspect: _Inspect) -> _FileGroup:
     inspect(folder, names)
     names.sort()
-    return Group(folder, _joined(names), [])
+    return _FileGroup(folder, _joined(names), [])
 
 
 def _joined(names: list[str]) -> bytes:
@@ -176,72 +244,8 @@ def _is_wanted(parts: Iterable[str]) -> bool:
     return all(map(_is_shown, parts))
 
 
-# Searching a pattern for a `Folder`: because the format was named, or to see whether it fits.
-
-
-class NotMedia(Exception):
-    """The paths are for another format to read, or to refuse."""
-
-
-def match_any(pattern: str, finder: Finder | None) -> list[Search]:
-    search = _search_pattern(pattern, finder, lambda folder, names: None)
-    return [search] if search else []
-
-
-class MediaMatcher:
-    """It searches only until it meets a file that would settle another format.
-
-    `other_suffix` gives a name's ending if that is one of `others`, which win over `media`.
-    """
-
-    def __init__(
-        self, media: tuple[str, ...], others: tuple[str, ...], other_suffix: Callable[[str], str]
-    ) -> None:
-        self.has_found_media = False
-        self._media, self._other_suffix = media, other_suffix
-        self._contested = tuple(other for other in others if other.endswith(media))
-        self._contested += tuple(suffix for suffix in media if suffix.endswith(others))
-
-    def match(self, pattern: str, finder: Finder | None) -> list[Search]:
-        if self._other_suffix(pattern):
-            raise NotMedia
-        # A glob that matches nothing else does mean names such as _a.csv.
-        last = os.path.basename(pattern)
-        means_any_name = bool(WILDCARD.search(pattern) and last.strip("*"))
-
-        def inspect(folder: str, names: list[str]) -> None:
-            for name in names:
-                lower = name.lower()
-                if lower.endswith(self._media) and not lower.endswith(self._contested):
-                    self.has_found_media = True
-                elif self._other_suffix(name) and (
-                    means_any_name or is_data([*folder.split("/"), name])
-                ):
-                    raise NotMedia
-
-        try:
-            search = _search_pattern(pattern, finder, inspect)
-        except Unavailable as error:
-            if isinstance(error.__cause__, PermissionError):
-                raise NotMedia from None  # it may be a _folder, which other formats pass over
-            raise
-        if search is None:
-            raise NotMedia
-        if search.named:
-            if not os.fsdecode(search.groups[0].names).lower().endswith(self._media):
-                raise NotMedia
-            self.has_found_media = True
-        return [search]
-
-
-def _search_pattern(pattern: str, finder: Finder | None, inspect: Inspect) -> Search | None:
-    return search_store(pattern, finder, inspect) if finder else search_disk(pattern, inspect)
-
-
-# From searches to one `Folder`, below the folder that they have in common.
-
-
-def pack(searches: Sequence[Search]) -> Folder:
+def pack(searches: Sequence[FolderSearch]) -> Folder:
+    """Join searches into one `Folder`, below the folder that they have in common."""
     root = _common_folder({search.root for search in searches})
     groups = list(_groups_below(root, searches))
     tops = {group.folder.partition("/")[0] for group in groups}
@@ -261,7 +265,7 @@ def pack(searches: Sequence[Search]) -> Folder:
         columns |= _object_columns(objects, stores)
     return Folder(
         root,
-        1,  # until it is known which files are rows
+        1,  # the size, which is measured once it is known which files are rows
         filesystem=stores[0] if stores else None,
         entries=pa.RecordBatch.from_arrays(list(columns.values()), list(columns)),
         subfolders=subfolders,
@@ -271,7 +275,7 @@ def pack(searches: Sequence[Search]) -> Folder:
 
 
 def _common_folder(roots: set[str]) -> str:
-    """They may be URIs, which `os.path.commonpath` would spoil.
+    """The folder that holds all the roots. `os.path.commonpath` would spoil a URI.
 
     >>> _common_folder({"s3://b/train/cat", "s3://b/train/cow"}), _common_folder({"/a", "/b"})
     ('s3://b/train', '/')
@@ -281,14 +285,14 @@ def _common_folder(roots: set[str]) -> str:
     return folder or slash
 
 
-def _groups_below(root: str, searches: Sequence[Search]) -> Iterator[Group]:
+def _groups_below(root: str, searches: Sequence[FolderSearch]) -> Iterator[_FileGroup]:
     for search in searches:
         between = search.root[len(root) :].lstrip("/")
         for group in search.groups:
             yield group._replace(folder=f"{between}/{group.folder}".strip("/"))
 
 
-def _name_columns(groups: list[Group], subfolders: tuple[str, ...]) -> dict[str, pa.Array]:
+def _name_columns(groups: list[_FileGroup], subfolders: tuple[str, ...]) -> dict[str, pa.Array]:
     number_of = {"": AT_THE_TOP} | {name: number for number, name in enumerate(subfolders)}
     data, lengths, numbers = bytearray(), array("q", [0]), array("i")
     for group in groups:

@@ -18,7 +18,9 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")  # only what prints back as it wa
 
 
 def keys_of(path: str, root: str | None, *, above: bool) -> tuple[tuple[str, str | None], ...]:
-    """The keys below the folder that was searched and, if `above`, the run of keys that ends there.
+    """The partition keys in the folders of `path` below `root`, the folder that was searched.
+
+    With `above`, the unbroken run of `key=value` folders that ends at `root` counts too.
 
     >>> keys_of("/lr=3/logs/year=2024/city=S%C3%A3o/a.parquet", "/lr=3/logs/year=2024", above=True)
     (('year', '2024'), ('city', 'São'))
@@ -58,7 +60,7 @@ def key_types(files: Iterable[File]) -> dict[str, pa.DataType]:
 
 @dataclass(frozen=True)
 class Keys:
-    """The value of each delivered key, in its column's type, as an array of one."""
+    """Adds partition columns to batches. It keeps each key's value as a typed array of one."""
 
     values: Mapping[tuple[str, str | None], pa.Array]
 

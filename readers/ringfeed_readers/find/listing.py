@@ -1,366 +1,225 @@
-"""From a URI, or a path in a given filesystem, to the store that has it."""
+"""Listing the files that a path or a pattern names: the rules for any store, and the local disk."""
 
+import errno
 import os
 import re
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
-from typing import Any
-from urllib.parse import quote, unquote
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-from pyarrow import fs
+from ..errors import ReadError, read_error
+from ..io.file import File
+from ..io.versions import LocalVersion, ObjectVersion
+from ..io.zips import ZipMember
 
-from ..errors import ReadError
-from ..io import filesystems
-from ..io.disk_cache import CacheFolder
-from ..io.filesystems import HubClient, arrow_options_of, fsspec_options_of
-from ..io.http import Spool, UrlClient
-from ..io.remote import Address, Store
-from ..io.stores import (
-    Client,
-    Info,
-    described,
-    identity_of,
-    retrying,
-    secrets_in_options,
-    secrets_in_uri,
-    unsigned,
+# Tells from a path's parts whether a search takes the path, as `is_data` does.
+Takes = Callable[[Iterable[str]], bool]
+
+URI_SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
+WILDCARD = re.compile(r"[*?[]")
+# What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
+_NOT_DATA = re.compile(
+    r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
+    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"|ringfeed-[0-9a-f]{32}"  # a cache of the rows
+    r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
+    re.IGNORECASE,
 )
-from .local import Finder, Found, Takes, is_data, matched_data, split_pattern
+_UNDERSCORED = re.compile(r"_(?!(manifest|metadata|success|committed|started)\b).*\.\w+", re.I)
+# The names of a pipe that the process has inherited.
+_INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
 
-# From a path or a pattern in a store to the files there, in few requests.
 
-_LOOKUPS = 8  # after this many names in one folder, the folder is listed
+class Found(NamedTuple):
+    """A file, before its format and its compression are settled."""
+
+    path: str
+    size: int | None
+    root: str | None  # the folder in which a search found it; None if it was named
+    store: Any = None
+    version: LocalVersion | ObjectVersion | None = None
+    member: ZipMember | None = None  # set if the file is in a zip archive
+
+    @property
+    def parts(self) -> list[str]:
+        """The parts of the file's path below the folder that was searched."""
+        return self.path[len(self.root or "") :].lstrip("/").split("/")
+
+    def stored(self) -> File:
+        """A `File` that gives the bytes as they are stored, without decompressing them."""
+        return self.member or File(self.path, self.size, None, self.store, version=self.version)
 
 
-class Listing:
-    """A `Finder` that remembers folders, so that braces cost no request for each name."""
+class Finder(Protocol):
+    """Finds the files of one store. Its paths hold no password or query."""
 
-    is_thread_safe = False
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._lookups: Counter[str] = Counter()
-        self._folders: dict[str, dict[str, Info]] = {}
-        self._listed: dict[tuple[str, bool], dict[str, Info]] = {}
+    is_thread_safe: bool
 
     def exists(self, path: str) -> bool:
-        return self._info(path) is not None
+        """Whether the path is to be taken as written, and not as a pattern."""
+
+    def match(self, pattern: str, takes: Takes) -> list[Found]:
+        """The files that a path or a glob names, as `match_on_disk` finds local ones."""
 
     def subfolders(self, folder: str) -> list[str]:
-        listed = self._list(folder, True).items()
-        return [name for name, info in listed if info.kind == "folder" and "/" not in name]
-
-    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]:
-        """The files that a path or a glob names, as for local ones."""
-        found = self._match(pattern, takes)
-        if not found:
-            self._listed.clear()  # the caller may wait for them
-        return found
-
-    def _match(self, pattern: str, takes: Takes) -> list[Found]:
-        info = self._info(pattern)
-        if info and info.kind == "file":
-            return [self._found(pattern, info, None)]
-        if info and info.kind == "folder":
-            return self._visit(pattern, pattern, takes)
-        root, rest = split_pattern(pattern, self.exists)
-        if not rest:
-            return []
-        parts, deep = rest.split("/"), "/" in rest or rest == "**"
-        listed = self._list(root, deep)
-        names = [name for name in listed if _matches(name.split("/"), parts)]
-        chosen, found = set(matched_data(names, rest, takes)), []
-        for name, info in listed.items():
-            path, own = _join(root, name), name.split("/")
-            reached = (n for n in range(1, len(own) + 1) if "/".join(own[:n]) in chosen)
-            if info.kind == "file" and any(takes(own[n:]) for n in reached):
-                found.append(self._found(path, info, root))
-            elif name in chosen and info.kind == "folder" and not deep:
-                found += self._visit(path, root, takes)
-        return found
-
-    def _visit(self, folder: str, root: str, takes: Takes) -> list[Found]:
-        return [
-            self._found(_join(folder, name), info, root)
-            for name, info in self._list(folder, True).items()
-            if info.kind == "file" and takes(name.split("/"))
-        ]
-
-    def _found(self, path: str, info: Info, root: str | None) -> Found:
-        if info.size is None:  # a page of links tells none
-            info = self._look_up(path) or info
-        if info.size is None:
-            raise ReadError(path, "has no known size", remedy="Copy it, or read it from a pipe.")
-        return Found(path, info.size, root, self._store, info.version)
-
-    def _info(self, path: str) -> Info | None:
-        folder, _, name = path.rpartition("/")
-        self._lookups[folder] += 1
-        address = self._store.address
-        if self._lookups[folder] == _LOOKUPS and len(folder) >= len(address.label or ""):
-            with suppress(Exception):  # a folder may be readable and yet not listable
-                self._folders[folder] = self._store.client.entries(address.name_of(folder), False)
-        known = self._folders.get(folder, {}).get(name)
-        return known if known and known.kind != "other" else self._look_up(path)
-
-    def _look_up(self, path: str) -> Info | None:
-        name = self._store.address.name_of(path)
-        return self._store.ask(path, lambda client: client.info(name))
-
-    def _list(self, folder: str, deep: bool) -> dict[str, Info]:
-        if (folder, deep) not in self._listed:
-            self._listed[folder, deep] = self._ask_for_list(folder, deep)
-        return self._listed[folder, deep]
-
-    def _ask_for_list(self, folder: str, deep: bool) -> dict[str, Info]:
-        """A folder's entries by relative path, sorted. Each request is retried alone."""
-        name, at_once = self._store.address.name_of(folder), self._store.client.lists_deep
-        listed = self._store.ask(folder, lambda client: client.entries(name, deep and at_once))
-        listed.pop("", None)
-        if deep and not at_once:
-            for child in [child for child, info in listed.items() if info.kind == "folder"]:
-                inside = self._ask_for_list(_join(folder, child), True)
-                listed |= {f"{child}/{name}": info for name, info in inside.items()}
-        return {name: listed[name] for name in sorted(listed, key=lambda name: name.split("/"))}
+        """The names of the folders directly in a folder that was matched, even empty ones."""
 
 
-def _join(folder: str, name: str) -> str:
-    return folder + name if folder in ("", "/") else f"{folder}/{name}"
+def is_data(parts: Iterable[str]) -> bool:
+    """Whether a path with these parts is data, and not something that a writer left beside it.
 
-
-def _matches(name: list[str], pattern: list[str]) -> bool:
-    """As `glob` would, where only a pattern that starts with a dot matches a hidden name.
-
-    >>> _matches(["a", "b", "c.txt"], ["**", "*.txt"]), _matches(["a", "c.txt"], ["*.txt"])
+    >>> is_data(["day=1", "a.parquet"]), is_data(["_temporary", "a.parquet"])
     (True, False)
     """
-    if not name or not pattern:
-        return not name and not pattern
-    shown = pattern[0].startswith(".") or not name[0].startswith(".")
-    if pattern[0] == "**":
-        both_end = len(name) == 1 and len(pattern) == 1
-        deeper = shown and (both_end or _matches(name[1:], pattern))
-        return deeper or _matches(name, pattern[1:])
-    fits = name[0] == pattern[0] or fnmatchcase(name[0], pattern[0])
-    return shown and fits and _matches(name[1:], pattern[1:])
+    return not any(map(_NOT_DATA.fullmatch, parts))
 
 
-# A URI's parts, so that its password and query can be kept out of its path.
+def may_be_data(parts: Iterable[str]) -> bool:
+    """Like `is_data`, but a file's name may start with an underscore if it is no known marker.
 
-_START = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*://)(?P<authority>[^/?]*)(?P<tail>.*)", re.DOTALL)
-# Elsewhere than on the web, a question mark may be a wildcard.
-_TAIL = re.compile(r"(?P<rest>.*?)(?P<query>\?\w+=[^?]*)?", re.DOTALL)
-_WEB_TAIL = re.compile(r"(?P<rest>[^?#]*)(?P<query>\?[^#]*)?.*", re.DOTALL)
-_HOST = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
-_WEB = ("http://", "https://")
-
-
-@dataclass(frozen=True)
-class Uri:
-    """It is `scheme + user@ + host + rest + query`.
-
-    >>> uri = Uri.parse("https://me:pw@host/a.csv?sig=1")
-    >>> uri.label + uri.rest, uri.origin, uri.query
-    ('https://host/a.csv', 'https://me:pw@host', '?sig=1')
+    >>> may_be_data(["_DSC0001.txt"]), may_be_data(["_SUCCESS"]), may_be_data(["_SUCCESS.crc"])
+    (True, False, False)
     """
-
-    scheme: str
-    user: str = field(repr=False)
-    host: str
-    rest: str
-    query: str = field(repr=False)
-
-    @classmethod
-    def parse(cls, name: str) -> "Uri | None":
-        start = _START.fullmatch(name)
-        if not start:
-            return None
-        scheme = start["scheme"]
-        user, _, host = start["authority"].rpartition("@")
-        if "@" in start["tail"] and not _HOST.fullmatch(host):  # it is the start of a password
-            remedy = "In a password, write / as %2F and ? as %3F."
-            raise ReadError(f"{scheme}…", "is not a valid URI", remedy=remedy)
-        tail = (_WEB_TAIL if _is_web(scheme) else _TAIL).fullmatch(start["tail"])
-        assert tail
-        return cls(scheme, user, host, tail["rest"], tail["query"] or "")
-
-    @property
-    def is_web(self) -> bool:
-        return _is_web(self.scheme)
-
-    @property
-    def origin(self) -> str:
-        return f"{self.scheme}{self.user}@{self.host}" if self.user else self.scheme + self.host
-
-    @property
-    def label(self) -> str:
-        """The origin as it may be shown. A name alone can be part of it, as Azure's container."""
-        return self.scheme + self.host if self.is_web or ":" in self.user else self.origin
+    names = list(parts)
+    if names and _UNDERSCORED.fullmatch(names[-1]):
+        names[-1] = names[-1].lstrip("_")
+    return is_data(names)
 
 
-def _is_web(scheme: str) -> bool:
-    return scheme.lower().removeprefix("fsspec+") in _WEB
+def split_pattern(pattern: str, is_folder: Callable[[str], bool]) -> tuple[str, str]:
+    """The folder to search, and the glob below it, if any. A folder that exists is no pattern.
+
+    >>> split_pattern("/[v2] set/*/a.csv", lambda folder: folder == "/[v2] set")
+    ('/[v2] set', '*/a.csv')
+    """
+    start = 0
+    while wildcard := WILDCARD.search(pattern, start):
+        start = pattern.find("/", wildcard.start())
+        if start < 0 or wildcard[0] == "*" or not is_folder(pattern[:start]):
+            folder, slash, _ = pattern[: wildcard.start()].rpartition("/")
+            folder = folder.rstrip("/") or slash
+            return folder, pattern[len(folder) :].lstrip("/")
+    return pattern, ""
 
 
-_Make = Callable[[], Any]
+def matched_data(names: list[str], pattern: str, takes: Takes) -> list[str]:
+    """The data files among a glob's matches.
+
+    If a glob such as `*.idx` matches only names that are passed over, it does mean those.
+    """
+    data = [name for name in names if takes(name.replace(os.sep, "/").split("/"))]
+    return data if data or not os.path.basename(pattern).strip("*") else names
 
 
-class Stores:
-    """Gives each name its store, and its path as messages show it: with no password or query."""
-
-    def __init__(
-        self, filesystem: Any, cache_dir: str | os.PathLike[str] | None, cache_bytes: int | None
-    ) -> None:
-        self._make: _Make | None = None
-        if callable(filesystem) and (isinstance(filesystem, type) or not _is_fsspec(filesystem)):
-            self._make, filesystem = filesystem, filesystem()
-        if not isinstance(filesystem, fs.FileSystem | None) and not _is_fsspec(filesystem):
-            kind = type(filesystem).__name__
-            raise TypeError(f"filesystem must be a pyarrow or fsspec filesystem, not {kind}.")
-        self._filesystem = _unwrapped(filesystem)
-        self._cache_dir, self._cache_bytes = cache_dir, cache_bytes
-        self._listings: dict[tuple[str, ...], Listing] = {}
-        self._spool = Spool()
-
-    def resolve(self, name: str) -> tuple[Finder | None, str]:
-        """No finder means that the path is a local one."""
-        filesystem, uri = self._filesystem, Uri.parse(name)
-        if isinstance(filesystem, fs.LocalFileSystem) and not (uri and uri.is_web):
-            return None, name.removeprefix("file://")
-        if uri and uri.is_web and not _is_fsspec(filesystem) and "+" not in uri.scheme:
-            return Urls(uri, self._spool, self._cache), uri.label + uri.rest
-        if filesystem is not None:
-            return self._in_filesystem(name, uri)
-        assert uri
-        if uri.scheme == "file://":
-            return None, fs.FileSystem.from_uri(name)[1] if "%" in name else uri.rest or "/"
-        if (uri.origin, uri.query) not in self._listings:
-            self._listings[uri.origin, uri.query] = self._from_uri(uri)
-        return self._listings[uri.origin, uri.query], (uri.label + uri.rest).rstrip("/")
-
-    @cached_property
-    def _cache(self) -> CacheFolder | None:
-        if self._cache_dir is None:
-            return None
-        return CacheFolder.open(self._cache_dir, self._cache_bytes)
-
-    def _in_filesystem(self, name: str, uri: Uri | None) -> tuple[Listing, str]:
-        filesystem, root, query = self._filesystem, "", ""
-        if uri and uri.is_web:
-            label, inner, root, query = uri.label, uri.rest, uri.origin, uri.query
-        else:
-            if uri:
-                name = uri.label + name[len(uri.origin) :]
-            if isinstance(filesystem, fs.FileSystem):
-                label = uri.scheme if uri else ""
-                inner = name[len(label) :].rstrip("/")
-            else:
-                inner, name = filesystem._strip_protocol(name), name.rstrip("/")
-                label = name.removesuffix(inner) if name.endswith(inner) else ""
-        if (label, root, query) not in self._listings:
-            secrets = secrets_in_uri(uri.user, query) if uri else ()
-            listing = self._listing(filesystem, self._make, label, root, query, secrets)
-            self._listings[label, root, query] = listing
-        return self._listings[label, root, query], label + inner
-
-    def _from_uri(self, uri: Uri) -> Listing:
-        # The path stays out of it: pyarrow would refuse braces, and decode what Hive has escaped.
-        options, query = ("", uri.query) if uri.is_web else (uri.query, "")
-        probe, secrets = f"{uri.origin}/x{options}", secrets_in_uri(uri.user, uri.query)
-
-        def connect() -> Any:
-            try:
-                return fs.FileSystem.from_uri(probe)
-            except (ImportError, ValueError, NotImplementedError) as error:
-                cause = f"can't be opened: {described(error, secrets)}"
-                remedy = "Check the URI, or pass a pyarrow or fsspec filesystem=."
-                raise ReadError(uri.label, cause, remedy=remedy) from None
-
-        filesystem, inner = retrying(uri.label, None, connect, secrets)
-        if filesystem.type_name == "s3" and "region=" not in options:  # or each worker would ask
-            probe += f"{'&' if options else '?'}region={filesystem.region}"
-        filesystem, root = _unwrapped(filesystem), inner[:-1].rstrip("/")
-        make = None if _is_fsspec(filesystem) else partial(filesystems.from_uri, probe)
-        return self._listing(filesystem, make, uri.label, root, query, secrets)
-
-    def _listing(
-        self,
-        filesystem: Any,
-        make: _Make | None,
-        label: str,
-        root: str,
-        query: str,
-        secrets: tuple[str, ...],
-    ) -> Listing:
-        options_of = fsspec_options_of if _is_fsspec(filesystem) else arrow_options_of
-        options = options_of(filesystem)
-        secrets = (*secrets, *secrets_in_options(options))
-        identity = identity_of(options, label, unsigned(query))
-        connect = partial(_client_for, filesystem, make)
-        client = retrying(label or type(filesystem).__name__, None, connect, secrets)
-        return Listing(Store(client, Address(identity, label, root, query, secrets), self._cache))
+def match_on_disk(pattern: str, takes: Takes) -> list[Found]:
+    """The files that a local path, folder or glob names, sorted."""
+    try:
+        if (descriptor := descriptor_of(pattern)) is not None:
+            os.fstat(descriptor)
+            return [Found("/dev/stdin" if pattern == "-" else pattern, None, None)]
+        if os.path.exists(pattern):
+            path = absolute(pattern)
+            return list(_visit(path, path if os.path.isdir(path) else None, takes))
+        fixed, rest = split_pattern(pattern, os.path.isdir)
+        if not rest:
+            return []
+        root = absolute(fixed)
+        names = sorted(glob_below(root, rest), key=lambda name: name.split(os.sep))
+        data = matched_data(names, rest, takes)
+        found = (item for name in data for item in _visit(os.path.join(root, name), root, takes))
+        by_path = {item.path: item for item in found}  # ** matches a folder and its files alike
+        return list(by_path.values())
+    except OSError as error:
+        raise read_error(error, error.filename or pattern, "can't be read") from error
 
 
-def _client_for(filesystem: Any, make: _Make | None) -> Client:
-    if not _is_fsspec(filesystem):
-        return filesystems.ArrowClient(filesystem, make)
-    make = make and partial(_made_unwrapped, make)
-    if "hf" in filesystems.protocols_of(filesystem) and hasattr(filesystem, "resolve_path"):
-        return HubClient(filesystem, make)
-    return filesystems.FsspecClient(filesystem, make)
+def descriptor_of(path: str) -> int | None:
+    inherited = _INHERITED.fullmatch(path)
+    return int(inherited[1] or 0) if inherited else None
 
 
-def _is_fsspec(filesystem: Any) -> bool:
-    return hasattr(filesystem, "cat_file")
+def absolute(path: str) -> str:
+    return str(Path(path).absolute())  # abspath would resolve ".." wrongly past a link
 
 
-def _unwrapped(filesystem: Any) -> Any:
-    """pyarrow's wrapper of an fsspec filesystem reads too much, and takes failures for absence."""
-    if isinstance(filesystem, fs.PyFileSystem) and isinstance(filesystem.handler, fs.FSSpecHandler):
-        return filesystem.handler.fs
-    return filesystem
+def _visit(
+    path: str, root: str | None, takes: Takes, above: tuple[Any, ...] = ()
+) -> Iterator[Found]:
+    status = os.stat(path)
+    if stat.S_ISREG(status.st_mode):
+        yield Found(path, status.st_size, root, version=LocalVersion.of(status))
+    elif stat.S_ISFIFO(status.st_mode):
+        yield Found(path, None, root)
+    elif stat.S_ISDIR(status.st_mode):
+        identity = (status.st_dev, status.st_ino)
+        if identity in above:  # a link back to a parent
+            return
+        for name in sorted(os.listdir(path)):
+            if takes([name]):
+                yield from _visit(os.path.join(path, name), root, takes, (*above, identity))
+    elif root is None:
+        raise ReadError(path, "is not a file, a folder or a FIFO")
 
 
-def _made_unwrapped(make: _Make) -> Any:
-    return _unwrapped(make())
+def glob_below(root: str, pattern: str) -> list[str]:
+    """What `glob.glob(pattern, root_dir=root, recursive=True)` matches, in no order.
+
+    `glob` takes any failure for an empty folder, so a shortage would drop files.
+    """
+    return [name for name in _glob_matches(root, "", pattern.split(os.sep)) if name]
 
 
-# `http://` and `https://` URLs. Each names one object, as a web server can't be listed.
+def _glob_matches(root: str, name: str, parts: list[str]) -> Iterator[str]:
+    if not parts:
+        yield name
+        return
+    part, rest, path = parts[0], parts[1:], os.path.join(root, name)
+    if not WILDCARD.search(part) or ("[" in part and _exists(os.path.join(path, part))):
+        if _exists(os.path.join(path, part)):
+            yield from _glob_matches(root, os.path.join(name, part), rest)
+    elif part == "**":
+        yield from _glob_matches(root, name, rest or [""])
+        for below in _descendants(root, name, folders_only=bool(rest)):
+            yield from _glob_matches(root, below, rest)
+    else:
+        for entry in _entries(path, part):
+            if not rest or _may_be_folder(entry):
+                yield from _glob_matches(root, os.path.join(name, entry.name), rest)
 
 
-class Urls:
-    """A `Finder` for the URLs that differ from `uri` only as braces make them."""
+def _descendants(root: str, name: str, *, folders_only: bool) -> Iterator[str]:
+    for entry in _entries(os.path.join(root, name), "*"):
+        below, may_be_folder = os.path.join(name, entry.name), _may_be_folder(entry)
+        if may_be_folder or not folders_only:
+            yield below
+        if may_be_folder:
+            yield from _descendants(root, below, folders_only=folders_only)
 
-    is_thread_safe = True
 
-    def __init__(self, uri: Uri, spool: Spool, cache: CacheFolder | None) -> None:
-        self._uri, self._spool, self._cache = uri, spool, cache
+def _entries(folder: str, part: str) -> list[os.DirEntry[str]]:
+    """A folder's entries that match `part`. Only a leading dot matches a hidden name."""
+    try:
+        with os.scandir(folder) as entries:
+            shown = [e for e in entries if part.startswith(".") or not e.name.startswith(".")]
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
+        return []
+    return [entry for entry in shown if fnmatchcase(entry.name, part)]
 
-    def exists(self, path: str) -> bool:
-        """There are no folders, and a URL writes its own braces as %7B and %7D."""
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() or entry.is_dir()
+
+
+def _exists(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
         return False
-
-    def subfolders(self, folder: str) -> list[str]:
-        return []
-
-    def match(self, pattern: str, takes: Takes = is_data) -> list[Found]:
-        uri, path = self._uri, unquote(pattern)
-        user = f"{quote(uri.user, safe='%:')}@" if uri.user else ""
-        url = uri.scheme + user + pattern.removeprefix(uri.scheme) + uri.query
-        identity = identity_of(path, unsigned(uri.query))
-        password = uri.user if ":" in uri.user else f":{uri.user}"  # a name alone is a token
-        address = Address(identity, None, secrets=secrets_in_uri(password, uri.query))
-        store = Store(
-            UrlClient(url, path, identity, self._spool, self._cache), address, self._cache
-        )
-        info = store.ask(path, lambda client: client.info(""))
-        if info is not None:
-            return [Found(path, info.size, None, store, info.version)]
-        if "*" in pattern:
-            remedy = "Name the files in a list, or with braces: part-{000..127}.parquet."
-            raise ReadError(path, "is a pattern, but a web server can't be listed", remedy=remedy)
-        return []
+    return True

@@ -2,7 +2,6 @@
 
 import heapq
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,27 +21,34 @@ from ..reader import REMOTE_THREADS
 from ..registry import registry
 from .choosing import (
     FILES,
-    formats_by_suffix,
     refuse_lfs_pointers,
     refuse_stale_tables,
     sample_of,
     settle_format,
-    suffix_of,
     takes_folder,
     warn_of_held_out,
     without_underscored,
 )
 from .folders import MediaMatcher, NotMedia, match_any, pack
 from .hive import keys_of
-from .local import WILDCARD, Finder, Found, absolute, descriptor_of, match_on_disk, may_be_data
+from .listing import (
+    URI_SCHEME,
+    WILDCARD,
+    Finder,
+    Found,
+    absolute,
+    descriptor_of,
+    match_on_disk,
+    may_be_data,
+)
 
-_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-_PARTITIONED = ("parquet", "arrow")
-_ENDS_WITH_FOOTER = ("parquet", "arrow")
-_GROWING_FILES = 128
+_PARTITIONED = ("parquet", "arrow")  # these also take Hive keys from above the searched folder
+_ENDS_WITH_FOOTER = ("parquet", "arrow")  # so nothing can be appended to their files
+_GROWING_FILES = 128  # how many of the newest files may be appended to
 
 _T = TypeVar("_T")
 _Match = Callable[[str, Finder | None], list[_T]]
+_Located = tuple[Finder | None, str]  # a name, with its store's finder unless it is local
 
 
 def find_files(
@@ -55,7 +61,7 @@ def find_files(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
 ) -> tuple[str, list[File]]:
-    """The format and the files. Lists and braces keep their order; folders and globs are sorted.
+    """Find the format and the files. Lists and braces keep their order, and searches are sorted.
 
     >>> find_files(__file__, "lines")[1][0].path == __file__
     True
@@ -63,16 +69,19 @@ def find_files(
     if format is not None:
         registry[format]  # an unknown name fails before any wait
         if isinstance(paths, list) and paths and all(isinstance(path, File) for path in paths):
-            return format, paths  # from an earlier call. A path alone may lack its URI's query
-    places = list(_places(paths, filesystem, cache_dir, cache_bytes))
-    if not places:
+            return (
+                format,
+                paths,
+            )  # an earlier call's files, whose paths may lack their URIs' queries
+    located = list(_locate(paths, filesystem, cache_dir, cache_bytes))
+    if not located:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
-    if folder := _find_folder(places, format, creation_timeout):
+    if folder := _find_folder(located, format, creation_timeout):
         if compression not in ("infer", None):
             raise ValueError("The files format gives bytes as stored. Leave compression= out.")
         refuse_lfs_pointers(sample_of(folder))
         return FILES, [folder]
-    found = _find(places, creation_timeout, partial(_match_data, format))
+    found = _find(located, creation_timeout, partial(_match_data, format))
     refuse_lfs_pointers(found)
     if format is None or format.lower() == "parquet":
         refuse_stale_tables(found)
@@ -86,95 +95,21 @@ def find_files(
     return format, files
 
 
-def _match_data(format: str | None, pattern: str, finder: Finder | None) -> list[Found]:
-    found = finder.match(pattern, may_be_data) if finder else match_on_disk(pattern, may_be_data)
-    found = without_underscored(found, format)
-    warn_of_held_out(found)
-    return found
-
-
-def _file_of(item: Found, format: str, compression: str | None, timeout: float) -> File:
-    keys = keys_of(item.path, item.root, above=format in _PARTITIONED)
-    if item.member:
-        return replace(item.member, keys=keys, inner_codec=codec_of(item.path, "infer"))
-    codec = codec_of(item.path, compression)
-    if codec == "zip" and item.size is not None:
-        codec = None  # a user's own format reads this archive
-    descriptor = descriptor_of(item.path) if item.size is None else None
-    return File(
-        item.path, item.size, codec, item.store, timeout, descriptor, keys, version=item.version
-    )
-
-
-def _find_folder(
-    places: list[tuple[Finder | None, str]], format: str | None, timeout: float
-) -> Folder | None:
-    """Files that are a row each: if that was asked for, or if they are media and nothing else."""
-    if not takes_folder(FILES):
-        return None
-    if format is not None:
-        return pack(_find(places, timeout, match_any)) if format.lower() == FILES else None
-    endings = tuple(formats_by_suffix())
-    matcher = MediaMatcher(registry.suffixes(FILES), endings, lambda name: suffix_of(name, endings))
-    with suppress(NotMedia):
-        searches = _find(places, 0, matcher.match)
-        if matcher.has_found_media:
-            return pack(searches)
-    return None
-
-
-def _find(
-    places: list[tuple[Finder | None, str]], timeout: float, matching: _Match[_T]
-) -> list[_T]:
-    deadline = time.monotonic() + timeout
-    patterns = ((each, finder) for finder, name in places for each in _expand_braces(name, finder))
-
-    def match(pattern: tuple[str, Finder | None]) -> list[_T]:
-        return _await(*pattern, deadline, timeout, matching)
-
-    if all(finder and finder.is_thread_safe for finder, _ in places):
-        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
-            return [item for items in threads.map(match, patterns) for item in items]
-    return [item for items in map(match, patterns) for item in items]
-
-
-def _number_namesakes(files: list[File]) -> None:
-    """URLs that only their queries tell apart get paths that differ: `x`, `x#2`, `x#3`."""
-    numbers: dict[str, dict[str, int]] = {}
-    for index, file in enumerate(files):
-        if file.is_remote and file.filesystem.address.label is None:
-            known = numbers.setdefault(file.path, {})
-            number = known.setdefault(file.filesystem.address.identity, len(known) + 1)
-            if number > 1:
-                files[index] = replace(file, path=f"{file.path}#{number}")
-
-
-def _allow_appends(files: list[File]) -> None:
-    """Telling an append from a rewrite costs a read now, so only the newest files get that."""
-    plain = [
-        (file.version.modified_ns, number, file.version)
-        for number, file in enumerate(files)
-        if file.is_seekable and isinstance(file.version, LocalVersion)
-    ]
-    for _, number, version in heapq.nlargest(_GROWING_FILES, plain):
-        files[number] = replace(files[number], version=version.with_ends(files[number].path))
-
-
-def _places(
+def _locate(
     paths: Any, filesystem: Any, cache_dir: str | os.PathLike[str] | None, cache_bytes: int | None
-) -> Iterator[tuple[Finder | None, str]]:
+) -> Iterator[_Located]:
     """Each name, with the finder of its store if it isn't local."""
-    stores = None
+    finders = None
     for name in _names(paths):
         if not name:
             raise ValueError('A path is empty. For the current folder, pass ".".')
-        if filesystem is None and (not _URI.match(name) or os.path.lexists(name)):
+        if filesystem is None and (not URI_SCHEME.match(name) or os.path.lexists(name)):
             yield None, name
             continue
-        from .listing import Stores  # it loads every cloud's client library
+        from .remote import Finders
 
-        stores = stores or Stores(filesystem, cache_dir, cache_bytes)
-        yield stores.resolve(name)
+        finders = finders or Finders(filesystem, cache_dir, cache_bytes)
+        yield finders.resolve(name)
 
 
 def _names(paths: Any) -> Iterator[str]:
@@ -186,6 +121,34 @@ def _names(paths: Any) -> Iterator[str]:
         yield from (name for path in paths for name in _names(path))
     else:
         raise TypeError(f"paths must be a path or a list of paths, not {type(paths).__name__}.")
+
+
+def _find_folder(located: list[_Located], format: str | None, timeout: float) -> Folder | None:
+    """A `Folder` with a row for each file, if that format is named or all the files are media."""
+    if not takes_folder(FILES):
+        return None
+    if format is not None:
+        return pack(_find(located, timeout, match_any)) if format.lower() == FILES else None
+    matcher = MediaMatcher()
+    with suppress(NotMedia):
+        searches = _find(located, 0, matcher.match)
+        if matcher.has_found_media:
+            return pack(searches)
+    return None
+
+
+def _find(located: list[_Located], timeout: float, matching: _Match[_T]) -> list[_T]:
+    """Expand each name's braces, and match each pattern, waiting up to `timeout` for them all."""
+    deadline = time.monotonic() + timeout
+    patterns = ((each, finder) for finder, name in located for each in _expand_braces(name, finder))
+
+    def match(pattern: tuple[str, Finder | None]) -> list[_T]:
+        return _await(*pattern, deadline, timeout, matching)
+
+    if all(finder and finder.is_thread_safe for finder, _ in located):
+        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
+            return [item for items in threads.map(match, patterns) for item in items]
+    return [item for items in map(match, patterns) for item in items]
 
 
 def _expand_braces(name: str, finder: Finder | None) -> list[str]:
@@ -209,6 +172,7 @@ def _expand_braces(name: str, finder: Finder | None) -> list[str]:
 def _await(
     pattern: str, finder: Finder | None, deadline: float, timeout: float, match: _Match[_T]
 ) -> list[_T]:
+    """A pattern's matches, once it has any. At the deadline, the error says what is missing."""
     while not (found := match(pattern, finder)):
         if time.monotonic() >= deadline:
             is_folder = finder.exists(pattern) if finder else os.path.isdir(pattern)
@@ -222,3 +186,45 @@ def _await(
             raise ReadError(pattern if finder else absolute(pattern), cause, remedy=remedy)
         time.sleep(min(1, timeout / 4) if finder else 0.01)
     return found
+
+
+def _match_data(format: str | None, pattern: str, finder: Finder | None) -> list[Found]:
+    found = finder.match(pattern, may_be_data) if finder else match_on_disk(pattern, may_be_data)
+    found = without_underscored(found, format)
+    warn_of_held_out(found)
+    return found
+
+
+def _file_of(item: Found, format: str, compression: str | None, timeout: float) -> File:
+    keys = keys_of(item.path, item.root, above=format in _PARTITIONED)
+    if item.member:
+        return replace(item.member, keys=keys, inner_codec=codec_of(item.path, "infer"))
+    codec = codec_of(item.path, compression)
+    if codec == "zip" and item.size is not None:
+        codec = None  # a user's own format reads this archive
+    descriptor = descriptor_of(item.path) if item.size is None else None
+    return File(
+        item.path, item.size, codec, item.store, timeout, descriptor, keys, version=item.version
+    )
+
+
+def _allow_appends(files: list[File]) -> None:
+    """Let the newest files grow. Telling an append from a rewrite costs a read of each now."""
+    plain = [
+        (file.version.modified_ns, number, file.version)
+        for number, file in enumerate(files)
+        if file.is_seekable and isinstance(file.version, LocalVersion)
+    ]
+    for _, number, version in heapq.nlargest(_GROWING_FILES, plain):
+        files[number] = replace(files[number], version=version.with_ends(files[number].path))
+
+
+def _number_namesakes(files: list[File]) -> None:
+    """Give URLs that differ only in their queries paths that differ: `x`, `x#2`, `x#3`."""
+    numbers: dict[str, dict[str, int]] = {}
+    for index, file in enumerate(files):
+        if file.is_remote and file.filesystem.address.label is None:
+            known = numbers.setdefault(file.path, {})
+            number = known.setdefault(file.filesystem.address.identity, len(known) + 1)
+            if number > 1:
+                files[index] = replace(file, path=f"{file.path}#{number}")

@@ -1,4 +1,4 @@
-"""What a compressed stream expands to."""
+"""Telling a file's codec, and decompressing streams and blocks."""
 
 import re
 import sys
@@ -7,14 +7,10 @@ import zlib
 from typing import Any, Protocol
 
 import pyarrow as pa
-import zstandard
 
 from ..errors import ReadError, is_shortage, read_error
 from .streams import Leftover, Stream, read_fully
 
-# The codecs, by a file's name and by its first bytes.
-
-CODECS = ("gzip", "zlib", "zstd", "lz4", "bz2", "xz", "zip")
 SUFFIXES = {
     **dict.fromkeys((".gz", ".gzip", ".tgz", ".bgz"), "gzip"),
     **dict.fromkeys((".zlib", ".zz", ".deflate"), "zlib"),
@@ -24,9 +20,9 @@ SUFFIXES = {
     ".xz": "xz",
     ".zip": "zip",
 }
-HEAD_BYTES = 4 << 10
+HEAD_BYTES = 4 << 10  # how much of a file's start `recognize` needs
 
-MAGIC = {
+_MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "zlib": re.compile(rb"\x78[\x01\x5e\x9c\xda]"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
@@ -35,6 +31,18 @@ MAGIC = {
     "xz": re.compile(rb"\xfd7zXZ\x00"),
     "zip": re.compile(rb"PK\x03\x04[\x0a-\x3f]\x00..[\x00\x08]\x00", re.DOTALL),
 }
+_GZIP_FIRST_BYTE = 0x1F
+
+_MAX_WINDOW_LOG = 31
+_MAX_WINDOW_BYTES = 1 << _MAX_WINDOW_LOG
+_OVER_THE_WINDOW = ("too much memory", "memory usage limit")  # as zstd and xz put it
+
+# Chunks of a format 1 state end where reads do, so neither size can change.
+_BLOCK_BYTES = 256 << 10
+_INPUT_BYTES = 64 << 10
+
+_SNAPPY = pa.Codec("snappy")
+_per_thread = threading.local()
 
 
 def codec_of(path: str, compression: str | None) -> str | None:
@@ -49,14 +57,17 @@ def codec_of(path: str, compression: str | None) -> str | None:
         return SUFFIXES.get("." + path.rpartition(".")[2].lower()) if "." in path else None
     codec = SUFFIXES.get(f".{compression}".lower())
     if codec is None:
-        known = ", ".join(map(repr, ("infer", None, *CODECS)))
+        known = ", ".join(map(repr, ("infer", None, *_MAGIC)))
         raise ValueError(f"compression must be one of {known}, not {compression!r}.")
     return codec
 
 
 def recognize(head: bytes) -> str | None:
-    """The codec of a file that starts with these `HEAD_BYTES`. It only ever words a refusal."""
-    codec = next((codec for codec, magic in MAGIC.items() if magic.match(head)), None)
+    """The codec of a file that starts with `head`, if any.
+
+    The answer only improves an error's advice. A file is never decompressed on a guess.
+    """
+    codec = next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
     if codec not in ("gzip", "zlib"):
         return codec
     trial = zlib.decompressobj(32 + zlib.MAX_WBITS)  # a record's length can look like their magic
@@ -72,84 +83,23 @@ def remedy_for(codec: str) -> str:
     return f'Pass compression="{codec}".'
 
 
-# Each codec's library. All have the interface of Python's `bz2.BZ2Decompressor`.
-
-MAX_WINDOW_LOG = 31
-MAX_WINDOW_BYTES = 1 << MAX_WINDOW_LOG
-_GZIP_FIRST_BYTE = 0x1F
-
-
-class Decompressor(Protocol):
-    """Of one member or frame."""
-
-    @property
-    def eof(self) -> bool: ...
-
-    @property
-    def needs_input(self) -> bool: ...
-
-    @property
-    def unused_data(self) -> bytes: ...
-
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-def decompressor_for(codec: str, first_byte: int) -> Decompressor:
-    """A library is loaded when it is first needed. gzip and zlib each read the other's header."""
-    if codec in ("gzip", "zlib"):
-        from isal import igzip_lib
-
-        is_gzip = first_byte == _GZIP_FIRST_BYTE
-        return igzip_lib.IgzipDecompressor(
-            igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB
-        )
-    if codec == "zstd":
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-
-        limit = zstd.DecompressionParameter.window_log_max
-        return zstd.ZstdDecompressor(options={limit: MAX_WINDOW_LOG})
-    if codec == "lz4":
-        import lz4.frame
-
-        frame: Decompressor = lz4.frame.LZ4FrameDecompressor()
-        return frame
-    if codec == "bz2":
-        import bz2
-
-        return bz2.BZ2Decompressor()
-    if codec == "xz":
-        import lzma
-
-        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_WINDOW_BYTES)
-    raise ValueError(f"A {codec} archive is read from its end, so it can't be a stream.")
-
-
-# Chunks of a format 1 state end where reads do, so neither size can change.
-_BLOCK_BYTES = 256 << 10
-_INPUT_BYTES = 64 << 10
-
-_OVER_THE_WINDOW = ("too much memory", "memory usage limit")  # as zstd and xz put it
-
-
 class Decompressed:
-    """A `Stream` of one member or frame after another. The bytes before a cut precede its error.
+    """A `Stream` of what a file's members or frames expand to, one after another.
 
-    A library is always asked for the same amounts, so no result depends on a caller's read sizes.
-    A pipe's bytes are given as they come.
+    The bytes before any damage are delivered before its error is raised. The library is always
+    asked for the same amounts, so no result depends on a caller's read sizes. A pipe's bytes are
+    delivered as they come.
     """
 
     def __init__(self, path: str, codec: str, stored: Stream, *, piped: bool = False) -> None:
         self._path, self._codec, self._stored, self._piped = path, codec, stored, piped
         self._fills_blocks = not piped and codec != "bz2"
-        self._member: Decompressor | None = None
+        self._member: _Decompressor | None = None
         self._input = memoryview(bytearray(_INPUT_BYTES))
         self._unused = b""  # what follows the last member's end
         self._head = b""
-        self._members = 0  # that have ended
-        self._offset = 0  # of the next byte to be decompressed
+        self._ended_members = 0
+        self._offset = 0  # counts decompressed bytes
         self._ready = Leftover()
         self._failure: ReadError | None = None
 
@@ -171,12 +121,12 @@ class Decompressed:
         self._stored.close()
 
     def _next_piece(self) -> bytes:
-        """Nothing at the end, and after a failure."""
+        """The next bytes, or none at the end. A failure is kept for `readinto` to raise."""
         if self._failure:
             return b""
         try:
             piece = self._decompress()
-        except Exception as error:  # each library has its own
+        except Exception as error:  # each library has exceptions of its own
             self._failure = self._explain(error)
             return b""
         self._offset += len(piece)
@@ -188,16 +138,16 @@ class Decompressed:
             data, is_dry = b"", False
             if self._member is None:
                 data, self._unused = self._unused or self._read(), b""
-                if not data or (self._members and not data[0] and self._is_padding(data)):
+                if not data or (self._ended_members and not data[0] and self._is_padding(data)):
                     return b""
-                self._member = decompressor_for(self._codec, data[0])
+                self._member = _decompressor_for(self._codec, data[0])
             elif self._member.needs_input:
                 data = self._read()
                 is_dry = not data
             piece = self._member.decompress(data, most)
             if self._member.eof:
                 self._unused, self._member = self._member.unused_data or b"", None
-                self._members += 1
+                self._ended_members += 1
             elif is_dry and not piece:
                 raise EOFError
             if piece:
@@ -212,7 +162,7 @@ class Decompressed:
         return data
 
     def _is_padding(self, data: bytes) -> bool:
-        """Zeros may fill a file's end. Before more data, they may stand for lost members."""
+        """Whether only zeros are left. Zeros before more data may stand for lost members."""
         while data:
             if data.count(0) < len(data):
                 raise ValueError("zeros lie between its members")
@@ -223,9 +173,9 @@ class Decompressed:
         if isinstance(error, ReadError) or is_shortage(error):
             return read_error(error, self._path, "can't be decompressed", self._offset)
         codec, head, detail = self._codec, self._head, str(error)
-        may_be_codec = self._offset or self._members or MAGIC[codec].match(head)
+        may_be_codec = self._offset or self._ended_members or _MAGIC[codec].match(head)
         if any(words in detail.lower() for words in _OVER_THE_WINDOW):
-            cause = f"its {codec} window is over {MAX_WINDOW_BYTES >> 30} GiB, which is the limit"
+            cause = f"its {codec} window is over {_MAX_WINDOW_BYTES >> 30} GiB, which is the limit"
             remedy = "Compress it again with a smaller one."
         elif codec == "zip":
             cause, remedy = detail, "Store it as a file, or unpack it into the pipe."
@@ -240,29 +190,72 @@ class Decompressed:
         return ReadError(self._path, cause, self._offset, remedy=remedy)
 
 
-# Decompressing a block of a known size in one call. Arrow's pool keeps its pages for the next.
+class _Decompressor(Protocol):
+    """Decompresses one member or frame, with the interface of `bz2.BZ2Decompressor`."""
 
-_SNAPPY = pa.Codec("snappy")
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.zstd = zstandard.ZstdDecompressor()
+def _decompressor_for(codec: str, first_byte: int) -> _Decompressor:
+    """Each library is loaded when it is first needed.
 
+    gzip and zlib are often mistaken for each other, so either name reads both headers.
+    """
+    if codec in ("gzip", "zlib"):
+        from isal import igzip_lib
 
-_per_thread = _PerThread()
+        is_gzip = first_byte == _GZIP_FIRST_BYTE
+        return igzip_lib.IgzipDecompressor(
+            igzip_lib.DECOMP_GZIP if is_gzip else igzip_lib.DECOMP_ZLIB
+        )
+    if codec == "zstd":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        limit = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdDecompressor(options={limit: _MAX_WINDOW_LOG})
+    if codec == "lz4":
+        import lz4.frame
+
+        frame: _Decompressor = lz4.frame.LZ4FrameDecompressor()
+        return frame
+    if codec == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor()
+    if codec == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=_MAX_WINDOW_BYTES)
+    raise ValueError(f"A {codec} archive is read from its end, so it can't be a stream.")
 
 
 def from_snappy(data: memoryview, size: int) -> pa.Buffer:
+    """Decompress a block of a known size into Arrow's pool, which reuses its pages."""
     return _SNAPPY.decompress(data, size)
 
 
 def from_zstd(data: memoryview, size: int) -> pa.Buffer:
-    """A damaged block gives another size.
+    """Decompress a block of a known size. A damaged block gives a buffer of another size.
 
-    This library keeps its context from block to block, and is up to 45% faster at this than
-    Arrow's copy of zstd.
+    Only `zstandard` can keep its context from block to block, which saves 40% on small blocks.
+    It can't read streams for us: it either doesn't bound its output, or doesn't notice a cut.
     """
+    import zstandard
+
+    if not hasattr(_per_thread, "zstd"):
+        _per_thread.zstd = zstandard.ZstdDecompressor()
     out = pa.allocate_buffer(size + 1)
     try:
         written = _per_thread.zstd.stream_reader(data).readinto(out)

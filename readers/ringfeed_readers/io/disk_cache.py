@@ -1,8 +1,6 @@
-"""The cache's folder: its limit, the count of its bytes, and eviction.
+"""`cache_dir=`: the bytes that were fetched from stores, kept in a folder of a bounded size.
 
-Files grow and go only under one lock, which the kernel frees when its holder dies. The count rises
-before a file grows and falls after one goes, so a kill can only leave it too high, and the next
-search for files to evict counts again.
+An object is cached page by page, in a file for each segment of it. Eviction removes whole files.
 """
 
 import hashlib
@@ -13,8 +11,8 @@ import shutil
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -25,30 +23,31 @@ import numpy.typing as npt
 
 from ..errors import Unavailable
 from ..memory import Bytes, ceil_div
+from .file import locked
 from .versions import ObjectVersion
 
-PAGE_BYTES = 4 << 10  # a file takes a whole number of these
+PAGE_BYTES = 4 << 10  # the unit of caching, and of the room that a file takes on disk
 
 _SUBFOLDER = "ringfeed-1"  # a new layout takes a new name
 _LEDGER = "usage"
-_SEGMENT = re.compile(r"[0-9a-f]{32}-\d+")
+_SEGMENT_NAME = re.compile(r"[0-9a-f]{32}-\d+")
+_SEGMENT_BYTES = 8 << 20
+_SLOT = np.dtype([("place", "<u4"), ("checksum", "<u4")])  # place 0 is a page that isn't there
+_OVERHEAD = 1.01  # allows for the segments' slots, with room to spare
 _SHARE_OF_DISK = 0.8
-_CANDIDATES = 4096  # that one search remembers
-
-
-class _Candidate(NamedTuple):
-    used_ns: int
-    path: str
+_CANDIDATES = 4096  # how many files one search notes for eviction
 
 
 @dataclass(frozen=True)
 class CacheFolder:
+    """The folder of a `cache_dir=`, and the most bytes that it may hold."""
+
     path: str
     limit: int
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str], limit: int | None) -> "CacheFolder":
-        """Make the folder, and bring it within the limit. None is most of the room on its disk."""
+        """Make the folder, and bring it within `limit`, which defaults to most of the free room."""
         path = os.path.join(os.path.abspath(os.path.expanduser(folder)), _SUBFOLDER)
         try:
             if limit is None:
@@ -63,30 +62,111 @@ class CacheFolder:
         return cls(path, limit)
 
     @contextmanager
-    def ledger(self) -> Iterator["Ledger"]:
-        """The sole right to change the folder's files."""
+    def ledger(self) -> Iterator["_CacheLedger"]:
+        """Take the lock under which alone the folder's files may grow or go."""
         with self.locked(_LEDGER) as descriptor:
-            yield Ledger(self, descriptor)
+            yield _CacheLedger(self, descriptor)
+
+    def locked(self, name: str) -> AbstractContextManager[int]:
+        os.makedirs(self.path, exist_ok=True)  # the user may delete the folder at any time
+        return locked(os.path.join(self.path, name))
+
+
+class CachedObject:
+    """One version of an object in the cache.
+
+    The cache never fails a read: what it can't give or keep is left to the store.
+    """
+
+    def __init__(self, folder: CacheFolder, key: str, size: int) -> None:
+        self._folder, self._key, self._size = folder, key, size
+
+    @property
+    def fits(self) -> bool:
+        return self._size * _OVERHEAD + 3 * PAGE_BYTES <= self._folder.limit
+
+    def pages(self, start: int, stop: int) -> tuple[int, Bytes, slice]:
+        """Read the pages that cover a range.
+
+        The result is their offset, their bytes, and the slice of those bytes that is still to be
+        fetched.
+        """
+        start, stop = start - start % PAGE_BYTES, min(_on_disk(stop), self._size)
+        data = np.empty(stop - start, np.uint8)
+        found = [segment.read(at, part) for segment, at, part in self._parts(start, data)]
+        missing = (np.flatnonzero(~np.concatenate(found)) * PAGE_BYTES).tolist()
+        if not missing:
+            return start, data, slice(0, 0)
+        return start, data, slice(missing[0], min(missing[-1] + PAGE_BYTES, len(data)))
+
+    def read(self, start: int, stop: int) -> Bytes | None:
+        """The bytes of a range, or None unless all of them are cached."""
+        origin, data, gap = self.pages(start, stop)
+        return None if gap.stop else data[start - origin : stop - origin]
+
+    def is_whole(self) -> bool:
+        starts = range(0, self._size, _SEGMENT_BYTES)
+        return all(self.read(start, start + _SEGMENT_BYTES) is not None for start in starts)
+
+    def write(self, start: int, data: Bytes) -> None:
+        """Keep `data`, which must be whole pages."""
+        try:
+            for segment, at, part in self._parts(start, data):
+                segment.write(at, part)
+        except OSError as error:
+            warnings.warn(
+                f"The cache in {self._folder.path!r} can't be written to: {error.strerror}. "
+                "What it lacks will be fetched each time. Free some room, or lower cache_bytes=.",
+                stacklevel=1,
+            )
+
+    def fill(self, pieces: Iterable[bytes]) -> None:
+        """Keep the whole object, which comes in pieces of any sizes."""
+        start, rest = 0, b""
+        for piece in pieces:
+            rest += piece
+            whole = len(rest) - len(rest) % PAGE_BYTES
+            self.write(start, np.frombuffer(rest, np.uint8, whole))
+            start, rest = start + whole, rest[whole:]
+        self.write(start, np.frombuffer(rest, np.uint8))
 
     @contextmanager
-    def locked(self, name: str) -> Iterator[int]:
-        """A file of the folder, held against all other threads and processes."""
-        import fcntl
+    def downloading(self) -> Iterator[None]:
+        """Wait for any other process that is downloading the object whole."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                stack.enter_context(self._folder.locked(f"download-{self._key[:2]}"))
+            yield
 
-        os.makedirs(self.path, exist_ok=True)  # the user may delete it at any time
-        descriptor = os.open(os.path.join(self.path, name), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:
-                yield descriptor
-            finally:  # closing alone would leave the lock with any process forked since
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-        finally:
-            os.close(descriptor)
+    def _parts(self, start: int, data: Bytes) -> Iterator[tuple["_SegmentFile", int, Bytes]]:
+        while len(data):
+            number, at = divmod(start, _SEGMENT_BYTES)
+            size = min(_SEGMENT_BYTES, self._size - number * _SEGMENT_BYTES)
+            yield _SegmentFile(self._folder, f"{self._key}-{number}", size), at, data[: size - at]
+            start, data = start + size - at, data[size - at :]
 
 
-class Ledger:
-    """The count of a folder's bytes, while its lock is held."""
+def cached_object(
+    folder: CacheFolder | None, store: str, name: str, size: int, version: ObjectVersion
+) -> CachedObject | None:
+    """An object's place in the cache, or None if there is no cache or the object has no version."""
+    if folder is None or (version.tag is None and version.modified_ns is None):
+        return None
+    facts = ascii((store, name, size, version.tag or version.modified_ns))
+    return CachedObject(folder, hashlib.sha256(facts.encode()).hexdigest()[:32], size)
+
+
+class _Candidate(NamedTuple):
+    used_ns: int
+    path: str
+
+
+class _CacheLedger:
+    """The count of a folder's bytes, while its lock is held.
+
+    The kernel frees the lock when its holder dies. The count rises before a file grows and falls
+    after one goes, so a kill can only leave it too high, and the next search counts again.
+    """
 
     def __init__(self, folder: CacheFolder, descriptor: int) -> None:
         self._folder, self._descriptor = folder, descriptor
@@ -97,7 +177,10 @@ class Ledger:
             self._search(None)
 
     def reserve(self, count: int, sparing: str | None = None) -> bool:
-        """Whether `count` more bytes fit, once the files that were used longest ago have gone."""
+        """Make room for `count` more bytes, and return whether they fit.
+
+        The files that were used longest ago are evicted, but never the path `sparing`.
+        """
         limit = self._folder.limit
         if count and count + PAGE_BYTES > limit:
             return False
@@ -119,7 +202,7 @@ class Ledger:
             status = os.stat(candidate.path)
             if status.st_mtime_ns == candidate.used_ns and candidate.path != sparing:
                 os.unlink(candidate.path)
-                self.used = max(PAGE_BYTES, self.used - on_disk(status.st_size))
+                self.used = max(PAGE_BYTES, self.used - _on_disk(status.st_size))
 
     def _search(self, sparing: str | None) -> None:
         """Count the bytes again, and note the files that were used longest ago."""
@@ -127,9 +210,9 @@ class Ledger:
         with os.scandir(self._folder.path) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
-                    if _SEGMENT.fullmatch(entry.name):
+                    if _SEGMENT_NAME.fullmatch(entry.name):
                         status = entry.stat()
-                        self.used += on_disk(status.st_size)
+                        self.used += _on_disk(status.st_size)
                         if entry.path != sparing:
                             found.append(_Candidate(status.st_mtime_ns, entry.path))
         self._candidates[:] = reversed(heapq.nsmallest(_CANDIDATES, found))
@@ -137,27 +220,23 @@ class Ledger:
 
 @cache
 def _candidates(pid: int, folder: str) -> list[_Candidate]:
-    """What this process will evict next is last."""
+    """The files that this process will evict from a folder, with the next to go at the end."""
     return []
 
 
-def on_disk(size: int) -> int:
+def _on_disk(size: int) -> int:
     return ceil_div(size, PAGE_BYTES) * PAGE_BYTES
 
 
-# A segment: the file that holds the cached pages of 8 MiB of an object.
-#
-# It starts with a slot for each page: where the page lies in the file, and its checksum. Pages are
-# appended in the order that they come, and never moved. A page counts only if it has its checksum,
-# so a reader needs no lock, and whatever a kill or a power cut has torn is only a miss.
+class _SegmentFile:
+    """The file that holds the cached pages of 8 MiB of an object.
 
-SEGMENT_BYTES = 8 << 20
+    It starts with a slot for each page: where the page lies in the file, and its checksum. Pages
+    are appended in the order that they come, and never moved. A page counts only if it has its
+    checksum, so a reader needs no lock, and whatever a kill or a power cut has torn is only a miss.
 
-_SLOT = np.dtype([("place", "<u4"), ("checksum", "<u4")])  # place 0 is a page that isn't there
-
-
-class Segment:
-    """Its methods take whole pages, of which the object's last may be short."""
+    The methods take whole pages. Only the object's last page may be short.
+    """
 
     def __init__(self, folder: CacheFolder, name: str, size: int) -> None:
         self._folder, self._path = folder, os.path.join(folder.path, name)
@@ -187,7 +266,7 @@ class Segment:
                 run = data[low * PAGE_BYTES : high * PAGE_BYTES]
                 size = os.path.getsize(self._path) if os.path.exists(self._path) else 0
                 place = max(size, self._slots_bytes)
-                if not ledger.reserve(on_disk(place + len(run)) - on_disk(size), self._path):
+                if not ledger.reserve(_on_disk(place + len(run)) - _on_disk(size), self._path):
                     return
                 slots = np.empty(high - low, _SLOT)
                 slots["place"] = place + PAGE_BYTES * np.arange(high - low)
@@ -202,14 +281,14 @@ class Segment:
 
 
 def _mark_used(descriptor: int) -> None:
-    """Eviction goes by this time. The kernel's own is too coarse to put files in order."""
+    """Set the time that eviction goes by. The kernel's own is too coarse to put files in order."""
     now = time.time_ns()
     with suppress(PermissionError):  # the file is another user's
         os.utime(descriptor, ns=(now, now))
 
 
 def _runs(places: npt.NDArray[np.int64]) -> list[tuple[int, int]]:
-    """The ranges of pages that lie one after another.
+    """The ranges of page numbers whose pages lie one after another in a segment's file.
 
     >>> _runs(np.array([0, 8, 8 + PAGE_BYTES, 99, 0]))
     [(1, 3), (3, 4)]
@@ -222,125 +301,6 @@ def _runs(places: npt.NDArray[np.int64]) -> list[tuple[int, int]]:
 
 
 def _checksums(data: Bytes, first: int) -> npt.NDArray[np.uint32]:
-    """Each starts from its page's number, so a sound page in the wrong place fails too."""
+    """Each page's CRC. It is seeded with the page's number, so a misplaced page fails too."""
     view, starts = data.data, enumerate(range(0, len(data), PAGE_BYTES), first)
     return np.array([zlib.crc32(view[at : at + PAGE_BYTES], n) for n, at in starts], np.uint32)
-
-
-# One version of an object in the cache, and reading a store through it.
-
-_OVERHEAD = 1.01  # segments' slots, with room to spare
-
-
-class CachedObject:
-    """The cache never fails a read: what it can't give or take is left to the store."""
-
-    def __init__(self, folder: CacheFolder, key: str, size: int) -> None:
-        self._folder, self._key, self._size = folder, key, size
-
-    @property
-    def fits(self) -> bool:
-        return self._size * _OVERHEAD + 3 * PAGE_BYTES <= self._folder.limit
-
-    def pages(self, start: int, stop: int) -> tuple[int, Bytes, slice]:
-        """The pages around a range: their start, their bytes, and the part that is yet to fill."""
-        start, stop = start - start % PAGE_BYTES, min(on_disk(stop), self._size)
-        data = np.empty(stop - start, np.uint8)
-        found = [segment.read(at, part) for segment, at, part in self._parts(start, data)]
-        missing = (np.flatnonzero(~np.concatenate(found)) * PAGE_BYTES).tolist()
-        if not missing:
-            return start, data, slice(0, 0)
-        return start, data, slice(missing[0], min(missing[-1] + PAGE_BYTES, len(data)))
-
-    def read(self, start: int, stop: int) -> Bytes | None:
-        """A range, if all of it is there."""
-        origin, data, gap = self.pages(start, stop)
-        return None if gap.stop else data[start - origin : stop - origin]
-
-    def is_whole(self) -> bool:
-        starts = range(0, self._size, SEGMENT_BYTES)
-        return all(self.read(start, start + SEGMENT_BYTES) is not None for start in starts)
-
-    def write(self, start: int, data: Bytes) -> None:
-        """Keep whole pages."""
-        try:
-            for segment, at, part in self._parts(start, data):
-                segment.write(at, part)
-        except OSError as error:
-            warnings.warn(
-                f"The cache in {self._folder.path!r} can't be written to: {error.strerror}. "
-                "What it lacks will be fetched each time. Free some room, or lower cache_bytes=.",
-                stacklevel=1,
-            )
-
-    def fill(self, pieces: Iterable[bytes]) -> None:
-        """Keep all of the object, from pieces of any sizes."""
-        start, rest = 0, b""
-        for piece in pieces:
-            rest += piece
-            whole = len(rest) - len(rest) % PAGE_BYTES
-            self.write(start, np.frombuffer(rest, np.uint8, whole))
-            start, rest = start + whole, rest[whole:]
-        self.write(start, np.frombuffer(rest, np.uint8))
-
-    @contextmanager
-    def downloading(self) -> Iterator[None]:
-        """Wait for any other process that is downloading the object whole."""
-        with ExitStack() as stack:
-            with suppress(OSError):
-                stack.enter_context(self._folder.locked(f"download-{self._key[:2]}"))
-            yield
-
-    def _parts(self, start: int, data: Bytes) -> Iterator[tuple[Segment, int, Bytes]]:
-        while len(data):
-            number, at = divmod(start, SEGMENT_BYTES)
-            size = min(SEGMENT_BYTES, self._size - number * SEGMENT_BYTES)
-            yield Segment(self._folder, f"{self._key}-{number}", size), at, data[: size - at]
-            start, data = start + size - at, data[size - at :]
-
-
-def cached_object(
-    folder: CacheFolder | None, store: str, name: str, size: int, version: ObjectVersion
-) -> CachedObject | None:
-    """None without a folder, or if nothing would tell this version of the object from the next."""
-    if folder is None or (version.tag is None and version.modified_ns is None):
-        return None
-    facts = ascii((store, name, size, version.tag or version.modified_ns))
-    return CachedObject(folder, hashlib.sha256(facts.encode()).hexdigest()[:32], size)
-
-
-class ThroughCache:
-    """`fetch` and `check` as `Ranges` wants them, for an object that is partly in the cache.
-
-    Fetched bytes are kept only once a check has shown them to be the listed version's. Cached
-    bytes need no check, as their key holds the version.
-    """
-
-    def __init__(
-        self,
-        find: Callable[[], CachedObject | None],
-        fetch: Callable[[int, int], Bytes],
-        check: Callable[[], None],
-    ) -> None:
-        self._find, self._fetch, self._check = find, fetch, check
-        self._unchecked: list[tuple[int, Bytes]] = []
-
-    def fetch(self, start: int, stop: int) -> Bytes:
-        cached = self._find()
-        if cached is None:
-            return self._fetch(start, stop)
-        origin, data, gap = cached.pages(start, stop)
-        if gap.stop:
-            data[gap] = self._fetch(origin + gap.start, origin + gap.stop)
-            self._unchecked.append((origin + gap.start, data[gap]))
-        return data[start - origin : stop - origin]
-
-    def check(self) -> None:
-        """One thread at a time."""
-        cached, arrived = self._find(), self._unchecked[:]
-        if cached is None or arrived:
-            self._check()
-        if cached:
-            del self._unchecked[: len(arrived)]
-            for start, data in arrived:
-                cached.write(start, data)

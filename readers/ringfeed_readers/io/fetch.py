@@ -1,4 +1,4 @@
-"""Requests for the ranges of one object, and the proof that their bytes are the listed version's.
+"""Reading an object in a store by ranged requests, in order or at random.
 
 A filesystem's ranged read can't be tied to a version. But if a lookup that began after some bytes
 arrived still finds the listed version, they are that version's. So bytes are used only after such
@@ -21,20 +21,27 @@ from ..errors import Unavailable
 from ..memory import Bytes, ceil_div
 from .streams import in_each_fork
 
-PIECE_BYTES = 2 << 20
+GAP_BYTES = 256 << 10  # reading through a gap this small is cheaper than another request
 
-_IN_FLIGHT = 32  # requests in a process
-_moments = count(1)  # which order arrivals and lookups, as a clock could only roughly
+_IN_FLIGHT = 32  # the most requests that a process makes at once
+_READ_AHEAD_BYTES = 48 << 20  # for all of a process's streams, fetched or on their way
+_LARGEST_SHARE_BYTES = 32 << 20
+_PIECE_BYTES = 2 << 20  # the size of a usual request
+_SMALLEST_PIECE_BYTES = 16 << 10
+_FIRST_PIECE_BYTES = 1 << 20  # a sample or a header often needs no more
+_RANGE_BYTES = 8 << 20  # a range that is known to be wanted is one request up to this size
+_OVERRUN_BYTES = 64 << 10  # the least that is fetched past a stream's expected stop
+
+_moments = count(1)  # puts arrivals and lookups in an exact order, which a clock would not
+_streams: "WeakValueDictionary[int, RemoteStream]" = WeakValueDictionary()
+in_each_fork(_streams.clear)
 
 
-@cache
-def _threads(pid: int) -> ThreadPoolExecutor:
-    """Keyed by process, because a fork has none of its parent's threads."""
-    return ThreadPoolExecutor(_IN_FLIGHT, "ringfeed-fetch")
+class Fetcher:
+    """Fetches ranges of one object in the background, and confirms their version.
 
-
-class Ranges:
-    """An open object. `fetch` gives a range of it, and `check` raises if it has changed."""
+    `fetch` gives the bytes of a range, and `check` raises if the object has changed.
+    """
 
     def __init__(
         self, path: str, size: int, fetch: Callable[[int, int], Bytes], check: Callable[[], None]
@@ -45,14 +52,14 @@ class Ranges:
         self._checking = threading.Lock()
 
     def request(self, start: int, stop: int, receive: Callable[[Bytes], None]) -> Future[int]:
-        """Fetch a range in the background. What `receive` gets may be used after `wait`."""
+        """Start to fetch a range. The bytes that `receive` gets may be used after `wait`."""
         try:
             return _threads(os.getpid()).submit(self._run, start, stop, receive)
         except RuntimeError as error:  # no thread could be started
             raise Unavailable(self.path, f"can't be fetched: {error}", start) from error
 
     def wait(self, requests: list[Future[int]]) -> None:
-        """Return once these have arrived, and are known to be of the listed version."""
+        """Return once the requests' bytes have arrived, and are known to be the listed version's."""
         self._confirm(max((request.result() for request in requests), default=0))
 
     def _run(self, start: int, stop: int, receive: Callable[[Bytes], None]) -> int:
@@ -63,7 +70,7 @@ class Ranges:
         finally:
             self._running.remove(began)
         arrived = next(_moments)
-        if not self._running:  # the last of a burst looks up for all, so the reader needn't wait
+        if not self._running:  # a burst's last request checks for all, so no reader has to
             self._confirm(arrived)
         return arrived
 
@@ -77,64 +84,37 @@ class Ranges:
                 self._checked_at = began
 
 
-# An object read in order, with a read-ahead that all of a process's streams share.
-
-READ_AHEAD_BYTES = 48 << 20  # in a process, fetched or on their way
-
-_LARGEST_SHARE_BYTES = 32 << 20
-_SMALLEST_PIECE_BYTES = 16 << 10
-_FIRST_PIECE_BYTES = 1 << 20  # a sample or a header often needs no more
-_RANGE_BYTES = 8 << 20  # a range that is known to be wanted is one request up to this size
-_OVERRUN_BYTES = 64 << 10
-
-_streams: "WeakValueDictionary[int, RemoteStream]" = WeakValueDictionary()
-in_each_fork(_streams.clear)
+@cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """The threads that make requests. A fork has none of its parent's, hence the `pid`."""
+    return ThreadPoolExecutor(_IN_FLIGHT, "ringfeed-fetch")
 
 
-class _Piece(NamedTuple):
-    """The bytes of one request."""
+class _StreamPiece(NamedTuple):
+    """One request of a stream, and its bytes."""
 
     start: int
     stop: int
     request: Future[int]
-    received: list[Bytes]  # empty until they arrive
-
-
-class _ReadEnds:
-    """Where a stream's reads come short: after 1 MiB (8 of a range), and then after every 2.
-
-    Saved states hold chunks that ended where a read did. So these places are frozen, and don't
-    follow the requests, whose sizes depend on how many streams are open.
-    """
-
-    def __init__(self, size: int, start: int, stop: int | None) -> None:
-        self.stop = size if stop is None else min(stop, size)  # nothing past it is fetched
-        self._size, self._end = size, start
-        self._step = 8 << 20 if stop is not None else 1 << 20
-
-    def of_read(self, position: int, wanted: int) -> int:
-        if position >= self.stop:
-            self.stop = min(self._size, position + max(wanted, _OVERRUN_BYTES))
-        if self._end == position < self.stop:
-            self._end, self._step = min(position + self._step, self.stop), 2 << 20
-        return min(position + wanted, self._end)
+    received: list[Bytes]  # empty until the bytes arrive
 
 
 class RemoteStream:
     """A `Stream` that keeps more requests ahead of its reader the further that reader goes.
 
-    It reads ahead by an equal share of `READ_AHEAD_BYTES`. When streams that opened earlier hold
+    It reads ahead by an equal share of `_READ_AHEAD_BYTES`. When streams that opened earlier hold
     too much, they drop their farthest pieces, and fetch them again in their turn.
     """
 
-    def __init__(self, ranges: Ranges, start: int, stop: int | None) -> None:
-        self._ranges, self._ends = ranges, _ReadEnds(ranges.size, start, stop)
+    def __init__(self, fetcher: Fetcher, start: int, stop: int | None) -> None:
+        self._fetcher, self._ends = fetcher, _ReadEnds(fetcher.size, start, stop)
         self._start, self._is_range = start, stop is not None
         self._position = start
-        self._pieces: deque[_Piece] = deque()  # adjacent, and the first holds `_position`
-        self._held = 0  # their bytes
-        self._taken = 0  # pieces read to their end
-        self._in_use = threading.RLock()  # a collection may close it on a thread that trims it
+        self._pieces: deque[_StreamPiece] = deque()  # adjacent, and the first holds `_position`
+        self._held = 0  # the bytes of those pieces
+        self._taken = 0  # how many pieces have been read to their end
+        # Reentrant, as the garbage collector may close the stream on a thread that is trimming it.
+        self._in_use = threading.RLock()
         _streams[id(self)] = self
 
     def readinto(self, buffer: Any, /) -> int:
@@ -142,13 +122,13 @@ class RemoteStream:
         if not room:
             return 0
         with self._in_use:
-            end = self._ends.of_read(self._position, len(room))
+            end = self._ends.end_of_read(self._position, len(room))
             if end == self._position:
                 return 0
             # A reader that gets less than it asked for comes back for the rest.
-            self._ask(min(self._position + len(room), end + PIECE_BYTES, self._ends.stop))
+            self._ask(min(self._position + len(room), end + _PIECE_BYTES, self._ends.stop))
             pieces = [piece for piece in self._pieces if piece.start < end]
-            self._ranges.wait([piece.request for piece in pieces])
+            self._fetcher.wait([piece.request for piece in pieces])
             return self._move(pieces, end, room)
 
     def close(self) -> None:
@@ -160,7 +140,7 @@ class RemoteStream:
     def _asked(self) -> int:
         return self._pieces[-1].stop if self._pieces else self._position
 
-    def _move(self, pieces: list[_Piece], end: int, room: memoryview) -> int:
+    def _move(self, pieces: list[_StreamPiece], end: int, room: memoryview) -> int:
         count = 0
         for piece in pieces:
             part = piece.received[0].data[self._position - piece.start : end - piece.start]
@@ -176,11 +156,11 @@ class RemoteStream:
     def _ask(self, needed: int) -> None:
         """Request the bytes up to `needed`, and as many more as the stream's share allows."""
         before = self._held
-        share = min(_LARGEST_SHARE_BYTES, READ_AHEAD_BYTES // max(1, len(_streams)))
-        step = max(_SMALLEST_PIECE_BYTES, min(PIECE_BYTES, share // 2))
+        share = min(_LARGEST_SHARE_BYTES, _READ_AHEAD_BYTES // max(1, len(_streams)))
+        step = max(_SMALLEST_PIECE_BYTES, min(_PIECE_BYTES, share // 2))
         while self._asked < needed:
             if self._asked > self._start:
-                self._request(min(PIECE_BYTES, max(step, needed - self._asked)))
+                self._request(min(_PIECE_BYTES, max(step, needed - self._asked)))
             elif self._is_range:
                 self._request(_RANGE_BYTES)
             else:
@@ -190,7 +170,7 @@ class RemoteStream:
             _trim_others(self, share)
 
     def _read_ahead(self, needed: int, share: int, step: int) -> None:
-        """While the network keeps up, requests go out in bursts, which share one lookup."""
+        """Request bytes past `needed`. While the network keeps up, bursts share one lookup."""
         ahead = sum(piece.stop - piece.start for piece in self._pieces if piece.stop > needed)
         if 2 * ahead > share and self._pieces[0].request.done():
             return
@@ -203,8 +183,8 @@ class RemoteStream:
         start = self._asked
         stop = min(start + size, self._ends.stop)
         received: list[Bytes] = []
-        request = self._ranges.request(start, stop, received.append)
-        self._pieces.append(_Piece(start, stop, request, received))
+        request = self._fetcher.request(start, stop, received.append)
+        self._pieces.append(_StreamPiece(start, stop, request, received))
         self._held += stop - start
 
     def _keep(self, most: int) -> None:
@@ -214,10 +194,30 @@ class RemoteStream:
             piece.request.cancel()
 
 
+class _ReadEnds:
+    """Where a stream's reads come short: after 1 MiB (8 MiB in a range), then every 2 MiB.
+
+    Saved states hold chunks that ended where a read did. So these places are frozen, and don't
+    follow the requests, whose sizes depend on how many streams are open.
+    """
+
+    def __init__(self, size: int, start: int, stop: int | None) -> None:
+        self.stop = size if stop is None else min(stop, size)  # nothing past it is fetched
+        self._size, self._end = size, start
+        self._step = 8 << 20 if stop is not None else 1 << 20
+
+    def end_of_read(self, position: int, wanted: int) -> int:
+        if position >= self.stop:
+            self.stop = min(self._size, position + max(wanted, _OVERRUN_BYTES))
+        if self._end == position < self.stop:
+            self._end, self._step = min(position + self._step, self.stop), 2 << 20
+        return min(position + wanted, self._end)
+
+
 def _trim_others(asking: RemoteStream, share: int) -> None:
     """If the process is over its budget, cut every stream that isn't being read to its share."""
     streams = [stream for reference in _streams.valuerefs() if (stream := reference())]
-    if sum(stream._held for stream in streams) <= READ_AHEAD_BYTES:
+    if sum(stream._held for stream in streams) <= _READ_AHEAD_BYTES:
         return
     for stream in streams:
         if stream is not asking and stream._held > share and stream._in_use.acquire(blocking=False):
@@ -227,13 +227,8 @@ def _trim_others(asking: RemoteStream, share: int) -> None:
                 stream._in_use.release()
 
 
-# An object read at random, with the ranges that are known to be wanted fetched side by side.
-
-GAP_BYTES = 256 << 10  # reading through a gap this small is cheaper than another request
-
-
-class _Span(NamedTuple):
-    """A run of a file's bytes. Each `PIECE_BYTES` of it is there once its request is done."""
+class _FetchedRange(NamedTuple):
+    """A range of an object. Each `_PIECE_BYTES` of `data` is filled by one of the `pieces`."""
 
     start: int
     data: Bytes
@@ -244,15 +239,13 @@ class _Span(NamedTuple):
 
 
 class RandomAccess:
-    """A file as pyarrow wants it. The `wanted` ranges are fetched now, the rest on demand."""
+    """A seekable file for pyarrow. It fetches the `wanted` ranges at once, and others on demand."""
 
     closed = False
 
-    def __init__(
-        self, ranges: Ranges, wanted: Iterable[tuple[int, int]], gap: int = GAP_BYTES
-    ) -> None:
-        self._ranges, self._size, self._position = ranges, ranges.size, 0
-        self._spans = [self._start(*span) for span in _coalesce(wanted, ranges.size, gap)]
+    def __init__(self, fetcher: Fetcher, wanted: Iterable[tuple[int, int]], gap: int) -> None:
+        self._fetcher, self._size, self._position = fetcher, fetcher.size, 0
+        self._held = [self._start(*span) for span in _coalesce(wanted, fetcher.size, gap)]
 
     def seek(self, offset: int, whence: int = 0) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
@@ -265,28 +258,28 @@ class RandomAccess:
     def read(self, count: int) -> memoryview:
         start = min(self._position, self._size)
         self._position = stop = min(start + count, self._size)
-        held = (span for span in self._spans if span.covers(start, stop))
+        held = (span for span in self._held if span.covers(start, stop))
         span = next(held, None) or self._start(start, stop)
         low, high = start - span.start, stop - span.start
-        self._ranges.wait(span.pieces[low // PIECE_BYTES : ceil_div(high, PIECE_BYTES)])
+        self._fetcher.wait(span.pieces[low // _PIECE_BYTES : ceil_div(high, _PIECE_BYTES)])
         return span.data[low:high].data
 
     def close(self) -> None:
         self.closed = True
-        while self._spans:
-            for piece in self._spans.pop().pieces:
+        while self._held:
+            for piece in self._held.pop().pieces:
                 piece.cancel()
 
-    def _start(self, start: int, stop: int) -> _Span:
+    def _start(self, start: int, stop: int) -> _FetchedRange:
         data, pieces = np.empty(stop - start, np.uint8), []
-        for at in range(start, stop, PIECE_BYTES):
-            room = data[at - start :][:PIECE_BYTES]
-            pieces.append(self._ranges.request(at, at + len(room), partial(np.copyto, room)))
-        return _Span(start, data, pieces)
+        for at in range(start, stop, _PIECE_BYTES):
+            room = data[at - start :][:_PIECE_BYTES]
+            pieces.append(self._fetcher.request(at, at + len(room), partial(np.copyto, room)))
+        return _FetchedRange(start, data, pieces)
 
 
 def _coalesce(ranges: Iterable[tuple[int, int]], size: int, gap: int) -> list[tuple[int, int]]:
-    """The ranges within a file, with near neighbours joined.
+    """Clip ranges to a file's size, and join those that are at most `gap` bytes apart.
 
     >>> _coalesce([(50, 60), (-5, 10), (900_000, 2_000_000)], 1_000_000, GAP_BYTES)
     [(0, 60), (900000, 1000000)]
@@ -295,10 +288,9 @@ def _coalesce(ranges: Iterable[tuple[int, int]], size: int, gap: int) -> list[tu
     for start, stop in sorted((max(0, start), min(stop, size)) for start, stop in ranges):
         if start >= stop:
             continue
-        if spans:
+        if spans and start <= spans[-1][1] + gap:
             last_start, last_stop = spans[-1]
-            if start <= last_stop + gap:
-                spans[-1] = last_start, max(stop, last_stop)
-                continue
-        spans.append((start, stop))
+            spans[-1] = last_start, max(stop, last_stop)
+        else:
+            spans.append((start, stop))
     return spans

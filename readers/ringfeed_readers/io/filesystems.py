@@ -1,11 +1,11 @@
-"""pyarrow's filesystems: S3, Google Cloud Storage, Azure, HDFS, and any written for pyarrow."""
+"""Clients for pyarrow's and fsspec's filesystems: S3, GCS, Azure, HDFS, SFTP, the Hub and more."""
 
 import ftplib
 import os
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, partial
 from http import HTTPStatus
 from typing import Any
@@ -15,54 +15,100 @@ import cloudpickle
 import pyarrow as pa
 from pyarrow import fs
 
-from .stores import Client, Info, Listed, below, status_of, turn
+from ..memory import BoundedCache
+from .stores import Client, ListedObject, ObjectInfo, status_of
+from .streams import in_each_fork
 from .versions import ObjectVersion
 
-HANDLES = 128  # that a process keeps open, over all stores
+MakeFilesystem = Callable[[], Any]
 
+_HANDLES = 128  # how many of pyarrow's files a process keeps open, over all stores
 _S3_URI_OPTIONS = ("region", "scheme", "endpoint_override", "tls_ca_file_path")
 _S3_URI_SWITCHES = ("allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_open")
 
+# fsspec's protocols: those whose `find` is one listing, those that threads may share, and those
+# that hold one connection.
+_LISTS_DEEP = {"abfs", "az", "gcs", "gs", "hf", "s3", "s3a"}
+_THREAD_SAFE = _LISTS_DEEP | {"file", "http", "https", "memory"}
+_CONNECTED = {"ftp", "sftp", "smb"}
 
-class ArrowClient(Client):
-    """Another process gets its filesystem from `make`, if given, as pickling drops some options."""
+_locks = {os.getpid(): threading.RLock()}
+in_each_fork(lambda: _locks.update({os.getpid(): threading.RLock()}))
+
+
+def client_for(filesystem: Any, make: MakeFilesystem | None) -> Client:
+    """The client for a filesystem. Other processes call `make`, if given, to get their own."""
+    if not is_fsspec(filesystem):
+        return _ArrowClient(filesystem, make)
+    make = make and partial(_made_unwrapped, make)
+    if "hf" in _protocols_of(filesystem) and hasattr(filesystem, "resolve_path"):
+        return _HubClient(filesystem, make)
+    return _FsspecClient(filesystem, make)
+
+
+def filesystem_options(filesystem: Any) -> Any:
+    """The options that a filesystem was made with, which hold its identity and its secrets."""
+    return _fsspec_options(filesystem) if is_fsspec(filesystem) else _arrow_options(filesystem)
+
+
+def is_fsspec(filesystem: Any) -> bool:
+    return hasattr(filesystem, "cat_file")
+
+
+def unwrapped(filesystem: Any) -> Any:
+    """Take off pyarrow's wrapper of fsspec, which reads too much and takes failures for absence."""
+    if isinstance(filesystem, fs.PyFileSystem) and isinstance(filesystem.handler, fs.FSSpecHandler):
+        return filesystem.handler.fs
+    return filesystem
+
+
+def from_uri(uri: str) -> Any:
+    return fs.FileSystem.from_uri(uri)[0]
+
+
+class _ArrowClient(Client):
+    """Speaks through a pyarrow filesystem.
+
+    Another process gets its filesystem by calling `make`, if given, as pickling drops some options.
+    """
 
     lists_deep = True
 
-    def __init__(self, filesystem: Any, make: Callable[[], Any] | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
         self._filesystem, self._make = filesystem, make
         self._is_thread_safe = not isinstance(_innermost(filesystem), fs.PyFileSystem)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if make := self._make or _maker_of_unverified(self._filesystem):
-            return _made, (make,)
-        return ArrowClient, (self._filesystem,)
+            return _made_arrow_client, (make,)
+        return _ArrowClient, (self._filesystem,)
 
-    def info(self, name: str) -> Info | None:
-        with turn(self._is_thread_safe):
+    def info(self, name: str) -> ObjectInfo | None:
+        with _turn(self._is_thread_safe):
             found = self._filesystem.get_file_info(name)
         return None if found.type == fs.FileType.NotFound else _arrow_info(found)
 
-    def entries(self, folder: str, deep: bool) -> dict[str, Info]:
+    def entries(self, folder: str, deep: bool) -> dict[str, ObjectInfo]:
         selector = fs.FileSelector(folder, allow_not_found=True, recursive=deep)
-        with turn(self._is_thread_safe):
+        with _turn(self._is_thread_safe):
             found = self._filesystem.get_file_info(selector)
-        return {below(folder, each.path): _arrow_info(each) for each in found}
+        return {_below(folder, each.path): _arrow_info(each) for each in found}
 
-    def read(self, listed: Listed, start: int, stop: int) -> Any:
-        with turn(self._is_thread_safe):
+    def read(self, listed: ListedObject, start: int, stop: int) -> Any:
+        """A handle that fails or reads short is dropped, so the next attempt opens another."""
+        with _turn(self._is_thread_safe):
             try:
                 data = self._handle(listed).read_at(stop - start, start)
-                if len(data) != stop - start:
-                    _handles(os.getpid()).drop(self._key(listed))
             except Exception:
-                _handles(os.getpid()).drop(self._key(listed))
+                _handles(os.getpid()).pop(self._key(listed))
                 raise
+        if len(data) != stop - start:
+            _handles(os.getpid()).pop(self._key(listed))
         return data
 
-    def check(self, listed: Listed) -> None:
-        if listed.version.tag is not None:  # which pyarrow tells only of an open file
-            with turn(self._is_thread_safe):
+    def check(self, listed: ListedObject) -> None:
+        if listed.version.tag is not None:  # pyarrow tells the tag only of an open file
+            with _turn(self._is_thread_safe):
                 self._open(listed).close()
             return
         found = self.info(listed.name)
@@ -70,40 +116,56 @@ class ArrowClient(Client):
             raise FileNotFoundError(listed.path)
         listed.compare(found.size, found.version)
 
-    def find_tag(self, listed: Listed) -> None:
-        with turn(self._is_thread_safe):
+    def find_tag(self, listed: ListedObject) -> None:
+        with _turn(self._is_thread_safe):
             self._compare(listed, self._handle(listed))
 
-    def _key(self, listed: Listed) -> Hashable:
+    def _key(self, listed: ListedObject) -> Hashable:
         return self, listed.name, listed.size, listed.version.modified_ns
 
-    def _handle(self, listed: Listed) -> pa.NativeFile:
-        return _handles(os.getpid()).get(self._key(listed), partial(self._open, listed))
+    def _handle(self, listed: ListedObject) -> pa.NativeFile:
+        handles, key = _handles(os.getpid()), self._key(listed)
+        if (handle := handles.get(key)) is None:
+            handle = self._open(listed)
+            handles.put(key, handle)
+        return handle
 
-    def _open(self, listed: Listed) -> pa.NativeFile:
+    def _open(self, listed: ListedObject) -> pa.NativeFile:
         handle = self._filesystem.open_input_file(listed.name)
         self._compare(listed, handle)
         return handle
 
-    def _compare(self, listed: Listed, handle: pa.NativeFile) -> None:
+    def _compare(self, listed: ListedObject, handle: pa.NativeFile) -> None:
         listed.compare(handle.size(), ObjectVersion.of(handle.metadata()))
 
 
-def arrow_options_of(filesystem: Any) -> Any:
-    """What a filesystem was made from, as far as it tells."""
+@cache
+def _handles(pid: int) -> BoundedCache[pa.NativeFile]:
+    """The files that pyarrow has open, as opening costs a request. A fork must not use them.
+
+    A file that is evicted closes once no request is using it.
+    """
+    return BoundedCache(_HANDLES)
+
+
+def _made_arrow_client(make: MakeFilesystem) -> _ArrowClient:
+    return _ArrowClient(make(), make)
+
+
+def _arrow_options(filesystem: Any) -> Any:
+    """The options that a pyarrow filesystem was made with, as far as it tells them."""
     if isinstance(filesystem, fs.SubTreeFileSystem):
-        return filesystem.base_path, arrow_options_of(filesystem.base_fs)
+        return filesystem.base_path, _arrow_options(filesystem.base_fs)
     with suppress(TypeError):  # it can't be pickled
         return filesystem.type_name, filesystem.__reduce__()[1]
     return filesystem.type_name, id(filesystem)
 
 
-def from_uri(uri: str) -> Any:
-    return fs.FileSystem.from_uri(uri)[0]
-
-
-def _made(make: Callable[[], Any]) -> ArrowClient:
-    return ArrowClient(make(), make)
+def _arrow_info(found: fs.FileInfo) -> ObjectInfo:
+    version = ObjectVersion(found.mtime_ns)
+    if found.type == fs.FileType.Directory:
+        return ObjectInfo("folder", None, version)
+    return ObjectInfo("file" if found.is_file else "other", found.size, version)
 
 
 def _innermost(filesystem: Any) -> Any:
@@ -112,10 +174,11 @@ def _innermost(filesystem: Any) -> Any:
     return filesystem
 
 
-def _maker_of_unverified(filesystem: Any) -> Callable[[], Any] | None:
-    """For an S3 filesystem with `tls_verify_certificates=false`, which only a URI can set.
+def _maker_of_unverified(filesystem: Any) -> MakeFilesystem | None:
+    """A function that remakes an S3 filesystem with `tls_verify_certificates=false`, or None.
 
-    Nothing reads that option back, but `equals` compares it.
+    Pickling drops that option, and only a URI can set it. Nothing reads it back, but `equals`
+    compares it.
     """
     if isinstance(filesystem, fs.SubTreeFileSystem):
         make = _maker_of_unverified(filesystem.base_fs)
@@ -135,66 +198,27 @@ def _maker_of_unverified(filesystem: Any) -> Callable[[], Any] | None:
     return make if filesystem.equals(make()) else None
 
 
-def _subtree(base_path: str, make: Callable[[], Any]) -> Any:
+def _subtree(base_path: str, make: MakeFilesystem) -> Any:
     return fs.SubTreeFileSystem(base_path, make())
 
 
-def _arrow_info(found: fs.FileInfo) -> Info:
-    version = ObjectVersion(found.mtime_ns)
-    if found.type == fs.FileType.Directory:
-        return Info("folder", None, version)
-    return Info("file" if found.is_file else "other", found.size, version)
+class _FsspecClient(Client):
+    """Speaks through an fsspec filesystem.
 
+    Many of them have one connection or file position, and take a failure for absence. So requests
+    take turns unless the filesystem is known to be thread-safe, and nothing here calls `exists`,
+    `isdir` or `walk`, which swallow errors.
 
-class _Handles:
-    """pyarrow's open files. Opening costs a request, so the latest are kept while they work."""
+    Another process gets its filesystem by calling `make`, if given, and otherwise by unpickling.
+    """
 
-    def __init__(self) -> None:
-        self._open: dict[Hashable, pa.NativeFile] = {}  # least recently used first
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, open_file: Callable[[], pa.NativeFile]) -> pa.NativeFile:
-        handle = self._open.get(key)
-        if handle is None:
-            handle = open_file()
-        with self._lock:
-            self._open.pop(key, None)
-            self._open[key] = handle
-            if len(self._open) > HANDLES:
-                del self._open[next(iter(self._open))]  # it closes once no request is using it
-        return handle
-
-    def drop(self, key: Hashable) -> None:
-        with self._lock:
-            self._open.pop(key, None)
-
-
-@cache
-def _handles(pid: int) -> _Handles:
-    """Keyed by process, because a fork shares no connection."""
-    return _Handles()
-
-
-# fsspec's filesystems. Many have one connection or file position, and take a failure for absence.
-#
-# So requests take turns unless the filesystem is known to be thread-safe, and nothing here calls
-# `exists`, `isdir` or `walk`, which swallow errors.
-
-_FLAT = {"abfs", "az", "gcs", "gs", "hf", "s3", "s3a"}  # whose `find` is a listing of its own
-_THREAD_SAFE = _FLAT | {"file", "http", "https", "memory"}
-_CONNECTED = {"ftp", "sftp", "smb"}
-
-
-class FsspecClient(Client):
-    """Another process gets its filesystem from `make`, if given, and otherwise by pickling."""
-
-    def __init__(self, filesystem: Any, make: Callable[[], Any] | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
         self._filesystem, self._make = filesystem, make
         layers = _layers(filesystem)
         self._classes: list[Any] = [type(layer) for layer in layers]
-        self._protocols = protocols_of(layers[-1])
+        self._protocols = _protocols_of(layers[-1])
         self._is_thread_safe = _is_thread_safe(layers[-1])
-        self.lists_deep = bool(self._protocols & _FLAT)
+        self.lists_deep = bool(self._protocols & _LISTS_DEEP)
         self._own_connection = False
         if self._protocols & _CONNECTED:  # the user may go on using theirs while we read ahead
             with suppress(TypeError, pickle.PicklingError):  # it can't be pickled
@@ -208,15 +232,15 @@ class FsspecClient(Client):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if not self._own_connection:
-            with turn(self._is_thread_safe):
+            with _turn(self._is_thread_safe):
                 self._filesystem = cloudpickle.loads(self._recipe)()
 
-    def info(self, name: str) -> Info | None:
+    def info(self, name: str) -> ObjectInfo | None:
         with suppress(FileNotFoundError), self._using() as filesystem:
             return _fsspec_info(filesystem.info(name))
         return None
 
-    def entries(self, folder: str, deep: bool) -> dict[str, Info]:
+    def entries(self, folder: str, deep: bool) -> dict[str, ObjectInfo]:
         if not folder and "sftp" in self._protocols:
             folder = "."  # or its entries would have no names
         with suppress(FileNotFoundError), self._using() as filesystem:
@@ -227,10 +251,10 @@ class FsspecClient(Client):
                 if not found and "ftp" in self._protocols:
                     _confirm_empty(filesystem, folder)
             base = filesystem._strip_protocol(folder)
-            return {below(base, each["name"]): _fsspec_info(each) for each in found if each}
+            return {_below(base, each["name"]): _fsspec_info(each) for each in found if each}
         return {}
 
-    def read(self, listed: Listed, start: int, stop: int) -> Any:
+    def read(self, listed: ListedObject, start: int, stop: int) -> Any:
         from fsspec import AbstractFileSystem
         from fsspec.caching import BaseCache
         from fsspec.spec import AbstractBufferedFile
@@ -244,10 +268,10 @@ class FsspecClient(Client):
                 file.seek(start)
                 return file.read(stop - start)
 
-    def check(self, listed: Listed) -> None:
+    def check(self, listed: ListedObject) -> None:
         with self._using() as filesystem:
             filesystem.invalidate_cache(listed.name)
-            if "ftp" in self._protocols:  # which answers from its listing of the folder
+            if "ftp" in self._protocols:  # FTP answers from its listing of the folder
                 _layers(filesystem)[-1].invalidate_cache()
             found = _fsspec_info(filesystem.info(listed.name))
         listed.compare(found.size, found.version)
@@ -260,11 +284,12 @@ class FsspecClient(Client):
 
     @contextmanager
     def _using(self) -> Iterator[Any]:
-        with turn(self._is_thread_safe):
+        """Give the filesystem for one request, and raise the true cause of any failure."""
+        with _turn(self._is_thread_safe):
             try:
                 yield self._connection() if self._own_connection else self._filesystem
             except Exception as error:
-                failure = _behind(error) or error
+                failure = _hidden_failure(error) or error
                 if self._own_connection and not isinstance(failure, FileNotFoundError):
                     self._disconnect()
                 raise failure from None
@@ -290,49 +315,62 @@ class FsspecClient(Client):
 
 @cache
 def _connections(pid: int) -> dict[bytes, Any]:
-    """By recipe. They are keyed by process, because a fork shares no connection."""
+    """A process's own filesystems, by their recipes. A fork must not use its parent's."""
     return {}
 
 
-def protocols_of(filesystem: Any) -> set[str]:
+def _made_unwrapped(make: MakeFilesystem) -> Any:
+    return unwrapped(make())
+
+
+def _fsspec_options(value: Any) -> Any:
+    """The options that an fsspec filesystem was made with, and those of any that it wraps."""
+    if isinstance(value, dict):
+        return {name: _fsspec_options(option) for name, option in value.items()}
+    if isinstance(value, list | tuple):
+        return [_fsspec_options(option) for option in value]
+    if hasattr(value, "storage_options"):
+        return type(value).__name__, _fsspec_options([value.storage_args, value.storage_options])
+    return value
+
+
+def _fsspec_info(found: dict[str, Any]) -> ObjectInfo:
+    version = ObjectVersion.of(found)
+    if found["type"] == "directory":
+        return ObjectInfo("folder", None, version)
+    return ObjectInfo("file" if found["type"] == "file" else "other", found["size"], version)
+
+
+def _protocols_of(filesystem: Any) -> set[str]:
     protocol = getattr(filesystem, "protocol", ())
     return {protocol} if isinstance(protocol, str) else set(protocol)
-
-
-def fsspec_options_of(value: Any) -> Any:
-    """What a filesystem was made from, with the same of any that it wraps."""
-    if isinstance(value, dict):
-        return {name: fsspec_options_of(option) for name, option in value.items()}
-    if isinstance(value, list | tuple):
-        return [fsspec_options_of(option) for option in value]
-    if hasattr(value, "storage_options"):
-        return type(value).__name__, fsspec_options_of([value.storage_args, value.storage_options])
-    return value
 
 
 def _layers(filesystem: Any) -> list[Any]:
     """A filesystem, and those that it only puts a folder's name in front of."""
     layers = [filesystem]
-    while "dir" in protocols_of(layers[-1]):
+    while "dir" in _protocols_of(layers[-1]):
         layers.append(layers[-1].fs)
     return layers
 
 
 def _is_thread_safe(filesystem: Any) -> bool:
-    """An asynchronous one runs on one thread of its own, but fsspec's wrappers only claim to be."""
+    """An asynchronous filesystem is thread-safe, but fsspec's wrappers only claim to be one."""
     if type(filesystem).__module__.startswith("fsspec."):
         wraps = "fs" in vars(filesystem) or "sync_fs" in vars(filesystem)
-        return not wraps and bool(protocols_of(filesystem) & _THREAD_SAFE)
-    return bool(protocols_of(filesystem) & _THREAD_SAFE or getattr(filesystem, "async_impl", False))
+        return not wraps and bool(_protocols_of(filesystem) & _THREAD_SAFE)
+    return bool(
+        _protocols_of(filesystem) & _THREAD_SAFE or getattr(filesystem, "async_impl", False)
+    )
 
 
-def _behind(error: Exception) -> Exception | None:
-    """The failure that a filesystem has reported as a missing file, if it has."""
+def _hidden_failure(error: Exception) -> Exception | None:
+    """The failure behind a `FileNotFoundError`, if the file isn't really missing."""
     cause = error.__cause__
     if not isinstance(error, FileNotFoundError) or not isinstance(cause, Exception):
         return None
     if isinstance(cause, FileNotFoundError):
-        return _behind(cause)
+        return _hidden_failure(cause)
     if (status := status_of(cause)) is not None:
         return None if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE) else cause
     is_of_network = type(cause).__module__.startswith(("aiohttp", "asyncio"))
@@ -348,45 +386,39 @@ def _confirm_empty(filesystem: Any, folder: str) -> None:
         raise OSError("the folder could not be listed")
 
 
-def _fsspec_info(found: dict[str, Any]) -> Info:
-    version = ObjectVersion.of(found)
-    if found["type"] == "directory":
-        return Info("folder", None, version)
-    return Info("file" if found["type"] == "file" else "other", found["size"], version)
+class _HubClient(_FsspecClient):
+    """Reads the Hugging Face Hub at the commit that a branch had when it was first listed.
 
+    A commit never changes, so reading takes no lookups, which the Hub rations.
+    """
 
-# The Hugging Face Hub. A repository is read at the commit that its branch had when it was listed.
-#
-# A commit never changes, so reading takes no lookups, which the Hub rations.
-
-
-class HubClient(FsspecClient):
-    def __init__(self, filesystem: Any, make: Callable[[], Any] | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
         super().__init__(filesystem, make)
         self._commits: dict[tuple[str, str, str], str] = {}
 
-    def info(self, name: str) -> Info | None:
+    def info(self, name: str) -> ObjectInfo | None:
         try:
             return super().info(self._pinned(name))
         except FileNotFoundError:
             return None
 
-    def entries(self, folder: str, deep: bool) -> dict[str, Info]:
+    def entries(self, folder: str, deep: bool) -> dict[str, ObjectInfo]:
         try:
             return super().entries(self._pinned(folder), deep)
         except FileNotFoundError:
             return {}
 
-    def read(self, listed: Listed, start: int, stop: int) -> Any:
+    def read(self, listed: ListedObject, start: int, stop: int) -> Any:
         return super().read(listed._replace(name=self._pinned(listed.name)), start, stop)
 
-    def check(self, listed: Listed) -> None:
+    def check(self, listed: ListedObject) -> None:
         with self._using() as filesystem:
             place = filesystem.resolve_path(listed.name)
         if not _is_in_repository(place):
             super().check(listed)
 
     def _pinned(self, name: str) -> str:
+        """The name with its commit in place of its branch or tag."""
         from huggingface_hub import HfApi
 
         with self._using() as filesystem:
@@ -405,3 +437,20 @@ class HubClient(FsspecClient):
 def _is_in_repository(place: Any) -> bool:
     """The Hub's buckets have no commits."""
     return hasattr(place, "revision")
+
+
+def _turn(is_thread_safe: bool) -> AbstractContextManager[Any]:
+    """The lock to hold during a request, which is none for a thread-safe filesystem.
+
+    All filesystems that aren't thread-safe share one lock, as two may wrap the same connection.
+    """
+    return nullcontext() if is_thread_safe else _locks[os.getpid()]
+
+
+def _below(folder: str, name: str) -> str:
+    """A listed name, relative to its folder.
+
+    >>> _below("/data/", "data/a/b.txt"), _below("", "/a"), _below("data", "data/")
+    ('a/b.txt', 'a', '')
+    """
+    return name.strip("/")[len(folder.strip("/")) :].lstrip("/")

@@ -1,7 +1,4 @@
-"""The object at one URL: by ranges if its server has them, and otherwise by one download.
-
-Every response tells its version, so no lookup is needed after it.
-"""
+"""Reading the object at a URL: by ranges if its server has them, and otherwise by one download."""
 
 import errno
 import logging
@@ -27,26 +24,208 @@ import urllib3
 
 from ..errors import Unavailable
 from .disk_cache import CachedObject, CacheFolder, cached_object
-from .stores import Client, Info, Listed, is_refusal
+from .file import POLL_SECONDS
+from .stores import Client, ListedObject, ObjectInfo, is_refusal
 from .versions import ObjectVersion, resized, vanished
 
-# One HTTP request, on a connection that is kept for the next.
-
-Response = urllib3.BaseHTTPResponse
+_Response = urllib3.BaseHTTPResponse
 
 _TIMEOUT = urllib3.Timeout(connect=20, read=60)
-_CONNECTIONS = 32  # to one host
+_CONNECTIONS = 32  # the most that are kept open to one host
 _REDIRECTS = 10
 _DRAINED_BYTES = 4 << 10  # a body this short is read to its end, so that its connection is kept
+_PIECE_BYTES = 2 << 20  # how much of a download is read at a time
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_TOKEN_BYTES = 16  # a spool starts with a random token, by which other processes know it
 
-# urllib3 logs each URL with its query.
+_spools: "weakref.WeakValueDictionary[bytes, Spool]" = weakref.WeakValueDictionary()
+
+# urllib3 logs each URL with its query, so it is silenced during our requests.
 _requesting = ContextVar("requesting", default=False)
 for _name in ("urllib3.connection", "urllib3.connectionpool"):
     logging.getLogger(_name).addFilter(lambda record: not _requesting.get())
 
 
-class StatusError(OSError):
-    """An answer that isn't the object. Its body and its reason could repeat the query."""
+class _UrlState(IntEnum):
+    """What any process has found out about an object, or done with it."""
+
+    UNKNOWN = 0
+    HAS_RANGES = 1
+    IN_CACHE = 2
+    IN_SPOOL = 3
+
+
+class UrlClient(Client):
+    """The client of a store that is one URL. `info` is called once, before any `read`."""
+
+    def __init__(
+        self, url: str, path: str, identity: str, spool: "Spool", cache: CacheFolder | None
+    ) -> None:
+        self._url, self._path, self._identity = url, path, identity
+        self._spool, self._cache = spool, cache
+        self._region, self._has_ranges = 0, False
+        self._ignored_range = False  # once it has, the server isn't trusted with ranges again
+        self._downloading = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_downloading": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _downloading=threading.Lock())
+
+    def info(self, name: str) -> ObjectInfo | None:
+        try:
+            found = self._head() or self._first_byte()
+        except FileNotFoundError:
+            return None
+        if not self._has_ranges:
+            self._spool.open()  # before any worker starts, so that they all share it
+        return found
+
+    def read(self, listed: ListedObject, start: int, stop: int) -> Any:
+        try:
+            return self._read(listed, start, stop)
+        except FileNotFoundError:
+            raise vanished(listed.path) from None
+
+    def check(self, listed: ListedObject) -> None:
+        """Every response tells its version, and `read` has checked that."""
+
+    def _head(self) -> ObjectInfo | None:
+        """Look the URL up by HEAD, or return None if it takes a GET, as a signed URL does."""
+        if "?" in self._url:
+            return None
+        try:
+            with _request("HEAD", self._url) as response:
+                size, version = _size(response), ObjectVersion.of(response.headers)
+                self._has_ranges = response.headers.get("Accept-Ranges") == "bytes"
+        except FileNotFoundError:  # some servers route only GET
+            return None
+        except _StatusError as error:
+            if is_refusal(error):
+                return None
+            raise
+        if not size:  # some give 0 for any HEAD
+            return None
+        self._region = self._spool.reserve(size)
+        return ObjectInfo("file", size, version)
+
+    def _first_byte(self) -> ObjectInfo:
+        """Look the URL up by asking for one byte. If the server sends them all, they are kept."""
+        with _request("GET", self._url, (0, 1)) as response:
+            size, version = _size(response), ObjectVersion.of(response.headers)
+            self._has_ranges = response.status != 200
+            if response.status == 416:
+                return ObjectInfo("file", 0, version)
+            if size is not None:
+                self._region = self._spool.reserve(size)
+                if not self._has_ranges:
+                    self._keep(response, ListedObject(self._path, "", size, version))
+                return ObjectInfo("file", size, version)
+            if not self._has_ranges:
+                return self._keep_unsized(response)
+        with _request("GET", self._url) as response:  # it has ranges, but won't tell its size
+            return self._keep_unsized(response)
+
+    def _keep_unsized(self, response: _Response) -> ObjectInfo:
+        self._has_ranges = False
+        self._region, size = self._spool.append(_pieces(response))
+        self._spool.set_state(self._region, _UrlState.IN_SPOOL)
+        return ObjectInfo("file", size, ObjectVersion.of(response.headers))
+
+    def _read(self, listed: ListedObject, start: int, stop: int) -> Any:
+        if self._has_ranges:
+            with _request("GET", self._url, (start, stop)) as response:
+                if response.status != 200 or stop - start == listed.size:
+                    return _range(response, listed, start, stop)
+            self._has_ranges, self._ignored_range = False, True
+        if (data := self._read_or_download(listed, start, stop)) is not None:
+            return data
+        return self._read(listed, start, stop)
+
+    def _read_or_download(self, listed: ListedObject, start: int, stop: int) -> Any:
+        """Read from a server that may lack ranges, and that one process at most downloads from.
+
+        The result is None if the caller is to try again, as more is known of the object by then.
+        """
+        spool, region, cached = self._spool, self._region, self._cached(listed)
+        if spool.state(region) == _UrlState.IN_SPOOL:
+            return spool.read(region, start, stop)
+        other_ranks_out = cached.downloading() if cached else nullcontext()
+        with self._downloading, spool.locked(region), other_ranks_out:
+            if spool.state(region) == _UrlState.IN_SPOOL:
+                return None
+            if cached and (data := cached.read(start, stop)) is not None:
+                return data
+            if spool.state(region) == _UrlState.HAS_RANGES and not self._ignored_range:
+                self._has_ranges = True
+                return None
+            with _request("GET", self._url, (start, stop)) as response:
+                if response.status == 200:
+                    self._keep(response, listed)
+                    return None
+                spool.set_state(region, _UrlState.HAS_RANGES)
+                return _range(response, listed, start, stop)
+
+    def _keep(self, response: _Response, listed: ListedObject) -> None:
+        """Download into the cache, or into the spool if the cache is too small or has evicted it."""
+        listed.compare(_size(response), ObjectVersion.of(response.headers))
+        cached, is_first = (
+            self._cached(listed),
+            self._spool.state(self._region) != _UrlState.IN_CACHE,
+        )
+        pieces = _exactly(_pieces(response), listed)
+        if cached and cached.fits and is_first:
+            if not cached.is_whole():
+                cached.fill(pieces)
+            self._spool.set_state(self._region, _UrlState.IN_CACHE)
+        else:
+            self._spool.fill(self._region, pieces)
+            self._spool.set_state(self._region, _UrlState.IN_SPOOL)
+
+    def _cached(self, listed: ListedObject) -> CachedObject | None:
+        return cached_object(self._cache, self._identity, "", listed.size, listed.version)
+
+
+def _size(response: _Response) -> int | None:
+    """The size of the whole object, even if the response holds only a range of it."""
+    if response.status == 200:
+        size = response.headers.get("Content-Length", "")
+    else:
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _range(response: _Response, listed: ListedObject, start: int, stop: int) -> bytes:
+    """A response's body, once it is known to be the right range of the listed version."""
+    listed.compare(_size(response), ObjectVersion.of(response.headers))
+    if response.status != 200:
+        given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if not given or given.group(1, 2) != (str(start), str(stop - 1)):
+            raise OSError(f"it didn't give the range {start:,} to {stop:,} that was asked for")
+    return response.read(stop - start + 1)  # one more, to meet the body's end
+
+
+def _pieces(response: _Response) -> Iterator[bytes]:
+    while piece := response.read(_PIECE_BYTES):
+        yield piece
+
+
+def _exactly(pieces: Iterator[bytes], listed: ListedObject) -> Iterator[bytes]:
+    """Check a download's size, so that it can't overrun its region, or pass for whole."""
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        if size <= listed.size:
+            yield piece
+    if size > listed.size:
+        raise resized(listed.path, listed.size, size)
+    if size < listed.size:
+        raise OSError(f"it gave {size:,} of {listed.size:,} bytes")
+
+
+class _StatusError(OSError):
+    """An answer that isn't the object. It omits the body and reason, which may repeat the query."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status} {responses.get(status, '')}")
@@ -54,8 +233,11 @@ class StatusError(OSError):
 
 
 @contextmanager
-def request(method: str, url: str, span: tuple[int, int] | None = None) -> Iterator[Response]:
-    """The response, after any redirects and before its body. Its status is 200, 206 or 416."""
+def _request(method: str, url: str, span: tuple[int, int] | None = None) -> Iterator[_Response]:
+    """Make a request and follow its redirects, on a connection that is kept for the next.
+
+    The response's status is 200, 206 or 416, and its body is still unread.
+    """
     headers = {"Accept-Encoding": "identity", "User-Agent": "ringfeed"}
     if span:
         headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
@@ -68,7 +250,7 @@ def request(method: str, url: str, span: tuple[int, int] | None = None) -> Itera
             if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
                 raise FileNotFoundError
             if response.status not in (200, 206, 416):
-                raise StatusError(response.status, response.headers)
+                raise _StatusError(response.status, response.headers)
             yield response
             return
         finally:
@@ -76,7 +258,7 @@ def request(method: str, url: str, span: tuple[int, int] | None = None) -> Itera
     raise ValueError("it redirects without end")
 
 
-def _send(method: str, url: str, headers: dict[str, str]) -> Response:
+def _send(method: str, url: str, headers: dict[str, str]) -> _Response:
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")
     if user:
@@ -99,7 +281,7 @@ def _send(method: str, url: str, headers: dict[str, str]) -> Response:
         _requesting.reset(token)
 
 
-def _finish(response: Response) -> None:
+def _finish(response: _Response) -> None:
     left = response.length_remaining
     if left is not None and left <= _DRAINED_BYTES:
         response.drain_conn()
@@ -109,7 +291,7 @@ def _finish(response: Response) -> None:
 
 
 def _login(user: str) -> str:
-    """As bytes in Latin-1, which is how urllib3 encodes it.
+    """A URL's `user:password`, as the Latin-1 text that urllib3 will encode to its UTF-8 bytes.
 
     >>> _login("me:p%40ss"), _login("token")
     ('me:p@ss', 'token:')
@@ -120,7 +302,7 @@ def _login(user: str) -> str:
 
 @cache
 def _pool(pid: int, proxy: str | None) -> urllib3.PoolManager:
-    """Keyed by process, because a fork shares no connection."""
+    """A process's connections. A fork must not use its parent's, hence the `pid`."""
     if proxy is None:
         return urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=_TIMEOUT)
     url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
@@ -131,19 +313,8 @@ def _pool(pid: int, proxy: str | None) -> urllib3.PoolManager:
     )
 
 
-# An unlinked temporary file for downloads, which the workers share with the process that listed.
-#
-# Each object has a region: a byte that tells its state, and then room for its bytes. The file is
-# sparse, and has no name, so nothing is left of it however the processes end.
-
-_TOKEN_BYTES = 16  # with which the file starts
-_POLL_SECONDS = 0.01
-
-_spools: "weakref.WeakValueDictionary[bytes, Spool]" = weakref.WeakValueDictionary()
-
-
-class _Address(NamedTuple):
-    """Where another process of this host can open the file."""
+class _SpoolAddress(NamedTuple):
+    """Where another process of this host can open a spool."""
 
     path: str
     device: int
@@ -151,9 +322,14 @@ class _Address(NamedTuple):
 
 
 class Spool:
-    """A process that can't reach the file, such as one on another host, makes its own."""
+    """A temporary file for downloads, which the workers share with the process that listed.
 
-    def __init__(self, token: bytes | None = None, address: _Address | None = None) -> None:
+    Each object has a region: a byte that tells its state, and then room for its bytes. The file is
+    sparse, and has no name, so nothing is left of it however the processes end. A process that
+    can't reach the file, such as one on another host, makes its own.
+    """
+
+    def __init__(self, token: bytes | None = None, address: _SpoolAddress | None = None) -> None:
         self._token, self._address = token or uuid.uuid4().bytes, address
         self._descriptor: int | None = None
         self._end = _TOKEN_BYTES
@@ -161,16 +337,16 @@ class Spool:
         _spools[self._token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self._token, self._address)
+        return _received_spool, (self._token, self._address)
 
     def reserve(self, size: int) -> int:
-        """The start of a new region. Only the process that lists the objects may call this."""
+        """Set a region aside, and return its start. Only the listing process may call this."""
         with self._growing:
             region, self._end = self._end, self._end + 1 + size
         return region
 
     def append(self, pieces: Iterable[bytes]) -> tuple[int, int]:
-        """A new region, and its size, for a download that doesn't tell its size beforehand."""
+        """Store a download of an unknown size in a new region, and return its start and size."""
         with self._growing:
             region = self._end
             self._end += 1
@@ -209,7 +385,7 @@ class Spool:
             except OSError as error:
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
                     raise
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         try:
             yield
         finally:
@@ -242,7 +418,7 @@ class Spool:
             descriptor = os.dup(file.fileno())
         status = os.fstat(descriptor)
         path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        self._address = _Address(path, status.st_dev, status.st_ino)
+        self._address = _SpoolAddress(path, status.st_dev, status.st_ino)
         return descriptor
 
     def _write(self, data: bytes, offset: int) -> None:
@@ -252,7 +428,7 @@ class Spool:
                 done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
-def _received(token: bytes, address: _Address | None) -> Spool:
+def _received_spool(token: bytes, address: _SpoolAddress | None) -> Spool:
     return _spools.get(token) or Spool(token, address)
 
 
@@ -264,177 +440,3 @@ def _writing() -> Iterator[None]:
         cause = f"can't hold a download from a server without ranges: {error.strerror}"
         remedy = "Set TMPDIR to a folder with room, or pass cache_dir=."
         raise Unavailable(tempfile.gettempdir(), cause, remedy=remedy) from None
-
-
-_PIECE_BYTES = 2 << 20  # of a download
-_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
-
-
-class _State(IntEnum):
-    """What any process has found out about an object, or done with it."""
-
-    UNKNOWN = 0
-    HAS_RANGES = 1
-    IN_CACHE = 2
-    IN_SPOOL = 3
-
-
-class UrlClient(Client):
-    """`info` is called once, before any `read`. Both ignore the name that they are given."""
-
-    def __init__(
-        self, url: str, path: str, identity: str, spool: Spool, cache: CacheFolder | None
-    ) -> None:
-        self._url, self._path, self._identity = url, path, identity
-        self._spool, self._cache = spool, cache
-        self._region, self._has_ranges = 0, False
-        self._ignored_range = False  # it has done so once, whatever it said or did before
-        self._downloading = threading.Lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_downloading": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _downloading=threading.Lock())
-
-    def info(self, name: str) -> Info | None:
-        try:
-            found = self._head() or self._first_byte()
-        except FileNotFoundError:
-            return None
-        if not self._has_ranges:
-            self._spool.open()  # before any worker starts, so that they all share it
-        return found
-
-    def read(self, listed: Listed, start: int, stop: int) -> Any:
-        try:
-            return self._read(listed, start, stop)
-        except FileNotFoundError:
-            raise vanished(listed.path) from None
-
-    def check(self, listed: Listed) -> None:
-        pass
-
-    def _head(self) -> Info | None:
-        """None if it takes a GET to tell, as when a signature is for that method alone."""
-        if "?" in self._url:
-            return None
-        try:
-            with request("HEAD", self._url) as response:
-                size, version = _size(response), ObjectVersion.of(response.headers)
-                self._has_ranges = response.headers.get("Accept-Ranges") == "bytes"
-        except FileNotFoundError:  # some servers route only GET
-            return None
-        except StatusError as error:
-            if is_refusal(error):
-                return None
-            raise
-        if not size:  # some give 0 for any HEAD
-            return None
-        self._region = self._spool.reserve(size)
-        return Info("file", size, version)
-
-    def _first_byte(self) -> Info:
-        with request("GET", self._url, (0, 1)) as response:
-            size, version = _size(response), ObjectVersion.of(response.headers)
-            self._has_ranges = response.status != 200
-            if response.status == 416:
-                return Info("file", 0, version)
-            if size is not None:
-                self._region = self._spool.reserve(size)
-                if not self._has_ranges:
-                    self._keep(response, Listed(self._path, "", size, version))
-                return Info("file", size, version)
-            if not self._has_ranges:
-                return self._keep_unsized(response)
-        with request("GET", self._url) as response:  # it has ranges, but won't tell its size
-            return self._keep_unsized(response)
-
-    def _keep_unsized(self, response: Response) -> Info:
-        self._has_ranges = False
-        self._region, size = self._spool.append(_pieces(response))
-        self._spool.set_state(self._region, _State.IN_SPOOL)
-        return Info("file", size, ObjectVersion.of(response.headers))
-
-    def _read(self, listed: Listed, start: int, stop: int) -> Any:
-        if self._has_ranges:
-            with request("GET", self._url, (start, stop)) as response:
-                if response.status != 200 or stop - start == listed.size:
-                    return _range(response, listed, start, stop)
-            self._has_ranges, self._ignored_range = False, True
-        if (data := self._read_or_download(listed, start, stop)) is not None:
-            return data
-        return self._read(listed, start, stop)
-
-    def _read_or_download(self, listed: Listed, start: int, stop: int) -> Any:
-        """None means that the caller is to try again, now that more is known."""
-        spool, region, cached = self._spool, self._region, self._cached(listed)
-        if spool.state(region) == _State.IN_SPOOL:
-            return spool.read(region, start, stop)
-        other_ranks_out = cached.downloading() if cached else nullcontext()
-        with self._downloading, spool.locked(region), other_ranks_out:
-            if spool.state(region) == _State.IN_SPOOL:
-                return None
-            if cached and (data := cached.read(start, stop)) is not None:
-                return data
-            if spool.state(region) == _State.HAS_RANGES and not self._ignored_range:
-                self._has_ranges = True
-                return None
-            with request("GET", self._url, (start, stop)) as response:
-                if response.status == 200:
-                    self._keep(response, listed)
-                    return None
-                spool.set_state(region, _State.HAS_RANGES)
-                return _range(response, listed, start, stop)
-
-    def _keep(self, response: Response, listed: Listed) -> None:
-        """Download into the cache. What that can't hold, or has evicted, goes to the spool."""
-        listed.compare(_size(response), ObjectVersion.of(response.headers))
-        cached, is_first = self._cached(listed), self._spool.state(self._region) != _State.IN_CACHE
-        pieces = _exactly(_pieces(response), listed)
-        if cached and cached.fits and is_first:
-            if not cached.is_whole():
-                cached.fill(pieces)
-            self._spool.set_state(self._region, _State.IN_CACHE)
-        else:
-            self._spool.fill(self._region, pieces)
-            self._spool.set_state(self._region, _State.IN_SPOOL)
-
-    def _cached(self, listed: Listed) -> CachedObject | None:
-        return cached_object(self._cache, self._identity, "", listed.size, listed.version)
-
-
-def _size(response: Response) -> int | None:
-    """The whole object's."""
-    if response.status == 200:
-        size = response.headers.get("Content-Length", "")
-    else:
-        size = response.headers.get("Content-Range", "").rpartition("/")[2]
-    return int(size) if size.isdecimal() else None
-
-
-def _range(response: Response, listed: Listed, start: int, stop: int) -> bytes:
-    listed.compare(_size(response), ObjectVersion.of(response.headers))
-    if response.status != 200:
-        given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if not given or given.group(1, 2) != (str(start), str(stop - 1)):
-            raise OSError(f"it didn't give the range {start:,} to {stop:,} that was asked for")
-    return response.read(stop - start + 1)  # one more, to meet the body's end
-
-
-def _pieces(response: Response) -> Iterator[bytes]:
-    while piece := response.read(_PIECE_BYTES):
-        yield piece
-
-
-def _exactly(pieces: Iterator[bytes], listed: Listed) -> Iterator[bytes]:
-    """A download must not run over into the next region, or pass for whole if it isn't."""
-    size = 0
-    for piece in pieces:
-        size += len(piece)
-        if size <= listed.size:
-            yield piece
-    if size > listed.size:
-        raise resized(listed.path, listed.size, size)
-    if size < listed.size:
-        raise OSError(f"it gave {size:,} of {listed.size:,} bytes")

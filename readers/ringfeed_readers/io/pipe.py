@@ -9,41 +9,40 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Unavailable
-from .compression import Decompressed
-from .file import File, LocalStream
+from .file import POLL_SECONDS, File, LocalStream, appears, locked
 from .streams import Stream, owner
 
-_POLL_SECONDS = 0.01
 _MIN_WRITER_WAIT_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
 class ChannelPipe(File):
-    """Each `open` gives the channel's next FIFO. `path` only names them all, in errors."""
+    """Each `open` gives the channel's next FIFO. `path` only names the channel in errors."""
 
     channel: str = ""
     pipe_dir: str = ""
     state_dir: str = ""
 
-    def open(self, start: int = 0, stop: int | None = None) -> Stream:
+    def _open_stored(self, start: int, stop: int | None) -> Stream:
         try:
             os.makedirs(self.state_dir, exist_ok=True)
             self._claim()
-            with _locked(self._state_file("lock")):
-                stored = self._open_next()
+            with locked(self._state_file("lock")):
+                return self._open_next()
         except OSError as error:
             cause = f"the channel's state can't be kept: {error.strerror}"
             remedy = "Pass a state_dir= that can be written."
             raise Unavailable(error.filename or self.state_dir, cause, remedy=remedy) from error
-        if self.compression is None:
-            return stored
-        return Decompressed(self.path, self.compression, stored, piped=True)
 
     def _state_file(self, role: str) -> Path:
         return Path(self.state_dir, f".{self.channel}-pipe_mode-{role}")
 
     def _open_next(self) -> LocalStream:
-        """The index moves once the agent has connected, so a pass given up before that keeps it."""
+        """Open the FIFO that the stored index names, and advance the index.
+
+        The index advances only once SageMaker's agent has connected, so a pass that is given up
+        before then doesn't use up a FIFO.
+        """
         state, upcoming = self._state_file("state"), self._state_file("next")
         text = state.read_bytes().strip() if state.exists() else b"0"
         if not text.isdigit():
@@ -51,7 +50,11 @@ class ChannelPipe(File):
             raise Unavailable(str(state), cause, remedy="Write the next FIFO's number there.")
         fifo = os.path.join(self.pipe_dir, f"{self.channel}_{int(text)}")
         upcoming.write_text(str(int(text) + 1))
-        with _released_after(fifo, self._await(fifo)) as expired:
+        deadline = time.monotonic() + self.creation_timeout
+        if not appears(fifo, self.creation_timeout):
+            raise self._late(fifo, "did not appear")
+        writer_wait = max(deadline - time.monotonic(), _MIN_WRITER_WAIT_SECONDS)
+        with _released_after(fifo, writer_wait) as expired:
             stream = LocalStream(fifo, None)
             try:
                 if expired.is_set():
@@ -62,15 +65,6 @@ class ChannelPipe(File):
                 raise
         return stream
 
-    def _await(self, fifo: str) -> float:
-        """Wait for the FIFO to exist. The result is the time left to wait for its writer."""
-        deadline = time.monotonic() + self.creation_timeout
-        while not os.path.exists(fifo):
-            if time.monotonic() >= deadline:
-                raise self._late(fifo, "did not appear")
-            time.sleep(_POLL_SECONDS)
-        return max(deadline - time.monotonic(), _MIN_WRITER_WAIT_SECONDS)
-
     def _late(self, fifo: str, what: str) -> Unavailable:
         remedy = (
             f"Check pipe_dir= and the index in {self._state_file('state')}, "
@@ -79,10 +73,10 @@ class ChannelPipe(File):
         return Unavailable(fifo, f"{what} within {self.creation_timeout:g} s", remedy=remedy)
 
     def _claim(self) -> None:
-        """Make the channel the owner's. Only a restart of it may take over."""
+        """Reserve the channel for `owner()`. Only a restart of the same rank may take it over."""
         pid, rank = owner(), os.environ.get("LOCAL_RANK", "0")
         ours = [str(pid), _start_time(pid), rank]
-        with _locked(self._state_file("owner")) as descriptor:
+        with locked(self._state_file("owner")) as descriptor:
             theirs = os.read(descriptor, 256).decode(errors="replace").split()
             if theirs == ours:
                 return
@@ -101,7 +95,7 @@ class ChannelPipe(File):
 
 
 def _start_time(pid: int | str) -> str:
-    """What tells a live process from a later one with its number. "-" if it has ended."""
+    """When a process started, which tells it from a later one with its pid. "-" if it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
     except OSError:
@@ -111,21 +105,11 @@ def _start_time(pid: int | str) -> str:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it with any fork
-        os.close(descriptor)
-
-
-@contextmanager
 def _released_after(fifo: str, seconds: float) -> Iterator[threading.Event]:
-    """Opening a FIFO blocks until it has a writer. When time is up, set the event and be one."""
+    """Put a time limit on opening a FIFO, which blocks until the FIFO has a writer.
+
+    When time is up, a thread sets the event and opens the FIFO for writing, which ends the wait.
+    """
     done, expired = threading.Event(), threading.Event()
 
     def release() -> None:
@@ -134,7 +118,7 @@ def _released_after(fifo: str, seconds: float) -> Iterator[threading.Event]:
             expired.set()
             with suppress(OSError):
                 os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
-            wait = _POLL_SECONDS
+            wait = POLL_SECONDS
 
     thread = threading.Thread(target=release, daemon=True)
     thread.start()

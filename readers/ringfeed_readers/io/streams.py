@@ -9,6 +9,8 @@ from ..errors import Unavailable
 
 _NOTHING = memoryview(b"")
 
+_owner: int | None = None
+
 
 class Stream(Protocol):
     """Bytes in order. `readinto` may fill less than it is given, and returns 0 only at the end."""
@@ -44,7 +46,7 @@ class Leftover:
         return len(self._data)
 
     def move_to(self, buffer: Any) -> int:
-        """Give the buffer as many as it holds, and count them."""
+        """Move as many bytes as fit into the buffer, and return their number."""
         room = memoryview(buffer).cast("B")
         count = min(len(room), len(self._data))
         room[:count] = self._data[:count]
@@ -53,7 +55,7 @@ class Leftover:
 
 
 class RawFile(io.RawIOBase):
-    """A `Stream` as Python's own file classes want it."""
+    """Adapts a `Stream` to Python's own file classes, such as `io.BufferedReader`."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -76,22 +78,18 @@ def shrank(path: str, size: int, offset: int) -> Unavailable:
     return Unavailable(path, cause, offset, remedy="Don't change files while they are read.")
 
 
-# The process on whose behalf this one reads. A pipe's rows can have only one owner.
-
-_owner: int | None = None
-
-
 def read_for(pid: int) -> None:
-    """From now on, this process reads on behalf of another."""
+    """Make this process, a worker, read on behalf of the training process `pid`."""
     global _owner
     _owner = pid
 
 
 def owner() -> int:
+    """The process on whose behalf this one reads. A pipe's rows can have only one owner."""
     return os.getpid() if _owner is None else _owner
 
 
 def in_each_fork(call: Callable[[], None]) -> None:
-    """Have a fork let go of what is its parent's, on the systems that can fork."""
+    """Run `call` in each forked child, so that it can let go of what is its parent's."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=call)

@@ -1,22 +1,18 @@
-"""A file in any text encoding, as a stream of UTF-8."""
+"""Reading a file in any text encoding as a stream of UTF-8."""
 
 import codecs
 from typing import Any
 
 from ..errors import ReadError
 from .file import File
-from .streams import Leftover, Stream, shrank
+from .streams import Leftover, Stream
 
-_PIECE = 256 << 10
-_MARK = "ringfeed.mark"
-
-
-def _mark(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "\udcff", error.end
+_READ_BYTES = 256 << 10
+_MARK = "ringfeed.mark"  # the name under which `_mark` handles decoding errors
 
 
-codecs.register_error(_MARK, _mark)
+def open_utf8(file: File, encoding: str) -> Stream:
+    return Transcoded(file, encoding) if needs_transcoding(encoding) else file.open()
 
 
 def needs_transcoding(encoding: str) -> bool:
@@ -33,20 +29,17 @@ def needs_transcoding(encoding: str) -> bool:
     return codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig")
 
 
-def open_utf8(file: File, encoding: str) -> Stream:
-    return Transcoded(file, encoding) if needs_transcoding(encoding) else file.open()
-
-
 class Transcoded:
-    """A `Stream`. Bytes that the encoding refuses come out as a surrogate, which isn't UTF-8.
+    """A `Stream` of a file's text in UTF-8.
 
-    So validation finds them later, in a record that can be named or skipped.
+    Bytes that the encoding refuses come out as a surrogate, which isn't valid UTF-8. So the reader
+    finds them later, in a record that it can name or skip.
     """
 
     def __init__(self, file: File, encoding: str, read_size: int | None = None) -> None:
-        self._file, self._encoding = file, encoding
+        self._path, self._encoding = file.path, encoding
         self._decoder = codecs.getincrementaldecoder(encoding)(_MARK)
-        self._raw = memoryview(bytearray(read_size or _PIECE))
+        self._raw = memoryview(bytearray(read_size or _READ_BYTES))
         self._ready = Leftover()
         self._offset, self._ended = 0, False
         self._stream = file.open()
@@ -60,17 +53,21 @@ class Transcoded:
         self._stream.close()
 
     def _read_text(self) -> str:
-        file = self._file
-        left = (file.size or 0) - self._offset if file.is_seekable else None
-        count = 0 if left == 0 else self._stream.readinto(self._raw[:left])
-        if left and not count:
-            raise shrank(file.path, file.size or 0, self._offset)
+        count = self._stream.readinto(self._raw)
         try:
             text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
         except UnicodeError as error:  # such as UTF-16 without a byte order mark
             cause = f"the text is not {self._encoding}: {error}"
             remedy = "Pass the file's encoding=."
-            raise ReadError(file.path, cause, self._offset, remedy=remedy) from error
+            raise ReadError(self._path, cause, self._offset, remedy=remedy) from error
         self._offset += count
         self._ended = count == 0
         return text
+
+
+def _mark(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return "\udcff", error.end
+
+
+codecs.register_error(_MARK, _mark)

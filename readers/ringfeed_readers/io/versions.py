@@ -23,31 +23,6 @@ _TAG_KEYS = ("generation", "ETag", "etag", "blob_id", "xet_hash")
 _TIME_KEYS = ("mtime", "LastModified", "Last-Modified", "last_modified", "modify", "created")
 
 
-def _changed(path: str, how: str) -> Unavailable:
-    """The refusal of a file that its splits no longer describe. It may be perfectly sound."""
-    remedy = "Leave files as they are while they are read, and call read() again after a change."
-    return Unavailable(path, f"has changed since it was listed: {how}", remedy=remedy)
-
-
-def vanished(path: str) -> Unavailable:
-    return _changed(path, "it does not exist any more")
-
-
-def resized(path: str, listed: int, size: int) -> Unavailable:
-    verb = "shrunk" if size < listed else "grown"
-    return _changed(path, f"it has {verb} from {listed:,} bytes to {size:,}")
-
-
-def rewritten(path: str) -> Unavailable:
-    return _changed(path, "it was replaced, written to or touched")
-
-
-def opening_failed(error: OSError, path: str) -> ReadError:
-    if isinstance(error, FileNotFoundError):
-        return vanished(path)
-    return read_error(error, path, "can't be opened")
-
-
 class LocalVersion(NamedTuple):
     """What `stat` said of a local file."""
 
@@ -56,14 +31,14 @@ class LocalVersion(NamedTuple):
     inode: int
     modified_ns: int
     status_changed_ns: int
-    ends: int | None = None  # a checksum of both its ends, if it may be appended to
+    ends: int | None = None  # a checksum of the file's ends, if it may be appended to
 
     @classmethod
     def of(cls, status: os.stat_result) -> "LocalVersion":
         return cls(_HOST, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
     def with_ends(self, path: str) -> "LocalVersion":
-        """The same version, which an append doesn't end."""
+        """This version with a checksum of the file's ends, so that an append is no change."""
         try:
             return self._replace(ends=self._checksum_of_ends(path))
         except OSError:  # whoever reads the file reports this
@@ -83,7 +58,7 @@ class LocalVersion(NamedTuple):
             raise opening_failed(error, path) from error
 
     def _is_untouched(self, status: os.stat_result) -> bool:
-        """Replacing a file changes both its inode and its ctime, and neither alone is a sign.
+        """Replacing a file changes both its inode and its ctime. Either alone proves nothing.
 
         A FUSE mount may number an inode anew, and chmod or a new hard link moves the ctime.
         """
@@ -106,14 +81,14 @@ class LocalVersion(NamedTuple):
 
 @dataclass(slots=True)
 class ObjectVersion:
-    """What a store said of an object, as far as it says anything."""
+    """An object's modification time and tag, where its store tells them."""
 
     modified_ns: int | None
     tag: str | None = None  # such as an ETag. pyarrow lists none, so the first lookup adds it
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "ObjectVersion":
-        """From fsspec's `info`, pyarrow's `metadata` or HTTP's headers, whose keys all differ.
+        """Read fsspec's `info`, pyarrow's `metadata` or HTTP's headers, whose keys all differ.
 
         >>> ObjectVersion.of({"ETag": b'"9f"', "Last-Modified": b"1970-01-01T00:00:07Z"})
         ObjectVersion(modified_ns=7000000000, tag='9f')
@@ -125,7 +100,9 @@ class ObjectVersion:
         )
 
     def matches(self, other: "ObjectVersion") -> bool:
-        """S3 gives the time in milliseconds when it lists, and in seconds when it looks up.
+        """Whether two versions may be the same one. Tags decide, if both have one.
+
+        S3 gives the time in milliseconds when it lists, and in seconds when it looks up.
 
         >>> ObjectVersion(7_250_000_000).matches(ObjectVersion(7_000_000_000, "a"))
         True
@@ -141,12 +118,37 @@ class ObjectVersion:
         return abs(ours - theirs) < _SECOND_NS if is_rounded else ours == theirs
 
 
+def vanished(path: str) -> Unavailable:
+    return _changed(path, "it does not exist any more")
+
+
+def resized(path: str, listed: int, size: int) -> Unavailable:
+    verb = "shrunk" if size < listed else "grown"
+    return _changed(path, f"it has {verb} from {listed:,} bytes to {size:,}")
+
+
+def rewritten(path: str) -> Unavailable:
+    return _changed(path, "it was replaced, written to or touched")
+
+
+def opening_failed(error: OSError, path: str) -> ReadError:
+    if isinstance(error, FileNotFoundError):
+        return vanished(path)
+    return read_error(error, path, "can't be opened")
+
+
+def _changed(path: str, how: str) -> Unavailable:
+    """The error for a file that its splits don't describe any more. It isn't damage."""
+    remedy = "Leave files as they are while they are read, and call read() again after a change."
+    return Unavailable(path, f"has changed since it was listed: {how}", remedy=remedy)
+
+
 def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _nanoseconds(time: object) -> int | None:
-    """None for a time in a form that isn't known.
+    """A store's time as nanoseconds since 1970, or None if its form is unknown.
 
     >>> _nanoseconds("Thu, 01 Jan 1970 00:00:07 GMT"), _nanoseconds("19700101000007")
     (7000000000, 7000000000)

@@ -13,18 +13,18 @@ from .streams import Stream
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of its name and its extras
 _USUAL_HEADER_BYTES = 1 << 10
-_ENCRYPTED = 1
+_ENCRYPTED = 1  # a bit of an entry's flags
 _READ_BYTES = 256 << 10
 _COPY_AGAIN = "Copy it again."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ZipMember(File):
-    """Its `path` is the archive's and then its own, and its `size` is as the archive stores it."""
+    """A file in an archive. Its `path` goes on from the archive's, and its `size` is packed."""
 
     archive: File
     entry: zipfile.ZipInfo = field(compare=False, repr=False)
-    inner_codec: str | None = None  # of a member that is itself compressed
+    inner_codec: str | None = None  # set if the member is itself compressed, as a.csv.gz is
 
     @property
     def is_seekable(self) -> bool:
@@ -39,7 +39,7 @@ class ZipMember(File):
 
 
 def members_of(archive: File) -> list[ZipMember]:
-    """Its files, sorted as a folder's are."""
+    """An archive's files, sorted as a folder's are."""
     if not archive.is_seekable:
         cause = "a zip archive is read from its end, so it can't be piped or compressed whole"
         raise ReadError(archive.path, cause, remedy="Store it as a plain file.")
@@ -66,7 +66,11 @@ def members_of(archive: File) -> list[ZipMember]:
 
 
 class _Unpacked:
-    """A `Stream`. Python can't bound what its other methods expand to, so they are refused."""
+    """A `Stream` of a stored or deflated member. Python can't bound what other methods expand to.
+
+    It skips the member's header itself. `ZipFile.open` would read the archive's whole directory
+    again for each member, and would fetch from a store with no read-ahead.
+    """
 
     def __init__(self, member: ZipMember) -> None:
         entry, self._path, self._offset = member.entry, member.path, 0

@@ -17,7 +17,7 @@ from ringfeed_readers.errors import ReadError, Unavailable, skipping
 from ringfeed_readers.formats import npy
 from ringfeed_readers.formats.arrow import ranges as arrow_ranges
 from ringfeed_readers.io.file import File
-from ringfeed_readers.io.remote import _Object
+from ringfeed_readers.io.stores import _Object
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 

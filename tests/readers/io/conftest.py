@@ -6,7 +6,8 @@ from ringfeed_readers.io import stores
 
 @pytest.fixture(autouse=True)
 def no_waits_and_no_proxy(monkeypatch):
-    monkeypatch.setattr(stores, "RETRY_SECONDS", (0, 0, 0))
+    """A request is still tried as many times as it is for a user."""
+    monkeypatch.setattr(stores, "RETRY_SECONDS", (0,) * len(stores.RETRY_SECONDS))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 

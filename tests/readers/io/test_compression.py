@@ -14,6 +14,8 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 
+import ringfeed
+from helpers.stored_rows import loaded
 from ringfeed_readers import ReadError
 from ringfeed_readers.find.paths import find_files
 from ringfeed_readers.io.compression import recognize
@@ -206,12 +208,25 @@ def test_a_pipe_gives_what_has_come_without_waiting_for_more(codec):
     os.close(writing)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_standard_input_reaches_a_loader(workers):
+def test_standard_input_reaches_a_loader_without_workers():
+    reading, writing = os.pipe()
+    os.write(writing, PACK["zstd"](b"a\nb\n"))
+    os.close(writing)
+    original = os.dup(0)
+    os.dup2(reading, 0)
+    try:
+        assert loaded(ringfeed.read("-", "lines", compression="zstd")) == ["a", "b"]
+    finally:
+        os.dup2(original, 0)
+        os.close(original)
+        os.close(reading)
+
+
+def test_standard_input_reaches_a_worker():
     code = (
         "import ringfeed\n"
         "records = ringfeed.read('-', 'lines', compression='zstd')\n"
-        f"for batch in ringfeed.Loader(records, 1000, num_workers={workers}):\n"
+        "for batch in ringfeed.Loader(records, 1000, num_workers=1):\n"
         "    print(*batch['text'].to_pylist(), sep='\\n')"
     )
     done = subprocess.run(

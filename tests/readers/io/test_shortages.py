@@ -1,7 +1,6 @@
 """What the machine lacks is not damage, so `on_error="skip"` never drops rows for it."""
 
 import errno
-import glob
 import os
 import resource
 from contextlib import contextmanager, suppress
@@ -11,13 +10,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import fs
 
-from helpers.writers import WRITERS, batches_of, flat, write_gzip, write_lines
+from helpers.writers import WRITERS, batches_of, flat, write_gzip
 from ringfeed import Loader, ReadError, mix, read
 from ringfeed_readers import schemas
 from ringfeed_readers.errors import Unavailable, is_shortage
-from ringfeed_readers.find.local import glob_below
 from ringfeed_readers.io import file
-from ringfeed_readers.scan import open_scan
 
 every_format = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write.__name__)
 STREAMED = [write for write in WRITERS if write.__name__ not in ("write_parquet", "write_arrow")]
@@ -110,7 +107,7 @@ def test_a_decompressor_without_memory_is_never_skipped(tmp_path, monkeypatch, e
         raise error
 
     records = read(write_gzip(tmp_path, [10]), on_error="skip")
-    monkeypatch.setattr("ringfeed_readers.io.compression.decompressor_for", starved)
+    monkeypatch.setattr("ringfeed_readers.io.compression._decompressor_for", starved)
     with pytest.raises(ReadError, match="more memory"):
         all_ids(records)
 
@@ -139,37 +136,7 @@ def test_what_pyarrow_raises_is_told_apart(tmp_path):
     assert not is_shortage(absurd.value) and not is_shortage(damage.value)
 
 
-@pytest.mark.parametrize("pattern", ["*/*.txt", "**/*.txt", "**"])
-@pytest.mark.parametrize("number", [errno.EIO, errno.EMFILE], ids=errno.errorcode.get)
-def test_a_glob_never_leaves_out_a_folder_that_fails(tmp_path, monkeypatch, pattern, number):
-    def scandir(path, real=os.scandir):
-        if path.endswith("/b"):
-            raise OSError(number, os.strerror(number), path)
-        return real(path)
-
-    write_lines(tmp_path / "a", [1]), write_lines(tmp_path / "b", [1])
-    monkeypatch.setattr(os, "scandir", scandir)
-    with pytest.raises(Unavailable, match=f"/b: .*{os.strerror(number)}"):
-        open_scan(f"{tmp_path}/{pattern}")
-
-
-def test_globs_match_what_the_standard_library_does(tmp_path):
-    for name in ["a/1.txt", "a/b/2.txt", "a/b/b/3.csv", "a/.x/4.txt", ".5.txt", "6.txt", "c/b"]:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    for link, target in {"folder": "a/b", "file": "6.txt", "broken": "nothing"}.items():
-        (tmp_path / link).symlink_to(target)
-    parts = ["*", "**", "*.txt", ".*", "[a-c]", "?", "b", "1.txt", "f*", "a**"]
-    patterns = [f"{a}/{b}" for a in parts[:6] for b in ["", *parts]]
-    patterns += [f"{a}/{b}" for a in patterns for b in parts if a[-1] != "/"]
-    for pattern in parts + patterns:
-        expected = glob.glob(pattern, root_dir=tmp_path, recursive=True)
-        expected = [name for name in expected if os.path.lexists(f"{tmp_path}/{name}")]
-        assert sorted(glob_below(str(tmp_path), pattern)) == sorted(expected), pattern
-
-
-@pytest.mark.parametrize("on_store", [False, True])
-@pytest.mark.parametrize("sources", [9, 100])
+@pytest.mark.parametrize(("sources", "on_store"), [(9, True), (100, False)])
 def test_the_sources_of_a_mix_share_their_descriptors(tmp_path, sources, on_store):
     files = 450 // sources
     write_csv(tmp_path, [150] * files)

@@ -6,16 +6,41 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import ringfeed
 from helpers.stored_rows import encoded, lines, lines_for, loaded, texts_of
 from ringfeed_readers.io import disk_cache
-from ringfeed_readers.io.disk_cache import PAGE_BYTES, CachedObject, CacheFolder, ThroughCache
+from ringfeed_readers.io.disk_cache import PAGE_BYTES, CacheFolder
+from ringfeed_readers.io.file import File
+from ringfeed_readers.io.stores import Client, ObjectStore, StoreAddress
+from ringfeed_readers.io.versions import ObjectVersion
 
 LINES = lines(12_000)
 SHUFFLED = {"shuffle": True, "shuffle_buffer_bytes": 1 << 20}
+
+
+class InMemory(Client):
+    """One object, which notes the ranges that are read, and can be said to have changed."""
+
+    def __init__(self, data):
+        self.data, self.fetched, self.has_changed = data, [], False
+
+    def info(self, name):
+        raise NotImplementedError
+
+    def read(self, listed, start, stop):
+        self.fetched.append((start, stop))
+        return self.data[start:stop]
+
+    def check(self, listed):
+        if self.has_changed:
+            raise ringfeed.ReadError(listed.path, "has changed")
+
+    def open_through(self, cache_dir):
+        store = ObjectStore(self, StoreAddress("memory"), CacheFolder.open(cache_dir, None))
+        file = File("a", len(self.data), filesystem=store, version=ObjectVersion(None, "tag"))
+        return file.open_random()
 
 
 def size_of(folder):
@@ -78,17 +103,14 @@ def test_an_object_without_a_version_is_not_kept(web, tmp_path):
 
 
 def test_bytes_that_fail_their_check_are_not_kept(tmp_path):
-    cached = CachedObject(CacheFolder.open(tmp_path, None), "0" * 32, 3)
-
-    def changed():
-        raise ringfeed.ReadError("a", "has changed")
-
-    through = ThroughCache(lambda: cached, lambda *_: np.frombuffer(b"new", np.uint8), changed)
-    through.fetch(0, 3)
-    for _ in range(2):
-        with pytest.raises(ringfeed.ReadError):
-            through.check()
-    assert cached.read(0, 3) is None
+    client = InMemory(b"new")
+    client.has_changed = True
+    with client.open_through(tmp_path) as opened:
+        for _ in range(2):
+            with pytest.raises(ringfeed.ReadError, match="has changed"):
+                opened.read_at(3, 0)
+    with InMemory(b"old").open_through(tmp_path) as opened:
+        assert opened.read_at(3, 0) == b"old"
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -165,24 +187,18 @@ def test_the_arguments_are_checked_and_a_local_file_is_not_copied(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_ranges_come_back_and_are_fetched_once(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(disk_cache, "SEGMENT_BYTES", 16 * PAGE_BYTES)
-    rng, fetched = random.Random(seed), []
+    monkeypatch.setattr(disk_cache, "_SEGMENT_BYTES", 16 * PAGE_BYTES)
+    rng = random.Random(seed)
     data = rng.randbytes(rng.randrange(200_000, 400_000))
-    cached = CachedObject(CacheFolder.open(tmp_path, None), "0" * 32, len(data))
-
-    def fetch(start, stop):
-        fetched.append((start, stop))
-        return np.frombuffer(data[start:stop], np.uint8)
-
-    through = ThroughCache(lambda: cached, fetch, lambda: None)
-    for _ in range(60):
-        start = rng.randrange(len(data))
-        stop = min(len(data), start + rng.choice([1, 5000, 70_000]))
-        for _ in range(2):
-            fetched.clear()
-            assert through.fetch(start, stop).tobytes() == data[start:stop]
-            through.check()
-        assert not fetched
+    client = InMemory(data)
+    with client.open_through(tmp_path) as opened:
+        for _ in range(60):
+            start = rng.randrange(len(data))
+            stop = min(len(data), start + rng.choice([1, 5000, 70_000]))
+            for _ in range(2):
+                client.fetched.clear()
+                assert opened.read_at(stop - start, start) == data[start:stop]
+            assert not client.fetched
     assert size_of(tmp_path) < 1.01 * len(data)
 
 

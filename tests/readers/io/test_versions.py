@@ -3,7 +3,10 @@
 import os
 import shutil
 from contextlib import closing
+from functools import cache
 from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import fsspec
 import pytest
@@ -24,14 +27,20 @@ every_format = pytest.mark.parametrize("write", WRITERS, ids=lambda write: write
 everywhere = pytest.mark.parametrize("place", PLACES)
 
 
+@cache
+def last_shard(write, *sizes):
+    with TemporaryDirectory() as folder:
+        path = max(write(Path(folder), list(sizes)).iterdir())
+        return path.name, path.read_bytes()
+
+
 def written(write, folder, sizes):
     """The last of the shards, dated so that any later write has another time."""
+    name, data = last_shard(write, *sizes)
     folder.mkdir()
-    *others, path = sorted(write(folder, sizes).iterdir())
-    for other in others:
-        other.unlink()
-    os.utime(path, (1e9, 1e9))
-    return path
+    (folder / name).write_bytes(data)
+    os.utime(folder / name, (1e9, 1e9))
+    return folder / name
 
 
 def name_in(place, path):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from ringfeed_readers.io import fetch
-from ringfeed_readers.io.fetch import Ranges, RemoteStream
+from ringfeed_readers.io.fetch import Fetcher, RemoteStream
 
 MIB = 1 << 20
 DATA = np.random.default_rng(0).integers(0, 256, 40 * MIB, np.uint8)
 
 
-class Counted(Ranges):
+class Counted(Fetcher):
     """An object in memory, which knows the requests that a stream still holds."""
 
     def __init__(self):
@@ -46,14 +46,14 @@ def test_streams_share_one_budget(streams):
                 assert count and np.array_equal(buffer[:count], DATA[at : at + count])
                 places[one] += count
             most = max(most, ranges.held())
-    assert 8 * MIB < most < fetch.READ_AHEAD_BYTES + 4 * MIB
+    assert 8 * MIB < most < fetch._READ_AHEAD_BYTES + 4 * MIB
 
 
 @pytest.mark.parametrize("budget", [1, MIB, 48 * MIB])
 @pytest.mark.parametrize(("stop", "first"), [(None, 1), (30 * MIB, 8)])
 def test_reads_end_at_the_same_places_under_any_budget(monkeypatch, budget, stop, first):
     """Saved states hold chunks that ended where a read did."""
-    monkeypatch.setattr(fetch, "READ_AHEAD_BYTES", budget)
+    monkeypatch.setattr(fetch, "_READ_AHEAD_BYTES", budget)
     with closing(RemoteStream(Counted(), 5, stop)) as opened:
         counts = [opened.readinto(bytearray(9 * MIB)) for _ in range(4)]
     assert counts == [first * MIB, 2 * MIB, 2 * MIB, 2 * MIB]

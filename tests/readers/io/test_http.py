@@ -121,7 +121,7 @@ def test_the_wait_that_a_server_asks_for_is_kept_and_a_refusal_is_not_retried(we
     web.intercept = lambda *_: Answer(403)
     with pytest.raises(ringfeed.ReadError, match=r"HTTP 403.*expired"):
         ringfeed.read(f"{web.origin}/a.txt")
-    assert waits == [7, 7, 7]
+    assert waits == [7, 7, 7, 7]
 
 
 @pytest.mark.parametrize("kind", ["ranges", "no ranges"])
@@ -205,6 +205,14 @@ def test_a_workers_error_shows_no_secret(web, capfd):
 def test_a_password_that_breaks_its_uri_is_not_shown(scheme):
     uri = f"{scheme}://me:{PASSWORD}/{PASSWORD}@127.0.0.1/a.txt"
     with pytest.raises(ringfeed.ReadError, match="%2F") as caught:
+        ringfeed.read(uri)
+    assert PASSWORD not in all_said_by(caught.value)
+
+
+@pytest.mark.parametrize("password", [f"{PASSWORD}[", f"{PASSWORD}#{PASSWORD}"])
+def test_a_password_that_no_uri_can_hold_is_not_shown(password):
+    uri = f"http://me:{password}@127.0.0.1/a.txt"
+    with pytest.raises(ringfeed.ReadError, match="not a valid URI") as caught:
         ringfeed.read(uri)
     assert PASSWORD not in all_said_by(caught.value)
 

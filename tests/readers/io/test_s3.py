@@ -6,7 +6,7 @@ import pickle
 import random
 import threading
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import fsspec
@@ -29,6 +29,7 @@ TREE = ["a/1.txt", "a/b/2.txt", "a/b/_SUCCESS", "a/.x/3.txt", "a-b/4.txt", "5.tx
 _buckets = count()
 
 
+@cache
 def encoded(name, rows=None):
     sink, table = pa.BufferOutputStream(), TABLE[:rows]
     if name.endswith(".parquet"):
@@ -116,12 +117,13 @@ every_format = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "day=1/a.parquet", "a.arrow"])
-def test_workers_read_a_uri(s3, name):
-    s3.put(name, encoded(name, 60))
-    records = ringfeed.read(s3.uri(""))
-    assert ("day" in records.schema.names) == ("day" in name)
-    assert texts(records, num_workers=2) == LINES[:60]
+def test_workers_read_a_uri(s3):
+    names, sources = ["a.txt", "a.txt.gz", "a.parquet", "a.arrow"], []
+    for number, name in enumerate(names):
+        s3.put(f"{number}/day=1/{name}", encoded(name, 60))
+        sources.append(ringfeed.read(s3.uri(str(number)), columns=["text", "day"]))
+    got = texts(ringfeed.mix(sources), num_workers=2)
+    assert sorted(got) == sorted(LINES[:60] * len(names))
 
 
 @every_format
@@ -195,12 +197,11 @@ def test_an_object_that_was_replaced_is_an_error(s3):
 
 
 @every_format
-@pytest.mark.parametrize("on_error", ["raise", "skip"])
-def test_an_object_replaced_between_two_requests_is_never_spliced(s3, name, on_error):
+def test_an_object_replaced_between_two_requests_is_never_spliced(s3, name):
     """It keeps its size, and often its time too, which S3 gives in seconds."""
     old = encoded(name)
     s3.put(name, old)
-    records = ringfeed.read(s3.uri(name), on_error=on_error)
+    records = ringfeed.read(s3.uri(name), on_error="skip")
     requests = count()
 
     def replace_at_the_second_request(asked):

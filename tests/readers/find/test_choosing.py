@@ -161,12 +161,24 @@ def test_a_file_beside_its_own_archive_is_read_once(tmp_path, name, data):
     assert texts(with_warning([name], tmp_path)) == ["a", "b"]
 
 
-def test_a_folder_reads_as_it_did_before_its_other_suffixes_were_known(tmp_path):
+def test_side_files_are_left_out_beside_other_data(tmp_path):
     write(tmp_path, {"a.txt": "a", "b.txt.bgz": gzip.compress(b"b"), "c.npz": zipped({})})
     assert texts(with_warning(["Left out 2"], tmp_path)) == ["a"]
 
 
-def test_a_users_suffix_wins_over_a_new_one(tmp_path):
+def test_a_json_file_is_metadata_beside_another_format(tmp_path):
+    write(tmp_path, {"a.csv": "x\n1\n", "meta.json": '{"x": 2}'})
+    assert with_warning(["meta.json"], tmp_path) == [{"x": 1}]
+    with pytest.raises(ValueError, match="several formats"):
+        quietly([tmp_path / "a.csv", tmp_path / "meta.json"])
+    write(tmp_path, {"rows.jsonl": '{"x": 3}'})
+    with pytest.raises(ValueError, match="several formats"):
+        quietly(tmp_path)
+    (tmp_path / "a.csv").unlink()
+    assert quietly(tmp_path) == [{"x": 2}, {"x": 3}]
+
+
+def test_a_users_format_may_claim_npz_and_zip(tmp_path):
     @ringfeed.register("sizes")
     class Sizes(ringfeed.Reader):
         suffixes = (".npz", ".model.zip")
