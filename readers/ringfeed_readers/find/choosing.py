@@ -1,7 +1,7 @@
 """Choosing the format, and which of the files that were found are read.
 
-A file that the user named is always read. A search of a folder or a pattern may also come across
-files that the user doesn't mean, which are left out with a warning, or refused.
+A file that the user named is never left out. A search of a folder or a pattern may also come
+across files that the user doesn't mean, which are left out with a warning, or refused.
 """
 
 import json
@@ -24,10 +24,11 @@ from .listing import Found, is_data, match_on_disk, may_be_data
 
 FILES = "files"
 
-# These formats give a suffix up to any other that claims it, as jsonl does .json.
+# These formats give their suffixes up to any other that claims them. So .json means jsonl.
 _YIELDING_FORMATS = ("json", "npz")
 _COMPRESSED = tuple(SUFFIXES)
-_LEFT_OUT_TWINS = (".xz", ".bgz")  # beside their unpacked copies, as a zip's members are
+# Beside its own unpacked copy, such a file is left out, as is a zip's member.
+_LEFT_OUT_TWINS = (".xz", ".bgz")
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
 _SPLIT_WORD = re.compile(

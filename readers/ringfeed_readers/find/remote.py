@@ -164,7 +164,7 @@ class Finders:
         return self._finders[label, root, query], label + inner
 
     def _from_uri(self, uri: _Uri) -> Finder:
-        # The path stays out of it: pyarrow would refuse braces, and decode what Hive has escaped.
+        # pyarrow isn't given the path, as it would refuse braces, and decode Hive's escapes.
         options, query = ("", uri.query) if uri.is_web else (uri.query, "")
         probe, secrets = f"{uri.origin}/x{options}", secrets_in_uri(uri.user, uri.query)
 

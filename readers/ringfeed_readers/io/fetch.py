@@ -59,7 +59,7 @@ class Fetcher:
             raise Unavailable(self.path, f"can't be fetched: {error}", start) from error
 
     def wait(self, requests: list[Future[int]]) -> None:
-        """Return once the requests' bytes have arrived, and are known to be the listed version's."""
+        """Wait until the requests' bytes have arrived, and are known to be the listed ones."""
         self._confirm(max((request.result() for request in requests), default=0))
 
     def _run(self, start: int, stop: int, receive: Callable[[Bytes], None]) -> int:

@@ -347,7 +347,7 @@ def _protocols_of(filesystem: Any) -> set[str]:
 
 
 def _layers(filesystem: Any) -> list[Any]:
-    """A filesystem, and those that it only puts a folder's name in front of."""
+    """A filesystem, and each that it wraps only to put a folder in front of its names."""
     layers = [filesystem]
     while "dir" in _protocols_of(layers[-1]):
         layers.append(layers[-1].fs)
@@ -378,7 +378,7 @@ def _hidden_failure(error: Exception) -> Exception | None:
 
 
 def _confirm_empty(filesystem: Any, folder: str) -> None:
-    """FTP's `ls` gives nothing for a folder that it failed to list, and then doesn't note it."""
+    """Raise if FTP's empty listing was really a failure, which only its cache shows."""
     *wrappers, ftp = _layers(filesystem)
     for wrapper in wrappers:
         folder = wrapper._join(folder)
@@ -435,7 +435,7 @@ class _HubClient(_FsspecClient):
 
 
 def _is_in_repository(place: Any) -> bool:
-    """The Hub's buckets have no commits."""
+    """Whether a resolved path is in a repository, and not in a bucket, which has no commits."""
     return hasattr(place, "revision")
 
 

@@ -168,7 +168,7 @@ class UrlClient(Client):
                 return _range(response, listed, start, stop)
 
     def _keep(self, response: _Response, listed: ListedObject) -> None:
-        """Download into the cache, or into the spool if the cache is too small or has evicted it."""
+        """Download into the cache, or into the spool if the cache can't keep the object."""
         listed.compare(_size(response), ObjectVersion.of(response.headers))
         cached, is_first = (
             self._cached(listed),

@@ -77,7 +77,7 @@ class ListedObject(NamedTuple):
         if not self.version.matches(found):
             raise rewritten(self.path)
         if found.modified_ns is not None or self.version.modified_ns is None:
-            self.version.tag = self.version.tag or found.tag  # the times agree, so the tag is ours
+            self.version.tag = self.version.tag or found.tag  # it is the listed version's tag
 
     def __repr__(self) -> str:
         return f"ListedObject({self.path!r})"

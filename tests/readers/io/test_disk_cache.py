@@ -132,7 +132,7 @@ def test_a_small_cache_stays_within_its_limit_and_keeps_the_order(web, tmp_path,
 
 
 def test_data_that_fits_displaces_only_older_data(web, tmp_path):
-    web.files |= {f"{n}.txt": encoded(".txt", lines(1000, n)) for n in range(8)}
+    web.files |= {f"{n}.txt": encoded(".txt", lines(250, n)) for n in range(8)}
     options = {"cache_dir": tmp_path, "cache_bytes": 4 * len(web.files["0.txt"]) + 30_000}
     (tmp_path / "notes.txt").write_text("mine")
     loaded(ringfeed.read(web.origin + "/{0..3}.txt", **options))

@@ -122,7 +122,7 @@ def test_workers_read_a_uri(s3):
     for number, name in enumerate(names):
         s3.put(f"{number}/day=1/{name}", encoded(name, 60))
         sources.append(ringfeed.read(s3.uri(str(number)), columns=["text", "day"]))
-    got = texts(ringfeed.mix(sources), num_workers=2)
+    got = texts(ringfeed.mix(sources, [1] * len(names)), num_workers=2)
     assert sorted(got) == sorted(LINES[:60] * len(names))
 
 
