@@ -22,7 +22,7 @@ from ..io.zips import members_of
 from ..registry import registry
 from .listing import Found, is_data, match_on_disk, may_be_data
 
-FILES = "files"
+FILES = "files"  # the format that reads a `Folder`, with a row for each file
 
 # These formats give their suffixes up to any other that claims them. So .json means jsonl.
 _YIELDING_FORMATS = ("json", "npz")
@@ -53,7 +53,7 @@ class Suffixes:
     """
 
     def __init__(self, wanted: str | None = None) -> None:
-        names = [name for name in reversed(registry.names()) if not takes_folder(name)]
+        names = [name for name in reversed(registry.names()) if name != FILES]
         names.sort(key=lambda name: name not in _YIELDING_FORMATS)
         if wanted:
             names.append(wanted)  # the last format to claim a suffix has it
@@ -70,11 +70,6 @@ class Suffixes:
             if numbered and not name.endswith(endings):
                 name = _LAST_WORD.sub(r".\1", name)
         return next((self._formats[ending] for ending in endings if name.endswith(ending)), None)
-
-
-def takes_folder(format: str) -> bool:
-    """Whether a format reads a `Folder`, with a row for each file."""
-    return all(getattr(creator, "takes_folder", False) for creator in registry[format])
 
 
 def settle_format(
@@ -96,7 +91,7 @@ def settle_format(
             left.append(item.path)
     if left:
         remedy = "To read them too, list the files and pass format=."
-        media = registry.suffixes(FILES) if takes_folder(FILES) else ()
+        media = registry.suffixes(FILES)
         if any(path.lower().endswith(media) for path in left):
             remedy += ' For a row for each image or audio file, pass format="files".'
         warnings.warn(

@@ -25,7 +25,6 @@ from .choosing import (
     refuse_stale_tables,
     sample_of,
     settle_format,
-    takes_folder,
     warn_of_held_out,
     without_underscored,
 )
@@ -125,8 +124,6 @@ def _names(paths: Any) -> Iterator[str]:
 
 def _find_folder(located: list[_Located], format: str | None, timeout: float) -> Folder | None:
     """A `Folder` with a row for each file, if that format is named or all the files are media."""
-    if not takes_folder(FILES):
-        return None
     if format is not None:
         return pack(_find(located, timeout, match_any)) if format.lower() == FILES else None
     matcher = MediaMatcher()

@@ -38,6 +38,7 @@ class Transcoded:
 
     def __init__(self, file: File, encoding: str, read_size: int | None = None) -> None:
         self._path, self._encoding = file.path, encoding
+        self._size = file.size if file.is_seekable else None  # what is appended is not read
         self._decoder = codecs.getincrementaldecoder(encoding)(_MARK)
         self._raw = memoryview(bytearray(read_size or _READ_BYTES))
         self._ready = Leftover()
@@ -53,7 +54,8 @@ class Transcoded:
         self._stream.close()
 
     def _read_text(self) -> str:
-        count = self._stream.readinto(self._raw)
+        left = None if self._size is None else self._size - self._offset
+        count = self._stream.readinto(self._raw[:left])
         try:
             text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
         except UnicodeError as error:  # such as UTF-16 without a byte order mark

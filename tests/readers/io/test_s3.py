@@ -122,7 +122,9 @@ def test_workers_read_a_uri(s3):
     for number, name in enumerate(names):
         s3.put(f"{number}/day=1/{name}", encoded(name, 60))
         sources.append(ringfeed.read(s3.uri(str(number)), columns=["text", "day"]))
-    got = texts(ringfeed.mix(sources, [1] * len(names)), num_workers=2)
+    mixed = ringfeed.mix(sources, [1] * len(names))
+    with ringfeed.Loader(mixed, 40, num_workers=2, steps_per_epoch=6) as loader:
+        got = [text for batch in loader for text in batch["text"].to_pylist()]
     assert sorted(got) == sorted(LINES[:60] * len(names))
 
 
