@@ -24,8 +24,9 @@ from numpy.lib.format import write_array_header_1_0
 
 import ringfeed
 from ringfeed import Loader
-from ringfeed.order.cursors import SplitOrder, SplitTable, share
+from ringfeed.order.cursors import SplitOrder, SplitTable
 from ringfeed.order.rules import OrderSettings, Rules
+from ringfeed.order.shares import share
 from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Split
 

@@ -20,7 +20,14 @@ from .batch.delivery import Unload
 from .engine.batches import PendingBatches
 from .engine.passes import Pass
 from .engine.scheduler import Scheduler
-from .order.progress import BatchOrigins, EndlessTracker, MarkedRows, Progress, Saved, Tracker
+from .order.progress import (
+    BatchOrigins,
+    EndlessTracker,
+    MarkedRows,
+    Progress,
+    RankProgress,
+    Tracker,
+)
 from .runtime.ranks import RankInfo
 from .workers.pool import Counters
 
@@ -36,7 +43,9 @@ class Batches(Protocol):
     def close(self) -> None: ...
 
 
-BeginPass: TypeAlias = Callable[[RankInfo, Progress, list[Saved] | None], tuple[Batches, Progress]]
+BeginPass: TypeAlias = Callable[
+    [RankInfo, Progress, list[RankProgress] | None], tuple[Batches, Progress]
+]
 
 
 class Epochs:

@@ -19,7 +19,7 @@ from .engine.timing import LoaderHistory, SourceHistory
 from .epochs import Batches, CopyingAhead, CountingSources, PassBatches, WithValidColumn
 from .job import Job
 from .order.cursors import FINISHED, Position
-from .order.progress import Progress, Saved
+from .order.progress import Progress, RankProgress
 from .order.rules import digest
 from .order.shares import Counts, Shares
 from .order.state import encode_rules
@@ -61,7 +61,7 @@ class Feeder:
         return fingerprint(self.plan, self.job, self.settings)
 
     def begin(
-        self, rank: RankInfo, progress: Progress, inherited: list[Saved] | None
+        self, rank: RankInfo, progress: Progress, inherited: list[RankProgress] | None
     ) -> tuple[Batches, Progress]:
         """Begin a pass from `progress`, or from this rank's part of what other ranks had left."""
         self._check_sharing(rank)
@@ -93,7 +93,7 @@ class Feeder:
         unload = Unloader(scheduler.pool.ledger, self.job.builder, always_copy=True)
         return self._watched(self._start(scheduler, shares, progress, Alone(), unload))
 
-    def inherit(self, rank: RankInfo, progress: Progress, old: list[Saved]) -> Progress:
+    def inherit(self, rank: RankInfo, progress: Progress, old: list[RankProgress]) -> Progress:
         shares = self._shares(rank, old)
         left = _positions_of(old, shares)
         positions = shares.inherit(left, rank.rank)
@@ -131,7 +131,7 @@ class Feeder:
             if scheduler is not None:
                 scheduler.close()
 
-    def _shares(self, rank: RankInfo, inherited: list[Saved] | None = None) -> Shares:
+    def _shares(self, rank: RankInfo, inherited: list[RankProgress] | None = None) -> Shares:
         are_several = rank.world_size > 1 or len(inherited or ()) > 1
         if are_several and any(source.equal_rows for source in self.job.rules.sources):
             try:
@@ -201,7 +201,7 @@ class Feeder:
         return [shares.rows_left(position, counts) for position in positions]
 
 
-def _positions_of(states: list[Saved], shares: Shares) -> list[tuple[Position, ...]]:
+def _positions_of(states: list[RankProgress], shares: Shares) -> list[tuple[Position, ...]]:
     """What each of the ranks that saved a state had left of the earliest epoch among them."""
     epoch, positions = min(saved.progress.epoch for saved in states), []
     for rank, saved in enumerate(states):

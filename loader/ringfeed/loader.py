@@ -30,7 +30,7 @@ from .frameworks.evaluation import BatchRows
 from .frameworks.lightning import Follower, Trace
 from .frameworks.trainer import Traits
 from .job import Job
-from .order.progress import Saved
+from .order.progress import RankProgress
 from .order.rules import OrderSettings, make_rules
 from .order.state import encode
 from .records.records import Records
@@ -333,7 +333,9 @@ class Loader(IterableDataset[Any]):
         progress, inherited = tracker.resolve(rank)
         if inherited is not None:
             progress = feeder.inherit(rank, progress, inherited)
-        state = encode(Saved(rank.rank, rank.world_size, progress), feeder.facts, feeder.job.rules)
+        state = encode(
+            RankProgress(rank.rank, rank.world_size, progress), feeder.facts, feeder.job.rules
+        )
         saved: dict[str, Any] = host.checkpointed(state)
         return saved
 
@@ -358,7 +360,7 @@ class Loader(IterableDataset[Any]):
         self._follower.loaded()
         self._epochs.moved()
 
-    def _read_states(self, state: Any, *, strict: bool = True) -> tuple[list[Saved], Job]:
+    def _read_states(self, state: Any, *, strict: bool = True) -> tuple[list[RankProgress], Job]:
         feeder = self._feeder
         return read_states(state, feeder.plan, feeder.job, feeder.settings, strict=strict)
 

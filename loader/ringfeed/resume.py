@@ -19,7 +19,7 @@ from .arguments import Settings
 from .job import Job
 from .order import format1
 from .order.cursors import FINISHED, SplitTable
-from .order.progress import Saved, check_complete
+from .order.progress import RankProgress, check_complete
 from .order.rules import Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
@@ -48,7 +48,7 @@ _MUST_STAY = (
 
 def read_states(
     loaded: Any, plan: Plan, job: Job, settings: Settings, *, strict: bool = True
-) -> tuple[list[Saved], Job]:
+) -> tuple[list[RankProgress], Job]:
     """Read one rank's state, or a list of every rank's. Raises if they are another loader's."""
     is_list = isinstance(loaded, list | tuple)
     states = list(loaded) if is_list else [loaded]
@@ -130,7 +130,7 @@ class _Change:
             positions = [positions[match.number] if match else unbegun for match in self._matches]
         return {**state, "sources": positions, "drawn": ()}
 
-    def applied(self, saved: Saved) -> Saved:
+    def applied(self, saved: RankProgress) -> RankProgress:
         """What a reordered state means under the new settings."""
         progress = saved.progress
         if self._settings.endless and not self._was_endless:

@@ -15,7 +15,7 @@ from ringfeed_readers.errors import ReadError
 
 from ..batch.builders import BatchBlock
 from ..order.batching import Batcher, Cuts
-from ..order.cursors import apportion
+from ..order.interleave import apportion
 from ..order.progress import BatchOrigins, MarkedRows, Progress
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.tasks import Failure, prepared_schema

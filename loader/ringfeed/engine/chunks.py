@@ -15,7 +15,7 @@ from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.reader import Bookmark, Frame
 
 from ..job import Job
-from ..order.cursors import WHOLE, Stretch, kept
+from ..order.cursors import WHOLE, Portion, kept
 from ..runtime.blocks import joined, schema_from_key, wire_schema
 from ..runtime.functions import generators_kept
 from ..source import Source
@@ -25,10 +25,10 @@ _WARNINGS_PER_PASS = 10
 
 
 class RawChunk(NamedTuple):
-    """A chunk as it was read. Only `stretch` of its rows are this rank's."""
+    """A chunk as it was read. Only `portion` of its rows are this rank's."""
 
     origin: ChunkOrigin
-    stretch: Stretch
+    portion: Portion
     content: Frame | list[pa.RecordBatch]
     skipped: list[ReadError]
     bookmark: Bookmark = ()  # of the chunk after it
@@ -41,7 +41,7 @@ class SplitReader:
         self,
         job: Job,
         start: ChunkOrigin,
-        stretch: Stretch = WHOLE,
+        portion: Portion = WHOLE,
         *,
         epoch: int = 0,
         bookmark: Bookmark = (),
@@ -50,7 +50,7 @@ class SplitReader:
         number = start.source
         self._source, self._rules = job.sources[number], job.rules.sources[number]
         self._sampling = job.rules.sampling(number, epoch)
-        self._split, self._stretch = replace(job.tables[number][start.split], eager=eager), stretch
+        self._split, self._portion = replace(job.tables[number][start.split], eager=eager), portion
         if self._source.traits.is_framed and not start.chunk:
             start = start._replace(offset=self._split.start)
         self.next = start
@@ -72,7 +72,7 @@ class SplitReader:
         batches: list[pa.RecordBatch] = []
         with skipping(self._source.traits.skips_damage) as skipped:
             batches.extend(self._source.read(self._split, self._sampling))
-        return RawChunk(self.next, self._stretch, batches, skipped)
+        return RawChunk(self.next, self._portion, batches, skipped)
 
     def _read_next(self) -> RawChunk | None:
         origin, split, chunk = self.next._replace(offset=NO_OFFSET), self._split, None
@@ -89,9 +89,9 @@ class SplitReader:
         if chunk is not None:
             self._chunks, self.ended = chunks, False
             size = None if split.file.is_pipe else split.size
-            if stretch := kept(origin.chunk, self._stretch, size, self._rules):
+            if portion := kept(origin.chunk, self._portion, size, self._rules):
                 content = chunk if isinstance(chunk, Frame) else [chunk]
-                return RawChunk(origin, stretch, content, skipped, self._bookmark)
+                return RawChunk(origin, portion, content, skipped, self._bookmark)
         return RawChunk(origin, WHOLE, [], skipped, self._bookmark) if skipped else None
 
 

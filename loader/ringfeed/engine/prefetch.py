@@ -12,7 +12,7 @@ from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
-from ..order.cursors import UNIT, Cursor, Lane, SplitOrder
+from ..order.cursors import UNIT, Cursor, SplitCursor, SplitOrder
 from ..order.interleave import interleaving_from
 from ..order.shares import Shares
 from ..runtime.blocks import wire_schema
@@ -90,12 +90,12 @@ class ListedChunks(ChunkStream):
     def pop(self) -> Chunk | None:
         if self.ended:
             return None
-        lane = self._splits_in_turn.current()
+        left = self._splits_in_turn.current()
         self._splits_in_turn.advance(None)
-        index = self._order[lane.position]
+        index = self._order[left.ordinal]
         split = self._order.table[index]
         total = split.stop - split.start
-        ours = lane.stretch.rows_of(total, 0, self._rules)
+        ours = left.portion.rows_of(total, 0, self._rules)
         return Chunk(
             ChunkOrigin(self._number, index),
             skipped=[],
@@ -111,21 +111,21 @@ class _SplitReads:
 
     __slots__ = (
         "asked", "bookmark", "chunks", "ended", "expected", "is_long", "is_one_chunk", "number",
-        "pending", "split", "stretch", "worker",
+        "pending", "portion", "split", "worker",
     )  # fmt: skip
 
-    def __init__(self, lane: Lane, order: SplitOrder) -> None:
-        self.number, self.split = next(_split_numbers), order[lane.position]
-        self.stretch = lane.stretch
+    def __init__(self, left: SplitCursor, order: SplitOrder) -> None:
+        self.number, self.split = next(_split_numbers), order[left.ordinal]
+        self.portion = left.portion
         size, self.is_one_chunk = order.table.shape(self.split)
         self.expected = 1 if self.is_one_chunk else size // order.table.chunk_bytes + 2
         self.is_long = self.expected >= _LONG_CHUNKS
         self.chunks: deque[Chunk | Failure] = deque()
-        self.asked = lane.chunk  # the number of the next chunk to ask for
+        self.asked = left.chunk  # the number of the next chunk to ask for
         self.pending = 0  # chunks that were asked for, and have not come
         self.worker: int | None = None  # that has the split open
-        self.bookmark = lane.bookmark  # of the next chunk to ask for, where it is known
-        self.ended = self.is_one_chunk and lane.chunk > 0
+        self.bookmark = left.bookmark  # of the next chunk to ask for, where it is known
+        self.ended = self.is_one_chunk and left.chunk > 0
 
     @property
     def has_ready(self) -> bool:
@@ -149,11 +149,11 @@ class _SplitReads:
 
     def request(self, chunks: int) -> Request:
         """Ask for about that many of this rank's chunks, which lie among the other ranks'."""
-        first, width = self.asked, self.stretch.high - self.stretch.low
+        first, width = self.asked, self.portion.high - self.portion.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
         self.pending += chunks
         bookmark, self.bookmark = self.bookmark, ()
-        return Request(self.number, self.split, first, self.asked, self.stretch, bookmark)
+        return Request(self.number, self.split, first, self.asked, self.portion, bookmark)
 
 
 def _is_undecoded(chunk: Chunk | Failure) -> bool:
@@ -179,20 +179,20 @@ class ReadAhead(ChunkStream):
     def pop(self) -> Chunk | None:
         in_turn = self._splits_in_turn
         while not in_turn.ended:
-            lane = in_turn.current()
-            split = self._reads_of(lane)
+            left = in_turn.current()
+            split = self._reads_of(left)
             if split.ended and not split.chunks:
                 in_turn.advance(None)
-                self._forget(lane)
+                self._forget(left)
                 continue
             if not split.has_ready:
                 others = () if self._in_order else self._splits.values()
                 ready = next((other for other in others if other.has_ready), None)
                 return self._take(ready) if ready else None
             chunk = self._take(split)
-            in_turn.advance(lane._replace(chunk=chunk.origin.chunk + 1, bookmark=chunk.bookmark))
+            in_turn.advance(left._replace(chunk=chunk.origin.chunk + 1, bookmark=chunk.bookmark))
             if split.is_one_chunk:
-                self._forget(lane)
+                self._forget(left)
             return chunk
         return None
 
@@ -209,10 +209,10 @@ class ReadAhead(ChunkStream):
         self._splits.clear()
         self._undecoded.clear()
 
-    def _reads_of(self, lane: Lane) -> _SplitReads:
-        key = lane.position, lane.low
+    def _reads_of(self, left: SplitCursor) -> _SplitReads:
+        key = left.ordinal, left.low
         if key not in self._splits:
-            self._splits[key] = _SplitReads(lane, self._order)
+            self._splits[key] = _SplitReads(left, self._order)
         return self._splits[key]
 
     def _take(self, split: _SplitReads) -> Chunk:
@@ -228,8 +228,8 @@ class ReadAhead(ChunkStream):
                 self._reports.warn(warning)
         return chunk
 
-    def _forget(self, lane: Lane) -> None:
-        del self._splits[lane.position, lane.low]
+    def _forget(self, left: SplitCursor) -> None:
+        del self._splits[left.ordinal, left.low]
         self._idle.clear()
 
     def _open_splits(self) -> list[_SplitReads]:
@@ -322,8 +322,8 @@ class ReadAhead(ChunkStream):
     def _wanted(self, ahead: int) -> Iterator[tuple[_SplitReads, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""
         width, budget = self._splits_in_turn.width, ahead
-        for lane, part in self._splits_in_turn.upcoming():
-            split, each = self._reads_of(lane), max(1, int(ahead * part))
+        for left, part in self._splits_in_turn.upcoming():
+            split, each = self._reads_of(left), max(1, int(ahead * part))
             if (room := split.room(min(each, budget))) > 0:
                 yield split, room
             budget -= min(each, len(split.chunks) + split.pending)
@@ -341,8 +341,8 @@ class ReadAhead(ChunkStream):
         opened, spare = 0, ahead
         most_opened = workers // len(self._pool.job.sources)  # the sources share them
         are_plenty = self._splits_in_turn.width >= 2 * workers and not self._is_remote
-        lanes = islice(self._splits_in_turn.later(), _MOST_LATER_SPLITS if self._in_order else None)
-        for split in map(self._reads_of, lanes):
+        later = islice(self._splits_in_turn.later(), _MOST_LATER_SPLITS if self._in_order else None)
+        for split in map(self._reads_of, later):
             if are_plenty or not split.is_long:  # the open splits can keep the workers busy
                 spare = min(spare, budget)
             if split.is_long and not split.ended:

@@ -13,7 +13,7 @@ from ringfeed_readers.reader import Bookmark, Frame
 
 from .._gather import Gather
 from ..order.batching import Sizes
-from ..order.cursors import Stretch
+from ..order.cursors import Portion
 from ..runtime import blocks
 from ..runtime.blocks import Lease
 from ..runtime.ring import Block
@@ -30,7 +30,7 @@ _Fetched: TypeAlias = Iterable[RawChunk | Failure | None]
 class _Undecoded(NamedTuple):
     """What it takes, beside its block, to make a `RawChunk` again."""
 
-    stretch: Stretch
+    portion: Portion
     frame: tuple[int, int | None, Any] | None  # a frame's size, line and context
 
 
@@ -55,13 +55,13 @@ class Chunk:
 
 
 class Request(NamedTuple):
-    """Asks for those of a split's chunks `first..stop` that go with a stretch of it."""
+    """Asks for those of a split's chunks `first..stop` that go with a portion of it."""
 
     number: int  # by which the worker keeps the split open for the next request
     split: int
     first: int
     stop: int
-    stretch: Stretch
+    portion: Portion
     bookmark: Bookmark  # of chunk `first`, where it is known
 
 
@@ -108,7 +108,7 @@ class ReadTask:
             split = context.open_splits.get(request.number) or SplitReader(
                 context.job,
                 ChunkOrigin(self.source, request.split, request.first),
-                request.stretch,
+                request.portion,
                 epoch=self.epoch,
                 bookmark=request.bookmark,
                 eager=self.eager,
@@ -165,7 +165,7 @@ class DecodeTask:
 
     def _decode(self, context: TaskContext, chunk: Chunk) -> Chunk | Failure:
         assert chunk.undecoded is not None and chunk.block is not None
-        origin, (stretch, frame) = chunk.origin, chunk.undecoded
+        origin, (portion, frame) = chunk.origin, chunk.undecoded
         context.enter(READ, origin)
         data = context.chunks.view(chunk.block)
         content: Frame | list[pa.RecordBatch]
@@ -177,7 +177,7 @@ class DecodeTask:
             file = context.job.tables[origin.source][origin.split].file
             content = Frame(file, origin.offset, data[:size], line, header)
         try:
-            raw = RawChunk(origin, stretch, content, list(chunk.skipped), chunk.bookmark)
+            raw = RawChunk(origin, portion, content, list(chunk.skipped), chunk.bookmark)
             return _store(context, self.epoch, raw, self.schema)
         except Exception as error:
             return Failure(error)
@@ -193,7 +193,7 @@ def _store_undecoded(context: TaskContext, raw: RawChunk) -> Chunk:
         wire = blocks.wire_schema(content[0].schema)
         chunk.block, _ = blocks.write(blocks.plan_copy(content, wire), context.chunks)
         chunk.schema = wire.key
-    chunk.undecoded = _Undecoded(raw.stretch, frame)
+    chunk.undecoded = _Undecoded(raw.portion, frame)
     return chunk
 
 
@@ -203,7 +203,7 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     table, settings = job.tables[origin.source], job.rules.settings
     batches = decoded_rows(context, epoch, raw, schema)
     total = sum(map(len, batches))
-    ours = raw.stretch.rows_of(total, origin.chunk, job.rules.sources[origin.source])
+    ours = raw.portion.rows_of(total, origin.chunk, job.rules.sources[origin.source])
     chunk = Chunk(origin, raw.skipped, raw.bookmark)
     if not ours:
         return chunk

@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..order.batching import Arrangement, Cuts
-from ..order.cursors import Cursor, OpenWindow, Position, share
-from ..order.progress import Mark, Places
+from ..order.cursors import Cursor, OpenWindow, Position
+from ..order.progress import WindowMark, WindowPlaces
 from ..order.rules import poor_shuffle
+from ..order.shares import share
 from ..order.state import is_same_window, window_digest
 from ..runtime.blocks import Lease, schema_from_key
 from .collate import WindowSpec, plain
@@ -40,9 +41,9 @@ class Window:
     leases: list[Lease]
     schema: bytes
     weight: int
-    mark: Mark
+    mark: WindowMark
     arrangement: Arrangement | None  # in buckets
-    places: Places | None
+    places: WindowPlaces | None
 
     def spec_of(self, start: int, stop: int) -> WindowSpec:
         """What a task needs to take the window's rows `start..stop`."""
@@ -333,17 +334,17 @@ class WindowStream:
         if goes_on and not self._chunks.ended:
             cursors = (rest, *cursors)
         after = Position(tuple(self._reopen), cursors, self._next_pass, self._padding)
-        self._queue(self._window(Mark(window, after)))
+        self._queue(self._window(WindowMark(window, after)))
         self._begin_window(rest)
         if not goes_on:
             self._stop_reading()
 
-    def _window(self, mark: Mark) -> Window:
+    def _window(self, mark: WindowMark) -> Window:
         """Make a window of the chunks that have been admitted."""
         chunks, settings, batcher = self._filling, self._rules.settings, self._job.batcher
         seed = arrangement = places = None
         if self._window_bytes:
-            seed = self._rules.window_seed(self._number, self._start.place, self._padding)
+            seed = self._rules.window_seed(self._number, self._start.key, self._padding)
             if batcher.arranges:
                 sizes = np.concatenate([one.sizes for one in chunks if one.sizes is not None])
                 arrangement = batcher.arrange(sizes, seed, mark.window)
@@ -358,7 +359,7 @@ class WindowStream:
         )
         if not (settings.shuffle or settings.endless):
             firsts = [(one.origin.split, one.origin.chunk, one.first_row) for one in chunks]
-            places = Places(firsts, spec.lengths, arrangement.rows if arrangement else None)
+            places = WindowPlaces(firsts, spec.lengths, arrangement.rows if arrangement else None)
         leases, schema = [chunk.lease for chunk in chunks if chunk.lease], chunks[-1].schema
         assert schema is not None
         return Window(spec, leases, schema, self._filling_weight, mark, arrangement, places)
@@ -382,7 +383,7 @@ class WindowStream:
 
 def _is_same(saved: Cursor, found: Cursor) -> bool:
     """Compare two cursors, but not their bookmarks, which a saved state may lack."""
-    return (saved.place, saved.slots) == (found.place, found.slots)
+    return (saved.key, saved.slots) == (found.key, found.slots)
 
 
 class PipeWindowStream(WindowStream):

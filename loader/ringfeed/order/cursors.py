@@ -26,7 +26,7 @@ UNIT = 1 << 24  # one split's length on the line of positions, so that ranks can
 _PAGE = 256  # positions that are permuted at a time
 
 
-class Shape(NamedTuple):
+class SplitShape(NamedTuple):
     size: int
     is_one_chunk: bool
 
@@ -67,9 +67,9 @@ class SplitTable:
     def path(self, index: int) -> str:
         return self._whole[self.whole(index)].file.path
 
-    def shape(self, index: int) -> Shape:
+    def shape(self, index: int) -> SplitShape:
         whole = self.whole(index)
-        return Shape(self._sizes[whole], self._whole[whole].divisible)
+        return SplitShape(self._sizes[whole], self._whole[whole].divisible)
 
     def sizes(self, indices: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         wholes = np.searchsorted(self._first, indices, side="right") - 1
@@ -153,7 +153,7 @@ GOLDEN = 10368889  # UNIT over the golden ratio: its multiples fill any stretch 
 _CYCLES = 8  # in a split, so that the last, which may be short, matters little
 
 
-class Stretch(NamedTuple):
+class Portion(NamedTuple):
     """A part of a split or of a chunk's rows, in UNITs."""
 
     low: int = 0
@@ -165,7 +165,7 @@ class Stretch(NamedTuple):
         return range((rows * self.low + dither) // UNIT, (rows * self.high + dither) // UNIT)
 
 
-WHOLE = Stretch()
+WHOLE = Portion()
 
 
 class Span(NamedTuple):
@@ -175,10 +175,10 @@ class Span(NamedTuple):
     stop: int
 
 
-class Lane(NamedTuple):
+class SplitCursor(NamedTuple):
     """The stretch `low..high` of the split at `position`, from chunk number `chunk` on."""
 
-    position: int
+    ordinal: int
     chunk: int = 0
     low: int = 0
     high: int = UNIT
@@ -187,27 +187,27 @@ class Lane(NamedTuple):
     bookmark: Bookmark = ()  # at which the reader finds chunk number `chunk`
 
     @property
-    def stretch(self) -> Stretch:
-        return Stretch(self.low, self.high)
+    def portion(self) -> Portion:
+        return Portion(self.low, self.high)
 
     @property
     def span(self) -> Span:
-        return Span(self.position * UNIT + self.low, self.position * UNIT + self.high)
+        return Span(self.ordinal * UNIT + self.low, self.ordinal * UNIT + self.high)
 
 
 class Cursor(NamedTuple):
     """What is left of a share of one pass: splits being read in turn, and stretches not begun."""
 
     epoch: int
-    lanes: tuple[Lane, ...]
+    begun: tuple[SplitCursor, ...]
     spans: tuple[Span, ...]
     eager: bool = False  # a chunk ends wherever a read does
     slots: int = 0  # in timed turns, the open splits that others replace. 0 until they begin
 
     @property
-    def place(self) -> str:
+    def key(self) -> str:
         """Its chunks, in the words that a window's seed is derived from."""
-        lanes = [(lane.position, lane.chunk, lane.low, lane.high) for lane in self.lanes]
+        lanes = [(lane.ordinal, lane.chunk, lane.low, lane.high) for lane in self.begun]
         return json.dumps([self.epoch, lanes, self.spans])
 
 
@@ -239,7 +239,7 @@ class Position(NamedTuple):
 FINISHED = Position((), (), 0)
 
 
-def kept(chunk: int, stretch: Stretch, size: int | None, rules: SourceRules) -> Stretch | None:
+def kept(chunk: int, stretch: Portion, size: int | None, rules: SourceRules) -> Portion | None:
     """The stretch of a chunk's rows that goes with a stretch of its split, if any.
 
     A large split, or one of unknown `size`, is dealt out in whole chunks, so that a rank decodes
@@ -251,92 +251,17 @@ def kept(chunk: int, stretch: Stretch, size: int | None, rules: SourceRules) -> 
         # Whole chunks would be too coarse. Each run of `cycle` chunks is shared as one instead.
         cycle = max(1, chunks // _CYCLES)
         low, high = (min(max(end * cycle - chunk % cycle * UNIT, 0), UNIT) for end in stretch)
-        return Stretch(low, high) if low < high else None
+        return Portion(low, high) if low < high else None
     return WHOLE if stretch.low <= chunk * GOLDEN % UNIT < stretch.high else None
 
 
-def lanes_in(spans: Sequence[Span]) -> Iterator[Lane]:
+def splits_in(spans: Sequence[Span]) -> Iterator[SplitCursor]:
     """The splits that stretches of the line touch."""
     for start, stop in spans:
         for position in range(start // UNIT, ceil_div(stop, UNIT)):
             base = position * UNIT
-            yield Lane(position, 0, max(start - base, 0), min(stop - base, UNIT))
+            yield SplitCursor(position, 0, max(start - base, 0), min(stop - base, UNIT))
 
 
 def cursor_over(span: Span, epoch: int) -> Cursor:
     return Cursor(epoch, (), (span,) if span.start < span.stop else ())
-
-
-def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
-    """One of `parts` shares of a whole pass, equal in bytes."""
-    whole = cursor_over(Span(0, order.length), epoch)
-    return whole if parts == 1 else divide(order, [whole], part, parts)
-
-
-def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) -> Cursor:
-    """One of `parts` equal shares of all that some cursors of one pass have left."""
-    parts_left: list[Lane | Span] = [lane for cursor in cursors for lane in cursor.lanes]
-    parts_left += [span for cursor in cursors for span in cursor.spans]
-    weights = [_weight_left(order, left) for left in parts_left]
-    total = sum(weights)
-    slack = total // parts // order.rules.slack_divisor
-    lanes, spans, before = [], [], 0
-    for left, weight in zip(parts_left, weights, strict=True):
-        start, stop = left.span if isinstance(left, Lane) else left
-        low = _cut(order, start, stop, total * part // parts - before, weight, slack)
-        high = _cut(order, start, stop, total * (part + 1) // parts - before, weight, slack)
-        before += weight
-        if low >= high:
-            continue
-        if isinstance(left, Lane):
-            base = left.position * UNIT
-            lanes.append(left._replace(low=low - base, high=high - base, begin=0, stride=0))
-        else:
-            spans.append(Span(low, high))
-    return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans), cursors[0].eager)
-
-
-def _weight_left(order: SplitOrder, left: Lane | Span) -> int:
-    start, stop = left.span if isinstance(left, Lane) else left
-    weight = order.weight_before(stop) - order.weight_before(start)
-    if isinstance(left, Lane) and left.chunk:
-        # Sizes are estimates, so a split that seems finished still counts a little.
-        size = order.table.shape(order[left.position]).size
-        weight = weight * max(size - left.chunk * order.table.chunk_bytes, size // 16) // size
-    return max(weight, 1)
-
-
-def _cut(order: SplitOrder, start: int, stop: int, amount: int, weight: int, slack: int) -> int:
-    """The point that has `amount` of a stretch's `weight` before it."""
-    if not 0 < amount < weight:
-        return start if amount <= 0 else stop
-    base = order.weight_before(start)
-    target = base + (order.weight_before(stop) - base) * amount // weight
-    point = order.point_at(target)
-    nearest = (point + UNIT // 2) // UNIT * UNIT
-    if abs(order.weight_before(nearest) - target) <= slack:
-        point = nearest
-    return min(max(point, start), stop)
-
-
-def divide_windows(windows: Sequence[OpenWindow], part: int, parts: int) -> tuple[OpenWindow, ...]:
-    """One of `parts` equal shares of the rows that some windows have left."""
-    total = sum(window.rows for window in windows)
-    low, high = total * part // parts, total * (part + 1) // parts
-    mine = []
-    for window in windows:
-        rows = window.rows
-        if max(low, 0) < min(high, rows):
-            start, stop = window.start + max(low, 0), window.start + min(high, rows)
-            mine.append(window._replace(start=start, stop=stop))
-        low, high = low - rows, high - rows
-    return tuple(mine)
-
-
-def apportion(rows: int, weights: Sequence[int]) -> list[int]:
-    """How many of a mix's first `rows` rows each source gives. No count falls as `rows` grows."""
-    counts, left = [], sum(weights)
-    for weight in weights:
-        counts.append((2 * rows * weight + left) // (2 * left))
-        rows, left = rows - counts[-1], left - weight
-    return counts

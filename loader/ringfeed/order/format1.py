@@ -84,4 +84,4 @@ def describes_window(saved: str, rows: int, after: Cursor) -> bool:
 
 def _window_digest(rows: int, after: Cursor | None) -> str:
     """All that format 1 tells of a window: its rows and, unless it is the last, what follows."""
-    return f"{rows}/{digest(after.place)}" if after else f"{rows}/"
+    return f"{rows}/{digest(after.key)}" if after else f"{rows}/"

@@ -28,13 +28,13 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Saved:
+class RankProgress:
     rank: int
     world_size: int
     progress: Progress
 
 
-class Mark(NamedTuple):
+class WindowMark(NamedTuple):
     """A window's place in the stream. It holds no memory, so it can outlive the window."""
 
     window: OpenWindow
@@ -47,7 +47,7 @@ class Mark(NamedTuple):
         return self.after._replace(windows=(self.window._replace(start=row), *self.after.windows))
 
 
-class Places(NamedTuple):
+class WindowPlaces(NamedTuple):
     """Where the rows of an unshuffled window lie in the data."""
 
     chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
@@ -68,8 +68,8 @@ class MarkedRows(NamedTuple):
     """Rows `start..stop` of one of a source's windows."""
 
     source: int
-    mark: Mark
-    places: Places | None
+    mark: WindowMark
+    places: WindowPlaces | None
     start: int
     stop: int
 
@@ -115,7 +115,7 @@ class BatchOrigins(NamedTuple):
             at += rows
 
 
-def check_complete(states: Sequence[Saved]) -> list[Saved]:
+def check_complete(states: Sequence[RankProgress]) -> list[RankProgress]:
     """Every rank's state, in order. Processes of one rank may each have given theirs."""
     by_rank = {saved.rank: saved for saved in states}
     sizes = {saved.world_size for saved in states}
@@ -142,7 +142,7 @@ class Tracker:
 
     def __init__(self) -> None:
         self._base = Progress()
-        self._loaded: list[Saved] | None = None  # until a pass settles the rank
+        self._loaded: list[RankProgress] | None = None  # until a pass settles the rank
         self._begun = False  # a pass of this epoch has begun, so the next is of a new one
         self.delivered: tuple[BatchOrigins, int] | None = None  # with the rows of them that are
 
@@ -160,7 +160,7 @@ class Tracker:
     def is_mid_epoch(self) -> bool:
         return self._loaded is not None
 
-    def load(self, states: list[Saved]) -> None:
+    def load(self, states: list[RankProgress]) -> None:
         """One rank's state, or every rank's."""
         epoch = min(saved.progress.epoch for saved in states)
         current = (saved.progress for saved in states if saved.progress.epoch == epoch)
@@ -168,7 +168,7 @@ class Tracker:
         if any(s.progress.positions is not None or s.progress.epoch > epoch for s in states):
             self._loaded = states
 
-    def resolve(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
+    def resolve(self, rank: RankInfo) -> tuple[Progress, list[RankProgress] | None]:
         """This rank's progress, and the states to inherit from if the ranks were others."""
         states = self._loaded
         if states is None:
@@ -188,7 +188,7 @@ class Tracker:
         if self._begun or epoch != self._base.epoch:
             self._move_to(epoch)
 
-    def begin_pass(self, rank: RankInfo) -> tuple[Progress, list[Saved] | None]:
+    def begin_pass(self, rank: RankInfo) -> tuple[Progress, list[RankProgress] | None]:
         self.end_pass()
         return self.resolve(rank)
 

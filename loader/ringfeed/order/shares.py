@@ -13,17 +13,15 @@ from .cursors import (
     UNIT,
     Cursor,
     OpenWindow,
+    Portion,
     Position,
     Span,
+    SplitCursor,
     SplitOrder,
     SplitTable,
-    Stretch,
     cursor_over,
-    divide,
-    divide_windows,
     kept,
-    lanes_in,
-    share,
+    splits_in,
 )
 from .rules import Rules, SourceRules
 
@@ -103,12 +101,12 @@ class Shares:
         rows, (rules,) = sum(window.rows for window in position.windows), self.sources.rules.sources
         for cursor in position.cursors:
             order = self.order(0, cursor.epoch)
-            for lane in (*cursor.lanes, *lanes_in(cursor.spans)):
-                split = order[lane.position]
+            for lane in (*cursor.begun, *splits_in(cursor.spans)):
+                split = order[lane.ordinal]
                 shape = order.table.shape(split)
                 size = 0 if shape.is_one_chunk else shape.size
                 for chunk in range(lane.chunk, len(counts[split])):
-                    if stretch := kept(chunk, lane.stretch, size, rules):
+                    if stretch := kept(chunk, lane.portion, size, rules):
                         rows += len(stretch.rows_of(counts[split][chunk], chunk, rules))
         return rows
 
@@ -135,7 +133,7 @@ class Shares:
                 left[epoch].append(self.cursor(source, epoch, RankInfo(old_rank, len(old))))
         world = self.rank.world_size
         cursors = (divide(self.order(source, e), left[e], rank, world) for e in sorted(left))
-        cursors_left = tuple(cursor for cursor in cursors if cursor.lanes or cursor.spans)
+        cursors_left = tuple(cursor for cursor in cursors if cursor.begun or cursor.spans)
         return Position(divide_windows(windows, rank, world), cursors_left, next_pass)
 
 
@@ -156,8 +154,74 @@ class _RowLine:
         chunks = list(enumerate(self._chunks[position]))
 
         def rows_below(high: int) -> int:
-            below = Stretch(0, high)
+            below = Portion(0, high)
             return sum(len(below.rows_of(count, chunk, self._rules)) for chunk, count in chunks)
 
         inside = rows - self._rows_before[position]
         return position * UNIT + bisect_left(range(UNIT), inside, key=rows_below)
+
+
+def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
+    """One of `parts` shares of a whole pass, equal in bytes."""
+    whole = cursor_over(Span(0, order.length), epoch)
+    return whole if parts == 1 else divide(order, [whole], part, parts)
+
+
+def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) -> Cursor:
+    """One of `parts` equal shares of all that some cursors of one pass have left."""
+    parts_left: list[SplitCursor | Span] = [lane for cursor in cursors for lane in cursor.begun]
+    parts_left += [span for cursor in cursors for span in cursor.spans]
+    weights = [_weight_left(order, left) for left in parts_left]
+    total = sum(weights)
+    slack = total // parts // order.rules.slack_divisor
+    lanes, spans, before = [], [], 0
+    for left, weight in zip(parts_left, weights, strict=True):
+        start, stop = left.span if isinstance(left, SplitCursor) else left
+        low = _cut(order, start, stop, total * part // parts - before, weight, slack)
+        high = _cut(order, start, stop, total * (part + 1) // parts - before, weight, slack)
+        before += weight
+        if low >= high:
+            continue
+        if isinstance(left, SplitCursor):
+            base = left.ordinal * UNIT
+            lanes.append(left._replace(low=low - base, high=high - base, begin=0, stride=0))
+        else:
+            spans.append(Span(low, high))
+    return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans), cursors[0].eager)
+
+
+def _weight_left(order: SplitOrder, left: SplitCursor | Span) -> int:
+    start, stop = left.span if isinstance(left, SplitCursor) else left
+    weight = order.weight_before(stop) - order.weight_before(start)
+    if isinstance(left, SplitCursor) and left.chunk:
+        # Sizes are estimates, so a split that seems finished still counts a little.
+        size = order.table.shape(order[left.ordinal]).size
+        weight = weight * max(size - left.chunk * order.table.chunk_bytes, size // 16) // size
+    return max(weight, 1)
+
+
+def _cut(order: SplitOrder, start: int, stop: int, amount: int, weight: int, slack: int) -> int:
+    """The point that has `amount` of a stretch's `weight` before it."""
+    if not 0 < amount < weight:
+        return start if amount <= 0 else stop
+    base = order.weight_before(start)
+    target = base + (order.weight_before(stop) - base) * amount // weight
+    point = order.point_at(target)
+    nearest = (point + UNIT // 2) // UNIT * UNIT
+    if abs(order.weight_before(nearest) - target) <= slack:
+        point = nearest
+    return min(max(point, start), stop)
+
+
+def divide_windows(windows: Sequence[OpenWindow], part: int, parts: int) -> tuple[OpenWindow, ...]:
+    """One of `parts` equal shares of the rows that some windows have left."""
+    total = sum(window.rows for window in windows)
+    low, high = total * part // parts, total * (part + 1) // parts
+    mine = []
+    for window in windows:
+        rows = window.rows
+        if max(low, 0) < min(high, rows):
+            start, stop = window.start + max(low, 0), window.start + min(high, rows)
+            mine.append(window._replace(start=start, stop=stop))
+        low, high = low - rows, high - rows
+    return tuple(mine)

@@ -14,8 +14,8 @@ from ringfeed_readers.reader import Splitting
 
 from ..runtime.ranks import RankInfo
 from . import format1
-from .cursors import WHOLE, Cursor, Lane, OpenWindow, Position, Span
-from .progress import Progress, Saved
+from .cursors import WHOLE, Cursor, OpenWindow, Position, Span, SplitCursor
+from .progress import Progress, RankProgress
 from .rules import OrderSettings, Rules, SourceRules
 from .shares import Shares
 
@@ -55,7 +55,7 @@ def _shown(facts: Mapping[str, Any], name: str) -> str:
     return repr(value)
 
 
-def encode(saved: Saved, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
+def encode(saved: RankProgress, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
     progress = saved.progress
     positions = progress.positions and [encode_position(p) for p in progress.positions]
     return {
@@ -110,7 +110,7 @@ def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         )
 
 
-def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
+def decode(state: Mapping[str, Any], shares: Shares) -> RankProgress:
     """Read one rank's state. `shares` may be any rank's, but must be under the state's rules."""
     version = version_of(state)
     with well_formed():
@@ -125,7 +125,7 @@ def decode(state: Mapping[str, Any], shares: Shares) -> Saved:
             )
         numbers = {name: state[name] for name in _NUMBERS}
         progress = Progress(positions=positions, drawn=tuple(state.get("drawn", ())), **numbers)
-    return Saved(rank.rank, rank.world_size, progress)
+    return RankProgress(rank.rank, rank.world_size, progress)
 
 
 @contextmanager
@@ -152,7 +152,7 @@ def decode_position(data: Mapping[str, Any]) -> Position:
 
 
 def _encode_cursor(cursor: Cursor) -> list[Any]:
-    lanes = [_encode_lane(lane) for lane in cursor.lanes]
+    lanes = [_encode_lane(lane) for lane in cursor.begun]
     return [cursor.epoch, lanes, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
 
 
@@ -161,13 +161,13 @@ def _decode_cursor(data: Sequence[Any]) -> Cursor:
     return Cursor(epoch, tuple(map(_decode_lane, lanes)), tuple(Span(*s) for s in spans), *rest)
 
 
-def _encode_lane(lane: Lane) -> list[Any]:
-    if lane.stretch == WHOLE and not lane.stride and not lane.bookmark:
-        return [lane.position, lane.chunk]
+def _encode_lane(lane: SplitCursor) -> list[Any]:
+    if lane.portion == WHOLE and not lane.stride and not lane.bookmark:
+        return [lane.ordinal, lane.chunk]
     *numbers, bookmark = lane
     return [*numbers, list(bookmark)]
 
 
-def _decode_lane(data: Sequence[Any]) -> Lane:
-    lane = Lane(*data)
+def _decode_lane(data: Sequence[Any]) -> SplitCursor:
+    lane = SplitCursor(*data)
     return lane._replace(bookmark=tuple(lane.bookmark))

@@ -36,7 +36,7 @@ from ..source import Source
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.processes import all_workers, open_pool
 from ..workers.tasks import Failure, TaskContext
-from .cache_files import CacheReader, PartFile, Store, part_name, written
+from .cache_files import CacheFolder, CacheReader, PartFile, part_name, written
 from .cache_key import digest_of
 from .plan import Origin, Plan
 
@@ -81,9 +81,9 @@ class _Cached(Origin):
         return None if self._store.is_whole else str(self.folder)
 
     @cached_property
-    def _store(self) -> Store:
+    def _store(self) -> CacheFolder:
         """The key is made when the steps would run, as what they capture may change until then."""
-        return Store(self.folder, digest_of((self.parent.recipe(), self.key)))
+        return CacheFolder(self.folder, digest_of((self.parent.recipe(), self.key)))
 
 
 @dataclass
@@ -123,7 +123,7 @@ class _Summing:
         self.crc = zlib.crc32(data, self.crc)
 
 
-def build(store: Store, source: Source, schema: pa.Schema) -> None:
+def build(store: CacheFolder, source: Source, schema: pa.Schema) -> None:
     """Write a source's rows into a store, whose lock the caller must hold."""
     splits = [replace(split, mapped=False, viewable=False) for split in source.splits]
     job = Job.in_file_order(replace(source, splits=splits, hidden=frozenset(), scope="world"))
@@ -149,9 +149,9 @@ def build(store: Store, source: Source, schema: pa.Schema) -> None:
 def _share_done(shares: Shares, left: Cursor, size: int) -> float:
     """About how much of the source has been written. A compressed file's size is a guess."""
     order = shares.order(0, 0)
-    spans = [*left.spans, *(lane.span for lane in left.lanes)]
+    spans = [*left.spans, *(split.span for split in left.begun)]
     weight = sum(order.weight_before(stop) - order.weight_before(start) for start, stop in spans)
-    begun = sum(lane.chunk for lane in left.lanes) * order.table.chunk_bytes
+    begun = sum(split.chunk for split in left.begun) * order.table.chunk_bytes
     share = 1 - weight / max(order.weight_before(order.length), 1)
     return min(share + begun / max(size, 1), 0.99)
 
@@ -169,7 +169,13 @@ class _Writing:
     """A kind of `Work`, whose results are the parts, in order."""
 
     def __init__(
-        self, pool: Pool, shares: Shares, cursor: Cursor, store: Store, schema: pa.Schema, done: int
+        self,
+        pool: Pool,
+        shares: Shares,
+        cursor: Cursor,
+        store: CacheFolder,
+        schema: pa.Schema,
+        done: int,
     ) -> None:
         self.reports = Reports(pool.counters)
         self._pool, self._store, self._schema, self._number = pool, store, wire_schema(schema), done

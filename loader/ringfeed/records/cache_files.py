@@ -42,7 +42,7 @@ def part_name(number: int) -> str:
     return f"part-{number:05}.arrow"
 
 
-class Store:
+class CacheFolder:
     def __init__(self, folder: Path, key: str) -> None:
         self.key, self.path = key, folder / f"ringfeed-{key}"
         self.partial = folder / f".ringfeed-{key}.partial"
@@ -140,7 +140,7 @@ def written(path: Path) -> Iterator[Any]:
 
 
 class CacheReader(PieceReader):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: CacheFolder) -> None:
         self._store, self._parts = store, store.parts()
         files = tuple(self._file(number, part) for number, part in enumerate(self._parts))
         super().__init__(Source(files), [part.rows for part in self._parts])

@@ -26,7 +26,7 @@ from ..source import Source, Step, source_of
 from ..workers.tasks import TaskContext
 from .cache_key import files_recipe
 from .sources import no_random_access, with_random_access
-from .split import ByIdentity, Part
+from .split import ByIdentity, HashRange
 from .steps import Filter, Map, widest
 from .take import TakenSource
 
@@ -75,7 +75,7 @@ class Take:
 class KeepPart:
     """Keeps one part of a split. It chooses among the rows as they are read, before any step."""
 
-    part: Part
+    part: HashRange
 
     @property
     def recipe(self) -> str:

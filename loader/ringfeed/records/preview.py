@@ -11,7 +11,7 @@ from ringfeed_readers.errors import printable
 from ringfeed_readers.folder import count_files, is_size_estimated
 
 from ..engine.chunks import chunks_in_order
-from ..order.cursors import apportion
+from ..order.interleave import apportion
 from ..report.cells import counted, cut, size_text
 from ..report.preview import Preview
 from ..source import Source

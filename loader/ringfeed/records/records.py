@@ -16,7 +16,7 @@ from ..batch.arrays import stream_of
 from ..batch.ids import TensorId
 from ..engine.chunks import batches_in_order
 from ..errors import require_int
-from ..order.cursors import apportion
+from ..order.interleave import apportion
 from ..runtime.blocks import joined
 from ..runtime.functions import UserFunction
 from .cache import cached

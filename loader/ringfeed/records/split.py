@@ -26,7 +26,7 @@ _Words: TypeAlias = npt.NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
-class Part:
+class HashRange:
     """The rows whose hashes lie in `low..high`."""
 
     low: int
@@ -48,7 +48,7 @@ class Part:
         return (hashed >= np.uint64(self.low)) & (hashed < np.uint64(self.high))
 
 
-def parts_of(fractions: Iterable[float], seed: int, depth: int) -> list[Part]:
+def parts_of(fractions: Iterable[float], seed: int, depth: int) -> list[HashRange]:
     """Cut the range of hashes into parts of these sizes.
 
     >>> [str(part) for part in parts_of([0.75, 0.25], 3, 0)]
@@ -61,7 +61,7 @@ def parts_of(fractions: Iterable[float], seed: int, depth: int) -> list[Part]:
         raise ValueError(f"Fractions must add up to 1, and none be negative, unlike {shares}.")
     ends = list(accumulate(shares))
     bounds = [0, *(round(end / ends[-1] * 2**_BITS) for end in ends)]
-    return [Part(low, high, seed, depth) for low, high in pairwise(bounds)]
+    return [HashRange(low, high, seed, depth) for low, high in pairwise(bounds)]
 
 
 class GatheringChoice:
@@ -75,7 +75,7 @@ class GatheringChoice:
 class ByIdentity(GatheringChoice):
     """A choice of the rows whose file and offset are in a part."""
 
-    part: Part
+    part: HashRange
     folder: str  # that all the files are in
 
     def keeps(self, places: Places) -> Mask:
@@ -91,7 +91,7 @@ class ByIdentity(GatheringChoice):
 class ByValue:
     """A step that keeps the rows whose value in a column is in a part."""
 
-    part: Part
+    part: HashRange
     column: str
 
     rowwise, random = True, False

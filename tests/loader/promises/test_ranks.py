@@ -7,8 +7,9 @@ import pytest
 
 from helpers.writers import WRITERS, batches_of, flat, write_gzip, write_lines, write_tfrecord
 from ringfeed import Loader, read
-from ringfeed.order.cursors import UNIT, SplitOrder, SplitTable, lanes_in, share
+from ringfeed.order.cursors import UNIT, SplitOrder, SplitTable, splits_in
 from ringfeed.order.rules import OrderSettings, Rules
+from ringfeed.order.shares import share
 from ringfeed_readers.formats.tfrecord import TFRecordFormat
 from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Split
@@ -109,6 +110,6 @@ def test_the_schedule_of_100_terabytes_on_1024_ranks(divisible):
     spans = [span for rank in range(1024) for span in share(order, 0, rank, 1024).spans]
     assert [0, *(stop for _, stop in spans)] == [*(start for start, _ in spans), order.length]
     for span in spans[:: 300 if divisible else 1]:
-        lanes = list(lanes_in([span]))
-        size = sum(order.table.shape(order[x.position])[0] * (x.high - x.low) / UNIT for x in lanes)
+        ours = list(splits_in([span]))
+        size = sum(order.table.shape(order[x.ordinal])[0] * (x.high - x.low) / UNIT for x in ours)
         assert size == pytest.approx(1e14 / 1024, rel=0.01)
