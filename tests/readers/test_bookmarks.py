@@ -294,7 +294,7 @@ def test_a_subclass_that_picks_its_own_frames_is_asked_for_them(tmp_path, method
 @pytest.mark.parametrize("skip_errors", [False, True])
 @pytest.mark.parametrize("again", [["3.extra"], ["3.a"], ["25.a", "25.b"], ["3.a", "3.b"]])
 def test_a_tar_key_that_comes_again(tmp_path, monkeypatch, again, skip_errors, look_ahead):
-    monkeypatch.setattr("ringfeed_readers.formats.tar.LOOK_AHEAD_BYTES", look_ahead)
+    monkeypatch.setattr("ringfeed_readers.formats.tar._LOOK_AHEAD_BYTES", look_ahead)
     names = [f"{key}.{field}" for key in range(40) for field in "ab"]
     names[60:60] = again
     (tmp_path / "a.tar").write_bytes(archive((name, b"x") for name in names))

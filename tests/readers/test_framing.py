@@ -8,6 +8,7 @@ import pytest
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.framing import LostFraming, cut_frames, too_long
 from ringfeed_readers.io.file import File
+from ringfeed_readers.reader import Split
 
 LIMIT = 1 << 24
 DAMAGE = 0xFFFFFFFF
@@ -50,9 +51,10 @@ def length_prefixed(limit):
     return cut
 
 
-def frames_of(stream, target, limit=LIMIT, cut=None, **options):
+def frames_of(stream, target, limit=LIMIT, cut=None, eager=False, **options):
     cut = cut or length_prefixed(limit)
-    return cut_frames(File("a", None), cut, target, limit, open_stream=lambda: stream, **options)
+    split = Split(File("a", None), 0, 0, 0, chunk_bytes=target, eager=eager)
+    return cut_frames(split, cut, limit, open_stream=lambda: stream, **options)
 
 
 def until_error(frames):
@@ -83,7 +85,7 @@ def test_frames_end_where_data_and_target_say(seed):
 
 def test_an_empty_file_has_no_frames(tmp_path):
     (tmp_path / "a").touch()
-    assert not list(cut_frames(File(str(tmp_path / "a"), 0), length_prefixed(9), 10, 9))
+    assert not list(cut_frames(Split.whole(File(str(tmp_path / "a"), 0)), length_prefixed(9), 9))
 
 
 @pytest.mark.parametrize("eager", [False, True])

@@ -8,13 +8,17 @@ import pytest
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Source
-from ringfeed_readers.schemas import conform, settle, unify
+from ringfeed_readers.schemas import conform, settle, unify_files
 
 FILE = File("a.data", 1)
 XYZ = pa.schema({"x": pa.int8(), "y": pa.string(), "z": pa.bool_()})
 WORDS = pa.dictionary(pa.int8(), pa.string())
 MORE_WORDS = pa.dictionary(pa.int32(), pa.string())
 A, AB = pa.struct({"a": pa.int32()}), pa.struct({"a": pa.int32(), "b": pa.string()})
+
+
+def unify(schemas):
+    return unify_files({f"{n}.data": schema for n, schema in enumerate(schemas)}, Source(()))
 
 
 def conformed(values, type):
@@ -74,7 +78,7 @@ def test_a_struct_inside_a_list_gains_a_member():
 
 
 def test_types_with_nothing_in_common_name_the_member():
-    with pytest.raises(ValueError, match=r'"x\.a" is int32 .* string .*schema='):
+    with pytest.raises(ReadError, match=r'1\.data: column "x\.a" is int32 .* string .*schema='):
         unify([pa.schema({"x": A}), pa.schema({"x": pa.struct({"a": pa.string()})})])
 
 

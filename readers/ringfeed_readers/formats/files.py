@@ -1,4 +1,4 @@
-"""The `files` format."""
+"""The `files` format: a row for each file below a folder, labelled by its top subfolder."""
 
 import hashlib
 import json
@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import Indices
+from ..arrays import TEXT_TYPES, Indices, int64_array
 from ..errors import ReadError, Unavailable, damaged
 from ..folder import AT_THE_TOP, Folder
 from ..io.file import File
@@ -27,116 +27,9 @@ from ..places import Places
 from ..reader import IndexedReader, Source
 from .common import no_columns, refused_rows
 
-# The bytes of many whole files, read straight into one Arrow array.
-
-_AT_ONCE = 32  # objects that are fetched side by side
-_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or opening a FIFO would wait for a writer
-
-
-class Contents(NamedTuple):
-    values: pa.Array
-    kept: list[int]  # which of the files they are. The others were reported as `damaged`
-
-
-def from_disk(folder: Folder, names: list[bytes], limit: int) -> Contents:
-    prefix = os.fsencode(folder.prefix)
-    usual = min((folder.size or 0) // folder.count, limit)
-    room = _Room(len(names) * usual * 5 // 4)
-    ends, kept = [0], []
-    for number, name in enumerate(names):
-        try:
-            ends.append(_read_file(prefix + name, room, ends[-1], limit))
-        except OSError as error:
-            damaged(_failure(error, folder.path_of(name)))
-        except ReadError as error:
-            damaged(error)
-        else:
-            kept.append(number)
-    return Contents(array_of(pa.large_binary(), ends, room.bytes), kept)
-
-
-class _Room:
-    """A buffer for files whose sizes are only known once they are open."""
-
-    def __init__(self, size: int) -> None:
-        self.bytes = allocate(size).data
-
-    def grow(self, used: int, needed: int) -> None:
-        larger = allocate(max(needed, 2 * len(self.bytes))).data
-        larger[:used] = self.bytes[:used]
-        self.bytes = larger
-
-
-def _read_file(path: bytes, room: _Room, start: int, limit: int) -> int:
-    """Where its bytes end. Asking for one more than it should have shows a file that is growing."""
-    descriptor = os.open(path, _FLAGS)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise ReadError(os.fsdecode(path), "is not a regular file", remedy="Move it away.")
-        if status.st_size > limit:
-            raise _too_large(os.fsdecode(path), status.st_size, limit)
-        stop = start + status.st_size
-        if stop >= len(room.bytes):
-            room.grow(start, stop + 1)
-        end = start + os.readv(descriptor, [room.bytes[start : stop + 1]])
-        while end < stop and (count := os.readv(descriptor, [room.bytes[end : stop + 1]])):
-            end += count
-        if end != stop:
-            raise resized(os.fsdecode(path), status.st_size, os.fstat(descriptor).st_size)
-        return end
-    finally:
-        os.close(descriptor)
-
-
-def _failure(error: OSError, path: str) -> ReadError:
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return Unavailable(path, "is a link to nothing", remedy="Mend the link, or delete it.")
-    return opening_failed(error, path)
-
-
-def from_store(folder: Folder, indices: list[int], limit: int) -> Contents:
-    objects, kept = [], []
-    for number, file in enumerate(map(folder.object, indices)):
-        if (file.size or 0) > limit:
-            damaged(_too_large(file.path, file.size or 0, limit))
-        else:
-            objects.append(file)
-            kept.append(number)
-    ends = [0, *accumulate(file.size or 0 for file in objects)]
-    data = allocate(ends[-1]).data
-    places = [data[ends[number] : ends[number + 1]] for number in range(len(objects))]
-    with ThreadPoolExecutor(_AT_ONCE, "ringfeed-files") as threads:
-        try:
-            fetches = threads.map(_fetch, objects, places)
-        except RuntimeError as error:  # no thread could be started
-            raise Unavailable(folder.path, f"can't be fetched: {error}") from error
-        list(fetches)
-    return Contents(array_of(pa.large_binary(), ends, data), kept)
-
-
-def _fetch(file: File, place: memoryview) -> None:
-    with closing(file.open(0, file.size)) as stream:
-        read_fully(stream, place)
-
-
-def _too_large(path: str, size: int, limit: int) -> ReadError:
-    cause = f"has {size:,} bytes, which is more than max_record_bytes ({limit:,})"
-    return ReadError(path, cause, remedy="Raise max_record_bytes=.")
-
-
-def array_of(type: pa.DataType, ends: list[int], data: Any) -> pa.Array:
-    """A large binary or string array. `pa.array` would make each worker import pandas."""
-    buffers = [None, pa.py_buffer(np.array(ends, np.int64)), pa.py_buffer(data[: ends[-1]])]
-    return pa.Array.from_buffers(type, len(ends) - 1, buffers)
-
-
-# Which of a folder's files are rows, and whether its subfolders make sense as labels.
-
 _OF_IMAGE_FOLDER = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _AUDIO = (".aac", ".aif", ".aiff", ".au", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wav")
-MEDIA = (*_OF_IMAGE_FOLDER, ".avif", ".gif", ".jfif", *_AUDIO)
-
+_MEDIA = (*_OF_IMAGE_FOLDER, ".avif", ".gif", ".jfif", *_AUDIO)
 _PAPERWORK = (
     r"(^|/)((readme|licen[cs]e)(\.\w+)?|_SUCCESS|_metadata|_common_metadata)$"
     r"|\.(crc|md5|sha256)$"
@@ -144,12 +37,107 @@ _PAPERWORK = (
 _HELD_OUT = {"dev", "eval", "test", "testing", "val", "valid", "validation"}
 _TRAINED_ON = {"train", "training"}
 _NAMES_SHOWN = 3
+_FIXED_ROW_BYTES = 24  # a label, and two offsets
+_AT_ONCE = 32  # objects that are fetched side by side
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or opening a FIFO would wait for a writer
+
+# The bytes of some files, and each one's index among those asked for. The others were `damaged`.
+_Contents: TypeAlias = tuple[pa.Array, list[int]]
 
 
-def checked_suffixes(suffixes: str | Iterable[str]) -> tuple[str, ...]:
-    """The option, as endings in lower case.
+class FilesFormat(IndexedReader):
+    """A row for each file: its `path`, its `bytes`, and the `label` of its top subfolder.
 
-    >>> checked_suffixes(".JPG"), checked_suffixes(["png", "_mask.tif"])
+    >>> import ringfeed
+    >>> for name in ("dog", "cat"):
+    ...     (tmp_path / name).mkdir()
+    ...     _ = (tmp_path / name / "0.jpg").write_bytes(name.encode())
+    >>> ringfeed.read(tmp_path).head().to_pydict()
+    {'path': ['cat/0.jpg', 'dog/0.jpg'], 'bytes': [b'cat', b'dog'], 'label': [0, 1]}
+    """
+
+    suffixes = _MEDIA
+    takes_folder = True
+
+    def __init__(self, source: Source, suffixes: str | Iterable[str] | None = None) -> None:
+        found = source.files[0] if source.files else None
+        if not isinstance(found, Folder):
+            raise ValueError("The files format needs a folder that holds files, and not a pipe.")
+        endings = None if suffixes is None else _checked_suffixes(suffixes)
+        self._folder = _select(found, endings).measured()
+        super().__init__(replace(source, files=(self._folder,)))
+        fields = [pa.field("path", pa.large_string()), pa.field("bytes", pa.large_binary())]
+        if self._folder.subfolder_numbers().max() != AT_THE_TOP:
+            names = json.dumps([_as_text(os.fsencode(name)) for name in found.subfolders])
+            fields.append(pa.field("label", pa.int64(), metadata={"names": names}))
+        self._schema = pa.schema(fields)
+        wanted = self._schema.names if source.columns is None else source.columns
+        self._taken = pa.schema([self._schema.field(n) for n in wanted if n in self._schema.names])
+        if "label" in self._taken.names:
+            _check_labels(self._folder)
+
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def __len__(self) -> int:
+        return self._folder.count
+
+    def row_bytes(self) -> int:
+        offsets, _ = self._folder.name_buffers()
+        contents = (self._folder.size or 0) if "bytes" in self._taken.names else 0
+        return _FIXED_ROW_BYTES + (offsets[-1] + contents) // len(self)
+
+    def identity(self) -> str:
+        """Hash the names below the folder and the labels' names, which a move doesn't change."""
+        offsets, data = self._folder.name_buffers()
+        digest = hashlib.sha256(offsets)
+        digest.update(data[: offsets[-1]])
+        if "label" in self._taken.names:
+            digest.update(os.fsencode("/".join(self._folder.subfolders)))
+        return f"{len(self)}, {digest.hexdigest()[:16]}"
+
+    def row_places(self, indices: Indices) -> Places:
+        paths = list(map(self._folder.path_of, self._folder.names(indices.tolist())))
+        return Places(paths, np.arange(len(indices)), np.zeros_like(indices))
+
+    def take(self, indices: Indices) -> pa.RecordBatch:
+        names, columns = self._folder.names(indices.tolist()), {}
+        if "bytes" in self._taken.names:
+            columns["bytes"], kept = self._contents(indices, names)
+            indices, names = indices[kept], [names[number] for number in kept]
+        if "path" in self._taken.names:
+            paths = [name if name.isascii() else _as_text(name).encode() for name in names]
+            ends = [0, *accumulate(map(len, paths))]
+            columns["path"] = _array_of(pa.large_string(), ends, b"".join(paths))
+        if "label" in self._taken.names:
+            columns["label"] = int64_array(self._folder.subfolder_numbers()[indices])
+        if not columns:
+            return no_columns(len(indices))
+        arrays = [columns[name] for name in self._taken.names]
+        return pa.RecordBatch.from_arrays(arrays, schema=self._taken)
+
+    def _contents(self, indices: Indices, names: list[bytes]) -> _Contents:
+        folder, limit = self._folder, self.source.max_record_bytes
+        if folder.is_remote:
+            values, kept = _from_store(folder, indices.tolist(), limit)
+        else:
+            values, kept = _from_disk(folder, names, limit)
+        if self.source.types.get("bytes") not in TEXT_TYPES:
+            return values, kept
+        refused = set(refused_rows(values, _is_text))  # the caller's cast couldn't name the file
+        for row in sorted(refused):
+            remedy = 'Leave "bytes" out of schema=, or choose the files with suffixes=.'
+            damaged(ReadError(folder.path_of(names[kept[row]]), "is not UTF-8", remedy=remedy))
+        if not refused:
+            return values, kept
+        rows = [row for row in range(len(kept)) if row not in refused]
+        return values.take(np.array(rows, np.int64)), [kept[row] for row in rows]
+
+
+def _checked_suffixes(suffixes: str | Iterable[str]) -> tuple[str, ...]:
+    """Check the option `suffixes=`, and return its endings in lower case.
+
+    >>> _checked_suffixes(".JPG"), _checked_suffixes(["png", "_mask.tif"])
     (('.jpg',), ('png', '_mask.tif'))
     """
     given = [suffixes] if isinstance(suffixes, str) else suffixes
@@ -159,21 +147,26 @@ def checked_suffixes(suffixes: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(ending.lower() for ending in endings)
 
 
-def select(folder: Folder, suffixes: tuple[str, ...] | None) -> Folder:
-    """The files with those endings. By default the images and audio, or else all of them."""
+def _select(folder: Folder, suffixes: tuple[str, ...] | None) -> Folder:
+    """Keep the files with these endings. By default, keep images and audio, or else all data."""
     import pyarrow.compute as pc  # workers are sent the result, and needn't load this
 
     if suffixes is None and not folder.searched:
         return folder
     names = folder.entries.column("name")
-    endings = "|".join(map(re.escape, suffixes or MEDIA))
+    endings = "|".join(map(re.escape, suffixes or _MEDIA))
     kept = pc.match_substring_regex(names, f"({endings})$", ignore_case=True)
     if suffixes is None and kept.false_count:
         is_data = pc.invert(pc.match_substring_regex(names, _PAPERWORK, ignore_case=True))
-        if kept.true_count:
-            _warn_of(folder, names.filter(pc.and_not(is_data, kept)))
-        else:
+        if not kept.true_count:
             kept = is_data
+        elif len(left := names.filter(pc.and_not(is_data, kept))):
+            warnings.warn(
+                f"Left out {len(left):,} file(s) whose names don't say image or audio, such as "
+                f"{folder.path_of(left[0].as_py())!r}. "
+                "To choose the files yourself, pass suffixes=.",
+                stacklevel=1,
+            )
     if not kept.true_count:
         wanted = f"whose name ends with {' or '.join(suffixes)}" if suffixes else "with data"
         raise ValueError(
@@ -183,20 +176,7 @@ def select(folder: Folder, suffixes: tuple[str, ...] | None) -> Folder:
     return replace(folder, entries=folder.entries.filter(kept)) if kept.false_count else folder
 
 
-def _warn_of(folder: Folder, left: pa.Array) -> None:
-    if len(left):
-        warnings.warn(
-            f"Left out {len(left):,} file(s) whose names don't say image or audio, such as "
-            f"{folder.path_of(left[0].as_py())!r}. To choose the files yourself, pass suffixes=.",
-            stacklevel=2,
-        )
-
-
-def has_labels(folder: Folder) -> bool:
-    return bool(folder.subfolder_numbers().max() != AT_THE_TOP)
-
-
-def check_labels(folder: Folder) -> None:
+def _check_labels(folder: Folder) -> None:
     """Refuse a file that has no label, and warn of subfolders that may not be classes."""
     numbers = folder.subfolder_numbers()
     if len(loose := np.flatnonzero(numbers == AT_THE_TOP)):
@@ -228,98 +208,102 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (" …" if names[_NAMES_SHOWN:] else "")
 
 
-_FIXED_ROW_BYTES = 24  # a label, and two offsets
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
-
-
-class FilesFormat(IndexedReader):
-    """A row for each file: its `path`, its `bytes`, and the `label` of its top subfolder.
-
-    >>> import ringfeed
-    >>> for name in ("dog", "cat"):
-    ...     (tmp_path / name).mkdir()
-    ...     _ = (tmp_path / name / "0.jpg").write_bytes(name.encode())
-    >>> ringfeed.read(tmp_path).head().to_pydict()
-    {'path': ['cat/0.jpg', 'dog/0.jpg'], 'bytes': [b'cat', b'dog'], 'label': [0, 1]}
-    """
-
-    suffixes = MEDIA
-    takes_folder = True
-
-    def __init__(self, source: Source, suffixes: str | Iterable[str] | None = None) -> None:
-        found = source.files[0] if source.files else None
-        if not isinstance(found, Folder):
-            raise ValueError("The files format needs a folder that holds files, and not a pipe.")
-        endings = None if suffixes is None else checked_suffixes(suffixes)
-        self._folder = select(found, endings).measured()
-        super().__init__(replace(source, files=(self._folder,)))
-        fields = [pa.field("path", pa.large_string()), pa.field("bytes", pa.large_binary())]
-        if has_labels(self._folder):
-            names = json.dumps([_as_text(os.fsencode(name)) for name in found.subfolders])
-            fields.append(pa.field("label", pa.int64(), metadata={"names": names}))
-        self._schema = pa.schema(fields)
-        wanted = self._schema.names if source.columns is None else source.columns
-        self._taken = pa.schema([self._schema.field(n) for n in wanted if n in self._schema.names])
-        if "label" in self._taken.names:
-            check_labels(self._folder)
-
-    def schema(self) -> pa.Schema:
-        return self._schema
-
-    def __len__(self) -> int:
-        return self._folder.count
-
-    def row_bytes(self) -> int:
-        offsets, _ = self._folder.name_buffers()
-        contents = (self._folder.size or 0) if "bytes" in self._taken.names else 0
-        return _FIXED_ROW_BYTES + (offsets[-1] + contents) // len(self)
-
-    def identity(self) -> str:
-        """The names below the folder and the labels' names, which a move leaves as they are."""
-        offsets, data = self._folder.name_buffers()
-        digest = hashlib.sha256(offsets)
-        digest.update(data[: offsets[-1]])
-        if "label" in self._taken.names:
-            digest.update(os.fsencode("/".join(self._folder.subfolders)))
-        return f"{len(self)}, {digest.hexdigest()[:16]}"
-
-    def row_places(self, indices: Indices) -> Places:
-        paths = list(map(self._folder.path_of, self._folder.names(indices.tolist())))
-        return Places(paths, np.arange(len(indices)), np.zeros_like(indices))
-
-    def take(self, indices: Indices) -> pa.RecordBatch:
-        names, columns = self._folder.names(indices.tolist()), {}
-        if "bytes" in self._taken.names:
-            columns["bytes"], kept = self._contents(indices, names)
-            indices, names = indices[kept], [names[number] for number in kept]
-        if "path" in self._taken.names:
-            paths = [name if name.isascii() else _as_text(name).encode() for name in names]
-            ends = [0, *accumulate(map(len, paths))]
-            columns["path"] = array_of(pa.large_string(), ends, b"".join(paths))
-        if "label" in self._taken.names:
-            labels = pa.py_buffer(self._folder.subfolder_numbers()[indices].astype(np.int64))
-            columns["label"] = pa.Array.from_buffers(pa.int64(), len(indices), [None, labels])
-        if not columns:
-            return no_columns(len(indices))
-        arrays = [columns[name] for name in self._taken.names]
-        return pa.RecordBatch.from_arrays(arrays, schema=self._taken)
-
-    def _contents(self, indices: Indices, names: list[bytes]) -> Contents:
-        folder, limit = self._folder, self.source.max_record_bytes
-        if folder.is_remote:
-            values, kept = from_store(folder, indices.tolist(), limit)
+def _from_disk(folder: Folder, names: list[bytes], limit: int) -> _Contents:
+    """Read whole files straight into one Arrow array."""
+    prefix = os.fsencode(folder.prefix)
+    usual = min((folder.size or 0) // folder.count, limit)
+    room = _GrowingBuffer(len(names) * usual * 5 // 4)
+    ends, kept = [0], []
+    for number, name in enumerate(names):
+        try:
+            ends.append(_read_file(prefix + name, room, ends[-1], limit))
+        except OSError as error:
+            damaged(_failure(error, folder.path_of(name)))
+        except ReadError as error:
+            damaged(error)
         else:
-            values, kept = from_disk(folder, names, limit)
-        if self.source.types.get("bytes") not in _TEXT:
-            return Contents(values, kept)
-        refused = set(refused_rows(values, _is_text))  # the caller's cast couldn't name the file
-        for row in sorted(refused):
-            remedy = 'Leave "bytes" out of schema=, or choose the files with suffixes=.'
-            damaged(ReadError(folder.path_of(names[kept[row]]), "is not UTF-8", remedy=remedy))
-        if not refused:
-            return Contents(values, kept)
-        rows = [row for row in range(len(kept)) if row not in refused]
-        return Contents(values.take(np.array(rows, np.int64)), [kept[row] for row in rows])
+            kept.append(number)
+    return _array_of(pa.large_binary(), ends, room.bytes), kept
+
+
+class _GrowingBuffer:
+    """A buffer for files whose sizes are only known once they are open."""
+
+    def __init__(self, size: int) -> None:
+        self.bytes = allocate(size).data
+
+    def grow(self, used: int, needed: int) -> None:
+        larger = allocate(max(needed, 2 * len(self.bytes))).data
+        larger[:used] = self.bytes[:used]
+        self.bytes = larger
+
+
+def _read_file(path: bytes, room: _GrowingBuffer, start: int, limit: int) -> int:
+    """Read a file into the buffer at `start`, and return where its bytes end.
+
+    Each read asks for one byte more than the file should have, which shows if it is growing.
+    """
+    descriptor = os.open(path, _FLAGS)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ReadError(os.fsdecode(path), "is not a regular file", remedy="Move it away.")
+        if status.st_size > limit:
+            raise _too_large(os.fsdecode(path), status.st_size, limit)
+        stop = start + status.st_size
+        if stop >= len(room.bytes):
+            room.grow(start, stop + 1)
+        end = start + os.readv(descriptor, [room.bytes[start : stop + 1]])
+        while end < stop and (count := os.readv(descriptor, [room.bytes[end : stop + 1]])):
+            end += count
+        if end != stop:
+            raise resized(os.fsdecode(path), status.st_size, os.fstat(descriptor).st_size)
+        return end
+    finally:
+        os.close(descriptor)
+
+
+def _failure(error: OSError, path: str) -> ReadError:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return Unavailable(path, "is a link to nothing", remedy="Mend the link, or delete it.")
+    return opening_failed(error, path)
+
+
+def _from_store(folder: Folder, indices: list[int], limit: int) -> _Contents:
+    """Fetch whole objects side by side, straight into one Arrow array."""
+    objects, kept = [], []
+    for number, file in enumerate(map(folder.object, indices)):
+        if (file.size or 0) > limit:
+            damaged(_too_large(file.path, file.size or 0, limit))
+        else:
+            objects.append(file)
+            kept.append(number)
+    ends = [0, *accumulate(file.size or 0 for file in objects)]
+    data = allocate(ends[-1]).data
+    places = [data[ends[number] : ends[number + 1]] for number in range(len(objects))]
+    with ThreadPoolExecutor(_AT_ONCE, "ringfeed-files") as threads:
+        try:
+            fetches = threads.map(_fetch, objects, places)
+        except RuntimeError as error:  # no thread could be started
+            raise Unavailable(folder.path, f"can't be fetched: {error}") from error
+        list(fetches)
+    return _array_of(pa.large_binary(), ends, data), kept
+
+
+def _fetch(file: File, place: memoryview) -> None:
+    with closing(file.open(0, file.size)) as stream:
+        read_fully(stream, place)
+
+
+def _too_large(path: str, size: int, limit: int) -> ReadError:
+    cause = f"has {size:,} bytes, which is more than max_record_bytes ({limit:,})"
+    return ReadError(path, cause, remedy="Raise max_record_bytes=.")
+
+
+def _array_of(type: pa.DataType, ends: list[int], data: Any) -> pa.Array:
+    """Wrap bytes as a large binary or string array. `pa.array` would import pandas in workers."""
+    buffers = [None, pa.py_buffer(np.array(ends, np.int64)), pa.py_buffer(data[: ends[-1]])]
+    return pa.Array.from_buffers(type, len(ends) - 1, buffers)
 
 
 def _is_text(values: pa.Array) -> bool:

@@ -1,9 +1,10 @@
-"""Text with a record on each line."""
+"""The `lines` format and `TextLineRecordReader`: text with a record on each line."""
 
 import codecs
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -13,85 +14,34 @@ import pyarrow as pa
 from .. import _lines
 from ..arrays import Indices
 from ..errors import ReadError, damaged, printable
-from ..framing import READ_SIZE, RecordReader, cut_frames, line_starts
+from ..framing import (
+    BOM,
+    LF,
+    READ_SIZE,
+    LineCut,
+    RecordReader,
+    byte_ranges,
+    cut_frames,
+    error_in,
+    line_frames,
+    line_number,
+    read_exactly,
+    without_bom,
+)
 from ..io.transcoding import Transcoded
 from ..memory import Bytes, allocate, ceil_div
 from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
-from .line_frames import (
-    BOM,
-    LF,
-    PIECE_BYTES,
-    PIECE_OVERHANG,
-    LineCut,
-    byte_ranges,
-    line_frames,
-    line_number,
-    line_pieces,
-    without_bom,
-)
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32
 _SAMPLE_BYTES = 16 << 10
-
-
-class TextLineRecordReader(RecordReader):
-    r"""The records of a file or FIFO, without their delimiters and otherwise untouched.
-
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.txt")
-    ...     _ = path.write_bytes(b"one\r\n\nthree")
-    ...     with TextLineRecordReader(path) as reader:
-    ...         reader.read_record(), list(reader), reader.read_record()
-    (b'one\r', [b'', b'three'], None)
-
-    It reads `read_size` bytes at a time into a buffer of `buffer_capacity`, which grows for a
-    longer record. A FIFO's records come as soon as they are whole. The first read opens the
-    file, and waits up to `file_creation_timeout` seconds for it to appear.
-    """
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        delimiter: bytes | str = b"\n",
-        buffer_capacity: int = 1 << 20,
-        read_size: int = READ_SIZE,
-        file_creation_timeout: float = 120,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-    ) -> None:
-        _check_sizes(
-            buffer_capacity=buffer_capacity, read_size=read_size, max_record_bytes=max_record_bytes
-        )
-        super().__init__(
-            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
-        )
-        self._delimiter = _one_byte(delimiter)
-        self._line_cut = LineCut(self._delimiter, max_record_bytes)
-        self._capacity, self._read_size = buffer_capacity, read_size
-
-    def _cut(self, data: Bytes, target: int, final: bool) -> int:
-        return self._line_cut(data, target, final)
-
-    def _unpack(self, frame: Frame) -> list[bytes]:
-        records = frame.data.tobytes().split(bytes([self._delimiter]))
-        return records if records[-1] else records[:-1]
-
-    def _open(self) -> Generator[Frame, None, None]:
-        return cut_frames(
-            self._file,
-            self._cut,
-            self._capacity,
-            self.max_record_bytes,
-            eager=not os.path.isfile(self._file.path),
-            read_size=self._read_size,
-        )
+_PIECE_BYTES = 512 << 10
+_PIECE_OVERHANG = 16 << 10
 
 
 class LinesFormat(FramedReader):
     r"""A row for each line, in the column `text`.
 
-    >>> from ringfeed_readers.files import File
+    >>> from ringfeed_readers import File
     >>> reader = LinesFormat(Source(()))
     >>> frame = Frame(File("a.txt", 10), 0, np.frombuffer(b"one\r\n\ntwo\n", np.uint8))
     >>> reader.decode(frame, reader.schema()).to_pydict()
@@ -134,7 +84,7 @@ class LinesFormat(FramedReader):
         capacity, read_size = self.buffer_capacity, self.read_size
         if capacity and (split.eager or not self.source.splitting.same_everywhere):
             split = replace(split, chunk_bytes=min(split.chunk_bytes, capacity))
-        elif capacity:  # a resume may change it, so it must move no frame's end
+        elif capacity:  # a resume may change the capacity, so it must move no frame's end
             read_size = min(capacity, read_size or capacity)
         open_stream = None
         if self.encoding and self._transcodes:
@@ -157,18 +107,18 @@ class LinesFormat(FramedReader):
                 yield batch
 
     def _read_in_pieces(self, split: Split) -> pa.RecordBatch | None:
-        """A range's rows, without a frame in between. None leaves what is unusual to frames."""
-        room = split.stop - split.start + PIECE_OVERHANG
-        if not 2 * PIECE_BYTES < room < _MAX_COLUMN_BYTES:
+        """Decode a byte range with no frame in between. None leaves an unusual range to frames."""
+        room = split.stop - split.start + _PIECE_OVERHANG
+        if not 2 * _PIECE_BYTES < room < _MAX_COLUMN_BYTES:
             return None
-        if self.source.max_record_bytes < PIECE_BYTES:
+        if self.source.max_record_bytes < _PIECE_BYTES:
             return None
         column = None
-        for piece in line_pieces(split, self.delimiter):
+        for piece in _line_pieces(split, self.delimiter):
             if piece is None:
                 return None
             if column is None:
-                column = _Column(_likely_rows(piece, self.delimiter, room), room)
+                column = _TextColumn(_likely_rows(piece, self.delimiter, room), room)
                 if self._strips_bom and not split.start:
                     piece = without_bom(Frame(split.file, 0, piece)).data
             try:
@@ -180,14 +130,16 @@ class LinesFormat(FramedReader):
 
     def record_starts(self, frame: Frame) -> Indices:
         first = without_bom(frame).offset - frame.offset if self._strips_bom else 0
-        return line_starts(frame.data, self.delimiter, first, with_empty=True)
+        ends = np.frombuffer(_lines.ends(frame.data, self.delimiter), np.int64)
+        starts: Indices = np.concatenate([[first], ends])
+        return starts[starts < len(frame.data)]
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self._strips_bom:
             frame = without_bom(frame)
         if len(frame.data) > _MAX_COLUMN_BYTES:
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
-            raise ReadError(frame.file.path, cause, frame.offset, remedy="Check delimiter=.")
+            raise error_in(frame, 0, cause, "Check delimiter=.")
         data = frame.data
         if self._strips_cr and frame.offset <= len(BOM) and _ends_lines_with_cr(data):
             warnings.warn(
@@ -196,17 +148,17 @@ class LinesFormat(FramedReader):
                 stacklevel=1,
             )
         try:
-            column = _Column(_likely_rows(data, self.delimiter, len(data)), len(data))
+            column = _TextColumn(_likely_rows(data, self.delimiter, len(data)), len(data))
             invalid = self._append(column, data)
         except _lines.TooManyLines:
-            column = _Column(_lines.count(data, self.delimiter) + 1, len(data))
+            column = _TextColumn(_lines.count(data, self.delimiter) + 1, len(data))
             invalid = self._append(column, data)
         for index, position in invalid:
             damaged(self._undecodable(frame, index, position))
         return column.batch(self._schema)
 
-    def _append(self, column: "_Column", data: Bytes) -> list[tuple[int, int]]:
-        """Gives the index, and the first bad byte's offset, of each line that is left out."""
+    def _append(self, column: "_TextColumn", data: Bytes) -> list[tuple[int, int]]:
+        """Append the valid lines. Return each other line's index, and its bad byte's offset."""
         rules = self.delimiter, self._strips_cr, self.encoding is not None
         column.rows, invalid = _lines.split(
             data, *rules, column.offsets, column.values, column.rows
@@ -214,21 +166,62 @@ class LinesFormat(FramedReader):
         return invalid
 
     def _undecodable(self, frame: Frame, index: int, position: int) -> ReadError:
-        line = None
-        if frame.line is not None:
-            line = frame.line + index
-        elif not self.source.skip_errors:
-            line = line_number(frame, position, self.delimiter)
+        recount = not self.source.skip_errors
+        line = line_number(frame, index, recount=recount, delimiter=self.delimiter)
         remedy = "Pass the file's encoding=, or encoding=None for bytes."
         if self._transcodes:  # the frame's offsets and bytes aren't the file's
-            return ReadError(
-                frame.file.path, f"the text is not {self.encoding}", None, line, remedy
-            )
+            cause = f"the text is not {self.encoding}"
+            return ReadError(frame.file.path, cause, line=line, remedy=remedy)
         cause = f"the text is not UTF-8 at byte 0x{frame.data[position]:02x}"
-        return ReadError(frame.file.path, cause, frame.offset + position, line, remedy)
+        return error_in(frame, position, cause, remedy, line)
 
 
-class _Column:
+class TextLineRecordReader(RecordReader):
+    r"""The records of a file or FIFO, without their delimiters and otherwise untouched.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.txt")
+    ...     _ = path.write_bytes(b"one\r\n\nthree")
+    ...     with TextLineRecordReader(path) as reader:
+    ...         reader.read_record(), list(reader), reader.read_record()
+    (b'one\r', [b'', b'three'], None)
+
+    It reads `read_size` bytes at a time into a buffer of `buffer_capacity`, which grows for a
+    longer record. A FIFO's records come as soon as they are whole. The first read opens the
+    file, and waits up to `file_creation_timeout` seconds for it to appear.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        delimiter: bytes | str = b"\n",
+        buffer_capacity: int = 1 << 20,
+        read_size: int = READ_SIZE,
+        file_creation_timeout: float = 120,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> None:
+        _check_sizes(
+            buffer_capacity=buffer_capacity, read_size=read_size, max_record_bytes=max_record_bytes
+        )
+        super().__init__(
+            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
+        )
+        self._delimiter = _one_byte(delimiter)
+        self._capacity, self._read_size = buffer_capacity, read_size
+
+    def _open(self, split: Split) -> Generator[Frame, None, None]:
+        limit, eager = self.max_record_bytes, not os.path.isfile(split.file.path)
+        split = replace(split, chunk_bytes=self._capacity, eager=eager)
+        return cut_frames(split, LineCut(self._delimiter, limit), limit, read_size=self._read_size)
+
+    def _unpack(self, frame: Frame) -> list[bytes]:
+        records = frame.data.tobytes().split(bytes([self._delimiter]))
+        return records if records[-1] else records[:-1]
+
+
+class _TextColumn:
     """A string column being filled. Its offsets and values are aligned, in one allocation."""
 
     def __init__(self, max_rows: int, max_bytes: int) -> None:
@@ -245,6 +238,35 @@ class _Column:
         return pa.RecordBatch.from_arrays([column], schema=schema)
 
 
+def _line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
+    """Read a byte range's lines a few at a time, through one buffer that stays in the CPU's cache.
+
+    Each piece is overwritten by the next. The range must be larger than `_PIECE_BYTES`, and the
+    pieces take at most `_PIECE_OVERHANG` more than the range. None means that a line is too long.
+    """
+    file, buffer = split.file, allocate(_PIECE_BYTES)
+    assert file.size is not None
+    base, held = max(0, split.start - 1), 0  # the buffer holds the file's bytes from `base`
+    reach = min(split.stop + _PIECE_OVERHANG, file.size)
+    with closing(file.open(base, reach)) as stream:
+        while True:
+            data = buffer[: reach - base]
+            read_exactly(file, stream, base + held, data[held:], None)
+            first = _lines.find(data, delimiter) + 1 if base < split.start else 0
+            last = _lines.find(data, delimiter, split.stop - 1 - base)
+            if last < len(data) or base + len(data) == file.size:
+                yield data[first : last + 1]
+                return
+            end = _lines.last_end(data, delimiter)
+            held = len(data) - end
+            if base + len(data) == reach or max(first, held) > _PIECE_OVERHANG:
+                yield None
+                return
+            yield data[first:end]
+            buffer[:held] = data[end:]
+            base += end
+
+
 def _ends_lines_with_cr(data: Bytes) -> bool:
     """Whether a file's first frame is one line, with CRs among its text."""
     if _lines.find(data, LF) < len(data):
@@ -253,7 +275,7 @@ def _ends_lines_with_cr(data: Bytes) -> bool:
 
 
 def _likely_rows(data: Bytes, delimiter: int, size: int) -> int:
-    """The lines that `size` bytes like these hold, and half again: cheaper than a full count."""
+    """Estimate the lines in `size` bytes like `data`, plus half. A full count would cost more."""
     sample = data[:_SAMPLE_BYTES]
     return 64 + 3 * _lines.count(sample, delimiter) * size // (2 * len(sample) or 1)
 

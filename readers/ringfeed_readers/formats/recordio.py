@@ -16,20 +16,18 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _recordio
-from ..arrays import Indices
+from ..arrays import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Indices
 from ..errors import ReadError, damaged
-from ..framing import LostFraming, Place, RecordReader, marked_frames, too_long
+from ..framing import FrameEnd, LostFraming, RecordReader, error_in, marked_frames, too_long
 from ..memory import Bytes
 from ..reader import MAX_RECORD_BYTES, Bookmark, Frame, FramedReader, Source, Split
 from .common import DecoderCache, no_columns
 
-# What the RecordIO kernels fill, as a record batch, and their faults as errors.
-
-Fault: TypeAlias = tuple[int, int, int, int]  # cause, offset, column, what was found
-Table: TypeAlias = tuple[int, list[tuple[Bytes, Bytes, Bytes, Bytes]], list[Fault]]
+_Fault: TypeAlias = tuple[int, int, int, int]  # cause, offset, column, what was found
+_Table: TypeAlias = tuple[int, list[tuple[Bytes, Bytes, Bytes, Bytes]], list[_Fault]]
 
 
-class Kind(IntEnum):
+class _ValueKind(IntEnum):
     """The kernels' types of value, as numbered in recordio_table.h."""
 
     FLOAT32 = 1
@@ -41,15 +39,43 @@ class Kind(IntEnum):
     TEXT = 7
 
 
-TYPES = {
-    Kind.FLOAT32: pa.float32(),
-    Kind.FLOAT64: pa.float64(),
-    Kind.INT32: pa.int32(),
-    Kind.INT64: pa.int64(),
-    Kind.UINT64: pa.uint64(),
-    Kind.BYTES: pa.large_binary(),
-    Kind.TEXT: pa.large_string(),
+class _Aspect(IntEnum):
+    """What a column takes from an entry of a SageMaker Record, as numbered in sagemaker.h."""
+
+    DENSE = 0
+    STORED = 1
+    KEYS = 2
+    SHAPE = 3
+    CONTENT_TYPE = 4
+
+
+_DIALECTS = (None, "dmlc", "sagemaker")  # in the order of Dialect, in recordio.h
+_DIALECT_OF_PAYLOAD = {"bytes": None, "mxnet": "dmlc", "sagemaker": "sagemaker"}
+_BAD_MAGIC, _BAD_FLAG, _TOO_LONG = 1, 2, 3
+_MIN_EXPANDED_CELLS = 1 << 16
+_MXNET = pa.schema(
+    {
+        "label": pa.large_list(pa.float32()),
+        "id": pa.uint64(),
+        "id2": pa.uint64(),
+        "image": pa.large_binary(),
+    }
+)
+_TYPES = {
+    _ValueKind.FLOAT32: pa.float32(),
+    _ValueKind.FLOAT64: pa.float64(),
+    _ValueKind.INT32: pa.int32(),
+    _ValueKind.INT64: pa.int64(),
+    _ValueKind.UINT64: pa.uint64(),
+    _ValueKind.BYTES: pa.large_binary(),
+    _ValueKind.TEXT: pa.large_string(),
 }
+
+_FEATURES, _LABEL = 1, 2  # the field numbers of a SageMaker Record's two maps
+_STRINGS = {3: "uid", 4: "metadata", 5: "configuration"}
+_MARKS = {_FEATURES: "@features", _LABEL: "@label"}
+_LABEL_PREFIX = "label_"
+_SUFFIXES = {_Aspect.KEYS: ".keys", _Aspect.SHAPE: ".shape", _Aspect.CONTENT_TYPE: ".content_type"}
 
 _DAMAGED = "The file is damaged: write it again."
 _RETYPE = "Pass schema= with a type that holds it."
@@ -83,283 +109,16 @@ _FAULTS = (
 
 
 @dataclass(frozen=True)
-class Column:
+class _KernelColumn:
     """How a kernel is to fill a column. The caller casts the result to the schema's own type."""
 
     name: str
-    kind: Kind
+    kind: _ValueKind
     shape: tuple[int, ...] | None = ()  # () is a scalar, and None a list of any length
 
     @property
     def count(self) -> int:
         return -1 if self.shape is None else prod(self.shape)
-
-
-def shape_and_value(type: pa.DataType) -> tuple[tuple[int, ...] | None, pa.DataType]:
-    """A row's shape, as in `Column`, and the type of its values.
-
-    >>> shape_and_value(pa.list_(pa.int32(), 3))
-    ((3,), DataType(int32))
-    """
-    if isinstance(type, pa.BaseExtensionType):
-        type = type.storage_type
-    if pa.types.is_null(type):
-        return None, type
-    if isinstance(type, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType):
-        return None, type.value_type
-    shape = []
-    while pa.types.is_fixed_size_list(type):
-        shape.append(type.list_size)
-        type = type.value_type
-    return tuple(shape), type
-
-
-def fault_error(frame: Frame, fault: Fault, columns: Sequence[Column] = ()) -> ReadError:
-    code, offset, index, found = fault
-    cause, remedy = _FAULTS[code]
-    if index >= 0:
-        kind = "bytes" if found == Kind.BYTES else "numbers"
-        column = columns[index]
-        cause = cause.format(name=column.name, count=column.count, found=found, kind=kind)
-    return ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy)
-
-
-def to_batch(frame: Frame, table: Table, columns: Sequence[Column]) -> pa.RecordBatch:
-    """The table's rows, once its faults are reported."""
-    rows, filled, faults = table
-    for fault in faults:
-        damaged(fault_error(frame, fault, columns))
-    if not columns:  # records with no entries are still rows
-        return no_columns(rows)
-    arrays = [_array(column, *buffers) for column, buffers in zip(columns, filled, strict=True)]
-    return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
-
-
-def _array(column: Column, valid: Bytes, offsets: Bytes, values: Bytes, data: Bytes) -> pa.Array:
-    rows, type = len(valid), TYPES[column.kind]
-    validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    buffers = [pa.py_buffer(values)]
-    if column.kind >= Kind.BYTES:
-        buffers.append(pa.py_buffer(data))
-    if column.shape == ():
-        return pa.Array.from_buffers(type, rows, [validity, *buffers])
-    array = pa.Array.from_buffers(type, int(offsets.view(np.int64)[-1]), [None, *buffers])
-    if column.shape is None:
-        buffers = [validity, pa.py_buffer(offsets)]
-        return pa.Array.from_buffers(pa.large_list(type), rows, buffers, children=[array])
-    for depth in reversed(range(len(column.shape))):
-        type, length = pa.list_(array.type, column.shape[depth]), rows * prod(column.shape[:depth])
-        array = pa.Array.from_buffers(type, length, [None if depth else validity], children=[array])
-    return array
-
-
-# SageMaker's protobuf Records as columns: their names, their types, and decoding.
-
-_FEATURES, _LABEL = 1, 2  # Record's field numbers
-_STRINGS = {3: "uid", 4: "metadata", 5: "configuration"}
-_MARKS = {_FEATURES: "@features", _LABEL: "@label"}
-_LABEL_PREFIX = "label_"
-
-
-class _Aspect(IntEnum):
-    """What a column takes from its entry, as numbered in sagemaker.h."""
-
-    DENSE = 0
-    STORED = 1
-    KEYS = 2
-    SHAPE = 3
-    CONTENT_TYPE = 4
-
-
-_SUFFIXES = {_Aspect.KEYS: ".keys", _Aspect.SHAPE: ".shape", _Aspect.CONTENT_TYPE: ".content_type"}
-
-
-def infer_schema(frames: Iterable[Frame], source: Source, dialect: int, sparse: bool) -> pa.Schema:
-    """A column for each entry of the sample, and for each that `schema=` names."""
-    seen: dict[tuple[int, str], int] = defaultdict(int)
-    first = None
-    for frame in frames:
-        first = first or frame
-        for field, key, saw in _recordio.survey(frame.data, dialect):
-            seen[field, key] |= saw
-    if first and not seen:  # if that is because nothing parses, say so now
-        table, _ = _recordio.decode_sagemaker(first.data, dialect, [], 0)
-        to_batch(first, table, [])
-    types = {}
-    for (field, key), saw in sorted(seen.items()):
-        name = _name(field, key)
-        types[name] = pa.large_string() if field in _STRINGS else _tensor_type(saw)
-        keyed = sparse and field == _FEATURES and Kind.BYTES not in _kinds_in(saw)
-        if keyed:
-            types[name + _SUFFIXES[_Aspect.KEYS]] = pa.large_list(pa.int64())
-        if keyed or saw & _recordio.SAW_MATRIX:
-            types[name + _SUFFIXES[_Aspect.SHAPE]] = pa.large_list(pa.int64())
-        if saw & _recordio.SAW_CONTENT_TYPE:
-            types[name + _SUFFIXES[_Aspect.CONTENT_TYPE]] = pa.large_string()
-    types |= source.types
-    if sparse:  # stored values mean nothing without their keys, so a named feature gets them too
-        for name, type in source.types.items():
-            _, _, aspect = _route(name, sparse)
-            _, value = shape_and_value(type)
-            if aspect == _Aspect.STORED and _kind(value) < Kind.BYTES:
-                for added in (_Aspect.KEYS, _Aspect.SHAPE):
-                    types.setdefault(name + _SUFFIXES[added], pa.large_list(pa.int64()))
-    return pa.schema(types)
-
-
-class Decoder:
-    """Decodes frames into the columns of one schema."""
-
-    def __init__(self, schema: pa.Schema, source: Source, dialect: int, sparse: bool) -> None:
-        self._source, self._dialect = source, dialect
-        self._columns: list[Column] = []
-        self._routes: list[tuple[int, str, int, int, int]] = []
-        for name, type in zip(schema.names, schema.types, strict=True):
-            field, key, aspect = _route(name, sparse)
-            shape, value = shape_and_value(type)
-            kind = Kind.INT64 if aspect in (_Aspect.KEYS, _Aspect.SHAPE) else _kind(value)
-            self._columns.append(Column(name, kind, shape))
-            self._routes.append((field, key, aspect, kind, self._columns[-1].count))
-
-    def decode(self, frame: Frame) -> pa.RecordBatch:
-        limit = min(self._source.max_record_bytes, 2**62)
-        table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, self._routes, limit)
-        if self._source.columns is not None:
-            unknown = []  # the rest is left out on purpose
-        for field, key in unknown:
-            warnings.warn(  # the text names no file, so that Python shows it once
-                f"Column {_name(field, key)!r} is left out: it isn't in the schema, which was "
-                "settled without it. Name it in schema= to read it.",
-                stacklevel=1,
-            )
-        return to_batch(frame, table, self._columns)
-
-
-def _name(field: int, key: str) -> str:
-    """A key that could be taken for another column's name is marked with its map."""
-    if field in _STRINGS:
-        return _STRINGS[field]
-    reserved = field == _FEATURES and (key.startswith(_LABEL_PREFIX) or key in _STRINGS.values())
-    if reserved or key.endswith((*_SUFFIXES.values(), *_MARKS.values())):
-        return key + _MARKS[field]
-    return key if field == _FEATURES else _LABEL_PREFIX + key
-
-
-def _route(name: str, sparse: bool) -> tuple[int, str, _Aspect]:
-    """The inverse of `_name`, so that a schema alone tells any process how to decode."""
-    aspect = next((a for a, suffix in _SUFFIXES.items() if name.endswith(suffix)), _Aspect.DENSE)
-    name = name.removesuffix(_SUFFIXES.get(aspect, ""))
-    field, key = _entry(name)
-    if aspect == _Aspect.DENSE and sparse and field == _FEATURES:
-        aspect = _Aspect.STORED
-    return field, key, aspect
-
-
-def _entry(name: str) -> tuple[int, str]:
-    for field, string in _STRINGS.items():
-        if name == string:
-            return field, ""
-    for field, mark in _MARKS.items():
-        if name.endswith(mark):
-            return field, name.removesuffix(mark)
-    if name.startswith(_LABEL_PREFIX):
-        return _LABEL, name.removeprefix(_LABEL_PREFIX)
-    return _FEATURES, name
-
-
-def _kinds_in(saw: int) -> list[Kind]:
-    """A survey sets a bit for each kind that it sees."""
-    return [kind for kind in Kind if saw & (1 << kind)]
-
-
-def _tensor_type(saw: int) -> pa.DataType:
-    kinds = _kinds_in(saw)
-    numbers = [kind for kind in kinds if kind != Kind.BYTES]
-    if not kinds:
-        return pa.null()
-    # float64 holds all three kinds of number exactly. Bytes among numbers fail when decoded.
-    return pa.large_list(TYPES[Kind.FLOAT64 if len(numbers) > 1 else kinds[0]])
-
-
-def _kind(value: pa.DataType) -> Kind:
-    """What to decode to, so that a cast to `value` changes nothing or fails."""
-    if value in (pa.string(), pa.large_string(), pa.string_view()):
-        return Kind.TEXT
-    if value in (pa.binary(), pa.large_binary(), pa.binary_view()):
-        return Kind.BYTES
-    if pa.types.is_fixed_size_binary(value):
-        return Kind.BYTES
-    if pa.types.is_integer(value) or pa.types.is_temporal(value):
-        return Kind.INT32 if value == pa.int32() else Kind.INT64
-    return Kind.FLOAT32 if value == pa.float32() else Kind.FLOAT64
-
-
-_DIALECTS = (None, "dmlc", "sagemaker")  # in the order of Dialect, in recordio.h
-_DIALECT_OF_PAYLOAD = {"bytes": None, "mxnet": "dmlc", "sagemaker": "sagemaker"}
-_BAD_MAGIC, _BAD_FLAG, _TOO_LONG = 1, 2, 3
-_MIN_EXPANDED_CELLS = 1 << 16
-_MXNET = pa.schema(
-    {
-        "label": pa.large_list(pa.float32()),
-        "id": pa.uint64(),
-        "id2": pa.uint64(),
-        "image": pa.large_binary(),
-    }
-)
-
-
-def cut_rows(limit: int, group: int, data: Bytes, target: int, final: bool) -> int:
-    """With a limit on a row's size, and the number of records in a row, a `frames.Cut`."""
-    end, stop = _recordio.cut(data, target, min(limit, 2**63), group)
-    if stop == _TOO_LONG:
-        raise too_long(end, limit)
-    if stop == _BAD_MAGIC:
-        remedy = "The file is damaged or isn't RecordIO: check format= and compression=."
-        raise LostFraming(end, "a record doesn't start with RecordIO's magic number", remedy)
-    if stop == _BAD_FLAG:
-        cause = "a record's parts are not marked first, middle and last, in that order"
-        raise LostFraming(end, cause, "The file is damaged: copy it again.")
-    if final and group > 1 and not end:
-        cause = f"the data ends inside a row of {group} records"
-        raise LostFraming(0, cause, "Check attribute_names= against the job's AttributeNames.")
-    return end
-
-
-class RecordIOReader(RecordReader):
-    """The records of a RecordIO file or FIFO, with their parts joined and otherwise untouched.
-
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.rec")
-    ...     _ = path.write_bytes(bytes.fromhex("0a23d7ce 03000000") + b"one ")
-    ...     with RecordIOReader(path) as reader:
-    ...         reader.read_record(), reader.read_record()
-    (b'one', None)
-
-    `dialect` is "dmlc" or "sagemaker". Without it, a record of several parts that either could
-    have written is an error. The first read opens the file, and waits up to
-    `file_creation_timeout` seconds for it.
-    """
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        dialect: str | None = None,
-        file_creation_timeout: float = 120,
-        max_record_bytes: int = MAX_RECORD_BYTES,
-    ) -> None:
-        super().__init__(
-            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
-        )
-        self._dialect = _dialect_number(dialect)
-
-    def _cut(self, data: Bytes, target: int, final: bool) -> int:
-        return cut_rows(self.max_record_bytes, 1, data, target, final)
-
-    def _unpack(self, frame: Frame) -> list[bytes | ReadError]:
-        found = _recordio.records(frame.data, self._dialect)
-        return [item if isinstance(item, bytes) else fault_error(frame, item) for item in found]
 
 
 class RecordIOFormat(FramedReader):
@@ -394,7 +153,7 @@ class RecordIOFormat(FramedReader):
         self.payload, self.sparse = payload, bool(sparse)
         self._dialect = _dialect_number(dialect or _DIALECT_OF_PAYLOAD[payload])
         self._records = _record_columns(attribute_names, source)
-        self._decoders: DecoderCache[Decoder] = DecoderCache()
+        self._decoders: DecoderCache[_SageMakerDecoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
         return self.chunks_after(split, None, ())
@@ -408,65 +167,125 @@ class RecordIOFormat(FramedReader):
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         if self.payload == "sagemaker":
-            return infer_schema(frames, self.source, self._dialect, self.sparse)
+            return _sagemaker_schema(frames, self.source, self._dialect, self.sparse)
         if self.payload == "mxnet":
             return _MXNET
-        return pa.schema({column.name: TYPES[column.kind] for column in self._records})
+        return pa.schema({column.name: _TYPES[column.kind] for column in self._records})
 
     def record_starts(self, frame: Frame) -> Indices:
         return np.frombuffer(_recordio.starts(frame.data, len(self._records)), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":
-            is_text = [column.kind == Kind.TEXT for column in self._records]
+            is_text = [column.kind == _ValueKind.TEXT for column in self._records]
             table = _recordio.decode_bytes(frame.data, self._dialect, is_text)
-            return to_batch(frame, table, self._records)
+            return _to_batch(frame, table, self._records)
         if self.payload == "mxnet":
             return self._decode_mxnet(frame, schema)
         decoder = self._decoders.get(
-            schema, lambda: Decoder(schema, self.source, self._dialect, self.sparse)
+            schema, lambda: _SageMakerDecoder(schema, self.source, self._dialect, self.sparse)
         )
         return decoder.decode(frame)
 
     def _whole_frames(self, split: Split, after: Bookmark) -> Generator[Frame, None, None]:
-        limit = self.source.max_record_bytes
-        return marked_frames(split, partial(cut_rows, limit, len(self._records)), limit, after)
+        return _frames(split, self.source.max_record_bytes, len(self._records), after)
 
     def _divided_frames(self, split: Split, bookmark: Bookmark) -> Iterator[Frame]:
-        """Parts of frames. A part's bookmark ends with the bytes that its frame has left."""
-        # A few stored bytes can expand to a wide row, so a chunk is bounded by that size too.
+        """Cut frames into parts, because a few stored bytes can expand to a wide row.
+
+        A part's bookmark ends with the number of bytes that its frame has left.
+        """
         cells = max(split.chunk_bytes, _MIN_EXPANDED_CELLS)
-        place, left = bookmark[:-1], bookmark[-1] if bookmark else 0
+        end, left = bookmark[:-1], bookmark[-1] if bookmark else 0
         if left:
-            with closing(self._whole_frames(replace(split, chunk_bytes=left), place)) as frames:
+            with closing(self._whole_frames(replace(split, chunk_bytes=left), end)) as frames:
                 rest = next(frames)
-            place, parts = rest.bookmark, self._parts(cells, rest)
+            end, parts = rest.bookmark, self._parts(cells, rest)
             del rest
             yield from parts
-        with closing(self._whole_frames(split, place)) as frames:
+        with closing(self._whole_frames(split, end)) as frames:
             for parts in map(partial(self._parts, cells), frames):
                 yield from parts
 
     def _parts(self, cells: int, frame: Frame) -> Iterator[Frame]:
-        """Each is let go of as it is given, so a reader that has given all pins no frame."""
+        """Divide a frame. Each part is let go as it is given, so that none is pinned afterwards."""
         ends = _recordio.divide(frame.data, self._dialect, self.sparse, cells)
         parts: deque[Frame] = deque()
         for start, stop in pairwise([0, *ends]):
-            offset, data = frame.offset + start, frame.data[start:stop]
-            left = len(frame.data) - stop
-            bookmark = (*Place.after(offset, data), left) if frame.bookmark else ()
-            parts.append(Frame(frame.file, offset, data, bookmark=bookmark))
+            part = Frame(frame.file, frame.offset + start, frame.data[start:stop])
+            bookmark = (*FrameEnd.of(part), len(frame.data) - stop) if frame.bookmark else ()
+            parts.append(replace(part, bookmark=bookmark))
         return (parts.popleft() for _ in ends)
 
     def _decode_mxnet(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         names = schema.names
         shape = None
         if "label" in names:
-            shape, _ = shape_and_value(schema.field("label").type)
-        label = Column("label", Kind.FLOAT32, shape)
+            shape, _ = _shape_and_value(schema.field("label").type)
+        label = _KernelColumn("label", _ValueKind.FLOAT32, shape)
         table = _recordio.decode_mxnet(frame.data, self._dialect, label.count, "image" in names)
-        rest = Column("id", Kind.UINT64), Column("id2", Kind.UINT64), Column("image", Kind.BYTES)
-        return to_batch(frame, table, [label, *rest])
+        ids = [_KernelColumn(name, _ValueKind.UINT64) for name in ("id", "id2")]
+        return _to_batch(frame, table, [label, *ids, _KernelColumn("image", _ValueKind.BYTES)])
+
+
+class RecordIOReader(RecordReader):
+    """The records of a RecordIO file or FIFO, with their parts joined and otherwise untouched.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.rec")
+    ...     _ = path.write_bytes(bytes.fromhex("0a23d7ce 03000000") + b"one ")
+    ...     with RecordIOReader(path) as reader:
+    ...         reader.read_record(), reader.read_record()
+    (b'one', None)
+
+    `dialect` is "dmlc" or "sagemaker". Without it, a record of several parts that either could
+    have written is an error. The first read opens the file, and waits up to
+    `file_creation_timeout` seconds for it.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        dialect: str | None = None,
+        file_creation_timeout: float = 120,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+    ) -> None:
+        super().__init__(
+            path, file_creation_timeout=file_creation_timeout, max_record_bytes=max_record_bytes
+        )
+        self._dialect = _dialect_number(dialect)
+
+    def _open(self, split: Split) -> Generator[Frame, None, None]:
+        return _frames(split, self.max_record_bytes, 1)
+
+    def _unpack(self, frame: Frame) -> list[bytes | ReadError]:
+        found = _recordio.records(frame.data, self._dialect)
+        return [item if isinstance(item, bytes) else _fault_error(frame, item) for item in found]
+
+
+def _frames(
+    split: Split, limit: int, group: int, after: Bookmark = ()
+) -> Generator[Frame, None, None]:
+    """Cut a file into frames of whole rows. A row is `group` records, of at most `limit` bytes."""
+
+    def cut(data: Bytes, target: int, final: bool) -> int:
+        end, stop = _recordio.cut(data, target, min(limit, 2**63), group)
+        if stop == _TOO_LONG:
+            raise too_long(end, limit)
+        if stop == _BAD_MAGIC:
+            remedy = "The file is damaged or isn't RecordIO: check format= and compression=."
+            raise LostFraming(end, "a record doesn't start with RecordIO's magic number", remedy)
+        if stop == _BAD_FLAG:
+            cause = "a record's parts are not marked first, middle and last, in that order"
+            raise LostFraming(end, cause, "The file is damaged: copy it again.")
+        if final and group > 1 and not end:
+            cause = f"the data ends inside a row of {group} records"
+            raise LostFraming(0, cause, "Check attribute_names= against the job's AttributeNames.")
+        return end
+
+    return marked_frames(split, cut, limit, after)
 
 
 def _dialect_number(dialect: str | None) -> int:
@@ -475,10 +294,10 @@ def _dialect_number(dialect: str | None) -> int:
     return _DIALECTS.index(dialect)
 
 
-def _record_columns(names: Sequence[str] | None, source: Source) -> list[Column]:
-    """A column for each record of a row. An attribute named `-ref` is an object's bytes."""
+def _record_columns(names: Sequence[str] | None, source: Source) -> list[_KernelColumn]:
+    """Make a column for each record of a row. An attribute that ends with `-ref` holds bytes."""
     if names is None:
-        return [Column("record", Kind.BYTES)]
+        return [_KernelColumn("record", _ValueKind.BYTES)]
     if isinstance(names, str) or not names or len(set(names)) < len(names):
         raise ValueError(f"attribute_names must be a list of distinct names, not {names!r}.")
 
@@ -487,4 +306,187 @@ def _record_columns(names: Sequence[str] | None, source: Source) -> list[Column]
         binary = source.types.get(name) in (pa.binary(), pa.large_binary())
         return not (name.endswith("-ref") or unread or binary)
 
-    return [Column(name, Kind.TEXT if is_text(name) else Kind.BYTES) for name in names]
+    return [
+        _KernelColumn(name, _ValueKind.TEXT if is_text(name) else _ValueKind.BYTES)
+        for name in names
+    ]
+
+
+def _sagemaker_schema(
+    frames: Iterable[Frame], source: Source, dialect: int, sparse: bool
+) -> pa.Schema:
+    """Make a column for each entry of the sampled Records, and for each name in `schema=`."""
+    seen: dict[tuple[int, str], int] = defaultdict(int)
+    first = None
+    for frame in frames:
+        first = first or frame
+        for field, key, saw in _recordio.survey(frame.data, dialect):
+            seen[field, key] |= saw
+    if first and not seen:  # if that is because nothing parses, say so now
+        table, _ = _recordio.decode_sagemaker(first.data, dialect, [], 0)
+        _to_batch(first, table, [])
+    types = {}
+    for (field, key), saw in sorted(seen.items()):
+        name = _column_name(field, key)
+        types[name] = pa.large_string() if field in _STRINGS else _tensor_type(saw)
+        keyed = sparse and field == _FEATURES and _ValueKind.BYTES not in _kinds_in(saw)
+        if keyed:
+            types[name + _SUFFIXES[_Aspect.KEYS]] = pa.large_list(pa.int64())
+        if keyed or saw & _recordio.SAW_MATRIX:
+            types[name + _SUFFIXES[_Aspect.SHAPE]] = pa.large_list(pa.int64())
+        if saw & _recordio.SAW_CONTENT_TYPE:
+            types[name + _SUFFIXES[_Aspect.CONTENT_TYPE]] = pa.large_string()
+    types |= source.types
+    if sparse:  # stored values mean nothing without their keys, so a named feature gets them too
+        for name, type in source.types.items():
+            _, _, aspect = _route(name, sparse)
+            _, value = _shape_and_value(type)
+            if aspect == _Aspect.STORED and _kind(value) < _ValueKind.BYTES:
+                for added in (_Aspect.KEYS, _Aspect.SHAPE):
+                    types.setdefault(name + _SUFFIXES[added], pa.large_list(pa.int64()))
+    return pa.schema(types)
+
+
+def _kinds_in(saw: int) -> list[_ValueKind]:
+    """List the kinds that a survey saw. It sets a bit for each."""
+    return [kind for kind in _ValueKind if saw & (1 << kind)]
+
+
+def _tensor_type(saw: int) -> pa.DataType:
+    kinds = _kinds_in(saw)
+    numbers = [kind for kind in kinds if kind != _ValueKind.BYTES]
+    if not kinds:
+        return pa.null()
+    # float64 holds all three kinds of number exactly. Bytes among numbers fail when decoded.
+    return pa.large_list(_TYPES[_ValueKind.FLOAT64 if len(numbers) > 1 else kinds[0]])
+
+
+class _SageMakerDecoder:
+    """Decodes frames of SageMaker's protobuf Records into the columns of one schema."""
+
+    def __init__(self, schema: pa.Schema, source: Source, dialect: int, sparse: bool) -> None:
+        self._source, self._dialect = source, dialect
+        self._columns: list[_KernelColumn] = []
+        self._routes: list[tuple[int, str, int, int, int]] = []
+        for name, type in zip(schema.names, schema.types, strict=True):
+            field, key, aspect = _route(name, sparse)
+            shape, value = _shape_and_value(type)
+            kind = _ValueKind.INT64 if aspect in (_Aspect.KEYS, _Aspect.SHAPE) else _kind(value)
+            self._columns.append(_KernelColumn(name, kind, shape))
+            self._routes.append((field, key, aspect, kind, self._columns[-1].count))
+
+    def decode(self, frame: Frame) -> pa.RecordBatch:
+        limit = min(self._source.max_record_bytes, 2**62)
+        table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, self._routes, limit)
+        if self._source.columns is not None:
+            unknown = []  # the user left the other entries out on purpose
+        for field, key in unknown:
+            warnings.warn(  # the text names no file, so that Python shows it once
+                f"Column {_column_name(field, key)!r} is left out: it isn't in the schema, which "
+                "was settled without it. Name it in schema= to read it.",
+                stacklevel=1,
+            )
+        return _to_batch(frame, table, self._columns)
+
+
+def _column_name(field: int, key: str) -> str:
+    """Name an entry's column. A key that could pass for another column is marked with its map."""
+    if field in _STRINGS:
+        return _STRINGS[field]
+    reserved = field == _FEATURES and (key.startswith(_LABEL_PREFIX) or key in _STRINGS.values())
+    if reserved or key.endswith((*_SUFFIXES.values(), *_MARKS.values())):
+        return key + _MARKS[field]
+    return key if field == _FEATURES else _LABEL_PREFIX + key
+
+
+def _route(name: str, sparse: bool) -> tuple[int, str, _Aspect]:
+    """Undo `_column_name`, so that a schema alone tells any process how to decode."""
+    aspect = next((a for a, suffix in _SUFFIXES.items() if name.endswith(suffix)), _Aspect.DENSE)
+    name = name.removesuffix(_SUFFIXES.get(aspect, ""))
+    field, key = _entry(name)
+    if aspect == _Aspect.DENSE and sparse and field == _FEATURES:
+        aspect = _Aspect.STORED
+    return field, key, aspect
+
+
+def _entry(name: str) -> tuple[int, str]:
+    for field, string in _STRINGS.items():
+        if name == string:
+            return field, ""
+    for field, mark in _MARKS.items():
+        if name.endswith(mark):
+            return field, name.removesuffix(mark)
+    if name.startswith(_LABEL_PREFIX):
+        return _LABEL, name.removeprefix(_LABEL_PREFIX)
+    return _FEATURES, name
+
+
+def _kind(value: pa.DataType) -> _ValueKind:
+    """Choose the kind to decode to, so that a cast to `value` changes nothing or fails."""
+    if value in TEXT_TYPES:
+        return _ValueKind.TEXT
+    if value in BINARY_TYPES or pa.types.is_fixed_size_binary(value):
+        return _ValueKind.BYTES
+    if pa.types.is_integer(value) or pa.types.is_temporal(value):
+        return _ValueKind.INT32 if value == pa.int32() else _ValueKind.INT64
+    return _ValueKind.FLOAT32 if value == pa.float32() else _ValueKind.FLOAT64
+
+
+def _shape_and_value(type: pa.DataType) -> tuple[tuple[int, ...] | None, pa.DataType]:
+    """Take a type apart into a `_KernelColumn.shape` and the type of its values.
+
+    >>> _shape_and_value(pa.list_(pa.int32(), 3))
+    ((3,), DataType(int32))
+    """
+    if isinstance(type, pa.BaseExtensionType):
+        type = type.storage_type
+    if pa.types.is_null(type):
+        return None, type
+    if isinstance(type, LIST_CLASSES):
+        return None, type.value_type
+    shape = []
+    while pa.types.is_fixed_size_list(type):
+        shape.append(type.list_size)
+        type = type.value_type
+    return tuple(shape), type
+
+
+def _to_batch(frame: Frame, table: _Table, columns: Sequence[_KernelColumn]) -> pa.RecordBatch:
+    """Report the faults of a table that a kernel filled, and wrap its buffers as a batch."""
+    rows, filled, faults = table
+    for fault in faults:
+        damaged(_fault_error(frame, fault, columns))
+    if not columns:  # records with no entries are still rows
+        return no_columns(rows)
+    arrays = [_array(column, *buffers) for column, buffers in zip(columns, filled, strict=True)]
+    return pa.RecordBatch.from_arrays(arrays, [column.name for column in columns])
+
+
+def _array(
+    column: _KernelColumn, valid: Bytes, offsets: Bytes, values: Bytes, data: Bytes
+) -> pa.Array:
+    rows, type = len(valid), _TYPES[column.kind]
+    validity = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    buffers = [pa.py_buffer(values)]
+    if column.kind >= _ValueKind.BYTES:
+        buffers.append(pa.py_buffer(data))
+    if column.shape == ():
+        return pa.Array.from_buffers(type, rows, [validity, *buffers])
+    array = pa.Array.from_buffers(type, int(offsets.view(np.int64)[-1]), [None, *buffers])
+    if column.shape is None:
+        buffers = [validity, pa.py_buffer(offsets)]
+        return pa.Array.from_buffers(pa.large_list(type), rows, buffers, children=[array])
+    for depth in reversed(range(len(column.shape))):
+        type, length = pa.list_(array.type, column.shape[depth]), rows * prod(column.shape[:depth])
+        array = pa.Array.from_buffers(type, length, [None if depth else validity], children=[array])
+    return array
+
+
+def _fault_error(frame: Frame, fault: _Fault, columns: Sequence[_KernelColumn] = ()) -> ReadError:
+    code, offset, index, found = fault
+    cause, remedy = _FAULTS[code]
+    if index >= 0:
+        kind = "bytes" if found == _ValueKind.BYTES else "numbers"
+        column = columns[index]
+        cause = cause.format(name=column.name, count=column.count, found=found, kind=kind)
+    return error_in(frame, offset, cause, remedy)

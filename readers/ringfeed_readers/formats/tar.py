@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile, islice, takewhile
 
 import numpy as np
@@ -13,122 +14,15 @@ from .. import _tar
 from .._tar import Stop
 from ..arrays import Indices
 from ..errors import ReadError, damaged, ignoring_damage, printable
-from ..framing import LostFraming, marked_frames, too_long
+from ..framing import LostFraming, error_in, marked_frames, too_long
 from ..memory import Bytes, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Bookmark, Frame, FramedReader, Source, Split
 from .common import no_columns, refused_rows
 from .json_types import parse_cells
 
-# A frame's samples as Arrow columns.
-
-KEY = "__key__"
-
-_FAULTS = {
-    "repeated": ("has field {!r} twice", "Give each member a name of its own."),
-    "utf8": ("has a member whose name isn't UTF-8", "Rename the member."),
-    "sparse": ("has field {!r} as a sparse file", "Write the archive again without --sparse."),
-}
-_UNLINK = "Write the archive again with tar --dereference --hard-dereference."
-
-
-def fields_of(frame: Frame, by_stem: bool) -> _tar.Columns:
-    columns = _tar.Columns(frame.data, by_stem)
-    for fault, offset, key, field in columns.faults():
-        cause, remedy = _FAULTS[fault]
-        cause = f"sample {shown(key)!r} {cause.format(shown(field))}"
-        damaged(ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy))
-    return columns
-
-
-def decode(
-    frame: Frame, columns: _tar.Columns, schema: pa.Schema, source: Source
-) -> pa.RecordBatch:
-    _check_links(frame, columns, schema, source)
-    sizes = columns.sizes()
-    arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
-    if source.columns is None:  # the caller warns of these, and drops them
-        unknown = (name for name in sizes if name not in arrays)
-        arrays |= {name: pa.nulls(columns.rows) for name in islice(unknown, 16)}
-    if not arrays:
-        return no_columns(columns.rows)
-    batch = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
-    nested = [field for field in schema if pa.types.is_nested(field.type)]
-    if nested:
-        keys = _array(columns, pa.field(KEY, pa.large_string()), sizes.get(KEY, 0))
-        batch = _with_json_parsed(frame, batch, keys, nested)
-    return batch
-
-
-def warn_of_dotted_keys(frame: Frame, columns: _tar.Columns) -> bool:
-    """Whether a field seems to start with the end of a number. `0.jpg` in every sample doesn't."""
-    for name, size in columns.sizes().items():
-        start, dot, _ = name.partition(".")
-        if not dot or not start[:1].isdigit():
-            continue
-        if not start.isdigit() or _array(columns, pa.field(name, pa.binary()), size).null_count:
-            text = (
-                f"{frame.file.path}: a key ends at its name's first dot, which gives the field "
-                f'{name!r}. Pass key="stem" to end it at the last dot, or key="prefix" to keep it.'
-            )
-            warnings.warn(printable(text), stacklevel=2)
-            return True
-    return False
-
-
-def _check_links(frame: Frame, columns: _tar.Columns, schema: pa.Schema, source: Source) -> None:
-    """A link's bytes are elsewhere, perhaps gigabytes back."""
-    for kind, offset, key, field in columns.links():
-        if shown(field) not in schema.names:
-            continue
-        if kind == "hard" and not source.skip_errors:
-            cause = f"the member {shown(key + b'.' + field)!r} is a hard link, and has no bytes"
-            raise ReadError(frame.file.path, cause, frame.offset + offset, remedy=_UNLINK)
-        text = f"Members of the field {shown(field)!r} that are {kind} links are left out."
-        warnings.warn(f"{text} {_UNLINK}", stacklevel=1)
-
-
-def _array(columns: _tar.Columns, field: pa.Field, size: int) -> pa.Array:
-    rows = columns.rows
-    validity, values = allocate(ceil_div(rows, 8)), allocate(size)
-    offsets = allocate(8 * (rows + 1)).view(np.int64)
-    nulls = columns.fill(field.name, validity, offsets, values)
-    buffers = [pa.py_buffer(validity) if nulls else None, *map(pa.py_buffer, (offsets, values))]
-    type = pa.large_string() if field.name == KEY else pa.large_binary()
-    array = pa.Array.from_buffers(type, rows, buffers, nulls)
-    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type):
-        with suppress(pa.ArrowInvalid):  # numbers are cast from text; the caller refuses the rest
-            return array.cast(pa.large_string())
-    return array
-
-
-def _with_json_parsed(
-    frame: Frame, batch: pa.RecordBatch, keys: pa.Array, fields: list[pa.Field]
-) -> pa.RecordBatch:
-    for field in fields:
-        index, type = batch.schema.get_field_index(field.name), field.type
-
-        def parses(cells: pa.Array, type: pa.DataType = type) -> bool:
-            return parse_cells(cells, type) is not None
-
-        if (parsed := parse_cells(batch[index], type)) is None:
-            refused = list(refused_rows(batch[index], parses))
-            for row in refused:
-                cause = f"field {field.name!r} of sample {keys[row].as_py()!r} is no JSON {type}"
-                remedy = "Mend it, or change its type in schema=."
-                damaged(ReadError(frame.file.path, cause, frame.offset, remedy=remedy))
-            kept = np.delete(np.arange(len(batch)), refused)
-            batch, keys = batch.take(kept), keys.take(kept)
-            parsed = parse_cells(batch[index], type)
-        batch = batch.set_column(index, field.name, parsed)
-    return batch
-
-
-def shown(name: bytes) -> str:
-    return name[:300].decode(errors="backslashreplace")
-
-
-MAX_FIELDS = 1024
-LOOK_AHEAD_BYTES = 32 << 20  # as stored: a larger file would delay the first batch
+_KEY = "__key__"
+_MAX_FIELDS = 1024
+_LOOK_AHEAD_BYTES = 32 << 20  # as stored: searching a larger file would delay the first batch
 
 _STOPS = {
     Stop.CUT: ("the file ends inside a member", "Copy it again."),
@@ -149,6 +43,12 @@ _STOPS = {
         "If the file is several archives joined, pass concatenated=True.",
     ),
 }
+_FAULTS = {
+    "repeated": ("has field {!r} twice", "Give each member a name of its own."),
+    "utf8": ("has a member whose name isn't UTF-8", "Rename the member."),
+    "sparse": ("has field {!r} as a sparse file", "Write the archive again without --sparse."),
+}
+_UNLINK = "Write the archive again with tar --dereference --hard-dereference."
 
 
 class TarFormat(FramedReader):
@@ -188,12 +88,12 @@ class TarFormat(FramedReader):
     def chunks_after(
         self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
     ) -> Iterator[Frame]:
-        """A bookmark ends with 1 if the file was searched, and has no key that comes again.
+        """Go on from a bookmark, which ends with 1 if a search found no key that comes again.
 
-        The keys before it are unknown here. So at the first sign of a sample in parts, an archive
-        that wasn't searched is read from its start after all.
+        The keys before the bookmark are unknown. So an archive that wasn't searched is read from
+        its start after all, at the first sign of a sample whose members aren't adjacent.
         """
-        place, searched = bookmark[:-1], bookmark[-1]
+        end, searched = bookmark[:-1], bookmark[-1]
         keys = self._keys(schema)
         doubtful: list[int] = []  # the offset of the frame with that sign
 
@@ -206,7 +106,7 @@ class TarFormat(FramedReader):
         def marked(frame: Frame) -> Frame:
             return replace(frame, bookmark=(*frame.bookmark, searched))
 
-        with closing(self._frames_after(split, place)) as frames:
+        with closing(self._frames_after(split, end)) as frames:
             yield from map(marked, frames if searched else takewhile(is_sure, frames))
         if doubtful:
             again = self._whole_samples(split, schema)
@@ -221,31 +121,67 @@ class TarFormat(FramedReader):
             offset, key, _ = keys.add(frame.data)
             if offset >= 0:
                 damaged(_scattered(frame, offset, key))
-            columns = fields_of(frame, self._by_stem)
+            columns = self._columns(frame)
             if self.key is None and not has_doubted:
-                has_doubted = warn_of_dotted_keys(frame, columns)
+                has_doubted = _warn_of_dotted_keys(frame, columns)
             names.update(columns.sizes())
-            if self.source.columns is None and len(names) > MAX_FIELDS + 1:
-                cause = f"the members have over {MAX_FIELDS:,} different extensions"
+            if self.source.columns is None and len(names) > _MAX_FIELDS + 1:
+                cause = f"the members have over {_MAX_FIELDS:,} different extensions"
                 remedy = 'A field\'s name starts at the first dot. Pass key="stem", or columns=.'
-                raise ReadError(frame.file.path, cause, frame.offset, remedy=remedy)
-        fields = dict.fromkeys(sorted(names - {KEY}), pa.large_binary())
-        return pa.schema({KEY: pa.large_string()} | fields)
+                raise error_in(frame, 0, cause, remedy)
+        fields = dict.fromkeys(sorted(names - {_KEY}), pa.large_binary())
+        return pa.schema({_KEY: pa.large_string()} | fields)
 
     def record_starts(self, frame: Frame) -> Indices:
         return np.frombuffer(_tar.starts(frame.data, self._by_stem), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        return decode(frame, fields_of(frame, self._by_stem), schema, self.source)
+        columns = self._columns(frame)
+        self._check_links(frame, columns, schema)
+        sizes = columns.sizes()
+        arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
+        if self.source.columns is None:  # the caller warns of unknown fields, and drops them
+            unknown = (name for name in sizes if name not in arrays)
+            arrays |= {name: pa.nulls(columns.rows) for name in islice(unknown, 16)}
+        if not arrays:
+            return no_columns(columns.rows)
+        batch = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
+        nested = [field for field in schema if pa.types.is_nested(field.type)]
+        if nested:
+            keys = _array(columns, pa.field(_KEY, pa.large_string()), sizes.get(_KEY, 0))
+            batch = _with_json_parsed(frame, batch, keys, nested)
+        return batch
+
+    def _columns(self, frame: Frame) -> _tar.Columns:
+        """Find where the values of a frame's samples lie, and report the damaged samples."""
+        columns = _tar.Columns(frame.data, self._by_stem)
+        for fault, offset, key, field in columns.faults():
+            cause, remedy = _FAULTS[fault]
+            cause = f"sample {_shown(key)!r} {cause.format(_shown(field))}"
+            damaged(error_in(frame, offset, cause, remedy))
+        return columns
+
+    def _check_links(self, frame: Frame, columns: _tar.Columns, schema: pa.Schema) -> None:
+        """Refuse or warn of links, whose bytes are elsewhere, perhaps gigabytes back."""
+        for kind, offset, key, field in columns.links():
+            if _shown(field) not in schema.names:
+                continue
+            if kind == "hard" and not self.source.skip_errors:
+                cause = (
+                    f"the member {_shown(key + b'.' + field)!r} is a hard link, and has no bytes"
+                )
+                raise error_in(frame, offset, cause, _UNLINK)
+            text = f"Members of the field {_shown(field)!r} that are {kind} links are left out."
+            warnings.warn(f"{text} {_UNLINK}", stacklevel=1)
 
     def _keys(self, schema: pa.Schema | None) -> _tar.Keys:
-        names = [] if schema is None else [name for name in schema.names if name != KEY]
+        names = [] if schema is None else [name for name in schema.names if name != _KEY]
         return _tar.Keys(names, self._by_stem)
 
-    def _frames_after(self, split: Split, place: Bookmark) -> Generator[Frame, None, None]:
+    def _frames_after(self, split: Split, end: Bookmark) -> Generator[Frame, None, None]:
         # A sample is held with its own headers and the next one's, so `_cut` refuses first.
         most = self.source.max_record_bytes + 2 * _tar.MAX_HEADER_BYTES
-        return marked_frames(split, self._cut, most, place)
+        return marked_frames(split, self._cut, most, end)
 
     def _cut(self, data: Bytes, target: int, final: bool) -> int:
         limit = self.source.max_record_bytes
@@ -258,7 +194,7 @@ class TarFormat(FramedReader):
         return end
 
     def _whole_samples(self, split: Split, schema: pa.Schema | None) -> Iterator[Frame]:
-        """The frames, up to the first that is known to hold only a part of a sample.
+        """Yield the frames, up to the first that is known to hold only a part of a sample.
 
         A sample that lacks a column may have it further on. Before one is given out, the file is
         searched if that is cheap, or if errors are skipped and so a late one would stop nothing.
@@ -267,7 +203,7 @@ class TarFormat(FramedReader):
         where forgetting them can change no row: all samples were whole, and errors are raised.
         """
         size, skips = split.file.size, self.source.skip_errors
-        may_search = size is not None and (size <= LOOK_AHEAD_BYTES or skips)
+        may_search = size is not None and (size <= _LOOK_AHEAD_BYTES or skips)
         keys, searched, all_whole = self._keys(schema), False, True
 
         def checked(frame: Frame) -> Frame:
@@ -285,9 +221,10 @@ class TarFormat(FramedReader):
             return replace(frame, bookmark=())
 
         with closing(self.frames(split)) as frames:
-            yield from map(checked, frames)  # unlike a loop, this holds no frame while suspended
+            yield from map(checked, frames)
 
     def _find_scattered(self, split: Split) -> ReadError | None:
+        """Search the whole file for a sample whose members aren't adjacent."""
         keys, frames = self._keys(None), self.frames(replace(split, chunk_bytes=CHUNK_BYTES))
         with closing(frames), ignoring_damage():  # other damage is raised when its turn comes
             for frame in frames:
@@ -297,7 +234,67 @@ class TarFormat(FramedReader):
         return None
 
 
+def _array(columns: _tar.Columns, field: pa.Field, size: int) -> pa.Array:
+    rows = columns.rows
+    validity, values = allocate(ceil_div(rows, 8)), allocate(size)
+    offsets = allocate(8 * (rows + 1)).view(np.int64)
+    nulls = columns.fill(field.name, validity, offsets, values)
+    buffers = [pa.py_buffer(validity) if nulls else None, *map(pa.py_buffer, (offsets, values))]
+    type = pa.large_string() if field.name == _KEY else pa.large_binary()
+    array = pa.Array.from_buffers(type, rows, buffers, nulls)
+    if pa.types.is_integer(field.type) or pa.types.is_floating(field.type):
+        with suppress(pa.ArrowInvalid):  # numbers are cast from text; the caller refuses the rest
+            return array.cast(pa.large_string())
+    return array
+
+
+def _with_json_parsed(
+    frame: Frame, batch: pa.RecordBatch, keys: pa.Array, fields: list[pa.Field]
+) -> pa.RecordBatch:
+    """Parse the fields that have a nested type as JSON. Samples that fail are `damaged`."""
+    for field in fields:
+        index, type = batch.schema.get_field_index(field.name), field.type
+        if (parsed := parse_cells(batch[index], type)) is None:
+            refused = list(refused_rows(batch[index], partial(_parses_as, type)))
+            for row in refused:
+                cause = f"field {field.name!r} of sample {keys[row].as_py()!r} is no JSON {type}"
+                remedy = "Mend it, or change its type in schema=."
+                damaged(error_in(frame, 0, cause, remedy))
+            kept = np.delete(np.arange(len(batch)), refused)
+            batch, keys = batch.take(kept), keys.take(kept)
+            parsed = parse_cells(batch[index], type)
+        batch = batch.set_column(index, field.name, parsed)
+    return batch
+
+
+def _parses_as(type: pa.DataType, cells: pa.Array) -> bool:
+    return parse_cells(cells, type) is not None
+
+
+def _warn_of_dotted_keys(frame: Frame, columns: _tar.Columns) -> bool:
+    """Warn, and return True, if a dot in a number seems to have ended the keys too early.
+
+    A field such as `0.jpg` is no sign of that if every sample has it.
+    """
+    for name, size in columns.sizes().items():
+        start, dot, _ = name.partition(".")
+        if not dot or not start[:1].isdigit():
+            continue
+        if not start.isdigit() or _array(columns, pa.field(name, pa.binary()), size).null_count:
+            text = (
+                f"{frame.file.path}: a key ends at its name's first dot, which gives the field "
+                f'{name!r}. Pass key="stem" to end it at the last dot, or key="prefix" to keep it.'
+            )
+            warnings.warn(printable(text), stacklevel=2)
+            return True
+    return False
+
+
 def _scattered(frame: Frame, offset: int, key: bytes) -> ReadError:
-    cause = f"the members of sample {shown(key)!r} aren't adjacent"
+    cause = f"the members of sample {_shown(key)!r} aren't adjacent"
     remedy = "Write the archive again in order of name, as with tar --sort=name."
-    return ReadError(frame.file.path, cause, frame.offset + offset, remedy=remedy)
+    return error_in(frame, offset, cause, remedy)
+
+
+def _shown(name: bytes) -> str:
+    return name[:300].decode(errors="backslashreplace")

@@ -13,10 +13,9 @@ import pyarrow as pa
 import pytest
 
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.formats import line_frames as line_framing
 from ringfeed_readers.formats import lines
-from ringfeed_readers.formats.line_frames import LineCut, line_frames
 from ringfeed_readers.formats.lines import LinesFormat
+from ringfeed_readers.framing import LineCut, line_frames
 from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import MAX_RECORD_BYTES, Source, Split
 
@@ -140,9 +139,8 @@ def test_no_size_changes_the_rows(either, seed):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_large_ranges_give_the_same_rows_through_the_small_buffer(stored, monkeypatch, seed):
-    for module in (lines, line_framing):
-        monkeypatch.setattr(module, "PIECE_BYTES", 256)
-        monkeypatch.setattr(module, "PIECE_OVERHANG", 64)
+    monkeypatch.setattr(lines, "_PIECE_BYTES", 256)
+    monkeypatch.setattr(lines, "_PIECE_OVERHANG", 64)
     rng = random.Random(seed)
     pieces = [b"\n", b"\r\n", "é".encode(), BOM, b"word " * 3, b"long " * 70, b"\n" * 900]
     weights = [5, 2, 5, 1, 5, rng.choice([0, 0.05]), rng.choice([0, 0.01])]

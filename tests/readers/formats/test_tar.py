@@ -207,7 +207,7 @@ def test_members_that_are_not_adjacent_never_give_halves(shard, tmp_path):
 
 
 def test_a_large_file_is_searched_only_when_errors_are_skipped(shard, monkeypatch):
-    monkeypatch.setattr(tar, "LOOK_AHEAD_BYTES", 0)
+    monkeypatch.setattr(tar, "_LOOK_AHEAD_BYTES", 0)
     path = shard(members("a.jpg", "a.cls", "b.jpg", "c.jpg", "c.cls", "b.cls") + END)
     keys, errors = survivors(path)
     assert keys == ["a"]

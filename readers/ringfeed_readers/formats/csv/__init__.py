@@ -1,1 +1,1 @@
-"""The `csv` format."""
+"""The `csv` format: rows of cells, separated by commas, tabs or the like."""

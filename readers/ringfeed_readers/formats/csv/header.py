@@ -1,4 +1,4 @@
-"""The top of a CSV file: its comments, its delimiter and its names. What is unclear is refused."""
+"""How a CSV file is laid out: what the options say, and what its first lines show of the rest."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,16 +10,23 @@ import numpy as np
 
 from ... import _csv, _lines
 from ...errors import ReadError, ignoring_damage
-from ...framing import LostFraming, too_long
+from ...framing import BOM, LF, LostFraming, too_long
 from ...io.file import File
 from ...io.streams import Leftover, Stream
 from ...io.transcoding import needs_transcoding
 from ...memory import Bytes
-from ..line_frames import BOM, LF
 
-# What the user said about a CSV file, checked once.
-
-NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+TOP_READ = 16 << 10
+_NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+_DELIMITERS = ",;\t|"
+_BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
+_MAX_COMMENTS = 10_000
+_TITLE_ROWS = 16
+_NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
+_QUOTE_REMEDY = (
+    r'Mend the quote, or pass quote=None if quotes are plain text here, or escape="\\" if a '
+    "backslash protects them."
+)
 
 
 class Dialect(NamedTuple):
@@ -33,17 +40,17 @@ class Dialect(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the fast parser takes it."""
+        """Whether the fast parser can read this dialect as it is."""
         is_one_byte = len(self.delimiter.encode()) == 1
         return is_one_byte and self.escape == _csv.NO_ESCAPE and not self.skip_spaces
 
 
-COMMAS = Dialect(",", ord('"'), False)
+_LINES = Dialect(",", _csv.NO_QUOTE, True)  # each line is a record, whatever quotes it has
 
 
 @dataclass(frozen=True)
-class Options:
-    """The options of `CsvFormat`. None leaves a choice to the file."""
+class CsvOptions:
+    """The options of `CsvFormat`, checked once. None leaves a choice to the file."""
 
     delimiter: str | None
     quote: str | None
@@ -53,11 +60,11 @@ class Options:
     encoding: str
     decimal: str | None
     null_values: Sequence[str] | None
-    escape: str | None = None
-    skip_spaces: bool | None = None
-    skip_empty_rows: bool | None = None
-    thousands: str | None = None
-    short_rows: str = "error"
+    escape: str | None
+    skip_spaces: bool | None
+    skip_empty_rows: bool | None
+    thousands: str | None
+    short_rows: str
 
     def __post_init__(self) -> None:
         self._check_marks()
@@ -79,7 +86,7 @@ class Options:
                 object.__setattr__(self, name, tuple(words))
         if self.column_names == ():
             raise ValueError("column_names is empty. Pass header=False to number the columns.")
-        needs_transcoding(self.encoding)
+        needs_transcoding(self.encoding)  # refuses an unknown encoding
 
     def _check_marks(self) -> None:
         quote, delimiter = '"' if self.quote == "auto" else self.quote, self.delimiter
@@ -110,17 +117,14 @@ class Options:
             raise ValueError(f"decimal and thousands must differ, but both are {mark!r}.")
 
     @property
-    def transcodes(self) -> bool:
-        return needs_transcoding(self.encoding)
-
-    @property
     def spelling(self) -> tuple[int, Sequence[str], str]:
         """The decimal mark, the null values and the thousands mark, as kernels take them."""
-        words = NULL_WORDS if self.null_values is None else self.null_values
+        words = _NULL_WORDS if self.null_values is None else self.null_values
         return ord(self.decimal or "."), [*words, *self._absent], self.thousands or ""
 
     @property
     def text_nulls(self) -> Sequence[str]:
+        """The cells that are null even in a column of text."""
         return [*(self.null_values or ()), *self._absent]
 
     @property
@@ -140,60 +144,32 @@ class Options:
         )
 
 
-# Where a CSV stream's records end: a few at its top, then a frame at a time.
+@dataclass(frozen=True, slots=True)
+class CsvHeader:
+    """All that decoding needs to know of a frame's file."""
 
-TOP_READ = 16 << 10
-_QUOTE_REMEDY = (
-    r'Mend the quote, or pass quote=None if quotes are plain text here, or escape="\\" if a '
-    "backslash protects them."
-)
-
-
-class CsvCut:
-    """The `Cut` of one stream. It looks at a long record again only when that may have ended."""
-
-    def __init__(self, dialect: Dialect, max_record_bytes: int) -> None:
-        self._dialect = dialect
-        self._limit = min(max_record_bytes, _csv.MAX_FRAME_BYTES // 2)
-        self._searched, self._awaited = 0, LF
-        self.lost = False
-
-    def __call__(self, data: Bytes, target: int, final: bool) -> int:
-        size = len(data)
-        waiting = self._searched and not final and size <= self._limit
-        if waiting and _lines.find(data, self._awaited, self._searched) == size:
-            self._searched = size
-            return 0
-        end, stop = _csv.cut(data, target, final, self._limit, self._dialect)
-        in_quote = stop is _csv.Stop.IN_QUOTE
-        if stop is _csv.Stop.NONE or (in_quote and not final):
-            self._searched = 0 if end else size
-            self._awaited = self._dialect.quote if in_quote else LF
-            return end
-        self.lost = True
-        if in_quote:
-            raise LostFraming(end, "a quote opens here and is never closed", _QUOTE_REMEDY)
-        if stop is _csv.Stop.RUNAWAY:
-            cause = "a quote opens here, and the next is inside a cell on a later line"
-            raise LostFraming(end, cause, _QUOTE_REMEDY)
-        remedy = "Look for a quote that is never closed, or raise max_record_bytes=."
-        raise LostFraming(end, too_long(end, self._limit).cause, remedy)
+    dialect: Dialect
+    names: tuple[str, ...]
+    is_assumed: bool = False  # the first row was taken for the names, though no option said so
+    ends_with_delimiter: bool = False  # each row has an empty last cell, which has no name
+    names_rows: bool = False  # each row starts with a label, which has no name
+    had_returns: bool = False  # the file's lines end with CR, which its frames have as LF
 
 
-class Top:
+class FileTop:
     """A `Stream` whose first records can be looked at before `start` says where it begins."""
 
     def __init__(self, file: File, stream: Stream, max_record_bytes: int) -> None:
         self.file, self._stream, self._limit = file, stream, max_record_bytes
-        self._held = bytearray()  # the stream's top, until `start`
-        self._ready = Leftover()  # and from then on
+        self._held = bytearray()  # the bytes read so far, until `start` is called
+        self._ready = Leftover()  # the held bytes from `start` on, which are read first
         self._ended = False
-        self._failure: ReadError | None = None  # belongs after the bytes that are held
+        self._failure: ReadError | None = None  # raised after the held bytes
 
     def record(self, at: int, dialect: Dialect, *, wait: bool = True) -> tuple[bytes, int] | None:
-        """The record at an offset, less its line end, and the next one's offset.
+        """Return the record at an offset, without its line end, and the next record's offset.
 
-        None is the stream's end or, without `wait`, a record that hasn't been read yet.
+        None means the stream's end or, without `wait`, a record that hasn't been read yet.
         """
         cut = CsvCut(dialect, self._limit)
         while True:
@@ -215,7 +191,7 @@ class Top:
         return ReadError(self.file.path, cause, line=self.line_number(at), remedy=remedy)
 
     def skip(self, prefix: bytes) -> int:
-        """The prefix's length if the stream starts with it, or else 0."""
+        """Return the prefix's length if the stream starts with it, or else 0."""
         while len(self._held) < len(prefix) and prefix.startswith(self._held) and not self._ended:
             self._read(TOP_READ)
         return len(prefix) if self._held.startswith(prefix) else 0
@@ -250,27 +226,12 @@ class Top:
         self._ended = not count
 
 
-_DELIMITERS = ",;\t|"
-_BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
-_LINES = Dialect(",", _csv.NO_QUOTE, True)
-_MAX_COMMENTS = 10_000
-_TITLE_ROWS = 16
-_NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
+def read_header(top: FileTop, options: CsvOptions, *, eager: bool) -> tuple[CsvHeader, int] | None:
+    """Return the header, and the offset of the rows below it. None if the file has neither."""
+    return _HeaderSearch(top, options, eager).run()
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
-    """All that decoding needs to know of a frame's file."""
-
-    dialect: Dialect
-    names: tuple[str, ...]
-    is_assumed: bool = False  # the first row was taken for the names, though nobody said so
-    ends_with_delimiter: bool = False  # its rows do, and it doesn't
-    names_rows: bool = False  # its rows start with a label, which has no name
-    had_returns: bool = False  # in place of the line feeds that its frames have
-
-
-class _Row(NamedTuple):
+class _TopRow(NamedTuple):
     start: int
     end: int
     text: bytes
@@ -281,13 +242,10 @@ class _Row(NamedTuple):
         return _csv.cells(self.text, self.dialect)
 
 
-def read_header(top: Top, options: Options, *, eager: bool) -> tuple[Header, int] | None:
-    """The header, and the offset of the rows below it. None if the file has neither."""
-    return _Search(top, options, eager).run()
+class _HeaderSearch:
+    """Reads down a file's top to its first row. It refuses what could be read in two ways."""
 
-
-class _Search:
-    def __init__(self, top: Top, options: Options, eager: bool) -> None:
+    def __init__(self, top: FileTop, options: CsvOptions, eager: bool) -> None:
         self._top, self._options, self._eager = top, options, eager
         self._names = options.column_names
         self._headed = self._names is None if options.header is None else options.header
@@ -295,9 +253,9 @@ class _Search:
         self._usual = _BY_SUFFIX[suffix[1]] if suffix else ","
         self._delimiter = options.delimiter
 
-    def run(self) -> tuple[Header, int] | None:
+    def run(self) -> tuple[CsvHeader, int] | None:
         at = self._top.skip(BOM)
-        comments: list[_Row] = []
+        comments: list[_TopRow] = []
         if self._options.skip_rows is None:
             at, comments = self._pass_comments(at)
         for _ in range(self._options.skip_rows or 0):
@@ -321,10 +279,10 @@ class _Search:
         repeats = self._options.header is None and first.cells == [n.encode() for n in names]
         start = first.end if self._headed or repeats else first.start
         is_assumed = self._names is None and self._options.header is None
-        return self._fitted(Header(dialect, names, is_assumed), start), start
+        return self._fitted(CsvHeader(dialect, names, is_assumed), start), start
 
-    def _fitted(self, header: Header, start: int) -> Header:
-        """The header for rows that all have one cell more than it has names, if that is clear."""
+    def _fitted(self, header: CsvHeader, start: int) -> CsvHeader:
+        """Adjust a header whose rows all have one cell too many, if the reason is clear."""
         wait = not self._eager or self._top.file.is_pipe  # reads can end an eager file's chunks
         width, dialect = len(header.names), header.dialect
         if [len(row.cells) for row in self._peek(start, dialect, 1, wait)] != [width + 1]:
@@ -345,23 +303,23 @@ class _Search:
             return replace(header, names=("", *header.names), names_rows=True)
         return header
 
-    def _rows(self, at: int, dialect: Dialect, wait: bool = True) -> Iterator[_Row]:
+    def _rows(self, at: int, dialect: Dialect, wait: bool = True) -> Iterator[_TopRow]:
         while record := self._top.record(at, dialect, wait=wait):
             text, end = record
             if text.strip(b" \r"):
-                yield _Row(at, end, text, dialect)
+                yield _TopRow(at, end, text, dialect)
             at = end
 
-    def _peek(self, at: int, dialect: Dialect, count: int, wait: bool = True) -> list[_Row]:
-        """Rows as evidence. Damage among them is reported when their turn comes."""
-        rows: list[_Row] = []
+    def _peek(self, at: int, dialect: Dialect, count: int, wait: bool = True) -> list[_TopRow]:
+        """Read some rows as evidence. Damage among them is reported when their turn comes."""
+        rows: list[_TopRow] = []
         with ignoring_damage():
             rows.extend(islice(self._rows(at, dialect, wait), count))
         return rows
 
-    def _pass_comments(self, at: int) -> tuple[int, list[_Row]]:
-        """The offset past the lines that start with #, and those lines."""
-        comments: list[_Row] = []
+    def _pass_comments(self, at: int) -> tuple[int, list[_TopRow]]:
+        """Return the offset past the lines that start with #, and those lines."""
+        comments: list[_TopRow] = []
         for line in islice(self._rows(at, _LINES), _MAX_COMMENTS):
             if not comments and re.fullmatch(rb"sep=[,;\t|]", line.text):  # as Excel writes it
                 self._delimiter = self._delimiter or chr(line.text[-1])
@@ -372,8 +330,8 @@ class _Search:
                 return line.start, comments
         return at, []
 
-    def _first_content(self, comments: list[_Row], below: _Row, dialect: Dialect) -> int:
-        """A line that starts with # and is as wide as the table may be its header, or a row."""
+    def _first_content(self, comments: list[_TopRow], below: _TopRow, dialect: Dialect) -> int:
+        """Find the table's start. A line with # that is as wide as the table may belong to it."""
         if not comments:
             return below.start
         width = len(next(self._rows(below.start, dialect)).cells)
@@ -392,7 +350,7 @@ class _Search:
                 raise self._top.error(line.start, cause, remedy)
         return below.start
 
-    def _check_line(self, line: _Row) -> None:
+    def _check_line(self, line: _TopRow) -> None:
         if b"\0" in line.text and self._headed:
             cause = "the header has a zero byte, as UTF-16 and binary files do"
             raise self._top.error(line.start, cause, "Pass the file's encoding= or format=.")
@@ -400,8 +358,8 @@ class _Search:
             cause = "lines end with CR alone"
             raise self._top.error(line.start, cause, "Convert the line ends to LF or CRLF.")
 
-    def _find_delimiter(self, line: _Row) -> str:
-        """The one that gives the first two rows the same number of cells, or one for each name."""
+    def _find_delimiter(self, line: _TopRow) -> str:
+        """Find the mark that gives the first two rows equal widths, or a cell for each name."""
         if self._usual != "," and self._usual.encode() in line.text:
             return self._usual
         marks = [mark for mark in _DELIMITERS if mark.encode() in line.text or b'"' in line.text]
@@ -424,7 +382,7 @@ class _Search:
             return self._usual
         return max(widths, key=widths.__getitem__)
 
-    def _check_title(self, first: _Row) -> None:
+    def _check_title(self, first: _TopRow) -> None:
         """Refuse a first row that is narrower or emptier than a header, but could pass for one."""
         cells = first.cells
         named = "".join("x" if cell else " " for cell in cells)
@@ -446,7 +404,7 @@ class _Search:
                 remedy = f"Pass skip_rows={skip} if it is a title, or else delimiter=."
                 raise self._top.error(first.start, cause, remedy)
 
-    def _names_of(self, first: _Row) -> tuple[str, ...]:
+    def _names_of(self, first: _TopRow) -> tuple[str, ...]:
         if self._names:
             return tuple(self._names)
         cells = first.cells
@@ -464,7 +422,7 @@ class _Search:
         return names
 
     def _value_among(self, cells: list[bytes]) -> bytes | None:
-        """A number, or any cell of a row that has no ordinary word."""
+        """Find a cell that looks like data: a number, or any cell if none is an ordinary word."""
         seen = [_csv.classify(cell, self._options.spelling) for cell in cells]
         for cell, kind in zip(cells, seen, strict=True):
             if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
@@ -472,29 +430,32 @@ class _Search:
         return None if _csv.OTHER in seen else max(cells)
 
 
-# Files whose lines end with CR alone, as Excel's "CSV (Macintosh)" does.
+class CsvCut:
+    """The `Cut` of one CSV stream. It scans a long record again only when that may have ended."""
 
-_CR, _QUOTE = ord("\r"), ord('"')
+    def __init__(self, dialect: Dialect, max_record_bytes: int) -> None:
+        self._dialect = dialect
+        self._limit = min(max_record_bytes, _csv.MAX_FRAME_BYTES // 2)
+        self._searched, self._awaited = 0, LF
+        self.lost = False
 
-
-class ReturnsAsFeeds:
-    """A `Stream`. If its first read has such lines and no others, each of those CRs becomes LF."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._in_quotes = stream, False
-        self.converts: bool | None = None  # until the first read
-
-    def readinto(self, buffer: Any, /) -> int:
-        count = self._stream.readinto(buffer)
-        if self.converts is None:
-            unquoted = re.sub(rb'"[^"]*("|$)', b"x", bytes(memoryview(buffer)[:count]))
-            self.converts = b"\n" not in unquoted and b"\r" in unquoted.rstrip(b"\r")
-        if self.converts and count:
-            data = np.frombuffer(buffer, np.uint8, count)
-            in_quotes = np.logical_xor.accumulate(data == _QUOTE) ^ self._in_quotes
-            data[(data == _CR) & ~in_quotes] = LF
-            self._in_quotes = bool(in_quotes[-1])
-        return count
-
-    def close(self) -> None:
-        self._stream.close()
+    def __call__(self, data: Bytes, target: int, final: bool) -> int:
+        size = len(data)
+        waiting = self._searched and not final and size <= self._limit
+        if waiting and _lines.find(data, self._awaited, self._searched) == size:
+            self._searched = size
+            return 0
+        end, stop = _csv.cut(data, target, final, self._limit, self._dialect)
+        in_quote = stop is _csv.Stop.IN_QUOTE
+        if stop is _csv.Stop.NONE or (in_quote and not final):
+            self._searched = 0 if end else size
+            self._awaited = self._dialect.quote if in_quote else LF
+            return end
+        self.lost = True
+        if in_quote:
+            raise LostFraming(end, "a quote opens here and is never closed", _QUOTE_REMEDY)
+        if stop is _csv.Stop.RUNAWAY:
+            cause = "a quote opens here, and the next is inside a cell on a later line"
+            raise LostFraming(end, cause, _QUOTE_REMEDY)
+        remedy = "Look for a quote that is never closed, or raise max_record_bytes=."
+        raise LostFraming(end, too_long(end, self._limit).cause, remedy)

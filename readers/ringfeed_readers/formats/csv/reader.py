@@ -1,27 +1,34 @@
-"""Rows of cells, separated by commas, tabs or the like."""
+"""The `csv` format: cutting a file into frames, and inferring a schema from a sample of them."""
 
+import re
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ... import _csv, _lines
 from ...arrays import Indices
-from ...errors import ReadError, Unavailable
-from ...framing import Place, cut_frames, takes_bookmarks
-from ...io.file import File
+from ...errors import ReadError, ignoring_damage, printable
+from ...framing import LF, FrameEnd, cut_frames, takes_bookmarks
 from ...io.streams import Stream
-from ...io.transcoding import open_utf8
+from ...io.transcoding import needs_transcoding, open_utf8
 from ...memory import allocate
 from ...reader import Bookmark, Frame, FramedReader, Source, Split
+from ...schemas import check_names, keys_of
 from ..common import DecoderCache
-from ..json_types import cells_plan
-from ..line_frames import LF
-from .decoder import Decoder, Sample, cast_text, decoding
-from .header import TOP_READ, CsvCut, Header, Options, ReturnsAsFeeds, Top, read_header
+from .decoder import CsvDecoder, CsvParser, check_type, is_comma_numbers, type_of
+from .header import TOP_READ, CsvCut, CsvHeader, CsvOptions, Dialect, FileTop, read_header
+
+_CR, _QUOTE = ord("\r"), ord('"')
+_GLANCES = 4  # the files whose first rows are searched for signs of a missing option
+_GLANCE_BYTES = 64 << 10
+_NUMBERS_TO_A_WORD = 3  # with this many numbers for each word, a column is nearly all numbers
+_NUMBER = _csv.INTEGER | _csv.REAL
 
 
 class CsvFormat(FramedReader):
@@ -60,7 +67,7 @@ class CsvFormat(FramedReader):
         super().__init__(source)
         if isinstance(delimiter, bytes):
             delimiter = delimiter.decode("latin-1")
-        self.options = Options(
+        self.options = CsvOptions(
             delimiter,
             quote,
             header,
@@ -75,84 +82,44 @@ class CsvFormat(FramedReader):
             thousands,
             short_rows,
         )
-        self._decoders: DecoderCache[Decoder] = DecoderCache()
+        self._transcodes = needs_transcoding(encoding)
+        self._decoders: DecoderCache[CsvDecoder] = DecoderCache()
         for name, type in source.types.items():
-            _check_type(name, type)
+            check_type(name, type)
 
     def frames(self, split: Split) -> Iterator[Frame]:
-        file, limit, options = split.file, self.source.max_record_bytes, self.options
-        stream = ReturnsAsFeeds(open_utf8(file, options.encoding))
-        with closing(Top(file, stream, limit)) as top:
-            found = read_header(top, options, eager=split.eager)
+        file, limit = split.file, self.source.max_record_bytes
+        stream = _ReturnsAsFeeds(open_utf8(file, self.options.encoding))
+        with closing(FileTop(file, stream, limit)) as top:
+            found = read_header(top, self.options, eager=split.eager)
             if found is None:
                 return
             header, start = found
             if stream.converts:
-                self.source.note_correction(file, "its lines end with CR alone")
+                self.source.note_correction(file, "its lines end with CR alone")  # for format 1
                 header = replace(header, had_returns=True)
             line = top.line_number(start)
             top.start(start)
             end = yield from self._rows(split, header, lambda: top, start, line)
             if end == start:  # a header alone still names columns
-                yield self._frame(split, header, Frame(file, start, allocate(0)), line, line)
+                yield self._marked(split, Frame(file, start, allocate(0), line, header), line)
 
     def chunks_after(
         self, split: Split, schema: pa.Schema | None, bookmark: Bookmark
     ) -> Iterator[Frame]:
-        """A bookmark ends with the number of the line that follows its place."""
+        """Go on from a bookmark, which ends with the number of the next line."""
         *numbers, line = bookmark
-        place = Place(*numbers)
-        header = self._header_above(split.file, place)
-        yield from self._rows(split, header, partial(place.open, split.file), place.offset, line)
-
-    def _header_above(self, file: File, place: Place) -> Header:
-        """The header was sound when the place was reached, so a fault in it now is a change."""
-        with closing(Top(file, file.open(0, TOP_READ), self.source.max_record_bytes)) as top:
-            try:
-                found = read_header(top, self.options, eager=False)
-            except Unavailable:
-                raise
-            except ReadError as error:
-                raise place.changed(file) from error
-        if found is None:
-            raise place.changed(file)
+        file, end, found = split.file, FrameEnd(*numbers), None
+        top = FileTop(file, file.open(0, TOP_READ), self.source.max_record_bytes)
+        with closing(top), ignoring_damage():
+            found = read_header(top, self.options, eager=False)
+        if found is None:  # the header was sound when the bookmark was made
+            raise end.changed(file)
         header, _ = found
-        return header
-
-    def _rows(
-        self, split: Split, header: Header, open_stream: Callable[[], Stream], start: int, line: int
-    ) -> Generator[Frame, None, int]:
-        """The frames of a stream that begins at this offset and line. It returns their end."""
-        file, limit, end = split.file, self.source.max_record_bytes, start
-
-        def placed(frame: Frame) -> Frame:
-            nonlocal line, end
-            first = line
-            line += _lines.count(frame.data, LF)
-            end += len(frame.data)
-            return self._frame(split, header, frame, first, line)
-
-        cut, size = CsvCut(header.dialect, limit), split.chunk_bytes
-        frames = cut_frames(
-            file, cut, size, limit, eager=split.eager, open_stream=open_stream, start=start
-        )
-        try:
-            with closing(frames):  # unlike a loop, `map` holds no frame while it is suspended
-                yield from map(placed, frames)
-        except ReadError as error:
-            if not cut.lost:
-                raise
-            raise ReadError(file.path, error.cause, error.offset, line, error.remedy) from None
-        return end
-
-    def _frame(self, split: Split, header: Header, cut: Frame, line: int, next_line: int) -> Frame:
-        bookmark: Bookmark = ()
-        if takes_bookmarks(split) and not (self.options.transcodes or header.had_returns):
-            bookmark = (*Place.after(cut.offset, cut.data), next_line)
-        return Frame(cut.file, cut.offset, cut.data, line, header, bookmark)
+        yield from self._rows(split, header, partial(end.open, file), end.offset, line)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
-        sample = Sample(self.source, self.options)
+        sample = _CsvSample(self.source, self.options)
         for frame in frames:
             sample.add(frame)
         return sample.schema()
@@ -161,22 +128,225 @@ class CsvFormat(FramedReader):
         return np.frombuffer(_csv.starts(frame.data, frame.context.dialect), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        header: Header = frame.context
+        header: CsvHeader = frame.context
         decoder = self._decoders.get(
-            schema, lambda: Decoder(header, schema, self.options, self.source), key=header
+            schema, lambda: CsvDecoder(header, schema, self.options, self.source), key=header
         )
         return decoder.decode(frame)
 
+    def _rows(
+        self,
+        split: Split,
+        header: CsvHeader,
+        open_stream: Callable[[], Stream],
+        start: int,
+        line: int,
+    ) -> Generator[Frame, None, int]:
+        """Frame a stream that begins at this offset and line, and return the offset of its end."""
+        limit, end = self.source.max_record_bytes, start
 
-def _check_type(name: str, type: pa.DataType) -> None:
-    kind, _ = decoding(type)
-    if pa.types.is_nested(getattr(type, "storage_type", type)):
-        cells_plan(type, name)
-    elif kind is _csv.Kind.UNCAST:
+        def numbered(frame: Frame) -> Frame:
+            nonlocal line, end
+            frame = replace(frame, line=line, context=header)
+            line += _lines.count(frame.data, LF)
+            end += len(frame.data)
+            return self._marked(split, frame, line)
+
+        cut = CsvCut(header.dialect, limit)
+        frames = cut_frames(split, cut, limit, open_stream=open_stream, start=start)
         try:
-            cast_text(pa.nulls(1, pa.string()), type)
-        except pa.ArrowNotImplementedError:
-            raise ValueError(
-                f'Column "{name}" can\'t be read from CSV as {type}. '
-                "Read it as pa.string(), and parse it in map_batches."
-            ) from None
+            with closing(frames):
+                yield from map(numbered, frames)
+        except ReadError as error:
+            if not cut.lost:
+                raise
+            raise ReadError(error.file, error.cause, error.offset, line, error.remedy) from None
+        return end
+
+    def _marked(self, split: Split, frame: Frame, next_line: int) -> Frame:
+        """Give a frame a bookmark, if its bytes are the ones that the file stores."""
+        if not takes_bookmarks(split) or self._transcodes or frame.context.had_returns:
+            return frame
+        return replace(frame, bookmark=(*FrameEnd.of(frame), next_line))
+
+
+class _ReturnsAsFeeds:
+    """A `Stream` that turns the line ends of Excel's "CSV (Macintosh)" from CR into LF.
+
+    It does so if the lines of its first read all end with CR alone. A CR in quotes stays.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._in_quotes = stream, False
+        self.converts: bool | None = None  # until the first read
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = self._stream.readinto(buffer)
+        if self.converts is None:
+            unquoted = re.sub(rb'"[^"]*("|$)', b"x", bytes(memoryview(buffer)[:count]))
+            self.converts = b"\n" not in unquoted and b"\r" in unquoted.rstrip(b"\r")
+        if self.converts and count:
+            data = np.frombuffer(buffer, np.uint8, count)
+            in_quotes = np.logical_xor.accumulate(data == _QUOTE) ^ self._in_quotes
+            data[(data == _CR) & ~in_quotes] = LF
+            self._in_quotes = bool(in_quotes[-1])
+        return count
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _CsvSample:
+    """What some frames hold: their columns' types, and the signs that an option is missing."""
+
+    def __init__(self, source: Source, options: CsvOptions) -> None:
+        self._source, self._options = source, options
+        self._tallies: dict[tuple[str, int], _csv.Tally] = {}
+        self._commas: dict[tuple[str, int], str] = {}  # the first file with such a number
+        self._tops: dict[str, Frame] = {}  # the first frames of a few files
+        self._with_empty_rows: str | None = None
+
+    def add(self, frame: Frame) -> None:
+        header: CsvHeader = frame.context
+        declared, selected = self._source.types, self._source.columns
+        open_cells = {}  # whose type more rows could still change
+        for cell, key in enumerate(keys_of(header.names)):
+            name, _ = key
+            tally = self._tallies.setdefault(key, _csv.Tally())
+            if (selected is None or name in selected) and name not in declared:
+                open_cells[cell] = key, tally
+        parser = CsvParser(
+            header, self._options, [(c, _csv.Kind.BINARY, False) for c in open_cells]
+        )
+        tallies = [tally for _, tally in open_cells.values()]
+        if parser.plan.survey(parser.text_of(frame), tallies):
+            self._with_empty_rows = self._with_empty_rows or frame.file.path
+        for key, tally in open_cells.values():
+            if tally.seen & _csv.COMMA_NUMBER:
+                self._commas.setdefault(key, frame.file.path)
+        if len(self._tops) < _GLANCES:
+            self._tops.setdefault(frame.file.path, frame)
+
+    def schema(self) -> pa.Schema:
+        tallies = self._tallies
+        for key, path in self._commas.items():
+            if self._options.decimal is None and is_comma_numbers(tallies[key].seen):
+                name, _ = key
+                cause = f'column "{name}" holds numbers that are written with commas'
+                remedy = (
+                    'Pass decimal="," if they are decimal marks, thousands="," if they part '
+                    'groups of digits, or decimal="." to get text.'
+                )
+                error = ReadError(path, cause, remedy=remedy)
+                raise ValueError(str(error)) if self._source.skip_errors else error  # not damage
+        if tallies:
+            check_names(self._source.types, [name for name, _ in tallies])
+        for text in self._doubts():
+            warnings.warn(printable(text), stacklevel=2)
+        return pa.schema([(name, type_of(tally.seen)) for (name, _), tally in tallies.items()])
+
+    def _doubts(self) -> Iterator[str]:
+        """Yield at most one warning for each sign that an option is missing."""
+        for sign in (self._missing_header, self._spaces, self._one_column, self._quoted_breaks):
+            found = ((path, sign(frame)) for path, frame in self._tops.items())
+            yield from [f"{path}: {text}" for path, text in found if text][:1]
+        if self._with_empty_rows and self._options.skip_empty_rows is None:
+            yield (
+                f"{self._with_empty_rows}: some rows are delimiters alone, and are read as rows of "
+                "empty cells. Pass skip_empty_rows=True to leave them out, or False to keep them."
+            )
+        yield from [
+            f'Column "{name}" is text, as spaces part digits. Pass thousands={tally.grouping!a} '
+            'for numbers, with decimal="," if they have one, or give it pa.string() in schema=.'
+            for (name, _), tally in self._tallies.items()
+            if tally.grouping and not tally.others
+        ][:1]
+        nearly_numbers = [
+            (name, [word.decode(errors="replace") for word in tally.words()])
+            for (name, _), tally in self._tallies.items()
+            if not tally.is_text and 0 < _NUMBERS_TO_A_WORD * tally.others <= tally.numbers
+        ]
+        if nearly_numbers:
+            (name, words), *others = nearly_numbers
+            every_word = list(dict.fromkeys(word for _, own in nearly_numbers for word in own))
+            more = f" The same goes for {len(others)} more column(s)." if others else ""
+            yield (
+                f'Column "{name}" is nearly all numbers, but "{words[0]}" makes it text.{more} '
+                f"Pass null_values={every_word[:16]!r} if such cells are missing values, or give "
+                "the column pa.string() in schema=."
+            )
+
+    def _missing_header(self, frame: Frame) -> str | None:
+        """Look for a name among the values. Above a column of numbers, a word is surely a name."""
+        header: CsvHeader = frame.context
+        types = {type_of(self._tallies[key].seen) for key in keys_of(header.names)}
+        if not header.is_assumed or types != {pa.string()}:
+            return None
+        names = [name.encode() for name in header.names]
+        for row in _first_rows(frame, header.dialect):
+            for name, cell in zip(names, row, strict=False):
+                if name and name == cell:
+                    return (
+                        f'the name "{name.decode()}" is also a value of its column, so the first '
+                        "row may be data. Pass header=False or column_names= if it is, or "
+                        "header=True if not."
+                    )
+        return None
+
+    def _spaces(self, frame: Frame) -> str | None:
+        header: CsvHeader = frame.context
+        is_spaced = {name[:1] for name in header.names[1:]} == {" "}
+        if not is_spaced or self._options.skip_spaces is not None or self._options.column_names:
+            return None
+        return (
+            "a space follows each delimiter, and stays in the names and the text. Pass "
+            "skip_spaces=True to drop it, or False to keep it."
+        )
+
+    def _one_column(self, frame: Frame) -> str | None:
+        """Look for an unnamed delimiter. Spaces count only if they line up or set off numbers."""
+        header: CsvHeader = frame.context
+        if len(header.names) > 1 or self._options.delimiter or self._options.column_names:
+            return None
+        lines = [cells[0] for cells in _first_rows(frame, header.dialect)]
+        if header.is_assumed or self._options.header:
+            lines.insert(0, header.names[0].encode())
+        for delimiter, mark in {"::": b"::", "whitespace": None}.items():
+            rows = [line.split(mark) for line in lines]
+            if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
+                continue
+            has_numbers = any(map(self._are_numbers, zip(*rows[1:], strict=True)))
+            if mark or has_numbers or all(b"  " in line for line in lines[1:]):
+                return (
+                    f"it is read as one column, though each line has {len(rows[0])} parts. Pass "
+                    f'delimiter="{delimiter}" if those are cells, or delimiter="," if not.'
+                )
+        return None
+
+    def _are_numbers(self, cells: tuple[bytes, ...]) -> bool:
+        return all(_csv.classify(cell, self._options.spelling) & _NUMBER for cell in cells)
+
+    def _quoted_breaks(self, frame: Frame) -> str | None:
+        """Look for lines that would make fewer rows, all of them sound, if quotes counted."""
+        header: CsvHeader = frame.context
+        if not header.dialect.stray_quotes:
+            return None
+        rows = _first_rows(frame, header.dialect._replace(stray_quotes=False))
+        has_breaks = any(b"\n" in cell for row in rows for cell in row)
+        if not has_breaks or any(len(row) != len(header.names) for row in rows):
+            return None
+        return (
+            "each line is read as a row, though quotes enclose line breaks. Pass quote='\"' if "
+            "they are in cells, or quote=None if quotes are plain text."
+        )
+
+
+def _first_rows(frame: Frame, dialect: Dialect) -> list[list[bytes]]:
+    """Split a frame's first records into cells, up to where the framing is lost."""
+    end, _ = _csv.cut(frame.data, _GLANCE_BYTES, True, _csv.MAX_FRAME_BYTES, dialect)
+    data = frame.data[:end]
+    starts = np.frombuffer(_csv.starts(data, dialect), np.int64).tolist()
+    text = data.tobytes()
+    return [
+        _csv.cells(text[a:b], dialect) for a, b in zip(starts, [*starts[1:], end], strict=False)
+    ]

@@ -11,15 +11,13 @@ import numpy as np
 
 from ... import _json
 from ..._json import Stop
-from ...errors import ReadError, damaged, ignoring_damage, skipping
-from ...framing import cut_frames
+from ...errors import ReadError, ignoring_damage, skipping
+from ...framing import LF, LineCut, cut_frames, error_in, line_at
 from ...io.file import File
 from ...io.streams import Leftover, read_fully
 from ...io.transcoding import open_utf8
-from ...memory import allocate
 from ...reader import CHUNK_BYTES, Frame, Source, Split
-from ..line_frames import LF, LineCut, line_number
-from .reader import TOO_DEEP, Fault, JsonlFormat
+from .reader import TOO_DEEP, JsonlFormat, LineFault
 
 _HEAD_BYTES = 64 << 10
 _PIECE_BYTES = 256 << 10  # read at a time, so that it is rewritten in the cache
@@ -57,14 +55,8 @@ class JsonFormat(JsonlFormat):
 
     def frames(self, split: Split) -> Iterator[Frame]:
         limit = self.source.max_record_bytes
-        return cut_frames(
-            split.file,
-            LineCut(LF, limit),
-            split.chunk_bytes,
-            limit,
-            eager=split.eager,
-            open_stream=partial(_AsLines, split.file, self.field, self.encoding),
-        )
+        open_stream = partial(_AsLines, split.file, self.field, self.encoding)
+        return cut_frames(split, LineCut(LF, limit), limit, open_stream=open_stream)
 
     def _is_divisible(self, file: File) -> bool:
         return False
@@ -73,7 +65,7 @@ class JsonFormat(JsonlFormat):
         return self.field is None and super()._may_wrap_rows()
 
     def _first_frames(self, file: File, share: int) -> list[Frame]:
-        """The rows may begin far into the file."""
+        """Count the file's share of the sample from its first row, which may lie far into it."""
         split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
         frames, size = [], 0
         with skipping(self.source.skip_errors):
@@ -86,16 +78,12 @@ class JsonFormat(JsonlFormat):
                     break
         return frames
 
-    def _refuse(self, frame: Frame, fault: Fault, words: tuple[str, str]) -> None:
-        """A frame's lines aren't the file's."""
-        cause, remedy = (text.replace("the line", "the row") for text in words)
-        offset = frame.offset + fault.at
-        is_dear = self.source.skip_errors or self._transcodes
-        line = None if is_dear else _line_at(frame.file, offset)
-        error = ReadError(frame.file.path, cause, offset, line, remedy)
-        if not self.source.skip_errors:
-            raise error
-        damaged(error)
+    def _error(self, frame: Frame, fault: LineFault, cause: str, remedy: str) -> ReadError:
+        """Number the line by reading the file, because a frame's lines aren't the file's."""
+        cause, remedy = (text.replace("the line", "the row") for text in (cause, remedy))
+        recount = not self.source.skip_errors and not self._transcodes
+        line = line_at(frame.file, frame.offset + fault.at) if recount else None
+        return error_in(frame, fault.at, cause, remedy, line)
 
 
 class _AsLines:
@@ -132,12 +120,8 @@ class _AsLines:
         self._stream.close()
 
 
-def _line_at(file: File, offset: int) -> int | None:
-    return line_number(Frame(file, offset, allocate(0)), 0)
-
-
 def holds_documents(source: Source, encoding: str) -> bool:
-    """Whether a sampled file named `.json` isn't JSON Lines. Of a store's, only one is asked."""
+    """Whether a sampled file named `.json` isn't JSON Lines. Only one remote file is read."""
     files = [file for file in source.sample_files() if _is_named_json(file)]
     for file in files[:1] + [file for file in files[1:] if not file.is_remote]:
         head, count = bytearray(_HEAD_BYTES), 0
@@ -153,7 +137,7 @@ def _is_named_json(file: File) -> bool:
 
 
 def _starts_document(text: str) -> bool:
-    r"""JSON Lines stay so even if their first is broken.
+    r"""Whether a file starts as a document. JSON Lines whose first line is broken don't.
 
     >>> [_starts_document(text) for text in ['{\n "a": [', '{"a": 1}\n', '{"a": 1\n{"a": 2}']]
     [True, False, False]

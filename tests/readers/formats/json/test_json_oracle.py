@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ringfeed_readers.formats.json_types import Plan, is_json_text
+from ringfeed_readers.formats.json_types import JsonPlan, is_json_text
 from ringfeed_readers.scan import open_scan
 
 LETTERS = 'abc  "\\/\n\r\t\x00\x7fé\u2028€😀{}[],:'
@@ -101,7 +101,7 @@ def test_where_splits_fall_never_changes_the_rows(tmp_path, seed):
         cuts = [0, *sorted(rng.choices(range(len(data)), k=6)), len(data)]
         parts = [replace(parts[0], start=cuts[i], stop=cuts[i + 1]) for i in range(7)]
     check_batches([batch for part in parts for batch in scan.read(part)], rows, scan.schema)
-    plan = Plan(scan.schema, (), False)
+    plan = JsonPlan(scan.schema, (), False)
     frame = np.frombuffer(data, np.uint8)
     portable, *_ = plan.native.decode(frame, False, plan.import_batch, portable=True)
     check_batches([portable], rows, scan.schema)
@@ -122,7 +122,7 @@ def test_a_mutated_line_is_taken_exactly_if_python_takes_it(ids):
             continue
         if ids == pa.json_() or all(type(item) is int for item in value):
             expected.append(value)
-    plan = Plan(pa.schema({"ids": ids}), (), True)
+    plan = JsonPlan(pa.schema({"ids": ids}), (), True)
     frame = np.frombuffer(b"\n".join(lines), np.uint8)
     batch, faults, *_ = plan.native.decode(frame, True, plan.import_batch)
     found = batch["ids"].to_pylist()
