@@ -57,7 +57,6 @@ class FilesFormat(IndexedReader):
     """
 
     suffixes = _MEDIA
-    takes_folder = True
 
     def __init__(self, source: Source, suffixes: str | Iterable[str] | None = None) -> None:
         found = source.files[0] if source.files else None
@@ -110,7 +109,8 @@ class FilesFormat(IndexedReader):
             ends = [0, *accumulate(map(len, paths))]
             columns["path"] = _array_of(pa.large_string(), ends, b"".join(paths))
         if "label" in self._taken.names:
-            columns["label"] = int64_array(self._folder.subfolder_numbers()[indices])
+            labels = self._folder.subfolder_numbers()[indices]
+            columns["label"] = int64_array(labels.astype(np.int64))
         if not columns:
             return no_columns(len(indices))
         arrays = [columns[name] for name in self._taken.names]

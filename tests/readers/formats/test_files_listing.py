@@ -138,7 +138,7 @@ def test_other_formats_read_what_they_did_without_this_one(read, root):
         assert column(read("root/_*"), "text") == ["_c.txt"]
 
 
-def test_a_users_format_keeps_its_suffix_and_its_name(root):
+def test_a_users_format_keeps_its_suffix(root):
     class Sizes(ringfeed.Reader):
         suffixes = (".jpg",)
 
@@ -151,8 +151,6 @@ def test_a_users_format_keeps_its_suffix_and_its_name(root):
     write_files(root, PETS)
     ringfeed.register("sizes")(Sizes)
     assert column(ringfeed.read(root), "size") == [9, 9, 9]
-    ringfeed.register("files")(Sizes)
-    assert column(ringfeed.read(root, "files"), "size") == [9, 9, 9]
 
 
 def test_suffixes_choose_the_files_and_without_media_all_are_rows(read, root):

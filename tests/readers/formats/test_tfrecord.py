@@ -6,13 +6,14 @@ import struct
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
 from helpers.tfrecords import example, masked_crc, parse, payloads, record, write
-from ringfeed_readers import _tfrecord
+from ringfeed_readers import Frame, _tfrecord
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.formats.tfrecord import TFRecordReader
 from ringfeed_readers.scan import open_scan
@@ -106,26 +107,30 @@ def test_any_spelling_in_any_chunks_decodes_as_protobuf_does(path, seed, sequenc
     rng = random.Random(seed)
     written = [odd_payload(rng, sequences, seed % 3 * 0.1) for _ in range(80)]
     write(path, written)
+    parsed = list(map(parse, written))
     for size in (1, rng.randrange(9000), 1 << 20):
         found = rows(path, size or 1, **(SEQUENCES if sequences else {}))
-        assert present(found) == present(map(parse, written))
+        assert present(found) == present(parsed)
     assert list(found[0]) == sorted(found[0])
     found = rows(path, columns=["a"], **(SEQUENCES if sequences else {}))
-    assert found == [{"a": parse(payload).get("a")} for payload in written]
+    assert found == [{"a": row.get("a")} for row in parsed]
 
 
 def test_a_changed_byte_under_a_sound_crc_is_refused_or_read_as_protobuf_does(path):
     good = example({"a": 2**40, "b": -1, "c": 1.5, "d": [b"x", b"yz"], "long_key_1": [1, 300]})
-    scan = open_scan(str(write(path, [good])))
+    schema = open_scan(str(write(path, [good]))).schema
+    scan = open_scan(str(path), schema=schema, columns=schema.names, skip_errors=True)
+    (split,), sound = scan.splits(), parse(good)
     for at in range(len(good)):
         for bit in range(8):
             bad = good[:at] + bytes([good[at] ^ 1 << bit]) + good[at + 1 :]
-            write(path, [good, bad, good])
+            data = np.frombuffer(b"".join(map(record, [good, bad, good])), np.uint8)
             with skipping(True) as skipped:
-                options = {"schema": scan.schema, "columns": scan.schema.names}
-                found = rows(path, skip_errors=True, **options)
+                batch = scan.decode(Frame(split.file, 0, data), split)
+            batch.validate(full=True)
+            found = batch.to_pylist()
             assert len(found) + len(skipped) == 3
-            assert found[0] == found[-1] == parse(good)
+            assert found[0] == found[-1] == sound
             try:
                 expected = parse(bad)
             except DecodeError:  # a feature that isn't selected goes unchecked

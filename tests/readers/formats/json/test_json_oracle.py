@@ -81,6 +81,7 @@ def check_batches(batches, rows, schema):
     check(table.to_pylist(), rows, pa.field("", pa.list_(pa.struct(schema))))
 
 
+@pytest.mark.filterwarnings("ignore:Column ")  # random values often have mixed types
 @pytest.mark.parametrize("seed", range(40))
 def test_where_splits_fall_never_changes_the_rows(tmp_path, seed):
     rng = random.Random(seed)
