@@ -112,7 +112,7 @@ def conform(
             stacklevel=1,
         )
     if not columns:
-        return batch.select([])  # which keeps the number of rows
+        return batch.select([])  # unlike a new batch, this keeps the number of rows
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
@@ -272,7 +272,7 @@ def cast(
         raise _Misfit(column, "is declared never null, but is null or absent here")
     try:
         return _cast(array, field.type, column, unknown, rounds)
-    except MemoryError:  # pyarrow's is an ArrowException too, but says nothing of the values
+    except MemoryError:  # pyarrow's MemoryError is also an ArrowException, but is no misfit
         raise
     except pa.ArrowException as error:
         raise _Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
@@ -285,7 +285,7 @@ def _cast(
     if have == to:
         return array
     if isinstance(to, pa.BaseExtensionType):
-        if isinstance(have, pa.BaseExtensionType):  # the same storage would mean something else
+        if isinstance(have, pa.BaseExtensionType):  # its storage would take on another meaning
             raise _Misfit(column, f"is {to}, but is {have} here")
         storage = _cast(array, to.storage_type, column, unknown, rounds)
         return pa.ExtensionArray.from_storage(to, storage)
@@ -324,7 +324,7 @@ def _cast_struct(
     flat, children = array.flatten(), []
     for key, field in keyed(to).items():
         child = flat[members.pop(key)] if key in members else pa.nulls(len(array))
-        if child.null_count == array.null_count:  # null only where the struct itself is
+        if child.null_count == array.null_count:  # the member is null only where its struct is
             field = field.with_nullable(True)
         children.append(cast(child, field, f"{column}.{field.name}", unknown, rounds))
     unknown += [f"{column}.{name}" for name, _ in members]

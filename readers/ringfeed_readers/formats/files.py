@@ -39,7 +39,7 @@ _TRAINED_ON = {"train", "training"}
 _NAMES_SHOWN = 3
 _FIXED_ROW_BYTES = 24  # a label, and two offsets
 _AT_ONCE = 32  # objects that are fetched side by side
-_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # or opening a FIFO would wait for a writer
+_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # a blocking open of a FIFO would wait for a writer
 
 # The bytes of some files, and each one's index among those asked for. The others were `damaged`.
 _Contents: TypeAlias = tuple[pa.Array, list[int]]

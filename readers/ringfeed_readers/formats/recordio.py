@@ -322,7 +322,7 @@ def _sagemaker_schema(
         first = first or frame
         for field, key, saw in _recordio.survey(frame.data, dialect):
             seen[field, key] |= saw
-    if first and not seen:  # if that is because nothing parses, say so now
+    if first and not seen:  # decode a frame, to raise at once if no record parses
         table, _ = _recordio.decode_sagemaker(first.data, dialect, [], 0)
         _to_batch(first, table, [])
     types = {}

@@ -95,7 +95,7 @@ class TarFormat(FramedReader):
         """
         end, searched = bookmark[:-1], bookmark[-1]
         keys = self._keys(schema)
-        doubtful: list[int] = []  # the offset of the frame with that sign
+        doubtful: list[int] = []  # the offset of the first frame that may hold a part of a sample
 
         def is_sure(frame: Frame) -> bool:
             offset, _, lacking = keys.add(frame.data)

@@ -46,7 +46,7 @@ class _RowFault(NamedTuple):
 
     cause: Cause
     start: int  # the row's offset in its frame
-    number: int  # its number of cells, or the column at fault
+    number: int  # the row's number of cells, or the index of the column at fault
     cell: bytes
 
 

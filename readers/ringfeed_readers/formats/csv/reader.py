@@ -96,7 +96,7 @@ class CsvFormat(FramedReader):
                 return
             header, start = found
             if stream.converts:
-                self.source.note_correction(file, "its lines end with CR alone")  # for format 1
+                self.source.note_correction(file, "its lines end with CR alone")  # state format 1
                 header = replace(header, had_returns=True)
             line = top.line_number(start)
             top.start(start)
@@ -178,7 +178,7 @@ class _ReturnsAsFeeds:
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._in_quotes = stream, False
-        self.converts: bool | None = None  # until the first read
+        self.converts: bool | None = None  # the first read decides
 
     def readinto(self, buffer: Any, /) -> int:
         count = self._stream.readinto(buffer)
@@ -202,14 +202,14 @@ class _CsvSample:
     def __init__(self, source: Source, options: CsvOptions) -> None:
         self._source, self._options = source, options
         self._tallies: dict[tuple[str, int], _csv.Tally] = {}
-        self._commas: dict[tuple[str, int], str] = {}  # the first file with such a number
+        self._commas: dict[tuple[str, int], str] = {}  # the first file with a comma in a number
         self._tops: dict[str, Frame] = {}  # the first frames of a few files
         self._with_empty_rows: str | None = None
 
     def add(self, frame: Frame) -> None:
         header: CsvHeader = frame.context
         declared, selected = self._source.types, self._source.columns
-        open_cells = {}  # whose type more rows could still change
+        open_cells = {}  # the cells whose column is read, and has no declared type
         for cell, key in enumerate(keys_of(header.names)):
             name, _ = key
             tally = self._tallies.setdefault(key, _csv.Tally())
@@ -238,7 +238,8 @@ class _CsvSample:
                     'groups of digits, or decimal="." to get text.'
                 )
                 error = ReadError(path, cause, remedy=remedy)
-                raise ValueError(str(error)) if self._source.skip_errors else error  # not damage
+                # This is no damage, so it must not be skipped as a `ReadError` would be.
+                raise ValueError(str(error)) if self._source.skip_errors else error
         if tallies:
             check_names(self._source.types, [name for name, _ in tallies])
         for text in self._doubts():

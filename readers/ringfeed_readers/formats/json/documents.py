@@ -20,7 +20,7 @@ from ...reader import CHUNK_BYTES, Frame, Source, Split
 from .reader import TOO_DEEP, JsonlFormat, LineFault
 
 _HEAD_BYTES = 64 << 10
-_PIECE_BYTES = 256 << 10  # read at a time, so that it is rewritten in the cache
+_PIECE_BYTES = 256 << 10  # a read is this small so that it is rewritten in the CPU's cache
 _STOPS = {
     Stop.SYNTAX: ("the JSON is invalid", "Mend it, or check format= and encoding=."),
     Stop.AFTER_ARRAY: (

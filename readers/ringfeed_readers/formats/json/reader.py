@@ -229,7 +229,7 @@ def _holds_bare_values(frame: Frame) -> bool | None:
 
 def _casts_to(type: pa.DataType, array: pa.Array) -> bool:
     try:
-        pa.concat_arrays([array]).cast(type)  # a copy, or a slice's cast could see its neighbours
+        pa.concat_arrays([array]).cast(type)  # copied, as a slice's cast could see its neighbours
     except pa.ArrowInvalid:
         return False
     return True
