@@ -24,8 +24,7 @@ from .order.rules import digest
 from .order.shares import Counts, Shares
 from .order.state import encode_rules
 from .records.plan import Plan
-from .report.stats import Stats, stats_of
-from .report.verdict import Setup
+from .report.stats import Setup, Stats, stats_of
 from .resume import fingerprint
 from .runtime.blocks import wire_schema
 from .runtime.ranks import RankInfo, rank_cores, warn_of_unranked_tasks

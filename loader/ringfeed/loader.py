@@ -26,9 +26,8 @@ from .errors import require_int
 from .feeder import Feeder
 from .frameworks.dataloader import OUTSIDE, SharedEpoch, check_copy
 from .frameworks.detect import Host, detect
-from .frameworks.evaluation import BatchRows
 from .frameworks.lightning import Follower, Trace
-from .frameworks.trainer import Traits
+from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
 from .order.progress import RankProgress
 from .order.rules import OrderSettings, make_rules
@@ -293,12 +292,12 @@ class Loader(IterableDataset[Any]):
             raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
         return feeder.steps(self._rank(), self._position.progress.epoch)
 
-    def _ringfeed_traits(self) -> Traits:
+    def _ringfeed_traits(self) -> LoaderTraits:
         """`TrainerMixin` knows a loader by this method."""
         rank, feeder = self._rank(), self._feeder
         is_counted = feeder.plan.total is not None and feeder.job.batcher.counts_rows
         is_constant = is_counted and not feeder.job.counts_vary and rank.world_size == 1
-        return Traits(
+        return LoaderTraits(
             has_one_length=is_constant or feeder.settings.steps_per_epoch is not None,
             has_equal_steps=rank.world_size == 1 or self._feeder.settings.uneven != "allow",
             can_resume=self._why_no_resume() is None,

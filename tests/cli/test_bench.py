@@ -10,7 +10,7 @@ from helpers.writers import write_parquet
 from ringfeed import Loader, read
 from ringfeed.cli import main
 from ringfeed.cli.bench import _conclude, _worker_counts
-from ringfeed.report.verdict import Verdict
+from ringfeed.report.stats import Verdict
 
 
 @pytest.fixture(scope="module")

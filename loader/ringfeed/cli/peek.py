@@ -15,10 +15,9 @@ from ringfeed_readers.folder import count_files
 from ringfeed_readers.reader import Split
 from ringfeed_readers.scan import Scan
 
-from ..records.preview import preview_of
+from ..records.preview import Preview, as_text, preview_of
 from ..records.records import plan_of
 from ..report.cells import leaf_text, plain, type_text
-from ..report.preview import Preview, as_text
 from ..source import Source
 from .arguments import records_from
 from .output import show, show_json

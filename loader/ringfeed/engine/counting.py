@@ -15,7 +15,7 @@ from ringfeed_readers.io.file import File
 from ..job import Job
 from ..order.cursors import Position
 from ..order.shares import Counts, Shares
-from ..report.progress import Report, progress_bar
+from ..report.progress import ShowProgress, progress_bar
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.processes import open_pool
 from ..workers.tasks import READ, ChunkOrigin, Failure, TaskContext
@@ -179,7 +179,12 @@ def _as_damage(error: Exception, path: str) -> ReadError:
 
 
 def survey(
-    scheduler: Scheduler, epoch: int, report: Report, *, checking: bool = False, eager: bool = False
+    scheduler: Scheduler,
+    epoch: int,
+    report: ShowProgress,
+    *,
+    checking: bool = False,
+    eager: bool = False,
 ) -> Iterator[Surveyed]:
     """Go over every chunk of a job's only source in any order, and yield what is found.
 

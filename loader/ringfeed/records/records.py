@@ -243,14 +243,12 @@ class Records:
             raise TypeError(f"{what} would use up the pipe's rows. Iterate over a Loader.")
 
     def __repr__(self) -> str:
-        from ..report.preview import as_text
-        from .preview import preview_of
+        from .preview import as_text, preview_of
 
         return f"Records: {as_text(preview_of(self._plan), _REPR_WIDTH, _REPR_COLUMNS)}"
 
     def _repr_html_(self) -> str:
-        from ..report.preview import as_html
-        from .preview import preview_of
+        from .preview import as_html, preview_of
 
         return as_html(preview_of(self._plan), _REPR_COLUMNS)
 

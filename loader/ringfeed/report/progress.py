@@ -12,10 +12,10 @@ DELAY_SECONDS = 0.5
 _REDRAW_SECONDS = 0.2
 
 # Moves a bar. It takes the fraction of the work that is done, and a few words to show beside it.
-Report: TypeAlias = Callable[[float, str], None]
+ShowProgress: TypeAlias = Callable[[float, str], None]
 
 
-def progress_bar(title: str, *, enabled: bool = True) -> AbstractContextManager[Report]:
+def progress_bar(title: str, *, enabled: bool = True) -> AbstractContextManager[ShowProgress]:
     """Show a bar in a notebook or on a terminal. Nothing is written to a log file."""
     ipython = sys.modules.get("IPython")
     if enabled and ipython and hasattr(ipython.get_ipython(), "kernel"):
@@ -26,7 +26,7 @@ def progress_bar(title: str, *, enabled: bool = True) -> AbstractContextManager[
 
 
 @contextmanager
-def _on_terminal(title: str) -> Iterator[Report]:
+def _on_terminal(title: str) -> Iterator[ShowProgress]:
     from tqdm import tqdm
 
     with tqdm(
@@ -49,7 +49,7 @@ def _on_terminal(title: str) -> Iterator[Report]:
 
 
 @contextmanager
-def _in_notebook(title: str) -> Iterator[Report]:
+def _in_notebook(title: str) -> Iterator[ShowProgress]:
     """Draw without tqdm, whose notebook bar needs widgets, and whose text shows as an error."""
     display: Any = import_module("IPython.display").display
     handle, due = None, time.monotonic() + DELAY_SECONDS

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from ringfeed.report.verdict import Period, Setup, judge
+from ringfeed.report.stats import Period, Setup, judge
 
 
 def period(workers=4, waited=40.0, read=0.0, map=0.0, collate=0.0, transform=0.0, **changes):

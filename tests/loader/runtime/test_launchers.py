@@ -103,7 +103,7 @@ JOB = """
     import torch.distributed as dist
     import ringfeed
     from helpers.writers import batches_of, flat
-    from ringfeed.frameworks.checkpoints import gather
+    from ringfeed.frameworks.detect import gather
     from ringfeed.runtime.ranks import _ranks_on_host
 
     how, pipe_dir, config_dir = sys.argv[1:]
