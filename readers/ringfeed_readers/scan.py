@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from .arrays import Indices
 from .errors import ReadError, ignoring_damage, skipping
-from .find.hive import Keys, key_types
+from .find.hive import PartitionKeys, key_types
 from .find.paths import find_files
 from .framing import takes_bookmarks
 from .io.compression import HEAD_BYTES, recognize, remedy_for
@@ -81,7 +81,7 @@ class Scan:
     reader: Reader
     options: Mapping[str, Any]  # the format's own
     schema: pa.Schema | None  # None until a pipe's first chunk has come
-    keys: Keys | None = None  # of Hive partitions
+    keys: PartitionKeys | None = None  # of Hive partitions
     stored: pa.Schema | None = None  # with keys: `schema`, less the columns that files don't give
     placed: tuple[str, ...] = ()  # the columns that tell where a row is
     asked: Source | None = None  # with those, and a pipe: what its schema is to be settled by
@@ -389,7 +389,9 @@ def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan
     schema = _with_columns(scan.schema, added, source)
     if not keys:
         return replace(scan, schema=schema)
-    return replace(scan, schema=schema, keys=Keys.parse(source.files, schema), stored=scan.schema)
+    return replace(
+        scan, schema=schema, keys=PartitionKeys.parse(source.files, schema), stored=scan.schema
+    )
 
 
 def scan_of(format: str, reader: IndexedReader) -> Scan:

@@ -130,18 +130,13 @@ def _may_be_stray(item: Found, kind: str | None) -> bool:
 
 
 def _only_format(named: list[tuple[Found, str | None]]) -> str:
-    """The format that the names agree on. A .json that a search found beside others is metadata."""
+    """The format that the names agree on."""
     examples: dict[str, str] = {}
-    is_json_data = False
     for item, kind in named:
         if kind:
             examples.setdefault(kind, item.path)
         elif item.root is None:
             raise _unsettled(item.path)
-        if kind == "jsonl" and (item.root is None or not item.path.lower().endswith(".json")):
-            is_json_data = True
-    if len(examples) > 1 and not is_json_data:
-        examples.pop("jsonl", None)
     first, _ = named[0]
     if not examples and first.member:
         cause = f"The archive {first.member.archive.path!r} holds no table, text or records"

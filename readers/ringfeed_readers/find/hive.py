@@ -59,13 +59,13 @@ def key_types(files: Iterable[File]) -> dict[str, pa.DataType]:
 
 
 @dataclass(frozen=True)
-class Keys:
+class PartitionKeys:
     """Adds partition columns to batches. It keeps each key's value as a typed array of one."""
 
     values: Mapping[tuple[str, str | None], pa.Array]
 
     @classmethod
-    def parse(cls, files: Iterable[File], schema: pa.Schema) -> "Keys":
+    def parse(cls, files: Iterable[File], schema: pa.Schema) -> "PartitionKeys":
         types, values = {field.name: field.type for field in schema}, {}
         for key, path in {key: file.path for file in files for key in file.keys}.items():
             name, text = key

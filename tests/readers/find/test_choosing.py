@@ -166,16 +166,12 @@ def test_side_files_are_left_out_beside_other_data(tmp_path):
     assert texts(with_warning(["Left out 2"], tmp_path)) == ["a"]
 
 
-def test_a_json_file_is_metadata_beside_another_format(tmp_path):
-    write(tmp_path, {"a.csv": "x\n1\n", "meta.json": '{"x": 2}'})
-    assert with_warning(["meta.json"], tmp_path) == [{"x": 1}]
-    with pytest.raises(ValueError, match="several formats"):
-        quietly([tmp_path / "a.csv", tmp_path / "meta.json"])
-    write(tmp_path, {"rows.jsonl": '{"x": 3}'})
-    with pytest.raises(ValueError, match="several formats"):
+def test_a_json_file_beside_another_format_is_refused_unless_it_is_known_metadata(tmp_path):
+    write(tmp_path, {"a.csv": "x\n1\n", "dataset_info.json": '{"x": 2}'})
+    assert quietly(tmp_path) == [{"x": 1}]
+    write(tmp_path, {"more.json": '{"x": 3}'})
+    with pytest.raises(ValueError, match=r"several formats.*more\.json"):
         quietly(tmp_path)
-    (tmp_path / "a.csv").unlink()
-    assert quietly(tmp_path) == [{"x": 2}, {"x": 3}]
 
 
 def test_a_users_format_may_claim_npz_and_zip(tmp_path):
