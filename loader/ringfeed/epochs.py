@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ringfeed_readers.arrays import Indices
+from ringfeed_readers.memory import Indices
 
 from .batch.cuda import Sender
 from .batch.delivery import Unload

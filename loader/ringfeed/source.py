@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices
 from ringfeed_readers.errors import printable
-from ringfeed_readers.folder import Folder
+from ringfeed_readers.find.folders import Folder
 from ringfeed_readers.io.file import File
+from ringfeed_readers.memory import Indices
 from ringfeed_readers.places import Choice
 from ringfeed_readers.reader import (
     SAMPLE_FILES,

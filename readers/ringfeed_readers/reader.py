@@ -10,10 +10,9 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from .arrays import Indices
 from .errors import Unavailable, skipping
 from .io.file import File
-from .memory import Bytes
+from .memory import Bytes, Indices
 from .places import Places
 
 CHUNK_BYTES = 2 << 20

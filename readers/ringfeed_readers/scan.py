@@ -13,15 +13,24 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .arrays import Indices
 from .errors import ReadError, ignoring_damage, skipping
-from .find.hive import PartitionKeys, key_types
 from .find.paths import find_files
 from .framing import takes_bookmarks
 from .io.compression import HEAD_BYTES, recognize, remedy_for
 from .io.file import File
 from .io.streams import read_fully
-from .places import PLACE_TYPES, Choice, Places, both, counted, survivors, without_numbers
+from .memory import Indices
+from .places import (
+    PLACE_TYPES,
+    Choice,
+    PartitionKeys,
+    Places,
+    both,
+    counted,
+    key_types,
+    survivors,
+    without_numbers,
+)
 from .reader import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from .arrays import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES
 from .errors import ReadError
 from .io.file import File
+from .memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES
 from .reader import Source
 
 _STRINGS = TEXT_TYPES + BINARY_TYPES

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringfeed_readers.errors import ReadError, printable
+from ringfeed_readers.find.folders import Folder, count_files, is_size_estimated
 from ringfeed_readers.find.paths import find_files
-from ringfeed_readers.folder import Folder, count_files, is_size_estimated
 from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import format_by_content, source_for
 

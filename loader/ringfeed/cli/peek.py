@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ringfeed_readers.arrays import TEXT_TYPES
-from ringfeed_readers.folder import count_files
+from ringfeed_readers.find.folders import count_files
+from ringfeed_readers.memory import TEXT_TYPES
 from ringfeed_readers.reader import Split
 from ringfeed_readers.scan import Scan
 

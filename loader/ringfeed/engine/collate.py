@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices, int64_array
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.memory import Bytes
+from ringfeed_readers.memory import Bytes, Indices, int64_array
 
 from .._gather import CArray, Gather, Rows
 from ..batch.builders import BatchBlock

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from ringfeed_readers.arrays import LIST_CLASSES, Indices
+from ringfeed_readers.memory import LIST_CLASSES, Indices
 
 from .._gather import permute
 from .cursors import OpenWindow

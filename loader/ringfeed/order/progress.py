@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringfeed_readers.arrays import Indices
+from ringfeed_readers.memory import Indices
 
 from ..runtime.ranks import RankInfo
 from .batching import Cuts

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ringfeed_readers.arrays import Indices
+from ringfeed_readers.memory import Indices
 
 from .._gather import permute
 

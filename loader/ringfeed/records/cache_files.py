@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.versions import LocalVersion
-from ringfeed_readers.memory import view_file
+from ringfeed_readers.memory import Indices, view_file
 from ringfeed_readers.places import Places
 from ringfeed_readers.reader import Source
 

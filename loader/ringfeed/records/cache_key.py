@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.folder import Folder
+from ringfeed_readers.find.folders import Folder
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.versions import LocalVersion, ObjectVersion
 from ringfeed_readers.reader import REMOTE_THREADS

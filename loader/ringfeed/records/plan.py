@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, Unavailable
-from ringfeed_readers.folder import common_folder
+from ringfeed_readers.find.folders import common_folder
 from ringfeed_readers.reader import Frame
 from ringfeed_readers.scan import Scan
 

@@ -14,7 +14,7 @@ from html import escape
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, printable
-from ringfeed_readers.folder import count_files, is_size_estimated
+from ringfeed_readers.find.folders import count_files, is_size_estimated
 
 from ..engine.chunks import chunks_in_order
 from ..order.interleave import apportion

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices, int64_array
 from ringfeed_readers.errors import ReadError, damaged, skipping
 from ringfeed_readers.io.file import File
-from ringfeed_readers.memory import BoundedCache, map_file
+from ringfeed_readers.memory import BoundedCache, Indices, int64_array, map_file
 from ringfeed_readers.places import Places
 from ringfeed_readers.reader import IndexedReader, Split, overrides
 from ringfeed_readers.reader import Source as ReaderSource

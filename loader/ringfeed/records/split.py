@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Mask
+from ringfeed_readers.memory import Mask
 from ringfeed_readers.places import Places
 
 from ..batch.columns import Columns, take_apart

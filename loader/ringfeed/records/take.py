@@ -14,8 +14,8 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Mask
 from ringfeed_readers.errors import damaged, skipping
+from ringfeed_readers.memory import Mask
 from ringfeed_readers.places import Choice, Places, both
 from ringfeed_readers.reader import Reader, Split
 from ringfeed_readers.scan import Scan

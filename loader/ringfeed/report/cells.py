@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import TEXT_TYPES
 from ringfeed_readers.errors import printable
+from ringfeed_readers.memory import TEXT_TYPES
 
 _IMAGE_SIGNATURE = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"

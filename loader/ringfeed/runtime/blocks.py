@@ -11,8 +11,7 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.arrays import Indices
-from ringfeed_readers.memory import Bytes
+from ringfeed_readers.memory import Bytes, Indices
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
 from .dtypes import BFloat16, Unwritten

@@ -16,9 +16,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ..errors import ReadError, ignoring_damage
-from ..folder import Folder
 from ..io.compression import SUFFIXES, codec_of
-from ..io.zips import members_of
+from ..io.file import members_of
 from ..registry import registry
 from .listing import Found, is_data, match_on_disk, may_be_data
 
@@ -38,7 +37,7 @@ _SPLIT_WORD = re.compile(
 _POINTER = b"version https://git-lfs"
 _POINTER_BYTES = range(50, 200)  # the sizes that a Git LFS pointer can have
 _REMOTE_CHECKS = 2  # how many objects are checked for a pointer, as each takes a request
-_FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
+
 
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -278,16 +277,6 @@ def refuse_lfs_pointers(found: list[Found]) -> None:
         if start == _POINTER:
             cause = "is a Git LFS pointer, and not the file itself"
             raise ReadError(item.path, cause, remedy="Run `git lfs pull` in its repository.")
-
-
-def sample_of(folder: Folder) -> list[Found]:
-    """A few files from all over a local folder, for `refuse_lfs_pointers`."""
-    step = max(1, folder.count // _FOLDER_CHECKS)
-    found = []
-    for name in [] if folder.is_remote else folder.names(range(0, folder.count, step)):
-        with suppress(OSError):  # whoever reads the file reports this
-            found.append(Found(folder.path_of(name), os.path.getsize(folder.path_of(name)), None))
-    return found
 
 
 class _TableKind(NamedTuple):

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import ReadError, read_error
-from ..io.file import File
+from ..io.file import File, ZipMember
 from ..io.versions import LocalVersion, ObjectVersion
-from ..io.zips import ZipMember
 
 # Tells from a path's parts whether a search takes the path, as `is_data` does.
 Takes = Callable[[Iterable[str]], bool]

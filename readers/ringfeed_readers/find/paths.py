@@ -13,23 +13,21 @@ from typing import Any, TypeVar
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from ..errors import ReadError
-from ..folder import Folder
 from ..io.compression import codec_of
 from ..io.file import File
 from ..io.versions import LocalVersion
+from ..places import keys_of
 from ..reader import REMOTE_THREADS
 from ..registry import registry
 from .choosing import (
     FILES,
     refuse_lfs_pointers,
     refuse_stale_tables,
-    sample_of,
     settle_format,
     warn_of_held_out,
     without_underscored,
 )
-from .folders import MediaMatcher, NotMedia, match_any, pack
-from .hive import keys_of
+from .folders import Folder, MediaMatcher, NotMedia, match_any, pack, sample_of
 from .listing import (
     URI_SCHEME,
     WILDCARD,

@@ -12,10 +12,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from ..arrays import BINARY_TYPES, TEXT_TYPES
 from ..errors import ReadError, Unavailable, damaged, read_error
 from ..io.file import File
-from ..memory import BoundedCache, Bytes, can_map, ceil_div, map_file
+from ..memory import BINARY_TYPES, TEXT_TYPES, BoundedCache, Bytes, can_map, ceil_div, map_file
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
 from ..schemas import unify_files
 

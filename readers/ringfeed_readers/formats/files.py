@@ -16,13 +16,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import TEXT_TYPES, Indices, int64_array
 from ..errors import ReadError, Unavailable, damaged
-from ..folder import AT_THE_TOP, Folder
+from ..find.folders import AT_THE_TOP, Folder
 from ..io.file import File
 from ..io.streams import read_fully
 from ..io.versions import opening_failed, resized
-from ..memory import allocate
+from ..memory import TEXT_TYPES, Indices, allocate, int64_array
 from ..places import Places
 from ..reader import IndexedReader, Source
 from .common import no_columns, refused_rows

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _lines
-from ..arrays import Indices
 from ..errors import ReadError, damaged, printable
 from ..framing import (
     BOM,
@@ -28,8 +27,8 @@ from ..framing import (
     read_exactly,
     without_bom,
 )
-from ..io.transcoding import Transcoded
-from ..memory import Bytes, allocate, ceil_div
+from ..io.file import Transcoded
+from ..memory import Bytes, Indices, allocate, ceil_div
 from ..reader import MAX_RECORD_BYTES, Frame, FramedReader, Source, Split
 
 _MAX_COLUMN_BYTES = 2**31 - 1  # Arrow's string offsets are int32

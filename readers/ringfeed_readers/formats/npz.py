@@ -8,9 +8,8 @@ from itertools import islice
 import pyarrow as pa
 
 from ..errors import ReadError
-from ..io.file import File
+from ..io.file import File, ZipMember, members_of
 from ..io.streams import Stream
-from ..io.zips import ZipMember, members_of
 from ..reader import Reader, Split
 from .common import no_columns, sampled_schema
 from .npy import column_of, common_shape, rows_per_chunk, streamed_rows

@@ -16,10 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _recordio
-from ..arrays import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Indices
 from ..errors import ReadError, damaged
 from ..framing import FrameEnd, LostFraming, RecordReader, error_in, marked_frames, too_long
-from ..memory import Bytes
+from ..memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Bytes, Indices
 from ..reader import MAX_RECORD_BYTES, Bookmark, Frame, FramedReader, Source, Split
 from .common import DecoderCache, no_columns
 

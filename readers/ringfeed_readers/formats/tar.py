@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from .. import _tar
 from .._tar import Stop
-from ..arrays import Indices
 from ..errors import ReadError, damaged, ignoring_damage, printable
 from ..framing import LostFraming, error_in, marked_frames, too_long
-from ..memory import Bytes, allocate, ceil_div
+from ..memory import Bytes, Indices, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Bookmark, Frame, FramedReader, Source, Split
 from .common import no_columns, refused_rows
 from .json_types import parse_cells

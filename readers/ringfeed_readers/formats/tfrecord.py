@@ -10,10 +10,9 @@ from pyarrow import types
 
 from .. import _tfrecord
 from .._tfrecord import LARGE_LIST, LIST
-from ..arrays import Indices
 from ..errors import ReadError, damaged
 from ..framing import LostFraming, RecordReader, error_in, marked_frames, too_long
-from ..memory import Bytes, allocate
+from ..memory import Bytes, Indices, allocate
 from ..reader import Bookmark, Frame, FramedReader, Source, Split
 from ..schemas import spell
 from .common import DecoderCache

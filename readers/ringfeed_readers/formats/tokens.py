@@ -16,11 +16,10 @@ from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import _tokens
-from ..arrays import Indices
 from ..errors import ReadError
 from ..io.file import File
 from ..io.streams import read_fully
-from ..memory import Bytes, allocate
+from ..memory import Bytes, Indices, allocate
 from ..places import Places
 from ..reader import SAMPLE_FILES, IndexedReader, Source, Split
 from .common import FileCache, changed, for_each, map_bytes, reading

@@ -12,9 +12,9 @@ import numpy.typing as npt
 import pyarrow as pa
 from pyarrow import types
 
-from ...arrays import LIST_CLASSES, Indices
 from ...errors import damaged
 from ...io.file import File
+from ...memory import LIST_CLASSES, Indices
 from ..common import BYTES_TYPES, VIEW_TYPES, offsets_of, row_too_long
 from .metadata import IpcLayout, IpcMessage
 

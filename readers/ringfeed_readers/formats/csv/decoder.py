@@ -11,11 +11,10 @@ from pyarrow import types
 
 from ... import _csv, _lines
 from ..._csv import Cause, Kind
-from ...arrays import BINARY_TYPES, TEXT_TYPES
 from ...errors import ReadError, damaged
 from ...framing import LF, error_in
 from ...io.file import File
-from ...memory import Bytes
+from ...memory import BINARY_TYPES, TEXT_TYPES, Bytes
 from ...reader import Frame, Source
 from ...schemas import keyed, keys_of, spell
 from ..common import refused_rows

@@ -11,9 +11,8 @@ import numpy as np
 from ... import _csv, _lines
 from ...errors import ReadError, ignoring_damage
 from ...framing import BOM, LF, LostFraming, too_long
-from ...io.file import File
+from ...io.file import File, needs_transcoding
 from ...io.streams import Leftover, Stream
-from ...io.transcoding import needs_transcoding
 from ...memory import Bytes
 
 TOP_READ = 16 << 10

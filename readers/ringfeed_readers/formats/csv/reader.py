@@ -12,12 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from ... import _csv, _lines
-from ...arrays import Indices
 from ...errors import ReadError, ignoring_damage, printable
 from ...framing import LF, FrameEnd, cut_frames, takes_bookmarks
+from ...io.file import needs_transcoding, open_utf8
 from ...io.streams import Stream
-from ...io.transcoding import needs_transcoding, open_utf8
-from ...memory import allocate
+from ...memory import Indices, allocate
 from ...reader import Bookmark, Frame, FramedReader, Source, Split
 from ...schemas import check_names, keys_of
 from ..common import DecoderCache

@@ -13,9 +13,8 @@ from ... import _json
 from ..._json import Stop
 from ...errors import ReadError, ignoring_damage, skipping
 from ...framing import LF, LineCut, cut_frames, error_in, line_at
-from ...io.file import File
+from ...io.file import File, open_utf8
 from ...io.streams import Leftover, read_fully
-from ...io.transcoding import open_utf8
 from ...reader import CHUNK_BYTES, Frame, Source, Split
 from .reader import TOO_DEEP, JsonlFormat, LineFault
 

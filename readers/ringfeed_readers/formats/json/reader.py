@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from ... import _json, _lines
 from ..._json import Cause, Seen
-from ...arrays import Indices
 from ...errors import ReadError, damaged, ignoring_damage, printable, skipping
 from ...framing import LF, error_in, line_frames, line_number, without_bom
-from ...io.file import File
-from ...io.transcoding import needs_transcoding, open_utf8
+from ...io.file import File, needs_transcoding, open_utf8
+from ...memory import Indices
 from ...reader import Frame, FramedReader, Source, Split
 from ..common import DecoderCache, refused_rows
 from ..json_types import JsonMember, JsonPlan, has_untyped_member, infer_field, warn_of_types

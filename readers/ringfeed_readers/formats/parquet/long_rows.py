@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ...arrays import Indices
 from ...errors import ReadError, damaged
+from ...memory import Indices
 from ..common import BYTES_TYPES, VIEW_TYPES, join, offsets_of, reading, row_too_long
 from .footer import ParquetFooter, RowGroup
 
