@@ -3,6 +3,7 @@
 A cell whose output differs from run to run, as timings do, has the tag "varies".
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -25,13 +26,25 @@ def outputs(notebook):
     return [text_of(cell) for cell in cells if "varies" not in cell.metadata.get("tags", ())]
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel for all notebooks, as importing torch takes longer than most of them run."""
+    folder = str(tmp_path_factory.mktemp("notebooks"))
+    client = NotebookClient(nbformat.v4.new_notebook(), shutdown_kernel="immediate")
+    with client.setup_kernel(cwd=folder, env=os.environ | {"TMPDIR": folder}):
+        yield client
+
+
 @each_notebook
-def test_a_notebook_gives_its_saved_outputs_on_a_real_kernel(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_a_notebook_gives_its_saved_outputs_on_a_real_kernel(path, client):
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))  # forget the last one's names
     saved = outputs(notebook)
-    client = NotebookClient(notebook, resources={"metadata": {"path": tmp_path}})
-    assert outputs(client.execute()) == saved
+    client.nb = notebook
+    client.reset_execution_trackers()
+    for index, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, index)
+    assert outputs(notebook) == saved
 
 
 @each_notebook

@@ -15,15 +15,17 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / "build" / "fuzz"
 INCLUDES = [ROOT / "readers" / "native", ROOT / "loader" / "native", HERE]
-COMPILER = ["g++", "-std=c++17", "-g1"]
-SHORT_RUNS = 2000  # for so few, optimising would take longer than it saves
+# GCC needn't collect its own garbage while it holds less than 2 GB.
+COMPILER = ["g++", "-std=c++17", "-g1", "--param=ggc-min-heapsize=2000000"]
+SHORT_RUNS = 2000  # for so few, the build takes longer than the run
 CHECKS = [
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
     "-fsanitize-coverage=trace-pc",
 ]
 SANITIZER_OPTIONS = {
-    "ASAN_OPTIONS": "max_allocation_size_mb=1024:quarantine_size_mb=32:malloc_context_size=4",
+    "ASAN_OPTIONS": "max_allocation_size_mb=1024:quarantine_size_mb=32:malloc_context_size=4"
+    ":handle_sigill=1:handle_sigtrap=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 
@@ -57,15 +59,24 @@ def _compile(source, flags):
     return output
 
 
-def build(name, folder=HERE, level="-O1"):
+def _flags_for(runs):
+    """A short run's UBSan checks trap, which is quicker to build and to run.
+
+    A trap's report gives the line but not the cause. A replay, which has no runs, gives both.
+    """
+    if runs is None or runs > SHORT_RUNS:
+        return ["-O1"]
+    return ["-O0", "-fsanitize-undefined-trap-on-error"] if runs else ["-O0"]
+
+
+def build(name, folder=HERE, runs=None):
     driver = _compile(HERE / "driver.cpp", ["-O1", "-c"])
-    return _compile(folder / f"{name}.cpp", [level, *CHECKS, str(driver)])
+    return _compile(folder / f"{name}.cpp", [*_flags_for(runs), *CHECKS, str(driver)])
 
 
 def fuzz(name, *, runs=None, seconds=None, seed=0, inputs=None, folder=HERE, findings=BUILD):
     """Run one target on `inputs`, or its seeds, and their mutations. Returns (passed, report)."""
-    is_short = runs is not None and runs <= SHORT_RUNS
-    program = build(name, folder, "-O0" if is_short else "-O1")
+    program = build(name, folder, runs)
     if inputs is None:
         inputs = runpy.run_path(str(folder / f"{name}_seeds.py"))["seeds"]()
     with tempfile.TemporaryDirectory() as scratch:

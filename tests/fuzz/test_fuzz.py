@@ -15,6 +15,11 @@ extern "C" int LLVMFuzzerTestOneInput(const volatile unsigned char* data, unsign
   return data[size];
 }
 """
+OVERFLOWING = """\
+extern "C" int LLVMFuzzerTestOneInput(const unsigned char* data, unsigned long size) {
+  return size ? 2147483647 - 200 + data[0] : 0;
+}
+"""
 
 
 @pytest.mark.parametrize("name", run.targets())
@@ -34,3 +39,14 @@ def test_a_planted_overread_is_found_and_saved(tmp_path):
     assert saved.read_bytes().startswith(b"1234")
     assert not run.fuzz("planted", runs=0, inputs=[saved.read_bytes()], **settings)[0]
     assert run.fuzz("planted", runs=0, inputs=[b"abcd"], **settings)[0]
+
+
+def test_a_short_run_finds_undefined_behaviour_and_a_replay_names_it(tmp_path):
+    (tmp_path / "overflowing.cpp").write_text(OVERFLOWING)
+    settings = {"folder": tmp_path, "findings": tmp_path}
+    passed, report = run.fuzz("overflowing", runs=2000, inputs=[b"a"], **settings)
+    assert not passed
+    assert "overflowing.cpp:2" in report
+    (saved,) = tmp_path.glob("finding-*")
+    _, report = run.fuzz("overflowing", runs=0, inputs=[saved.read_bytes()], **settings)
+    assert "signed integer overflow" in report

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import torch
+import torch._dynamo  # before the ranks fork, as an optimizer would load it in each
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from common import KINDS, TIMEOUT, error_of, ids, make, run

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
+import transformers.models.llama.modeling_llama
+import transformers.trainer  # before the ranks fork, as transformers loads its parts on demand
 from accelerate import Accelerator
 from common import make, run
 

@@ -5,6 +5,7 @@ import warnings
 
 import lightning as L
 import torch
+import torch._dynamo  # before the ranks fork, as an optimizer would load it in each
 import torch.distributed as dist
 from common import KINDS, error_of, ids, make, run, workers_for
 from lightning.pytorch.callbacks import OnExceptionCheckpoint

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import transformers
+import transformers.trainer  # before the ranks fork, as transformers loads its parts on demand
 from common import KINDS, error_of, make, run
 from model import Model
 
