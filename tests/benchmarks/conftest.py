@@ -1,5 +1,7 @@
 import pytest
 
+from ringfeed.workers import processes
+
 
 @pytest.fixture(autouse=True)
 def repository(monkeypatch, pytestconfig):
@@ -10,3 +12,9 @@ def repository(monkeypatch, pytestconfig):
     """
     monkeypatch.syspath_prepend(pytestconfig.rootpath)
     return pytestconfig.rootpath
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """For figures that depend only on the order of rows, which workers don't change."""
+    monkeypatch.setattr(processes, "default_workers", lambda: 0)

@@ -4,6 +4,8 @@ from importlib import import_module
 
 import pytest
 
+import ringfeed
+
 
 @pytest.fixture
 def against():
@@ -19,13 +21,18 @@ def other(tmp_path):
     return str(path)
 
 
-def test_it_times_and_checks_both_interpreters(against, other, tmp_path, capsys):
-    options = ["lines", "--scale=0.001", "--seconds=0.01", f"--data={tmp_path}"]
+def test_it_times_and_checks_both_interpreters(against, other, tmp_path, monkeypatch, capsys):
+    """Each process imports torch, so a side gets one turn, and one description serves both."""
+    description = against.describe(other)
+    assert f"ringfeed {ringfeed.__version__} in {ringfeed.__path__[0]}, torch " in description
+    monkeypatch.setattr(against, "describe", lambda _: description)
+    monkeypatch.setattr(against, "ABBA", (against.THIS, against.OTHER))
+    options = ["clicks_csv", "--scale=0.001", "--seconds=0.01", f"--data={tmp_path}"]
     assert against.main([other, *options]) == 0
     output = capsys.readouterr().out
-    assert re.search(r"^\| `lines` \| .* \| \d+\.\d\dx \|$", output, re.MULTILINE)
+    assert re.search(r"^\| `clicks_csv` \| .* \| \d+\.\d\dx \|$", output, re.MULTILINE)
     assert "the same ringfeed" in output
-    assert len((tmp_path / "python.log").read_text().split()) == 3  # its version, and two turns
+    assert len((tmp_path / "python.log").read_text().split()) == 2  # its version, and its turn
 
 
 @pytest.fixture
@@ -34,8 +41,9 @@ def run_with(against, other, tmp_path, monkeypatch):
 
     def run(trial):
         monkeypatch.setattr(against, "describe", str)
+        monkeypatch.setattr(against.Workload, "write", lambda *_: None)
         monkeypatch.setattr(against.trial, "run", trial)
-        return against.main([other, "lines", "--scale=0.0001", "--repeats=2", f"--data={tmp_path}"])
+        return against.main([other, "lines", "--repeats=2", f"--data={tmp_path}"])
 
     return run
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -77,33 +78,38 @@ def test_the_checksum_tells_a_null_from_a_zero():
     assert digest([1, None, 3]) != digest([1, 0, 3])
 
 
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
 @pytest.mark.parametrize(
-    ("name", "rows"),
+    ("name", "shard_rows"),
     [
-        ("messy_csv", 768),
-        ("ragged_tfrecord", 800),
-        ("ragged_parquet", 2000),
-        ("docs_zstd", 256),
-        ("messy_hashed", 768),
-        ("clicks_cache", 8000),
-        ("mixed_parquet", 8000),
-        ("clicks_s3", 8000),
-        ("tokens_bin", 256),
-        ("chats_parquet", 200),
+        ("messy_csv", 96),
+        ("ragged_tfrecord", 100),
+        ("ragged_parquet", 250),
+        ("docs_zstd", 32),
+        ("messy_hashed", 96),
+        ("clicks_cache", 1000),
+        ("mixed_parquet", 1000),
+        ("clicks_s3", 1000),
+        ("tokens_bin", 32),
+        ("chats_parquet", 25),
     ],
 )
-def test_a_job_matches_its_oracle(tmp_path, monkeypatch, name, rows):
+def test_a_job_matches_its_oracle(data, tmp_path, monkeypatch, name, shard_rows):
     from benchmarks.harness import trial
     from benchmarks.workloads import WORKLOADS
 
-    workload = WORKLOADS[name]
-    workload.write(tmp_path, 0.001)
-    files = workload.files(tmp_path)
+    workload = replace(WORKLOADS[name], shards=3)  # one for each writer of `mixed_parquet`
+    workload.write(data, 0.001)
+    files = workload.files(data)
     with trial.offering(workload, files, tmp_path) as (paths, variables):
         for key, value in (trial.OFFLINE | variables).items():
             monkeypatch.setenv(key, value)
         with workload.loader(paths, num_workers=0) as loader:
-            assert trial.verify(workload, loader, files) == rows
+            assert trial.verify(workload, loader, files) == 3 * shard_rows
 
 
 def test_a_kept_checksum_does_not_outlive_its_files(tmp_path):

@@ -1,3 +1,4 @@
+import gc
 import re
 import subprocess
 import sys
@@ -15,12 +16,30 @@ def memory():
     return import_module("benchmarks.memory")
 
 
-def test_it_prints_a_row_for_each_case(memory, tmp_path, capsys):
-    cases = ["clicks_s3", "mix_of_100", "expanding_map"]
-    assert memory.main([*cases, "--scale=0.0005", f"--data={tmp_path}"]) == 0
-    output = capsys.readouterr().out
-    for case in cases:
-        assert re.search(rf"^\| `{case}` \| 2 \| 2( \| [\d,]+){{6}} \| within \|$", output, re.M)
+def is_within(case, output):
+    return re.search(rf"^\| `{case}` \| 2 \| 2( \| [\d,]+){{6}} \| within \|$", output, re.M)
+
+
+def test_it_measures_a_workload_in_a_fresh_process(memory, tmp_path, capsys):
+    assert memory.main(["clicks_s3", "--scale=0.0005", f"--data={tmp_path}"]) == 0
+    assert is_within("clicks_s3", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("case", ["mix_of_100", "expanding_map"])
+def test_it_measures_a_strain(memory, case, tmp_path, monkeypatch, capsys):
+    def measure_here(command, arguments, variables, title):
+        """This process has torch loaded. What other tests left in it is not the case's memory."""
+        gc.collect()
+        with memory.PeakMemory() as others:
+            pass
+        outcome = memory._measure(*arguments)
+        left = others.peak._asdict()
+        return outcome | {key: max(0, outcome[key] - size) for key, size in left.items()}
+
+    monkeypatch.setattr(memory.trial, "in_fresh_process", measure_here)
+    monkeypatch.setattr("benchmarks.workloads.strains._SHARDS_OF_A_SOURCE", 2)
+    assert memory.main([case, "--scale=0.0005", f"--data={tmp_path}"]) == 0
+    assert is_within(case, capsys.readouterr().out)
 
 
 def test_a_case_over_its_bound_fails_the_run(memory, monkeypatch, capsys):

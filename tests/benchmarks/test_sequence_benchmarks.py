@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 
-def test_buckets_and_packing_leave_little_padding_on_few_chats():
+def test_buckets_and_packing_leave_little_padding_on_few_chats(no_workers):
     from benchmarks.sequences.padding import padding_table
 
     plain, _, budgeted, packed = map(float, re.findall(r"([\d.]+)%", padding_table([2000])))

@@ -16,7 +16,9 @@ def test_file_order_and_a_uniform_shuffle_get_their_known_figures(shuffle):
     assert classes == pytest.approx(1000 * (1 - 0.999**256), abs=2) and abs(correlation) < 0.01
 
 
-def test_it_prints_a_row_for_each_layout(shuffle, capsys):
+def test_it_prints_a_row_for_each_layout(shuffle, no_workers, monkeypatch, capsys):
+    smaller = [layout._replace(files=min(layout.files, 8)) for layout in shuffle.LAYOUTS]
+    monkeypatch.setattr(shuffle, "LAYOUTS", smaller)
     shuffle.main(["--mebibytes=1"])
     output = capsys.readouterr().out
     assert all(f"| {layout.name} | " in output for layout in shuffle.LAYOUTS)
