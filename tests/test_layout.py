@@ -17,7 +17,6 @@ WITH_TORCH = (
     "ringfeed.resume",
     "ringfeed.frameworks.dataloader",
     "ringfeed.batch.delivery",
-    "ringfeed.batch.cuda",
 )
 
 

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
-    from .batch.ids import TensorId
+    from .batch.columns import TensorId
+    from .batch.hash import Hash
     from .batch.image import Image
-    from .batch.specs import Hash, Pad, Stack
+    from .batch.pad import Pad
+    from .batch.stack import Stack
     from .errors import WorkerError
     from .loader import Loader
     from .records.mix import mix
@@ -20,16 +22,16 @@ __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
-    "Hash": ".batch.specs",
+    "Hash": ".batch.hash",
     "Image": ".batch.image",
     "Loader": ".loader",
-    "Pad": ".batch.specs",
+    "Pad": ".batch.pad",
     "ReadError": "ringfeed_readers",
     "Reader": "ringfeed_readers",
     "Records": ".records.records",
-    "Stack": ".batch.specs",
+    "Stack": ".batch.stack",
     "Stats": ".report.stats",
-    "TensorId": ".batch.ids",
+    "TensorId": ".batch.columns",
     "WorkerError": ".errors",
     "mix": ".records.mix",
     "read_channel": ".records.sagemaker",

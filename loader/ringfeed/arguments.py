@@ -15,7 +15,6 @@ from .batch.builders import (
     TransformBuilder,
 )
 from .batch.plan import TensorPlan
-from .batch.samples import Collator, added_handlers
 from .engine.equal_steps import Uneven
 from .order.batching import check_bucket_column
 from .records.plan import Plan
@@ -144,8 +143,7 @@ def builder_for(
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
     own = None if collate_fn is default_collate else collate_fn
-    handlers = added_handlers() if own is None else None
-    return CollateBuilder(Collator(own, dataset, handlers, keeps_numpy=device is None), plan.hidden)
+    return CollateBuilder(own, dataset, plan.hidden, keeps_numpy=device is None)
 
 
 def _tensor_plan(
@@ -157,7 +155,7 @@ def _tensor_plan(
     hidden = plan.hidden
     if tensors is True:
         hidden |= {name for source in plan.sources for name in source.scan.leftover_indexes}
-    tensor_plan = TensorPlan(tensors, hidden, normalises_on_device=is_far)
+    tensor_plan = TensorPlan(tensors, hidden, goes_to_device=is_far)
     if transform is None and plan.schema is not None:
         tensor_plan.check(plan.schema)
     return tensor_plan

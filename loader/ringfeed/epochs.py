@@ -15,8 +15,7 @@ import torch
 
 from ringfeed_readers.memory import Indices
 
-from .batch.cuda import Sender
-from .batch.delivery import Unload
+from .batch.delivery import Sender, Unload
 from .engine.batches import PendingBatches
 from .engine.passes import Pass
 from .engine.scheduler import Scheduler

@@ -9,8 +9,7 @@ from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.memory import ceil_div
 
 from .arguments import Settings
-from .batch.cuda import Sender, open_device
-from .batch.delivery import Unload, Unloader
+from .batch.delivery import Sender, Unload, Unloader, open_device
 from .engine.counting import count_batches, count_chunks, count_here
 from .engine.equal_steps import Agreement, Alone, Counted, EqualSteps
 from .engine.passes import PassPlan

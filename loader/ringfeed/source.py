@@ -28,7 +28,7 @@ from ringfeed_readers.reader import (
 )
 from ringfeed_readers.scan import Scan
 
-from .batch.encoded import Provenance
+from .batch.specs import Provenance
 from .order.rules import RowSizes, SourceTraits, StepFacts, derive
 from .order.samplers import AllRows, First, Sampler, Sampling, Subset
 from .runtime.ranks import Scope

@@ -4,9 +4,10 @@ import io
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 
 from ringfeed import _image
-from ringfeed.batch.decoding import cropping, decode
+from ringfeed.batch.image import cropping, decode
 
 BILINEAR = PIL.Image.Resampling.BILINEAR
 
@@ -14,7 +15,7 @@ BILINEAR = PIL.Image.Resampling.BILINEAR
 def decoded(image, column, seed=0):
     """`[B, H, W, 3]` of uint8, and the bad rows' causes."""
     out = np.full((len(column), *image.shape, 3), 77, np.uint8)
-    return out, dict(decode(image, column, seed, out))
+    return out, decode(image, pa.array(column) if type(column) is list else column, seed, out)
 
 
 def by_kernel(image, files, seed=0, *, portable=False):

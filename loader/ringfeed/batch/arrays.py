@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..runtime.dtypes import Array
+from ..runtime.dtypes import Array, BFloat16, array_of, is_tensor
 
 
 def to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
-    """`kind` is used only if the values' own type can't be told.
+    """Convert a column. `kind` is used only if the values' own type can't be told.
 
     >>> print(to_arrow([np.zeros((5, 80), "f4"), np.zeros((3, 80), "f4")], None).type)
     list<item: fixed_size_list<item: float>[80]>
@@ -35,7 +35,7 @@ def to_arrow(values: Any, kind: pa.DataType | None) -> pa.Array:
 
 
 def stream_of(value: Any) -> pa.RecordBatchReader | None:
-    """The rows of a table or frame. None for anything else, such as a column of text."""
+    """Return the rows of a table or frame, or None for anything else, such as a column of text."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
         is_named = any(name is not None for name in value.index.names)
@@ -53,26 +53,23 @@ def stream_of(value: Any) -> pa.RecordBatchReader | None:
         return None
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
-
-
 def _without_torch(value: Any) -> Any:
-    """Arrow has no bfloat16, and float32 holds all its values."""
-    if not _is_tensor(value):
+    """Make a tensor a NumPy array. Arrow has no bfloat16, and float32 holds all its values."""
+    if not is_tensor(value):
         return value
-    value = value.detach()
-    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    array = array_of(value)
+    return array_of(value.float()) if isinstance(array, BFloat16) else array
 
 
 def _is_foreign(row: Any) -> bool:
-    """Whether it is an array that pyarrow doesn't take as a row, or starts with a tensor."""
+    """Whether a row is, or starts with, an array or tensor that pyarrow doesn't take."""
     if isinstance(row, (list, tuple)):
         return bool(row) and _is_foreign(row[0])
-    return _is_tensor(row) or (isinstance(row, np.ndarray) and row.ndim > 1)
+    return is_tensor(row) or (isinstance(row, np.ndarray) and row.ndim > 1)
 
 
 def _fixed_rows(values: Array) -> pa.Array:
+    """Make a row of each entry of the first dimension, keeping the others as its shape."""
     flat = pa.array(values.reshape(-1))
     rows = pa.FixedSizeListArray.from_arrays(flat, int(np.prod(values.shape[1:])))
     if values.ndim == 2:
@@ -81,7 +78,7 @@ def _fixed_rows(values: Array) -> pa.Array:
 
 
 def _of_arrays(values: Sequence[Any] | Array, kind: pa.DataType | None) -> pa.Array:
-    """A row for each array, as a list along its first dimension. None is a null row."""
+    """Make a row of each array, as a list along its first dimension. None is a null row."""
     rows = [None if row is None else _as_array(row) for row in values]
     given = [row for row in rows if row is not None]
     if all(row.ndim == 0 for row in given):

@@ -5,25 +5,29 @@ batch in a worker, and `finish` runs in the training process. The engine knows n
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.memory import Bytes
 
 from ..order.batching import Cuts
 from ..runtime import blocks
-from ..runtime.allocator import BatchMemory
-from ..runtime.blocks import Field, WireSchema
-from ..runtime.functions import UserFunction
+from ..runtime.allocator import BlockWriter, Fields, arrays_in
+from ..runtime.blocks import WireSchema
+from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense, is_tensor
+from ..runtime.functions import UserFunction, call_seeded
 from ..runtime.ring import Allocator, Block
-from .encoded import Provenance
 from .plan import TensorPlan
 from .results import Packed, arrays_of, batch_of, pack, unpack
-from .samples import Collator
+from .specs import Provenance
+
+_IN_PLACE_BYTES = 64 << 10  # a smaller stack of samples is quicker to copy than to plan for
+_IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
 
 
 class PreparedRows(Protocol):
@@ -34,7 +38,8 @@ class PreparedRows(Protocol):
         """The schema that the rows had before `prepare`."""
 
     @property
-    def prepared_schema(self) -> WireSchema: ...
+    def prepared_schema(self) -> WireSchema:
+        """The schema that the rows have after `prepare`."""
 
     @property
     def seed(self) -> int:
@@ -50,7 +55,7 @@ class PreparedRows(Protocol):
     def write(self, allocator: Allocator) -> Block:
         """Copy the rows into a new block, which the training process can read as Arrow."""
 
-    def place(self, allocator: Allocator) -> tuple[Block, Bytes, pa.RecordBatch]:
+    def place(self, allocator: Allocator) -> tuple[Block, pa.RecordBatch]:
         """Copy the rows' buffers into a new block, and return a view of them there."""
 
     def calling_user(self) -> AbstractContextManager[None]:
@@ -58,10 +63,10 @@ class PreparedRows(Protocol):
 
 
 class Built(NamedTuple):
-    """What `build` made."""
+    """A batch in its block, and what the training process needs to read it there."""
 
     block: Block
-    content: bytes | dict[str, Field]  # the key of an Arrow schema, or where each array lies
+    content: bytes | Fields  # the key of an Arrow schema, or where each array lies
     skeleton: bytes | None = None  # of a batch that is more than a dict of tensors
     skipped: Sequence[tuple[int, ReadError]] = ()  # each row that the batch lacks, and why
 
@@ -70,7 +75,7 @@ class BatchBlock(NamedTuple):
     """A block that holds one batch or several, on its way to the training loop."""
 
     block: Any  # a `Block` in a worker, and its `Lease` in the training process
-    content: bytes | dict[str, Field]
+    content: bytes | Fields
     skeleton: bytes | None
     skipped: Sequence[tuple[int, ReadError]]
     cuts: Cuts  # its batches, by their rows among those of their group
@@ -93,7 +98,8 @@ class BatchBuilder(ABC):
         return False
 
     @abstractmethod
-    def build(self, rows: PreparedRows, memory: BatchMemory) -> Built: ...
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
+        """Put the batch of some prepared rows into one block."""
 
     def finish(self, tensors: dict[str, Any], skeleton: bytes | None) -> Any:
         """Make the user's batch of a block's arrays, once they are tensors on their device."""
@@ -114,35 +120,32 @@ class ArrowBuilder(BatchBuilder):
     def builds_together(self, schema: pa.Schema) -> bool:
         return True
 
-    def build(self, rows: PreparedRows, memory: BatchMemory) -> Built:
-        return Built(rows.write(memory.allocator), rows.prepared_schema.key)
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
+        return Built(rows.write(writer.allocator), rows.prepared_schema.key)
 
 
 class TensorsBuilder(BatchBuilder):
     """A batch is the dict that `tensors=` asks for."""
 
     def __init__(self, tensors: TensorPlan) -> None:
-        self.tensors = tensors
+        self._tensors = tensors
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
-        """Stacking before the shuffle leaves it a few wide columns to move."""
-        return self.tensors.prepare(chunk, provenance)
+        return self._tensors.prepare(chunk, provenance)
 
     def builds_together(self, schema: pa.Schema) -> bool:
-        return not self.tensors.images and self.tensors.is_rowwise(schema)
+        return self._tensors.is_rowwise(schema)
 
-    def build(self, rows: PreparedRows, memory: BatchMemory) -> Built:
-        if self.tensors.images:
-            packed = _packed(self.tensors, rows.view(), rows.schema, rows.seed, memory)
-            return _stored(packed, memory)
-        block, data, prepared = rows.place(memory.allocator)
-        arrays = self.tensors.outline(prepared, rows.schema)
-        fields = blocks.fields_within(arrays, data)
-        if fields and (not memory.widest_first or blocks.is_widest_first(arrays)):
-            return Built(block, fields)
-        copy, fields = blocks.write_arrays(arrays, memory.allocator)
-        memory.allocator.free(block)
-        return Built(copy, fields)
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
+        tensors = self._tensors
+        if tensors.decodes:
+            return _decoded(tensors, rows.view(), rows.schema, rows.seed, writer)
+        # Most outputs are views of the prepared rows, whose block can then be the batch's own.
+        block, prepared = rows.place(writer.allocator)
+        return Built(*writer.write(tensors.build(prepared, rows.schema, tensors.context()), block))
+
+    def finish(self, tensors: dict[str, Any], skeleton: bytes | None) -> Any:
+        return self._tensors.finish(tensors)
 
 
 class TransformBuilder(BatchBuilder):
@@ -159,58 +162,80 @@ class TransformBuilder(BatchBuilder):
         tensors_are_implied: bool,
     ) -> None:
         """Tensors that only `device=` implies are made of Arrow results alone."""
-        self._transform, self._hidden, self.tensors = transform, hidden, tensors
+        self._transform, self._hidden, self._tensors = transform, hidden, tensors
         self._needs_columns = tensors is not None and not tensors_are_implied
 
-    def build(self, rows: PreparedRows, memory: BatchMemory) -> Built:
-        batch = rows.view()
-        with rows.calling_user(), memory.offered():
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
+        batch, tensors = rows.view(), self._tensors
+        with rows.calling_user(), writer.offered():
             result = self._transform(batch, rows.seed)
-        result = self._laid_out(result, rows, memory)
-        if isinstance(result, Packed):
-            return _stored(result, memory)
-        wire = blocks.wire_schema(result.schema)
-        block, _ = blocks.write(blocks.plan_copy([result], wire), memory.allocator)
-        return Built(block, wire.key)
+        # Each step replaces `result`: the writer must copy an array that anything else refers to.
+        result = self._converted(result)
+        if isinstance(result, pa.RecordBatch):
+            if tensors is None:
+                return _as_arrow(_without(result, self._hidden), writer.allocator)
+            schema, result = result.schema, tensors.prepare(result, rows.provenance)
+            if tensors.decodes:
+                return _decoded(tensors, result, schema, rows.seed, writer)
+            result = Packed(tensors.build(result, schema, tensors.context()))
+        return Built(*writer.write(result.arrays), result.skeleton)
 
-    def _laid_out(
-        self, result: Any, rows: PreparedRows, memory: BatchMemory
-    ) -> pa.RecordBatch | Packed:
+    def finish(self, tensors: dict[str, Any], skeleton: bytes | None) -> Any:
+        batch = unpack(skeleton, tensors)
+        return self._tensors.finish(batch) if self._tensors and self._needs_columns else batch
+
+    def _converted(self, result: Any) -> pa.RecordBatch | Packed:
         if isinstance(result, pa.Table):
             result = blocks.joined(result.to_batches(), result.schema)
         if isinstance(result, Mapping):
             columns = {name: value for name, value in result.items() if name not in self._hidden}
             result = batch_of(columns) if self._needs_columns else arrays_of(columns)
-        if not isinstance(result, pa.RecordBatch):
-            if self._needs_columns:
-                raise TypeError(
-                    f"The transform returned a {type(result).__name__}, which is delivered as it "
-                    "is. Leave out tensors=, or return a RecordBatch or a dict of columns."
-                )
-            return pack(result)
-        if self.tensors is None:
-            return _without(result, self._hidden)
-        prepared = self.tensors.prepare(result, rows.provenance)
-        return _packed(self.tensors, prepared, result.schema, rows.seed, memory)
+        if isinstance(result, pa.RecordBatch):
+            return result
+        if self._needs_columns:
+            raise TypeError(
+                f"The transform returned a {type(result).__name__}, which is delivered as it is. "
+                "Leave out tensors=, or return a RecordBatch or a dict of columns."
+            )
+        return pack(result)
 
 
 class CollateBuilder(BatchBuilder):
-    """A batch is what `collate_fn=` makes of a Dataset's samples, or of rows as dicts."""
+    """A batch is what `collate_fn=` makes of a Dataset's samples, or of rows as dicts.
+
+    With a `dataset`, the rows are one column of its indices. No `collate_fn` means torch's default.
+    """
 
     calls_user = True
 
-    def __init__(self, collator: Collator, hidden: frozenset[str]) -> None:
-        self._collator, self._hidden = collator, hidden
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any] | None,
+        dataset: Any,
+        hidden: frozenset[str],
+        *,
+        keeps_numpy: bool,
+    ) -> None:
+        self._collate = _DefaultCollate() if collate_fn is None else collate_fn
+        self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         return _without(chunk, self._hidden)
 
-    def build(self, rows: PreparedRows, memory: BatchMemory) -> Built:
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         batch = rows.view()
         with rows.calling_user():
-            result = self._collator(batch, rows.seed, memory.empty)
-            result = pack(result, keeps_numpy=self._collator.keeps_numpy)
-        return _stored(result, memory)
+            result = call_seeded(rows.seed, lambda: self._collate(self._samples(batch)))
+            arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
+        return Built(*writer.write(arrays), skeleton)
+
+    def _samples(self, rows: pa.RecordBatch) -> Any:
+        if self._dataset is None:
+            return rows.to_pylist()
+        dataset, indices = self._dataset, rows.column(0).to_numpy().tolist()
+        if fetch_together := getattr(dataset, "__getitems__", None):
+            return fetch_together(indices)
+        return [dataset[index] for index in indices]
 
 
 def _without(batch: pa.RecordBatch, hidden: frozenset[str]) -> pa.RecordBatch:
@@ -219,16 +244,96 @@ def _without(batch: pa.RecordBatch, hidden: frozenset[str]) -> pa.RecordBatch:
     return batch.select([i for i, name in enumerate(batch.schema.names) if name not in hidden])
 
 
-def _packed(
-    tensors: TensorPlan, prepared: pa.RecordBatch, schema: pa.Schema, seed: int, memory: BatchMemory
-) -> Packed:
-    if not tensors.images:
-        return Packed(tensors.outline(prepared, schema))
-    from .pixels import finish_with_images
-
-    return finish_with_images(tensors, prepared, schema, seed, memory.empty)
+def _as_arrow(batch: pa.RecordBatch, allocator: Allocator) -> Built:
+    wire = blocks.wire_schema(batch.schema)
+    block, _ = blocks.write(blocks.plan_copy([batch], wire), allocator)
+    return Built(block, wire.key)
 
 
-def _stored(packed: Packed, memory: BatchMemory) -> Built:
-    block, fields = memory.store(packed.arrays)
-    return Built(block, fields, packed.skeleton, packed.skipped)
+def _decoded(
+    tensors: TensorPlan, prepared: pa.RecordBatch, schema: pa.Schema, seed: int, writer: BlockWriter
+) -> Built:
+    """Build tensors whose specs may skip rows, which they find only as the block is written."""
+    context = tensors.context(seed)
+    block, fields = writer.write(tensors.build(prepared, schema, context))
+    if context.skipped:
+        written = arrays_in(writer.allocator.view(block), fields)
+        block, fields = writer.write(
+            tensors.without_skipped(written, prepared, schema, context), block
+        )
+    return Built(block, fields, None, list(context.skipped.items()))
+
+
+class _DefaultCollate:
+    """torch's `default_collate`, but large samples are stacked straight into the batch's block.
+
+    Such a stack is `Unwritten` until then, so only containers that run none of the user's code
+    may hold it. All other samples are left to torch.
+    """
+
+    def __init__(self) -> None:
+        from torch.utils.data._utils import collate
+
+        # A worker's torch lacks the handlers that the user has registered in this process.
+        self._added = {
+            kind: handler
+            for kind, handler in collate.default_collate_fn_map.items()
+            if getattr(handler, "__module__", None) != collate.__name__
+        }
+
+    def __call__(self, samples: Any) -> Any:
+        from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+        is_users = isinstance(samples[0], tuple(self._added))
+        if not is_users and (collated := self._collate_plain(samples)) is not None:
+            return collated
+        return collate(samples, collate_fn_map=default_collate_fn_map | self._added)
+
+    def _collate_plain(self, samples: Any) -> Any:
+        """Collate plain containers, arrays and tensors, and return None for anything else."""
+        first, kind = samples[0], type(samples[0])
+        if kind in (dict, OrderedDict):
+            return kind((key, self([sample[key] for sample in samples])) for key in first)
+        is_named_tuple = kind.__base__ is tuple and hasattr(kind, "_fields")
+        if (is_named_tuple or kind in (list, tuple)) and len(set(map(len, samples))) == 1:
+            members = map(self, zip(*samples, strict=True))
+            return kind(*members) if is_named_tuple else list(members)
+        if isinstance(first, np.ndarray):
+            return _stack_arrays(samples)
+        return _stack_tensors(samples) if is_tensor(first) else None
+
+
+def _stack_tensors(samples: Any) -> Unwritten | None:
+    """Return None unless the samples are plain tensors that are alike, and large together."""
+    import torch
+
+    def is_like_first(sample: Any) -> bool:
+        is_plain = type(sample) is torch.Tensor
+        return is_plain and sample.dtype is first.dtype and sample.shape == first.shape
+
+    def write(out: Array) -> None:
+        with torch.no_grad():
+            torch.stack(samples, out=torch.from_numpy(out).view(first.dtype))
+
+    first = samples[0]
+    if not (is_dense(first) and first.is_cpu) or len(samples) * first.nbytes < _IN_PLACE_BYTES:
+        return None
+    if str(first.dtype) not in _IN_PLACE_TORCH_TYPES or not all(map(is_like_first, samples)):
+        return None
+    return Unwritten(str(first.dtype).removeprefix("torch."), (len(samples), *first.shape), write)
+
+
+def _stack_arrays(samples: Any) -> Any:
+    """Return None unless the samples are plain NumPy arrays that are alike."""
+    import torch
+
+    def is_like_first(sample: Any) -> bool:
+        is_plain = type(sample) in (np.ndarray, np.memmap)
+        return is_plain and sample.dtype == dtype and sample.shape == shape
+
+    dtype, shape = samples[0].dtype, samples[0].shape
+    if dtype not in TENSOR_DTYPES or not all(map(is_like_first, samples)):
+        return None
+    if len(samples) * samples[0].nbytes < _IN_PLACE_BYTES:
+        return torch.from_numpy(np.array(samples))
+    return Unwritten(dtype.str, (len(samples), *shape), lambda out: np.stack(samples, out=out))

@@ -1,134 +1,30 @@
-"""The plan that makes the arrays that `tensors=` asks for."""
+"""`TensorPlan`: all the specs that `tensors=` names, run together."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
-from ..runtime.dtypes import BOOL, Outline, Output, Unwritten
-from .columns import Column, Columns, control_error
-from .encoded import ImageColumns, Provenance
-from .hash import Hasher
-from .ids import MASK, OFFSETS, VALUES, TensorId
-from .image import Image
-from .outputs import Dense, Spans, Values, prepare_mask
-from .pad import Padded
-from .specs import Hash, Pad, Stack, Tensors, named_specs
-from .stack import Stacker
+from ..runtime.blocks import rows_at
+from ..runtime.dtypes import Output
+from .columns import Columns, TensorId, control_error
+from .ids import IdSpec, bind_every_column
+from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_id
 
-# Every output of one schema: which columns are prepared, and how they are finished.
-
-_OFFSET_BYTES = 8
-
-Ids = dict[str, tuple[Column, int]]  # by key: a column, and the index of its output
-
-
-def every_column(columns: Columns) -> Ids:
-    """Each column's values and, since flat values alone lose their rows, its lists' offsets."""
-    ids: Ids = {}
-    for column in columns.leaves():
-        indices = [VALUES, OFFSETS, *range(3, column.depth + 2)] if column.depth else [VALUES]
-        for index in indices:
-            key = f"{column.name}:{index}" if index else column.name
-            if key in ids:
-                raise ValueError(f"tensors: two outputs are named {key!r}. Rename a column.")
-            ids[key] = column, index
-    return ids
-
-
-class Layout:
-    """A prepared batch has a column for each list or value, each stack and each mask.
-
-    The widest come first, so that a gathered block needs no copy to be in a GPU's order.
-    """
-
-    def __init__(
-        self,
-        schema: pa.Schema,
-        keys: Sequence[str],
-        ids: Ids,
-        stacks: Mapping[str, Stacker | Hasher],
-        pads: Mapping[str, Padded],
-        images: ImageColumns | None = None,
-    ) -> None:
-        self.images = images
-        self._masks = {key: column for key, (column, index) in ids.items() if index == MASK}
-        masked = {column.path for column in self._masks.values()}
-        wanted: dict[Column, dict[str, int]] = {}
-        for key, (column, index) in ids.items():
-            if index != MASK:
-                wanted.setdefault(column, {})[key] = index
-        self._items: list[Values | Padded] = [
-            *(Values(column, each, column.path in masked) for column, each in wanted.items()),
-            *pads.values(),
-        ]
-        self._sources = sorted({index for each in stacks.values() for index in each.sources})
-        # Selecting a column costs about a third as much as exporting it.
-        self._selects = len(self._sources) * 4 < len(schema) * 3
-        exported = self._sources if self._selects else range(len(schema))
-        places = {index: place for place, index in enumerate(exported)}
-        self._stacks = [(each, [places[i] for i in each.sources]) for each in stacks.values()]
-        self._nested = [(place, item) for place, item in enumerate(self._items) if item.levels]
-        self._dense = []
-        for place, indices in enumerate(wanted.values()):
-            item = self._items[place]
-            if not item.levels:
-                self._dense += [(place, key, item.dense) for key in indices]
-        rest = {key: Dense(each.number, (each.width,)) for key, each in stacks.items()}
-        rest |= dict.fromkeys(self._masks, Dense(BOOL))
-        self._dense += [(place, key, rest[key]) for place, key in enumerate(rest, len(self._items))]
-        names = [*(column.name for column in wanted), *pads, *stacks, *self._masks]
-        widths = {place: dense.number.dtype.itemsize for place, _, dense in self._dense}
-        self._order = sorted(range(len(names)), key=lambda place: -widths.get(place, _OFFSET_BYTES))
-        self._names = [names[place] for place in self._order]
-        column_of = {place: column for column, place in enumerate(self._order)}
-        self._nested = [(column_of[place], item) for place, item in self._nested]
-        self._dense = [(column_of[place], key, dense) for place, key, dense in self._dense]
-        self._in_order: dict[str, Any] = {key: [] for key in keys}
-        self.is_rowwise = all(item.is_rowwise for item in self._items)
-
-    def prepare(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        arrays = [item.prepare(batch) for item in self._items]
-        # One export serves every stack, and no Python runs for each of their columns.
-        exported = None
-        if self._sources:
-            exported = (batch.select(self._sources) if self._selects else batch).__arrow_c_array__()
-        arrays += [each.stack(batch, exported, places) for each, places in self._stacks]
-        arrays += [prepare_mask(batch, column) for column in self._masks.values()]
-        return pa.RecordBatch.from_arrays([arrays[place] for place in self._order], self._names)
-
-    def finish(self, prepared: pa.RecordBatch) -> dict[str, Output]:
-        outputs = self.outline(prepared).items()
-        return {key: out.written() if isinstance(out, Unwritten) else out for key, out in outputs}
-
-    def outline(self, prepared: pa.RecordBatch) -> Outline:
-        out = self._in_order.copy()
-        spans: Spans = []
-        for place, item in self._nested:
-            item.finish(prepared.column(place), out, spans)
-        for place, key, dense in self._dense:
-            out[key] = dense.finish(prepared.column(place), key, spans)
-        # Two keys may name one column, and two columns may share a buffer.
-        covered = 0
-        spans.sort()
-        for start, end, key in spans:
-            if start < covered:
-                out[key] = out[key].copy()
-            else:
-                covered = end
-        return out
-
+Tensors: TypeAlias = bool | Iterable[str | TensorId] | Mapping[str, str | TensorId | Spec]
 
 _SCHEMAS_KEPT = 16
 _NOWHERE = Provenance()
 
 
 class TensorPlan:
-    """Makes arrays in two steps, between which rows can be shuffled and cut into batches.
+    """Prepares, builds and finishes every tensor of a batch. `hidden` names the control columns.
 
-    >>> batch = pa.record_batch({"a": [1, 2], "b": [3, None]})
+    >>> from ringfeed import Stack
+    >>> chunk = pa.record_batch({"a": [1, 2], "b": [3, None]})
     >>> plan = TensorPlan({"x": Stack(["a", "b"], fill=-1)})
-    >>> plan.finish(plan.prepare(batch).slice(1), batch.schema)
+    >>> plan.build(plan.prepare(chunk).slice(1), chunk.schema, plan.context())
     {'x': array([[ 2, -1]])}
     """
 
@@ -137,97 +33,123 @@ class TensorPlan:
         tensors: Tensors,
         hidden: frozenset[str] = frozenset(),
         *,
-        normalises_on_device: bool = False,
+        goes_to_device: bool = False,
     ) -> None:
-        self._specs = None if tensors is True else named_specs(tensors)
-        self._hidden, self.normalises_on_device = hidden, normalises_on_device
-        self._layouts: list[tuple[pa.Schema, Layout]] = []
-        specs = (self._specs or {}).items()
-        self.images = {key: spec for key, spec in specs if isinstance(spec, Image)}
-        for spec in (self._specs or {}).values():
+        self._specs = {} if tensors is True else _named_specs(tensors)  # empty for every column
+        self._hidden, self._goes_to_device = hidden, goes_to_device
+        self._bindings: list[tuple[pa.Schema, _Binding]] = []
+        specs = self._specs.items()
+        self._ids = [wanted for _, spec in specs for wanted in spec.delivered_ids()]
+        self._finishing = {k: spec for k, spec in specs if type(spec).finish is not Spec.finish}
+        self.decodes = any(spec.decodes for _, spec in specs)
+        for wanted in self._ids:
             # Any other text with a ^ may be a column's exact name, which only a schema can tell.
-            if isinstance(spec, str) and spec.startswith("^") and spec[1:] in hidden:
-                raise control_error(spec[1:])
+            if isinstance(wanted, str) and wanted.startswith("^") and wanted[1:] in hidden:
+                raise control_error(wanted[1:])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_layouts": []}
+        return {**vars(self), "_bindings": []}
 
     def check(self, schema: pa.Schema) -> None:
         """Raise whatever the schema alone shows to be wrong."""
-        self._layout(schema)
-
-    def prepare(self, batch: pa.RecordBatch, provenance: Provenance = _NOWHERE) -> pa.RecordBatch:
-        """The same rows, decoded, stacked and free of nulls. Every bad value is found here.
-
-        The result's schema depends only on the batch's.
-        """
-        layout = self._layout(batch.schema)
-        prepared = layout.prepare(batch)
-        return layout.images.added_to(prepared, batch, provenance) if layout.images else prepared
-
-    def finish(self, prepared: pa.RecordBatch, schema: pa.Schema) -> dict[str, Output]:
-        """The outputs for any selection of prepared rows, whose input had this `schema`.
-
-        Arrays are C-contiguous, view `prepared` where they can, and never overlap each other.
-        Those of `images` are left empty.
-        """
-        return self._layout(schema).finish(prepared)
-
-    def outline(self, prepared: pa.RecordBatch, schema: pa.Schema) -> Outline:
-        """As `finish`, but padded arrays are left for their block's writer to make."""
-        return self._layout(schema).outline(prepared)
-
-    def image_columns(self, schema: pa.Schema) -> ImageColumns:
-        images = self._layout(schema).images
-        assert images is not None
-        return images
+        self._binding(schema)
 
     def is_rowwise(self, schema: pa.Schema) -> bool:
-        """Whether slicing the outputs is the same as finishing a slice of the rows."""
-        return self._layout(schema).is_rowwise
+        """Whether slicing the outputs gives what building a slice of the rows would."""
+        return self._binding(schema).is_rowwise and not self.decodes
 
-    def _layout(self, schema: pa.Schema) -> Layout:
+    def prepare(self, chunk: pa.RecordBatch, provenance: Provenance = _NOWHERE) -> pa.RecordBatch:
+        """Return the chunk's rows as the specs store them. Every bad value is found here."""
+        preparers = self._binding(chunk.schema).preparers
+        arrays = [bound.prepare(chunk, provenance) for bound in preparers.values()]
+        return pa.RecordBatch.from_arrays(arrays, list(preparers))
+
+    def context(self, seed: int = 0) -> BuildContext:
+        """Begin a batch. Only a plan that `decodes` needs its seed."""
+        return BuildContext(seed, self._goes_to_device, {})
+
+    def build(
+        self, prepared: pa.RecordBatch, schema: pa.Schema, context: BuildContext
+    ) -> dict[str, Output]:
+        """Return the outputs for any prepared rows, whose chunks had this `schema`."""
+        arrays, outputs = prepared.columns, self._binding(schema).outputs
+        return {key: bound.build(arrays[index], context) for key, bound, index in outputs}
+
+    def without_skipped(
+        self,
+        written: Mapping[str, Any],
+        prepared: pa.RecordBatch,
+        schema: pa.Schema,
+        context: BuildContext,
+    ) -> dict[str, Output]:
+        """Return copies of the outputs, once `written`, without the rows that a spec has skipped.
+
+        Nothing is decoded again, so the other rows keep the randomness of their first places.
+        """
+        kept = np.delete(np.arange(len(prepared)), list(context.skipped))
+        arrays, outputs = rows_at(prepared, kept).columns, dict[str, Output]()
+        for key, bound, index in self._binding(schema).outputs:
+            is_decoded = self._specs[key].decodes
+            outputs[key] = written[key][kept] if is_decoded else bound.build(arrays[index], context)
+        return outputs
+
+    def finish(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Finish a batch's tensors in their dict, and return it."""
+        for key, spec in self._finishing.items():
+            tensors[key] = spec.finish(tensors[key])
+        return tensors
+
+    def _binding(self, schema: pa.Schema) -> "_Binding":
         # Comparing schemas is far cheaper than hashing them.
-        for known, layout in self._layouts:
+        for known, binding in self._bindings:
             if known is schema or known.equals(schema):
-                return layout
-        layout = self._resolve(schema)
-        self._layouts = [(schema, layout), *self._layouts[: _SCHEMAS_KEPT - 1]]
-        return layout
-
-    def _resolve(self, schema: pa.Schema) -> Layout:
-        columns = Columns(schema, self._hidden)
-        if self._specs is None:
-            ids = every_column(columns)
-            if not ids:
-                raise ValueError("tensors=True, but there is no column to deliver. Read one.")
-            return Layout(schema, list(ids), ids, {}, {})
-        specs = self._specs.items()
-        named = {key: spec for key, spec in specs if isinstance(spec, (str, TensorId))}
-        asked = map(columns.find, named.values())
-        ragged = {column.name for column, index in asked if index not in (VALUES, MASK)}
-        columns = Columns(schema, self._hidden, ragged)
-        ids = {key: columns.find(spec) for key, spec in named.items()}
-        masked = {column.path for column, index in ids.values() if index == MASK}
-        stacks, pads = dict[str, Stacker | Hasher](), {}
-        for key, spec in specs:
-            if isinstance(spec, Stack):
-                found = [_values(columns, key, wanted) for wanted in spec.columns]
-                stacks[key] = Stacker(key, found, spec.fill, spec.dtype, masked)
-            elif isinstance(spec, Hash):
-                found = [_values(columns, key, wanted) for wanted in spec.columns]
-                stacks[key] = Hasher(key, found, spec.buckets)
-            elif isinstance(spec, Pad):
-                column = _values(columns, key, spec.column)
-                pads[key] = Padded(key, column, spec)
-        images = ImageColumns(schema, columns, self.images.values()) if self.images else None
-        return Layout(schema, list(self._specs), ids, stacks, pads, images)
+                return binding
+        columns = Columns(schema, self._hidden, self._ids)
+        if self._specs:
+            bound = {key: spec.bind(key, columns) for key, spec in self._specs.items()}
+        elif not (bound := bind_every_column(columns)):
+            raise ValueError("tensors=True, but there is no column to deliver. Read one.")
+        binding = _Binding(bound)
+        self._bindings = [(schema, binding), *self._bindings[: _SCHEMAS_KEPT - 1]]
+        return binding
 
 
-def _values(columns: Columns, key: str, wanted: str | TensorId) -> Column:
-    column, index = columns.find(wanted, as_list=True)
-    if index != VALUES:
-        raise ValueError(
-            f"tensors: {key!r} takes a column's values, not {str(wanted)!r}. Pass {column.name!r}."
+class _Binding:
+    """The specs as bound to one schema, and which column of the prepared rows each one reads."""
+
+    def __init__(self, specs: dict[str, BoundSpec]) -> None:
+        sharers: dict[Hashable, str] = {}
+        preparer_of = {
+            key: key if bound.shares is None else sharers.setdefault(bound.shares, key)
+            for key, bound in specs.items()
+        }
+        # The widest come first, so that a gathered block needs no copy to be in a GPU's order.
+        keys = sorted(dict.fromkeys(preparer_of.values()), key=lambda key: -specs[key].itemsize)
+        indices = {key: index for index, key in enumerate(keys)}
+        self.preparers = {key: specs[key] for key in keys}
+        self.outputs = [(key, bound, indices[preparer_of[key]]) for key, bound in specs.items()]
+        self.is_rowwise = all(bound.is_rowwise for bound in specs.values())
+
+
+def _named_specs(tensors: Tensors) -> dict[str, Spec]:
+    if isinstance(tensors, (bool, str, bytes)) or not isinstance(tensors, Iterable):
+        raise TypeError(
+            "tensors must be True, a list of tensor ids, or a dict of name to tensor id, Stack, "
+            f"Pad, Hash or Image, not {tensors!r}."
         )
-    return column
+    specs: dict[str, Spec] = {}
+    if isinstance(tensors, Mapping):
+        for key, spec in tensors.items():
+            if not isinstance(key, str):
+                raise TypeError(f"tensors: the key {key!r} must be a string.")
+            specs[key] = spec if isinstance(spec, Spec) else IdSpec(checked_id(spec))
+    else:
+        for wanted in tensors:
+            if isinstance(wanted, Spec):
+                raise TypeError(f"tensors: {wanted} needs a name. Pass a dict of name to tensor.")
+            if str(wanted) in specs:
+                raise ValueError(f"tensors: {str(wanted)!r} is listed twice. List it once.")
+            specs[str(wanted)] = IdSpec(checked_id(wanted))
+    if not specs:
+        raise ValueError("tensors is empty. Name a column, or pass True for all of them.")
+    return specs

@@ -1,7 +1,8 @@
-"""Taking the arrays and tensors out of any result, and putting tensors back in their places.
+"""Taking the arrays out of what a `transform` or a `collate_fn` returns, and putting them back.
 
 Pickle walks the result, so it may hold any picklable object. What is left of it is its *skeleton*,
-which travels in a message while the arrays travel in a ring.
+which travels in a message while the arrays travel in a ring. The values directly under a
+transform's dict are first converted, to arrays or else to columns for `tensors=`.
 """
 
 import io
@@ -10,34 +11,40 @@ import pickle
 import sys
 from array import ArrayType
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeGuard
 
 import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.errors import ReadError
-
 from ..runtime import pickling
-from ..runtime.dtypes import NUMBERS, Array, BFloat16, Output
+from ..runtime.dtypes import (
+    TENSOR_DTYPES,
+    Array,
+    BFloat16,
+    Output,
+    Unwritten,
+    array_of,
+    is_dense,
+    is_tensor,
+)
 from .arrays import to_arrow
-from .columns import Columns
-from .plan import Layout, every_column
+from .plan import TensorPlan
 
-DTYPES = {number.dtype for number in NUMBERS.values()} | {np.dtype("c8"), np.dtype("c16")}
+_SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # NumPy reads these as numbers
+_NUMBERS = (numbers.Number, np.generic, type(None))
 
 
 class Packed(NamedTuple):
     """A batch that is ready for its block. With no skeleton, it is the dict of its arrays."""
 
-    arrays: dict[str, Any]  # each an `Output`, or `Unwritten`
+    arrays: dict[str, Output]
     skeleton: bytes | None = None
-    skipped: Sequence[tuple[int, ReadError]] = ()  # each row that it lacks, and why
 
 
 def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
-    """NumPy arrays will arrive as tensors, unless it `keeps_numpy`."""
+    """Take a result apart. Its NumPy arrays will arrive as tensors, unless `keeps_numpy`."""
     if type(result) is dict and not keeps_numpy and all(map(_is_flat, result.items())):
         return Packed(result)
     skeleton = io.BytesIO()
@@ -49,24 +56,25 @@ def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
     return Packed(packer.arrays, skeleton.getvalue())
 
 
+def unpack(skeleton: bytes | None, tensors: Mapping[str, Any]) -> Any:
+    """Rebuild a result around the tensors that its arrays have become."""
+    if skeleton is None:
+        return tensors
+    unpacker = _Unpacker(io.BytesIO(skeleton))
+    unpacker.tensors = tensors
+    return unpacker.load()
+
+
 def _is_flat(item: tuple[Any, Any]) -> bool:
+    """Whether an item of a dict can travel with no skeleton."""
     key, value = item
     if type(value) is list:
         return type(key) is str and set(map(type, value)) <= {str, bytes}
     return type(key) is str and _is_plain_array(value)
 
 
-def _is_plain_array(value: Any) -> bool:
-    return type(value) in (np.ndarray, BFloat16) and value.dtype in DTYPES
-
-
-def unpack(skeleton: bytes | None, tensors: Mapping[str, Any]) -> Any:
-    """The result again, around the tensors that its arrays have become."""
-    if skeleton is None:
-        return tensors
-    unpacker = _Unpacker(io.BytesIO(skeleton))
-    unpacker.tensors = tensors
-    return unpacker.load()
+def _is_plain_array(value: Any) -> TypeGuard[Array]:
+    return type(value) in (np.ndarray, BFloat16) and value.dtype in TENSOR_DTYPES
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -78,6 +86,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if _is_plain_array(value):
             return (_array if self._keeps_numpy else _tensor), (self._take(value),)
+        if type(value) is Unwritten:
+            return _tensor, (self._take(value),)
         if (torch := sys.modules.get("torch")) is not None:
             if isinstance(value, torch.Tensor):
                 return self._reduce_tensor(value, torch)
@@ -100,15 +110,14 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 f"it has a tensor on {tensor.device}. Return CPU tensors, and pass device=."
             )
         kind = type(tensor)
-        is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-        if not is_dense or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not is_dense(tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return NotImplemented
         if kind is not torch.Tensor:
             return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
         if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
-            return channels_first, (tensor.permute(0, 2, 3, 1),)
+            return _channels_first, (tensor.permute(0, 2, 3, 1),)
         try:
-            return _tensor, (self._take(tensor.numpy(force=True)),)
+            return _tensor, (self._take(array_of(tensor)),)
         except TypeError:  # NumPy has no such type
             bits = getattr(torch, f"int{8 * tensor.element_size()}")
             return _viewed_as, (tensor.detach().view(bits), tensor.dtype)
@@ -127,14 +136,14 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _tensor(name: str) -> None:
-    """A tensor's place in a skeleton, which `_Unpacker` fills."""
+    """Stand for a tensor in a skeleton, until `_Unpacker` replaces it."""
 
 
 def _array(name: str) -> None:
-    """A NumPy array's."""
+    """Stand for a NumPy array in a skeleton, until `_Unpacker` replaces it."""
 
 
-def channels_first(tensor: Any) -> Any:
+def _channels_first(tensor: Any) -> Any:
     return tensor.permute(0, 3, 1, 2)
 
 
@@ -154,16 +163,10 @@ def _packed_sequence(data: Any, sizes: list[int], *orders: Any) -> Any:
     return torch.nn.utils.rnn.PackedSequence(data, torch.tensor(sizes), *orders)
 
 
-# Turns the dict that a transform returns into arrays that tensors can wrap, or into columns.
-
-_SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # that NumPy reads as numbers
-_NUMBERS = (numbers.Number, np.generic, type(None))
-
-
 def arrays_of(result: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Each value as a NumPy array, or a list of strings or bytes. Arrays keep their strides.
+    """Make each value of a transform's dict a NumPy array, or a list of strings or bytes.
 
-    Only what is neither, such as None, a dict or a list of dicts, stays as it is.
+    Arrays keep their strides. What can be neither, such as None or a list of dicts, stays as it is.
     An Arrow array gives what `tensors=True` would, so a ragged one adds `key:1`.
 
     >>> arrays_of({"ids": [1, 2], "names": ["a", "b"], "weight": 0.5})
@@ -182,7 +185,7 @@ def arrays_of(result: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def batch_of(result: Mapping[Any, Any]) -> pa.RecordBatch:
-    """The dict as columns, for `tensors=`. They are converted as a map's are."""
+    """Make a transform's dict into columns for `tensors=`, converting them as `map` does."""
     columns = {}
     for key, values in result.items():
         if isinstance(values, (str, bytes, Mapping)) or not np.iterable(values):
@@ -202,7 +205,7 @@ def batch_of(result: Mapping[Any, Any]) -> pa.RecordBatch:
 
 
 def _is_numeric(value: Any) -> bool:
-    """Whether it is meant as a tensor: an array, a number, or lists of those with any None."""
+    """Whether a value is meant as a tensor: an array, a number, or lists of those with any None."""
     if not isinstance(value, (list, tuple)):
         is_scalar = isinstance(value, (numbers.Number, pa.Scalar, *_SEQUENCES))
         is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
@@ -226,20 +229,15 @@ def _from_arrow(key: str, array: pa.Array | pa.ChunkedArray) -> dict[str, Output
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if array.null_count:
         raise ValueError(_problem(key, "has a null. Fill it, and return a mask if you need one"))
-    batch = pa.RecordBatch.from_arrays([array], [key])
-    ids = every_column(Columns(batch.schema, frozenset()))
-    layout = Layout(batch.schema, list(ids), ids, {}, {})
-    return layout.finish(layout.prepare(batch))
+    batch, plan = pa.RecordBatch.from_arrays([array], [key]), TensorPlan(True)
+    return plan.build(plan.prepare(batch), batch.schema, plan.context())
 
 
 def _convert(key: str, value: Any) -> Output:
-    if type(value) is np.ndarray and value.dtype in DTYPES:
+    if _is_plain_array(value):
         return value
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return _from_torch(key, value, torch)
-    if isinstance(value, BFloat16):
-        return value
+    if is_tensor(value):
+        return _from_torch(key, value)
     if isinstance(value, (list, tuple, range)):
         return _from_list(key, list(value))
     if isinstance(value, pa.Scalar):
@@ -259,7 +257,7 @@ def _checked(key: str, array: Array, source: str) -> Array:
         if np.isnat(array).any():
             raise ValueError(_problem(key, "has a NaT. Fill it, and return a mask if you need one"))
         array = array.view(np.int64)
-    if array.dtype not in DTYPES:
+    if array.dtype not in TENSOR_DTYPES:
         raise TypeError(
             _problem(key, f"is a {source} ({array.dtype}), which a tensor can't hold")
             + " Return numbers of at most 64 bits with no None, or a list of strings or bytes."
@@ -267,19 +265,16 @@ def _checked(key: str, array: Array, source: str) -> Array:
     return array
 
 
-def _from_torch(key: str, tensor: Any, torch: Any) -> Array:
+def _from_torch(key: str, tensor: Any) -> Array:
     if tensor.device.type != "cpu":
         raise TypeError(
             _problem(key, f"is on {tensor.device}. Return a CPU tensor, and pass Loader a device=")
         )
     try:
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        is_bfloat16 = tensor.dtype == torch.bfloat16
-        array: Array = (tensor.view(torch.uint16) if is_bfloat16 else tensor).numpy()
+        return array_of(tensor)
     except (TypeError, RuntimeError, NotImplementedError) as error:
         kind = f"{tensor.dtype}, {tensor.layout}"
         raise TypeError(_problem(key, f"({kind}) must be dense, and of a NumPy type")) from error
-    return array.view(BFloat16) if is_bfloat16 else array
 
 
 def _from_list(key: str, values: list[Any]) -> Output:

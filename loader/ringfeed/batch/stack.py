@@ -1,5 +1,7 @@
-"""Makes the columns of a `Stack` into one fixed-size-list column."""
+"""The spec `Stack`: number columns side by side."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,33 +10,72 @@ import pyarrow as pa
 from ringfeed_readers.memory import allocate
 
 from .. import _stack
-from ..runtime.dtypes import NUMBERS, Number, number_of
-from .columns import Column, take_apart, wrap, wrap_lists
+from ..runtime.dtypes import NUMBERS, Number, Output, dtype_name, number_of, plain_number
+from .columns import MASK, Columns, Dense, SchemaColumn, TensorId, take_apart, wrap_lists
+from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_ids
 
 
-class Stacker:
-    """One `Stack`, resolved for one schema."""
+@dataclass(frozen=True, init=False)
+class Stack(Spec):
+    """Columns side by side, as one `[B, len(columns)]` tensor.
+
+    `fill` stands in for a null or an empty list; a list of one value counts as that value.
+    Columns of mixed types need a `dtype`: NumPy's, Arrow's or torch's, or its name. A float
+    `dtype` may round. Any other change to a value is an error.
+
+    >>> import pyarrow as pa
+    >>> Stack(["age", "income"], fill=0, dtype=pa.float32())
+    Stack(columns=('age', 'income'), fill=0, dtype='float32')
+    """
+
+    columns: tuple[str | TensorId, ...]
+    fill: float | None
+    dtype: str | None
 
     def __init__(
-        self,
-        key: str,
-        columns: list[Column],
-        fill: float | None,
-        dtype: str | None,
-        masked: set[tuple[int, ...]],
+        self, columns: Iterable[str | TensorId], *, fill: float | None = None, dtype: Any = None
     ) -> None:
-        self._owner, self._columns = f"Stack {key!r}", columns
-        for column in columns:
-            self._check(column)
-        self.number = NUMBERS[dtype] if dtype else self._common_type()
-        self._fill = None if fill is None else self.number.encode(fill, self._owner)
-        self._masked = [column.path in masked for column in columns]
-        self.width = len(columns)
-        self._type = pa.list_(self.number.stored, self.width)
-        # The batch's columns that the kernel reads as they are: all of this stack's, or none.
-        self.sources = [c.path[0] for c in columns] if all(map(_is_direct, columns)) else []
+        object.__setattr__(self, "columns", checked_ids("Stack", columns))
+        object.__setattr__(self, "fill", None if fill is None else plain_number(fill))
+        object.__setattr__(self, "dtype", None if dtype is None else dtype_name(dtype))
 
-    def _check(self, column: Column) -> None:
+    def bind(self, key: str, columns: Columns) -> BoundSpec:
+        return _BoundStack(self, key, columns)
+
+
+class _BoundStack(BoundSpec):
+    """Stacks a whole chunk, so that the shuffle moves one wide column and not many narrow ones."""
+
+    def __init__(self, stack: Stack, key: str, columns: Columns) -> None:
+        self._owner = f"Stack {key!r}"
+        self._columns = found = [columns.find_values(wanted, key) for wanted in stack.columns]
+        for column in found:
+            self._check(column)
+        self._number = number = NUMBERS[stack.dtype] if stack.dtype else self._common_type()
+        self._fill = None if stack.fill is None else number.encode(stack.fill, self._owner)
+        self._masked = [MASK in columns.asked_of(column) for column in found]
+        self._dense, self.itemsize = Dense(number, (len(found),)), number.dtype.itemsize
+        # If the kernel can read all the columns as they are, no Python runs for each of them.
+        self._direct = [c.path[0] for c in found] if all(map(_is_direct, found)) else None
+
+    def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
+        width, number = len(self._columns), self._number
+        if self._direct:
+            selected = chunk.select(self._direct)
+        else:
+            arrays = [_decode(chunk, column) for column in self._columns]
+            selected = pa.RecordBatch.from_arrays(arrays, [""] * width)
+        schema, array = selected.__arrow_c_array__()
+        places, out = list(range(width)), allocate(len(chunk) * width * self.itemsize)
+        failure = _stack.stack(schema, array, places, self._masked, number.code, self._fill, out)
+        if failure:
+            raise self._explain(chunk, *failure)
+        return self._dense.to_arrow(out.view(number.dtype).reshape(len(chunk), width))
+
+    def build(self, prepared: pa.Array, context: BuildContext) -> Output:
+        return self._dense.to_numpy(prepared)
+
+    def _check(self, column: SchemaColumn) -> None:
         is_number = number_of(column.leaf) or pa.types.is_null(column.leaf)
         is_wide = pa.types.is_fixed_size_list(column.type) and column.type.list_size != 1
         if not is_number or is_wide or column.shape or column.depth > 1:
@@ -54,29 +95,14 @@ class Stacker:
             )
         return number
 
-    def stack(self, batch: pa.RecordBatch, exported: Any, places: list[int]) -> pa.Array:
-        """`exported` is a batch in Arrow's C data interface that has `sources` at `places`."""
-        if not self.sources:
-            arrays = [_decode(batch, column) for column in self._columns]
-            exported = pa.RecordBatch.from_arrays(arrays, [""] * len(arrays)).__arrow_c_array__()
-            places = list(range(len(arrays)))
-        rows, number = batch.num_rows, self.number
-        out = allocate(rows * len(places) * number.dtype.itemsize)
-        schema, array = exported
-        failure = _stack.stack(schema, array, places, self._masked, number.code, self._fill, out)
-        if failure:
-            raise self._explain(batch, *failure)
-        values = wrap(out.view(number.dtype), number.stored)
-        return pa.Array.from_buffers(self._type, rows, [None], 0, children=[values])
-
-    def _explain(self, batch: pa.RecordBatch, fault: int, place: int, row: int) -> ValueError:
+    def _explain(self, chunk: pa.RecordBatch, fault: int, place: int, row: int) -> ValueError:
         column = self._columns[place]
-        cell = _decode(batch, column)[row]
+        cell = _decode(chunk, column)[row]
         if fault == _stack.LONG:
             problem = f"has a list of {len(cell)} values, not one. Use Pad for it."
         elif fault == _stack.MISFIT:
             value = cell[0] if column.depth else cell
-            problem = f"holds {value}, which {self.number.name} can't. Pass a dtype that can."
+            problem = f"holds {value}, which {self._number.name} can't. Pass a dtype that can."
         elif cell.is_valid:
             problem = "has a list that is empty or holds a null. Pass fill= to the Stack."
         else:
@@ -86,21 +112,21 @@ class Stacker:
         return ValueError(f"{self._owner}: column {column.name!r} {problem}")
 
 
-def _is_direct(column: Column) -> bool:
+def _is_direct(column: SchemaColumn) -> bool:
     kind = column.type
     if isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType)):
         kind = kind.field(0).type
     return len(column.path) == 1 and kind == column.leaf
 
 
-def _decode(batch: pa.RecordBatch, column: Column) -> pa.Array:
-    """The column as plain numbers, or as a large list of them."""
-    parts = take_apart(batch, column)
+def _decode(chunk: pa.RecordBatch, column: SchemaColumn) -> pa.Array:
+    """Return the column as plain numbers, or as a large list of them."""
+    parts = take_apart(chunk, column)
     if not column.depth:
         return parts.leaf
     if parts.null_rows is None:
-        return wrap_lists(parts.offsets[0], parts.leaf)
+        return wrap_lists(parts.offsets, parts.leaf)
     validity = np.packbits(~parts.null_rows, bitorder="little")
     buffers = [pa.py_buffer(validity), pa.py_buffer(parts.offsets[0])]
     kind = pa.large_list(parts.leaf.type)
-    return pa.Array.from_buffers(kind, batch.num_rows, buffers, children=[parts.leaf])
+    return pa.Array.from_buffers(kind, chunk.num_rows, buffers, children=[parts.leaf])

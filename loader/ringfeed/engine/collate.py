@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.memory import Bytes, Indices, int64_array
+from ringfeed_readers.memory import Indices, int64_array
 
 from .._gather import CArray, Gather, Rows
 from ..batch.builders import BatchBlock
-from ..batch.encoded import Provenance
+from ..batch.specs import Provenance
 from ..order.batching import Cuts
 from ..order.rules import derive
 from ..runtime import blocks
-from ..runtime.allocator import BatchMemory
+from ..runtime.allocator import BlockWriter
 from ..runtime.ring import Allocator, Block, Heap, RingBlock
 from ..source import IndexedSource
 from ..workers.tasks import COLLATE, READ, TRANSFORM, ChunkOrigin, Failure, TaskContext, add_note
@@ -155,13 +155,12 @@ class _GroupRows:
 
     def _built(self, cuts: Cuts, first_row: int | None) -> BatchBlock:
         context, rows = self.context, _BatchRows(self, cuts)
-        memory = context.once(
-            "memory", lambda: BatchMemory(context.batches, widest_first=self.job.pins_batches)
+        writer = context.once(
+            "writer", lambda: BlockWriter(context.batches, widest_first=self.job.pins_batches)
         )
-        memory.abandon()  # whatever a batch that failed has left
         context.enter(COLLATE, rows.window.origin)
         try:
-            return BatchBlock(*self.job.builder.build(rows, memory), cuts, first_row)
+            return BatchBlock(*self.job.builder.build(rows, writer), cuts, first_row)
         except Exception as error:
             if not self.is_opening:
                 window = rows.window
@@ -320,14 +319,14 @@ class _BatchRows:
         block, _ = blocks.write(self._gather(), allocator)
         return block
 
-    def place(self, allocator: Allocator) -> tuple[Block, Bytes, pa.RecordBatch]:
+    def place(self, allocator: Allocator) -> tuple[Block, pa.RecordBatch]:
         job, source = self._job, self._job.sources[0]
         if source.traits.fills_blocks and len(job.sources) == 1 and not job.needs_read_task(0):
             return self._filled(allocator)
         block, data = blocks.write(self._gather(), allocator)
-        return block, data, blocks.as_batch(blocks.source_in(data), self.prepared_schema.schema)
+        return block, blocks.as_batch(blocks.source_in(data), self.prepared_schema.schema)
 
-    def _filled(self, allocator: Allocator) -> tuple[Block, Bytes, pa.RecordBatch]:
+    def _filled(self, allocator: Allocator) -> tuple[Block, pa.RecordBatch]:
         """Have the source write each row once, straight into the batch's block."""
         group, source, task = self._group, self._job.source, self._group.task
         assert isinstance(source, IndexedSource)
@@ -339,7 +338,7 @@ class _BatchRows:
         block, data = allocator.take(size)
         try:
             batch = source.reader.fill_rows(np.concatenate(indices), data[:size])
-            return block, data, group.context.prepare(batch, self.window.origin)
+            return block, group.context.prepare(batch, self.window.origin)
         except BaseException:
             allocator.free(block)
             raise

@@ -13,7 +13,7 @@ from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import open_scan, scan_of, source_for
 
 from ..batch.arrays import stream_of
-from ..batch.ids import TensorId
+from ..batch.columns import TensorId
 from ..engine.chunks import batches_in_order
 from ..errors import require_int
 from ..order.interleave import apportion

@@ -1,23 +1,136 @@
-"""The memory that a batch's stages build it in, so that its large arrays are never copied."""
+"""Writing a batch's arrays into one block of an `Allocator`, with as few copies as can be.
 
-import math
-from collections.abc import Iterator
+The widest types come first in a block. On a GPU a batch's tensors share one storage, and
+`torch.compile` compares their offsets in items: in any other order it takes them to overlap, and
+refuses a write.
+"""
+
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ringfeed_readers.memory import Bytes
 
 from .. import _outputs
-from . import blocks
-from .blocks import Field
-from .dtypes import Array
+from .dtypes import BFLOAT16, Array, BFloat16, Output, Unwritten
 from .ring import Allocator, Block, Ring, aligned
 
-# Letting NumPy build a transform's largest result in the ring, which spares it a copy.
+_WORTH_A_SLOT_BYTES = 256 << 10
 
-_WORTH_BYTES = 256 << 10
+
+class ArrayField(NamedTuple):
+    """Where an array lies in its block."""
+
+    dtype: str  # a name that NumPy knows, or "bfloat16"
+    shape: tuple[int, ...]
+    place: int
+
+
+Fields: TypeAlias = dict[str, ArrayField | list[Any]]  # strings travel in the message
+
+
+class BlockWriter:
+    """Writes one batch after another. With `widest_first`, no block may be in another order."""
+
+    def __init__(self, allocator: Allocator, *, widest_first: bool = False) -> None:
+        self.allocator, self._widest_first = allocator, widest_first
+        self._slots = _NumpySlots(allocator) if isinstance(allocator, Ring) else None
+
+    def offered(self) -> AbstractContextManager[None]:
+        """Within this context, NumPy may build a large array in a block that `write` can keep."""
+        return self._slots.offered() if self._slots else nullcontext()
+
+    def write(self, arrays: dict[str, Output], source: Block | None = None) -> tuple[Block, Fields]:
+        """Put arrays into one block. The dict may be emptied, and should be their last owner.
+
+        `source` is a block that some of them view. It is the result if it holds them all as they
+        should lie, and is freed otherwise.
+        """
+        if source is None:
+            kept = self._slots.write(arrays) if self._slots else None
+            return kept or self._write_new(arrays)
+        if fields := self._fields_within(arrays, self.allocator.view(source)):
+            return source, fields
+        try:
+            return self._write_new(arrays)
+        finally:
+            self.allocator.free(source)
+
+    def _write_new(self, arrays: Mapping[str, Output]) -> tuple[Block, Fields]:
+        fields, size = _lay_out(arrays)
+        block, data = self.allocator.take(size)
+        try:
+            _fill(data, fields, arrays)
+        except BaseException:
+            self.allocator.free(block)
+            raise
+        return block, fields
+
+    def _fields_within(self, arrays: Mapping[str, Output], data: Bytes) -> Fields | None:
+        """Return where the arrays lie in a block, unless one is outside it or overlaps another."""
+        fields: Fields = {}
+        spans, address = [], data.ctypes.data
+        for name, array in arrays.items():
+            if isinstance(array, list):
+                fields[name] = array
+                continue
+            if isinstance(array, Unwritten) or not array.flags.c_contiguous:
+                return None
+            place = array.ctypes.data - address
+            if not 0 <= place <= len(data) - array.nbytes:
+                return None
+            fields[name] = ArrayField(_dtype_name(array), array.shape, place)
+            if array.size:
+                spans.append((place, place + array.nbytes, array.itemsize))
+        for (_, stop, width), (next_start, _, next_width) in pairwise(sorted(spans)):
+            if next_start < stop or (self._widest_first and next_width > width):
+                return None
+        return fields
+
+
+def array_in(data: Bytes, field: ArrayField) -> Array:
+    """View one array of a block."""
+    dtype, shape, place = field
+    if dtype == BFLOAT16.name:
+        return BFloat16(shape, BFLOAT16.dtype, data, place)
+    return np.ndarray(shape, dtype, data, place)
+
+
+def arrays_in(data: Bytes, fields: Fields) -> dict[str, Array | list[Any]]:
+    return {k: f if isinstance(f, list) else array_in(data, f) for k, f in fields.items()}
+
+
+def _lay_out(
+    arrays: Mapping[str, Any], earliest: Mapping[str, int] | None = None
+) -> tuple[Fields, int]:
+    """Return each array's place in a block, no less than its `earliest`, and the block's size."""
+    fields: Fields = dict(arrays)
+    names = [name for name, array in arrays.items() if not isinstance(array, list)]
+    size = 0
+    for name in sorted(names, key=lambda name: -arrays[name].itemsize):
+        array, place = arrays[name], max(size, (earliest or {}).get(name, 0))
+        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
+        size = place + aligned(array.nbytes)
+    return fields, size
+
+
+def _fill(data: Bytes, fields: Fields, arrays: Mapping[str, Output]) -> None:
+    for name, array in arrays.items():
+        if isinstance(field := fields[name], list):
+            continue
+        if isinstance(array, Unwritten):
+            array.write(array_in(data, field))
+        else:
+            np.copyto(array_in(data, field), array)
+
+
+def _dtype_name(array: Array | Unwritten) -> str:
+    if isinstance(array, Unwritten):
+        return array.dtype
+    return BFLOAT16.name if isinstance(array, BFloat16) else array.dtype.str
 
 
 class _Slot(NamedTuple):
@@ -26,7 +139,7 @@ class _Slot(NamedTuple):
     place: int  # of the array that NumPy may build in it
 
 
-class NumpyAllocator:
+class _NumpySlots:
     """Offers NumPy a few blocks of the size that the last batches had. A process can have one.
 
     A block becomes a batch only once NumPy has freed its array, so an array that the transform
@@ -36,7 +149,7 @@ class NumpyAllocator:
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._slots: list[_Slot | None] = [None] * _outputs.SLOTS
-        # Bytes that recent batches have needed at most: their largest array, and those around it.
+        # The most bytes that recent batches needed for their largest array, and on either side.
         self._before = self._largest = self._after = 0
 
     @contextmanager
@@ -58,13 +171,13 @@ class NumpyAllocator:
             if last is not None:
                 _outputs.set_handler(last)
 
-    def write(self, arrays: dict[str, Any]) -> tuple[Block, dict[str, Field]]:
-        """Lay arrays out in one block. This empties the dict, which should be their last owner."""
-        sizes = {k: v.nbytes for k, v in arrays.items() if isinstance(v, np.ndarray)}
+    def write(self, arrays: dict[str, Any]) -> tuple[Block, Fields] | None:
+        """If the largest array is in a slot, put the others around it and empty the dict."""
+        sizes = {k: v.nbytes for k, v in arrays.items() if not isinstance(v, list)}
         name = max(sizes, key=sizes.__getitem__, default=None)
-        if name is None or sizes[name] < _WORTH_BYTES:
-            return blocks.write_arrays(arrays, self._ring)
-        fields, size = blocks.plan_arrays(arrays, {name: self._before})
+        if name is None or sizes[name] < _WORTH_A_SLOT_BYTES or type(arrays[name]) is Unwritten:
+            return None
+        fields, size = _lay_out(arrays, {name: self._before})
         field, largest = fields[name], aligned(sizes[name])
         assert not isinstance(field, list)
         if not largest <= self._largest < 2 * largest:
@@ -72,9 +185,9 @@ class NumpyAllocator:
         self._before, self._after = field.place, max(self._after, size - field.place - largest)
         slot = self._slot_of(arrays[name], field.place, size)
         if slot is None or (held := self._slots[slot]) is None:
-            return blocks.write_arrays(arrays, self._ring)
+            return None
         block, data, _ = held
-        blocks.fill_arrays(data, fields, {k: v for k, v in arrays.items() if k != name})
+        _fill(data, fields, {k: v for k, v in arrays.items() if k != name})
         arrays.clear()
         if _outputs.used(slot):
             block, copy = self._ring.take(size)
@@ -84,95 +197,10 @@ class NumpyAllocator:
         self._slots[slot] = None
         return self._ring.trim(block, 0, size), fields
 
-    def _slot_of(self, array: np.ndarray[Any, Any], place: int, room: int) -> int | None:
-        """The slot whose array is all of this one, if it is at that place in that much room."""
+    def _slot_of(self, array: Array, place: int, room: int) -> int | None:
+        """Find the slot whose whole array this is, if that lies at `place` in `room` bytes."""
         for slot, held in enumerate(self._slots):
             if held and held.data.ctypes.data + held.place == array.ctypes.data:
                 whole = array.flags.c_contiguous and array.nbytes == _outputs.used(slot)
                 return slot if whole and held.place == place and room <= len(held.data) else None
         return None
-
-
-_MARGIN_BYTES = 64 << 10
-
-
-class BatchMemory:
-    """One batch at a time is built in a block: in its middle, with a margin on either side.
-
-    The arrays that were made elsewhere are then copied into the margins, the wide ones before and
-    the narrow ones after. Where something doesn't fit, the batch is copied to another block, and
-    the next one gets more room.
-    """
-
-    def __init__(self, ring: Allocator, *, widest_first: bool) -> None:
-        self.allocator, self.widest_first = ring, widest_first
-        self._numpy = NumpyAllocator(ring) if isinstance(ring, Ring) else None
-        self._open: tuple[Block, Bytes] | None = None
-        self._margin, self._middle = _MARGIN_BYTES, 0
-        self._end = self._asked = 0
-
-    def offered(self) -> AbstractContextManager[None]:
-        """While it lasts, NumPy may build a large array in the ring itself."""
-        return self._numpy.offered() if self._numpy else nullcontext()
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        """An array for this batch alone, which must be forgotten once that is stored."""
-        size = aligned(math.prod(shape) * np.dtype(dtype).itemsize)
-        self._asked += size
-        if self._open is None:
-            self._open = self.allocator.take(max(size, self._middle) + 2 * self._margin)
-            self._end = self._margin
-        _, data = self._open
-        if self._end + size > len(data):
-            return np.empty(shape, dtype)
-        place, self._end = self._end, self._end + size
-        return np.ndarray(shape, dtype, data, place)
-
-    def abandon(self) -> None:
-        """Forget the batch that was being built."""
-        if self._open is not None:
-            self.allocator.free(self._open[0])
-        self._open, self._asked = None, 0
-
-    def store(self, arrays: dict[str, Any]) -> tuple[Block, dict[str, Field]]:
-        """Put a batch's arrays into one block. The dict should be their last owner."""
-        if self._open is None and self._numpy:
-            return self._numpy.write(arrays)
-        stored = self._complete(arrays) or blocks.write_arrays(arrays, self.allocator)
-        sizes = (aligned(a.nbytes) for a in arrays.values() if not isinstance(a, list))
-        self._margin = _MARGIN_BYTES + 2 * max(0, sum(sizes) - self._asked)
-        self._middle = self._asked
-        self.abandon()
-        return stored
-
-    def _complete(self, arrays: dict[str, Any]) -> tuple[Block, dict[str, Field]] | None:
-        if self._open is None:
-            return None
-        block, data = self._open
-        numbers = {name: array for name, array in arrays.items() if not isinstance(array, list)}
-        outside = {n: a for n, a in numbers.items() if blocks.place_in(a, data) is None}
-        width = max((a.itemsize for n, a in numbers.items() if n not in outside), default=0)
-        wide = {name: array for name, array in outside.items() if array.itemsize >= width}
-        narrow = {name: array for name, array in outside.items() if name not in wide}
-        start = self._margin - blocks.plan_arrays(wide)[1]
-        stop = self._end + blocks.plan_arrays(narrow)[1]
-        if start < 0 or stop > len(data):
-            return None
-        placed = arrays | _copied(wide, data[start:]) | _copied(narrow, data[self._end :])
-        if self.widest_first and not blocks.is_widest_first(placed):
-            return None
-        fields = blocks.fields_within(placed, data[start:stop])
-        if fields is None or start == stop:
-            return None
-        self._open = None
-        return self.allocator.trim(block, start, stop), fields
-
-
-def _copied(arrays: dict[str, Array], data: Bytes) -> dict[str, Array]:
-    fields, _ = blocks.plan_arrays(arrays)
-    blocks.fill_arrays(data, fields, arrays)
-    return {
-        name: blocks.array_in(data, field).view(type(arrays[name]))
-        for name, field in fields.items()
-        if not isinstance(field, list)
-    }

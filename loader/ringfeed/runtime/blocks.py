@@ -1,21 +1,23 @@
-"""Putting Arrow batches into blocks, and viewing them there."""
+"""Blocks: copying Arrow batches into them, and the training process's leases on them."""
 
 import pickle
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.memory import Bytes, Indices
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
-from .dtypes import BFloat16, Unwritten
-from .ring import Allocator, Arena, Block, Heap, RingBlock, Segment, aligned
+from .ring import Allocator, Arena, Block, Heap, RingBlock, Segment
+
+# A user who keeps views of more than both of these is given copies.
+_LENT_BYTES = 128 << 20
+_LENT_BLOCKS = 8
 
 
 class WireSchema(NamedTuple):
@@ -30,7 +32,8 @@ _recent: deque[WireSchema] = deque(maxlen=8)
 
 
 def wire_schema(schema: pa.Schema) -> WireSchema:
-    """Comparing schemas is far cheaper than hashing or pickling them."""
+    """Return a schema with its key and its layout."""
+    # Comparing schemas is far cheaper than hashing or pickling them.
     for wire in tuple(_recent):
         if wire.schema.equals(schema, check_metadata=True):
             return wire
@@ -46,14 +49,14 @@ def schema_from_key(key: bytes) -> WireSchema:
 
 
 def export(batch: pa.RecordBatch) -> CArray:
-    """A batch as a source for the gather."""
+    """Make a batch a source for the gather."""
     array = CArray()
     batch._export_to_c(array.address)
     return array
 
 
 def source_in(data: Bytes) -> CArray:
-    """The batch in a block, as a source for the gather."""
+    """Open the batch in a block as a source for the gather."""
     return unpack(data, data.ctypes.data, len(data))
 
 
@@ -77,7 +80,7 @@ def write(gather: Gather, ring: Allocator) -> tuple[Block, Bytes]:
 
 
 def plan_copy(batches: Sequence[pa.RecordBatch], wire: WireSchema) -> Gather:
-    """A gather of all the rows of some batches."""
+    """Plan a gather of all the rows of some batches."""
     sources = [export(batch) for batch in batches]
     return Gather(wire.layout, sources, all_rows(sources))
 
@@ -89,7 +92,7 @@ def copied(gather: Gather, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def rows_at(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
-    """The rows with these increasing numbers. Any Arrow type will do."""
+    """Select the rows with these increasing numbers. Unlike Arrow's `take`, it takes any type."""
     if len(numbers) == len(batch):
         return batch
     rows = Rows()
@@ -98,100 +101,8 @@ def rows_at(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
 
 
 def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
-    """A compact copy of some batches as one, in private memory. Any Arrow type will do."""
+    """Copy batches of any Arrow types into one compact batch, in private memory."""
     return copied(plan_copy(batches, wire_schema(schema)), schema)
-
-
-# Putting arrays into blocks, and viewing them there.
-#
-# The widest types come first. On a GPU a batch's tensors share one storage, and `torch.compile`
-# compares their offsets in items: in any other order it takes them to overlap, and refuses a write.
-
-BFLOAT16 = "bfloat16"
-
-
-class ArrayField(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    place: int  # in its block
-
-
-Field: TypeAlias = ArrayField | list[Any]  # strings travel in the message
-
-
-def fields_within(arrays: Mapping[str, Any], data: Bytes) -> dict[str, Field] | None:
-    """Where the arrays lie in a block, if they all do."""
-    fields = dict[str, Field]()
-    for name, array in arrays.items():
-        if isinstance(array, list):
-            fields[name] = array
-            continue
-        if isinstance(array, Unwritten) or (place := place_in(array, data)) is None:
-            return None
-        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
-    return fields
-
-
-def place_in(array: np.ndarray[Any, Any], data: Bytes) -> int | None:
-    place: int = array.ctypes.data - data.ctypes.data
-    return place if array.flags.c_contiguous and 0 <= place <= len(data) - array.nbytes else None
-
-
-def write_arrays(arrays: Mapping[str, Any], ring: Allocator) -> tuple[Block, dict[str, Field]]:
-    """Copy arrays into one new block, and make the `Unwritten` ones there."""
-    fields, size = plan_arrays(arrays)
-    block, data = ring.take(size)
-    fill_arrays(data, fields, arrays)
-    return block, fields
-
-
-def plan_arrays(
-    arrays: Mapping[str, Any], earliest: Mapping[str, int] | None = None
-) -> tuple[dict[str, Field], int]:
-    """Where each array goes in a block, and the block's size. Some may have an `earliest` place."""
-    fields: dict[str, Field] = dict(arrays)
-    names = [name for name, array in arrays.items() if not isinstance(array, list)]
-    size = 0
-    for name in sorted(names, key=lambda name: -arrays[name].itemsize):
-        array, place = arrays[name], max(size, (earliest or {}).get(name, 0))
-        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
-        size = place + aligned(array.nbytes)
-    return fields, size
-
-
-def is_widest_first(arrays: Mapping[str, Any]) -> bool:
-    """Of arrays that lie in one block."""
-    placed = (array for array in arrays.values() if not isinstance(array, list) and array.size)
-    widths = [array.itemsize for array in sorted(placed, key=lambda array: array.ctypes.data)]
-    return widths == sorted(widths, reverse=True)
-
-
-def fill_arrays(data: Bytes, fields: Mapping[str, Field], arrays: Mapping[str, Any]) -> None:
-    for name, array in arrays.items():
-        if isinstance(field := fields[name], list):
-            continue
-        if isinstance(array, Unwritten):
-            array.write(data[field.place : field.place + array.nbytes])
-        else:
-            np.copyto(array_in(data, field), array)
-
-
-def array_in(data: Bytes, field: ArrayField) -> np.ndarray[Any, Any]:
-    """A view of one array of a block. NumPy has no bfloat16, so that comes as its bits."""
-    dtype, shape, place = field
-    return np.ndarray(shape, "u2" if dtype == BFLOAT16 else dtype, data, place)
-
-
-def _dtype_name(array: np.ndarray[Any, Any] | Unwritten) -> str:
-    if isinstance(array, Unwritten):
-        return BFLOAT16 if array.number.name == BFLOAT16 else array.number.dtype.str
-    return BFLOAT16 if isinstance(array, BFloat16) else array.dtype.str
-
-
-# The training process's holds on the blocks that workers have filled.
-
-_LENT_BYTES = 128 << 20
-_LENT_BLOCKS = 8
 
 
 class Lease:
@@ -253,7 +164,7 @@ class Ledger:
         return True
 
     def collect(self) -> list[RingBlock]:
-        """The blocks whose last view has gone since the last call."""
+        """Return the blocks whose last view has gone since the last call."""
         blocks = [self._returned.popleft() for _ in range(len(self._returned))]
         with self._lending:
             for block in blocks:
@@ -265,13 +176,13 @@ class Ledger:
         return blocks
 
     def retire(self, ring: int) -> None:
-        """Free a dead worker's ring, but for the blocks that are held."""
+        """Free a dead worker's ring, except for the blocks that are held."""
         assert self.arena is not None
         self.arena.give_back_ring(ring, self._held)
         self.arena.forget(ring)
 
     def close(self) -> None:
-        """Free all but the user's batches. One view, or a fork, would keep a whole file."""
+        """Free the pages of all but the user's batches, as one view or a fork keeps a file open."""
         assert self.arena is not None
         self.collect()
         for ring in range(len(self.arena.files)):

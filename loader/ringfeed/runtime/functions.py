@@ -19,7 +19,7 @@ _generators_in_use = threading.RLock()  # a user's function may itself run a loa
 
 
 def _renew_lock() -> None:
-    """A fork doesn't have the thread that may be holding it."""
+    """Replace the lock in a fork, which lacks the thread that may be holding it."""
     global _generators_in_use
     _generators_in_use = threading.RLock()
 
@@ -48,14 +48,14 @@ class UserFunction:
 
     @property
     def name(self) -> str:
-        """The same in every run, as a saved state remembers it."""
+        """The function's name. A saved state holds it, so it is the same in every run."""
         return str(getattr(self._bare, "__name__", type(self._bare).__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserFunction, (self.function,)
 
     def __call__(self, batch: Any, seed: int) -> Any:
-        """Call it with Python's, NumPy's and torch's global generators seeded."""
+        """Call the function with Python's, NumPy's and torch's global generators seeded."""
         if self._built is None:
             self._built = call_seeded(0, self.function)  # every worker builds the same object
         built = self._built
@@ -65,7 +65,7 @@ class UserFunction:
 
 
 def call_seeded(seed: int, call: Callable[[], Any]) -> Any:
-    """For any code of a user's, which may draw from the global generators."""
+    """Seed the global generators, and call a user's code, which may draw from them."""
     if not _keeps_generators.get():
         return _seeded(seed, call)
     with _generators_in_use, _generators_restored():
@@ -91,9 +91,9 @@ def _seeded(seed: int, call: Callable[[], Any]) -> Any:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """For calls in the training process, whose threads all share the global generators.
+    """Protect the global generators of the training process, which all its threads share.
 
-    Each `call_seeded` within it has them to itself, and puts them back afterwards.
+    Each `call_seeded` in this context has them to itself, and restores them afterwards.
     Only the calls take turns, so that a thread that waits for a file holds up no other.
     """
     token = _keeps_generators.set(True)

@@ -2,8 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from helpers.tensors import arrays_for
 from ringfeed import Hash, Loader, Stack, read
-from ringfeed.batch.plan import TensorPlan
 
 murmurhash3_32 = pytest.importorskip("sklearn.utils").murmurhash3_32
 TEXTS = [pa.string(), pa.large_string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())]
@@ -15,8 +15,7 @@ def expected(value, buckets):
 
 
 def hashed(batch, buckets):
-    plan = TensorPlan({"x": Hash(batch.schema.names, buckets)})
-    return plan.finish(plan.prepare(batch), batch.schema)["x"]
+    return arrays_for({"x": Hash(batch.schema.names, buckets)}, batch)["x"]
 
 
 @pytest.mark.parametrize("seed", range(8))

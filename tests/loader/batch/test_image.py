@@ -13,6 +13,7 @@ import torch
 
 from helpers.datasets import plain
 from ringfeed import Image, Loader, Pad, ReadError, mix, read
+from ringfeed.batch.image import decode
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -76,9 +77,7 @@ def test_a_device_normalises_to_what_a_worker_does(tmp_path, dtype):
     loader, sent = first(image, device="meta")
     assert (sent.dtype, sent.shape, sent.stride()) == (dtype, pixels.shape, pixels.stride())
     assert loader.stats().bytes < 1.1 * pixels.nbytes
-    loader = Loader(records, 4, tensors={"x": image}, num_workers=0)
-    loader._feeder.job.builder.tensors.normalises_on_device = True
-    torch.testing.assert_close(next(iter(loader))["x"], expected)
+    torch.testing.assert_close(image.finish(pixels.permute(0, 2, 3, 1)), expected)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
@@ -97,6 +96,8 @@ def test_a_column_that_holds_no_images_is_refused_at_once(tmp_path):
     records = read(write_tar(tmp_path / "a.tar", 1), schema={"cls": pa.int64()})
     with pytest.raises(TypeError, match="encoded bytes"):
         Loader(records, 1, tensors={"x": Image("cls", 8)})
+    with pytest.raises(TypeError, match="pass root="):
+        Loader(records, 1, tensors={"x": Image("__key__", 8)})
     with pytest.raises(ValueError, match="no column 'png'"):
         Loader(records, 1, tensors={"x": Image("png", 8)})
 
@@ -163,3 +164,28 @@ def test_in_a_mix_only_the_source_that_skips_does(tmp_path):
         assert len(next(batches)["x"]) == 3
     with pytest.raises(ReadError, match=r"b\.tar"):
         next(batches)
+
+
+def test_pixels_are_delivered_where_they_were_decoded(tmp_path, monkeypatch):
+    def noting(image, column, seed, out):
+        addresses.append(out.ctypes.data)
+        return decode(image, column, seed, out)
+
+    addresses = []
+    monkeypatch.setattr("ringfeed.batch.image.decode", noting)
+    records = read(write_tar(tmp_path / "a.tar", 4), schema={"cls": pa.int64()})
+    (batch,) = Loader(records, 4, tensors={"x": Image("jpg", 8), "y": "cls"}, num_workers=0)
+    assert addresses == [batch["x"].data_ptr()] and batch["y"].data_ptr() < addresses[0]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16"])
+def test_skipping_a_row_leaves_the_other_rows_crops_as_they_were(tmp_path, dtype):
+    def only_batch(bad):
+        records = read(write_tar(tmp_path / "a.tar", 4, bad), on_error="skip")
+        tensors = {"x": Image("jpg", 8, crop="random", dtype=dtype)}
+        (batch,) = Loader(records, 4, tensors=tensors, num_workers=0)
+        return batch["x"]
+
+    whole, short = only_batch(()), only_batch({1})
+    assert short.dtype == getattr(torch, dtype) and torch.equal(short, whole[[0, 2, 3]])

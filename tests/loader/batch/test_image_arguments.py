@@ -46,12 +46,10 @@ def test_wrong_arguments_are_refused_at_once(options, error, words):
 
 
 COLUMNS = {
-    "list": FILES,
     "binary": pa.array(FILES),
     "large": pa.array(FILES, pa.large_binary()),
     "view": pa.array(FILES, pa.binary_view()),
     "slice": pa.array([b"no", *FILES], pa.large_binary())[1:],
-    "chunks": pa.chunked_array([FILES[:1], FILES[1:]]),
     "dictionary": pa.array(FILES).dictionary_encode(),
     "struct": pa.array([{"bytes": data, "path": "a.jpg"} for data in [b"no", *FILES]])[1:],
 }
@@ -83,7 +81,5 @@ def test_paths_are_read_below_the_root_alone(tmp_path):
     assert levels_in(rows, root=root) == ([10, 240], {})
     with pytest.raises(ValueError, match="Pass root="):
         levels_in(rows)
-    with pytest.raises(TypeError, match="pass root="):
-        levels_in(inside)
     with pytest.raises(ReadError, match="unmounted"):  # no image is at fault, so none is skipped
         levels_in(["a.jpg"], root=tmp_path / "unmounted")

@@ -1,3 +1,5 @@
+"""Delivering to a device. A stand-in for CUDA finishes its copies as late as it may."""
+
 import ctypes
 import os
 import signal
@@ -9,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from helpers import jpegs
 from helpers.processes import children
 from helpers.writers import write_parquet
-from ringfeed import Loader, Pad, Stack, read
-from ringfeed.batch.cuda import Cuda
+from ringfeed import Image, Loader, Pad, Stack, read
+from ringfeed.batch.delivery import Cuda
 
 
 class LateDevice:
@@ -95,13 +98,19 @@ def on_cpu(records, job):
     return list(Loader(records, 30, shuffle=True, num_workers=0, **job))
 
 
+def three_epochs(folder, job, **options):
+    """Workers may make an epoch and the next before a block is freed, but the third must reuse."""
+    with Loader(read(folder), 30, shuffle=True, **options, **job) as loader:
+        return [batch for _ in range(3) for batch in loader]
+
+
 @pytest.mark.parametrize("job", jobs())
-def test_a_block_is_reused_only_after_its_copy(records, device, job):
-    with Loader(records, 30, shuffle=True, num_workers=1, device="cuda", **job) as loader:
-        batches = list(loader)
-    assert same(batches, on_cpu(records, job))
+def test_a_block_is_reused_only_after_its_copy(tmp_path, device, job):
+    write_parquet(tmp_path, [600])
+    batches = three_epochs(tmp_path, job, num_workers=1, device="cuda")
+    assert same(batches, three_epochs(tmp_path, job, num_workers=0))
     addresses = [copy.address for copy in device.copies]
-    assert len(addresses) == 100 > len(set(addresses)) or "tensors" in job
+    assert len(addresses) == 60 > len(set(addresses))
     assert device.log[0] == "register" and device.log[-1] == "unregister" and not device.pinned
     assert "stage" not in device.log
     assert device.log.count("register") < 8  # once for each segment, and not for each batch
@@ -121,15 +130,35 @@ def test_a_nested_result_goes_in_one_copy(records, device):
             assert target["boxes"].tolist() == [[row / 2] * 4] * (row % 3)
 
 
-def test_the_double_notices_a_block_that_is_let_go_early(records, device, monkeypatch):
-    monkeypatch.setattr(LateCopy, "query", lambda copy: True)
-    finish, job = LateCopy.synchronize, jobs()[1]
-    monkeypatch.setattr(LateCopy, "synchronize", lambda copy: None)
-    with Loader(records, 30, shuffle=True, num_workers=1, device="cuda", **job) as loader:
-        batches = list(loader)
-        for copy in device.copies:
+@pytest.mark.parametrize("job", jobs())
+def test_the_double_notices_a_block_that_is_let_go_early(tmp_path, device, monkeypatch, job):
+    def unregister(address):
+        for copy in device.copies:  # while the ring is still mapped
             finish(copy)
-    assert not same(batches, on_cpu(records, job))
+
+    finish = LateCopy.synchronize
+    monkeypatch.setattr(LateCopy, "query", lambda copy: True)
+    monkeypatch.setattr(LateCopy, "synchronize", lambda copy: None)
+    device.unregister = unregister
+    write_parquet(tmp_path, [600])
+    batches = three_epochs(tmp_path, job, num_workers=1, device="cuda")
+    assert all(copy.done for copy in device.copies)
+    assert not same(batches, three_epochs(tmp_path, job, num_workers=0))
+
+
+def test_an_image_travels_as_bytes_and_is_normalised_once_it_has_arrived(tmp_path, device):
+    pixels = np.random.default_rng(0).integers(256, size=(4, 16, 16, 3), dtype=np.uint8)
+    table = pa.table({"png": [jpegs.saved(one, "PNG") for one in pixels], "id": range(4)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    device.hand_over = lambda data, event: event.synchronize()
+    tensors = {"x": Image("png", 16, mean=0.5, std=0.25), "id": "id"}
+    with Loader(read(tmp_path), 4, num_workers=1, device="cuda", tensors=tensors) as loader:
+        (batch,) = loader
+    expected = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    torch.testing.assert_close(batch["x"], expected)
+    (copy,) = device.copies
+    assert batch["id"].tolist() == [0, 1, 2, 3] and batch["id"].storage_offset() == 0
+    assert copy.target[64:].tolist() == pixels.ravel().tolist()
 
 
 def test_copies_run_ahead_but_the_state_counts_only_delivered_batches(records, device):

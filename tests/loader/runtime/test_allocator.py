@@ -1,4 +1,4 @@
-"""Transforms whose results NumPy builds in the ring."""
+"""Writing arrays into a block, and transforms whose results NumPy builds in the ring."""
 
 import os
 
@@ -8,6 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import ringfeed
+from ringfeed.runtime.allocator import BlockWriter
+from ringfeed.runtime.dtypes import Unwritten
+from ringfeed.runtime.ring import Arena, Ring
 
 WIDTH = 40_000
 
@@ -73,3 +76,33 @@ def test_a_large_result_is_delivered_where_it_was_built(records, dtype):
     # Processes map a segment at different addresses, but a page's offsets are the same.
     offsets = [(int(b["address"]) % 4096, b["wide"].data_ptr() % 4096) for b in batches[1:]]
     assert all(built == delivered for built, delivered in offsets) and len(set(offsets)) > 1
+
+
+@pytest.fixture
+def ring():
+    arena = Arena.create(1)
+    yield Ring(arena, 0)
+    arena.close()
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "widest_first", "is_kept"),
+    [(64, 0, True, True), (0, 64, False, True), (0, 64, True, False), (56, 0, False, False)],
+)
+def test_a_source_block_is_kept_unless_its_arrays_overlap_or_are_out_of_order(
+    ring, narrow, wide, widest_first, is_kept
+):
+    source, data = ring.take(128)
+    arrays = {"narrow": data[narrow:][:64], "wide": data[wide:][:64].view(np.int64)}
+    block, fields = BlockWriter(ring, widest_first=widest_first).write(arrays, source)
+    assert (block == source) is is_kept
+    assert (fields["narrow"].place, fields["wide"].place) == (
+        (narrow, wide) if is_kept else (64, 0)
+    )
+    assert (ring.take(128)[0] == source) is not is_kept
+
+
+def test_a_block_whose_writing_fails_is_freed(ring):
+    with pytest.raises(ZeroDivisionError):
+        BlockWriter(ring).write({"x": Unwritten("uint8", (9,), lambda out: 1 / 0)})
+    assert ring.take(9)[0].start == 0

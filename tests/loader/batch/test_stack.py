@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 import torch
 
-from ringfeed.batch.plan import TensorPlan
-from ringfeed.batch.specs import Stack
+from helpers.tensors import arrays_for
+from ringfeed import Stack
 from ringfeed.runtime.dtypes import BFloat16
 
 NAMES = [
@@ -28,8 +28,8 @@ NAMES = [
 
 def stacked(arrays, masks=(), **options):
     batch = pa.record_batch({f"c{i}": array for i, array in enumerate(arrays)})
-    plan = TensorPlan({"s": Stack(batch.schema.names, **options), **{m: m for m in masks}})
-    return plan.finish(plan.prepare(batch), batch.schema)["s"]
+    tensors = {"s": Stack(batch.schema.names, **options), **{m: m for m in masks}}
+    return arrays_for(tensors, batch)["s"]
 
 
 def random_column(rng, name, rows):

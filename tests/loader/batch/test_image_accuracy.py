@@ -2,14 +2,15 @@
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 import pytest
 import torch
 
 from helpers import jpegs
 from helpers.pixels import boxes, by_kernel, decoded, errors, opened, resized
 from ringfeed import Image, _image
-from ringfeed.batch.decoding import cropping, decode
-from ringfeed.batch.image import stored_dtype
+from ringfeed.batch.image import cropping, decode
+from ringfeed.runtime.dtypes import NUMBERS
 
 TINY = [(1, 1), (1, 7), (9, 1), (2, 2), (3, 4), (2, 5), (8, 8), (16, 16), (17, 33)]
 ANY_BOX = {"crop": "random", "scale": (0.01, 1), "ratio": (0.2, 5)}
@@ -137,7 +138,7 @@ def test_floats_are_the_levels_normalised_in_float32(photos, dtype):
     files = [*photos[:3], jpegs.saved(np.asarray(opened(photos[0])), "PNG")]
     mean, std = torch.tensor([0.1, 0.5, 0.7]), torch.tensor([0.2, 0.3, 0.9])
     image = Image("x", 40, mean=mean, std=std, dtype=dtype)
-    out = np.empty((4, 40, 40, 3), stored_dtype(image))
-    assert not decode(image, files, 0, out)
+    out = np.empty((4, 40, 40, 3), NUMBERS[image.dtype].dtype)
+    assert not decode(image, pa.array(files), 0, out)
     expected = (torch.from_numpy(decoded(image, files)[0]) / 255 - mean) / std
     assert torch.equal(torch.from_numpy(out).view(dtype), expected.to(dtype))

@@ -7,17 +7,16 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from ringfeed.batch.ids import TensorId
+from helpers.tensors import arrays_for, built
+from ringfeed import Loader, Pad, Stack, TensorId, read
 from ringfeed.batch.plan import TensorPlan
-from ringfeed.batch.specs import Pad, Stack
 
 
 def run(tensors, columns, hidden=frozenset()):
-    batch = pa.record_batch(columns)
-    plan = TensorPlan(tensors, hidden)
-    return plan.finish(plan.prepare(batch), batch.schema)
+    return arrays_for(tensors, pa.record_batch(columns), hidden)
 
 
 def plain(out):
@@ -38,7 +37,7 @@ def selections(tensors, array):
             (rows[3:40], prepared.slice(min(3, len(rows)), 37)),
             ([rows[i] for i in order], prepared.take(pa.array(order, pa.int64()))),
         ):
-            out = plan.finish(selected, batch.schema)
+            out = built(plan, selected, batch.schema)
             assert all(isinstance(a, list) or a.flags.c_contiguous for a in out.values())
             yield expected, out
     assert schemas[0] == schemas[1] == schemas[2]
@@ -255,18 +254,29 @@ def test_an_exact_name_wins_over_the_parse():
     assert plain(out) == {"t": [7], "id": [0, 1], "m": [8], "y": [9]}
 
 
-def test_outputs_view_the_prepared_rows_but_never_each_other():
-    shared, lists = pa.array(range(6)), pa.array([[1]] * 6)
-    batch = pa.record_batch({"a": shared, "b": shared, "l": lists})
-    tensors = {"s": Stack(["a", "b"]), "a": "a", "a2": "a", "b": "b", "l": "l", "o": "l:1"}
-    plan = TensorPlan({**tensors, "o2": "l:1", "p": Pad("l", fill=0)})
+def test_outputs_view_the_prepared_rows():
+    batch = pa.record_batch({"a": range(6), "b": range(6)})
+    plan = TensorPlan({"s": Stack(["a", "b"]), "a": "a"})
     prepared = plan.prepare(batch)
-    first, second = (plan.finish(prepared.slice(at, 3), batch.schema) for at in (0, 3))
-    assert list(first) == [*tensors, "o2", "p"]
+    out = plan.build(prepared.slice(3), batch.schema, plan.context())
+    assert np.shares_memory(out["a"], batch["a"].to_numpy())
+    assert np.shares_memory(out["s"], prepared["s"].values.to_numpy())
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"s": Stack(["a", "a"]), "a": "a", "a2": "a", "m": "a:2", "m2": "a:2"},
+        {"l": "l", "l2": "l", "p": Pad("l", fill=0)},
+        {"o": "l:1", "o2": "l:1"},
+    ],
+)
+def test_tensors_never_share_memory(tmp_path, tensors):
+    pq.write_table(pa.table({"a": range(6), "l": [[1]] * 6}), tmp_path / "a.parquet")
+    first, second = Loader(read(tmp_path), 3, tensors=tensors, num_workers=0)
+    assert list(first) == list(tensors)
     for one, other in itertools.combinations([*first.values(), *second.values()], 2):
-        assert not np.shares_memory(one, other)
-    assert np.shares_memory(second["a"], shared.to_numpy())
-    assert np.shares_memory(second["s"], prepared["s"].values.to_numpy())
+        assert not np.shares_memory(one.numpy(), other.numpy())
 
 
 @pytest.mark.parametrize(
@@ -281,19 +291,19 @@ def test_is_rowwise(spec, expected):
     assert TensorPlan({"out": spec}).is_rowwise(schema) is expected
 
 
-def test_finish_follows_the_offset_of_a_stacks_values():
+def test_build_follows_the_offset_of_a_stacks_values():
     batch = pa.record_batch({"other": ["a", "b"], "x": [1, 2], "y": [3, 4]})
     plan = TensorPlan({"s": Stack(["y", "x"])})
     values = pa.array([0, *plan.prepare(batch)["s"].values.to_pylist()]).slice(1)
     moved = pa.record_batch({"s": pa.FixedSizeListArray.from_arrays(values, 2)})
-    assert plain(plan.finish(moved, batch.schema)) == {"s": [[3, 1], [4, 2]]}
+    assert plain(built(plan, moved, batch.schema)) == {"s": [[3, 1], [4, 2]]}
 
 
 def test_one_plan_serves_several_schemas():
     plan = TensorPlan({"s": Stack(["a", "b"])})
     for columns in ({"a": [1], "b": [2]}, {"b": [2.0], "a": [1.0]}, {"a": [1], "b": [2]}):
         batch = pa.record_batch(columns)
-        assert plain(plan.finish(plan.prepare(batch), batch.schema)) == {"s": [[1, 2]]}
+        assert plain(built(plan, plan.prepare(batch), batch.schema)) == {"s": [[1, 2]]}
 
 
 def test_a_plan_with_a_torch_dtype_runs_without_torch():
@@ -304,7 +314,8 @@ def test_a_plan_with_a_torch_dtype_runs_without_torch():
     program = (
         "import pickle, sys, pyarrow as pa; plan = pickle.load(sys.stdin.buffer);"
         "b = pa.record_batch({'a': [1]});"
-        "print(plan.finish(plan.prepare(b), b.schema)['s'].dtype, 'torch' in sys.modules)"
+        "out = plan.build(plan.prepare(b), b.schema, plan.context());"
+        "print(out['s'].dtype, 'torch' in sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(plan))
     assert printed.split() == [b"float16", b"False"]

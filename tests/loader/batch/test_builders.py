@@ -1,0 +1,57 @@
+"""A Dataset's large samples are stacked straight into their batch's block."""
+
+from collections import OrderedDict, UserDict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from helpers.datasets import plain
+from ringfeed import Loader
+
+Pair = namedtuple("Pair", "image label")
+
+
+class Clamped(Pair):
+    def __new__(cls, image, label):
+        return super().__new__(cls, image.clamp(max=1), label)
+
+
+def test_large_samples_are_delivered_where_they_were_stacked(monkeypatch):
+    def noting(stack):
+        def call(samples, *arguments, out=None):
+            addresses.append(None if out is None else torch.as_tensor(out).data_ptr())
+            return stack(samples, *arguments, out=out)
+
+        return call
+
+    addresses = []
+    for library in (np, torch):
+        monkeypatch.setattr(library, "stack", noting(library.stack))
+    pair = Pair(np.ones(50_000, np.uint8), torch.ones(9000, dtype=torch.complex64))
+    sample = {"pair": pair, "rest": (OrderedDict(half=torch.ones(20_000).bfloat16()), 7)}
+    (batch,) = Loader([sample] * 2, 2, num_workers=0)
+    assert addresses == [t.data_ptr() for t in (*batch["pair"], batch["rest"][0]["half"])]
+
+
+@pytest.mark.parametrize("make", [Pair, Clamped, lambda image, label: UserDict(a=[image, label])])
+def test_any_container_of_large_samples_is_collated_as_torch_does(make):
+    samples = [make(torch.full((20_000,), float(number)), number) for number in range(3)]
+    (batch,) = Loader(samples, 3, num_workers=0)
+    assert plain(batch) == plain(default_collate(samples))
+
+
+def test_an_added_handler_is_given_real_tensors_by_torchs_collate(monkeypatch):
+    def summed(pairs, *, collate_fn_map):
+        return collate.collate([pair.image for pair in pairs], collate_fn_map=collate_fn_map).sum()
+
+    collate = torch.utils.data._utils.collate
+    monkeypatch.setitem(collate.default_collate_fn_map, Pair, summed)
+    (batch,) = Loader([[Pair(torch.ones(20_000), 0)]] * 2, 2, num_workers=0)
+    assert batch == [40_000]
+
+
+def test_lists_of_different_lengths_fail_as_under_dataloader():
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(Loader([[1], [1, 2]], 2, num_workers=0))
