@@ -37,7 +37,7 @@ def test_it_measures_a_strain(memory, case, tmp_path, monkeypatch, capsys):
         return outcome | {key: max(0, outcome[key] - size) for key, size in left.items()}
 
     monkeypatch.setattr(memory.trial, "in_fresh_process", measure_here)
-    monkeypatch.setattr("benchmarks.workloads.strains._SHARDS_OF_A_SOURCE", 2)
+    monkeypatch.setattr("benchmarks.workloads.strains._SOURCES", 10)
     assert memory.main([case, "--scale=0.0005", f"--data={tmp_path}"]) == 0
     assert is_within(case, capsys.readouterr().out)
 

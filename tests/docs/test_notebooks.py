@@ -13,6 +13,13 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# Each notebook starts with no names. A preview gives up its search for rows after a second, which
+# would make its text depend on how busy the machine is.
+SET_UP = """
+import unittest.mock
+unittest.mock.patch("ringfeed.records.preview._SEARCH_SECONDS", 600).start()
+%reset -f
+"""
 
 
 def text_of(cell):
@@ -38,7 +45,7 @@ def client(tmp_path_factory):
 @each_notebook
 def test_a_notebook_gives_its_saved_outputs_on_a_real_kernel(path, client):
     notebook = nbformat.read(path, as_version=4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))  # forget the last one's names
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(SET_UP))
     saved = outputs(notebook)
     client.nb = notebook
     client.reset_execution_trackers()

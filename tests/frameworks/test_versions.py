@@ -1,6 +1,7 @@
 """The floors: as declared, as `make compat` installs them, and as they are checked at run time."""
 
 import re
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -37,6 +38,13 @@ def test_the_floors_that_are_checked_are_the_declared_ones():
 def test_make_compat_installs_every_declared_floor():
     text = "".join(path.read_text() for path in (ROOT / "tests" / "compat").glob("oldest*.yml"))
     assert declared() <= versions_in(text.replace("pytorch", "torch"), r"- (\w+)==?([\d.]+)")
+
+
+def test_make_quick_and_make_compat_name_tests_that_exist():
+    rule = "names: ; @echo $(QUICK_TESTS) $(foreach name,$(COMPAT),$(TESTS_$(name)))"
+    command = ["make", "--no-print-directory", f"--eval={rule}", "names"]
+    names = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    assert names and [name for name in names if not (ROOT / name).exists()] == []
 
 
 @pytest.fixture
