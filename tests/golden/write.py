@@ -1,6 +1,6 @@
 """Write a fixture with the ringfeed that is installed. From `tests/`:
 
-python -m golden.write states_v2.json [the commit that is installed, if not HEAD]
+python -m golden.write states_v3.json [the commit that is installed, if not HEAD]
 """
 
 import json
