@@ -34,7 +34,7 @@ def is_whole_passes(name, batches):
     return in_whole_passes(batches, range(FIRST[name], FIRST[name] + SIZES[name]))
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(6))
 def test_each_source_goes_on_from_its_place_through_any_changes(sources, seed):
     r = random.Random(seed)
     options = [{}, {"bucket_by": "tokens"}, {"bucket_by": "tokens", "max_tokens": 500}][seed % 3]

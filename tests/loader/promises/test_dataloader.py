@@ -4,7 +4,6 @@ import pickle
 import pytest
 from torch.utils.data import DataLoader
 
-from helpers.processes import start_script
 from helpers.writers import batches_of, flat, write_lines, write_parquet
 from ringfeed import Loader, read
 
@@ -35,8 +34,13 @@ def test_without_workers_it_passes_batches_through_uncopied(records, tensors):
 def test_its_workers_share_the_rows_and_follow_set_epoch(records, context, persistent):
     loader = Loader(records, 64, shuffle=True, num_workers=1)
     next(iter(loader))  # its own workers are running when the copies are made
+    workers = 1 if context == "spawn" else 2  # each spawned one imports torch
     outer = DataLoader(
-        loader, None, num_workers=2, persistent_workers=persistent, multiprocessing_context=context
+        loader,
+        None,
+        num_workers=workers,
+        persistent_workers=persistent,
+        multiprocessing_context=context,
     )
     epochs = []
     for epoch in (0, 1, 0):
@@ -49,7 +53,7 @@ def test_its_workers_share_the_rows_and_follow_set_epoch(records, context, persi
         loader.state_dict()
 
 
-def test_it_warns_once_of_speed_and_of_a_repeated_order(tmp_path):
+def test_it_warns_once_of_speed_and_of_a_repeated_order(scripts, tmp_path):
     source = """
         import sys, ringfeed
         from torch.utils.data import DataLoader
@@ -60,9 +64,7 @@ def test_it_warns_once_of_speed_and_of_a_repeated_order(tmp_path):
                 loader.set_epoch(epoch)
             assert sum(map(len, DataLoader(loader, None, num_workers=2))) == 30
     """
-    with start_script(tmp_path, source, write_lines(tmp_path / "data", [30])) as script:
-        output = script.stdout.read()
-    assert script.returncode == 0
+    output = scripts.output_of(tmp_path, source, write_lines(tmp_path / "data", [30]))
     assert output.count("workers are faster") == output.count("repeats the last one's order") == 1
 
 
@@ -72,9 +74,8 @@ def test_what_cannot_work_in_its_workers_is_refused(records, options):
         list(DataLoader(Loader(records, 64, **options), None, num_workers=1))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_of_a_running_loader_is_independent(records, clone):
+def test_a_copy_of_a_running_loader_is_independent(records):
     with Loader(records, 64, shuffle=True, num_workers=1) as loader:
         next(iter(loader))
-        with clone(loader) as other:
-            assert batches_of(other) == batches_of(loader)
+        with copy.deepcopy(loader) as copied, pickle.loads(pickle.dumps(loader)) as unpickled:
+            assert batches_of(copied) == batches_of(unpickled) == batches_of(loader)

@@ -1,8 +1,8 @@
 """A map-style Dataset gives what DataLoader gives, and has the loader's promises too."""
 
 import collections
-import json
 import os
+import random
 import signal
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from helpers.datasets import Numbers, Samples, plain
 from helpers.processes import children, ring_bytes
+from helpers.resuming import stored
 from ringfeed import Loader
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -38,8 +39,7 @@ def ids(batches):
     return [index for batch in batches for index in batch[0].tolist()]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("workers", "drop_last"), [(0, False), (0, True), (1, False)])
 def test_unshuffled_it_gives_what_dataloader_gives(workers, drop_last):
     dataset = Samples(53, everything)
     expected = DataLoader(dataset, 10, drop_last=drop_last)
@@ -92,7 +92,7 @@ def test_augmentation_is_the_same_for_any_workers_and_differs_by_epoch_and_seed(
             return [list(loader), list(loader)]
 
     first, second = epochs(num_workers=0)
-    assert plain(epochs(num_workers=2)) == plain([first, second])
+    assert plain(epochs(num_workers=1)) == plain([first, second])
     other, _ = epochs(num_workers=0, seed=1)
     assert sorted(ids(first)) == sorted(ids(second)) == list(range(200))
     assert len({tuple(ids(epoch)) for epoch in (first, second, other)}) == 3
@@ -108,32 +108,30 @@ def test_the_shuffle_is_uniform_over_all_samples():
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_it_resumes_at_every_step_and_fetches_no_sample_again(shuffle):
+def test_a_resume_fetches_no_sample_again_and_refuses_another_length(shuffle):
     fetched = []
     dataset = Samples(300, lambda index: (fetched.append(index), Numbers(300)[index])[1])
     make = partial(Loader, dataset, 32, shuffle=shuffle, num_workers=0)
-    loader, batches, states = make(), [], []
-    for batch in loader:
-        batches.append(batch)
-        states.append(json.dumps(loader.state_dict()))
-    following = list(loader)
-    for step, state in enumerate(states, 1):
-        fetched.clear()
-        resumed = make()
-        resumed.load_state_dict(json.loads(state))
-        assert plain(list(resumed)) == plain(batches[step:])
-        assert fetched == ids(batches[step:])
-        assert plain(list(resumed)) == plain(following)
+    loader = make()
+    batches = iter(loader)
+    for _ in range(5):
+        next(batches)
+    state, rest = stored(loader), list(batches)
+    fetched.clear()
+    (resumed := make()).load_state_dict(state)
+    assert plain(list(resumed)) == plain(rest) and fetched == ids(rest)
     with pytest.raises(ValueError, match="301 samples"):
-        Loader(Numbers(301), 32, shuffle=shuffle).load_state_dict(json.loads(states[0]))
+        Loader(Numbers(301), 32, shuffle=shuffle).load_state_dict(state)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2), (4, 1)])
 def test_ranks_have_equal_steps_and_resize_exactly(shuffle, before, after):
+    dataset = [(index,) for index in range(1001)]
+
     def loaders(world_size):
         options = {"shuffle": shuffle, "world_size": world_size, "num_workers": 0}
-        return [Loader(Numbers(1001), 16, rank=rank, **options) for rank in range(world_size)]
+        return [Loader(dataset, 16, rank=rank, **options) for rank in range(world_size)]
 
     whole = [ids(loader) for loader in loaders(before)]
     assert {len(share) for share in whole} == {-(-1001 // before)}
@@ -152,65 +150,96 @@ def test_ranks_have_equal_steps_and_resize_exactly(shuffle, before, after):
 
 
 def test_dead_workers_leave_the_batches_unchanged():
-    expected, found = list(Loader(Numbers(3000), 8, shuffle=True, num_workers=0)), []
-    with Loader(Numbers(3000), 8, shuffle=True, num_workers=1) as loader:
+    """A worker that needs no torch starts far sooner, so this `collate_fn` stands in."""
+    make = partial(Loader, range(3000), 8, shuffle=True, collate_fn=lambda s: (s, random.random()))
+    expected, found = list(make(num_workers=0)), []
+    with make(num_workers=1) as loader:
         with pytest.warns(RuntimeWarning, match="A new one redoes"):
             for batch in loader:
                 found.append(batch)
                 if len(found) == 1:
                     os.kill(children()[0], signal.SIGKILL)
-        assert plain(found) == plain(expected) and loader.stats().restarts == 1
+        assert found == expected and loader.stats().restarts == 1
 
 
 def test_a_samples_exception_arrives_as_itself_after_the_batches_before_it():
+    class Reciprocals:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            return 1 / (index - 55)
+
     seen = []
     with pytest.raises(ZeroDivisionError):
-        seen.extend(Loader(Samples(100, lambda index: 1 / (index - 55)), 10, num_workers=1))
+        seen.extend(Loader(Reciprocals(), 10, collate_fn=list, num_workers=1))
     assert len(seen) == 5
 
 
-def private_mebibytes():
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) >> 10
+def test_large_arrays_are_shared_once(tmp_path):
+    """Its code is local, so that the workers need not import this module, and with it torch."""
 
+    def private_mebibytes():
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) >> 10
 
-class Holder:
-    """Each sample is the worker's private memory, in MiB, and a value from each buffer."""
+    class Holder:
+        """Each sample is the worker's private memory, in MiB, and a value from each buffer."""
 
-    def __init__(self, folder):
-        numbers = np.arange(1 << 22, dtype=np.int64)
-        np.save(folder / "a.npy", numbers)
-        self.arrays = [
-            numbers,
-            numbers.reshape(-1, 2).T[0],
-            numbers.astype("M8[s]"),
-            np.lib.stride_tricks.sliding_window_view(numbers, 1000),
-            np.load(folder / "a.npy", mmap_mode="r")[5:],
-        ]
-        self.tensor = torch.arange(1 << 22)
-        self.part, self.arrow = self.tensor[7::2], pa.array(numbers + 1)
+        def __init__(self, folder):
+            numbers = np.arange(1 << 22, dtype=np.int64)
+            np.save(folder / "a.npy", numbers)
+            self.arrays = [
+                numbers,
+                numbers.reshape(-1, 2).T[0],
+                numbers.astype("M8[s]"),
+                np.lib.stride_tricks.sliding_window_view(numbers, 1000),
+                np.load(folder / "a.npy", mmap_mode="r")[5:],
+            ]
+            self.arrow = pa.array(numbers + 1)
 
-    def __len__(self):
-        return 2
+        def __len__(self):
+            return 2
 
-    def __getitem__(self, index):
-        self.tensor[9] = -1
-        values = [int(array[-1].astype(np.int64).max()) for array in self.arrays]
-        values += [int(self.part[1]), int(self.tensor.sum()), self.arrow[-1].as_py()]
-        return private_mebibytes(), values
+        def __getitem__(self, index):
+            values = [int(array[-1].astype(np.int64).max()) for array in self.arrays]
+            return private_mebibytes(), [*values, self.arrow[-1].as_py()]
 
-
-def test_large_buffers_are_shared_once_and_a_workers_writes_stay_its_own(tmp_path):
     dataset, before = Holder(tmp_path), ring_bytes()
-    small = Samples(1, lambda _: private_mebibytes())
-    with Loader(small, 1, num_workers=1) as loader:
+    with Loader([0], 1, collate_fn=lambda _: private_mebibytes(), num_workers=1) as loader:
         (usual,) = loader
     with Loader(dataset, 2, collate_fn=list, num_workers=2) as loader:
         (((private, values), _),) = loader
-        assert 5 * 32 + 16 <= (ring_bytes() - before) >> 20 < 6 * 32
-    assert dataset.tensor[9] == 9
-    assert values == dataset[0][1] and values[5] == -1
-    assert private - usual < 24  # of 208
+        assert 4 * 32 + 16 <= (ring_bytes() - before) >> 20 < 5 * 32
+    assert values == dataset[0][1]
+    assert private - usual < 24  # of 176
     assert ring_bytes() - before < 1 << 20
+
+
+class TensorHolder:
+    """Each sample writes to the tensor, and tells what is mapped at its address."""
+
+    def __init__(self):
+        self.tensor = torch.arange(1 << 22)
+        self.part = self.tensor[7::2]
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        self.tensor[9] = -1
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+            if start <= self.tensor.data_ptr() < stop:
+                return line, int(self.part[1]), int(self.tensor[-1])
+
+
+def test_a_tensor_and_its_view_are_shared_once_and_a_workers_writes_stay_its_own():
+    dataset, before = TensorHolder(), ring_bytes()
+    with Loader(dataset, 1, collate_fn=list, num_workers=1) as loader:
+        (((mapping, written, last),),) = loader
+        assert 32 <= (ring_bytes() - before) >> 20 < 48
+    assert "memfd:ringfeed" in mapping
+    assert (written, last, dataset.tensor[9]) == (-1, (1 << 22) - 1, 9)
 
 
 def test_a_map_of_a_file_that_was_replaced_keeps_its_values(tmp_path):

@@ -1,11 +1,13 @@
 """Ranks in processes of their own, with a real gloo group."""
 
 import json
+import signal
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
 
-from helpers.launch import run_ranks, torchrun
+from helpers.launch import free_port, torchrun
 from helpers.sequences import write_sequences
 from helpers.writers import flat, write_lines
 
@@ -41,7 +43,8 @@ SCENARIOS = """
     del ringfeed.feeder.count_chunks, ringfeed.feeder.count_here
     for uneven in ("pad", "drop", "allow"):
         found[uneven] = train(uneven=uneven)
-        small = {"shuffle_buffer_bytes": 2000, "num_workers": int(uneven == "pad")}
+        workers = int(uneven == "pad" and rank in (0, 3))
+        small = {"shuffle_buffer_bytes": 2000, "num_workers": workers}
         found[f"{uneven} shuffled"] = train(uneven=uneven, shuffle=True, **small)
     found["peers"] = train(rank=rank // 2, world_size=2)
 
@@ -73,12 +76,28 @@ SCENARIOS = """
 """
 
 
+@contextmanager
+def launched(scripts, folder, source, *arguments, world, per_node):
+    """A script for each rank, with the variables that a launcher sets."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": per_node, "CUDA_VISIBLE_DEVICES": ""}
+    with ExitStack() as stack:
+        ranks = []
+        for rank in range(world):
+            given = shared | {"RANK": rank, "LOCAL_RANK": rank % per_node}
+            variables = {name: str(value) for name, value in given.items()}
+            script = scripts.start(folder, source, *arguments, variables=variables)
+            ranks.append(stack.enter_context(script))
+        yield ranks
+
+
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def found(scripts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     write_lines(folder / "data", [900])
     (folder / "data/z.txt").write_text("".join(f"{i} {'x' * 200}\n" for i in range(900, 950)))
-    run_ranks(folder, SCENARIOS, world=4)
+    with launched(scripts, folder, SCENARIOS, world=4, per_node=4) as running:
+        assert [rank.wait() for rank in running] == [0] * 4
     ranks = [json.loads((folder / f"found{rank}.json").read_text()) for rank in range(4)]
     return {name: [rank.get(name) for rank in ranks] for name in ranks[0]}
 
@@ -132,12 +151,11 @@ TRAINING = """
     name, kill_at = sys.argv[1], int(sys.argv[2])
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model = torch.nn.Linear(1, 1)
     records = ringfeed.read("data").filter((pc.field("id") < 200) | (pc.field("id") > 600))
     loader = ringfeed.Loader(
-        records, 32, shuffle=True, shuffle_buffer_bytes=40_000, num_workers=1, tensors=["id"],
-        bucket_by="tokens", max_tokens=1200,
+        records, 32, shuffle=True, shuffle_buffer_bytes=40_000, num_workers=dist.get_rank(),
+        tensors=["id"], bucket_by="tokens", max_tokens=1200,
     )
     step = first_epoch = 0
     if os.path.exists(name):
@@ -149,9 +167,11 @@ TRAINING = """
         loader.set_epoch(epoch)
         for batch in loader:
             x = batch["id"].float()[:, None] / 1000
-            optimizer.zero_grad()
+            model.zero_grad()
             (model(x) - torch.sin(9 * x)).square().mean().backward()
-            optimizer.step()
+            for weight in model.parameters():  # DDP and SGD would take seconds to import
+                dist.all_reduce(weight.grad)
+                weight.data -= 0.05 * weight.grad
             step += 1
             if step == kill_at and dist.get_rank() == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -167,11 +187,13 @@ TRAINING = """
 """
 
 
-def test_a_killed_ddp_job_restarts_to_the_weights_of_an_unbroken_one(tmp_path):
+def test_a_killed_job_restarts_under_torchrun_to_the_weights_of_an_unbroken_one(scripts, tmp_path):
     """Its filter and its token budget give the ranks different numbers of batches."""
     write_sequences(tmp_path / "data", [1000, 37, 463])
-    assert torchrun(tmp_path, TRAINING, "unbroken", -1, nodes=2, per_node=1) == [0, 0]
-    assert torchrun(tmp_path, TRAINING, "broken", 53) != [0]
+    with launched(scripts, tmp_path, TRAINING, "unbroken", -1, world=2, per_node=1) as ranks:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    with launched(scripts, tmp_path, TRAINING, "broken", 53, world=2, per_node=2) as ranks:
+        assert ranks[1].wait() == -signal.SIGKILL
     saved = torch.load(tmp_path / "broken")
     assert (saved["step"], saved["epoch"]) == (50, 1) and saved["loaders"][0]["batches"] > 0
     assert torchrun(tmp_path, TRAINING, "broken", -1) == [0]

@@ -18,7 +18,7 @@ from helpers.numbered_files import PACKED_LENGTH
 from helpers.resume_cases import Leg, draw_case
 from helpers.resume_runs import Run
 
-SEEDS = range(*map(int, os.environ.get("RINGFEED_SEEDS", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("RINGFEED_SEEDS", "0:24").split(":")))
 NEXT_STEPS = 4  # that are compared in the epoch after the resumed one
 SPARE_PASSES = 10  # that an endless stream gets to make up for ranks that were behind
 

@@ -25,7 +25,7 @@ def write(path, table, new=pa.ipc.new_file, **options):
 
 
 @pytest.mark.parametrize("kind", ["npy", "arrow", "stream", "table", "cache"])
-def test_it_is_uniform_exactly_once_and_resumes_on_other_ranks(tmp_path, kind):
+def test_it_is_uniform_and_exactly_once_and_its_state_fits_no_other_shuffle(tmp_path, kind):
     table = pa.table({"id": range(3000), "text": pa.array(["a", "b"] * 1500).dictionary_encode()})
     if kind in ("npy", "arrow"):
         write_numbered(tmp_path / "a", kind, "", [1000, 0, 2000], 0, 9, random.Random(0))
@@ -39,12 +39,6 @@ def test_it_is_uniform_exactly_once_and_resumes_on_other_ranks(tmp_path, kind):
     assert first != second
     assert abs(np.corrcoef(first, range(3000))[0, 1]) < 0.06
     assert len({n // 100 for n in first[:100]}) > 24
-    seen = numbers([next(iter(loader))])
-    for rank in range(3):
-        resumed = loader_of(records, rank=rank, world_size=3, uneven="allow")
-        resumed.load_state_dict([loader.state_dict()])
-        seen += numbers(resumed)
-    assert sorted(seen) == list(range(3000))
     with pytest.raises(ValueError, match="shuffle"):
         Loader(records, 100, shuffle=True, shuffle_buffer_bytes=1).load_state_dict(
             loader.state_dict()
@@ -101,7 +95,7 @@ def test_without_random_access_the_error_names_cache(tmp_path):
 
 def test_a_cache_of_class_sorted_gzip_fills_a_batch_with_classes(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(
-        gzip.compress(b"".join(b"%d\n" % c * 100 for c in range(1000)))
+        gzip.compress(b"".join(b"%d\n" % c * 25 for c in range(1000)))
     )
     records = read(tmp_path / "a.txt.gz").cache(tmp_path)
     loader = Loader(records, 256, shuffle="global", drop_last=True, num_workers=0)

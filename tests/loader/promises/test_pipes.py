@@ -1,13 +1,12 @@
 import os
 import signal
-import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
 
 import pytest
 
-from helpers.processes import children, start_script
+from helpers.processes import children
 from helpers.writers import batches_of, flat, ids_of
 from ringfeed import Loader, WorkerError, read
 
@@ -62,7 +61,7 @@ def test_a_slow_producers_rows_come_as_soon_as_a_batch_is_full(fifo, workers):
 
 
 def test_a_shuffled_pipe_gives_the_same_batches_however_it_is_written(fifo):
-    data = lines(0, 600_000)
+    data = lines(0, 300_000)
 
     def run(workers, piece):
         def produce(pipe):
@@ -74,8 +73,8 @@ def test_a_shuffled_pipe_gives_the_same_batches_however_it_is_written(fifo):
             return batches_of(Loader(read(fifo, "lines"), 5000, **options))
 
     first = run(0, 1 << 20)
-    assert first == run(2, 3001)
-    assert sorted(flat(first)) == list(range(600_000)) != flat(first)
+    assert first == run(1, 3001)
+    assert sorted(flat(first)) == list(range(300_000)) != flat(first)
 
 
 def test_the_transform_of_a_pipe_is_spread_over_all_workers(fifo):
@@ -126,8 +125,8 @@ def test_a_pipes_reader_cannot_be_replaced(fifo):
         done.set()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_standard_input_is_read_once(tmp_path, workers):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_standard_input_is_read_once(scripts, tmp_path, workers):
     source = """
         import sys, ringfeed
         loader = ringfeed.Loader(ringfeed.read("-", "lines"), 7, num_workers=int(sys.argv[1]))
@@ -137,6 +136,6 @@ def test_standard_input_is_read_once(tmp_path, workers):
         except RuntimeError as error:
             print(error)
     """
-    with start_script(tmp_path, source, workers, stdin=subprocess.PIPE) as script:
-        total, error = script.communicate(lines(0, 1000).decode())[0].splitlines()
+    output = scripts.output_of(tmp_path, source, workers, input=lines(0, 1000).decode())
+    total, error = output.splitlines()
     assert int(total) == 499500 and "only once" in error

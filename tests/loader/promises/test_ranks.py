@@ -99,7 +99,7 @@ def test_the_rank_comes_from_the_launcher_at_the_first_batch(lopsided, monkeypat
 
 @pytest.mark.parametrize("divisible", [False, True])
 def test_the_schedule_of_100_terabytes_on_1024_ranks(divisible):
-    sizes = np.random.default_rng(0).lognormal(0, 0.8, 100_000)
+    sizes = np.random.default_rng(0).lognormal(0, 0.8, 30_000)
     sizes = (sizes * 1e14 / sizes.sum()).astype(np.int64).tolist()
     splits = [Split.whole(File(str(i), size), divisible=divisible) for i, size in enumerate(sizes)]
     tracemalloc.start()

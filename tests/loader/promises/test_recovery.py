@@ -3,18 +3,19 @@
 import os
 import random
 import signal
-import threading
 import time
-import warnings
 from contextlib import suppress
 
 import pytest
 
 import ringfeed
+from helpers.datasets import plain
 from helpers.processes import children
 from helpers.writers import batches_of, flat, ids_of, write_gzip, write_lines
 from ringfeed import Loader, WorkerError, read
 from ringfeed_readers.formats.lines import LinesFormat
+
+KILLS_PER_EPOCH = 3
 
 
 def test_a_dead_worker_is_replaced_and_kept_batches_stay_whole(tmp_path):
@@ -37,53 +38,45 @@ def test_a_dead_worker_is_replaced_and_kept_batches_stay_whole(tmp_path):
 
 
 def test_chaos_leaves_the_stream_unchanged(tmp_path):
-    @ringfeed.register("slow lines")
-    class SlowLines(LinesFormat):
+    """Workers are killed at random steps, and once each as they read and as they transform."""
+    trainer = os.getpid()
+
+    def die_once(stage):
+        if os.getpid() != trainer:
+            with suppress(FileExistsError):
+                os.mkdir(tmp_path / stage)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    @ringfeed.register("risky lines")
+    class RiskyLines(LinesFormat):
         suffixes = ()
 
         def decode(self, frame, schema):
-            time.sleep(0.002)
+            if b"\n1500 " in bytes(frame.data):
+                die_once("read")
             return super().decode(frame, schema)
 
     def transform(batch, rng):
-        time.sleep(0.002)
-        return {"text": batch["text"].to_pylist(), "noise": rng.random(1)}
+        if (noise := rng.random(1)) < 0.05:
+            die_once("transform")
+        return {"text": batch["text"].to_pylist(), "noise": noise}
 
-    def chaos():
-        r = random.Random(0)
-        while not over.wait(r.uniform(0.05, 1)):
-            with suppress(IndexError, OSError):
-                os.kill(r.choice(children()), signal.SIGKILL)
-
-    write_gzip(tmp_path / "a", [3000] * 3), write_lines(tmp_path / "b", [9000])
+    (data := tmp_path / "data").mkdir()
+    write_gzip(data / "a", [3000] * 3), write_lines(data / "b", [9000])
     options = {"shuffle": True, "shuffle_buffer_bytes": 20_000, "transform": transform}
-    records, over, kills = (
-        read(tmp_path, "slow lines"),
-        threading.Event(),
-        os.getenv("RINGFEED_KILLS", 8),
-    )
-    thread, epochs = threading.Thread(target=chaos), []
-    loader = Loader(records, 50, num_workers=3, max_restarts=20, **options)
-    with loader, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        thread.start()
-        try:
-            while (
-                len(caught) < int(kills)
-                or len({"read stage" in str(w.message) for w in caught}) < 2
-            ):
-                epochs.append([(b["text"], b["noise"].item()) for b in loader])
-        finally:
-            over.set()
-            thread.join()
-    print(
-        len(caught),
-        "kills:",
-        {s: sum(s in str(w.message) for w in caught) for s in ("read st", "transform st")},
-    )
+    records, r = read(data, "risky lines"), random.Random(0)
     calm = Loader(records, 50, num_workers=0, **options)
-    for epoch in epochs:
-        assert epoch == [(b["text"], b["noise"].item()) for b in calm]
+    loader = Loader(records, 50, num_workers=2, max_restarts=20, **options)
+    with loader, pytest.warns(RuntimeWarning, match="SIGKILL") as caught:
+        for _ in range(0, int(os.getenv("RINGFEED_KILLS", KILLS_PER_EPOCH)), KILLS_PER_EPOCH):
+            fatal_steps = r.sample(range(300), KILLS_PER_EPOCH)
+            for step, (batch, expected) in enumerate(zip(loader, calm, strict=True)):
+                assert plain(batch) == plain(expected)
+                if step in fatal_steps:
+                    with suppress(IndexError, ProcessLookupError):
+                        os.kill(r.choice(children()), signal.SIGKILL)
+    for stage in ("read stage", "transform stage"):
+        assert any(stage in str(warning.message) for warning in caught)
 
 
 @pytest.mark.filterwarnings("ignore:Worker")
@@ -149,10 +142,10 @@ def test_out_of_order_a_slow_file_holds_nothing_up(tmp_path, shuffle):
                 time.sleep(0.01)
             return super().decode(frame, schema)
 
-    records, seen = read(write_lines(tmp_path / "data", [100] * 400), "late lines"), []
+    records, seen = read(write_lines(tmp_path / "data", [100] * 200), "late lines"), []
     options = {"shuffle": shuffle, "shuffle_buffer_bytes": 9000, "in_order": False}
     for batch in Loader(records, 100, num_workers=2, **options):
         seen += ids_of(batch)
-        if len(seen) == 30_000:
+        if len(seen) == 15_000:
             os.mkdir(flag)
-    assert sorted(seen) == list(range(40_000))
+    assert sorted(seen) == list(range(20_000))

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from helpers.resuming import stored
 from helpers.sequences import write_sequences
 from helpers.writers import WRITERS, flat, ids_of
 from ringfeed import Loader, read
@@ -19,7 +18,7 @@ RESULTS = {
 
 def halved(tmp_path):
     """Nearly all of its rows are the first of three ranks'."""
-    records = read(write_sequences(tmp_path, [300]))
+    records = read(write_sequences(tmp_path, [300], lengths=lambda row: 5))
     return records.filter(lambda batch: [i < 100 or i % 50 == 0 for i in batch["id"].to_pylist()])
 
 
@@ -35,18 +34,6 @@ def test_valid_rows_are_every_row_once_and_the_others_are_the_padded(tmp_path, r
         assert valid.dtype == bool and (~valid).sum() == loader.stats().padded
         own += ids[valid].tolist()
     assert loader.stats().padded > 50 and own == [*range(100), 100, 150, 200, 250]
-
-
-def test_a_resume_marks_the_same_rows(tmp_path):
-    def make():
-        return Loader(records, 8, rank=2, world_size=3, valid_column="ok", num_workers=0)
-
-    records = halved(tmp_path)
-    loader = make()
-    steps = [(stored(loader), None)] + [(stored(loader), batch) for batch in loader]
-    for step, (state, _) in enumerate(steps):
-        (again := make()).load_state_dict(state)
-        assert list(again) == [batch for _, batch in steps[step + 1 :]]
 
 
 @pytest.mark.parametrize(

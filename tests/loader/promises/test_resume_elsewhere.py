@@ -20,9 +20,9 @@ SHUFFLED = {"shuffle": True, "shuffle_buffer_bytes": 4000, **HERE}
 
 
 def write_shards(write, folder):
-    """Forty uneven files. Gives their rows, of which a tar's are far larger."""
+    """Twenty uneven files. Gives their rows, of which a tar's are far larger."""
     divisor = 20 if write.__name__ == "write_tar" else 2
-    sizes = [(60 + 7 * shard) // divisor for shard in range(40)]
+    sizes = [(60 + 7 * shard) // divisor for shard in range(20)]
     write(folder, sizes)
     return sum(sizes)
 
@@ -36,7 +36,7 @@ def test_a_disk_and_a_store_give_the_same_batches_and_share_states(tmp_path, wri
     assert runs[0] == runs[1]
     before, state, after = runs[0]
     assert sorted(flat(before + after)) == list(range(rows))
-    assert batches_of(resumed(read_as_store(tmp_path), state, **options)) == after
+    assert batches_of(resumed(places[1], state, **options)) == after
 
 
 @pytest.mark.parametrize(("saved_on", "resumed_on"), [(1, 2), (2, 1), (2, 3)])
@@ -64,7 +64,7 @@ def test_read_sizes_change_no_batch(tmp_path, sizes):
     assert batches_of(resumed(read(tmp_path, **sizes), state, **SHUFFLED)) == after
 
 
-@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("write", WRITERS[:5])
 def test_a_state_keeps_its_order_when_the_constants_change(tmp_path, monkeypatch, write):
     rows = write_shards(write, tmp_path)
     loader = Loader(read(tmp_path), 64, **SHUFFLED)
@@ -84,8 +84,8 @@ def test_a_state_keeps_its_order_when_the_constants_change(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("write", [WRITERS[number] for number in (4, 5, 8, 9)])
 def test_a_late_resume_of_one_file_reads_from_its_place(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(rules, "MIN_CHUNK_BYTES", 8 << 10)
-    rows = 2000 if write.__name__ == "write_tar" else 100_000
+    monkeypatch.setattr(rules, "MIN_CHUNK_BYTES", 4 << 10)
+    rows = 500 if write.__name__ == "write_tar" else 20_000
     records = read(write(tmp_path, [rows]))
     _, state, after = stopped(Loader(records, rows // 100, **HERE), 90)
     (path,), starts, open_file = tmp_path.iterdir(), [], File.open

@@ -62,11 +62,11 @@ def test_openings_are_staggered_where_there_are_more_files_than_are_open(tmp_pat
 
 def test_row_groups_are_shuffled_however_many_files_there_are(tmp_path, monkeypatch):
     monkeypatch.setattr(rules, "_MOST_OPEN", 4)
-    write_shards(tmp_path, [2000] * 130, ".parquet")
+    write_shards(tmp_path, [400] * 130, ".parquet")
     loader = Loader(read(tmp_path), 256, shuffle=True, shuffle_buffer_bytes=1, num_workers=0)
     table = pa.Table.from_batches(list(loader))
     _, first_rows = np.unique(table["file"].to_numpy(), return_index=True)
-    assert len(table) == 130 * 2000
+    assert len(table) == 130 * 400
     assert (table["place"].to_numpy()[first_rows] > 0.25).mean() > 0.5
 
 

@@ -4,7 +4,6 @@ import copy
 import io
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from helpers.processes import children, is_alive, start_script, wait_until
+from helpers.processes import children, is_alive, wait_until
 from helpers.writers import write_lines
 from ringfeed import Loader, WorkerError, read
 
@@ -21,12 +20,6 @@ from ringfeed import Loader, WorkerError, read
 @pytest.fixture
 def records(tmp_path):
     return read(write_lines(tmp_path / "data", [3000]))
-
-
-def output_of(folder, source, *arguments):
-    output, _ = (script := start_script(folder, source, *arguments)).communicate()
-    assert script.returncode == 0
-    return output.strip()
 
 
 class Calls:
@@ -59,11 +52,11 @@ def test_a_worker_that_hangs_as_it_starts_is_warned_of(records, monkeypatch):
 
 def test_slow_imports_are_no_stall(records):
     def compute():
-        while time.process_time() < 2.5:
+        while time.process_time() < 1.5:
             pass
 
     slow = Calls(compute)
-    with Loader(records, 1000, transform=lambda b, _=slow: b, num_workers=1, timeout=1.5) as loader:
+    with Loader(records, 1000, transform=lambda b, _=slow: b, num_workers=1, timeout=1) as loader:
         assert len(list(loader)) == 3
 
 
@@ -84,7 +77,7 @@ LIMITED = """
     import ringfeed
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]), int(sys.argv[2])))
-    loader = ringfeed.Loader(ringfeed.read(sys.argv[1]), 1000, shuffle=True, num_workers=2)
+    loader = ringfeed.Loader(ringfeed.read(sys.argv[1]), 1000, shuffle=True, num_workers=1)
     try:
         print(len({text for batch in loader for text in batch["text"].to_pylist()}))
     except OSError as error:
@@ -93,18 +86,21 @@ LIMITED = """
 
 
 @pytest.mark.parametrize("limit", [1 << 40, (20 << 20) + 1000])
-def test_workers_run_under_a_limit_on_file_size(tmp_path, limit):
-    assert output_of(tmp_path, LIMITED, write_lines(tmp_path / "data", [3000]), limit) == "3000"
+def test_workers_run_under_a_limit_on_file_size(scripts, tmp_path, limit):
+    assert (
+        scripts.output_of(tmp_path, LIMITED, write_lines(tmp_path / "data", [3000]), limit)
+        == "3000"
+    )
 
 
 @pytest.mark.parametrize("limit", [100_000, 1 << 20])
-def test_a_limit_on_file_size_that_leaves_no_room_is_named(tmp_path, limit):
+def test_a_limit_on_file_size_that_leaves_no_room_is_named(scripts, tmp_path, limit):
     (tmp_path / "a.txt").write_text("".join(f"{i:0999}\n" for i in range(8000)))
-    assert "Raise `ulimit -f`" in output_of(tmp_path, LIMITED, tmp_path / "a.txt", limit)
+    assert "Raise `ulimit -f`" in scripts.output_of(tmp_path, LIMITED, tmp_path / "a.txt", limit)
 
 
 @pytest.mark.parametrize("suffix", ["npy", "arrow"])
-def test_a_file_too_large_to_map_under_a_limit_on_data_is_read(tmp_path, suffix):
+def test_a_file_too_large_to_map_under_a_limit_on_data_is_read(scripts, tmp_path, suffix):
     """The files are sparse, so they cost no time."""
     rows, path = 1 << 30, tmp_path / f"x.{suffix}"
     values = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.int64, (rows,))
@@ -122,7 +118,7 @@ def test_a_file_too_large_to_map_under_a_limit_on_data_is_read(tmp_path, suffix)
             with ringfeed.Loader(ringfeed.read(sys.argv[1]), 4, num_workers=workers) as loader:
                 print(*next(iter(loader))[0].to_pylist())
     """
-    assert output_of(tmp_path, source, path).split() == ["4", "5", "6", "0"] * 2
+    assert scripts.output_of(tmp_path, source, path).split() == ["4", "5", "6", "0"] * 2
 
 
 class Sparse(io.RawIOBase):
@@ -141,7 +137,7 @@ class Sparse(io.RawIOBase):
 
 
 @pytest.mark.parametrize("ending", ["close", "kill", "crash"])
-def test_a_transforms_children_end_with_its_worker(tmp_path, ending):
+def test_a_transforms_children_end_with_its_worker(scripts, tmp_path, ending):
     source = """
         import os, signal, subprocess, sys, time
         import ringfeed
@@ -169,8 +165,9 @@ def test_a_transforms_children_end_with_its_worker(tmp_path, ending):
                 list(batches)
     """
     data = write_lines(tmp_path / "data", [30_000])
-    with start_script(tmp_path, source, data, ending, stderr=subprocess.DEVNULL) as script:
+    with scripts.start(tmp_path, source, data, ending) as script:
         pids = [int(pid) for pid in script.stdout.readline().split()]
+        script.wait()
     assert len(pids) == 3
     wait_until(lambda: not any(map(is_alive, pids)))
 
@@ -180,7 +177,7 @@ def test_closing_from_another_thread_ends_the_pass(records, tmp_path):
         (tmp_path / "begun").touch()
         time.sleep(3600)
 
-    loader, errors = Loader(records, 10, transform=hang, num_workers=2), []
+    loader, errors = Loader(records, 10, transform=hang, num_workers=1), []
 
     def consume():
         try:
@@ -237,8 +234,8 @@ def test_dropping_a_shallow_copy_leaves_the_original_running(records, workers):
     assert rows == 3000
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_fork_is_refused_its_parents_pass_and_can_begin_its_own(tmp_path, workers):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_fork_is_refused_its_parents_pass_and_can_begin_its_own(scripts, tmp_path, workers):
     source = """
         import os, sys
         import ringfeed
@@ -255,8 +252,8 @@ def test_a_fork_is_refused_its_parents_pass_and_can_begin_its_own(tmp_path, work
         os.wait()
         print(10 + sum(map(len, batches)))
     """
-    data = write_lines(tmp_path / "data", [30_000])
-    assert output_of(tmp_path, source, data, workers).split() == ["True", "30000", "30000"]
+    data = write_lines(tmp_path / "data", [6000])
+    assert scripts.output_of(tmp_path, source, data, workers).split() == ["True", "6000", "6000"]
 
 
 def test_segments_for_batches_stay_small_whatever_the_shuffle_buffer(records):

@@ -3,14 +3,13 @@
 import gc
 import os
 import signal
-import subprocess
 import threading
 import time
 
 import numpy as np
 import pytest
 
-from helpers.processes import children, is_alive, ring_bytes, start_script, wait_until
+from helpers.processes import children, is_alive, ring_bytes, wait_until
 from helpers.writers import batches_of, flat, write_lines, write_parquet
 from ringfeed import Loader, ReadError, WorkerError, read
 from ringfeed.engine.timing import TASK_BYTES
@@ -18,7 +17,8 @@ from ringfeed.engine.timing import TASK_BYTES
 
 @pytest.fixture
 def records(tmp_path):
-    gc.collect()
+    if children():  # an earlier test's loader may be garbage that is not yet collected
+        gc.collect()
     return read(write_lines(tmp_path / "data", [3000]))
 
 
@@ -31,10 +31,10 @@ def pid_of_worker():
 
 
 def test_one_file_keeps_every_worker_busy_and_they_persist(records):
-    with Loader(records, 10, transform=pid_of_worker(), num_workers=3) as loader:
+    with Loader(records, 10, transform=pid_of_worker(), num_workers=2) as loader:
         assert children() == []
         epochs = [{int(batch["pid"]) for batch in loader} for _ in range(2)]
-        assert epochs[0] | epochs[1] == set(children()) and len(children()) == 3
+        assert epochs[0] | epochs[1] == set(children()) and len(children()) == 2
     assert children() == []
     assert len(list(loader)) == 300
 
@@ -110,7 +110,7 @@ def test_early_breaks_leave_nothing_behind(tmp_path, monkeypatch):
         records, 10_000, shuffle=True, shuffle_buffer_bytes=1 << 20, num_workers=2
     ) as loader:
         list(loader)
-        for number in range(220):
+        for number in range(100):
             for _ in loader:
                 break
             if number == 19:
@@ -118,7 +118,7 @@ def test_early_breaks_leave_nothing_behind(tmp_path, monkeypatch):
         list(loader)
         after = usage()
     assert after[0] == pids and after[1] <= descriptors
-    assert after[2] < memory + (16 << 20)  # leaking each pass's window would add 200 MiB
+    assert after[2] < memory + (16 << 20)  # leaking each pass's window would add 80 MiB
 
 
 SCRIPT = """
@@ -147,23 +147,22 @@ SCRIPT = """
 """
 
 
-def test_killing_the_parent_kills_busy_workers_though_a_fork_lives_on(records, tmp_path):
-    with start_script(tmp_path, SCRIPT, tmp_path / "data", stdin=subprocess.PIPE) as script:
+def test_killing_the_parent_kills_busy_workers_though_a_fork_lives_on(scripts, records, tmp_path):
+    with scripts.start(tmp_path, SCRIPT, tmp_path / "data") as script:
         assert script.stdout.readline() == "ready\n"
         workers = children(script.pid)
         script.kill()
-        script.wait()
         assert len(workers) == 2
-        wait_until(lambda: not any(map(is_alive, workers)), seconds=1)
+        wait_until(lambda: not any(map(is_alive, workers)))
 
 
-def test_ctrl_c_stops_the_workers(records, tmp_path):
-    with start_script(tmp_path, SCRIPT, tmp_path / "data", stdin=subprocess.PIPE) as script:
+def test_ctrl_c_stops_the_workers(scripts, records, tmp_path):
+    with scripts.start(tmp_path, SCRIPT, tmp_path / "data") as script:
         assert script.stdout.readline() == "ready\n"
         workers = children(script.pid)
         with open(f"/proc/{script.pid}/stat") as stat:  # it sleeps only inside next()
             wait_until(lambda: stat.seek(0) == 0 and ") S" in stat.read())
-        script.send_signal(signal.SIGINT)
+        os.kill(script.pid, signal.SIGINT)
         assert script.stdout.readline() == "interrupted\n"
         assert len(workers) == 2 and not any(map(is_alive, workers))
 
@@ -209,7 +208,7 @@ def test_a_killed_worker_is_an_error_when_restarts_are_off(records):
         os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(WorkerError, match=r"SIGKILL in the transform stage.*part-000\.txt, offset"):
-        list(Loader(records, 10, transform=die, num_workers=2, max_restarts=0))
+        list(Loader(records, 10, transform=die, num_workers=1, max_restarts=0))
     assert children() == []
 
 
