@@ -1,4 +1,4 @@
-"""Memory for kernels to fill, maps of files, and a cache that stays within a budget."""
+"""Arrays and the memory behind them: their types, allocation, maps of files and a bounded cache."""
 
 import mmap
 import os
@@ -14,7 +14,14 @@ import numpy.typing as npt
 import pyarrow as pa
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
+Indices: TypeAlias = npt.NDArray[np.int64]
+Mask: TypeAlias = npt.NDArray[np.bool_]
 _V = TypeVar("_V")
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
+# The classes of lists whose rows may differ in length. A map is a `pa.ListType` of structs.
+LIST_CLASSES = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 
 # Without it, a copy-on-write map of a file larger than memory is refused.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -26,6 +33,12 @@ _maps: WeakSet[mmap.mmap] = WeakSet()
 def allocate(size: int) -> Bytes:
     """Uninitialised bytes, aligned to 64. Arrow's pool keeps its pages, which spares faults."""
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def int64_array(values: Indices) -> pa.Array:
+    """Wrap the numbers' buffer, because `pa.array` would make each worker import pandas."""
+    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
 
 
 def map_file(descriptor: int) -> mmap.mmap:
@@ -120,20 +133,3 @@ class BoundedCache(Generic[_V]):
             value, weight = self._entries.pop(key)
             self._weight -= weight
             return value
-
-
-# The families of Arrow types, and making arrays without pyarrow's conversions.
-
-Indices: TypeAlias = npt.NDArray[np.int64]
-Mask: TypeAlias = npt.NDArray[np.bool_]
-
-TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
-# The classes of lists whose rows may differ in length. A map is a `pa.ListType` of structs.
-LIST_CLASSES = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
-
-
-def int64_array(values: Indices) -> pa.Array:
-    """Wrap the numbers' buffer, because `pa.array` would make each worker import pandas."""
-    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])

@@ -1,10 +1,12 @@
-"""Where rows are in their files: the columns `__file__` and `__offset__`, and choosing by them."""
+"""The columns that tell where a row is, and choosing rows by their places.
+
+`__file__` and `__offset__` give a row's place. Hive's `key=value` folders give partition keys.
+"""
 
 import os
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote
 
@@ -19,12 +21,16 @@ FILE, OFFSET = "__file__", "__offset__"
 PLACE_TYPES = {FILE: pa.large_string(), OFFSET: pa.int64()}
 _ROW = "__ringfeed_row__"  # a reader's last column, under `Source.numbers_rows`
 
+_KEY = re.compile(r"([^=]+)=(.*)", re.DOTALL)
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")  # only what prints back as it was written
+
 
 class Places(NamedTuple):
     """The file and offset that each row of a chunk came from."""
 
-    paths: Sequence[str | None]  # None where they are in no file
-    owners: Indices  # for each row, its file's place in `paths`
+    paths: Sequence[str | None]  # None for rows that are in no file
+    owners: Indices  # for each row, the index of its file in `paths`
     offsets: Indices
 
     @classmethod
@@ -94,7 +100,7 @@ def without_numbers(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, Indices]:
 def survivors(rows: int, records: int, read: Callable[[int, int], int]) -> Indices:
     """For each of the `rows` that some records gave, the number of its record.
 
-    Damaged and blank ones give none. `read` tells how many rows a range of them gives.
+    Damaged and blank records give no row. `read` tells how many rows a range of records gives.
 
     >>> survivors(3, 4, lambda start, stop: len({0, 1, 3} & {*range(start, stop)})).tolist()
     [0, 1, 3]
@@ -111,13 +117,6 @@ def survivors(rows: int, records: int, read: Callable[[int, int], int]) -> Indic
         return np.concatenate([search(start, middle, first), search(middle, stop, rows - first)])
 
     return search(0, records, rows)
-
-
-# Hive partition keys: `key=value` folders, as columns.
-
-_KEY = re.compile(r"([^=]+)=(.*)", re.DOTALL)
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")  # only what prints back as it was written
 
 
 def keys_of(path: str, root: str | None, *, above: bool) -> tuple[tuple[str, str | None], ...]:
@@ -161,36 +160,31 @@ def key_types(files: Iterable[File]) -> dict[str, pa.DataType]:
     return types
 
 
-@dataclass(frozen=True)
 class PartitionKeys:
     """Adds partition columns to batches. It keeps each key's value as a typed array of one."""
 
-    values: Mapping[tuple[str, str | None], pa.Array]
-
-    @classmethod
-    def parse(cls, files: Iterable[File], schema: pa.Schema) -> "PartitionKeys":
-        types, values = {field.name: field.type for field in schema}, {}
-        for key, path in {key: file.path for file in files for key in file.keys}.items():
-            name, text = key
+    def __init__(self, files: Iterable[File], schema: pa.Schema) -> None:
+        self._values: dict[tuple[str, str | None], pa.Array] = {}
+        types = {field.name: field.type for field in schema}
+        for (name, text), path in {key: file.path for file in files for key in file.keys}.items():
             if name in types and text is not None:
                 try:
-                    values[key] = _parse(text, types[name])
+                    self._values[name, text] = _parse(text, types[name])
                 except pa.ArrowException:
                     cause = f'column "{name}" is {types[name]}, but its folder says {text!r}'
                     remedy = f'Pass schema={{"{name}": pa.string()}}.'
                     raise ReadError(path, cause, remedy=remedy) from None
-        return cls(values)
 
     def add_to(self, batch: pa.RecordBatch, file: File) -> pa.RecordBatch:
         """The batch with its file's keys. Values that the file itself stores are kept."""
-        for key in file.keys:
-            if (value := self.values.get(key)) is not None:
-                name, _ = key
-                index = batch.schema.get_field_index(name)
-                if index < 0:
-                    batch = batch.append_column(name, pa.repeat(value[0], len(batch)))
-                elif batch.column(index).null_count == len(batch):
-                    batch = batch.set_column(index, name, pa.repeat(value[0], len(batch)))
+        for name, text in file.keys:
+            if (value := self._values.get((name, text))) is None:
+                continue
+            index = batch.schema.get_field_index(name)
+            if index < 0:
+                batch = batch.append_column(name, pa.repeat(value[0], len(batch)))
+            elif batch.column(index).null_count == len(batch):
+                batch = batch.set_column(index, name, pa.repeat(value[0], len(batch)))
         return batch
 
 

@@ -26,7 +26,6 @@ _STREAM_BYTES = 8 << 20  # held for an open file, where no more is known of its 
 # lz4 with the blocks of 4 MiB that its command writes. Stores bound their read-ahead themselves.
 _FRAMING_MIB = {None: 1, "gzip": 2, "zlib": 2, "zip": 2, "zstd": 4, "bz2": 4, "lz4": 9, "xz": 9}
 
-
 # A place in a split, in numbers of the reader's choice. They depend on the data alone.
 Bookmark: TypeAlias = tuple[int, ...]
 
@@ -69,7 +68,7 @@ class Source:
         return [files[i * (len(files) - 1) // (SAMPLE_FILES - 1)] for i in range(SAMPLE_FILES)]
 
     def note_correction(self, file: File, what: str) -> None:
-        """Call it where the first release skipped other rows: its states count those."""
+        """Refuse a state of format 1 at rows that its release skipped differently."""
         if self.skip_errors and self.splitting.first_release:
             cause = f"{what}, so the version that saved this state skipped other rows"
             raise Unavailable(file.path, cause, remedy="Begin a new run, without the saved state.")
@@ -245,12 +244,9 @@ class FramedReader(Reader):
         for done, file in enumerate(sorted(files, key=lambda file: file.size or 0)):
             shares[file.path] = max(1, left // (len(files) - done))
             left -= min(shares[file.path], Split.whole(file).size)
-        if not any(file.is_remote for file in files):
-            for file in files:
-                yield from self._first_frames(file, shares[file.path])
-            return
-        with ThreadPoolExecutor(REMOTE_THREADS) as pool:
-            for frames in pool.map(lambda f: self._first_frames(f, shares[f.path]), files):
+        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
+            each = threads.map if any(file.is_remote for file in files) else map
+            for frames in each(lambda file: self._first_frames(file, shares[file.path]), files):
                 yield from frames
 
     def _first_frames(self, file: File, share: int) -> list[Frame]:
@@ -265,7 +261,7 @@ class FramedReader(Reader):
 
 
 class IndexedReader(Reader):
-    """It has a length, and gives any of its rows. A shuffle of it is uniform over all of them.
+    """A format that gives any row by its number, so that a shuffle is uniform over all rows.
 
     >>> class Squares(IndexedReader):
     ...     def schema(self):
@@ -286,7 +282,7 @@ class IndexedReader(Reader):
 
     @abstractmethod
     def take(self, indices: Indices) -> pa.RecordBatch:
-        """Those rows, in that order, less any that it has reported as `damaged`."""
+        """The rows at `indices`, in that order, less any that were reported as `damaged`."""
 
     def row_bytes(self) -> int:
         """About the bytes of a row, which decide how many are taken at a time."""
@@ -297,12 +293,12 @@ class IndexedReader(Reader):
         return None
 
     def row_places(self, indices: Indices) -> Places:
-        """The file and offset of each of those rows."""
+        """The file and offset of each row at `indices`."""
         files = self.source.files
         return Places.within(files[0].path if len(files) == 1 else None, indices)
 
     def fill_rows(self, indices: Indices, data: Bytes) -> pa.RecordBatch:
-        """Write those rows into `data`, `row_bytes` for each, and return a view of it.
+        """Write the rows at `indices` into `data`, `row_bytes` for each, and return a view of it.
 
         With this optional method, rows of one size go straight into their batch's memory.
         """

@@ -36,10 +36,9 @@ class Registry:
 
         def add(creator: _C) -> _C:
             creators = self._creators().setdefault(name.lower(), [])
+            is_top_level = "<" not in getattr(creator, "__qualname__", "<")
             for index, other in enumerate(creators):
-                if other is creator or (
-                    _is_top_level(creator) and _title(other) == _title(creator)
-                ):
+                if other is creator or (is_top_level and _title(other) == _title(creator)):
                     creators[index] = creator
                     return creator
             creators.insert(0 if first else len(creators), creator)
@@ -74,7 +73,7 @@ class Registry:
         lines = []
         for name in self.names():
             lines.append(f"{name}  {' '.join(self.suffixes(name))}".rstrip())
-            lines += [f"    {_title(c)}({', '.join(options_of(c))})" for c in self[name]]
+            lines += [f"    {_title(c)}({', '.join(_options_of(c))})" for c in self[name]]
         return "\n".join(lines)
 
     def _readers(self, name: str, source: Source, options: dict[str, Any]) -> Iterator[Reader]:
@@ -93,7 +92,7 @@ class Registry:
             accepted = True
             yield reader
         if not accepted:
-            own = dict.fromkeys(option for c in self[name] for option in options_of(c))
+            own = dict.fromkeys(option for c in self[name] for option in _options_of(c))
             raise TypeError(
                 f"Format {name!r} can't take these options: {refusal}. Its own are: "
                 f"{', '.join(own) or 'none'}. Every format takes columns, schema, on_error, "
@@ -115,17 +114,12 @@ class Registry:
         return self._loaded
 
 
-def options_of(creator: Creator) -> list[str]:
-    """The names of a creator's options."""
+def _options_of(creator: Creator) -> list[str]:
     return list(inspect.signature(creator).parameters)[1:]
 
 
 def _title(creator: Creator) -> str:
     return f"{creator.__module__}.{getattr(creator, '__qualname__', type(creator).__name__)}"
-
-
-def _is_top_level(creator: Creator) -> bool:
-    return "<" not in getattr(creator, "__qualname__", "<")
 
 
 def _load(path: str) -> Creator:

@@ -54,34 +54,6 @@ _TEXT_FORMATS = ("csv", "json", "jsonl")
 _Chunk = TypeVar("_Chunk")
 
 
-class Renumbered(Reader):
-    """Numbers the rows of a reader that can't do so, by counting from each file's start."""
-
-    can_number_rows = True
-
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(replace(reader.source, numbers_rows=True))
-        self.reader = reader
-        by_file = groupby(reader.splits(), lambda split: split.file)
-        self._files = [list(splits) for _, splits in by_file]
-
-    def schema(self) -> pa.Schema:
-        return self.reader.schema()
-
-    def splits(self) -> list[Split]:
-        return [
-            Split(splits[0].file, number, number + 1, sum(split.size for split in splits))
-            for number, splits in enumerate(self._files)
-        ]
-
-    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        parts = (self.reader.read(own, schema) for own in self._files[split.start])
-        return counted(batch for batches in parts for batch in batches)
-
-    def open_bytes(self, *, fetching: bool) -> int:
-        return self.reader.open_bytes(fetching=fetching)
-
-
 @dataclass(frozen=True)
 class Scan:
     """Files, their reader, and the one schema that every batch of theirs is given."""
@@ -93,7 +65,7 @@ class Scan:
     keys: PartitionKeys | None = None  # of Hive partitions
     stored: pa.Schema | None = None  # with keys: `schema`, less the columns that files don't give
     placed: tuple[str, ...] = ()  # the columns that tell where a row is
-    asked: Source | None = None  # with those, and a pipe: what its schema is to be settled by
+    asked: Source | None = None  # for a pipe with `placed` columns, what is to settle its schema
     choice: Choice | None = None
 
     @property
@@ -103,7 +75,7 @@ class Scan:
     @property
     def reader_class(self) -> type[Reader]:
         """The class of the format's own reader."""
-        return type(self.reader.reader if isinstance(self.reader, Renumbered) else self.reader)
+        return type(self.reader.reader if isinstance(self.reader, _Renumbered) else self.reader)
 
     @property
     def leftover_indexes(self) -> list[str]:
@@ -113,9 +85,8 @@ class Scan:
     def _unplaced_schema(self) -> pa.Schema | None:
         if self.schema is None or not self.placed:
             return self.schema
-        return pa.schema(
-            [f for f in self.schema if f.name not in self.placed], self.schema.metadata
-        )
+        fields = [field for field in self.schema if field.name not in self.placed]
+        return pa.schema(fields, self.schema.metadata)
 
     @property
     def _reader_schema(self) -> pa.Schema | None:
@@ -134,6 +105,15 @@ class Scan:
     def with_choice(self, choice: Choice) -> "Scan":
         """The same files, of whose rows only those that the choice keeps are read."""
         return replace(self.telling_places(), choice=both(self.choice, choice))
+
+    def telling_places(self) -> "Scan":
+        """The same rows, from a reader that a choice can be applied to."""
+        is_indexed = isinstance(self.reader, IndexedReader)
+        if is_indexed or overrides(self.reader, "record_starts") or self.source.numbers_rows:
+            return self
+        if self.reader.can_number_rows:
+            return self._with_source(replace(self.source, numbers_rows=True))
+        return replace(self, reader=_Renumbered(self.reader))
 
     def without_places(self) -> "Scan":
         """All the rows, and only what the files and their folders hold."""
@@ -165,25 +145,23 @@ class Scan:
 
     def decode(self, chunk: pa.RecordBatch | Frame, split: Split) -> pa.RecordBatch:
         """A chunk's rows, in the settled schema."""
-        places = None
         if self._needs_places or self.source.numbers_rows:
-            chunk, places = self._located(chunk, split.file)
-        elif isinstance(chunk, Frame):
+            return self._decode_with_places(chunk, split.file)
+        if isinstance(chunk, Frame):
             assert isinstance(self.reader, FramedReader)
             chunk = self.reader.decode(chunk, self._reader_schema)
-        return self._settled(chunk, split.file, places)
+        return self._settled(chunk, split.file, None)
 
     def read(self, split: Split) -> Iterator[pa.RecordBatch]:
         """All the rows of any split, in the settled schema."""
         reader = self.reader
         if self._needs_places and isinstance(reader, IndexedReader):
             return self.take(np.arange(split.start, split.stop))
-        read: Callable[[], Iterable[pa.RecordBatch | Frame]]
         if self._needs_places and overrides(reader, "record_starts"):
-            read = partial(reader.chunks, split, self._reader_schema, 0)
+            chunks = self.chunks(split)
         else:
-            read = partial(reader.read, split, self._reader_schema)
-        return (self.decode(chunk, split) for chunk in _as_listed(split.file, read))
+            chunks = _as_listed(split.file, partial(reader.read, split, self._reader_schema))
+        return (self.decode(chunk, split) for chunk in chunks)
 
     def take(self, indices: Indices) -> Iterator[pa.RecordBatch]:
         """Any rows of an indexed reader, in the settled schema."""
@@ -208,26 +186,17 @@ class Scan:
         reader.source = source
         return replace(self, reader=reader)
 
-    def telling_places(self) -> "Scan":
-        """The same rows, from a reader that a choice can be applied to."""
-        is_indexed = isinstance(self.reader, IndexedReader)
-        if is_indexed or overrides(self.reader, "record_starts") or self.source.numbers_rows:
-            return self
-        if self.reader.can_number_rows:
-            return self._with_source(replace(self.source, numbers_rows=True))
-        return replace(self, reader=Renumbered(self.reader))
-
-    def _located(self, chunk: pa.RecordBatch | Frame, file: File) -> tuple[pa.RecordBatch, Places]:
+    def _decode_with_places(self, chunk: pa.RecordBatch | Frame, file: File) -> pa.RecordBatch:
         if isinstance(chunk, Frame):
             assert isinstance(self.reader, FramedReader)
             batch, offsets = _decode_with_offsets(self.reader, chunk, self._reader_schema)
         else:
             batch, offsets = without_numbers(chunk)
         places = Places.within(file.path, offsets)
-        if self.choice is None:
-            return batch, places
-        mask = self.choice.keeps(places)
-        return self.choice.kept(batch, mask), places.only(mask)
+        if self.choice is not None:
+            mask = self.choice.keeps(places)
+            batch, places = self.choice.kept(batch, mask), places.only(mask)
+        return self._settled(batch, file, places)
 
     def _taken(self, file: File, indices: Indices) -> pa.RecordBatch:
         reader, places = self.reader, None
@@ -248,6 +217,34 @@ class Scan:
             batch = batch.append_column(name, places.column(name))
         selected = self.source.columns is not None
         return conform(batch, self.schema, file, selected=selected, named=self.source.types)
+
+
+class _Renumbered(Reader):
+    """Numbers the rows of a reader that can't do so, by counting from each file's start."""
+
+    can_number_rows = True
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(replace(reader.source, numbers_rows=True))
+        self.reader = reader
+        by_file = groupby(reader.splits(), lambda split: split.file)
+        self._files = [list(splits) for _, splits in by_file]
+
+    def schema(self) -> pa.Schema:
+        return self.reader.schema()
+
+    def splits(self) -> list[Split]:
+        return [
+            Split(splits[0].file, number, number + 1, sum(split.size for split in splits))
+            for number, splits in enumerate(self._files)
+        ]
+
+    def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        parts = (self.reader.read(own, schema) for own in self._files[split.start])
+        return counted(batch for batches in parts for batch in batches)
+
+    def open_bytes(self, *, fetching: bool) -> int:
+        return self.reader.open_bytes(fetching=fetching)
 
 
 def _resumes_at_bookmarks(reader: Reader) -> bool:
@@ -309,8 +306,7 @@ def open_scan(
     **options: Any,
 ) -> Scan:
     """Find the files, make their reader and settle the schema. A pipe is not opened."""
-    is_named = format is not None
-    format, files = find_files(
+    found_format, files = find_files(
         paths,
         format,
         compression=compression,
@@ -320,13 +316,13 @@ def open_scan(
         cache_bytes=cache_bytes,
     )
     source = source_for(files, columns, schema, skip_errors, max_record_bytes, sample_bytes)
-    if compression == "infer" and format not in _SELF_CONTAINED:
+    if compression == "infer" and found_format not in _SELF_CONTAINED:
         sample = source.sample_files()
         for file in sample[:1] + [file for file in sample[1:] if not file.is_remote]:
-            _refuse_if_compressed(file, format)
-    if not is_named:
-        format = format_by_content(format, source, options)
-    return scan_source(format, source, options)
+            _refuse_if_compressed(file, found_format)
+    if format is None:
+        found_format = format_by_content(found_format, source, options)
+    return scan_source(found_format, source, options)
 
 
 def format_by_content(format: str, source: Source, options: Mapping[str, Any]) -> str:
@@ -377,9 +373,9 @@ def _refuse_if_compressed(file: File, format: str) -> None:
 
 
 def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan:
-    """As `open_scan`, for files that are already found.
+    """Make the reader and settle the schema, for files that are already found.
 
-    The reader is asked only for what the files store. Hive keys and places go after that.
+    The reader is asked only for what the files store. Hive keys and places are appended.
     """
     keys = key_types(source.files) if source.sample_files() else {}
     added = keys | {name: PLACE_TYPES[name] for name in source.columns or () if name in PLACE_TYPES}
@@ -399,12 +395,12 @@ def scan_source(format: str, source: Source, options: Mapping[str, Any]) -> Scan
     if not keys:
         return replace(scan, schema=schema)
     return replace(
-        scan, schema=schema, keys=PartitionKeys.parse(source.files, schema), stored=scan.schema
+        scan, schema=schema, keys=PartitionKeys(source.files, schema), stored=scan.schema
     )
 
 
 def scan_of(format: str, reader: IndexedReader) -> Scan:
-    """For rows that are in no file. The reader's source says which columns and types are wanted."""
+    """A scan of rows that are in no file. The reader's source names the columns and types."""
     source, stored = reader.source, reader.schema()
     asked = [name for name in source.columns or () if name not in stored.names]
     placed = {name: PLACE_TYPES[name] for name in asked if name in PLACE_TYPES}
@@ -417,7 +413,7 @@ def _with_columns(schema: pa.Schema, added: Mapping[str, pa.DataType], source: S
 
 
 def _stored_names(format: str, source: Source, options: Mapping[str, Any]) -> set[str]:
-    """Of the first file. A column that it stores is never added."""
+    """The columns that the first file stores. No key or place is added under such a name."""
     if first := tuple(source.sample_files()[:1]):
         probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
         with ignoring_damage(), warnings.catch_warnings():  # both are met again

@@ -8,9 +8,9 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -82,12 +82,8 @@ def settle_format(
     else:
         format = _only_format(named)
         wanted = {format}
-    kept, left = [], []
-    for item, kind in named:
-        if kind in wanted or item.root is None:
-            kept.append(item)
-        else:
-            left.append(item.path)
+    kept = [item for item, kind in named if kind in wanted or item.root is None]
+    left = [item.path for item, kind in named if kind not in wanted and item.root is not None]
     if left:
         remedy = "To read them too, list the files and pass format=."
         media = registry.suffixes(FILES)
@@ -234,35 +230,25 @@ def without_underscored(found: list[Found], format: str | None) -> list[Found]:
 
 def warn_of_held_out(found: list[Found]) -> None:
     """Warn if files of one format are named for training and for testing."""
-    examples: dict[str | None, dict[str, Found]] = {}
+    examples: dict[str | None, dict[str, tuple[Found, re.Match[str]]]] = {}
     suffixes = None
     for item in found:
-        named = {word.lower() for word in _SPLIT_WORD.findall("/".join(item.parts))}
-        if item.root is not None and len(named) == 1:
+        words = list(_SPLIT_WORD.finditer("/".join(item.parts)))
+        if item.root is not None and len({word[1].lower() for word in words}) == 1:
             suffixes = suffixes or Suffixes()
-            examples.setdefault(suffixes.format_of(item.path), {}).setdefault(named.pop(), item)
+            splits = examples.setdefault(suffixes.format_of(item.path), {})
+            splits.setdefault(words[0][1].lower(), (item, words[0]))
     for format, splits in examples.items():
         if format and "train" in splits and len(splits) > 1:
-            names = [_split_in(item)[0] for item in splits.values()]
+            names = sorted(word[0] for _, word in splits.values())
+            item, word = splits["train"]
+            rest = word.string[word.end() :]
+            pattern = item.path.removesuffix(rest) + ("" if rest.startswith("/") else "*")
             warnings.warn(
-                f"{splits['train'].root!r} holds the splits {', '.join(sorted(names))}, and all "
-                f"are read as one. To train on one, pass {_pattern_for(splits['train'])!r}.",
+                f"{item.root!r} holds the splits {', '.join(names)}, and all are read as one. "
+                f"To train on one, pass {pattern!r}.",
                 stacklevel=2,
             )
-
-
-def _split_in(item: Found) -> re.Match[str]:
-    split = _SPLIT_WORD.search("/".join(item.parts))
-    assert split
-    return split
-
-
-def _pattern_for(item: Found) -> str:
-    """The path or pattern that names only the files of `item`'s split."""
-    split = _split_in(item)
-    is_folder = split.string[split.end() :].startswith("/")
-    start = item.path[: len(item.path) - len(split.string) + split.end()]
-    return start if is_folder else f"{start}*"
 
 
 def refuse_lfs_pointers(found: list[Found]) -> None:
@@ -279,13 +265,6 @@ def refuse_lfs_pointers(found: list[Found]) -> None:
             raise ReadError(item.path, cause, remedy="Run `git lfs pull` in its repository.")
 
 
-class _TableKind(NamedTuple):
-    name: str
-    log: str  # the pattern of the log's files, below the table's folder
-    is_sound: Callable[[list[str], list[Found]], bool]
-    live_files: str  # code that lists the live files, for the error's advice
-
-
 def refuse_stale_tables(found: list[Found]) -> None:
     """Raise if the files belong to a Delta, Iceberg or Hudi table with dead rows.
 
@@ -293,12 +272,15 @@ def refuse_stale_tables(found: list[Found]) -> None:
     appended to has none, and passes.
     """
     for folder, files in _possible_tables(found).items():
-        for kind in _TABLE_KINDS:
-            log = _match(f"{folder}/{kind.log}", files[0].store)
-            if log and not _is_sound(kind, folder, files, log):
-                cause = f"is {kind.name} table, and its files may hold deleted or replaced rows"
-                remedy = f"Pass a list of the live files, such as {kind.live_files}."
-                raise ReadError(folder, cause, remedy=remedy)
+        for kind, log_pattern, is_sound, live_files in _TABLE_KINDS:
+            if not (log := _match(f"{folder}/{log_pattern}", files[0].store)):
+                continue
+            with suppress(ValueError, LookupError, TypeError, AttributeError):  # an unreadable log
+                if is_sound([item.path[len(folder) :].lstrip("/") for item in files], log):
+                    continue
+            cause = f"is {kind} table, and its files may hold deleted or replaced rows"
+            remedy = f"Pass a list of the live files, such as {live_files}."
+            raise ReadError(folder, cause, remedy=remedy)
 
 
 def _match(pattern: str, store: Any) -> list[Found]:
@@ -324,13 +306,6 @@ def _possible_tables(found: list[Found]) -> dict[str, list[Found]]:
                 if candidate in tables or len(tables) < _MOST_TABLES:
                     tables.setdefault(candidate, []).append(item)
     return tables
-
-
-def _is_sound(kind: _TableKind, folder: str, files: list[Found], log: list[Found]) -> bool:
-    names = [item.path[len(folder) :].lstrip("/") for item in files]
-    with suppress(ValueError, LookupError, TypeError, AttributeError):  # a log that is unreadable
-        return kind.is_sound(names, log)
-    return False
 
 
 def _is_sound_delta(names: list[str], log: list[Found]) -> bool:
@@ -383,15 +358,14 @@ def _bytes_of(item: Found) -> bytes:
         return file.read()
 
 
+# Each kind's name, the pattern of its log, its test, and code that lists live files.
 _TABLE_KINDS = (
-    _TableKind("a Delta", "_delta_log", _is_sound_delta, "deltalake.DeltaTable(path).file_uris()"),
-    _TableKind(
+    ("a Delta", "_delta_log", _is_sound_delta, "deltalake.DeltaTable(path).file_uris()"),
+    (
         "an Iceberg",
         "metadata/*.metadata.json",
         _is_sound_iceberg,
         "[task.file.file_path for task in table.scan().plan_files()] from pyiceberg",
     ),
-    _TableKind(
-        "a Hudi", ".hoodie", _is_sound_hudi, 'spark.read.format("hudi").load(path).inputFiles()'
-    ),
+    ("a Hudi", ".hoodie", _is_sound_hudi, 'spark.read.format("hudi").load(path).inputFiles()'),
 )

@@ -1,6 +1,6 @@
-"""Listing many small files as one `Folder`, in the order of torchvision's ImageFolder.
+"""Many small files as one `Folder`, listed in the order of torchvision's ImageFolder.
 
-A disk is searched by names alone, with no `stat` and no Python object kept for each file.
+A disk is searched by names alone, with no `stat`, and a million files cost no Python object each.
 """
 
 import fnmatch
@@ -24,9 +24,30 @@ from ..registry import registry
 from .choosing import FILES, Suffixes
 from .listing import WILDCARD, Finder, Found, absolute, glob_below, is_data, split_pattern
 
-# Many small files as one `File`, so that a million of them cost no Python object each.
-
 AT_THE_TOP = -1  # the subfolder number of a file that is in no subfolder
+
+# What desktops and file servers leave among photos, apart from hidden names.
+_CLUTTER = frozenset(
+    {
+        "$RECYCLE.BIN",
+        "@eaDir",
+        "Desktop.ini",
+        "Icon\r",
+        "System Volume Information",
+        "Thumbs.db",
+        "__MACOSX",
+        "__pycache__",
+        "desktop.ini",
+        "ehthumbs.db",
+        "lost+found",
+        "thumbs.db",
+    }
+)
+_FOLDER_MARKER = "_$folder$"  # ends the empty object that Hadoop writes for each folder
+_FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
+
+# Is called with each folder, relative to the search's root, and its files' names. It may raise.
+_Inspect = Callable[[str, list[str]], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,32 +140,12 @@ def common_folder(files: Sequence[File]) -> str:
 
         ends = pc.min_max(folder.entries.column("name")).as_py().values()
         paths = [folder.path_of(name) for name in ends]
-    start = os.path.commonprefix(paths)  # noqa: RUF071  (they may be URIs)
+    return _common_start(paths)
+
+
+def _common_start(paths: list[str]) -> str:
+    start = os.path.commonprefix(paths)  # noqa: RUF071  (`commonpath` would spoil a URI)
     return start[: start.rfind("/") + 1]
-
-
-# What desktops and file servers leave among photos, apart from hidden names.
-_CLUTTER = frozenset(
-    {
-        "$RECYCLE.BIN",
-        "@eaDir",
-        "Desktop.ini",
-        "Icon\r",
-        "System Volume Information",
-        "Thumbs.db",
-        "__MACOSX",
-        "__pycache__",
-        "desktop.ini",
-        "ehthumbs.db",
-        "lost+found",
-        "thumbs.db",
-    }
-)
-_FOLDER_MARKER = "_$folder$"  # ends the empty object that Hadoop writes for each folder
-_FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
-
-# Is called with each folder, relative to the search's root, and its files' names. It may raise.
-_Inspect = Callable[[str, list[str]], None]
 
 
 class _FileGroup(NamedTuple):
@@ -168,9 +169,11 @@ class NotMedia(Exception):
     """The paths are for another format to read, or to refuse."""
 
 
-def match_any(pattern: str, finder: Finder | None) -> list[FolderSearch]:
+def match_any(
+    pattern: str, finder: Finder | None, inspect: _Inspect = lambda folder, names: None
+) -> list[FolderSearch]:
     """Search a pattern for files of any kind, as `format="files"` does."""
-    search = _search_pattern(pattern, finder, lambda folder, names: None)
+    search = _search_store(pattern, finder, inspect) if finder else _search_disk(pattern, inspect)
     return [search] if search else []
 
 
@@ -206,22 +209,18 @@ class MediaMatcher:
                     raise NotMedia
 
         try:
-            search = _search_pattern(pattern, finder, inspect)
+            searches = match_any(pattern, finder, inspect)
         except Unavailable as error:
             if isinstance(error.__cause__, PermissionError):
                 raise NotMedia from None  # it may be a _folder, which other formats pass over
             raise
-        if search is None:
+        if not searches:
             raise NotMedia
-        if search.named:
-            if not os.fsdecode(search.groups[0].names).lower().endswith(self._media):
+        if searches[0].named:
+            if not os.fsdecode(searches[0].groups[0].names).lower().endswith(self._media):
                 raise NotMedia
             self.has_found_media = True
-        return [search]
-
-
-def _search_pattern(pattern: str, finder: Finder | None, inspect: _Inspect) -> FolderSearch | None:
-    return _search_store(pattern, finder, inspect) if finder else _search_disk(pattern, inspect)
+        return searches
 
 
 def _search_disk(pattern: str, inspect: _Inspect) -> FolderSearch | None:
@@ -259,8 +258,7 @@ def _search_store(pattern: str, finder: Finder, inspect: _Inspect) -> FolderSear
     groups = []
     for folder, objects in folders.items():
         names = sorted(objects)
-        inspect(folder, names)
-        groups.append(_FileGroup(folder, _joined(names), [objects[name] for name in names]))
+        groups.append(_group(folder, names, inspect)._replace(objects=[objects[n] for n in names]))
     subfolders = finder.subfolders(root) if root == pattern else []
     return _sorted_search(root, groups, [name for name in subfolders if _is_wanted([name])])
 
@@ -297,15 +295,16 @@ def _matches(root: str, pattern: str, inspect: _Inspect) -> Iterable[_FileGroup]
     parents = {name.rstrip("/") for name in glob_below(root, above + "/")} if above else set()
     if set(above.split("/")) <= {"", "**"}:
         parents.add("")
-    is_allowed = _is_tidy if last.startswith(".") else _is_shown
+    shows_hidden = last.startswith(".")
     fits = re.compile(fnmatch.translate(last)).match
 
     def takes(name: str) -> bool:
-        return fits(name) is not None and is_allowed(name)
+        is_allowed = name not in _CLUTTER if shows_hidden else _is_shown(name)
+        return is_allowed and fits(name) is not None
 
     groups: dict[str, _FileGroup] = {}
     for parent in sorted(parents):
-        if parent in groups or not all(map(_is_tidy, parent.split("/"))):
+        if parent in groups or not _CLUTTER.isdisjoint(parent.split("/")):
             continue  # ** matches a folder and its files alike
         files, subfolders = _entries(os.path.join(root, parent), takes)
         groups[parent] = _group(parent, files, inspect)
@@ -329,15 +328,7 @@ def _entries(path: str, takes: Callable[[str], bool]) -> tuple[list[str], list[s
 def _group(folder: str, names: list[str], inspect: _Inspect) -> _FileGroup:
     inspect(folder, names)
     names.sort()
-    return _FileGroup(folder, _joined(names), [])
-
-
-def _joined(names: list[str]) -> bytes:
-    return os.fsencode("/".join(names))
-
-
-def _is_tidy(name: str) -> bool:
-    return name not in _CLUTTER
+    return _FileGroup(folder, os.fsencode("/".join(names)), [])
 
 
 def _is_shown(name: str) -> bool:
@@ -350,12 +341,16 @@ def _is_wanted(parts: Iterable[str]) -> bool:
 
 def pack(searches: Sequence[FolderSearch]) -> Folder:
     """Join searches into one `Folder`, below the folder that they have in common."""
-    root = _common_folder({search.root for search in searches})
-    groups = list(_groups_below(root, searches))
-    tops = {group.folder.partition("/")[0] for group in groups}
+    start = _common_start([each.root and each.root.removesuffix("/") + "/" for each in searches])
+    root = start.removesuffix("/") or start
+    groups, tops = [], set()
     for search in searches:
+        between = search.root[len(root) :].lstrip("/")
+        for group in search.groups:
+            groups.append(group._replace(folder=f"{between}/{group.folder}".strip("/")))
         if search.root == root:
             tops.update(search.subfolders)
+    tops.update(group.folder.partition("/")[0] for group in groups)
     subfolders = tuple(sorted(tops - {""}))
     columns = _name_columns(groups, subfolders)
     objects = [item for group in groups for item in group.objects]
@@ -376,24 +371,6 @@ def pack(searches: Sequence[FolderSearch]) -> Folder:
         stores=stores,
         searched=not all(search.named for search in searches),
     )
-
-
-def _common_folder(roots: set[str]) -> str:
-    """The folder that holds all the roots. `os.path.commonpath` would spoil a URI.
-
-    >>> _common_folder({"s3://b/train/cat", "s3://b/train/cow"}), _common_folder({"/a", "/b"})
-    ('s3://b/train', '/')
-    """
-    common = os.path.commonprefix([root and root.removesuffix("/") + "/" for root in roots])  # noqa: RUF071
-    folder, slash, _ = common.rpartition("/")
-    return folder or slash
-
-
-def _groups_below(root: str, searches: Sequence[FolderSearch]) -> Iterator[_FileGroup]:
-    for search in searches:
-        between = search.root[len(root) :].lstrip("/")
-        for group in search.groups:
-            yield group._replace(folder=f"{between}/{group.folder}".strip("/"))
 
 
 def _name_columns(groups: list[_FileGroup], subfolders: tuple[str, ...]) -> dict[str, pa.Array]:

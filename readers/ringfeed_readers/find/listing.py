@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -179,46 +180,39 @@ def _glob_matches(root: str, name: str, parts: list[str]) -> Iterator[str]:
     if not WILDCARD.search(part) or ("[" in part and _exists(os.path.join(path, part))):
         if _exists(os.path.join(path, part)):
             yield from _glob_matches(root, os.path.join(name, part), rest)
+    elif part == "**" and not rest:  # the folder itself, and everything below it
+        yield from _glob_matches(root, name, [""])
+        yield from _glob_matches(root, name, ["**", "*"])
     elif part == "**":
-        yield from _glob_matches(root, name, rest or [""])
-        for below in _descendants(root, name, folders_only=bool(rest)):
-            yield from _glob_matches(root, below, rest)
+        yield from _glob_matches(root, name, rest)
+        for child in _names_in(path, "*", folders_only=True):
+            yield from _glob_matches(root, os.path.join(name, child), parts)
     else:
-        for entry in _entries(path, part):
-            if not rest or _may_be_folder(entry):
-                yield from _glob_matches(root, os.path.join(name, entry.name), rest)
+        for child in _names_in(path, part, folders_only=bool(rest)):
+            yield from _glob_matches(root, os.path.join(name, child), rest)
 
 
-def _descendants(root: str, name: str, *, folders_only: bool) -> Iterator[str]:
-    for entry in _entries(os.path.join(root, name), "*"):
-        below, may_be_folder = os.path.join(name, entry.name), _may_be_folder(entry)
-        if may_be_folder or not folders_only:
-            yield below
-        if may_be_folder:
-            yield from _descendants(root, below, folders_only=folders_only)
-
-
-def _entries(folder: str, part: str) -> list[os.DirEntry[str]]:
-    """A folder's entries that match `part`. Only a leading dot matches a hidden name."""
-    try:
-        with os.scandir(folder) as entries:
-            shown = [e for e in entries if part.startswith(".") or not e.name.startswith(".")]
-    except OSError as error:
-        if error.errno not in _NOTHING_THERE:
-            raise
-        return []
-    return [entry for entry in shown if fnmatchcase(entry.name, part)]
-
-
-def _may_be_folder(entry: os.DirEntry[str]) -> bool:
-    return entry.is_symlink() or entry.is_dir()
+def _names_in(folder: str, part: str, *, folders_only: bool) -> list[str]:
+    """The names in a folder that match `part`. Only a leading dot matches a hidden name."""
+    shown = []
+    with _unless_absent(), os.scandir(folder) as entries:
+        shown = [e for e in entries if part.startswith(".") or not e.name.startswith(".")]
+    matching = [entry for entry in shown if fnmatchcase(entry.name, part)]
+    return [e.name for e in matching if not folders_only or e.is_symlink() or e.is_dir()]
 
 
 def _exists(path: str) -> bool:
-    try:
+    with _unless_absent():
         os.lstat(path)
+        return True
+    return False
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """End the block quietly if a path leads nowhere. Any other failure is raised."""
+    try:
+        yield
     except OSError as error:
         if error.errno not in _NOTHING_THERE:
             raise
-        return False
-    return True

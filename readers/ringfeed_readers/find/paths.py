@@ -66,10 +66,7 @@ def find_files(
     if format is not None:
         registry[format]  # an unknown name fails before any wait
         if isinstance(paths, list) and paths and all(isinstance(path, File) for path in paths):
-            return (
-                format,
-                paths,
-            )  # an earlier call's files, whose paths may lack their URIs' queries
+            return format, paths  # they were found earlier, and their paths lack their queries
     located = list(_locate(paths, filesystem, cache_dir, cache_bytes))
     if not located:
         raise ValueError("paths is empty. Name a file, a folder or a pattern.")
@@ -132,18 +129,22 @@ def _find_folder(located: list[_Located], format: str | None, timeout: float) ->
     return None
 
 
-def _find(located: list[_Located], timeout: float, matching: _Match[_T]) -> list[_T]:
+def _find(located: list[_Located], timeout: float, match: _Match[_T]) -> list[_T]:
     """Expand each name's braces, and match each pattern, waiting up to `timeout` for them all."""
     deadline = time.monotonic() + timeout
+
+    def wait_for(pattern: str, finder: Finder | None) -> list[_T]:
+        while not (found := match(pattern, finder)):
+            if time.monotonic() >= deadline:
+                raise _not_found(pattern, finder, timeout)
+            time.sleep(min(1, timeout / 4) if finder else 0.01)
+        return found
+
     patterns = ((each, finder) for finder, name in located for each in _expand_braces(name, finder))
-
-    def match(pattern: tuple[str, Finder | None]) -> list[_T]:
-        return _await(*pattern, deadline, timeout, matching)
-
-    if all(finder and finder.is_thread_safe for finder, _ in located):
-        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
-            return [item for items in threads.map(match, patterns) for item in items]
-    return [item for items in map(match, patterns) for item in items]
+    with ThreadPoolExecutor(REMOTE_THREADS) as threads:
+        is_thread_safe = all(finder and finder.is_thread_safe for finder, _ in located)
+        each = threads.map if is_thread_safe else map
+        return [item for items in each(lambda pair: wait_for(*pair), patterns) for item in items]
 
 
 def _expand_braces(name: str, finder: Finder | None) -> list[str]:
@@ -164,23 +165,16 @@ def _expand_braces(name: str, finder: Finder | None) -> list[str]:
         return [name]
 
 
-def _await(
-    pattern: str, finder: Finder | None, deadline: float, timeout: float, match: _Match[_T]
-) -> list[_T]:
-    """A pattern's matches, once it has any. At the deadline, the error says what is missing."""
-    while not (found := match(pattern, finder)):
-        if time.monotonic() >= deadline:
-            is_folder = finder.exists(pattern) if finder else os.path.isdir(pattern)
-            if is_folder:
-                cause = "holds no data files"
-            else:
-                cause = "matches no files" if WILDCARD.search(pattern) else "does not exist"
-            if timeout:
-                cause += f" after a wait of {timeout:g} s"
-            remedy = "Check the path, or raise file_creation_timeout= to wait for it."
-            raise ReadError(pattern if finder else absolute(pattern), cause, remedy=remedy)
-        time.sleep(min(1, timeout / 4) if finder else 0.01)
-    return found
+def _not_found(pattern: str, finder: Finder | None, timeout: float) -> ReadError:
+    is_folder = finder.exists(pattern) if finder else os.path.isdir(pattern)
+    if is_folder:
+        cause = "holds no data files"
+    else:
+        cause = "matches no files" if WILDCARD.search(pattern) else "does not exist"
+    if timeout:
+        cause += f" after a wait of {timeout:g} s"
+    remedy = "Check the path, or raise file_creation_timeout= to wait for it."
+    return ReadError(pattern if finder else absolute(pattern), cause, remedy=remedy)
 
 
 def _match_data(format: str | None, pattern: str, finder: Finder | None) -> list[Found]:

@@ -7,7 +7,6 @@ import os
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any
@@ -44,50 +43,31 @@ _WEB = ("http://", "https://")
 _OPTIONS = re.compile(r"\?\w+=[^?]*\Z")  # the query that may end a store's URI
 
 
-@dataclass(frozen=True)
 class _Uri:
     """A URI as `scheme + user@ + host + rest + query`, so that its secrets stay out of its path.
 
-    >>> uri = _Uri.parse("https://me:pw@host/a.csv?sig=1")
+    >>> uri = _Uri("https://me:pw@host/a.csv?sig=1")
     >>> uri.label + uri.rest, uri.origin, uri.query
     ('https://host/a.csv', 'https://me:pw@host', '?sig=1')
     """
 
-    scheme: str
-    user: str = field(repr=False)
-    host: str
-    rest: str
-    query: str = field(repr=False)
-
-    @classmethod
-    def parse(cls, name: str) -> "_Uri | None":
-        if not (start := URI_SCHEME.match(name)):
-            return None
-        scheme = start[0]
+    def __init__(self, name: str) -> None:
+        self.scheme = scheme = name.partition("://")[0] + "://"
+        self.is_web = scheme.lower().removeprefix("fsspec+") in _WEB
         parts = _split_after_scheme(name.removeprefix(scheme))
         if parts is None:
             remedy = "In a password, write / as %2F and ? as %3F."
             raise ReadError(f"{scheme}…", "is not a valid URI", remedy=remedy)
-        user, _, host = parts.netloc.rpartition("@")
-        if _is_web(scheme):
-            return cls(scheme, user, host, parts.path, parts.query and f"?{parts.query}")
-        # Elsewhere than on the web, # is a letter like any other, and ? may be a wildcard.
-        tail = name.removeprefix(scheme + parts.netloc)
-        query = options[0] if (options := _OPTIONS.search(tail)) else ""
-        return cls(scheme, user, host, tail.removesuffix(query), query)
-
-    @property
-    def is_web(self) -> bool:
-        return _is_web(self.scheme)
-
-    @property
-    def origin(self) -> str:
-        return f"{self.scheme}{self.user}@{self.host}" if self.user else self.scheme + self.host
-
-    @property
-    def label(self) -> str:
-        """The origin without secrets. A user with no password stays, as in Azure's container@."""
-        return self.scheme + self.host if self.is_web or ":" in self.user else self.origin
+        self.user, _, host = parts.netloc.rpartition("@")
+        self.origin = f"{scheme}{self.user}@{host}" if self.user else scheme + host
+        # The label has no secrets. A user with no password stays in it, as in Azure's container@.
+        self.label = scheme + host if self.is_web or ":" in self.user else self.origin
+        if self.is_web:
+            self.rest, self.query = parts.path, parts.query and f"?{parts.query}"
+        else:  # "#" is a letter like any other, and "?" may be a wildcard
+            tail = name.removeprefix(scheme + parts.netloc)
+            self.query = options[0] if (options := _OPTIONS.search(tail)) else ""
+            self.rest = tail.removesuffix(self.query)
 
 
 def _split_after_scheme(rest: str) -> SplitResult | None:
@@ -99,10 +79,6 @@ def _split_after_scheme(rest: str) -> SplitResult | None:
     except ValueError:
         return None
     return parts
-
-
-def _is_web(scheme: str) -> bool:
-    return scheme.lower().removeprefix("fsspec+") in _WEB
 
 
 class Finders:
@@ -124,7 +100,7 @@ class Finders:
 
     def resolve(self, name: str) -> tuple[Finder | None, str]:
         """A name's finder, or None for a local path, and its path without password or query."""
-        filesystem, uri = self._filesystem, _Uri.parse(name)
+        filesystem, uri = self._filesystem, _Uri(name) if URI_SCHEME.match(name) else None
         if isinstance(filesystem, fs.LocalFileSystem) and not (uri and uri.is_web):
             return None, name.removeprefix("file://")
         if uri and uri.is_web and not is_fsspec(filesystem) and "+" not in uri.scheme:
@@ -220,17 +196,16 @@ class StoreFinder:
         return [name for name, info in listed if info.kind == "folder" and "/" not in name]
 
     def match(self, pattern: str, takes: Takes) -> list[Found]:
-        found = self._match(pattern, takes)
+        info = self._info(pattern)
+        if info and info.kind == "file":
+            return [self._found(pattern, info, None)]
+        is_folder = info and info.kind == "folder"
+        found = self._visit(pattern, pattern, takes) if is_folder else self._glob(pattern, takes)
         if not found:
             self._listed.clear()  # the caller may wait for the files, and ask again
         return found
 
-    def _match(self, pattern: str, takes: Takes) -> list[Found]:
-        info = self._info(pattern)
-        if info and info.kind == "file":
-            return [self._found(pattern, info, None)]
-        if info and info.kind == "folder":
-            return self._visit(pattern, pattern, takes)
+    def _glob(self, pattern: str, takes: Takes) -> list[Found]:
         root, rest = split_pattern(pattern, self.exists)
         if not rest:
             return []

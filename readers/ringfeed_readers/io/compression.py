@@ -4,7 +4,7 @@ import re
 import sys
 import threading
 import zlib
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -94,7 +94,7 @@ class Decompressed:
     def __init__(self, path: str, codec: str, stored: Stream, *, piped: bool = False) -> None:
         self._path, self._codec, self._stored, self._piped = path, codec, stored, piped
         self._fills_blocks = not piped and codec != "bz2"
-        self._member: _Decompressor | None = None
+        self._member: Any = None  # the decompressor of the member that is being read
         self._input = memoryview(bytearray(_INPUT_BYTES))
         self._unused = b""  # what follows the last member's end
         self._head = b""
@@ -144,7 +144,7 @@ class Decompressed:
             elif self._member.needs_input:
                 data = self._read()
                 is_dry = not data
-            piece = self._member.decompress(data, most)
+            piece: bytes = self._member.decompress(data, most)
             if self._member.eof:
                 self._unused, self._member = self._member.unused_data or b"", None
                 self._ended_members += 1
@@ -190,25 +190,11 @@ class Decompressed:
         return ReadError(self._path, cause, self._offset, remedy=remedy)
 
 
-class _Decompressor(Protocol):
-    """Decompresses one member or frame, with the interface of `bz2.BZ2Decompressor`."""
+def _decompressor_for(codec: str, first_byte: int) -> Any:
+    """A decompressor of one member or frame, with the interface of `bz2.BZ2Decompressor`.
 
-    @property
-    def eof(self) -> bool: ...
-
-    @property
-    def needs_input(self) -> bool: ...
-
-    @property
-    def unused_data(self) -> bytes: ...
-
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-def _decompressor_for(codec: str, first_byte: int) -> _Decompressor:
-    """Each library is loaded when it is first needed.
-
-    gzip and zlib are often mistaken for each other, so either name reads both headers.
+    Each library is loaded when it is first needed. gzip and zlib are often mistaken for each other,
+    so either name reads both headers.
     """
     if codec in ("gzip", "zlib"):
         from isal import igzip_lib
@@ -228,8 +214,7 @@ def _decompressor_for(codec: str, first_byte: int) -> _Decompressor:
     if codec == "lz4":
         import lz4.frame
 
-        frame: _Decompressor = lz4.frame.LZ4FrameDecompressor()
-        return frame
+        return lz4.frame.LZ4FrameDecompressor()
     if codec == "bz2":
         import bz2
 

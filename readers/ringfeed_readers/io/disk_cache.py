@@ -14,9 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -36,6 +34,9 @@ _SLOT = np.dtype([("place", "<u4"), ("checksum", "<u4")])  # place 0 is a page t
 _OVERHEAD = 1.01  # allows for the segments' slots, with room to spare
 _SHARE_OF_DISK = 0.8
 _CANDIDATES = 4096  # how many files one search notes for eviction
+
+# For each folder, the time of use and the path of the files to evict, with the oldest at the end.
+_candidates: dict[str, list[tuple[int, str]]] = {}
 
 
 @dataclass(frozen=True)
@@ -156,11 +157,6 @@ def cached_object(
     return CachedObject(folder, hashlib.sha256(facts.encode()).hexdigest()[:32], size)
 
 
-class _Candidate(NamedTuple):
-    used_ns: int
-    path: str
-
-
 class _CacheLedger:
     """The count of a folder's bytes, while its lock is held.
 
@@ -170,7 +166,7 @@ class _CacheLedger:
 
     def __init__(self, folder: CacheFolder, descriptor: int) -> None:
         self._folder, self._descriptor = folder, descriptor
-        self._candidates = _candidates(os.getpid(), folder.path)
+        self._candidates = _candidates.setdefault(folder.path, [])
         stored = os.pread(descriptor, 8, 0)
         self.used = int.from_bytes(stored, "little")
         if len(stored) < 8:
@@ -186,7 +182,7 @@ class _CacheLedger:
             return False
         while self.used + count > limit:
             if self._candidates:
-                self._evict(self._candidates.pop(), sparing)
+                self._evict(*self._candidates.pop(), sparing)
                 continue
             self._search(sparing)
             if not self._candidates:
@@ -197,11 +193,11 @@ class _CacheLedger:
         os.pwrite(self._descriptor, self.used.to_bytes(8, "little"), 0)
         return fits
 
-    def _evict(self, candidate: _Candidate, sparing: str | None) -> None:
+    def _evict(self, used_ns: int, path: str, sparing: str | None) -> None:
         with suppress(FileNotFoundError):
-            status = os.stat(candidate.path)
-            if status.st_mtime_ns == candidate.used_ns and candidate.path != sparing:
-                os.unlink(candidate.path)
+            status = os.stat(path)
+            if status.st_mtime_ns == used_ns and path != sparing:
+                os.unlink(path)
                 self.used = max(PAGE_BYTES, self.used - _on_disk(status.st_size))
 
     def _search(self, sparing: str | None) -> None:
@@ -214,14 +210,8 @@ class _CacheLedger:
                         status = entry.stat()
                         self.used += _on_disk(status.st_size)
                         if entry.path != sparing:
-                            found.append(_Candidate(status.st_mtime_ns, entry.path))
+                            found.append((status.st_mtime_ns, entry.path))
         self._candidates[:] = reversed(heapq.nsmallest(_CANDIDATES, found))
-
-
-@cache
-def _candidates(pid: int, folder: str) -> list[_Candidate]:
-    """The files that this process will evict from a folder, with the next to go at the end."""
-    return []
 
 
 def _on_disk(size: int) -> int:

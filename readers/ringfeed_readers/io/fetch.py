@@ -75,7 +75,7 @@ class Fetcher:
         return arrived
 
     def _confirm(self, arrived: int) -> None:
-        if self._checked_at >= arrived:
+        if self._checked_at >= arrived:  # without waiting for a lookup that later bytes need
             return
         with self._checking:
             if self._checked_at < arrived:
@@ -107,9 +107,9 @@ class RemoteStream:
     """
 
     def __init__(self, fetcher: Fetcher, start: int, stop: int | None) -> None:
-        self._fetcher, self._ends = fetcher, _ReadEnds(fetcher.size, start, stop)
-        self._start, self._is_range = start, stop is not None
-        self._position = start
+        self._fetcher, self._start, self._is_range = fetcher, start, stop is not None
+        self._stop = fetcher.size if stop is None else min(stop, fetcher.size)  # of what is fetched
+        self._position = self._read_end = start
         self._pieces: deque[_StreamPiece] = deque()  # adjacent, and the first holds `_position`
         self._held = 0  # the bytes of those pieces
         self._taken = 0  # how many pieces have been read to their end
@@ -122,11 +122,11 @@ class RemoteStream:
         if not room:
             return 0
         with self._in_use:
-            end = self._ends.end_of_read(self._position, len(room))
+            end = self._end_of_read(len(room))
             if end == self._position:
                 return 0
             # A reader that gets less than it asked for comes back for the rest.
-            self._ask(min(self._position + len(room), end + _PIECE_BYTES, self._ends.stop))
+            self._ask(min(self._position + len(room), end + _PIECE_BYTES, self._stop))
             pieces = [piece for piece in self._pieces if piece.start < end]
             self._fetcher.wait([piece.request for piece in pieces])
             return self._move(pieces, end, room)
@@ -139,6 +139,21 @@ class RemoteStream:
     @property
     def _asked(self) -> int:
         return self._pieces[-1].stop if self._pieces else self._position
+
+    def _end_of_read(self, wanted: int) -> int:
+        """Reads come short after the first 1 MiB (8 MiB in a range), and then every 2 MiB.
+
+        Saved states hold chunks that ended where a read did. So these places are frozen, and don't
+        follow the requests, whose sizes depend on how many streams are open.
+        """
+        position = self._position
+        if position >= self._stop:
+            self._stop = min(self._fetcher.size, position + max(wanted, _OVERRUN_BYTES))
+        if self._read_end == position < self._stop:
+            first_step = 8 << 20 if self._is_range else 1 << 20
+            step = first_step if position == self._start else 2 << 20
+            self._read_end = min(position + step, self._stop)
+        return min(position + wanted, self._read_end)
 
     def _move(self, pieces: list[_StreamPiece], end: int, room: memoryview) -> int:
         count = 0
@@ -175,13 +190,13 @@ class RemoteStream:
         if 2 * ahead > share and self._pieces[0].request.done():
             return
         depth = 1 + 2 * self._taken
-        while ahead + step <= share and len(self._pieces) < depth and self._asked < self._ends.stop:
+        while ahead + step <= share and len(self._pieces) < depth and self._asked < self._stop:
             self._request(step)
             ahead += step
 
     def _request(self, size: int) -> None:
         start = self._asked
-        stop = min(start + size, self._ends.stop)
+        stop = min(start + size, self._stop)
         received: list[Bytes] = []
         request = self._fetcher.request(start, stop, received.append)
         self._pieces.append(_StreamPiece(start, stop, request, received))
@@ -192,26 +207,6 @@ class RemoteStream:
             piece = self._pieces.pop()
             self._held -= piece.stop - piece.start
             piece.request.cancel()
-
-
-class _ReadEnds:
-    """Where a stream's reads come short: after 1 MiB (8 MiB in a range), then every 2 MiB.
-
-    Saved states hold chunks that ended where a read did. So these places are frozen, and don't
-    follow the requests, whose sizes depend on how many streams are open.
-    """
-
-    def __init__(self, size: int, start: int, stop: int | None) -> None:
-        self.stop = size if stop is None else min(stop, size)  # nothing past it is fetched
-        self._size, self._end = size, start
-        self._step = 8 << 20 if stop is not None else 1 << 20
-
-    def end_of_read(self, position: int, wanted: int) -> int:
-        if position >= self.stop:
-            self.stop = min(self._size, position + max(wanted, _OVERRUN_BYTES))
-        if self._end == position < self.stop:
-            self._end, self._step = min(position + self._step, self.stop), 2 << 20
-        return min(position + wanted, self._end)
 
 
 def _trim_others(asking: RemoteStream, share: int) -> None:
@@ -231,11 +226,9 @@ class _FetchedRange(NamedTuple):
     """A range of an object. Each `_PIECE_BYTES` of `data` is filled by one of the `pieces`."""
 
     start: int
+    stop: int
     data: Bytes
     pieces: list[Future[int]]
-
-    def covers(self, start: int, stop: int) -> bool:
-        return self.start <= start and stop <= self.start + len(self.data)
 
 
 class RandomAccess:
@@ -258,7 +251,7 @@ class RandomAccess:
     def read(self, count: int) -> memoryview:
         start = min(self._position, self._size)
         self._position = stop = min(start + count, self._size)
-        held = (span for span in self._held if span.covers(start, stop))
+        held = (span for span in self._held if span.start <= start and stop <= span.stop)
         span = next(held, None) or self._start(start, stop)
         low, high = start - span.start, stop - span.start
         self._fetcher.wait(span.pieces[low // _PIECE_BYTES : ceil_div(high, _PIECE_BYTES)])
@@ -275,7 +268,7 @@ class RandomAccess:
         for at in range(start, stop, _PIECE_BYTES):
             room = data[at - start :][:_PIECE_BYTES]
             pieces.append(self._fetcher.request(at, at + len(room), partial(np.copyto, room)))
-        return _FetchedRange(start, data, pieces)
+        return _FetchedRange(start, stop, data, pieces)
 
 
 def _coalesce(ranges: Iterable[tuple[int, int]], size: int, gap: int) -> list[tuple[int, int]]:

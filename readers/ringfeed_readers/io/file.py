@@ -1,4 +1,7 @@
-"""`File`, which names one input file and opens it, and the opening of local files and pipes."""
+"""`File`, which names one input file, and the streams that it opens as.
+
+A file is read from a disk, a pipe, a store or a zip archive, and its text may be transcoded.
+"""
 
 import codecs
 import io
@@ -18,12 +21,19 @@ import pyarrow as pa
 from ..errors import ReadError, Unavailable, read_error
 from .compression import Decompressed
 from .fetch import GAP_BYTES, RandomAccess, RemoteStream
-from .streams import Leftover, RawFile, Stream, shrank
+from .streams import Leftover, Stream, shrank
 from .versions import LocalVersion, ObjectVersion, opening_failed
 
 POLL_SECONDS = 0.01
 
 _BUFFER_BYTES = 64 << 10
+_READ_BYTES = 256 << 10  # how much is transcoded or unpacked at a time
+_MARK = "ringfeed.mark"  # the name under which `_mark` handles decoding errors
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # a zip member's magic, and two lengths to skip
+_USUAL_HEADER_BYTES = 1 << 10
+_ENCRYPTED = 1  # a bit of a zip member's flags
+_COPY_AGAIN = "Copy it again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +88,7 @@ class File:
         ...     file.readlines()
         [b'one\n', b'two\n']
         """
-        return io.BufferedReader(RawFile(self.open(start, stop)), _BUFFER_BYTES)
+        return io.BufferedReader(_RawFile(self.open(start, stop)), _BUFFER_BYTES)
 
     def open_random(
         self, ranges: Iterable[tuple[int, int]] = (), gap: int = GAP_BYTES
@@ -112,6 +122,24 @@ class File:
         return LocalStream(self.path, self.size, start, self.descriptor)
 
 
+class _RawFile(io.RawIOBase):
+    """Adapts a `Stream` to Python's own file classes, such as `io.BufferedReader`."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self._stream.readinto(buffer)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._stream.close()
+
+
 class LocalStream:
     """A `Stream` of a local file from `start` on, of a FIFO, or of an inherited `descriptor`.
 
@@ -127,7 +155,8 @@ class LocalStream:
         descriptor: int | None = None,
         version: LocalVersion | None = None,
     ) -> None:
-        self._path, self._size, self._offset, self._locked = path, size, start, False
+        self.is_pipe = size is None
+        self._path, self._size, self._offset, self._locked = path, size or 0, start, False
         self._end = version.size if version else None
         try:
             self._file = open(path if descriptor is None else os.dup(descriptor), "rb", 0)  # noqa: SIM115
@@ -141,12 +170,8 @@ class LocalStream:
         except (OSError, Unavailable) as error:
             self._file.close()
             raise read_error(error, path, "can't be opened") from None
-        if size is None and descriptor is None:
+        if self.is_pipe and descriptor is None:
             self._claim_fifo()
-
-    @property
-    def is_pipe(self) -> bool:
-        return self._size is None
 
     def readinto(self, buffer: Any, /) -> int:
         if self._end is not None:
@@ -156,8 +181,8 @@ class LocalStream:
                 self.wait(None)
         except OSError as error:
             raise read_error(error, self._path, "can't be read", self._offset) from error
-        if not count and len(buffer) and self._offset < (self._size or 0):
-            raise shrank(self._path, self._size or 0, self._offset)
+        if not count and len(buffer) and self._offset < self._size:
+            raise shrank(self._path, self._size, self._offset)
         self._offset += count
         return count
 
@@ -217,12 +242,6 @@ def locked(path: str | os.PathLike[str]) -> Iterator[int]:
         os.close(descriptor)
 
 
-# Reading a file in any text encoding as a stream of UTF-8.
-
-_READ_BYTES = 256 << 10
-_MARK = "ringfeed.mark"  # the name under which `_mark` handles decoding errors
-
-
 def open_utf8(file: File, encoding: str) -> Stream:
     return Transcoded(file, encoding) if needs_transcoding(encoding) else file.open()
 
@@ -259,24 +278,21 @@ class Transcoded:
 
     def readinto(self, buffer: Any, /) -> int:
         while not self._ready and not self._ended:
-            self._ready = Leftover(self._read_text().encode("utf-8", "surrogatepass"))
+            left = None if self._size is None else self._size - self._offset
+            count = self._stream.readinto(self._raw[:left])
+            try:
+                text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
+            except UnicodeError as error:  # such as UTF-16 without a byte order mark
+                cause = f"the text is not {self._encoding}: {error}"
+                remedy = "Pass the file's encoding=."
+                raise ReadError(self._path, cause, self._offset, remedy=remedy) from error
+            self._offset += count
+            self._ended = count == 0
+            self._ready = Leftover(text.encode("utf-8", "surrogatepass"))
         return self._ready.move_to(buffer)
 
     def close(self) -> None:
         self._stream.close()
-
-    def _read_text(self) -> str:
-        left = None if self._size is None else self._size - self._offset
-        count = self._stream.readinto(self._raw[:left])
-        try:
-            text = self._decoder.decode(bytes(self._raw[:count]), final=not count)
-        except UnicodeError as error:  # such as UTF-16 without a byte order mark
-            cause = f"the text is not {self._encoding}: {error}"
-            remedy = "Pass the file's encoding=."
-            raise ReadError(self._path, cause, self._offset, remedy=remedy) from error
-        self._offset += count
-        self._ended = count == 0
-        return text
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
@@ -285,15 +301,6 @@ def _mark(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error(_MARK, _mark)
-
-
-# The members of a zip archive, each as a file that is read from its start.
-
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of its name and its extras
-_USUAL_HEADER_BYTES = 1 << 10
-_ENCRYPTED = 1  # a bit of an entry's flags
-_UNZIP_BYTES = 256 << 10
-_COPY_AGAIN = "Copy it again."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -375,7 +382,7 @@ class _Unpacked:
     def readinto(self, buffer: Any, /) -> int:
         room = memoryview(buffer).cast("B")
         try:
-            data = self._file.read(min(len(room), _UNZIP_BYTES))
+            data = self._file.read(min(len(room), _READ_BYTES))
             if len(room) and not data and self._offset < self._size:
                 raise EOFError("it is shorter than the archive says")
         except Exception as error:

@@ -40,7 +40,6 @@ def client_for(filesystem: Any, make: MakeFilesystem | None) -> Client:
     """The client for a filesystem. Other processes call `make`, if given, to get their own."""
     if not is_fsspec(filesystem):
         return _ArrowClient(filesystem, make)
-    make = make and partial(_made_unwrapped, make)
     if "hf" in _protocols_of(filesystem) and hasattr(filesystem, "resolve_path"):
         return _HubClient(filesystem, make)
     return _FsspecClient(filesystem, make)
@@ -48,7 +47,24 @@ def client_for(filesystem: Any, make: MakeFilesystem | None) -> Client:
 
 def filesystem_options(filesystem: Any) -> Any:
     """The options that a filesystem was made with, which hold its identity and its secrets."""
-    return _fsspec_options(filesystem) if is_fsspec(filesystem) else _arrow_options(filesystem)
+    if is_fsspec(filesystem):
+        return _fsspec_options(filesystem)
+    if isinstance(filesystem, fs.SubTreeFileSystem):
+        return filesystem.base_path, filesystem_options(filesystem.base_fs)
+    with suppress(TypeError):  # it can't be pickled
+        return filesystem.type_name, filesystem.__reduce__()[1]
+    return filesystem.type_name, id(filesystem)
+
+
+def _fsspec_options(value: Any) -> Any:
+    """The options that an fsspec filesystem was made with, and those of any that it wraps."""
+    if isinstance(value, dict):
+        return {name: _fsspec_options(option) for name, option in value.items()}
+    if isinstance(value, list | tuple):
+        return [_fsspec_options(option) for option in value]
+    if hasattr(value, "storage_options"):
+        return type(value).__name__, _fsspec_options([value.storage_args, value.storage_options])
+    return value
 
 
 def is_fsspec(filesystem: Any) -> bool:
@@ -74,13 +90,15 @@ class _ArrowClient(Client):
 
     lists_deep = True
 
-    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None) -> None:
         self._filesystem, self._make = filesystem, make
-        self._is_thread_safe = not isinstance(_innermost(filesystem), fs.PyFileSystem)
+        while isinstance(filesystem, fs.SubTreeFileSystem):
+            filesystem = filesystem.base_fs
+        self._is_thread_safe = not isinstance(filesystem, fs.PyFileSystem)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if make := self._make or _maker_of_unverified(self._filesystem):
-            return _made_arrow_client, (make,)
+            return (lambda: _ArrowClient(make(), make)), ()
         return _ArrowClient, (self._filesystem,)
 
     def info(self, name: str) -> ObjectInfo | None:
@@ -96,14 +114,13 @@ class _ArrowClient(Client):
 
     def read(self, listed: ListedObject, start: int, stop: int) -> Any:
         """A handle that fails or reads short is dropped, so the next attempt opens another."""
-        with _turn(self._is_thread_safe):
-            try:
+        data = b""
+        try:
+            with _turn(self._is_thread_safe):
                 data = self._handle(listed).read_at(stop - start, start)
-            except Exception:
+        finally:
+            if len(data) != stop - start:
                 _handles(os.getpid()).pop(self._key(listed))
-                raise
-        if len(data) != stop - start:
-            _handles(os.getpid()).pop(self._key(listed))
         return data
 
     def check(self, listed: ListedObject) -> None:
@@ -148,30 +165,11 @@ def _handles(pid: int) -> BoundedCache[pa.NativeFile]:
     return BoundedCache(_HANDLES)
 
 
-def _made_arrow_client(make: MakeFilesystem) -> _ArrowClient:
-    return _ArrowClient(make(), make)
-
-
-def _arrow_options(filesystem: Any) -> Any:
-    """The options that a pyarrow filesystem was made with, as far as it tells them."""
-    if isinstance(filesystem, fs.SubTreeFileSystem):
-        return filesystem.base_path, _arrow_options(filesystem.base_fs)
-    with suppress(TypeError):  # it can't be pickled
-        return filesystem.type_name, filesystem.__reduce__()[1]
-    return filesystem.type_name, id(filesystem)
-
-
 def _arrow_info(found: fs.FileInfo) -> ObjectInfo:
     version = ObjectVersion(found.mtime_ns)
     if found.type == fs.FileType.Directory:
         return ObjectInfo("folder", None, version)
     return ObjectInfo("file" if found.is_file else "other", found.size, version)
-
-
-def _innermost(filesystem: Any) -> Any:
-    while isinstance(filesystem, fs.SubTreeFileSystem):
-        filesystem = filesystem.base_fs
-    return filesystem
 
 
 def _maker_of_unverified(filesystem: Any) -> MakeFilesystem | None:
@@ -181,8 +179,8 @@ def _maker_of_unverified(filesystem: Any) -> MakeFilesystem | None:
     compares it.
     """
     if isinstance(filesystem, fs.SubTreeFileSystem):
-        make = _maker_of_unverified(filesystem.base_fs)
-        return make and partial(_subtree, filesystem.base_path, make)
+        base_path, make_base = filesystem.base_path, _maker_of_unverified(filesystem.base_fs)
+        return (lambda: fs.SubTreeFileSystem(base_path, make_base())) if make_base else None
     if type(filesystem) is not fs.S3FileSystem:
         return None
     rebuild, (options,) = filesystem.__reduce__()
@@ -198,10 +196,6 @@ def _maker_of_unverified(filesystem: Any) -> MakeFilesystem | None:
     return make if filesystem.equals(make()) else None
 
 
-def _subtree(base_path: str, make: MakeFilesystem) -> Any:
-    return fs.SubTreeFileSystem(base_path, make())
-
-
 class _FsspecClient(Client):
     """Speaks through an fsspec filesystem.
 
@@ -212,7 +206,7 @@ class _FsspecClient(Client):
     Another process gets its filesystem by calling `make`, if given, and otherwise by unpickling.
     """
 
-    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None) -> None:
         self._filesystem, self._make = filesystem, make
         layers = _layers(filesystem)
         self._classes: list[Any] = [type(layer) for layer in layers]
@@ -233,7 +227,7 @@ class _FsspecClient(Client):
         vars(self).update(state)
         if not self._own_connection:
             with _turn(self._is_thread_safe):
-                self._filesystem = cloudpickle.loads(self._recipe)()
+                self._filesystem = unwrapped(cloudpickle.loads(self._recipe)())
 
     def info(self, name: str) -> ObjectInfo | None:
         with suppress(FileNotFoundError), self._using() as filesystem:
@@ -298,7 +292,7 @@ class _FsspecClient(Client):
         connections = _connections(os.getpid())
         if self._recipe not in connections:
             self._forget_instances()  # or fsspec would give us the user's
-            connections[self._recipe] = cloudpickle.loads(self._recipe)()
+            connections[self._recipe] = unwrapped(cloudpickle.loads(self._recipe)())
             self._forget_instances()  # or it would give the user ours
         return connections[self._recipe]
 
@@ -317,21 +311,6 @@ class _FsspecClient(Client):
 def _connections(pid: int) -> dict[bytes, Any]:
     """A process's own filesystems, by their recipes. A fork must not use its parent's."""
     return {}
-
-
-def _made_unwrapped(make: MakeFilesystem) -> Any:
-    return unwrapped(make())
-
-
-def _fsspec_options(value: Any) -> Any:
-    """The options that an fsspec filesystem was made with, and those of any that it wraps."""
-    if isinstance(value, dict):
-        return {name: _fsspec_options(option) for name, option in value.items()}
-    if isinstance(value, list | tuple):
-        return [_fsspec_options(option) for option in value]
-    if hasattr(value, "storage_options"):
-        return type(value).__name__, _fsspec_options([value.storage_args, value.storage_options])
-    return value
 
 
 def _fsspec_info(found: dict[str, Any]) -> ObjectInfo:
@@ -356,12 +335,10 @@ def _layers(filesystem: Any) -> list[Any]:
 
 def _is_thread_safe(filesystem: Any) -> bool:
     """An asynchronous filesystem is thread-safe, but fsspec's wrappers only claim to be one."""
+    is_known = bool(_protocols_of(filesystem) & _THREAD_SAFE)
     if type(filesystem).__module__.startswith("fsspec."):
-        wraps = "fs" in vars(filesystem) or "sync_fs" in vars(filesystem)
-        return not wraps and bool(_protocols_of(filesystem) & _THREAD_SAFE)
-    return bool(
-        _protocols_of(filesystem) & _THREAD_SAFE or getattr(filesystem, "async_impl", False)
-    )
+        return is_known and "fs" not in vars(filesystem) and "sync_fs" not in vars(filesystem)
+    return is_known or getattr(filesystem, "async_impl", False)
 
 
 def _hidden_failure(error: Exception) -> Exception | None:
@@ -392,21 +369,19 @@ class _HubClient(_FsspecClient):
     A commit never changes, so reading takes no lookups, which the Hub rations.
     """
 
-    def __init__(self, filesystem: Any, make: MakeFilesystem | None = None) -> None:
+    def __init__(self, filesystem: Any, make: MakeFilesystem | None) -> None:
         super().__init__(filesystem, make)
         self._commits: dict[tuple[str, str, str], str] = {}
 
     def info(self, name: str) -> ObjectInfo | None:
-        try:
+        with suppress(FileNotFoundError):
             return super().info(self._pinned(name))
-        except FileNotFoundError:
-            return None
+        return None
 
     def entries(self, folder: str, deep: bool) -> dict[str, ObjectInfo]:
-        try:
+        with suppress(FileNotFoundError):
             return super().entries(self._pinned(folder), deep)
-        except FileNotFoundError:
-            return {}
+        return {}
 
     def read(self, listed: ListedObject, start: int, stop: int) -> Any:
         return super().read(listed._replace(name=self._pinned(listed.name)), start, stop)
@@ -414,7 +389,7 @@ class _HubClient(_FsspecClient):
     def check(self, listed: ListedObject) -> None:
         with self._using() as filesystem:
             place = filesystem.resolve_path(listed.name)
-        if not _is_in_repository(place):
+        if not hasattr(place, "revision"):  # it is in a bucket, which has no commits
             super().check(listed)
 
     def _pinned(self, name: str) -> str:
@@ -423,7 +398,7 @@ class _HubClient(_FsspecClient):
 
         with self._using() as filesystem:
             place = filesystem.resolve_path(name)
-        if not _is_in_repository(place):
+        if not hasattr(place, "revision"):  # it is in a bucket
             return name
         key = kind, repository, revision = place.repo_type, place.repo_id, place.revision
         if key not in self._commits:
@@ -432,11 +407,6 @@ class _HubClient(_FsspecClient):
             self._commits[key] = commit or revision
         prefix = "" if kind == "model" else f"{kind}s/"
         return f"{prefix}{repository}@{self._commits[key]}/{place.path_in_repo}".rstrip("/")
-
-
-def _is_in_repository(place: Any) -> bool:
-    """Whether a resolved path is in a repository, and not in a bucket, which has no commits."""
-    return hasattr(place, "revision")
 
 
 def _turn(is_thread_safe: bool) -> AbstractContextManager[Any]:

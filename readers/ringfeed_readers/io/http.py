@@ -16,7 +16,7 @@ from enum import IntEnum
 from functools import cache
 from http import HTTPStatus
 from http.client import responses
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -29,6 +29,7 @@ from .stores import Client, ListedObject, ObjectInfo, is_refusal
 from .versions import ObjectVersion, resized, vanished
 
 _Response = urllib3.BaseHTTPResponse
+_SpoolAddress = tuple[str, int, int]  # a path that other processes can open, a device and an inode
 
 _TIMEOUT = urllib3.Timeout(connect=20, read=60)
 _CONNECTIONS = 32  # the most that are kept open to one host
@@ -46,13 +47,12 @@ for _name in ("urllib3.connection", "urllib3.connectionpool"):
     logging.getLogger(_name).addFilter(lambda record: not _requesting.get())
 
 
-class _UrlState(IntEnum):
-    """What any process has found out about an object, or done with it."""
+class _Downloaded(IntEnum):
+    """Where any process has downloaded an object to."""
 
-    UNKNOWN = 0
-    HAS_RANGES = 1
-    IN_CACHE = 2
-    IN_SPOOL = 3
+    NOWHERE = 0
+    CACHE = 1
+    SPOOL = 2
 
 
 class UrlClient(Client):
@@ -64,7 +64,6 @@ class UrlClient(Client):
         self._url, self._path, self._identity = url, path, identity
         self._spool, self._cache = spool, cache
         self._region, self._has_ranges = 0, False
-        self._ignored_range = False  # once it has, the server isn't trusted with ranges again
         self._downloading = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,9 +83,11 @@ class UrlClient(Client):
 
     def read(self, listed: ListedObject, start: int, stop: int) -> Any:
         try:
-            return self._read(listed, start, stop)
+            while (data := self._read_or_download(listed, start, stop)) is None:
+                continue
         except FileNotFoundError:
             raise vanished(listed.path) from None
+        return data
 
     def check(self, listed: ListedObject) -> None:
         """Every response tells its version, and `read` has checked that."""
@@ -130,58 +131,47 @@ class UrlClient(Client):
     def _keep_unsized(self, response: _Response) -> ObjectInfo:
         self._has_ranges = False
         self._region, size = self._spool.append(_pieces(response))
-        self._spool.set_state(self._region, _UrlState.IN_SPOOL)
+        self._spool.set_state(self._region, _Downloaded.SPOOL)
         return ObjectInfo("file", size, ObjectVersion.of(response.headers))
 
-    def _read(self, listed: ListedObject, start: int, stop: int) -> Any:
+    def _read_or_download(self, listed: ListedObject, start: int, stop: int) -> Any:
+        """Read a range, or return None if the caller is to try again, as more is known by then.
+
+        Unless the server is known to have ranges, requests take turns, so only one downloads.
+        """
         if self._has_ranges:
             with _request("GET", self._url, (start, stop)) as response:
                 if response.status != 200 or stop - start == listed.size:
                     return _range(response, listed, start, stop)
-            self._has_ranges, self._ignored_range = False, True
-        if (data := self._read_or_download(listed, start, stop)) is not None:
-            return data
-        return self._read(listed, start, stop)
-
-    def _read_or_download(self, listed: ListedObject, start: int, stop: int) -> Any:
-        """Read from a server that may lack ranges, and that one process at most downloads from.
-
-        The result is None if the caller is to try again, as more is known of the object by then.
-        """
+            self._has_ranges = False
         spool, region, cached = self._spool, self._region, self._cached(listed)
-        if spool.state(region) == _UrlState.IN_SPOOL:
+        if spool.state(region) == _Downloaded.SPOOL:
             return spool.read(region, start, stop)
         other_ranks_out = cached.downloading() if cached else nullcontext()
         with self._downloading, spool.locked(region), other_ranks_out:
-            if spool.state(region) == _UrlState.IN_SPOOL:
+            if self._has_ranges or spool.state(region) == _Downloaded.SPOOL:
                 return None
             if cached and (data := cached.read(start, stop)) is not None:
                 return data
-            if spool.state(region) == _UrlState.HAS_RANGES and not self._ignored_range:
-                self._has_ranges = True
-                return None
             with _request("GET", self._url, (start, stop)) as response:
                 if response.status == 200:
                     self._keep(response, listed)
                     return None
-                spool.set_state(region, _UrlState.HAS_RANGES)
+                self._has_ranges = True
                 return _range(response, listed, start, stop)
 
     def _keep(self, response: _Response, listed: ListedObject) -> None:
         """Download into the cache, or into the spool if the cache can't keep the object."""
         listed.compare(_size(response), ObjectVersion.of(response.headers))
-        cached, is_first = (
-            self._cached(listed),
-            self._spool.state(self._region) != _UrlState.IN_CACHE,
-        )
-        pieces = _exactly(_pieces(response), listed)
-        if cached and cached.fits and is_first:
+        cached, pieces = self._cached(listed), _exactly(_pieces(response), listed)
+        was_evicted = self._spool.state(self._region) == _Downloaded.CACHE
+        if cached and cached.fits and not was_evicted:
             if not cached.is_whole():
                 cached.fill(pieces)
-            self._spool.set_state(self._region, _UrlState.IN_CACHE)
+            self._spool.set_state(self._region, _Downloaded.CACHE)
         else:
             self._spool.fill(self._region, pieces)
-            self._spool.set_state(self._region, _UrlState.IN_SPOOL)
+            self._spool.set_state(self._region, _Downloaded.SPOOL)
 
     def _cached(self, listed: ListedObject) -> CachedObject | None:
         return cached_object(self._cache, self._identity, "", listed.size, listed.version)
@@ -254,7 +244,12 @@ def _request(method: str, url: str, span: tuple[int, int] | None = None) -> Iter
             yield response
             return
         finally:
-            _finish(response)
+            left = response.length_remaining
+            if left is not None and left <= _DRAINED_BYTES:
+                response.drain_conn()
+            else:
+                response.close()
+            response.release_conn()
     raise ValueError("it redirects without end")
 
 
@@ -281,15 +276,6 @@ def _send(method: str, url: str, headers: dict[str, str]) -> _Response:
         _requesting.reset(token)
 
 
-def _finish(response: _Response) -> None:
-    left = response.length_remaining
-    if left is not None and left <= _DRAINED_BYTES:
-        response.drain_conn()
-    else:
-        response.close()
-    response.release_conn()
-
-
 def _login(user: str) -> str:
     """A URL's `user:password`, as the Latin-1 text that urllib3 will encode to its UTF-8 bytes.
 
@@ -311,14 +297,6 @@ def _pool(pid: int, proxy: str | None) -> urllib3.PoolManager:
     return urllib3.ProxyManager(
         address, proxy_headers=login, maxsize=_CONNECTIONS, timeout=_TIMEOUT
     )
-
-
-class _SpoolAddress(NamedTuple):
-    """Where another process of this host can open a spool."""
-
-    path: str
-    device: int
-    inode: int
 
 
 class Spool:
@@ -356,10 +334,10 @@ class Spool:
             return region, self._end - region - 1
 
     def fill(self, region: int, pieces: Iterable[bytes]) -> None:
-        size = 0
+        offset = region + 1
         for piece in pieces:
-            self._write(piece, region + 1 + size)
-            size += len(piece)
+            self._write(piece, offset)
+            offset += len(piece)
 
     def read(self, region: int, start: int, stop: int) -> bytes:
         return os.pread(self.open(), stop - start, region + 1 + start)
@@ -403,10 +381,11 @@ class Spool:
     def _open_shared(self) -> int | None:
         if self._address is None:
             return None
+        path, device, inode = self._address
         with suppress(OSError):
-            status = os.stat(self._address.path)
-            if (status.st_dev, status.st_ino) == (self._address.device, self._address.inode):
-                descriptor = os.open(self._address.path, os.O_RDWR)
+            status = os.stat(path)
+            if (status.st_dev, status.st_ino) == (device, inode):
+                descriptor = os.open(path, os.O_RDWR)
                 if os.pread(descriptor, _TOKEN_BYTES, 0) == self._token:
                     return descriptor
                 os.close(descriptor)
@@ -417,8 +396,7 @@ class Spool:
             file.write(self._token)
             descriptor = os.dup(file.fileno())
         status = os.fstat(descriptor)
-        path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        self._address = _SpoolAddress(path, status.st_dev, status.st_ino)
+        self._address = f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino
         return descriptor
 
     def _write(self, data: bytes, offset: int) -> None:

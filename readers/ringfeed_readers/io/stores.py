@@ -30,11 +30,7 @@ from .versions import ObjectVersion, resized, rewritten, vanished
 
 RETRY_SECONDS = (0.1, 0.4, 1.6, 4.0)  # the waits between attempts
 _LONGEST_WAIT_SECONDS = 60  # the most that a server's Retry-After can make us wait
-_TEMPORARY_STATUSES = (
-    HTTPStatus.REQUEST_TIMEOUT,
-    HTTPStatus.TOO_EARLY,
-    HTTPStatus.TOO_MANY_REQUESTS,
-)
+_TEMPORARY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
 _REMEDIES: dict[int | None, str] = {
     HTTPStatus.UNAUTHORIZED: "Check the path and the credentials.",
     HTTPStatus.FORBIDDEN: "Check the credentials. If the URL is signed, it may have expired.",
@@ -242,22 +238,20 @@ class _Object:
     def _in_cache(self) -> CachedObject | None:
         """The object's place in the cache, which the first request looks for."""
         with self._settling:
-            if not self._is_cache_settled:
-                self._cached, self._is_cache_settled = self._find_cached(), True
+            if self._is_cache_settled:
+                return self._cached
+            self.find_tag()  # times are coarse, so the key has the tag wherever one exists
+            address, (path, _, size, version) = self._store.address, self._listed
+            name = address.relative(path)
+            self._cached = cached_object(self._store.cache, address.identity, name, size, version)
+            if self._cached is None:
+                warnings.warn(
+                    "A store tells neither a tag nor a time of its objects, so a changed one "
+                    "couldn't be noticed. They are left out of cache_dir.",
+                    stacklevel=1,
+                )
+            self._is_cache_settled = True
             return self._cached
-
-    def _find_cached(self) -> CachedObject | None:
-        store, (path, _, size, version) = self._store, self._listed
-        self.find_tag()  # times are coarse, so the key has the tag wherever one exists
-        address = store.address
-        cached = cached_object(store.cache, address.identity, address.relative(path), size, version)
-        if cached is None:
-            warnings.warn(
-                "A store tells neither a tag nor a time of its objects, so a changed one couldn't "
-                "be noticed. They are left out of cache_dir.",
-                stacklevel=1,
-            )
-        return cached
 
     def _look_up(self, request: Callable[[ListedObject], None]) -> None:
         try:
@@ -298,7 +292,7 @@ def retrying(
 def is_refusal(error: BaseException) -> bool:
     """Whether the same request would fail again."""
     if (status := status_of(error)) is not None:
-        is_clients_fault = 400 <= status < 500 and status not in _TEMPORARY_STATUSES
+        is_clients_fault = 400 <= status < 500 and status not in _TEMPORARY
         return is_clients_fault or status == HTTPStatus.NOT_IMPLEMENTED
     return isinstance(error, PermissionError | ValueError | ImportError)
 
@@ -317,21 +311,16 @@ def _asked_wait(error: BaseException) -> float:
 
 
 def described(error: BaseException, secrets: Iterable[str]) -> str:
-    """An exception as one short line, which shows no secret."""
-    return " ".join(_scrubbed(str(error), secrets).split())[:300] or type(error).__name__
+    """An exception as one short line, without `secrets` and any URL's password and query.
 
-
-def _scrubbed(text: str, secrets: Iterable[str] = ()) -> str:
-    """A library's message without `secrets`, and without any URL's password and query.
-
-    >>> _scrubbed("403 for 'https://me:pw@host/a.csv?sig=1', key abc", ["abc"])
+    >>> described(OSError("403 for 'https://me:pw@host/a.csv?sig=1', key abc"), ["abc"])
     "403 for 'https://host/a.csv', key ***"
     """
-    text = _URL_LOGIN.sub("", _URL_QUERY.sub("", text))
+    text = _URL_LOGIN.sub("", _URL_QUERY.sub("", str(error)))
     forms = {form for secret in secrets for form in (secret, unquote(secret)) if form}
     for form in sorted(forms, key=len, reverse=True):
         text = text.replace(form, "***")
-    return text
+    return " ".join(text.split())[:300] or type(error).__name__
 
 
 def secrets_in_uri(user: str, query: str) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """`Stream`, which every way of opening a file gives, and what streams share."""
 
-import io
 import os
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -52,24 +51,6 @@ class Leftover:
         room[:count] = self._data[:count]
         self._data = self._data[count:] or _NOTHING  # an empty slice would still pin the bytes
         return count
-
-
-class RawFile(io.RawIOBase):
-    """Adapts a `Stream` to Python's own file classes, such as `io.BufferedReader`."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any, /) -> int:
-        return self._stream.readinto(buffer)
-
-    def close(self) -> None:
-        if not self.closed:
-            super().close()
-            self._stream.close()
 
 
 def shrank(path: str, size: int, offset: int) -> Unavailable:

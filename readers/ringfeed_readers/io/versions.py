@@ -39,10 +39,9 @@ class LocalVersion(NamedTuple):
 
     def with_ends(self, path: str) -> "LocalVersion":
         """This version with a checksum of the file's ends, so that an append is no change."""
-        try:
+        with suppress(OSError):  # whoever reads the file reports this
             return self._replace(ends=self._checksum_of_ends(path))
-        except OSError:  # whoever reads the file reports this
-            return self
+        return self
 
     def check(self, path: str, descriptor: int | None = None) -> None:
         """Raise unless the file at `path`, or its open `descriptor`, still has the listed bytes."""
