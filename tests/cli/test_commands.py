@@ -192,6 +192,7 @@ def test_an_added_format_is_listed_and_its_own_errors_are_damage(ringfeed, tmp_p
         ("peek missing.csv", 1, "does not exist"),
         ("check missing.csv", 1, "does not exist"),
         ("peek a.dat", 2, "format= is --format NAME"),
+        ("peek ragged.csv", 1, "delimiter= is -o delimiter=VALUE"),
         ("peek a.csv -f nope", 2, "Known: arrow"),
         ("peek a.csv -c nope", 2, "Known: 'x'"),
         ("peek a.csv -n -1", 2, "whole number"),
@@ -206,6 +207,7 @@ def test_an_added_format_is_listed_and_its_own_errors_are_damage(ringfeed, tmp_p
 )
 def test_bad_input_gets_a_message_and_a_status(ringfeed, tmp_path, arguments, status, expected):
     (tmp_path / "a.csv").write_text("x\n1.5\n"), (tmp_path / "a.dat").write_text("x\n")
+    (tmp_path / "ragged.csv").write_text("x,y\n1,2\n3\n")
     done = ringfeed(*arguments.split())
     assert done.status == status
     assert expected in done.err

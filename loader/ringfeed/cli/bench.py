@@ -9,22 +9,26 @@ from typing import Any
 
 from ..loader import Loader
 from ..records.records import Records, plan_of
-from ..report.cells import counted, size_text
+from ..report import counted, size_text
 from ..report.progress import progress_bar
 from ..report.stats import COLOURS, Stats, matplotlib_module
 from ..workers.processes import default_workers
-from .arguments import records_from
-from .output import show, show_json
+from . import records_from, show, show_json
 
 _AS_FAST = 0.95  # this near the top rate is a tie, which fewer workers win by leaving more cores
 _REPORT_SECONDS = 0.1
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.plot:
-        _check_plot_path(options.plot)  # so that it fails before the timing, and not after
+    if plot := options.plot:  # a plot that can't be saved must fail before the timing
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"{plot}: a plot's name must end in one of .png, .svg, .pdf.")
+        if not plot.parent.is_dir():
+            raise ValueError(f"{plot}: there is no folder {plot.parent}.")
+        matplotlib_module("figure")
     records = records_from(options)
+    if plan_of(records).has_pipe:
+        raise ValueError("A pipe can be read only once. Save some of it to a file, and time that.")
     counts = options.workers or _worker_counts()
     settings = {name: getattr(options, name) for name in ("batch_size", "shuffle", "tensors")}
     trials: list[Stats] = []
@@ -34,8 +38,7 @@ def run(options: argparse.Namespace) -> int:
             report((len(trials) + share) / len(counts), f"num_workers={counts[len(trials)]}")
 
         for count in counts:
-            stats = _trial(records, options.seconds, advance, num_workers=count, **settings)
-            trials.append(stats)
+            trials.append(_trial(records, options.seconds, advance, num_workers=count, **settings))
     best, verdict = _conclude(trials)
     if options.json:
         results = [{**stats.as_dict(), "limit": stats.limit} for stats in trials]
@@ -43,8 +46,8 @@ def run(options: argparse.Namespace) -> int:
         show_json({**settings, "trials": results, **choice})
     else:
         show(f"{_table(trials)}\n\n{textwrap.fill(verdict, 80)}")
-    if options.plot:
-        _save_plot(trials, verdict, options.plot)
+    if plot:
+        _save_plot(trials, verdict, plot)
     return 0
 
 
@@ -61,8 +64,6 @@ def _trial(
 
     `report` is told the share of that time that has passed.
     """
-    if plan_of(records).has_pipe:
-        raise ValueError("A pipe can be read only once. Save some of it to a file, and time that.")
     start = due = None
     # A launcher's variables must not make this one rank of several.
     with Loader(records, rank=0, world_size=1, **options) as loader:
@@ -114,15 +115,6 @@ def _table(trials: list[Stats]) -> str:
         for stats in trials
     )
     return "\n".join(lines)
-
-
-def _check_plot_path(path: Path) -> None:
-    """Raise whatever error would keep `_save_plot` from writing to `path`."""
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(f"{path}: a plot's name must end in one of {', '.join(_PLOT_SUFFIXES)}.")
-    if not path.parent.is_dir():
-        raise ValueError(f"{path}: there is no folder {path.parent}.")
-    matplotlib_module("figure")
 
 
 def _save_plot(trials: Sequence[Stats], verdict: str, path: Path) -> None:

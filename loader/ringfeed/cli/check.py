@@ -2,7 +2,7 @@
 
 import argparse
 from bisect import insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +17,11 @@ from ..engine.counting import survey
 from ..engine.scheduler import Scheduler
 from ..job import Job
 from ..records.records import plan_of
-from ..report.cells import counted, size_text
+from ..report import counted, size_text
 from ..report.progress import progress_bar
 from ..source import Source
 from ..workers.processes import open_pool
-from .arguments import records_from
-from .output import complain, show, show_json, spelling_hint
+from . import hint_at_spelling, records_from, show, show_json
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,8 +33,8 @@ def run(options: argparse.Namespace) -> int:
         show_json(findings.document())
     else:
         show(findings.text())
-        if hint := spelling_hint(findings.remedies().replace("on_error=", "")):
-            complain("hint", hint)
+        remedies = (error.remedy or "" for damage in findings.in_order() for error in damage.errors)
+        hint_at_spelling(" ".join(remedies).replace("on_error=", ""))
     return 1 if findings.damaged else 0
 
 
@@ -43,116 +42,103 @@ def run(options: argparse.Namespace) -> int:
 class _DamagedFile:
     """How many errors a file has, and the earliest ones, each with its split and chunk."""
 
+    path: str
     count: int = 0
     first: list[tuple[tuple[int, int], ReadError]] = field(default_factory=list)
 
+    @property
+    def errors(self) -> list[ReadError]:
+        return [error for _, error in self.first]
 
+
+@dataclass
 class _Findings:
     """What has been found. It is listed in file order, whichever worker found it first."""
 
-    def __init__(self, max_places: int) -> None:
-        self.rows = 0
-        self._max_places = max_places
-        self._format = ""
-        self._files: Sequence[File] = ()
-        self._damage: dict[str, _DamagedFile] = {}
-
-    @property
-    def damaged(self) -> int:
-        """The number of damaged files."""
-        return len(self._damage)
-
-    def name_files(self, format: str, files: Sequence[File]) -> None:
-        self._format, self._files = format, files
+    max_places: int
+    format: str = ""
+    files: Sequence[File] = ()
+    rows: int = 0
+    damaged: dict[str, _DamagedFile] = field(default_factory=dict)  # by path
 
     def add(self, path: str, position: tuple[int, int], error: ReadError) -> None:
         """Note an error at a split and a chunk. A chunk's errors must be added in order."""
-        damage = self._damage.setdefault(path, _DamagedFile())
-        if any(error.args == known.args for _, known in damage.first):
+        damage = self.damaged.setdefault(path, _DamagedFile(path))
+        if any(error.args == known.args for known in damage.errors):
             return  # workers that share a file can each meet the same fault
         damage.count += 1
         insort(damage.first, (position, error), key=lambda entry: entry[0])
-        del damage.first[self._max_places :]
+        del damage.first[self.max_places :]
 
-    def remedies(self) -> str:
-        errors = (error for _, damage in self._in_order() for _, error in damage.first)
-        return " ".join(dict.fromkeys(error.remedy or "" for error in errors))
+    def in_order(self) -> list[_DamagedFile]:
+        by_place = sorted(self.damaged, key=lambda path: self.damaged[path].first[0][0])
+        # The files inside a `Folder` aren't listed in `files`, so they go by their place.
+        paths = dict.fromkeys([*(file.path for file in self.files), *by_place])
+        return [self.damaged[path] for path in paths if path in self.damaged]
 
     def text(self) -> str:
-        lines = []
-        for path, damage in self._in_order():
-            lines += [str(error) for _, error in damage.first]
-            if more := damage.count - len(damage.first):
-                lines.append(f"{printable(path)}: and {counted(more, 'more place')}.")
-        lines += [f"{printable(path)}: is empty, which is not damage." for path in self._empty()]
-        size = size_text(self._bytes()) + ", " if self._bytes() else ""
-        if is_size_estimated(self._files):
-            size = f"about {size}"
-        read = f"{counted(count_files(self._files), 'file')} ({printable(self._format)}), {size}"
-        places = counted(sum(damage.count for damage in self._damage.values()), "place")
-        verdict = f"{self.damaged:,} damaged, in {places}" if self.damaged else "no damage"
-        return "\n".join([*lines, f"Checked {read}{counted(self.rows, 'good row')}: {verdict}."])
+        lines: list[str] = []
+        for damage in self.in_order():
+            lines += map(str, damage.errors)
+            if more := damage.count - len(damage.errors):
+                lines.append(f"{printable(damage.path)}: and {counted(more, 'more place')}.")
+        empty = [file.path for file in self.files if file.size == 0]
+        lines += [f"{printable(path)}: is empty, which is not damage." for path in empty]
+        read = f"{counted(count_files(self.files), 'file')} ({printable(self.format)})"
+        if size := sum(file.size or 0 for file in self.files):
+            about = "about " if is_size_estimated(self.files) else ""
+            read += f", {about}{size_text(size)}"
+        places = counted(sum(damage.count for damage in self.damaged.values()), "place")
+        verdict = f"{len(self.damaged):,} damaged, in {places}" if self.damaged else "no damage"
+        return "\n".join([*lines, f"Checked {read}, {counted(self.rows, 'good row')}: {verdict}."])
 
     def document(self) -> dict[str, Any]:
         return {
             "ok": not self.damaged,
-            "format": self._format,
-            "files": count_files(self._files),
-            "bytes": self._bytes(),
+            "format": self.format,
+            "files": count_files(self.files),
+            "bytes": sum(file.size or 0 for file in self.files),
             "rows": self.rows,
-            "empty": self._empty(),
+            "empty": [file.path for file in self.files if file.size == 0],
             "damaged": [
                 {
-                    "file": path,
+                    "file": damage.path,
                     "count": damage.count,
                     "places": [
                         {"line": e.line, "offset": e.offset, "cause": e.cause, "remedy": e.remedy}
-                        for _, e in damage.first
+                        for e in damage.errors
                     ],
                 }
-                for path, damage in self._in_order()
+                for damage in self.in_order()
             ],
         }
-
-    def _in_order(self) -> Iterator[tuple[str, _DamagedFile]]:
-        by_place = sorted(self._damage, key=lambda path: self._damage[path].first[0][0])
-        # The files inside a `Folder` aren't listed in `_files`, so they go by their place.
-        paths = dict.fromkeys([*(file.path for file in self._files), *by_place])
-        return ((path, self._damage[path]) for path in paths if path in self._damage)
-
-    def _empty(self) -> list[str]:
-        return [file.path for file in self._files if file.size == 0]
-
-    def _bytes(self) -> int:
-        return sum(file.size or 0 for file in self._files)
 
 
 def _open(options: argparse.Namespace, findings: _Findings) -> Source | None:
     """Open the files. Each one that `read` refuses at once is noted as damaged and left out."""
-    left: list[File] | None = None
-    while left != []:
+    try:
+        (source,) = plan_of(records_from(options)).sources
+    except ReadError as error:
+        refusal = error
+    else:
+        findings.format, findings.files = source.scan.format, source.files
+        return source
+    given: dict[str, Any] = {"compression": "infer", **dict(options.option)}
+    format, files = find_files(options.paths, options.format, compression=given["compression"])
+    if options.format is None:
+        format = format_by_content(format, source_for(files), given)
+    findings.format, findings.files = format, files
+    while any(file.path == refusal.file for file in files):
+        findings.add(refusal.file, (0, 0), refusal)
+        files = [file for file in files if file.path != refusal.file]
+        if not files:
+            return None
+        options.paths, options.format = files, format
         try:
-            (opened,) = plan_of(records_from(options)).sources
+            return plan_of(records_from(options)).sources[0]
         except ReadError as error:
-            if left is None:
-                given: dict[str, Any] = {"compression": "infer", **dict(options.option)}
-                format, files = find_files(
-                    options.paths, options.format, compression=given["compression"]
-                )
-                if options.format is None:
-                    format = format_by_content(format, source_for(files), given)
-                findings.name_files(format, files)
-                left = files
-            if all(file.path != error.file for file in left):
-                raise
-            findings.add(error.file, (0, 0), error)
-            left = [file for file in left if file.path != error.file]
-            options = argparse.Namespace(**vars(options) | {"paths": left, "format": format})
-        else:
-            if left is None:
-                findings.name_files(opened.scan.format, opened.files)
-            return opened
-    return None
+            refusal = error
+    raise refusal
 
 
 def _read(source: Source, workers: int | None, findings: _Findings) -> None:
@@ -161,7 +147,7 @@ def _read(source: Source, workers: int | None, findings: _Findings) -> None:
     with closing(scheduler), progress_bar("Checking") as report:
 
         def report_damage(share: float, words: str) -> None:
-            report(share, f"{words}, {findings.damaged:,} of the files damaged")
+            report(share, f"{words}, {len(findings.damaged):,} of the files damaged")
 
         for surveyed in survey(scheduler, 0, report_damage, checking=True):
             findings.rows += sum(surveyed.rows.values())

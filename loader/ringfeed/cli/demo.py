@@ -3,9 +3,7 @@
 import argparse
 import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +16,7 @@ import ringfeed
 _DENSE = ["price", "position", "dwell", "visits"]
 _IDS = ["site", "ad"]
 _VOCABULARY = 1000
+_WIDTH = 4  # of an embedding
 _SHARDS = 8
 _BATCH_SIZE = 4096
 
@@ -55,9 +54,10 @@ def run(options: argparse.Namespace) -> int:
                 rate = rows / (time.perf_counter() - start)
                 print(f"epoch {epoch}  loss {loss:.4f}  {rate:>12,.0f} rows/s", flush=True)
 
-            _count_rows(loader)  # this epoch was prepared during the last steps, so it isn't timed
+            for _ in loader:  # this epoch was prepared during the last steps, so it isn't timed
+                pass
             start = time.perf_counter()
-            delivered = _count_rows(loader)
+            delivered = sum(len(batch["label"]) for batch in loader)
             rate = delivered / (time.perf_counter() - start)
             print(f"The loader alone: {delivered:,} shuffled rows at {rate:,.0f} rows/s")
     return 0
@@ -66,11 +66,11 @@ def run(options: argparse.Namespace) -> int:
 class _ClickModel(nn.Module):
     """Embeds a row's ids and tags, and scores them together with its dense columns."""
 
-    def __init__(self, width: int = 4) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.ids = nn.ModuleList(nn.Embedding(_VOCABULARY, width) for _ in _IDS)
-        self.tags = nn.EmbeddingBag(_VOCABULARY, width, mode="sum", include_last_offset=True)
-        self.score = nn.Linear(len(_DENSE) + (len(_IDS) + 1) * width, 1)
+        self.ids = nn.ModuleList(nn.Embedding(_VOCABULARY, _WIDTH) for _ in _IDS)
+        self.tags = nn.EmbeddingBag(_VOCABULARY, _WIDTH, mode="sum", include_last_offset=True)
+        self.score = nn.Linear(len(_DENSE) + (len(_IDS) + 1) * _WIDTH, 1)
         for table in (*self.ids.parameters(), self.tags.weight):
             nn.init.normal_(table, std=0.01)  # the default's noise takes many steps to unlearn
 
@@ -107,9 +107,7 @@ def _write_clicks(folder: Path, rows: int) -> None:
         pq.write_table(pa.table(columns), folder / f"clicks-{shard}.parquet", row_group_size=16384)
 
 
-def _train_epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, loader: Iterable[Any]
-) -> float:
+def _train_epoch(model: nn.Module, optimizer: torch.optim.Adam, loader: ringfeed.Loader) -> float:
     """Return the mean loss. It is read only at the end, so that no step waits for the GPU."""
     losses = []
     for batch in loader:
@@ -119,7 +117,3 @@ def _train_epoch(
         optimizer.step()
         losses.append(loss.detach())
     return torch.stack(losses).mean().item()
-
-
-def _count_rows(loader: Iterable[Any]) -> int:
-    return sum(len(batch["label"]) for batch in loader)

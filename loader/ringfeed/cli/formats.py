@@ -8,7 +8,7 @@ from typing import Any
 from ringfeed_readers import registry
 from ringfeed_readers.errors import printable
 
-from .output import show, show_json
+from . import show, show_json
 
 _EVERY_FORMAT = (
     "Pass an option as -o NAME=VALUE. Every format also takes compression, on_error, max_errors, "
@@ -31,16 +31,15 @@ def run(options: argparse.Namespace) -> int:
     indent = max(len(format["name"]) for format in formats) + 2
     for format in formats:
         suffixes, name = printable(" ".join(format["suffixes"])), printable(format["name"])
-        first, *rest = textwrap.wrap(suffixes, 80 - indent) or [""]
-        show(f"{name:{indent}}{first}".rstrip())
-        for line in rest:
-            show(" " * indent + line)
+        lines = textwrap.wrap(suffixes, 80 - indent) or [""]
         for reader in format["readers"]:
             words = [n if d is None else f"{n}={d}" for n, d in reader["options"].items()]
             if not reader["reader"].startswith("ringfeed_readers."):
                 words.insert(0, f"({reader['reader']})")
-            for line in textwrap.wrap(printable(" ".join(words)), 80 - indent):
-                show(" " * indent + line)
+            lines += textwrap.wrap(printable(" ".join(words)), 80 - indent)
+        for index, line in enumerate(lines):
+            label = "" if index else name
+            show(f"{label:{indent}}{line}".rstrip())
     show(f"\n{textwrap.fill(_EVERY_FORMAT, 80)}")
     return 0
 

@@ -15,12 +15,9 @@ from ringfeed_readers.memory import TEXT_TYPES
 from ringfeed_readers.reader import Split
 from ringfeed_readers.scan import Scan
 
-from ..records.preview import Preview, as_text, preview_of
+from ..records.preview import Preview, as_text, leaf_text, plain, preview_of, type_text
 from ..records.records import plan_of
-from ..report.cells import leaf_text, plain, type_text
-from ..source import Source
-from .arguments import records_from
-from .output import show, show_json
+from . import records_from, show, show_json
 
 _SAMPLE_BYTES = 1 << 20
 
@@ -29,11 +26,12 @@ def run(options: argparse.Namespace) -> int:
     sample = {} if options.full_sample else {"sample_bytes": _SAMPLE_BYTES}
     plan = plan_of(records_from(options, **sample))
     (source,) = plan.sources
-    scan = source.scan
+    scan, files = source.scan, source.scan.source.files
     # Standard input is this command's own, but a named FIFO's rows are meant for another reader.
-    ours = all(file.descriptor is not None for file in scan.source.files if file.is_pipe)
+    ours = all(file.descriptor is not None for file in files if file.is_pipe)
     preview = preview_of(plan, options.rows, use_pipes=ours)
-    if not options.full_sample and _is_sampled(source):
+    is_inferred = source.traits.is_framed and scan.format != "lines"
+    if sample and is_inferred and sum(Split.whole(file).size for file in files) > _SAMPLE_BYTES:
         preview.notes.append(
             f"Types are from a sample of {_SAMPLE_BYTES >> 20} MiB. "
             "For those that read() settles, pass --full-sample."
@@ -46,15 +44,6 @@ def run(options: argparse.Namespace) -> int:
     if preview.error is not None:
         raise preview.error
     return 0
-
-
-def _is_sampled(source: Source) -> bool:
-    """Whether the types were inferred from only a part of the data."""
-    scan = source.scan
-    inferred = source.traits.is_framed and scan.format != "lines"
-    files = scan.source.files
-    large = sum(Split.whole(file).size for file in files) > _SAMPLE_BYTES
-    return inferred and large
 
 
 def _document(scan: Scan, preview: Preview) -> dict[str, Any]:

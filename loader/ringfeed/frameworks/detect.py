@@ -1,4 +1,4 @@
-"""Which framework is calling a loader, and what it assumes.
+"""Which framework is calling a loader, what it assumes, and what it must save in a checkpoint.
 
 Frameworks use the same methods as a plain loop, but assume other things of them: that a length
 never changes, that rank 0's state is every rank's, or that every rank sees all rows. They don't
@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -20,63 +21,6 @@ from packaging.version import InvalidVersion, Version
 
 from ..runtime.ranks import RankInfo, group_store, is_first_on_host, process_group, wait_for_keys
 
-# All ranks' states, for frameworks that save one process's checkpoint and load it on all.
-#
-# The states travel through the process group's store. If only some ranks were saving, a collective
-# would meet the others' all-reduce, and hang or crash with no word of why.
-
-_PATIENCE_SECONDS = 30.0
-_KEPT_SAVES = 16  # no process that reads is this many checkpoints behind
-
-
-def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
-    """Return the list of every rank's state on each host's first process, and `state` elsewhere.
-
-    With `patient=False`, the wait for the other ranks is short, and no collective is used.
-    """
-    rank = RankInfo(state["rank"], state["world_size"])
-    if rank.world_size == 1 or (dist := process_group()) is None:
-        return state
-    process, processes = dist.get_rank(), dist.get_world_size()
-    if (store := group_store(rank)) is None:
-        if not patient or processes % rank.world_size:
-            return state
-        states: list[Any] = [None] * processes  # MPI's group has no store
-        dist.all_gather_object(states, state)
-        return _one_for_each_rank(states)
-    save = store.add(f"saves/{process}", 1)
-    store.set(f"state/{save}/{process}", json.dumps(state))
-    store.delete_key(f"state/{save - _KEPT_SAVES}/{process}")
-    if process and not is_first_on_host():
-        return state
-    keys = [f"state/{save}/{other}" for other in range(processes)]
-    _wait(store, keys, store.timeout.total_seconds() if patient else _PATIENCE_SECONDS)
-    return _one_for_each_rank([json.loads(text) for text in store.multi_get(keys)])
-
-
-def _one_for_each_rank(states: list[Any]) -> list[Any]:
-    """Several processes may be the same rank of a loader, as under tensor parallelism."""
-    return list({state["rank"]: state for state in states}.values())
-
-
-def _wait(store: Any, keys: list[str], limit: float) -> None:
-    """Wait for every process's key, with a warning if that takes long."""
-    if wait_for_keys(store, keys, min(limit, _PATIENCE_SECONDS)):
-        return
-    if limit > _PATIENCE_SECONDS:
-        warnings.warn(_who_is_late(store, keys, _PATIENCE_SECONDS), RuntimeWarning, stacklevel=2)
-    if not wait_for_keys(store, keys, limit - _PATIENCE_SECONDS):
-        raise TimeoutError(_who_is_late(store, keys, limit))
-
-
-def _who_is_late(store: Any, keys: list[str], waited: float) -> str:
-    late = [number for number, key in enumerate(keys) if not store.check([key])]
-    return (
-        f"A checkpoint has waited {waited:.0f} s for the loaders of ranks {late[:8]}. "
-        "Each rank has a position of its own, so save checkpoints on every rank."
-    )
-
-
 # The oldest versions that loaders work with. pip holds to these only if an extra is named.
 FLOORS = {
     "accelerate": "1.1",
@@ -85,19 +29,24 @@ FLOORS = {
     "torchdata": "0.11",
     "transformers": "4.57.1",
 }
+# Older versions of these are only untested. The others' lack something that a loader relies on.
+_MAY_BE_OLDER = {"accelerate", "torchdata"}
 
 _GO_BETWEENS = ("ringfeed", "torch", "torchdata")  # their frames lie between a loader and its host
+_PATIENCE_SECONDS = 30.0
+_KEPT_SAVES = 16  # no process that reads is this many checkpoints behind
 
 
 def detect(loader: object) -> "Host":
     """The host that is calling one of `loader`'s methods on this thread."""
     if os.environ.get("RINGFEED_DETECT_FRAMEWORKS") == "0":
         return Host()
-    callers = {module.partition(".")[0] for module, _ in _stack()}
-    for package in callers & {"accelerate", "torchdata"}:
-        warn_if_old(package)
+    for package in _MAY_BE_OLDER & {module.partition(".")[0] for module, _ in _stack()}:
+        check_version(package)
     host = _HOSTS.get(_caller(type(loader)), Host)()
-    host.shares_out_again = _is_under_accelerates_sharding()
+    frames = (frame for module, frame in _stack() if module == "accelerate.data_loader")
+    wrappers = {type(frame.f_locals.get("self")).__name__ for frame in frames}
+    host.shares_out_again = bool(wrappers & {"DataLoaderDispatcher", "IterableDatasetShard"})
     return host
 
 
@@ -143,9 +92,13 @@ class _Lightning(Host):
     keeps_first_length = True
 
     def __init__(self) -> None:
-        self.fit_loop = _fit_loop()
-        if self.fit_loop is not None:
-            refuse_if_old(type(self.fit_loop).__module__.partition(".")[0])
+        for module, frame in _stack():
+            if module.endswith(".loops.evaluation_loop"):  # the fit loop also runs validation
+                break
+            if module.endswith(".loops.fit_loop"):
+                self.fit_loop = frame.f_locals["self"]
+                check_version(module.partition(".")[0])
+                break
 
     def checkpointed(self, state: dict[str, Any]) -> Any:
         """What rank 0's checkpoint must hold. An empty dict says that the position is unknown."""
@@ -181,31 +134,69 @@ _HOSTS: dict[str, type[Host]] = {
 }
 
 
-def refuse_if_old(package: str) -> None:
-    """Check a framework whose older versions lack something that a loader relies on."""
-    if message := _too_old(package):
-        raise ImportError(message)
+def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
+    """Return the list of every rank's state on each host's first process, and `state` elsewhere.
+
+    This is for frameworks that save one process's checkpoint and load it on all. The states travel
+    through the process group's store: if only some ranks were saving, a collective would meet the
+    others' all-reduce, and hang or crash with no word of why.
+
+    With `patient=False`, the wait for the other ranks is short, and no collective is used.
+    """
+    rank = RankInfo(state["rank"], state["world_size"])
+    if rank.world_size == 1 or (dist := process_group()) is None:
+        return state
+    process, processes = dist.get_rank(), dist.get_world_size()
+    if (store := group_store(rank)) is None:
+        if not patient or processes % rank.world_size:
+            return state
+        states: list[Any] = [None] * processes  # MPI's group has no store
+        dist.all_gather_object(states, state)
+        return _one_for_each_rank(states)
+    save = store.add(f"saves/{process}", 1)
+    store.set(f"state/{save}/{process}", json.dumps(state))
+    store.delete_key(f"state/{save - _KEPT_SAVES}/{process}")
+    if process and not is_first_on_host():
+        return state
+    keys = [f"state/{save}/{other}" for other in range(processes)]
+    began = time.monotonic()
+    limit = store.timeout.total_seconds() if patient else _PATIENCE_SECONDS
+    if limit > _PATIENCE_SECONDS and not wait_for_keys(store, keys, _PATIENCE_SECONDS):
+        warnings.warn(_who_is_late(store, keys, _PATIENCE_SECONDS), RuntimeWarning, stacklevel=2)
+    if not wait_for_keys(store, keys, began + limit - time.monotonic()):
+        raise TimeoutError(_who_is_late(store, keys, limit))
+    return _one_for_each_rank([json.loads(text) for text in store.multi_get(keys)])
 
 
-def warn_if_old(package: str) -> None:
-    """Check a framework whose older versions are untested, and may well work."""
-    if message := _too_old(package):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _one_for_each_rank(states: list[Any]) -> list[Any]:
+    """Several processes may be the same rank of a loader, as under tensor parallelism."""
+    return list({state["rank"]: state for state in states}.values())
 
 
-def _too_old(package: str) -> str | None:
-    """What to tell the user, if the imported package states a version below its floor."""
+def _who_is_late(store: Any, keys: list[str], waited: float) -> str:
+    late = [number for number, key in enumerate(keys) if not store.check([key])]
+    return (
+        f"A checkpoint has waited {waited:.0f} s for the loaders of ranks {late[:8]}. "
+        "Each rank has a position of its own, so save checkpoints on every rank."
+    )
+
+
+def check_version(package: str) -> None:
+    """Raise or warn if the imported package states a version below its floor."""
     version = str(getattr(sys.modules.get(package), "__version__", ""))
     floor = FLOORS.get(package, "0")
     try:
         if Version(version).release >= Version(floor).release:  # a pre-release of the floor passes
-            return None
+            return
     except InvalidVersion:
-        return None
-    return (
+        return
+    message = (
         f"ringfeed supports {package} {floor} and later, but this is {version}. "
         f"Run: pip install '{package}>={floor}'"
     )
+    if package not in _MAY_BE_OLDER:
+        raise ImportError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _stack() -> Iterator[tuple[str, FrameType]]:
@@ -239,21 +230,3 @@ def _code_of(kind: type) -> dict[int, CodeType]:
             found[id(member)] = member
             members += member.co_consts
     return found
-
-
-def _fit_loop() -> Any:
-    """Lightning's fit loop, if it is calling for training data. None during validation."""
-    for module, frame in _stack():
-        if module.endswith(".loops.evaluation_loop"):
-            break
-        if module.endswith(".loops.fit_loop"):
-            return frame.f_locals["self"]
-    return None
-
-
-def _is_under_accelerates_sharding() -> bool:
-    if "accelerate" not in sys.modules:
-        return False
-    frames = (frame for module, frame in _stack() if module == "accelerate.data_loader")
-    wrappers = {type(frame.f_locals.get("self")).__name__ for frame in frames}
-    return not wrappers.isdisjoint(("DataLoaderDispatcher", "IterableDatasetShard"))

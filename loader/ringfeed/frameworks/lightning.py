@@ -80,7 +80,14 @@ class Follower:
             return Start()
         if self._trace is not None and self._trace.fit_id == id(fit):
             return Start(position=self._trace.unfinished())
-        return self._first_start(fit, _unloaded_state(loader, fit))
+        # A fit begins at the checkpoint's state if there is one, or else at Lightning's epoch.
+        state = _unloaded_state(loader, fit)
+        if state is None or not (state or self._endless):
+            return Start(epoch=fit.epoch_progress.current.processed)
+        states = state if isinstance(state, list) else [state]
+        if self._endless or any(one["sources"] for one in states):
+            return Start(state=state)
+        return Start(epoch=states[0]["epoch"], state=state)
 
     def trace(self, fit: Any, begun: Tracker) -> Trace | None:
         """Start to trace a pass that has just begun, if a fit loop trains on it."""
@@ -92,15 +99,6 @@ class Follower:
     def trained(self, fit: Any) -> Tracker | None:
         """How far the fit loop has trained, which may be short of what it has been given."""
         return None if fit is None or self._trace is None else self._trace.trained(fit)
-
-    def _first_start(self, fit: Any, state: Any) -> Start:
-        """Begin a fit at the checkpoint's state if there is one, or else at Lightning's epoch."""
-        states = state if isinstance(state, list) else [state]
-        if state is None or not (state or self._endless):
-            return Start(epoch=fit.epoch_progress.current.processed)
-        if self._endless or any(one["sources"] for one in states):
-            return Start(state=state)
-        return Start(epoch=states[0]["epoch"], state=state)
 
 
 def _unloaded_state(loader: object, fit: Any) -> Any:

@@ -6,20 +6,16 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .detect import gather, refuse_if_old, warn_if_old
+from .detect import check_version, gather
 
-# An evaluation under the Hugging Face Trainer that sees each row once, and in the data's order.
-#
-# The Trainer gathers equally many rows from every process at each step, so ranks pad their shares
-# with repeats. The repeats are cut off before the model sees them, and only the rest is gathered.
-
+_STATE_FILE = "ringfeed_state.json"
 _IGNORED_LABEL = -100
 
 
@@ -31,8 +27,128 @@ class BatchRows(NamedTuple):
     places: Any  # int64 [rows, 3], which sort into the data's order. None if shuffled or endless
 
 
-class Evaluation:
-    """One run of `Trainer.evaluation_loop`, which iterates over this object as its data loader."""
+class LoaderTraits(NamedTuple):
+    """What `TrainerMixin` needs to know of a loader."""
+
+    has_one_length: bool  # `len()` works, and holds for every epoch, resumed ones too
+    has_equal_steps: bool
+    can_resume: bool
+    rank: int
+
+
+class TrainerMixin:
+    """Lets a `transformers.Trainer` take loaders as data sets, and resume and evaluate exactly.
+
+    >>> import transformers  # doctest: +SKIP
+    >>> class Trainer(TrainerMixin, transformers.Trainer):  # doctest: +SKIP
+    ...     pass
+    >>> Trainer(model, arguments, train_dataset=loader).train()  # doctest: +SKIP
+    """
+
+    args: Any
+    train_dataset: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        check_version("transformers")
+        check_version("accelerate")
+        super().__init_subclass__(**options)
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        if hasattr(super(), "get_resumed_dataloader") or not _is_loader(self.train_dataset):
+            return super().train(*args, **options)  # type: ignore[misc]
+        # An older Trainer skips with a function of its module, which takes only a DataLoader.
+        module = sys.modules["transformers.trainer"]
+        skip = module.skip_first_batches
+
+        def skip_unless_loader(dataloader: Any, *args: Any, **options: Any) -> Any:
+            if _is_loader(dataloader) or isinstance(dataloader, _EpochAfterEpoch):
+                return dataloader
+            return skip(dataloader, *args, **options)
+
+        with _replaced(module, skip_first_batches=skip_unless_loader):
+            return super().train(*args, **options)  # type: ignore[misc]
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
+        if not _is_loader(dataset):
+            return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
+        traits: LoaderTraits = dataset._ringfeed_traits()
+        if options.get("is_training"):
+            return dataset if traits.has_one_length else _EpochAfterEpoch(dataset)
+        if not traits.has_equal_steps:
+            raise ValueError(
+                "The Trainer gathers every rank's results at each step of an evaluation, so "
+                "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
+            )
+        return _WithoutLength(dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        loop = super().evaluation_loop  # type: ignore[misc]
+        if not isinstance(dataloader, _WithoutLength):
+            return loop(dataloader, *args, **options)
+        given = inspect.signature(loop).bind(dataloader, *args, **options).arguments
+        prefix = given.get("metric_key_prefix", options.get("metric_key_prefix", "eval"))
+        evaluation = _Evaluation(self, dataloader.loader)
+        return evaluation.run(lambda batches: loop(batches, *args, **options), prefix)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """A loader has no batches to skip: its state has been loaded."""
+        if _is_loader(self.train_dataset):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Save the loader's state. Unlike the Trainer's other savers, this runs on every rank."""
+        super()._save_rng_state(output_dir)  # type: ignore[misc]
+        if _is_loader(self.train_dataset) and self.train_dataset._ringfeed_traits().can_resume:
+            states = gather(self.train_dataset.state_dict())
+            if self.args.should_save:
+                Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        if checkpoint and _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
+            path = Path(checkpoint, _STATE_FILE)
+            if not path.exists():
+                raise FileNotFoundError(
+                    f"{path} is missing, so the loader's position is unknown. To begin the data "
+                    "again, set ignore_data_skip=True."
+                )
+            self.train_dataset.load_state_dict(json.loads(path.read_text()))
+
+
+def _is_loader(dataset: Any) -> bool:
+    return hasattr(type(dataset), "_ringfeed_traits")
+
+
+class _WithoutLength:
+    """Hides a loader's length, from which the Trainer would guess a number of rows."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+
+class _EpochAfterEpoch(_WithoutLength):
+    """Chains a loader's epochs: given no length, the Trainer resumes as if there were just one."""
+
+    def __iter__(self) -> Iterator[Any]:
+        empty = 0
+        while empty < 2:  # what a resume has left of an epoch can be empty
+            empty += 1
+            for batch in self.loader:
+                empty = 0
+                yield batch
+
+
+class _Evaluation:
+    """One run of `Trainer.evaluation_loop`, which iterates over this object as its data loader.
+
+    It sees each row once, and in the data's order. The Trainer gathers equally many rows from every
+    process at each step, so ranks pad their shares with repeats. The repeats are cut off before the
+    model sees them, and only the rest is gathered.
+    """
 
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._loader = trainer, loader
@@ -52,10 +168,10 @@ class Evaluation:
         }
         if trainer.compute_metrics is not None:
             changes["compute_metrics"] = partial(self._metrics, trainer.compute_metrics)
-        with ExitStack() as stack:
-            stack.enter_context(_replaced(trainer.args, "average_tokens_across_devices", False))
-            for name, value in changes.items():
-                stack.enter_context(_replaced(trainer, name, value))
+        with (
+            _replaced(trainer, **changes),
+            _replaced(trainer.args, average_tokens_across_devices=False),
+        ):
             output = loop(self)
         if (loss := self._mean_loss()) is not None:
             output.metrics[f"{prefix}_loss"] = loss
@@ -70,19 +186,26 @@ class Evaluation:
             (batch, rows), step = step, next(steps, None)
             self._step = rows._replace(own=0) if is_copy else rows
             self._is_last = step is None
-            self._note_rows()
+            _, own, places = self._step
+            for count, theirs in _from_all((own, None if places is None else places[:own])):
+                self._rows += count
+                self._places.append(theirs)
             yield _without_repeats(batch, self._step)
 
     def _is_copy(self, first_batch: Any) -> bool:
         """Whether an earlier process reads the same rows, as under tensor parallelism."""
-        key = self._loader._ringfeed_traits().rank, _checksum(first_batch)
-        return bool(_from_all(key).index(key) < self._trainer.accelerator.process_index)
+        import torch
+        from accelerate.utils import recursively_apply
 
-    def _note_rows(self) -> None:
-        _, own, places = self._step
-        for count, theirs in _from_all((own, None if places is None else places[:own])):
-            self._rows += count
-            self._places.append(theirs)
+        checksums = []
+
+        def add(tensor: Any) -> None:
+            data = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+            checksums.append(zlib.crc32(data.numpy()))
+
+        recursively_apply(add, dict(first_batch))
+        key = self._loader._ringfeed_traits().rank, checksums
+        return bool(_from_all(key).index(key) < self._trainer.accelerator.process_index)
 
     def _predict(self, predict: Any, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         weight = self._weight_of(inputs) if self._step.own else 0
@@ -181,19 +304,6 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0
 
 
-def _checksum(batch: Any) -> list[int]:
-    import torch
-    from accelerate.utils import recursively_apply
-
-    sums = []
-
-    def add(tensor: Any) -> None:
-        sums.append(zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()))
-
-    recursively_apply(add, dict(batch))
-    return sums
-
-
 def _from_all(value: Any) -> list[Any]:
     """Gather `value` from every process, in the order of their ranks."""
     from accelerate.utils import gather_object
@@ -202,144 +312,14 @@ def _from_all(value: Any) -> list[Any]:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a while. It goes on the instance, so it hides a subclass's too."""
+def _replaced(owner: Any, **changes: Any) -> Iterator[None]:
+    """Set attributes for a while. They go on the instance, so they hide a subclass's too."""
     own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+    before = {name: own[name] for name in changes if name in own}
+    own.update(changes)
     try:
         yield
     finally:
-        del own[name]
+        for name in changes:
+            del own[name]
         own.update(before)
-
-
-_STATE_FILE = "ringfeed_state.json"
-
-
-class LoaderTraits(NamedTuple):
-    """What `TrainerMixin` needs to know of a loader."""
-
-    has_one_length: bool  # `len()` works, and holds for every epoch, resumed ones too
-    has_equal_steps: bool
-    can_resume: bool
-    rank: int
-
-
-class TrainerMixin:
-    """Lets a `transformers.Trainer` take loaders as data sets, and resume and evaluate exactly.
-
-    >>> import transformers  # doctest: +SKIP
-    >>> class Trainer(TrainerMixin, transformers.Trainer):  # doctest: +SKIP
-    ...     pass
-    >>> Trainer(model, arguments, train_dataset=loader).train()  # doctest: +SKIP
-    """
-
-    args: Any
-    train_dataset: Any
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        refuse_if_old("transformers")
-        warn_if_old("accelerate")
-        super().__init_subclass__(**options)
-
-    def train(self, *args: Any, **options: Any) -> Any:
-        if hasattr(super(), "get_resumed_dataloader") or not _is_loader(self.train_dataset):
-            return super().train(*args, **options)  # type: ignore[misc]
-        with _skipping_no_loader():
-            return super().train(*args, **options)  # type: ignore[misc]
-
-    def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
-        if not _is_loader(dataset):
-            return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
-        traits: LoaderTraits = dataset._ringfeed_traits()
-        if options.get("is_training"):
-            return dataset if traits.has_one_length else _EpochAfterEpoch(dataset)
-        if not traits.has_equal_steps:
-            raise ValueError(
-                "The Trainer gathers every rank's results at each step of an evaluation, so "
-                "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
-            )
-        return _WithoutLength(dataset)
-
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        loop = super().evaluation_loop  # type: ignore[misc]
-        if not isinstance(dataloader, _WithoutLength):
-            return loop(dataloader, *args, **options)
-        given = inspect.signature(loop).bind(dataloader, *args, **options).arguments
-        prefix = given.get("metric_key_prefix", options.get("metric_key_prefix", "eval"))
-        evaluation = Evaluation(self, dataloader.loader)
-        return evaluation.run(lambda batches: loop(batches, *args, **options), prefix)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """A loader has no batches to skip: its state has been loaded."""
-        if _is_loader(self.train_dataset):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Save the loader's state. Unlike the Trainer's other savers, this runs on every rank."""
-        super()._save_rng_state(output_dir)  # type: ignore[misc]
-        if _is_loader(self.train_dataset) and self.train_dataset._ringfeed_traits().can_resume:
-            states = gather(self.train_dataset.state_dict())
-            if self.args.should_save:
-                Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        if checkpoint and _is_loader(self.train_dataset) and not self.args.ignore_data_skip:
-            path = Path(checkpoint, _STATE_FILE)
-            if not path.exists():
-                raise FileNotFoundError(
-                    f"{path} is missing, so the loader's position is unknown. To begin the data "
-                    "again, set ignore_data_skip=True."
-                )
-            self.train_dataset.load_state_dict(json.loads(path.read_text()))
-
-
-@contextmanager
-def _skipping_no_loader() -> Iterator[None]:
-    """Stand in for `get_resumed_dataloader`, which only recent versions of transformers have.
-
-    An older Trainer calls a function of its own module instead. That function takes only a
-    DataLoader, so it is replaced for as long as the Trainer trains.
-    """
-    names = vars(sys.modules["transformers.trainer"])
-    original = names["skip_first_batches"]
-
-    def skip_first_batches(dataloader: Any, *args: Any, **options: Any) -> Any:
-        if _is_loader(dataloader) or isinstance(dataloader, _EpochAfterEpoch):
-            return dataloader
-        return original(dataloader, *args, **options)
-
-    names["skip_first_batches"] = skip_first_batches
-    try:
-        yield
-    finally:
-        names["skip_first_batches"] = original
-
-
-def _is_loader(dataset: Any) -> bool:
-    return hasattr(type(dataset), "_ringfeed_traits")
-
-
-class _WithoutLength:
-    """Hides a loader's length, from which the Trainer would guess a number of rows."""
-
-    def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
-
-
-class _EpochAfterEpoch(_WithoutLength):
-    """Chains a loader's epochs: given no length, the Trainer resumes as if there were just one."""
-
-    def __iter__(self) -> Iterator[Any]:
-        empty = 0
-        while empty < 2:  # what a resume has left of an epoch can be empty
-            empty += 1
-            for batch in self.loader:
-                empty = 0
-                yield batch

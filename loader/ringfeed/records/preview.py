@@ -1,50 +1,55 @@
-"""Reading what is shown of some records."""
+"""A preview of some records: reading their first rows, and showing them as text or HTML.
+
+Nothing from the data may steer a terminal or a page. All of its text goes through `printable`, and
+in HTML through `escape` too. Images are encoded afresh, so the data's own bytes never reach a page.
+"""
 
 import base64
 import io
 import os
+import re
 import textwrap
 import time
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from html import escape
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import count_files, is_size_estimated
+from ringfeed_readers.memory import TEXT_TYPES
 
 from ..engine.chunks import chunks_in_order
 from ..order.interleave import apportion
-from ..report.cells import (
-    CellPart,
-    ImageBytes,
-    cell,
-    counted,
-    cut,
-    plain,
-    size_text,
-    type_text,
-    width_of,
-)
+from ..report import counted, size_text
 from ..source import Source
 from .plan import Plan
 
-# A preview of some records, as plain text and as HTML.
+_SEARCH_SECONDS = 1.0  # how long to look for rows, as a filter may let few through
+_NAME_WIDTH = 60  # this and all other widths are in terminal columns
 
-# In plain text. Widths are in terminal columns.
+# In plain text.
 _GAP = "  "
 _NARROWEST_CUT = 32
 
 # In HTML.
 _VALUE_WIDTH = 100
-_NAME_WIDTH = 60
 _WRAPPED_WIDTH = 32
 _MAX_THUMBNAILS = 8  # in one row
 _THUMBNAIL_SIDE = 80
 _MAX_PIXELS = 1 << 25  # that are decoded for a thumbnail; a small file can claim far more
+
+_IMAGE_SIGNATURE = re.compile(
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
+    rb"|(?P<WEBP>RIFF....WEBP)|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)",
+    re.DOTALL,
+)
 
 # Text has the page's own colour, and the rest is grey, so that any theme suits.
 _STYLE = """
@@ -86,173 +91,18 @@ class Preview:
         return printable(f"Can't be read: {kind}{self.error}"[:1000])
 
 
-def as_text(preview: Preview, width: int, max_columns: int | None = None) -> str:
-    """A heading and a table. Columns that don't fit in `width` go on in another table below."""
-    fields = list(preview.schema)[:max_columns]
-    whole = [_text_column(preview, index, width) for index in range(len(fields))]
-    limit = _fair_limit([_width(column) for column in whole], width)
-    columns = [_text_column(preview, index, limit) for index in range(len(fields))]
-    lines = [preview.title, *preview.details]
-    padded = [_padded(c, _is_number(f.type)) for c, f in zip(columns, fields, strict=True)]
-    for table in _tables(padded, width):
-        lines += ["", *(_GAP.join(line).rstrip() for line in zip(*table, strict=True))]
-    notes = [  # a heading that was cut is given in full
-        f"{printable(field.name)}: {type_text(field.type)}"
-        for field, column in zip(fields, columns, strict=True)
-        if column[:2] != [printable(field.name), type_text(field.type)]
-    ]
-    if max_columns is not None:
-        notes = [cut(note, 4 * width) for note in notes]
-    notes += _notes(preview, len(fields))
-    if preview.problem:
-        notes.append(preview.problem)
-    if notes:
-        wrapper = textwrap.TextWrapper(
-            width, subsequent_indent=_GAP, break_long_words=False, break_on_hyphens=False
-        )
-        lines += ["", *map(wrapper.fill, notes)]
-    return "\n".join(lines)
+class _ImageBytes(NamedTuple):
+    """Bytes that begin as an image file does."""
 
+    format: str
+    data: pa.Buffer
 
-def as_html(preview: Preview, max_columns: int) -> str:
-    fields = list(preview.schema)[:max_columns]
-    parts = [f"<p><b>Records</b>: {escape(preview.title)}</p>", *map(_html_note, preview.details)]
-    if fields:
-        head = "".join(map(_html_heading, fields))
-        body = "".join(_html_row(row[: len(fields)]) for row in preview.rows)
-        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        parts.append(f'<div class="rows">{table}</div>')
-    parts += map(_html_note, _notes(preview, len(fields)))
-    if preview.problem:
-        parts.append(f'<p class="problem">{escape(preview.problem)}</p>')
-    # Without the `_ignore` classes, a notebook would set text between dollar signs as a formula.
-    classes = "ringfeed tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}"><style>{_STYLE}</style>{"".join(parts)}</div>'
-
-
-def _notes(preview: Preview, shown_columns: int) -> list[str]:
-    if hidden := len(preview.schema) - shown_columns:
-        return [f"And {counted(hidden, 'more column')}: see .schema.", *preview.notes]
-    return preview.notes
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return any(f(kind) for f in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
-
-
-def _text_column(preview: Preview, index: int, limit: int) -> list[str]:
-    """A column's name, type and values as lines of text, each cut to `limit`."""
-    field = preview.schema.field(index)
-    values = ("".join(map(str, cell(row[index], limit))) for row in preview.rows)
-    return [cut(printable(field.name), limit), cut(type_text(field.type), limit), *values]
-
-
-def _width(column: list[str]) -> int:
-    return max(map(width_of, column))
-
-
-def _fair_limit(widths: list[int], width: int) -> int:
-    """The width to cut columns to, so that narrow ones stay whole and wide ones share the rest."""
-    room = width - len(_GAP) * (len(widths) - 1)
-    for done, own in enumerate(sorted(widths)):
-        share = room // (len(widths) - done)
-        if own > share:
-            return min(width, max(share, _NARROWEST_CUT))
-        room -= own
-    return width
-
-
-def _padded(column: list[str], right: bool) -> list[str]:
-    """Align a column's lines, and put a rule under its heading."""
-    width = _width(column)
-    spaces = [" " * (width - width_of(text)) for text in column]
-    padded = [s + text if right else text + s for text, s in zip(column, spaces, strict=True)]
-    return [*padded[:2], "-" * width, *padded[2:]]
-
-
-def _tables(columns: list[list[str]], width: int) -> Iterator[list[list[str]]]:
-    """Group the columns into tables that each fit in `width`."""
-    table: list[list[str]] = []
-    for column in columns:
-        if table and sum(_width(c) + len(_GAP) for c in table) + _width(column) > width:
-            yield table
-            table = []
-        table.append(column)
-    if table:
-        yield table
-
-
-def _html_note(text: str) -> str:
-    return f'<p class="dim">{escape(text)}</p>'
-
-
-def _html_heading(field: pa.Field) -> str:
-    name, kind = cut(printable(field.name), _NAME_WIDTH), cut(type_text(field.type), _VALUE_WIDTH)
-    look = _class_attribute(field.type, max(len(name), len(kind)))
-    return f'<th{look}>{escape(name)}<br><span class="dim">{escape(kind)}</span></th>'
-
-
-def _class_attribute(kind: pa.DataType, width: int) -> str:
-    if _is_number(kind):
-        return ' class="number"'
-    return ' class="long"' if width > _WRAPPED_WIDTH else ""
-
-
-def _html_row(values: list[pa.Scalar]) -> str:
-    cells, images = [], 0
-    for value in values:
-        parts = cell(value, _VALUE_WIDTH)
-        shown = []
-        for part in parts:
-            if isinstance(part, ImageBytes):
-                images += 1
-            shown.append(_html_part(part) if images <= _MAX_THUMBNAILS else escape(str(part)))
-        content = "".join(shown) if plain(value).is_valid else '<i class="dim">null</i>'
-        look = _class_attribute(value.type, sum(len(str(part)) for part in parts))
-        cells.append(f"<td{look}>{content}</td>")
-    return f"<tr>{''.join(cells)}</tr>"
-
-
-def _html_part(part: CellPart) -> str:
-    """Escaped text, or a thumbnail if the part is an image that can be decoded."""
-    if isinstance(part, ImageBytes):
-        # Pillow's decoders raise errors of many kinds.
-        with suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _html_thumbnail(part)
-    return escape(str(part))
-
-
-def _html_thumbnail(image: ImageBytes) -> str:
-    import PIL.Image
-
-    with PIL.Image.open(io.BytesIO(image.data), formats=[image.format]) as opened:
-        width, height = opened.size
-        opened.draft("RGB", (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
-        if opened.width * opened.height > _MAX_PIXELS:
-            return escape(str(image))
-        # Converting would clip 16-bit values.
-        source = opened.point(lambda value: value / 257) if opened.mode == "I;16" else opened
-        has_alpha = "A" in opened.getbands() or "transparency" in opened.info
-        small = source.convert("RGBA" if has_alpha else "RGB")
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    small.info.clear()  # a colour profile can outweigh the pixels
-    kind = "png" if has_alpha or max(width, height) <= _THUMBNAIL_SIDE else "jpeg"
-    encoded = io.BytesIO()
-    small.save(encoded, kind)
-    uri = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    zoom = max(1, min(2, _THUMBNAIL_SIDE // max(small.size)))
-    size = f'width="{small.width * zoom}" height="{small.height * zoom}"'
-    label = escape(f"{str(image)[1:-1]}, {width} x {height}")
-    return f'<img src="{uri}" {size} alt="{label}" title="{label}">'
-
-
-_SEARCH_SECONDS = 1.0  # for rows, as a filter may let few through
-_NAME_WIDTH = 60
+    def __str__(self) -> str:
+        return f"<{self.format}, {size_text(len(self.data))}>"
 
 
 def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview:
-    """It reads in this process. An error from the data or a user's function is only kept."""
+    """Read the first rows in this process. An error is kept in the preview, and not raised."""
     if folder := plan.origin.unbuilt_cache():
         return Preview(printable(f"a cache in {folder}, which is built at its first use"), [])
     try:
@@ -294,8 +144,9 @@ def _add_rows(preview: Preview, source: Source, wanted: int) -> None:
             for batch in batches:
                 if source.scan.schema is None:
                     preview.schema = batch.schema
-                preview.rows += _rows(batch[:wanted])
-                wanted -= min(wanted, len(batch))
+                count, columns = min(wanted, len(batch)), batch.columns
+                preview.rows += ([column[row] for column in columns] for row in range(count))
+                wanted -= count
             if not wanted:
                 return
             if source.steps and time.monotonic() > deadline:
@@ -303,11 +154,6 @@ def _add_rows(preview: Preview, source: Source, wanted: int) -> None:
                 return
     if not preview.rows:
         preview.notes.append("There are no rows.")
-
-
-def _rows(batch: pa.RecordBatch) -> Iterator[list[pa.Scalar]]:
-    columns = batch.columns
-    return ([column[row] for column in columns] for row in range(len(batch)))
 
 
 def _title(source: Source) -> str:
@@ -327,18 +173,304 @@ def _title(source: Source) -> str:
 
 
 def _details(source: Source) -> list[str]:
+    """The files' names, without the folders that they share, and the steps' names."""
     files = source.files
     many = len(files) > 3
-    names = _short_names(file.path for file in ((files[0], files[-1]) if many else files))
-    steps = [cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in source.step_names]
+    paths = [file.path for file in ((files[0], files[-1]) if many else files)]
+    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (they may be URIs)
+    names = [_cut(printable(path[start:]), _NAME_WIDTH) for path in paths]
+    steps = [_cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in source.step_names]
     details = [(" … " if many else ", ").join(names)]
     if steps:
         details.append(f"then {' → '.join(steps)}")
     return details
 
 
-def _short_names(paths: Iterable[str]) -> list[str]:
-    """Without the folders that they share."""
-    paths = list(paths)
-    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (they may be URIs)
-    return [cut(printable(path[start:]), _NAME_WIDTH) for path in paths]
+def as_text(preview: Preview, width: int, max_columns: int | None = None) -> str:
+    """A heading and a table. Columns that don't fit in `width` go on in another table below."""
+    fields = list(preview.schema)[:max_columns]
+    whole = [_text_column(preview, index, width) for index in range(len(fields))]
+    limit = _fair_limit([_width(column[0]) for column in whole], width)
+    columns = [_text_column(preview, index, limit) for index in range(len(fields))]
+    lines = [preview.title, *preview.details]
+    for table in _tables(columns, width):
+        lines += ["", *(line.rstrip() for line in table)]
+    headings = [(printable(field.name), type_text(field.type)) for field in fields]
+    notes = [  # a heading that was cut is given in full
+        f"{name}: {kind}" for name, kind in headings if max(_width(name), _width(kind)) > limit
+    ]
+    if max_columns is not None:
+        notes = [_cut(note, 4 * width) for note in notes]
+    notes += _notes(preview, len(fields))
+    if preview.problem:
+        notes.append(preview.problem)
+    if notes:
+        wrapper = textwrap.TextWrapper(
+            width, subsequent_indent=_GAP, break_long_words=False, break_on_hyphens=False
+        )
+        lines += ["", *map(wrapper.fill, notes)]
+    return "\n".join(lines)
+
+
+def _text_column(preview: Preview, index: int, limit: int) -> list[str]:
+    """A column's name, its type, a rule and its values, as lines of one width up to `limit`."""
+    field = preview.schema.field(index)
+    lines = [_cut(printable(field.name), limit), _cut(type_text(field.type), limit)]
+    lines += ("".join(map(str, _cell(row[index], limit))) for row in preview.rows)
+    width = max(map(_width, lines))
+    lines.insert(2, "-" * width)
+    if _is_number(field.type):
+        return [" " * (width - _width(line)) + line for line in lines]
+    return [line + " " * (width - _width(line)) for line in lines]
+
+
+def _fair_limit(widths: list[int], width: int) -> int:
+    """The width to cut columns to, so that narrow ones stay whole and wide ones share the rest."""
+    room = width - len(_GAP) * (len(widths) - 1)
+    for done, own in enumerate(sorted(widths)):
+        share = room // (len(widths) - done)
+        if own > share:
+            return min(width, max(share, _NARROWEST_CUT))
+        room -= own
+    return width
+
+
+def _tables(columns: list[list[str]], width: int) -> list[list[str]]:
+    """Set the columns side by side, and return the lines of each table that fits in `width`."""
+    tables: list[list[str]] = []
+    for column in columns:
+        if tables and _width(tables[-1][0] + _GAP + column[0]) <= width:
+            tables[-1] = [_GAP.join(pair) for pair in zip(tables[-1], column, strict=True)]
+        else:
+            tables.append(column)
+    return tables
+
+
+def as_html(preview: Preview, max_columns: int) -> str:
+    fields = list(preview.schema)[:max_columns]
+    parts = [f"<p><b>Records</b>: {escape(preview.title)}</p>"]
+    parts += (f'<p class="dim">{escape(detail)}</p>' for detail in preview.details)
+    if fields:
+        head = "".join(map(_html_heading, fields))
+        body = "".join(_html_row(row[: len(fields)]) for row in preview.rows)
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        parts.append(f'<div class="rows">{table}</div>')
+    parts += (f'<p class="dim">{escape(note)}</p>' for note in _notes(preview, len(fields)))
+    if preview.problem:
+        parts.append(f'<p class="problem">{escape(preview.problem)}</p>')
+    # Without the `_ignore` classes, a notebook would set text between dollar signs as a formula.
+    classes = "ringfeed tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}"><style>{_STYLE}</style>{"".join(parts)}</div>'
+
+
+def _html_heading(field: pa.Field) -> str:
+    name, kind = _cut(printable(field.name), _NAME_WIDTH), _cut(type_text(field.type), _VALUE_WIDTH)
+    look = _class_attribute(field.type, max(len(name), len(kind)))
+    return f'<th{look}>{escape(name)}<br><span class="dim">{escape(kind)}</span></th>'
+
+
+def _class_attribute(kind: pa.DataType, width: int) -> str:
+    if _is_number(kind):
+        return ' class="number"'
+    return ' class="long"' if width > _WRAPPED_WIDTH else ""
+
+
+def _html_row(values: list[pa.Scalar]) -> str:
+    cells, images = [], 0
+    for value in values:
+        parts = _cell(value, _VALUE_WIDTH)
+        shown = []
+        for part in parts:
+            html = escape(str(part))
+            if isinstance(part, _ImageBytes) and images < _MAX_THUMBNAILS:
+                images += 1
+                # Pillow's decoders raise errors of many kinds.
+                with suppress(Exception), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    html = _html_thumbnail(part)
+            shown.append(html)
+        content = "".join(shown) if plain(value).is_valid else '<i class="dim">null</i>'
+        look = _class_attribute(value.type, sum(len(str(part)) for part in parts))
+        cells.append(f"<td{look}>{content}</td>")
+    return f"<tr>{''.join(cells)}</tr>"
+
+
+def _html_thumbnail(image: _ImageBytes) -> str:
+    import PIL.Image
+
+    with PIL.Image.open(io.BytesIO(image.data), formats=[image.format]) as opened:
+        width, height = opened.size
+        opened.draft("RGB", (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
+        if opened.width * opened.height > _MAX_PIXELS:
+            return escape(str(image))
+        # Converting would clip 16-bit values.
+        source = opened.point(lambda value: value / 257) if opened.mode == "I;16" else opened
+        has_alpha = "A" in opened.getbands() or "transparency" in opened.info
+        small = source.convert("RGBA" if has_alpha else "RGB")
+    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small.info.clear()  # a colour profile can outweigh the pixels
+    kind = "png" if has_alpha or max(width, height) <= _THUMBNAIL_SIDE else "jpeg"
+    encoded = io.BytesIO()
+    small.save(encoded, kind)
+    uri = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    zoom = max(1, min(2, _THUMBNAIL_SIDE // max(small.size)))
+    size = f'width="{small.width * zoom}" height="{small.height * zoom}"'
+    label = escape(f"{str(image)[1:-1]}, {width} x {height}")
+    return f'<img src="{uri}" {size} alt="{label}" title="{label}">'
+
+
+def _notes(preview: Preview, shown_columns: int) -> list[str]:
+    if hidden := len(preview.schema) - shown_columns:
+        return [f"And {counted(hidden, 'more column')}: see .schema.", *preview.notes]
+    return preview.notes
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return any(f(kind) for f in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+
+
+def _cell(value: pa.Scalar, limit: int) -> list[str | _ImageBytes]:
+    """Show a value in at most `limit` terminal columns. Each image in it is a part of its own.
+
+    Only what is shown gets converted, so a huge value costs no more than a small one.
+
+    >>> "".join(_cell(pa.scalar(list(range(1000))), 30))
+    '[0, 1, 2, 3, 4,… (1,000 items)'
+    """
+    parts, is_whole = _fitting(_parts(value, limit), limit)
+    if is_whole:
+        return parts
+    value, extent = plain(value), ""
+    if isinstance(value, pa.BinaryScalar):
+        extent = size_text(len(value.as_buffer()))
+    elif isinstance(value, pa.ListScalar):
+        extent = counted(len(value.values), "item")
+    ending = f"… ({extent})" if extent and len(extent) + 12 <= limit else "…"
+    parts, _ = _fitting(parts, limit - len(ending))
+    return [*parts, ending]
+
+
+def _fitting(parts: Iterable[str | _ImageBytes], room: int) -> tuple[list[str | _ImageBytes], bool]:
+    """As much of `parts` as fits in `room` terminal columns, and whether that is all of them."""
+    kept: list[str | _ImageBytes] = []
+    for part in parts:
+        if _width(str(part)) > room:
+            if isinstance(part, str):
+                kept.append(_start(part, room))
+            return kept, False
+        kept.append(part)
+        room -= _width(str(part))
+    return kept, True
+
+
+def _parts(value: pa.Scalar, limit: int) -> Iterator[str | _ImageBytes]:
+    value = plain(value)
+    if not value.is_valid:
+        yield "null"
+    elif isinstance(value, pa.BinaryScalar):
+        yield _bytes_part(value, limit)
+    elif isinstance(value, pa.StructScalar):
+        yield "{"
+        for index, member in enumerate(value.type):
+            separator = ", " if index else ""
+            yield f"{separator}{printable(member.name)}: "
+            yield from _parts(value[index], limit)
+        yield "}"
+    elif isinstance(value, pa.ListScalar):
+        is_map = pa.types.is_map(value.type)
+        yield "{" if is_map else "["
+        for index, item in enumerate(value.values):
+            yield ", " if index else ""
+            if is_map:
+                yield from _parts(item[0], limit)
+                yield ": "
+                yield from _parts(item[1], limit)
+            else:
+                yield from _parts(item, limit)
+        yield "}" if is_map else "]"
+    else:
+        yield printable(leaf_text(value))
+
+
+def _bytes_part(value: pa.BinaryScalar, limit: int) -> str | _ImageBytes:
+    data = value.as_buffer()
+    start = data[: min(len(data), 4 * limit + 16)].to_pybytes()  # a character has up to 4 bytes
+    if value.type in TEXT_TYPES:
+        # The padding makes `cell` cut an incomplete string, however narrow its characters are.
+        more = "…" * limit if len(start) < len(data) else ""
+        text = start.decode(errors="replace").replace("\\", "\\\\").replace('"', '\\"')
+        return f'"{printable(text)}{more}"'
+    if image := _IMAGE_SIGNATURE.match(start):
+        return _ImageBytes(str(image.lastgroup), data)
+    return repr(start)
+
+
+def plain(value: pa.Scalar) -> pa.Scalar:
+    """Unwrap a dictionary, extension, union or run-end value to the value that it stands for."""
+    wrappers = pa.DictionaryScalar | pa.ExtensionScalar | pa.UnionScalar | pa.RunEndEncodedScalar
+    while isinstance(value, wrappers) and value.is_valid and value.type != pa.uuid():
+        value = value.value
+    return value
+
+
+def leaf_text(value: pa.Scalar) -> str:
+    """The text of a value that is neither nested, a string nor bytes.
+
+    Arrow formats the times, because Python's own types can't hold every time that Arrow can.
+    """
+    kind = value.type
+    if pa.types.is_floating(kind):
+        return str(np.dtype(f"float{kind.bit_width}").type(value.as_py()))
+    if pa.types.is_boolean(kind):
+        return "true" if value.as_py() else "false"
+    if pa.types.is_duration(kind):
+        return f"{value.value} {kind.unit}"
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
+        try:
+            return re.sub(r"\.0+(?!\d)", "", value.cast(pa.string()).as_py())
+        except pa.ArrowException:  # such as a time zone that this machine doesn't know
+            return str(value.value)
+    return str(value.as_py())
+
+
+def type_text(kind: pa.DataType) -> str:
+    """Arrow's name for a type, without noise such as the name of a list's items.
+
+    >>> type_text(pa.list_(pa.float32(), 4)), type_text(pa.fixed_shape_tensor(pa.uint8(), [2, 3]))
+    ('list<float32>[4]', 'tensor<uint8>[2, 3]')
+    """
+    if pa.types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return f"tensor<{type_text(kind.value_type)}>{kind.shape}"
+    if pa.types.is_fixed_size_list(kind):
+        return f"list<{type_text(kind.value_type)}>[{kind.list_size}]"
+    if pa.types.is_dictionary(kind):
+        return f"dictionary<{type_text(kind.value_type)}>"
+    if pa.types.is_map(kind):
+        return f"map<{type_text(kind.key_type)}, {type_text(kind.item_type)}>"
+    if pa.types.is_struct(kind):
+        return f"struct<{', '.join(f'{printable(f.name)}: {type_text(f.type)}' for f in kind)}>"
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return f"{str(kind).partition('<')[0]}<{type_text(kind.value_type)}>"
+    return printable(str(kind))
+
+
+def _width(text: str) -> int:
+    """The number of columns that printable text takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth  # its tables are slow to import
+
+    return wcswidth(text)
+
+
+def _cut(text: str, limit: int) -> str:
+    """Shorten text to `limit` terminal columns, and mark the cut with an ellipsis."""
+    return text if _width(text[: 4 * limit + 1]) <= limit else f"{_start(text, limit - 1)}…"
+
+
+def _start(text: str, room: int) -> str:
+    """The longest start of `text` that fits in `room` terminal columns."""
+    lengths = range(1, len(text) + 1)
+    return text[: bisect_right(lengths, room, key=lambda length: _width(text[:length]))]

@@ -1,9 +1,9 @@
-"""`Stats`: what a loader has done, as numbers, as text, as HTML and as a plot."""
+"""`Stats`: what a loader has done and what limits it, as numbers, text, HTML and a plot."""
 
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from html import escape
 from importlib import import_module
@@ -14,13 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..runtime.ranks import spare_cores
 from ..workers.pool import Counters
 from ..workers.tasks import STAGES
-from .cells import counted, size_text
+from . import counted, size_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-# What limits a loader, and what to do about it. Pure arithmetic on what was measured.
 
 _MIN_BATCHES = 10
 _MIN_SECONDS = 0.5
@@ -37,6 +34,142 @@ _CHEAPER = {
     "collate": "ask for fewer or narrower columns, or for larger batches",
     "transform": "make the transform cheaper, or move some of it to the GPU",
 }
+
+# Mid-tones, which show on light and dark pages, and differ for colour-blind readers too.
+COLOURS = {
+    "training step": "#7a8b99",
+    "waiting": "#d55e00",
+    "read": "#2f86c9",
+    "map": "#009e73",
+    "collate": "#cc79a7",
+    "transform": "#e69f00",
+    "idle": "#88888855",
+}
+_BAR_CELLS = 24
+_LABELLED_SHARE = 0.07  # a narrower part of a plotted bar has no room for its percentage
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """What this rank's loader has done so far, from `Loader.stats()`. Print it for a verdict.
+
+    Totals cover everything. Rates, shares and the verdict leave out `startup_seconds`.
+
+    >>> from ringfeed import Loader, read
+    >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\nor\\n")
+    >>> loader = Loader(read(tmp_path), batch_size=2, num_workers=0)
+    >>> batches = list(loader)
+    >>> loader.stats().as_dict("loader/")["loader/rows"]
+    3
+    >>> loader.stats().verdict
+    'Too short a run to tell. It takes 10 batches, and 0.5 s after the first.'
+    """
+
+    batches: int
+    rows: int
+    bytes: int
+    rows_per_second: float
+    bytes_per_second: float
+    seconds: float  # in passes over the loader, the training steps included
+    waited_seconds: float  # the part of `seconds` that was spent inside next()
+    startup_seconds: float  # the wait for the very first batch
+    waited_share: float
+    num_workers: int
+    busy_share: float  # the part of the workers' time that was spent in tasks
+    stage_seconds: dict[str, float]  # all workers' time in read, map, collate and transform
+    ring_bytes: int
+    peak_ring_bytes: int
+    restarts: int
+    skipped: int  # bad records, or rests of files
+    padded: int
+    dropped: int
+    source_rows: tuple[int, ...]  # the rows delivered from each source
+    source_passes: tuple[int, ...]  # the passes that each source has begun
+    _period: "Period" = field(compare=False)
+    _verdict: "Verdict" = field(compare=False)
+
+    @property
+    def limit(self) -> str | None:
+        """The slowest part: a stage, "training", "delivery" or "ranks". None if it is too soon."""
+        return self._verdict.limit
+
+    @property
+    def verdict(self) -> str:
+        """What the limit is and what to try, in words."""
+        limit, finding, advice = self._verdict
+        if not self.batches:
+            return "No batch has been delivered in this process yet."
+        if limit is None:
+            return f"{finding.capitalize()}. {advice}"
+        return f"The loop waited {self.waited_share:.0%} of the time; {finding}. {advice}"
+
+    def as_dict(self, prefix: str = "") -> dict[str, float]:
+        """Every number, for a logger. A loader's keys never vary, and start with `prefix`."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        stages = {f"{stage}_seconds": time for stage, time in values.pop("stage_seconds").items()}
+        del values["source_rows"], values["source_passes"]
+        sources: dict[str, int] = {}
+        if len(self.source_rows) > 1:
+            sources |= {f"source_{n}_rows": rows for n, rows in enumerate(self.source_rows)}
+            sources |= {f"source_{n}_passes": begun for n, begun in enumerate(self.source_passes)}
+        return {prefix + name: value for name, value in (values | stages | sources).items()}
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw where the loop's and the workers' time went. It needs matplotlib."""
+        if ax is None:
+            ax = matplotlib_module("pyplot").subplots(figsize=(7.5, 2.6), layout="constrained")[1]
+        titles, left = [], 0.0
+        for title, name, _, share in _time_spent(self):
+            if title:
+                titles.append(title)
+                left = 0.0
+            row = len(titles) - 1
+            ax.barh(row, share, 0.7, left, color=COLOURS[name], label=name)
+            if share >= _LABELLED_SHARE:
+                colour = None if name == "idle" else "black"  # idle shows the style's background
+                middle = left + share / 2
+                ax.text(middle, row, f"{share:.0%}", ha="center", va="center", color=colour)
+            left += share
+        ax.set_yticks(range(len(titles)), titles)
+        ax.set(xlim=(0, 1), xticks=[], ylim=(max(len(titles), 1) - 0.5, -0.5))
+        ax.tick_params(length=0)
+        ax.spines[:].set_visible(False)
+        ax.set_title(textwrap.fill(self.verdict, 84), loc="left", fontsize="medium")
+        if titles:
+            ax.legend(
+                loc="upper left",
+                bbox_to_anchor=(0, 0),
+                ncols=len(COLOURS),
+                frameon=False,
+                borderaxespad=0,
+                handlelength=1,
+                handletextpad=0.4,
+                columnspacing=1.2,
+            )
+        return ax
+
+    def __repr__(self) -> str:
+        if not self.batches:
+            return self.verdict
+        lines = [_headline(self)]
+        for title, name, seconds, share in _time_spent(self):
+            bar = "#" * round(share * _BAR_CELLS)
+            line = f"  {title:<11} {name:<13} {seconds:>9,.2f} s {share:>4.0%} {bar}"
+            lines.append(line.rstrip())
+        return "\n".join([*lines, _footnote(self), *textwrap.wrap(self.verdict, 80)])
+
+    def _repr_html_(self) -> str:
+        """The HTML sets no text or background colour, so it follows the page's theme."""
+        finding, stop, advice = escape(self.verdict).partition(". ")
+        verdict = f'<div style="margin-top:.5em"><b>{finding}{stop}</b>{advice}</div>'
+        if not self.batches:
+            return verdict
+        rows = "".join(_html_row(*row) for row in _time_spent(self))
+        return (
+            f'<div style="max-width:44em;line-height:1.45"><div>{_headline(self)}</div>'
+            f'<table style="border:0;border-collapse:collapse;margin:.4em 0;color:inherit">{rows}'
+            f'</table><div style="opacity:.75">{_footnote(self)}</div>{verdict}</div>'
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +229,59 @@ class Verdict(NamedTuple):
     advice: str
 
 
+def stats_of(counters: Counters, setup: Setup, weights: Sequence[float]) -> Stats:
+    """Turn a loader's running counters into stats. `weights` are those of a mix's sources."""
+    now = counters.snapshot()
+    start = now.startup or now
+    stages = zip(STAGES, start.stage_seconds, now.stage_seconds, strict=True)
+    period = Period(
+        batches=now.batches - start.batches,
+        workers=now.workers,
+        seconds=now.seconds - start.seconds,
+        waited=now.waited - start.waited,
+        stage_seconds={stage: after - before for stage, before, after in stages},
+        first_waits=now.first_waits - start.first_waits,
+        blocked=now.blocked - start.blocked,
+        for_ranks=now.for_ranks - start.for_ranks,
+        on_core=now.on_core - start.on_core,
+        queued=now.queued - start.queued,
+    )
+    rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
+    delivered = now.bytes * now.rows // max(now.made_rows, 1)
+    return Stats(
+        batches=now.batches,
+        rows=now.rows,
+        bytes=delivered,
+        rows_per_second=rate,
+        bytes_per_second=rate * delivered / max(now.rows, 1),
+        seconds=now.seconds,
+        waited_seconds=now.waited,
+        startup_seconds=start.waited,
+        waited_share=period.waited_share,
+        num_workers=now.workers,
+        busy_share=period.busy_share,
+        stage_seconds=dict(zip(STAGES, now.stage_seconds, strict=True)),
+        ring_bytes=now.ring_bytes,
+        peak_ring_bytes=now.peak_ring_bytes,
+        restarts=now.restarts,
+        skipped=now.skipped,
+        padded=now.padded,
+        dropped=now.dropped,
+        source_rows=_by_source(now.drawn, weights) if len(weights) > 1 else (now.rows,),
+        source_passes=_by_source(now.passes, weights),
+        _period=period,
+        _verdict=judge(period, setup),
+    )
+
+
+def _by_source(counts: Counter[int], weights: Sequence[float]) -> tuple[int, ...]:
+    """A count for each source of a mix. The keys of `counts` leave out sources of weight 0."""
+    numbers = count()
+    return tuple(counts[next(numbers)] if weight else 0 for weight in weights)
+
+
 def judge(period: Period, setup: Setup) -> Verdict:
+    """Find what limits a loader, by arithmetic on what was measured."""
     if period.batches + 1 < _MIN_BATCHES or period.seconds < _MIN_SECONDS:
         needed = f"It takes {_MIN_BATCHES} batches, and {_MIN_SECONDS:g} s after the first."
         return Verdict(None, "too short a run to tell", needed)
@@ -104,7 +289,12 @@ def judge(period: Period, setup: Setup) -> Verdict:
     fed = period.for_work < _WORTH_MENDING * period.seconds
     full = period.workers > 0 and period.busy_share >= _FULL
     if own >= _DEAR_DELIVERY * period.seconds and (fed or (own > period.for_work and not full)):
-        return Verdict("delivery", "the training process is the limit", _on_delivery(period))
+        each = own / period.batches
+        advice = (
+            f"It takes {each * 1e6:,.0f} µs to hand over a batch, which more workers won't change. "
+            "Try a larger batch_size, or fewer tensors and strings in a batch."
+        )
+        return Verdict("delivery", "the training process is the limit", advice)
     if fed:
         return Verdict("training", "the training step is the limit", "The loader keeps up.")
     if period.for_ranks > period.for_work / 2:
@@ -116,19 +306,11 @@ def judge(period: Period, setup: Setup) -> Verdict:
     return Verdict(stage, f"{stage} is the limit", advice)
 
 
-def _on_delivery(period: Period) -> str:
-    each = (period.waited - period.for_work) / period.batches
-    return (
-        f"It takes {each * 1e6:,.0f} µs to hand over a batch, which more workers won't change. "
-        "Try a larger batch_size, or fewer tensors and strings in a batch."
-    )
-
-
 def _on_work(period: Period, setup: Setup) -> tuple[str, str]:
     """Name the stage that the loop waits for, and advise on it."""
     stage, seconds, workers = period.top_stage, period.seconds, period.workers
     if not workers:
-        advised = _workers_that_fit(period, setup)
+        advised = min(_workers_needed(period), spare_cores(setup.cores))
         return stage, f"It runs in the training process. Try num_workers={advised}."
     asleep = period.work - period.on_core - period.queued  # time in tasks that needed no core
     one_reads = period.stage_seconds["read"] >= _FULL * seconds
@@ -169,7 +351,7 @@ def _on_busy_workers(period: Period, setup: Setup, asleep: float) -> str:
         return _on_full_cores(stage, setup)
     if period.queued > _STARVED * period.work:
         return _on_contention(period)
-    return f"Try num_workers={_workers_that_fit(period, setup)}."
+    return f"Try num_workers={min(_workers_needed(period), spare_cores(setup.cores))}."
 
 
 def _on_full_cores(stage: str, setup: Setup) -> str:
@@ -200,214 +382,25 @@ def _workers_needed(period: Period) -> int:
     return max(math.ceil(_HEADROOM * period.work / loop), period.workers + 1)
 
 
-def _workers_that_fit(period: Period, setup: Setup) -> int:
-    return min(_workers_needed(period), spare_cores(setup.cores))
+def _time_spent(stats: Stats) -> Iterator[tuple[str, str, float, float]]:
+    """Where the loop's time and the workers' went after start-up, as the rows of a table.
 
-
-# Mid-tones, which show on light and dark pages, and differ for colour-blind readers too.
-COLOURS = {
-    "training step": "#7a8b99",
-    "waiting": "#d55e00",
-    "read": "#2f86c9",
-    "map": "#009e73",
-    "collate": "#cc79a7",
-    "transform": "#e69f00",
-    "idle": "#88888855",
-}
-_BAR_CELLS = 24
-_WIDTH = 80
-_LABELLED_SHARE = 0.07  # a narrower part of a plotted bar has no room for its percentage
-
-
-@dataclass(frozen=True, repr=False)
-class Stats:
-    """What this rank's loader has done so far, from `Loader.stats()`. Print it for a verdict.
-
-    Totals cover everything. Rates, shares and the verdict leave out `startup_seconds`.
-
-    >>> from ringfeed import Loader, read
-    >>> _ = (tmp_path / "words.txt").write_text("to\\nbe\\nor\\n")
-    >>> loader = Loader(read(tmp_path), batch_size=2, num_workers=0)
-    >>> batches = list(loader)
-    >>> loader.stats().as_dict("loader/")["loader/rows"]
-    3
-    >>> loader.stats().verdict
-    'Too short a run to tell. It takes 10 batches, and 0.5 s after the first.'
+    A row has a title, a part's name, its seconds and its share. Only the first row of the loop and
+    the first of the workers have a title.
     """
-
-    batches: int
-    rows: int
-    bytes: int
-    rows_per_second: float
-    bytes_per_second: float
-    seconds: float  # in passes over the loader, the training steps included
-    waited_seconds: float  # the part of `seconds` that was spent inside next()
-    startup_seconds: float  # the wait for the very first batch
-    waited_share: float
-    num_workers: int
-    busy_share: float  # the part of the workers' time that was spent in tasks
-    stage_seconds: dict[str, float]  # all workers' time in read, map, collate and transform
-    ring_bytes: int
-    peak_ring_bytes: int
-    restarts: int
-    skipped: int  # bad records, or rests of files
-    padded: int
-    dropped: int
-    source_rows: tuple[int, ...]  # the rows delivered from each source
-    source_passes: tuple[int, ...]  # the passes that each source has begun
-    _period: Period = field(compare=False)
-    _verdict: Verdict = field(compare=False)
-
-    @property
-    def limit(self) -> str | None:
-        """The slowest part: a stage, "training", "delivery" or "ranks". None if it is too soon."""
-        return self._verdict.limit
-
-    @property
-    def verdict(self) -> str:
-        """What the limit is and what to try, in words."""
-        limit, finding, advice = self._verdict
-        if not self.batches:
-            return "No batch has been delivered in this process yet."
-        if limit is None:
-            return f"{finding.capitalize()}. {advice}"
-        return f"The loop waited {self.waited_share:.0%} of the time; {finding}. {advice}"
-
-    def as_dict(self, prefix: str = "") -> dict[str, float]:
-        """Every number, for a logger. A loader's keys never vary, and start with `prefix`."""
-        values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
-        stages = {f"{stage}_seconds": time for stage, time in values.pop("stage_seconds").items()}
-        del values["source_rows"], values["source_passes"]
-        sources: dict[str, int] = {}
-        if len(self.source_rows) > 1:
-            sources |= {f"source_{n}_rows": rows for n, rows in enumerate(self.source_rows)}
-            sources |= {f"source_{n}_passes": begun for n, begun in enumerate(self.source_passes)}
-        return {prefix + name: value for name, value in (values | stages | sources).items()}
-
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw where the loop's and the workers' time went. It needs matplotlib."""
-        return _draw(self, ax)
-
-    def __repr__(self) -> str:
-        return _as_text(self)
-
-    def _repr_html_(self) -> str:
-        return _as_html(self)
-
-
-def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) -> Stats:
-    """Turn a loader's running counters into stats. `weights` are those of a mix's sources."""
-    now = counters.snapshot()
-    start = now.startup or now
-    period = _between(start, now)
-    rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
-    delivered = now.bytes * now.rows // max(now.made_rows, 1)
-    return Stats(
-        batches=now.batches,
-        rows=now.rows,
-        bytes=delivered,
-        rows_per_second=rate,
-        bytes_per_second=rate * delivered / max(now.rows, 1),
-        seconds=now.seconds,
-        waited_seconds=now.waited,
-        startup_seconds=start.waited,
-        waited_share=period.waited_share,
-        num_workers=now.workers,
-        busy_share=period.busy_share,
-        stage_seconds=dict(zip(STAGES, now.stage_seconds, strict=True)),
-        ring_bytes=now.ring_bytes,
-        peak_ring_bytes=now.peak_ring_bytes,
-        restarts=now.restarts,
-        skipped=now.skipped,
-        padded=now.padded,
-        dropped=now.dropped,
-        source_rows=_by_source(now.drawn, weights) if len(weights) > 1 else (now.rows,),
-        source_passes=_by_source(now.passes, weights),
-        _period=period,
-        _verdict=judge(period, setup),
-    )
-
-
-def _by_source(counts: Counter[int], weights: Sequence[float]) -> tuple[int, ...]:
-    """A count for each source of a mix. The keys of `counts` leave out sources of weight 0."""
-    numbers = count()
-    return tuple(counts[next(numbers)] if weight else 0 for weight in weights)
-
-
-def _between(start: Counters, now: Counters) -> Period:
-    stages = zip(STAGES, start.stage_seconds, now.stage_seconds, strict=True)
-    return Period(
-        batches=now.batches - start.batches,
-        workers=now.workers,
-        seconds=now.seconds - start.seconds,
-        waited=now.waited - start.waited,
-        stage_seconds={stage: after - before for stage, before, after in stages},
-        first_waits=now.first_waits - start.first_waits,
-        blocked=now.blocked - start.blocked,
-        for_ranks=now.for_ranks - start.for_ranks,
-        on_core=now.on_core - start.on_core,
-        queued=now.queued - start.queued,
-    )
-
-
-class _TimeSpent(NamedTuple):
-    name: str
-    seconds: float
-    share: float
-
-
-def _time_spent(stats: Stats) -> dict[str, list[_TimeSpent]]:
-    """Where the loop's time and the workers' went, after start-up."""
     period, count = stats._period, stats.num_workers
-    loop = {"training step": period.seconds - period.waited, "waiting": period.waited}
+    loop = {"training step": max(0, period.seconds - period.waited), "waiting": period.waited}
     work = {stage: s for stage, s in period.stage_seconds.items() if s > period.work / 200}
     if count:
         work["idle"] = max(0.0, count * period.seconds - period.work)
     workers = counted(count, "worker") if count else "in-process"
-    return {
-        title: [
-            _TimeSpent(name, max(0, seconds), max(0, seconds) / total)
-            for name, seconds in parts.items()
-        ]
-        for title, parts in (("the loop", loop), (workers, work))
-        if (total := sum(parts.values())) > 0
-    }
+    for title, parts in (("the loop", loop), (workers, work)):
+        if total := sum(parts.values()):
+            for index, (name, seconds) in enumerate(parts.items()):
+                yield "" if index else title, name, seconds, seconds / total
 
 
-def _as_text(stats: Stats) -> str:
-    if not stats.batches:
-        return stats.verdict
-    lines = [_headline(stats)]
-    for title, parts in _time_spent(stats).items():
-        for index, (name, seconds, share) in enumerate(parts):
-            bar = "#" * round(share * _BAR_CELLS)
-            label = "" if index else title
-            lines.append(
-                f"  {label:<11} {name:<13} {seconds:>9,.2f} s {share:>4.0%} {bar}".rstrip()
-            )
-    return "\n".join([*lines, _footnote(stats), *textwrap.wrap(stats.verdict, _WIDTH)])
-
-
-def _as_html(stats: Stats) -> str:
-    """The HTML sets no text or background colour, so it follows the page's theme."""
-    finding, stop, advice = escape(stats.verdict).partition(". ")
-    verdict = f'<div style="margin-top:.5em"><b>{finding}{stop}</b>{advice}</div>'
-    if not stats.batches:
-        return verdict
-    rows = "".join(
-        _html_row("" if index else title, part)
-        for title, parts in _time_spent(stats).items()
-        for index, part in enumerate(parts)
-    )
-    return (
-        f'<div style="max-width:44em;line-height:1.45"><div>{_headline(stats)}</div>'
-        f'<table style="border:0;border-collapse:collapse;margin:.4em 0;color:inherit">{rows}'
-        f'</table><div style="opacity:.75">{_footnote(stats)}</div>{verdict}</div>'
-    )
-
-
-def _html_row(title: str, part: _TimeSpent) -> str:
-    name, seconds, share = part
+def _html_row(title: str, name: str, seconds: float, share: float) -> str:
     bar = f"background:{COLOURS[name]};height:.9em;width:{share * 16:.1f}em;min-width:1px"
     cells = [
         ("left", f"<b>{title}</b>"),
@@ -441,39 +434,6 @@ def _footnote(stats: Stats) -> str:
         return text
     sources = zip(stats.source_rows, stats.source_passes, strict=True)
     return f"{text}; rows by source: " + ", ".join(f"{n:,} (pass {at})" for n, at in sources)
-
-
-def _draw(stats: Stats, ax: "Axes | None") -> "Axes":
-    """Colours for text and background come from matplotlib's style."""
-    if ax is None:
-        ax = matplotlib_module("pyplot").subplots(figsize=(7.5, 2.6), layout="constrained")[1]
-    spent = _time_spent(stats)
-    for row, parts in enumerate(spent.values()):
-        left = 0.0
-        for name, _, share in parts:
-            ax.barh(row, share, 0.7, left, color=COLOURS[name], label=name)
-            if share >= _LABELLED_SHARE:
-                colour = None if name == "idle" else "black"  # idle shows the background
-                middle = left + share / 2
-                ax.text(middle, row, f"{share:.0%}", ha="center", va="center", color=colour)
-            left += share
-    ax.set_yticks(range(len(spent)), list(spent))
-    ax.set(xlim=(0, 1), xticks=[], ylim=(max(len(spent), 1) - 0.5, -0.5))
-    ax.tick_params(length=0)
-    ax.spines[:].set_visible(False)
-    ax.set_title(textwrap.fill(stats.verdict, 84), loc="left", fontsize="medium")
-    if spent:
-        ax.legend(
-            loc="upper left",
-            bbox_to_anchor=(0, 0),
-            ncols=len(COLOURS),
-            frameon=False,
-            borderaxespad=0,
-            handlelength=1,
-            handletextpad=0.4,
-            columnspacing=1.2,
-        )
-    return ax
 
 
 def matplotlib_module(module: str) -> ModuleType:

@@ -157,7 +157,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen_modules.add(name)
         module: Any = sys.modules.get(name)
         is_source = str(getattr(module, "__file__", "")).endswith(".py")
-        if is_source and getattr(module, "__name__", None) == name and not _can_be_found(name):
+        if not is_source or getattr(module, "__name__", None) != name:
+            return
+        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        if all(finder.find_spec(name.partition(".")[0], None) is None for finder in finders):
             cloudpickle.register_pickle_by_value(module)
             self.modules_by_value.append(module)
 
@@ -204,12 +207,6 @@ class _Call(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.function, self.arguments
-
-
-def _can_be_found(name: str) -> bool:
-    package, _, _ = name.partition(".")
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    return any(finder.find_spec(package, None) is not None for finder in finders)
 
 
 def _storage_of(data: np.ndarray[Any, Any]) -> Any:

@@ -34,199 +34,7 @@ _MPI = (
     ("PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # MPICH and Intel MPI
 )
 
-_neighbours_by_group: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
-
-
-def process_group() -> Any:
-    """`torch.distributed`, if it is initialised."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist and dist.is_available() and dist.is_initialized() else None
-
-
-def default_store() -> Any:
-    """The group's store under ringfeed's prefix. None with no group, and MPI's group has none."""
-    dist = process_group()
-    if dist is None or dist.get_backend() == "mpi":
-        return None
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive a restart
-    return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
-
-
-def wait_for_keys(store: Any, keys: list[str], seconds: float) -> bool:
-    """Poll the store, and say whether all the keys were set within `seconds`."""
-    deadline = time.monotonic() + seconds
-    while not store.check(keys):
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(_ASK_SECONDS)
-    return True
-
-
-def _neighbours(patience: float | None) -> list[int] | None:
-    """The ranks of the group's processes on this host. Every process must call this.
-
-    None if the others take over `patience` seconds, which defaults to the store's timeout.
-    """
-    if (dist := process_group()) is None:
-        return None
-    if dist.group.WORLD not in _neighbours_by_group:
-        if (hosts := _exchange_hosts(dist, patience)) is None:
-            return None
-        ours = hosts[dist.get_rank()]
-        ranks = [rank for rank, host in enumerate(hosts) if host == ours]
-        _neighbours_by_group[dist.group.WORLD] = ranks
-    return _neighbours_by_group[dist.group.WORLD]
-
-
-def _exchange_hosts(dist: Any, patience: float | None) -> list[bytes] | None:
-    is_fork = sys.modules["torch.utils.data"].get_worker_info() is not None
-    if is_fork or (store := default_store()) is None:  # a fork shares its parent's connection
-        return None
-    keys = [f"host/{rank}" for rank in range(dist.get_world_size())]
-    store.set(keys[dist.get_rank()], socket.gethostname())
-    seconds = store.timeout.total_seconds() if patience is None else patience
-    return list(store.multi_get(keys)) if wait_for_keys(store, keys, seconds) else None
-
-
-class OnHost(NamedTuple):
-    """This process's number on its host, and how many processes that host has."""
-
-    rank: int
-    size: int
-
-
-class _Launch(NamedTuple):
-    """What one launcher's variables say."""
-
-    variable: str  # the name of the variable that holds `tasks`
-    tasks: int
-    on_host: OnHost | None
-
-
-def _launches() -> list[_Launch]:
-    """What mpirun and srun say that they started. A task may have started processes of its own."""
-    found = []
-    for tasks, rank, size in _MPI:
-        if tasks in os.environ:
-            is_placed = rank in os.environ and size in os.environ
-            place = OnHost(int(os.environ[rank]), int(os.environ[size])) if is_placed else None
-            found.append(_Launch(tasks, int(os.environ[tasks]), place))
-    if slurm := _slurm():
-        found.append(slurm)
-    return found
-
-
-def on_host(rank: int, world_size: int, patience: float | None) -> OnHost | None:
-    """Find this process's place on its host, or return None if nothing tells.
-
-    As a last resort this asks the group's other processes, and waits as `_neighbours` does.
-    """
-    if "LOCAL_WORLD_SIZE" in os.environ:
-        size = int(os.environ["LOCAL_WORLD_SIZE"])
-        return OnHost(int(os.environ.get("LOCAL_RANK", rank % size)), size)
-    for launch in _launches():
-        if launch.tasks == world_size and launch.on_host:
-            return launch.on_host
-    hosts = len(json.loads(os.environ.get("SM_HOSTS", "[]")))  # of a SageMaker job
-    if world_size in (1, hosts):
-        return OnHost(0, 1)
-    if hosts == 1:
-        return OnHost(rank, world_size)
-    dist = process_group()
-    if dist and dist.get_world_size() == world_size and (ranks := _neighbours(patience)):
-        return OnHost(ranks.index(dist.get_rank()), len(ranks))
-    return None
-
-
-def is_first_on_host() -> bool:
-    """Whether the launcher's variables say that this is its host's first process."""
-    if "LOCAL_RANK" in os.environ:
-        return os.environ["LOCAL_RANK"] == "0"
-    return any(launch.on_host and launch.on_host.rank == 0 for launch in _launches()[:1])
-
-
-def _slurm() -> _Launch | None:
-    """Read srun's step. A batch script is one process, though it has the whole job's variables."""
-    variable = "SLURM_STEP_NUM_TASKS"
-    if variable not in os.environ and os.environ.get("SLURM_PROCID", "0") != "0":
-        variable = "SLURM_NTASKS"
-    if variable not in os.environ:
-        return None
-    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
-    sizes: list[int] = []
-    for size, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or ""):  # as in "4(x3),2"
-        sizes += [int(size)] * int(repeats or 1)
-    node, place = int(os.environ.get("SLURM_NODEID", 0)), None
-    if node < len(sizes) and "SLURM_LOCALID" in os.environ:
-        place = OnHost(int(os.environ["SLURM_LOCALID"]), sizes[node])
-    return _Launch(variable, int(os.environ[variable]), place)
-
-
-def rank_cores(*, ask_others: bool = True) -> int:
-    """Count the cores that this rank is pinned to, up to an even share of its host's cores."""
-    ranks = _ranks_on_host(_PATIENCE_SECONDS if ask_others else 0)
-    if not system.AVAILABLE:
-        return max((os.cpu_count() or 1) // ranks, 1)
-    own = os.sched_getaffinity(0)
-    common = own if ranks == 1 else own | _launchers_cores()
-    return max(min(len(own), min([len(common), *_quotas()]) // ranks), 1)
-
-
-def own_cores() -> int:
-    """Count all the cores that this process may use, for work that the other ranks wait for."""
-    if not system.AVAILABLE:
-        return os.cpu_count() or 1
-    return min([len(os.sched_getaffinity(0)), *_quotas()])
-
-
-def spare_cores(cores: int) -> int:
-    """How many of `cores` go to workers. If there are plenty, one is kept for training."""
-    return cores - 1 if cores > 2 else cores
-
-
-def _ranks_on_host(patience: float) -> int:
-    if dist := process_group():
-        processes = dist.get_world_size()
-    elif "WORLD_SIZE" in os.environ:
-        processes = int(os.environ["WORLD_SIZE"])
-    else:
-        processes = max((launch.tasks for launch in _launches()), default=1)
-    if place := on_host(0, processes, patience):
-        return place.size
-    torch = sys.modules.get("torch")
-    gpus: int = torch.cuda.device_count() if torch else 0
-    return min(processes, gpus or processes)
-
-
-def _launchers_cores() -> set[int]:
-    """The parent process's cores, as far as this process's cpuset allows them."""
-    with suppress(OSError), ThreadPoolExecutor(1) as thread:
-        return os.sched_getaffinity(os.getppid()) & thread.submit(_unpin_thread).result()
-    return set()
-
-
-def _unpin_thread() -> set[int]:
-    """Find the cpuset: a thread that asks for every core is given just the ones in it."""
-    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
-    return os.sched_getaffinity(0)
-
-
-def _quotas() -> Iterator[int]:
-    """The CPU quotas, in cores, of this process's cgroup and its parents, in cgroups v1 or v2."""
-    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        group = Path(path.lstrip("/"))
-        # A container may see only its own cgroup, mounted as the root.
-        for folder in (group, *group.parents):
-            files = (_CGROUPS / ("cpu" if controllers else "") / folder / name for name in names)
-            with suppress(OSError, ValueError):  # the cgroup has no quota, or it is "max"
-                quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                if quota > 0:
-                    yield ceil_div(quota, period)
-
+_places_by_group: WeakKeyDictionary[Any, "_OnHost"] = WeakKeyDictionary()
 
 # Who sees the same data, and so must share it out: all ranks, a host's, or (a pipe) just this one.
 Scope: TypeAlias = Literal["world", "host", "rank"]
@@ -244,25 +52,14 @@ class RankInfo(NamedTuple):
         if scope == "rank":
             rank, ranks = 0, 1
         elif scope == "host" and ranks > 1:
-            rank, ranks = self._on_host()
+            if (place := _on_host(rank, ranks, patience=None)) is None:
+                raise RuntimeError(
+                    "This host has data of its own, which its ranks must share out, but nothing "
+                    f"tells which of the {ranks} ranks are here. Set LOCAL_RANK and "
+                    "LOCAL_WORLD_SIZE, or call torch.distributed.init_process_group() first."
+                )
+            rank, ranks = place
         return rank * self.copies + self.copy, ranks * self.copies
-
-    def _on_host(self) -> OnHost:
-        if (place := on_host(self.rank, self.world_size, patience=None)) is None:
-            raise RuntimeError(
-                "This host has data of its own, which its ranks must share out, but nothing tells "
-                f"which of the {self.world_size} ranks are here. Set LOCAL_RANK and "
-                "LOCAL_WORLD_SIZE, or call torch.distributed.init_process_group() first."
-            )
-        return place
-
-
-def group_store(rank: RankInfo) -> Any:
-    """The default group's store, if that group holds every rank."""
-    dist = process_group()
-    if dist is None or dist.get_world_size() % rank.world_size:
-        return None
-    return default_store()
 
 
 def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
@@ -295,3 +92,181 @@ def warn_of_unranked_tasks() -> None:
             "world_size=. If the tasks are separate jobs, pass rank=0, world_size=1.",
             stacklevel=2,
         )
+
+
+def process_group() -> Any:
+    """`torch.distributed`, if it is initialised."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def group_store(rank: RankInfo) -> Any:
+    """The default group's store under ringfeed's prefix, if that group holds every rank.
+
+    None with no group, and MPI's group has no store.
+    """
+    dist = process_group()
+    if dist is None or dist.get_world_size() % rank.world_size or dist.get_backend() == "mpi":
+        return None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive a restart
+    return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
+
+
+def wait_for_keys(store: Any, keys: list[str], seconds: float) -> bool:
+    """Poll the store, and say whether all the keys were set within `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not store.check(keys):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_ASK_SECONDS)
+    return True
+
+
+def is_first_on_host() -> bool:
+    """Whether the launcher's variables say that this is its host's first process."""
+    if "LOCAL_RANK" in os.environ:
+        return os.environ["LOCAL_RANK"] == "0"
+    return any(launch.on_host and launch.on_host.rank == 0 for launch in _launches()[:1])
+
+
+class _OnHost(NamedTuple):
+    """This process's number on its host, and how many processes that host has."""
+
+    rank: int
+    size: int
+
+
+def _on_host(rank: int, world_size: int, patience: float | None) -> _OnHost | None:
+    """Find this process's place on its host, or return None if nothing tells."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        size = int(os.environ["LOCAL_WORLD_SIZE"])
+        return _OnHost(int(os.environ.get("LOCAL_RANK", rank % size)), size)
+    for launch in _launches():
+        if launch.tasks == world_size and launch.on_host:
+            return launch.on_host
+    hosts = len(json.loads(os.environ.get("SM_HOSTS", "[]")))  # of a SageMaker job
+    if world_size in (1, hosts):
+        return _OnHost(0, 1)
+    if hosts == 1:
+        return _OnHost(rank, world_size)
+    dist = process_group()
+    return _ask_group(dist, patience) if dist and dist.get_world_size() == world_size else None
+
+
+def _ask_group(dist: Any, patience: float | None) -> _OnHost | None:
+    """Compare host names with the group's other processes, all of which must call this.
+
+    None if they take over `patience` seconds, which defaults to the store's timeout.
+    """
+    if dist.group.WORLD in _places_by_group:
+        return _places_by_group[dist.group.WORLD]
+    me, host = RankInfo(dist.get_rank(), dist.get_world_size()), socket.gethostname().encode()
+    is_fork = sys.modules["torch.utils.data"].get_worker_info() is not None
+    if is_fork or (store := group_store(me)) is None:  # a fork shares its parent's connection
+        return None
+    keys = [f"host/{rank}" for rank in range(me.world_size)]
+    store.set(keys[me.rank], host)
+    seconds = store.timeout.total_seconds() if patience is None else patience
+    if not wait_for_keys(store, keys, seconds):
+        return None
+    hosts = store.multi_get(keys)
+    _places_by_group[dist.group.WORLD] = _OnHost(hosts[: me.rank].count(host), hosts.count(host))
+    return _places_by_group[dist.group.WORLD]
+
+
+class _Launch(NamedTuple):
+    """What one launcher's variables say."""
+
+    variable: str  # the name of the variable that holds `tasks`
+    tasks: int
+    on_host: _OnHost | None
+
+
+def _launches() -> list[_Launch]:
+    """What mpirun and srun say that they started. A task may have started processes of its own."""
+    found = []
+    for tasks, rank, size in _MPI:
+        if tasks in os.environ:
+            is_placed = rank in os.environ and size in os.environ
+            place = _OnHost(int(os.environ[rank]), int(os.environ[size])) if is_placed else None
+            found.append(_Launch(tasks, int(os.environ[tasks]), place))
+    # Only srun's step counts. A batch script is one process, though it has the job's variables.
+    tasks = "SLURM_STEP_NUM_TASKS"
+    if tasks not in os.environ and os.environ.get("SLURM_PROCID", "0") != "0":
+        tasks = "SLURM_NTASKS"
+    if tasks in os.environ:
+        found.append(_Launch(tasks, int(os.environ[tasks]), _on_slurm_node()))
+    return found
+
+
+def _on_slurm_node() -> _OnHost | None:
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
+    sizes: list[int] = []
+    for size, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed or ""):  # as in "4(x3),2"
+        sizes += [int(size)] * int(repeats or 1)
+    node = int(os.environ.get("SLURM_NODEID", 0))
+    if node < len(sizes) and "SLURM_LOCALID" in os.environ:
+        return _OnHost(int(os.environ["SLURM_LOCALID"]), sizes[node])
+    return None
+
+
+def rank_cores(*, ask_others: bool = True) -> int:
+    """Count the cores that this rank is pinned to, up to an even share of its host's cores."""
+    ranks = _ranks_on_host(_PATIENCE_SECONDS if ask_others else 0)
+    if not system.AVAILABLE:
+        return max((os.cpu_count() or 1) // ranks, 1)
+    own = os.sched_getaffinity(0)
+    common = own if ranks == 1 else own | _launchers_cores()
+    return max(min(len(own), min([len(common), *_quotas()]) // ranks), 1)
+
+
+def own_cores() -> int:
+    """Count all the cores that this process may use, for work that the other ranks wait for."""
+    if not system.AVAILABLE:
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
+def spare_cores(cores: int) -> int:
+    """How many of `cores` go to workers. If there are plenty, one is kept for training."""
+    return cores - 1 if cores > 2 else cores
+
+
+def _ranks_on_host(patience: float) -> int:
+    if dist := process_group():
+        processes = dist.get_world_size()
+    elif "WORLD_SIZE" in os.environ:
+        processes = int(os.environ["WORLD_SIZE"])
+    else:
+        processes = max((launch.tasks for launch in _launches()), default=1)
+    if place := _on_host(0, processes, patience):
+        return place.size
+    torch = sys.modules.get("torch")
+    gpus: int = torch.cuda.device_count() if torch else 0
+    return min(processes, gpus or processes)
+
+
+def _launchers_cores() -> set[int]:
+    """The parent process's cores, as far as this process's cpuset allows them."""
+    with suppress(OSError), ThreadPoolExecutor(1) as thread:
+        # A thread that asks for every core is given just the ones in the cpuset.
+        thread.submit(os.sched_setaffinity, 0, range(os.sysconf("SC_NPROCESSORS_CONF"))).result()
+        return os.sched_getaffinity(os.getppid()) & thread.submit(os.sched_getaffinity, 0).result()
+    return set()
+
+
+def _quotas() -> Iterator[int]:
+    """The CPU quotas, in cores, of this process's cgroup and its parents, in cgroups v1 or v2."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        # A container may see only its own cgroup, mounted as the root.
+        for folder in (group, *group.parents):
+            files = (_CGROUPS / ("cpu" if controllers else "") / folder / name for name in names)
+            with suppress(OSError, ValueError):  # the cgroup has no quota, or it is "max"
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    yield ceil_div(quota, period)

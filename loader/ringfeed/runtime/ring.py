@@ -49,9 +49,9 @@ class RingBlock(NamedTuple):
         return self.segment // _REGION_BYTES
 
     @property
-    def place(self) -> int:
-        """Where the block starts in the arena."""
-        return self.segment + self.start
+    def offset(self) -> int:
+        """Where the block starts in its ring's file."""
+        return self.segment % _REGION_BYTES + self.start
 
     def is_just_before(self, other: "RingBlock") -> bool:
         return self.segment == other.segment and self.start + self.size == other.start
@@ -86,7 +86,11 @@ class Ring:
         else:
             del self._gaps[index]
         block = RingBlock(segment, segment_size, start, size)
-        self.spare_bytes += self._mark_resident(block) * _PAGE_BYTES - size
+        pages = self._resident[segment]
+        first, stop = start // _PAGE_BYTES, ceil_div(start + size, _PAGE_BYTES)
+        if fresh := pages.count(0, first, stop):
+            pages[first:stop] = b"\1" * (stop - first)
+        self.spare_bytes += fresh * _PAGE_BYTES - size
         self.largest_block = max(self.largest_block, size)
         return block, self._arena.view(block)
 
@@ -108,9 +112,19 @@ class Ring:
         """Return `size` spare bytes to the system, as far as whole pages lie in the gaps."""
         wanted = ceil_div(size, _PAGE_BYTES)
         for gap in reversed(self._gaps):
+            pages = self._resident[gap.segment]
+            first, stop = ceil_div(gap.start, _PAGE_BYTES), (gap.start + gap.size) // _PAGE_BYTES
+            while wanted > 0 and (last := pages.rfind(1, first, stop)) >= 0:
+                stop = last + 1
+                start = max(first, stop - wanted)
+                freed = pages.count(1, start, stop)
+                pages[start:stop] = bytes(stop - start)
+                part = gap._replace(start=start * _PAGE_BYTES, size=(stop - start) * _PAGE_BYTES)
+                self._arena.give_back(part)
+                self.spare_bytes -= freed * _PAGE_BYTES
+                wanted -= freed
             if wanted <= 0:
                 return
-            wanted -= self._give_back_last(gap, wanted)
 
     def trim(self, block: Block, start: int, stop: int) -> Block:
         """Keep the part of a block between two aligned offsets, and free the rest."""
@@ -126,36 +140,14 @@ class Ring:
         return self._arena.view(block)
 
     def _grow(self, size: int) -> None:
+        ring, offset = divmod(self._end, _REGION_BYTES)
         wanted = max(self._segment_bytes, 1 << (size - 1).bit_length())
-        length = min(wanted, self._arena.room_after(self._end))
+        length = min(wanted, os.fstat(self._arena.files[ring]).st_size - offset)
         if length < size:
-            raise _no_room(self._end % _REGION_BYTES + wanted)
+            raise _no_room(offset + wanted)
         self._gaps.append(RingBlock(self._end, length, 0, length))
         self._resident[self._end] = bytearray(ceil_div(length, _PAGE_BYTES))
         self._end += length
-
-    def _mark_resident(self, block: RingBlock) -> int:
-        """Mark a block's pages as resident, and return how many of them are fresh."""
-        pages = self._resident[block.segment]
-        first, stop = block.start // _PAGE_BYTES, ceil_div(block.start + block.size, _PAGE_BYTES)
-        if fresh := pages.count(0, first, stop):
-            pages[first:stop] = b"\1" * (stop - first)
-        return fresh
-
-    def _give_back_last(self, gap: RingBlock, most: int) -> int:
-        """Free up to `most` resident pages from a gap's end, and return how many there were."""
-        pages = self._resident[gap.segment]
-        first, stop = ceil_div(gap.start, _PAGE_BYTES), (gap.start + gap.size) // _PAGE_BYTES
-        count = 0
-        while count < most and (last := pages.rfind(1, first, stop)) >= 0:
-            stop = last + 1
-            start = max(first, stop - (most - count))
-            count += pages.count(1, start, stop)
-            pages[start:stop] = bytes(stop - start)
-            part = gap._replace(start=start * _PAGE_BYTES, size=(stop - start) * _PAGE_BYTES)
-            self._arena.give_back(part)
-        self.spare_bytes -= count * _PAGE_BYTES
-        return count
 
 
 class Heap:
@@ -209,10 +201,6 @@ class Arena:
             raise
         return cls(files)
 
-    def room_after(self, place: int) -> int:
-        ring, offset = divmod(place, _REGION_BYTES)
-        return os.fstat(self.files[ring]).st_size - offset
-
     def end_of(self, ring: int) -> int:
         """The place after the last of a ring's segments that this process has ever mapped."""
         return self._ends[ring]
@@ -236,19 +224,15 @@ class Arena:
 
     def give_back(self, block: RingBlock) -> None:
         """Free the whole pages within a block that nobody holds."""
-        self._give_back(block.ring, block.place, block.place + block.size)
+        system.give_back(self.files[block.ring], block.offset, block.offset + block.size)
 
     def give_back_ring(self, ring: int, keep: Iterable[RingBlock]) -> None:
         """Free the pages of a ring's file, except for the pages under the blocks in `keep`."""
-        start = ring * _REGION_BYTES
+        start = 0
         for block in sorted(block for block in keep if block.ring == ring):
-            self._give_back(ring, start, block.place)
-            start = block.place + block.size
-        self._give_back(ring, start, (ring + 1) * _REGION_BYTES)
-
-    def _give_back(self, ring: int, start: int, stop: int) -> None:
-        first = ring * _REGION_BYTES
-        system.give_back(self.files[ring], start - first, stop - first)
+            system.give_back(self.files[ring], start, block.offset)
+            start = block.offset + block.size
+        system.give_back(self.files[ring], start, _REGION_BYTES)
 
     def forget(self, ring: int) -> None:
         """Unmap a ring's segments, each as soon as it has no views."""

@@ -10,9 +10,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from ringfeed_readers.io.streams import in_each_fork
@@ -58,7 +56,8 @@ def give_back(fd: int, start: int, stop: int) -> None:
     start += -start % mmap.PAGESIZE
     stop -= stop % mmap.PAGESIZE
     if start < stop:
-        _fallocate()(fd, _PUNCH_HOLE, start, stop - start)  # if it fails, they go with the file
+        with suppress(OSError):  # the pages then go with the file
+            _call_libc("fallocate", fd, _PUNCH_HOLE, *map(ctypes.c_int64, (start, stop - start)))
 
 
 def mapped_path(address: int) -> str | None:
@@ -117,13 +116,6 @@ def _call_libc(name: str, *arguments: object) -> int:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))
     return result
-
-
-@cache
-def _fallocate() -> Callable[[int, int, int, int], int]:
-    call = ctypes.CDLL(None).fallocate
-    call.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
-    return call
 
 
 def _close_in_fork() -> None:
