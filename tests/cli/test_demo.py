@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 
 def ringfeed(*arguments, python_options=(), **environment):
     command = [sys.executable, *python_options, "-m", "ringfeed", *arguments]
@@ -20,10 +22,11 @@ def test_the_demo_learns_and_removes_its_files(tmp_path):
     assert not list(tmp_path.glob("ringfeed-demo-*"))
 
 
-def test_help_lists_the_demo_without_importing_torch():
-    done = ringfeed("--help", python_options=["-X", "importtime"])
+@pytest.mark.parametrize(("argument", "listed"), [("--help", "demo"), ("formats", "parquet")])
+def test_help_and_formats_start_without_importing_torch(argument, listed):
+    done = ringfeed(argument, python_options=["-X", "importtime"])
     assert done.returncode == 0
-    assert "demo" in done.stdout
+    assert listed in done.stdout
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 

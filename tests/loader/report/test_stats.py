@@ -79,8 +79,11 @@ def test_a_slow_map_in_process_gets_workers_advised(tmp_path):
         time.sleep(0.06)
         return batch
 
-    lines = read(write_lines(tmp_path, [2000], width=100)).map_batches(tokenize, batch_size=20)
-    stats = run(Loader(lines, 10, num_workers=0))
+    lines = read(write_lines(tmp_path, [40])).map_batches(tokenize, batch_size=20)
+    loader = Loader(lines, 10, num_workers=0)
+    # A chunk is mapped all at once, so a verdict within an epoch might have seen no map at all.
+    while (stats := loader.stats()).limit is None:
+        list(loader)
     assert stats.limit == "map"
     assert "Try num_workers=" in stats.verdict
 

@@ -98,7 +98,7 @@ def test_kept_views_outlast_the_pages_around_them(rig_of):
 
 
 def test_a_ring_that_may_be_pinned_keeps_every_page(rig_of):
-    rig = rig_of(one_block_per_batch=True)
+    rig = rig_of(pins_batches=True)
     for worker in range(3):
         rig.fill(worker, 80, ring="batches")
         rig.fill(worker, 100, ring="chunks")
