@@ -20,9 +20,9 @@ from ringfeed.records import cache
 SCRIPT = """
 import os, resource, signal, sys, time
 import ringfeed
-from ringfeed.records.caching import build
+from ringfeed.records import cache
 
-build.all_workers = lambda: 0
+cache.all_workers = lambda: 0
 
 def noted(batch):
     with open("calls", "a") as calls:
