@@ -23,7 +23,9 @@ PLAIN = SourceRules(
 
 
 def splits_of(sizes, divisible=False):
-    return [Split(File(f"file-{n}", size), 0, size, size, divisible) for n, size in enumerate(sizes)]
+    return [
+        Split(File(f"file-{n}", size), 0, size, size, divisible) for n, size in enumerate(sizes)
+    ]
 
 
 def job_of(splits, settings=None, scope="world", **rules):

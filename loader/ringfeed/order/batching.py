@@ -24,14 +24,14 @@ _JITTER = 0.02  # sizes within this share of each other come in any order, so ne
 
 
 class Arrangement(NamedTuple):
-    """The order of a window's rows, where that is decided by their sizes."""
+    """The order that `bucket_by` gives a window's rows."""
 
-    rows: Indices  # the window's, numbered through its chunks, in the order of delivery
-    ends: list[int]  # of the batches, where their sizes vary
+    rows: Indices  # in the order of delivery, each by its number in the window's chunks
+    ends: list[int]  # with `max_tokens`, where each batch ends
 
 
 class Cuts(NamedTuple):
-    """Consecutive batches of some `rows`, by the row at which each starts."""
+    """Consecutive batches, by the row at which each starts. The last one ends at `rows`."""
 
     starts: Sequence[int]
     rows: int
@@ -79,14 +79,15 @@ class Batcher:
         return None
 
     def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
-        """Add to a new window whatever a state must save to arrange it in the same way again."""
+        """Add to a new window what a state must save, to arrange it in the same way again."""
         return window
 
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
+        """Order a window's rows. This is called only if `arranges` is true."""
         raise NotImplementedError
 
     def amount(self, rows: int, batches: int) -> int:
-        """The amount that so many rows in so many batches make."""
+        """The amount of `batches` batches that hold `rows` rows in all."""
         return rows
 
     def ready(self, supply: Supply) -> int:
@@ -98,7 +99,7 @@ class Batcher:
         return Cuts(range(0, amount, self.step), amount)
 
 
-class Buckets(Batcher):
+class _Buckets(Batcher):
     """For `bucket_by`: each batch holds rows of similar size."""
 
     arranges = True
@@ -128,11 +129,19 @@ class Buckets(Batcher):
         return window._replace(batch_size=self._batch_size, lead=-rows_before % self._batch_size)
 
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
-        """A window that is rebuilt keeps its order, though the batch size may have changed."""
-        return in_fixed_batches(sizes, seed, window.batch_size, window.lead)
+        """Make full batches, between the window's lead and a tail that the next window completes.
+
+        The batch size is the window's, so a rebuilt window keeps its order under another.
+        """
+        lead = min(window.lead, len(sizes))
+        full, tail = divmod(len(sizes) - lead, window.batch_size)
+        runs = np.array([lead, *[window.batch_size] * full, tail], np.int64)
+        places = _permutation(derive(seed, "batches"), len(runs))
+        rows = _reordered(_largest_first(sizes, seed), runs[places], np.argsort(places))
+        return Arrangement(rows, [])
 
 
-class TokenBudget(Buckets):
+class _TokenBudget(_Buckets):
     """For `max_tokens`: each window says where its batches end, and the unit is a batch."""
 
     counts_rows = False
@@ -155,8 +164,29 @@ class TokenBudget(Buckets):
         return window._replace(batch_size=self._batch_size)
 
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
-        arrangement = within_budget(sizes, seed, window.batch_size, self._max_tokens)
-        return capped(arrangement, self._batch_size)
+        """Make batches in which the rows times the largest size is at most `max_tokens`."""
+        rows = _largest_first(sizes, seed)
+        runs = self._batch_lengths(sizes[rows], seed, window.batch_size)
+        order = _permutation(derive(seed, "batches"), len(runs))
+        ends: list[int] = []
+        for start, stop in pairwise([0, *np.cumsum(runs[order]).tolist()]):
+            # A resumed loader's batch size may be smaller than the window's.
+            ends += [*range(start + self._batch_size, stop, self._batch_size), stop]
+        return Arrangement(_reordered(rows, runs, order), ends)
+
+    def _batch_lengths(self, sizes: Sizes, seed: int, most: int) -> Indices:
+        """Cut sizes that are nearly in falling order into batches of at most `most` rows."""
+        largest_left, budget = np.maximum.accumulate(sizes[::-1])[::-1], self._max_tokens
+        lengths, start = [], 0
+        while start < len(sizes):
+            largest = float(largest_left[start])
+            length = most if largest * most <= budget else int(budget // largest)
+            length = min(length, len(sizes) - start)
+            if not start and length < len(sizes):  # so that each seed gives other batches
+                length = 1 + derive(seed, "first") % length
+            lengths.append(length)
+            start += length
+        return np.array(lengths, np.int64)
 
     def amount(self, rows: int, batches: int) -> int:
         return batches
@@ -172,8 +202,8 @@ def batcher_of(settings: OrderSettings) -> Batcher:
     if settings.bucket_by is None:
         return Batcher(settings)
     if settings.max_tokens is None:
-        return Buckets(settings, settings.bucket_by)
-    return TokenBudget(settings, settings.bucket_by, settings.max_tokens)
+        return _Buckets(settings, settings.bucket_by)
+    return _TokenBudget(settings, settings.bucket_by, settings.max_tokens)
 
 
 def check_bucket_column(schema: pa.Schema, name: str) -> None:
@@ -188,42 +218,6 @@ def check_bucket_column(schema: pa.Schema, name: str) -> None:
         )
 
 
-def in_fixed_batches(sizes: Sizes, seed: int, batch_size: int, lead: int) -> Arrangement:
-    """Arrange rows into equal batches. The first `lead` complete an earlier window's batch."""
-    lead = min(lead, len(sizes))
-    full, tail = divmod(len(sizes) - lead, batch_size)
-    runs = np.array([lead, *[batch_size] * full, tail], np.int64)
-    places = _permutation(derive(seed, "batches"), len(runs))
-    rows = _reordered(_largest_first(sizes, seed), runs[places], np.argsort(places))
-    return Arrangement(rows, [])
-
-
-def within_budget(sizes: Sizes, seed: int, batch_size: int, max_tokens: int) -> Arrangement:
-    """Arrange rows so that a batch's rows times its largest size is at most `max_tokens`."""
-    rows = _largest_first(sizes, seed)
-    largest_left = np.maximum.accumulate(sizes[rows[::-1]])[::-1]
-    counts: list[int] = []
-    start = 0
-    while start < len(rows):
-        largest = float(largest_left[start])
-        count = batch_size if largest * batch_size <= max_tokens else int(max_tokens // largest)
-        count = min(count, len(rows) - start)
-        if not start and count < len(rows):  # all later batches then begin at other rows
-            count = 1 + derive(seed, "first") % count
-        counts.append(count)
-        start += count
-    runs, turns = np.array(counts, np.int64), _permutation(derive(seed, "batches"), len(counts))
-    return Arrangement(_reordered(rows, runs, turns), np.cumsum(runs[turns]).tolist())
-
-
-def capped(arrangement: Arrangement, batch_size: int) -> Arrangement:
-    """Cut up any batch of more than `batch_size` rows, and keep the order."""
-    ends: list[int] = []
-    for start, stop in pairwise([0, *arrangement.ends]):
-        ends += [*range(start + batch_size, stop, batch_size), stop]
-    return arrangement._replace(ends=ends)
-
-
 def _largest_first(sizes: Sizes, seed: int) -> Indices:
     shuffled = _permutation(derive(seed, "rows"), len(sizes))
     factors = 1 + np.arange(len(sizes)) * (_JITTER / len(sizes))
@@ -236,9 +230,9 @@ def _permutation(seed: int, size: int) -> Indices:
     return numbers
 
 
-def _reordered(rows: Indices, runs: Indices, turns: Indices) -> Indices:
-    """`rows` lie in runs of the lengths `runs`, and `turns` says which run comes when."""
-    old_starts, lengths = (np.cumsum(runs) - runs)[turns], runs[turns]
+def _reordered(rows: Indices, runs: Indices, order: Indices) -> Indices:
+    """Cut `rows` into runs of the lengths `runs`, and put those runs in `order`."""
+    old_starts, lengths = (np.cumsum(runs) - runs)[order], runs[order]
     shifts = old_starts - (np.cumsum(lengths) - lengths)
     places: Indices = np.arange(len(rows)) + np.repeat(shifts, lengths)
     return rows[places]

@@ -67,7 +67,7 @@ def _open_splits(source: SourceFacts) -> int:
 def upgraded(position: Position, *, eager: bool, resized: bool) -> Position:
     """Fill in what format 1 left out of a position: how its chunks ended, and its digests.
 
-    A resize has left only parts of its windows, which then get no digest.
+    After a resize the windows are only parts of themselves, so they get no digest.
     """
     cursors = tuple(cursor._replace(eager=eager) for cursor in position.cursors)
     windows = []
@@ -83,5 +83,5 @@ def describes_window(saved: str, rows: int, after: Cursor) -> bool:
 
 
 def _window_digest(rows: int, after: Cursor | None) -> str:
-    """All that format 1 tells of a window: its rows and, unless it is the last, what follows."""
+    """Format 1 tells only a window's rows and, unless it is the last, the cursor after it."""
     return f"{rows}/{digest(after.key)}" if after else f"{rows}/"

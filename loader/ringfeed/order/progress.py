@@ -1,4 +1,8 @@
-"""How far a rank has got, and how to tell that after any batch."""
+"""How far a rank has got after any batch, and where its next pass begins.
+
+Working out a `Progress` after every batch would be slow. So a `Tracker` only notes where the latest
+batch came from (`BatchOrigins`), and the progress is computed when a state is asked for.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,24 +22,26 @@ class Progress:
     """How far a rank has got. Only delivered batches count."""
 
     epoch: int = 0
-    batches: int = 0  # of this epoch or, in an endless stream, of all
-    rows: int = 0  # likewise
+    batches: int = 0  # in this epoch or, in an endless stream, in all epochs
+    rows: int = 0  # in those batches
     positions: tuple[Position, ...] | None = None  # one per source; None before the first batch
     epoch_start: int = 0  # in an endless stream, `batches` when this epoch began
     limit: int | None = None  # the batcher's amount that all ranks will end on, once known
     resized: bool = False  # the epoch began with another number of ranks
-    drawn: tuple[int, ...] = ()  # the rows from each source of a mix, where they take turns
+    drawn: tuple[int, ...] = ()  # in a mix with `bucket_by`, the rows from each source
 
 
 @dataclass(frozen=True)
 class RankProgress:
+    """What one rank's state says, once it is decoded."""
+
     rank: int
     world_size: int
     progress: Progress
 
 
 class WindowMark(NamedTuple):
-    """A window's place in the stream. It holds no memory, so it can outlive the window."""
+    """A window, and the position after it. A mark holds no rows, so it can outlive its window."""
 
     window: OpenWindow
     after: Position
@@ -52,10 +58,10 @@ class WindowPlaces(NamedTuple):
 
     chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
     lengths: list[int]
-    order: Indices | None  # of the rows, if they are arranged in buckets
+    order: Indices | None  # the arrangement's rows, with `bucket_by`
 
     def of(self, start: int, stop: int) -> Indices:
-        """The split, chunk and row of each of some rows."""
+        """The split, the chunk and the row in that chunk, for each of the rows `start..stop`."""
         rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
         starts = np.cumsum([0, *self.lengths])
         chunks = np.searchsorted(starts, rows, side="right") - 1
@@ -78,13 +84,13 @@ class BatchOrigins(NamedTuple):
     """Where some consecutive batches came from, which gives the state after any of them."""
 
     before: Progress
-    parts: list[MarkedRows]
+    parts: list[MarkedRows]  # the batches' rows, in order
     cuts: Cuts
     repeats: int = 0  # how many of the last rows only pad this rank's steps
-    left_out: tuple[int, ...] = ()  # the rows that a stage has skipped
+    left_out: tuple[int, ...] = ()  # the rows that the batch builder skipped as damaged
 
     def progress(self, rows: int) -> Progress:
-        """Once the batches that hold the first `rows` rows are delivered."""
+        """The progress once the batches that hold the first `rows` rows are delivered."""
         before = self.before
         assert before.positions is not None
         positions, drawn = list(before.positions), list(before.drawn)
@@ -101,7 +107,7 @@ class BatchOrigins(NamedTuple):
         )
 
     def within(self, start: int, stop: int) -> Iterator[MarkedRows]:
-        """The parts of the group's rows `start..stop`."""
+        """The parts that hold rows `start..stop` of these batches, cut to just those rows."""
         at = 0
         for part in self.parts:
             if at >= stop:
@@ -115,36 +121,14 @@ class BatchOrigins(NamedTuple):
             at += rows
 
 
-def check_complete(states: Sequence[RankProgress]) -> list[RankProgress]:
-    """Every rank's state, in order. Processes of one rank may each have given theirs."""
-    by_rank = {saved.rank: saved for saved in states}
-    sizes = {saved.world_size for saved in states}
-    if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):
-        raise ValueError("A list of states must hold one from each rank of one run.")
-    world_size = sizes.pop()
-    if missing := [rank for rank in range(world_size) if rank not in by_rank]:
-        raise ValueError(
-            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
-            "would be lost. Gather them with torch.distributed.all_gather_object."
-        )
-    epochs = [saved.progress.epoch for saved in states]
-    ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]
-    if any(p.epoch > min(epochs) + 1 or (p.positions and not p.epoch_start) for p in ahead):
-        raise ValueError(f"The states are from different epochs: {sorted(set(epochs))}.")
-    return [by_rank[rank] for rank in range(world_size)]
-
-
-# Where a loader stands, and where its next pass begins. No effects.
-
-
 class Tracker:
-    """For a loader whose every pass is an epoch, from the start of its share."""
+    """Where a loader stands. Each of its passes is a new epoch, unless a state was loaded."""
 
     def __init__(self) -> None:
-        self._base = Progress()
+        self._base = Progress()  # at the start of the pass
         self._loaded: list[RankProgress] | None = None  # until a pass settles the rank
         self._begun = False  # a pass of this epoch has begun, so the next is of a new one
-        self.delivered: tuple[BatchOrigins, int] | None = None  # with the rows of them that are
+        self.delivered: tuple[BatchOrigins, int] | None = None  # and how many of their rows
 
     @property
     def progress(self) -> Progress:
@@ -158,10 +142,11 @@ class Tracker:
 
     @property
     def is_mid_epoch(self) -> bool:
+        """Whether the next pass goes on from a loaded state."""
         return self._loaded is not None
 
     def load(self, states: list[RankProgress]) -> None:
-        """One rank's state, or every rank's."""
+        """Take one rank's state, or every rank's. The earliest epoch among them goes on."""
         epoch = min(saved.progress.epoch for saved in states)
         current = (saved.progress for saved in states if saved.progress.epoch == epoch)
         self._base = max(current, key=lambda progress: progress.rows)
@@ -169,7 +154,7 @@ class Tracker:
             self._loaded = states
 
     def resolve(self, rank: RankInfo) -> tuple[Progress, list[RankProgress] | None]:
-        """This rank's progress, and the states to inherit from if the ranks were others."""
+        """This rank's progress, and the states to inherit from if the number of ranks changed."""
         states = self._loaded
         if states is None:
             return self.progress, None
@@ -193,6 +178,7 @@ class Tracker:
         return self.resolve(rank)
 
     def begun(self, progress: Progress) -> None:
+        """Note that a pass has begun from `progress`."""
         self._base, self._loaded, self._begun, self.delivered = progress, None, True, None
 
     def unbegun(self) -> "Tracker":
@@ -215,11 +201,12 @@ class Tracker:
     def _own(self, saved: Progress) -> Progress:
         if saved.epoch == self._base.epoch:
             return saved
-        return replace(self._base, positions=(FINISHED,))  # the others are still in that epoch
+        # This rank had finished the epoch that others are still in.
+        return replace(self._base, positions=(FINISHED,))
 
 
 class EndlessTracker(Tracker):
-    """For an endless stream, in which the position alone decides the data."""
+    """Where an endless stream stands. A new epoch changes its name, and not its position."""
 
     def _enter(self, epoch: int) -> None:
         progress = self.progress
@@ -227,3 +214,22 @@ class EndlessTracker(Tracker):
 
     def _own(self, saved: Progress) -> Progress:
         return replace(saved, epoch=self._base.epoch, epoch_start=self._base.epoch_start)
+
+
+def check_complete(states: Sequence[RankProgress]) -> list[RankProgress]:
+    """Return one state for each rank, in order. A rank's processes may each have given a copy."""
+    by_rank = {saved.rank: saved for saved in states}
+    sizes = {saved.world_size for saved in states}
+    if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):
+        raise ValueError("A list of states must hold one from each rank of one run.")
+    world_size = sizes.pop()
+    if missing := [rank for rank in range(world_size) if rank not in by_rank]:
+        raise ValueError(
+            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
+            "would be lost. Gather them with torch.distributed.all_gather_object."
+        )
+    epochs = [saved.progress.epoch for saved in states]
+    ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]
+    if any(p.epoch > min(epochs) + 1 or (p.positions and not p.epoch_start) for p in ahead):
+        raise ValueError(f"The states are from different epochs: {sorted(set(epochs))}.")
+    return [by_rank[rank] for rank in range(world_size)]

@@ -17,33 +17,42 @@ from ringfeed_readers.reader import Split, Splitting
 from .samplers import Sampling
 
 SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True)
+
 MIN_CHUNK_BYTES = 1 << 10
 _CHUNK_BYTES = 2 << 20
 _CHUNKS_OF_SMALL_DATA = 256
-_LARGE_BYTES = 128 << 20
+_LARGE_BYTES = 128 << 20  # data of over this size, with no steps, gets large chunks
 _LARGE_CHUNK_BYTES = 4 << 20
 _CHUNKS_OF_LARGE_DATA = 64
-_PLACES_PER_WINDOW = 128
-_VIEW_BYTES = 32 << 20
+_PLACES_PER_WINDOW = 128  # the fewest chunks in a shuffle window
+_VIEW_BYTES = 32 << 20  # the largest chunk that is only a view of a mapped file
 _VIEWS_OF_SMALL_DATA = 16
-_STEP_ROWS = 1024  # that a chunk of small data still has, so that a call is worth making
-_STEP_CALLS = 32  # in a chunk of small data, as its last call is short
-_ASSUMED_GROWTH = 4  # of a map that may not be tried in the training process
-_PACKED_ROWS = 128  # in a chunk: half a row of padding on average is then 0.4%
+
+_STEP_ROWS = 1024  # a chunk of small data still has this many, so that a call is worth making
+_STEP_CALLS = 32  # a chunk of small data makes this many, as its last call is short
+_ASSUMED_GROWTH = 4  # for a map that can't be tried in the training process
+_PACKED_ROWS = 128  # with this many in a chunk, half a row of padding is 0.4%
 _PACKED_BYTES = 32 << 20
+
 _OPEN_BYTES = 128 << 20  # for all the splits that a shuffle holds open
 _MOST_OPEN = 128
 _ENOUGH_OPEN = 8  # a shuffle over fewer is poor enough to be worth that many times the memory
-_FEW_CHUNKS = 8
+
+_FEW_CHUNKS = 8  # ranks share a split by rows if it has at most this many chunks, or _FEW_BYTES
 _FEW_BYTES = 64 << 10
 _COUNTED_BYTES = 64 << 20  # data of up to this size is counted, to give ranks equal rows
 _COUNTED_FILES = 2048
 _CYCLED_CHUNKS = 256
 _NO_SLACK = 1 << 50  # a share of an indexed source loses nothing by ending inside a split
 
+_LARGE_DATA = 64 << 20  # smaller data is never warned of a poor shuffle
+_FEW_PLACES = 8
+_HIGH_CORRELATION = 0.5
+_SPLITS_PER_SLOT = 4  # this many bring the correlation to about a quarter
+
 
 def derive(*parts: int | str) -> int:
-    """64 bits from a path of names and numbers. Saved states rely on this never changing."""
+    """A 64-bit seed from a path of names and numbers. Saved states rely on this never changing."""
     text = "/".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
@@ -57,9 +66,9 @@ class StepFacts(NamedTuple):
     """What one step asks of a chunk's size, and how it bears on the order."""
 
     growth: float | None = 1  # its output's bytes for each of its input's. None if unknown
-    call_rows: int = 0  # that it wants in each call
-    packed_row_bytes: int = 0  # of the rows that it fills from a chunk
-    shuffles: bool = False  # a seed but 0 changes what its rows hold, and never their number
+    call_rows: int = 0  # the rows that it wants in each call
+    packed_row_bytes: int = 0  # the size of each row that it packs
+    shuffles: bool = False  # any seed but 0 changes what its rows hold, and never their number
     keeps_rows: bool = False  # it gives one row for each, whatever they hold
 
 
@@ -135,18 +144,18 @@ class OrderSettings(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceRules:
-    """A new rule is a new field, whose default is what states without it meant."""
+    """One source's rules. A new rule is a new field, whose default is what older states meant."""
 
-    number: int  # that its seeds are derived from
+    number: int  # its seeds are derived from this, which stays if the mix changes
     splitting: Splitting
     chunk_bytes: int
     window_bytes: int  # 0 where a window is one chunk
     shuffles_splits: bool
-    open_splits: int  # that give chunks in turn
+    open_splits: int  # how many splits are read side by side
     small_split_bytes: int  # ranks share a split of up to this size by rows, and others by chunks
     eager_alone: bool  # where no ranks share the source, a chunk ends wherever a read does
     timed_turns: bool = False  # open splits give chunks by their sizes, and not one each
-    cycled_chunks: int = 0  # ranks share a split of fewer chunks by rows of several at a time
+    cycled_chunks: int = 0  # ranks share a split of fewer chunks than this in runs of chunks
     dithers: bool = False  # chunks that ranks share by rows don't all round the same way
     equal_rows: bool = False  # shares are equal in counted rows, and not in bytes
     permutes_rows: bool = False  # its splits are ranges of positions in a permutation of all rows
@@ -154,13 +163,15 @@ class SourceRules:
 
 @dataclass(frozen=True)
 class Rules:
+    """The rules of all of a loader's sources, and the seeds that follow from them."""
+
     settings: OrderSettings
     sources: tuple[SourceRules, ...]
     window_splits: int = 2048  # at most, so that the first batch of many tiny files comes soon
-    padding_divisor: int = 8  # of a window's size, as padding needs few rows, and soon
-    pipe_padding_bytes: int = 32 << 20  # of a pipe's last rows, which it repeats as padding
-    slack_divisor: int = 400  # a share ends at a split's end if that is within 1 in this
-    weighed_splits: int = 1 << 21  # past this many, equal counts of splits are equal in bytes too
+    padding_divisor: int = 8  # padding needs few rows, and soon, so its windows are smaller
+    pipe_padding_bytes: int = 32 << 20  # a pipe keeps this much of its last rows, to pad with
+    slack_divisor: int = 400  # a share may be off by 1 part in this, to end where a split does
+    weighed_splits: int = 1 << 21  # with more, equal counts of splits are equal in bytes too
 
     def splits_seed(self, source: int, epoch: int) -> int | None:
         if not self.sources[source].shuffles_splits:
@@ -180,10 +191,10 @@ class Rules:
         """The seed by which a chunk's own rows are shuffled."""
         return self.chunk_seed(source, epoch, split, chunk) ^ 1
 
-    def window_seed(self, source: int, place: str, padding: bool) -> int:
-        if not self.settings.shuffle:  # buckets, which are then the same in each epoch
+    def window_seed(self, source: int, key: str, padding: bool) -> int:
+        if not self.settings.shuffle:  # unshuffled buckets are the same in each epoch
             return 0
-        return derive(self.settings.seed, "window", self.sources[source].number, place, padding)
+        return derive(self.settings.seed, "window", self.sources[source].number, key, padding)
 
     def batches_seed(self, epoch: int, rank: Sequence[int]) -> int:
         """An endless stream's batches are numbered through, whatever the epoch is called."""
@@ -214,7 +225,7 @@ def _source_rules(
     window_bytes = max(1, settings.buffer_bytes * weight // weights) if settings.reorders else 0
     permutes_rows = _permutes_rows(source, settings)
     if permutes_rows and source.rowwise and settings.bucket_by is None:
-        window_bytes = 0  # after other steps, a window parts the rows that are made of one
+        window_bytes = 0  # a map still needs one, to part the rows that it makes from one row
     chunk_bytes = _chunk_bytes(source, window_bytes, permutes_rows)
     if window_bytes:  # chunks keep their size, as smaller ones would cost time
         window_bytes = max(1, buffer_bytes * weight // weights)
@@ -267,7 +278,7 @@ def _is_viewable(source: SourceFacts) -> bool:
 
 
 def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
-    """Enough for the calls that the steps want, and else a usual chunk at their largest."""
+    """A size that fills the steps' calls and, if it can, never grows past a usual chunk's."""
     row = source.row_sizes or RowSizes()
     growth = max(1, row.decoded / row.stored)
     peak, passed_on, least, wanted = growth, 1.0, 0.0, max(usual, _STEP_ROWS * row.stored)
@@ -293,12 +304,14 @@ def _shuffles_splits(source: SourceFacts, settings: OrderSettings) -> bool:
 
 
 class _Opening(NamedTuple):
+    """How many of a source's splits are open at once."""
+
     splits: int = 1
     size: int = 0  # about the bytes that they hold
 
 
 def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Opening:
-    """As many splits as fit from a store, so that a disk gives the same order."""
+    """Open as many splits as would fit if they were in a store, so a disk gives the same order."""
     if not _shuffles_splits(source, settings) or all(split.divisible for split in source.splits):
         return _Opening()
     weight, weights = settings.weights[number], sum(settings.weights)
@@ -312,23 +325,15 @@ def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Open
 
 
 def _bytes_for_windows(buffer_bytes: int, openings: Sequence[_Opening]) -> int:
-    """Large splits, or very many sources, can pass the limit. Two windows give up as much."""
+    """Take what the open splits hold past their limit from the two windows, half from each."""
     excess = max(0, sum(opening.size for opening in openings) - _OPEN_BYTES)
     return buffer_bytes - min(excess, buffer_bytes) // 2
-
-
-# Telling by arithmetic that a shuffle will be poor, and what would mend it.
-
-_LARGE_DATA = 64 << 20
-_FEW_PLACES = 8
-_HIGH_CORRELATION = 0.5
-_SPLITS_PER_SLOT = 4  # which bring the correlation to about a quarter
 
 
 def poor_shuffle(
     splits: Sequence[Split], rules: SourceRules, ranks: int, window_chunks: int, window_weight: int
 ) -> str | None:
-    """A warning, judged from a window that is full. None if the shuffle is good enough."""
+    """Judge a shuffle from a full window. Returns a warning, or None if it is good enough."""
     total, window = sum(split.size for split in splits), window_chunks * rules.chunk_bytes
     long = [split for split in splits if not split.divisible and split.size > 2 * rules.chunk_bytes]
     if total <= _LARGE_DATA or not long:
@@ -356,19 +361,19 @@ def poor_shuffle(
 
 
 def _correlation(long: Sequence[Split], total: int, open_share: float, windows: float) -> float:
-    """About that of a row's step in the epoch with its place in its file."""
+    """Estimate the correlation of a row's step in the epoch with its place in its file."""
     by_file: dict[str, list[int]] = {}
     for split in long:
         by_file.setdefault(split.file.path, []).append(split.size)
     # A split that is a tenth of its file spreads its rows over a tenth of the file's places.
     walked = sum(sum(size**2 for size in sizes) / sum(sizes) for sizes in by_file.values()) / total
-    lifetime = min(1, open_share)  # of a split, as a part of the epoch
+    lifetime = min(1, open_share)  # a split's, as a fraction of the epoch
     return walked * lifetime * max(0, 1 - 1 / (windows * lifetime) ** 2)
 
 
 def _places(
     splits: Sequence[Split], total: int, rules: SourceRules, ranks: int, window: int
 ) -> int:
-    """The splits that are open, and those that are opened while a window fills."""
+    """Count the splits that are open, and those that are opened while a window fills."""
     opened = window * len(splits) // total
     return min(ceil_div(len(splits), ranks), rules.open_splits + opened)

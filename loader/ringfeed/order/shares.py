@@ -1,4 +1,8 @@
-"""A rank's shares of the sources, and what they become when the number of ranks changes."""
+"""Sharing the sources among ranks, and sharing out again what is left when their number changes.
+
+Every rank computes the same cuts, with no talk between them, and each cut is the end of one share
+and the start of the next. So every row is in exactly one share.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -19,7 +23,6 @@ from .cursors import (
     SplitCursor,
     SplitOrder,
     SplitTable,
-    cursor_over,
     kept,
     splits_in,
 )
@@ -28,7 +31,9 @@ from .rules import Rules, SourceRules
 Counts: TypeAlias = Sequence[Sequence[int]]  # rows by split, then by chunk
 
 
-class Sources(Protocol):
+class SharedSources(Protocol):
+    """What sharing needs to know of a `Job`."""
+
     @property
     def rules(self) -> Rules: ...
 
@@ -41,7 +46,9 @@ class Sources(Protocol):
 
 @dataclass
 class Shares:
-    sources: Sources
+    """One rank's view of how the sources are shared. It can work out any rank's share."""
+
+    sources: SharedSources
     rank: RankInfo
     counts: Counts | None = None  # of the only source, if its shares are to be equal in rows
     _orders: dict[int, tuple[int, SplitOrder]] = field(default_factory=dict, init=False)
@@ -67,12 +74,12 @@ class Shares:
         return parts
 
     def is_eager(self, source: int, rank: RankInfo | None = None) -> bool:
-        """Whether, in a pass that a rank begins, a chunk ends wherever a read does."""
+        """Whether a rank's chunks end wherever a read does. No shared source's chunks may."""
         _, parts = (rank or self.rank).within(self.sources.scopes[source])
         return parts == 1 and self.sources.rules.sources[source].eager_alone
 
     def cursor(self, source: int, epoch: int, rank: RankInfo | None = None) -> Cursor:
-        """A rank's share of one pass. Taking turns gives it another, even of a single file."""
+        """A rank's share of one pass. Shares rotate, so even one file's rows change ranks."""
         part, parts = (rank or self.rank).within(self.sources.scopes[source])
         if self.sources.rules.settings.shuffle or self.repeats:
             part = (part + epoch) % parts
@@ -80,7 +87,7 @@ class Shares:
             cursor = share(self.order(source, epoch), epoch, part, parts)
         else:
             line = self._row_line(epoch)
-            cursor = cursor_over(Span(line.cut(part, parts), line.cut(part + 1, parts)), epoch)
+            cursor = _cursor_over(Span(line.cut(part, parts), line.cut(part + 1, parts)), epoch)
         return cursor._replace(eager=self.is_eager(source, rank))
 
     def start(self, epoch: int, rank: RankInfo | None = None) -> tuple[Position, ...]:
@@ -90,24 +97,24 @@ class Shares:
         return (Position((), (self.cursor(0, epoch, rank),), 0),)
 
     def inherit(self, old: Sequence[tuple[Position, ...]], rank: int) -> tuple[Position, ...]:
-        """A rank's part of all that another number of ranks had left."""
+        """A rank's share of what another number of ranks had left, given each one's positions."""
         by_source = zip(*old, strict=True)
         return tuple(self._inherit(source, own, rank) for source, own in enumerate(by_source))
 
     def rows_left(self, position: Position, counts: Counts) -> int:
-        """The rows that are left of the only source at a position, padding aside."""
+        """How many rows the only source has left at a position, not counting padding."""
         if position.padding:
             return 0
         rows, (rules,) = sum(window.rows for window in position.windows), self.sources.rules.sources
         for cursor in position.cursors:
             order = self.order(0, cursor.epoch)
-            for lane in (*cursor.begun, *splits_in(cursor.spans)):
-                split = order[lane.ordinal]
+            for left in (*cursor.begun, *splits_in(cursor.spans)):
+                split = order[left.ordinal]
                 shape = order.table.shape(split)
-                size = 0 if shape.is_one_chunk else shape.size
-                for chunk in range(lane.chunk, len(counts[split])):
-                    if stretch := kept(chunk, lane.portion, size, rules):
-                        rows += len(stretch.rows_of(counts[split][chunk], chunk, rules))
+                size = 0 if shape.is_one_chunk else shape.size  # one chunk is shared by rows
+                for chunk in range(left.chunk, len(counts[split])):
+                    if portion := kept(chunk, left.portion, size, rules):
+                        rows += len(portion.rows_of(counts[split][chunk], chunk, rules))
         return rows
 
     def _row_line(self, epoch: int) -> "_RowLine":
@@ -134,15 +141,82 @@ class Shares:
         world = self.rank.world_size
         cursors = (divide(self.order(source, e), left[e], rank, world) for e in sorted(left))
         cursors_left = tuple(cursor for cursor in cursors if cursor.begun or cursor.spans)
-        return Position(divide_windows(windows, rank, world), cursors_left, next_pass)
+        return Position(_divide_windows(windows, rank, world), cursors_left, next_pass)
+
+
+def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
+    """Share number `part` of a whole pass, of `parts` that are equal in bytes."""
+    whole = _cursor_over(Span(0, order.length), epoch)
+    return whole if parts == 1 else divide(order, [whole], part, parts)
+
+
+def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) -> Cursor:
+    """Share number `part` of all that some cursors of one pass have left, of `parts` equal ones."""
+    pieces: list[tuple[Span, SplitCursor | None]]
+    pieces = [(split.span, split) for cursor in cursors for split in cursor.begun]
+    pieces += [(span, None) for cursor in cursors for span in cursor.spans]
+    weights = [_weight_left(order, span, split) for span, split in pieces]
+    total = sum(weights)
+    slack = total // parts // order.rules.slack_divisor
+    begun, spans, before = [], [], 0
+    for (span, split), weight in zip(pieces, weights, strict=True):
+        low = _cut(order, span, total * part // parts - before, weight, slack)
+        high = _cut(order, span, total * (part + 1) // parts - before, weight, slack)
+        before += weight
+        if low >= high:
+            continue
+        if split is None:
+            spans.append(Span(low, high))
+        else:
+            base = split.ordinal * UNIT
+            begun.append(split._replace(low=low - base, high=high - base, begin=0, stride=0))
+    return Cursor(cursors[0].epoch, tuple(begun), tuple(spans), cursors[0].eager)
+
+
+def _cursor_over(span: Span, epoch: int) -> Cursor:
+    return Cursor(epoch, (), (span,) if span.start < span.stop else ())
+
+
+def _weight_left(order: SplitOrder, span: Span, begun: SplitCursor | None) -> int:
+    weight = order.weight_of(span)
+    if begun is not None and begun.chunk:
+        # Sizes are estimates, so a split that seems finished still counts a little.
+        size = order.table.shape(order[begun.ordinal]).size
+        weight = weight * max(size - begun.chunk * order.table.chunk_bytes, size // 16) // size
+    return max(weight, 1)
+
+
+def _cut(order: SplitOrder, span: Span, amount: int, weight: int, slack: int) -> int:
+    """The point with `amount` of a span's `weight` before it, or a split's end within `slack`."""
+    if not 0 < amount < weight:
+        return span.start if amount <= 0 else span.stop
+    target = order.weight_before(span.start) + order.weight_of(span) * amount // weight
+    point = order.point_at(target)
+    nearest = (point + UNIT // 2) // UNIT * UNIT
+    if abs(order.weight_before(nearest) - target) <= slack:
+        point = nearest
+    return min(max(point, span.start), span.stop)
+
+
+def _divide_windows(windows: Sequence[OpenWindow], part: int, parts: int) -> tuple[OpenWindow, ...]:
+    """Share number `part` of the rows that some windows have left, of `parts` equal ones."""
+    total = sum(window.rows for window in windows)
+    low, high = total * part // parts, total * (part + 1) // parts
+    ours = []
+    for window in windows:
+        start, stop = window.start + max(low, 0), window.start + min(high, window.rows)
+        if start < stop:
+            ours.append(window._replace(start=start, stop=stop))
+        low, high = low - window.rows, high - window.rows
+    return tuple(ours)
 
 
 class _RowLine:
-    """A pass's line, measured in rows. Ranks must share all of its splits by rows."""
+    """A pass's line, measured in rows. All of its splits must be small enough to share by rows."""
 
     def __init__(self, order: SplitOrder, counts: Counts, rules: SourceRules) -> None:
         self._length, self._rules = order.length, rules
-        self._chunks = [counts[order[position]] for position in range(len(order.table))]
+        self._chunks = [counts[order[ordinal]] for ordinal in range(len(order.table))]
         self._rows_before = [0, *accumulate(map(sum, self._chunks))]
 
     def cut(self, part: int, parts: int) -> int:
@@ -150,78 +224,12 @@ class _RowLine:
         if part in (0, parts) or not self._rows_before[-1]:
             return self._length if part else 0
         rows = self._rows_before[-1] * part // parts
-        position = bisect_right(self._rows_before, rows) - 1
-        chunks = list(enumerate(self._chunks[position]))
+        ordinal = bisect_right(self._rows_before, rows) - 1
+        chunks = list(enumerate(self._chunks[ordinal]))
 
         def rows_below(high: int) -> int:
             below = Portion(0, high)
             return sum(len(below.rows_of(count, chunk, self._rules)) for chunk, count in chunks)
 
-        inside = rows - self._rows_before[position]
-        return position * UNIT + bisect_left(range(UNIT), inside, key=rows_below)
-
-
-def share(order: SplitOrder, epoch: int, part: int, parts: int) -> Cursor:
-    """One of `parts` shares of a whole pass, equal in bytes."""
-    whole = cursor_over(Span(0, order.length), epoch)
-    return whole if parts == 1 else divide(order, [whole], part, parts)
-
-
-def divide(order: SplitOrder, cursors: Sequence[Cursor], part: int, parts: int) -> Cursor:
-    """One of `parts` equal shares of all that some cursors of one pass have left."""
-    parts_left: list[SplitCursor | Span] = [lane for cursor in cursors for lane in cursor.begun]
-    parts_left += [span for cursor in cursors for span in cursor.spans]
-    weights = [_weight_left(order, left) for left in parts_left]
-    total = sum(weights)
-    slack = total // parts // order.rules.slack_divisor
-    lanes, spans, before = [], [], 0
-    for left, weight in zip(parts_left, weights, strict=True):
-        start, stop = left.span if isinstance(left, SplitCursor) else left
-        low = _cut(order, start, stop, total * part // parts - before, weight, slack)
-        high = _cut(order, start, stop, total * (part + 1) // parts - before, weight, slack)
-        before += weight
-        if low >= high:
-            continue
-        if isinstance(left, SplitCursor):
-            base = left.ordinal * UNIT
-            lanes.append(left._replace(low=low - base, high=high - base, begin=0, stride=0))
-        else:
-            spans.append(Span(low, high))
-    return Cursor(cursors[0].epoch, tuple(lanes), tuple(spans), cursors[0].eager)
-
-
-def _weight_left(order: SplitOrder, left: SplitCursor | Span) -> int:
-    start, stop = left.span if isinstance(left, SplitCursor) else left
-    weight = order.weight_before(stop) - order.weight_before(start)
-    if isinstance(left, SplitCursor) and left.chunk:
-        # Sizes are estimates, so a split that seems finished still counts a little.
-        size = order.table.shape(order[left.ordinal]).size
-        weight = weight * max(size - left.chunk * order.table.chunk_bytes, size // 16) // size
-    return max(weight, 1)
-
-
-def _cut(order: SplitOrder, start: int, stop: int, amount: int, weight: int, slack: int) -> int:
-    """The point that has `amount` of a stretch's `weight` before it."""
-    if not 0 < amount < weight:
-        return start if amount <= 0 else stop
-    base = order.weight_before(start)
-    target = base + (order.weight_before(stop) - base) * amount // weight
-    point = order.point_at(target)
-    nearest = (point + UNIT // 2) // UNIT * UNIT
-    if abs(order.weight_before(nearest) - target) <= slack:
-        point = nearest
-    return min(max(point, start), stop)
-
-
-def divide_windows(windows: Sequence[OpenWindow], part: int, parts: int) -> tuple[OpenWindow, ...]:
-    """One of `parts` equal shares of the rows that some windows have left."""
-    total = sum(window.rows for window in windows)
-    low, high = total * part // parts, total * (part + 1) // parts
-    mine = []
-    for window in windows:
-        rows = window.rows
-        if max(low, 0) < min(high, rows):
-            start, stop = window.start + max(low, 0), window.start + min(high, rows)
-            mine.append(window._replace(start=start, stop=stop))
-        low, high = low - rows, high - rows
-    return tuple(mine)
+        inside = rows - self._rows_before[ordinal]
+        return ordinal * UNIT + bisect_left(range(UNIT), inside, key=rows_below)

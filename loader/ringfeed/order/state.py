@@ -1,6 +1,6 @@
-"""The plain data that a loader's progress is saved as.
+"""Encoding a rank's progress as plain data, decoding it, and checking that it still applies.
 
-Format 2 holds the rules, and a digest of each open window. Format 1, which had neither, is read.
+Format 2 holds the rules, and a digest of each open window. `format1` makes up for their absence.
 """
 
 import hashlib
@@ -20,39 +20,8 @@ from .rules import OrderSettings, Rules, SourceRules
 from .shares import Shares
 
 VERSION = 2
-GIVEN_WEIGHTS = "given weights"  # a fact that is only for messages
+GIVEN_WEIGHTS = "given weights"  # a fact that messages show, and that is never compared
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
-
-
-def window_digest(chunks: list[tuple[int, int, int, int]]) -> str:
-    """A digest of the split, number, offset and rows of each of a window's chunks."""
-    return hashlib.blake2b(repr(chunks).encode(), digest_size=6).hexdigest()
-
-
-def is_same_window(saved: OpenWindow, rebuilt: OpenWindow, after: Cursor) -> bool:
-    """Whether a window that a resume has rebuilt is the one that the state describes."""
-    if saved.stop > rebuilt.stop:
-        return False
-    if saved.digest == rebuilt.digest:
-        return True
-    return format1.describes_window(saved.digest, rebuilt.stop, after)
-
-
-def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
-    """Say what differs between two fingerprints. The text is empty if nothing does."""
-    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
-    return "; ".join(
-        f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
-        for name in names
-        if name != GIVEN_WEIGHTS
-    )
-
-
-def _shown(facts: Mapping[str, Any], name: str) -> str:
-    value = facts.get(name)
-    if name == "weights" and value is not None:
-        value = facts.get(GIVEN_WEIGHTS) or [round(weight / sum(value), 6) for weight in value]
-    return repr(value)
 
 
 def encode(saved: RankProgress, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:
@@ -70,8 +39,26 @@ def encode(saved: RankProgress, facts: Mapping[str, Any], rules: Rules) -> dict[
     }
 
 
+def decode(state: Mapping[str, Any], shares: Shares) -> RankProgress:
+    """Decode one rank's state. `shares` may be any rank's, but must have the state's rules."""
+    version = version_of(state)
+    with well_formed():
+        rank = RankInfo(state["rank"], state["world_size"])
+        positions = state["sources"] and tuple(map(decode_position, state["sources"]))
+        if positions and version == 1:
+            positions = tuple(
+                format1.upgraded(
+                    position, eager=shares.is_eager(source, rank), resized=state["resized"]
+                )
+                for source, position in enumerate(positions)
+            )
+        numbers = {name: state[name] for name in _NUMBERS}
+        progress = Progress(positions=positions, drawn=tuple(state.get("drawn", ())), **numbers)
+    return RankProgress(rank.rank, rank.world_size, progress)
+
+
 def encode_rules(rules: Rules) -> dict[str, Any]:
-    """The settings are left out, as they are in the fingerprint."""
+    """Encode all but the settings, which the fingerprint holds."""
     encoded = {name: value for name, value in vars(rules).items() if name != "settings"}
     return encoded | {"sources": [asdict(source) for source in rules.sources]}
 
@@ -110,26 +97,40 @@ def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         )
 
 
-def decode(state: Mapping[str, Any], shares: Shares) -> RankProgress:
-    """Read one rank's state. `shares` may be any rank's, but must be under the state's rules."""
-    version = version_of(state)
-    with well_formed():
-        rank = RankInfo(state["rank"], state["world_size"])
-        positions = state["sources"] and tuple(map(decode_position, state["sources"]))
-        if positions and version == 1:
-            positions = tuple(
-                format1.upgraded(
-                    position, eager=shares.is_eager(source, rank), resized=state["resized"]
-                )
-                for source, position in enumerate(positions)
-            )
-        numbers = {name: state[name] for name in _NUMBERS}
-        progress = Progress(positions=positions, drawn=tuple(state.get("drawn", ())), **numbers)
-    return RankProgress(rank.rank, rank.world_size, progress)
+def window_digest(chunks: list[tuple[int, int, int, int]]) -> str:
+    """A digest of the split, number, offset and rows of each of a window's chunks."""
+    return hashlib.blake2b(repr(chunks).encode(), digest_size=6).hexdigest()
+
+
+def is_same_window(saved: OpenWindow, rebuilt: OpenWindow, after: Cursor) -> bool:
+    """Whether a window that a resume has rebuilt is the one that the state describes."""
+    if saved.stop > rebuilt.stop:
+        return False
+    if saved.digest == rebuilt.digest:
+        return True
+    return format1.describes_window(saved.digest, rebuilt.stop, after)
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str) -> str:
+    """Say what differs between two fingerprints. The text is empty if nothing does."""
+    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+    return "; ".join(
+        f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
+        for name in names
+        if name != GIVEN_WEIGHTS
+    )
+
+
+def _shown(facts: Mapping[str, Any], name: str) -> str:
+    value = facts.get(name)
+    if name == "weights" and value is not None:
+        value = facts.get(GIVEN_WEIGHTS) or [round(weight / sum(value), 6) for weight in value]
+    return repr(value)
 
 
 @contextmanager
 def well_formed() -> Iterator[None]:
+    """Report an error in taking a state apart as damage to that state."""
     try:
         yield
     except (LookupError, TypeError, ValueError) as error:
@@ -152,22 +153,22 @@ def decode_position(data: Mapping[str, Any]) -> Position:
 
 
 def _encode_cursor(cursor: Cursor) -> list[Any]:
-    lanes = [_encode_lane(lane) for lane in cursor.begun]
-    return [cursor.epoch, lanes, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
+    begun = [_encode_split(split) for split in cursor.begun]
+    return [cursor.epoch, begun, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
 
 
 def _decode_cursor(data: Sequence[Any]) -> Cursor:
-    epoch, lanes, spans, *rest = data
-    return Cursor(epoch, tuple(map(_decode_lane, lanes)), tuple(Span(*s) for s in spans), *rest)
+    epoch, begun, spans, *rest = data
+    return Cursor(epoch, tuple(map(_decode_split, begun)), tuple(Span(*s) for s in spans), *rest)
 
 
-def _encode_lane(lane: SplitCursor) -> list[Any]:
-    if lane.portion == WHOLE and not lane.stride and not lane.bookmark:
-        return [lane.ordinal, lane.chunk]
-    *numbers, bookmark = lane
+def _encode_split(split: SplitCursor) -> list[Any]:
+    if split.portion == WHOLE and not split.stride and not split.bookmark:
+        return [split.ordinal, split.chunk]
+    *numbers, bookmark = split
     return [*numbers, list(bookmark)]
 
 
-def _decode_lane(data: Sequence[Any]) -> SplitCursor:
-    lane = SplitCursor(*data)
-    return lane._replace(bookmark=tuple(lane.bookmark))
+def _decode_split(data: Sequence[Any]) -> SplitCursor:
+    split = SplitCursor(*data)
+    return split._replace(bookmark=tuple(split.bookmark))

@@ -150,7 +150,7 @@ def _share_done(shares: Shares, left: Cursor, size: int) -> float:
     """About how much of the source has been written. A compressed file's size is a guess."""
     order = shares.order(0, 0)
     spans = [*left.spans, *(split.span for split in left.begun)]
-    weight = sum(order.weight_before(stop) - order.weight_before(start) for start, stop in spans)
+    weight = sum(map(order.weight_of, spans))
     begun = sum(split.chunk for split in left.begun) * order.table.chunk_bytes
     share = 1 - weight / max(order.weight_before(order.length), 1)
     return min(share + begun / max(size, 1), 0.99)

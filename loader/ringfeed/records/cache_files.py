@@ -1,11 +1,12 @@
-"""A cache's files, format 1. Nothing but the folder of an unfinished build is ever deleted.
+"""A cache's files, in format 1: building them safely, and reading them as a source.
 
     FOLDER/ringfeed-KEY/part-00000.arrow, ...   Arrow IPC files, each of one record batch
     FOLDER/ringfeed-KEY/_manifest.json          the version, and each part's rows, bytes and CRC-32
     FOLDER/.ringfeed-KEY.partial/               the same while it is built, with a journal
     FOLDER/.ringfeed-KEY.lock                   held by the process that builds
 
-One rename makes a cache whole, and it never changes afterwards.
+One rename makes a cache whole, and it never changes afterwards. Only the files of an unfinished
+build are ever deleted.
 """
 
 import hashlib
@@ -27,7 +28,7 @@ from ringfeed_readers.reader import Source
 
 from .sources import PieceReader
 
-VERSION = 1
+_VERSION = 1
 _MANIFEST, _JOURNAL = "_manifest.json", "_journal.jsonl"
 
 
@@ -42,6 +43,8 @@ def part_name(number: int) -> str:
 
 
 class CacheFolder:
+    """The files of the cache with one key, whether it is whole or still being built."""
+
     def __init__(self, folder: Path, key: str) -> None:
         self.key, self.path = key, folder / f"ringfeed-{key}"
         self.partial = folder / f".ringfeed-{key}.partial"
@@ -57,8 +60,8 @@ class CacheFolder:
         path = self.path / _MANIFEST
         try:
             manifest = json.loads(path.read_bytes())
-            if (version := manifest["version"]) > VERSION:
-                cause = f"has format version {version}, and this ringfeed reads up to {VERSION}"
+            if (version := manifest["version"]) > _VERSION:
+                cause = f"has format version {version}, and this ringfeed reads up to {_VERSION}"
                 raise ReadError(str(path), cause, remedy="Upgrade ringfeed.")
             return [PartFile(*map(int, part)) for part in manifest["parts"]]
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -66,7 +69,7 @@ class CacheFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """It waits for any other process that builds this cache. A death frees the lock."""
+        """Wait for any other process that builds this cache. A process's death frees the lock."""
         import fcntl
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,18 +81,17 @@ class CacheFolder:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing alone would leave it with any fork
 
     def resume(self, rules: Any) -> tuple[list[PartFile], Any]:
-        """The parts that a build under these rules has finished, and its place after them."""
+        """Return the parts that a build under these rules finished, and its place after them."""
         self.partial.mkdir(exist_ok=True)
         parts: list[PartFile] = []
         entries, place = [rules], None
         with suppress(FileNotFoundError, ValueError), open(self.partial / _JOURNAL) as journal:
             if json.loads(journal.readline()) == rules:
-                for part, after in map(json.loads, journal):
-                    if (self.partial / part_name(len(parts))).stat().st_size != PartFile(
-                        *part
-                    ).size:
+                for numbers, after in map(json.loads, journal):
+                    part = PartFile(*numbers)
+                    if (self.partial / part_name(len(parts))).stat().st_size != part.size:
                         break
-                    parts.append(PartFile(*part))
+                    parts.append(part)
                     entries.append([part, after])
                     place = after
         self._replace(_JOURNAL, "".join(json.dumps(entry) + "\n" for entry in entries))
@@ -97,12 +99,12 @@ class CacheFolder:
         return parts, place
 
     def note(self, part: PartFile, place: Any) -> None:
-        """The next part is on the disk, and the build goes on from `place`."""
+        """Record that the next part is on the disk, and that the build goes on from `place`."""
         with open(self.partial / _JOURNAL, "a") as journal:
             journal.write(json.dumps([part, place]) + "\n")
 
     def finish(self, parts: list[PartFile]) -> None:
-        self._replace(_MANIFEST, json.dumps({"version": VERSION, "parts": parts}) + "\n")
+        self._replace(_MANIFEST, json.dumps({"version": _VERSION, "parts": parts}) + "\n")
         self._remove_all_but({*map(part_name, range(len(parts)))})
         self.partial.rename(self.path)
         (self.path / _JOURNAL).unlink()
@@ -120,7 +122,7 @@ class CacheFolder:
 
 @contextmanager
 def written(path: Path) -> Iterator[Any]:
-    """A file that has its name only once all of it is on the disk."""
+    """Open a file to write, which gets its name only once all of it is on the disk."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.writing")
     try:
         with open(unfinished, "wb") as file:
@@ -135,12 +137,11 @@ def written(path: Path) -> Iterator[Any]:
         unfinished.unlink(missing_ok=True)
 
 
-# A whole cache as a source.
-
-
 class CacheReader(PieceReader):
-    def __init__(self, store: CacheFolder) -> None:
-        self._store, self._parts = store, store.parts()
+    """Reads a whole cache by mapping its parts."""
+
+    def __init__(self, folder: CacheFolder) -> None:
+        self._folder, self._parts = folder, folder.parts()
         files = tuple(self._file(number, part) for number, part in enumerate(self._parts))
         super().__init__(Source(files), [part.rows for part in self._parts])
 
@@ -148,7 +149,7 @@ class CacheReader(PieceReader):
         return self.piece(0).batch.schema
 
     def identity(self) -> str:
-        """Its contents, and not its key: each host may have built its own, from its own copy."""
+        """Name the contents and not the key, as each host may have cached its own copy."""
         digest = hashlib.sha256(repr([tuple(part) for part in self._parts]).encode())
         return f"a cache of {len(self)} rows, {digest.hexdigest()[:16]}"
 
@@ -164,16 +165,16 @@ class CacheReader(PieceReader):
             if len(batch) != self._parts[number].rows:
                 raise pa.ArrowInvalid("it has other rows than the manifest says")
         except (pa.ArrowException, OSError) as error:
-            path = self._store.path / part_name(number)
-            raise self._store.damaged(path, f"is damaged: {error}") from error
+            path = self._folder.path / part_name(number)
+            raise self._folder.damaged(path, f"is damaged: {error}") from error
         return batch
 
     def _file(self, number: int, part: PartFile) -> File:
-        path = self._store.path / part_name(number)
+        path = self._folder.path / part_name(number)
         try:
             status = path.stat()
         except FileNotFoundError:
-            raise self._store.damaged(path, "is missing from its cache") from None
+            raise self._folder.damaged(path, "is missing from its cache") from None
         if status.st_size != part.size:
-            raise self._store.damaged(path, f"has {status.st_size:,} bytes, not {part.size:,}")
+            raise self._folder.damaged(path, f"has {status.st_size:,} bytes, not {part.size:,}")
         return File(str(path), part.size, version=LocalVersion.of(status))

@@ -1,4 +1,4 @@
-"""Packing token lists into rows of one length."""
+"""The step behind `pack`, which packs lists of tokens into rows of one length."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -21,14 +21,14 @@ _TOKEN_BYTES = 8
 _INT64 = NUMBERS["int64"]
 
 
-class PackedColumn(NamedTuple):
+class _PackedColumn(NamedTuple):
     name: str
-    eos: float | None  # for all of a step's columns, or for none
+    eos: float | None  # either all of a step's columns have one, or none has
     pad: float
 
 
 class _Lists(NamedTuple):
-    """One column of a chunk."""
+    """The buffers of one of a chunk's list columns."""
 
     number: Number
     values: Bytes
@@ -38,7 +38,7 @@ class _Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack:
-    columns: tuple[PackedColumn, ...]
+    columns: tuple[_PackedColumn, ...]
     length: int
     split: bool
     truncate: bool
@@ -49,7 +49,7 @@ class Pack:
 
     @property
     def name(self) -> str:
-        """Options are named only where they are set, as released states have none."""
+        """The name shows an option only if it is set, as older states know no options."""
         words = [f"{name}, {self.length}, {eos}, {pad}" for name, eos, pad in self.columns]
         if not self.split:
             words.append(f"split=False, truncate={self.truncate}")
@@ -82,7 +82,7 @@ class Pack:
         return pa.RecordBatch.from_arrays(list(packed.values()), list(packed))
 
     def _documents(self, lists: list[_Lists]) -> tuple[Array, Array]:
-        """The rows that give any tokens, and how many. A null row is no document."""
+        """Find the rows that give any tokens, and how many each gives. A null row gives none."""
         first = lists[0]
         sizes = np.diff(first.offsets)
         for column, other in zip(self.columns[1:], lists[1:], strict=True):
@@ -102,11 +102,12 @@ class Pack:
         return documents, sizes[documents]
 
     def _end_to_end(self, sizes: Array) -> tuple[Array, Array]:
-        """Where each document starts, and the tokens in each row."""
+        """Return where each document starts, and the tokens in each row, if rows may cut them."""
         left = np.arange(sizes.sum(), 0, -self.length)
         return np.cumsum(sizes) - sizes, np.minimum(left, self.length)
 
     def _whole(self, sizes: Array, seed: int) -> tuple[Array, Array]:
+        """Return where each document starts, and the tokens in each row, if they stay whole."""
         if (longest := sizes.max(initial=0)) > self.length:
             name, eos, _ = self.columns[0]
             ending = "" if eos is None else " with its eos"
@@ -149,7 +150,7 @@ def _encoded(option: str, value: float, number: Number, column: str) -> bytes:
     if (bits := number.bits_of(value)) is None:
         raise ValueError(
             f'{option}={value} does not fit the {number.name} tokens of "{column}". '
-            f"Pass another, or a dict with a value for each column."
+            "Pass another, or a dict with a value for each column."
         )
     return bits
 
@@ -172,7 +173,7 @@ def pack_of(
     ends = {} if eos is None else _by_column("eos", eos, names)
     if eos is not None and (missing := [name for name in names if name not in ends]):
         raise ValueError(f"pack keeps its columns aligned, so eos needs a value for {missing} too.")
-    columns = tuple(PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names)
+    columns = tuple(_PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names)
     length = require_int("length", length, 1)
     return Pack(columns, length, bool(split), bool(truncate), bool(attention_mask))
 

@@ -15,6 +15,7 @@ from ringfeed_readers.io.pipe import ChannelPipe
 from ringfeed_readers.reader import MAX_RECORD_BYTES
 from ringfeed_readers.scan import open_scan, scan_source, source_for
 
+from ..runtime.ranks import Scope
 from .plan import Plan
 from .records import Records, control_columns, skips_errors
 
@@ -41,7 +42,7 @@ def read_channel(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Any,
 ) -> Records:
-    """As `read`, for a channel of `inputdataconfig.json` in Pipe, File or FastFile mode.
+    """Read a channel of `inputdataconfig.json` as `read` would, in Pipe, File or FastFile mode.
 
     In Pipe mode each pass reads the next FIFO, and waits up to `file_creation_timeout` seconds
     for it. `format` is any of `read`'s, or PipeModeDataset's "RecordIO", "TFRecord" or "TextLine".
@@ -69,8 +70,7 @@ def read_channel(
             state_dir=str(Path(state_dir).absolute()),
         )
         scan = scan_source(format, replace(source, files=(pipe,)), options)
-        return Records(Plan.of(scan, hidden, max_errors, "rank" if config.sharded else "world"))
-    if config.sharded and folder.is_dir() and not any(folder.iterdir()):
+    elif config.sharded and folder.is_dir() and not any(folder.iterdir()):
         scan = scan_source(format, source, options)  # there were fewer objects than hosts
     else:
         scan = open_scan(
@@ -83,7 +83,8 @@ def read_channel(
             max_record_bytes=max_record_bytes,
             **options,
         )
-    return Records(Plan.of(scan, hidden, max_errors, "host" if config.sharded else "world"))
+    own: Scope = "rank" if config.piped else "host"  # only one rank can read a FIFO
+    return Records(Plan.of(scan, hidden, max_errors, own if config.sharded else "world"))
 
 
 def _channel(name: str, path: Path) -> _Channel:
@@ -114,7 +115,7 @@ def _channel(name: str, path: Path) -> _Channel:
 def _format(
     name: str, channel: _Channel, format: str, options: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """The registry's name for a format, and its options with what the channel implies."""
+    """Return the registry's name for a format, and its options with those the channel implies."""
     format = "lines" if format.lower() == "textline" else format.lower()
     if channel.wrapped and format != "recordio":
         raise ValueError(

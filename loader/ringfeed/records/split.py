@@ -1,4 +1,8 @@
-"""`split`: which part a row is in. Held-out data rests on these hashes, which never change."""
+"""Which part of a `Records.split` each row is in.
+
+A row's place or value is hashed, and each part is a range of the hashes. Users' held-out data
+rests on these hashes, so they never change.
+"""
 
 import hashlib
 import math
@@ -27,12 +31,12 @@ _Words: TypeAlias = npt.NDArray[np.uint64]
 
 @dataclass(frozen=True)
 class HashRange:
-    """The rows whose hashes lie in `low..high`."""
+    """One part: the rows whose hashes lie in `low..high`."""
 
     low: int
     high: int
     seed: int
-    depth: int  # earlier splits of its kind with that seed, whose hashes it mustn't repeat
+    depth: int  # how many such splits came earlier with this seed. Each needs other hashes
 
     def __str__(self) -> str:
         shares = f"{self.low / 2**_BITS!r} to {self.high / 2**_BITS!r}"
@@ -76,7 +80,7 @@ class ByIdentity(GatheringChoice):
     """A choice of the rows whose file and offset are in a part."""
 
     part: HashRange
-    folder: str  # that all the files are in
+    folder: str  # which holds all the files. It is left out of the hash, so data may move
 
     def keeps(self, places: Places) -> Mask:
         names = np.array([_word(self._name(path)) for path in places.paths], np.uint64)
@@ -139,7 +143,7 @@ def _word(data: bytes) -> int:
 
 
 def _mixed(words: _Words) -> _Words:
-    """A step of SplitMix64."""
+    """Scramble each word by one step of SplitMix64."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

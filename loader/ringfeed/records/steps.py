@@ -1,8 +1,9 @@
-"""`map_batches`: replacing a chunk's rows by what a user's function makes of them."""
+"""The steps behind `map_batches`, `filter` and `select`. `Step` documents their members."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,19 @@ import pyarrow as pa
 
 from ..batch.arrays import stream_of, to_arrow
 from ..order.rules import StepFacts, derive
-from ..runtime import blocks
-from ..runtime.blocks import joined
+from ..runtime.blocks import joined, rows_at
 from ..runtime.functions import UserFunction
 
 
 @dataclass(frozen=True)
 class Map:
+    """Replaces a chunk's rows by what a user's function makes of them."""
+
     function: UserFunction
     batch_size: int | None
     schema: pa.Schema | None  # of the function's output, once settled
     declared: bool  # the user gave the schema, so columns are cast to it
-    growth: float | None = None  # of a sample's bytes, once it has been tried
+    growth: float | None = None  # its output's bytes for each input byte, once it has been tried
     keep: bool = False  # the input's other columns stay
 
     rowwise = False
@@ -55,7 +57,7 @@ class Map:
         return _merged(batch, output) if self.keep else output
 
     def output(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        """The function's own columns."""
+        """Call the function on each slice of a batch, and join the columns that it returns."""
         size = self.batch_size or max(len(batch), 1)
         starts = range(0, max(len(batch), 1), size)
         outputs = [self._called(batch[i : i + size], derive(seed, i)) for i in starts]
@@ -105,7 +107,7 @@ class Map:
             raise TypeError(f'Column "{name}" from {self.function.name}: {error}') from error
 
     def _conformed(self, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-        """Only a column with no values to show its type, such as empty lists, takes another."""
+        """Cast a call's output to the schema, where only columns that had no values differ."""
         if batch.schema.equals(schema, check_metadata=True):
             return batch
         if not len(batch):
@@ -120,7 +122,7 @@ class Map:
 
 
 def _merged(given: pa.RecordBatch, output: pa.RecordBatch) -> pa.RecordBatch:
-    """A column of the output takes the place of one with its name, or else goes last."""
+    """Add the output's columns. Each replaces a column of its name, or else goes last."""
     for field, column in zip(output.schema, output.columns, strict=True):
         if (place := given.schema.get_field_index(field.name)) >= 0:
             given = given.set_column(place, field, column)
@@ -144,88 +146,92 @@ def _fits(given: pa.Schema, schema: pa.Schema) -> bool:
         return False
 
 
-# `filter`: keeping some of a chunk's rows.
+@dataclass(frozen=True)
+class Filter:
+    """Keeps the rows for which a user's function returns true."""
+
+    function: UserFunction
+
+    rowwise = False
+    facts = StepFacts()
+    values = ()
+
+    @property
+    def name(self) -> str:
+        return f"filter({self.function.name})"
+
+    @property
+    def random(self) -> bool:
+        return self.function.takes_rng
+
+    @property
+    def contents(self) -> Any:
+        return self.function.function
+
+    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        return _rows_where(batch, self.function(batch, seed), self.name)
 
 
 @dataclass(frozen=True)
-class Filter:
-    condition: Any  # a pyarrow expression, or a UserFunction
+class _ExpressionFilter:
+    """Keeps the rows for which a pyarrow expression is true."""
 
+    contents: Any  # the expression
+
+    rowwise, random = True, False
     facts = StepFacts()
+
+    @cached_property
+    def name(self) -> str:
+        return f"filter({self.contents})"
 
     @property
     def values(self) -> list[Any]:
-        """The sets of an expression's `isin`s, of which its printed form shows only the ends."""
-        if not self.rowwise:
-            return []
+        """The sets of the expression's `isin`s, of which its printed form shows only the ends."""
         # pyarrow pickles an expression as an Arrow file, with a column for each call's options.
-        _, (stored,) = self.condition.__reduce__()
+        _, (stored,) = self.contents.__reduce__()
         options = (column[0] for column in pa.ipc.open_file(stored).get_batch(0).columns)
         fields = (
             field for one in options if isinstance(one, pa.StructScalar) for field in one.values()
         )
         return [field.values for field in fields if isinstance(field, pa.ListScalar)]
 
-    @property
-    def name(self) -> str:
-        return f"filter({self.condition if self.rowwise else self.condition.name})"
-
-    @property
-    def rowwise(self) -> bool:
-        return not isinstance(self.condition, UserFunction)
-
-    @property
-    def random(self) -> bool:
-        return not self.rowwise and self.condition.takes_rng
-
-    @property
-    def contents(self) -> Any:
-        return self.condition if self.rowwise else self.condition.function
-
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        keep = self._by_expression(batch) if self.rowwise else self._by_function(batch, seed)
-        return blocks.rows_at(batch, keep)
-
-    def _by_expression(self, batch: pa.RecordBatch) -> np.ndarray[Any, Any]:
-        """pyarrow can't filter every type, so it only says which rows."""
         from pyarrow import acero
 
-        source = acero.TableSourceNodeOptions(pa.Table.from_batches([batch]))
-        plan = acero.Declaration.from_sequence(
-            [
-                acero.Declaration("table_source", source),
-                acero.Declaration("project", acero.ProjectNodeOptions([self.condition], ["keep"])),
-            ]
-        )
-        return self._chosen(plan.to_table(use_threads=False)["keep"], len(batch))
-
-    def _by_function(self, batch: pa.RecordBatch, seed: int) -> np.ndarray[Any, Any]:
-        return self._chosen(self.condition(batch, seed), len(batch))
-
-    def _chosen(self, mask: Any, rows: int) -> np.ndarray[Any, Any]:
-        """The numbers of the rows for which `mask` is true. A null is not true."""
-        mask = to_arrow(mask, None) if hasattr(mask, "__len__") else pa.nulls(0)
-        if len(mask) != rows or mask.type not in (pa.bool_(), pa.null()):
-            raise TypeError(
-                f"{self.name} must give a bool for each of its {rows} rows, not {len(mask)} of "
-                f"{mask.type}."
-            )
-        return np.flatnonzero(mask.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False))
+        # pyarrow can't filter every type, so it only computes the mask.
+        table = acero.TableSourceNodeOptions(pa.Table.from_batches([batch]))
+        project = acero.ProjectNodeOptions([self.contents], ["keep"])
+        plan = acero.Declaration("project", project, [acero.Declaration("table_source", table)])
+        return _rows_where(batch, plan.to_table(use_threads=False)["keep"], self.name)
 
 
-def filter_of(condition: Callable[..., Any] | Any) -> Filter:
+def filter_of(condition: Any) -> Filter | _ExpressionFilter:
     import pyarrow.compute as pc
 
-    return Filter(condition if isinstance(condition, pc.Expression) else UserFunction(condition))
+    if isinstance(condition, pc.Expression):
+        return _ExpressionFilter(condition)
+    return Filter(UserFunction(condition))
 
 
-# `select`: keeping some columns, in a given order and under given names.
+def _rows_where(batch: pa.RecordBatch, mask: Any, step: str) -> pa.RecordBatch:
+    """The rows for which `mask` is true. A null is not true."""
+    mask = to_arrow(mask, None) if hasattr(mask, "__len__") else pa.nulls(0)
+    if len(mask) != len(batch) or mask.type not in (pa.bool_(), pa.null()):
+        raise TypeError(
+            f"{step} must give a bool for each of its {len(batch)} rows, not {len(mask)} of "
+            f"{mask.type}."
+        )
+    is_kept = mask.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
+    return rows_at(batch, np.flatnonzero(is_kept))
 
 
 @dataclass(frozen=True)
-class Select:
+class _Select:
+    """Keeps some columns, in a given order and under given names."""
+
     columns: tuple[tuple[str, str], ...]  # each new name, and the old
-    passed_on: frozenset[str]  # control columns, which stay where there are any
+    passed_on: frozenset[str]  # the control columns, which are kept too
 
     rowwise, random = True, False
     facts = StepFacts(keeps_rows=True)
@@ -248,7 +254,7 @@ class Select:
         return pa.RecordBatch.from_arrays(chosen.columns, schema=pa.schema(fields))
 
 
-def select_of(columns: Iterable[str] | Mapping[str, str], hidden: frozenset[str]) -> Select:
+def select_of(columns: Iterable[str] | Mapping[str, str], hidden: frozenset[str]) -> _Select:
     if isinstance(columns, str):
         columns = [columns]
     if isinstance(columns, set | frozenset) or not isinstance(columns, Iterable):
@@ -259,4 +265,4 @@ def select_of(columns: Iterable[str] | Mapping[str, str], hidden: frozenset[str]
     names = [new for new, _ in pairs]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"select needs at least one column, and each name once, unlike {names}.")
-    return Select(pairs, hidden - set(names))
+    return _Select(pairs, hidden - set(names))

@@ -1,4 +1,4 @@
-"""`tokenize`: replacing a column of text by its token ids."""
+"""The step behind `tokenize`, which replaces a column of text by its token ids."""
 
 import hashlib
 import json
@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.memory import TEXT_TYPES
+
 from ..order.rules import StepFacts
 from ..runtime.dtypes import Array
 
-# A Hugging Face tokenizer as text that workers can load, with `tokenizers` 0.2x or 1.x.
-
-# Its ids show what the vocabulary doesn't: normalising, splitting, and the tokens that are added.
+_IDS = pa.list_(pa.int32())
+# This text's ids show what a vocabulary doesn't: normalising, splitting, and added tokens.
 _PROBE = (
     " The Caf\u00e9's  cafe\u0301 costs $1234.50,\r\n\tisn't\u00a0\ufb01ne \u4f60\u597d\U0001f600 "
 )
@@ -25,18 +26,73 @@ _PROBE = (
 _Encode: TypeAlias = Callable[[list[str]], list[Any]]
 
 
+@dataclass(frozen=True)
+class Tokenize:
+    column: str
+    into: str
+    tokenizer: "Tokenizer"
+
+    rowwise, random = True, False
+    facts = StepFacts(keeps_rows=True)
+    values = ()
+
+    @property
+    def name(self) -> str:
+        return f"tokenize({self.column}, {self.into}, tokenizer {self.tokenizer.digest})"
+
+    @property
+    def contents(self) -> object:
+        return self.tokenizer.saved, self.tokenizer.adds_special_tokens
+
+    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        self._check(batch.schema)
+        texts = batch[self.column].to_pylist()
+        present = [text for text in texts if text is not None]
+        ids = _loaded(self.tokenizer)(present) if present else []
+        is_present = np.array([text is not None for text in texts], bool)
+        place = batch.schema.get_field_index(self.column)
+        return batch.set_column(place, pa.field(self.into, _IDS), _lists(ids, is_present))
+
+    def _check(self, schema: pa.Schema) -> None:
+        if self.column not in schema.names:
+            raise ValueError(f'tokenize finds no column "{self.column}" among {schema.names}.')
+        if self.into != self.column and self.into in schema.names:
+            raise ValueError(
+                f'There is a column "{self.into}" already. Pass tokenize another into=.'
+            )
+        kind = schema.field(self.column).type
+        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in (
+            *TEXT_TYPES,
+            pa.null(),
+        ):
+            raise TypeError(
+                f'tokenize needs text, but "{self.column}" is {kind}. Make it a string, with '
+                "schema= or map_batches."
+            )
+
+
+def _lists(ids: list[Array], is_present: Array) -> pa.Array:
+    """Build the lists from buffers, as `pa.array` would make each worker import pandas."""
+    sizes = np.zeros(len(is_present) + 1, np.int32)
+    sizes[1:][is_present] = np.fromiter(map(len, ids), np.int32, len(ids))
+    flat = np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32)
+    values = pa.Array.from_buffers(pa.int32(), len(flat), [None, pa.py_buffer(flat)])
+    valid = None if is_present.all() else pa.py_buffer(np.packbits(is_present, bitorder="little"))
+    offsets = pa.py_buffer(np.cumsum(sizes, dtype=np.int32))
+    return pa.Array.from_buffers(_IDS, len(is_present), [valid, offsets], children=[values])
+
+
 @dataclass(frozen=True, repr=False)
 class Tokenizer:
+    """A Hugging Face tokenizer, as text that workers load with `tokenizers` 0.2x or 1.x."""
+
     saved: str  # as in a tokenizer.json
     adds_special_tokens: bool
-    splits_special_tokens: bool  # those in the text are encoded as any other text
-
-    def encode(self, texts: list[str]) -> list[Array]:
-        return _loaded(self)(texts)
+    splits_special_tokens: bool  # special tokens in the text are encoded as any other text
 
     @cached_property
     def digest(self) -> str:
-        """Of what decides the ids. Versions of the library save one tokenizer as different text."""
+        """A digest of what decides the ids, as the saved text differs by the library's version."""
         saved = json.loads(self.saved)
         model = saved["model"]
         vocabulary = model.get("vocab", {})
@@ -51,7 +107,7 @@ class Tokenizer:
 
     def _probed(self) -> list[int] | None:
         try:
-            (ids,) = self.encode([_PROBE])
+            (ids,) = _loaded(self)([_PROBE])
         except Exception:  # it has no token for unknown text, and the library has no narrower class
             return None
         return list(map(int, ids))
@@ -142,60 +198,3 @@ def _compiled(library: Any, compiled: Any, tokenizer: Tokenizer) -> _Encode:
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
     return encode
-
-
-_IDS = pa.list_(pa.int32())
-_TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
-
-
-@dataclass(frozen=True)
-class Tokenize:
-    column: str
-    into: str
-    tokenizer: Tokenizer
-
-    rowwise, random = True, False
-    facts = StepFacts(keeps_rows=True)
-    values = ()
-
-    @property
-    def name(self) -> str:
-        return f"tokenize({self.column}, {self.into}, tokenizer {self.tokenizer.digest})"
-
-    @property
-    def contents(self) -> object:
-        return self.tokenizer.saved, self.tokenizer.adds_special_tokens
-
-    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        self._check(batch.schema)
-        texts = batch[self.column].to_pylist()
-        present = [text for text in texts if text is not None]
-        ids = self.tokenizer.encode(present) if present else []
-        is_present = np.array([text is not None for text in texts], bool)
-        place = batch.schema.get_field_index(self.column)
-        return batch.set_column(place, pa.field(self.into, _IDS), _lists(ids, is_present))
-
-    def _check(self, schema: pa.Schema) -> None:
-        if self.column not in schema.names:
-            raise ValueError(f'tokenize finds no column "{self.column}" among {schema.names}.')
-        if self.into != self.column and self.into in schema.names:
-            raise ValueError(
-                f'There is a column "{self.into}" already. Pass tokenize another into=.'
-            )
-        kind = schema.field(self.column).type
-        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT:
-            raise TypeError(
-                f'tokenize needs text, but "{self.column}" is {kind}. Make it a string, with '
-                "schema= or map_batches."
-            )
-
-
-def _lists(ids: list[Array], is_present: Array) -> pa.Array:
-    """From buffers, as `pa.array` would make each worker import pandas."""
-    sizes = np.zeros(len(is_present) + 1, np.int32)
-    sizes[1:][is_present] = np.fromiter(map(len, ids), np.int32, len(ids))
-    flat = np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32)
-    values = pa.Array.from_buffers(pa.int32(), len(flat), [None, pa.py_buffer(flat)])
-    valid = None if is_present.all() else pa.py_buffer(np.packbits(is_present, bitorder="little"))
-    offsets = pa.py_buffer(np.cumsum(sizes, dtype=np.int32))
-    return pa.Array.from_buffers(_IDS, len(is_present), [valid, offsets], children=[values])

@@ -1,7 +1,7 @@
 """Where batches begin and end, and how buckets arrange a window."""
 
 import random
-from itertools import pairwise
+from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,8 @@ def draw_sizes(r):
 
 def are_sorted_apart(batches):
     """Whether the batches' ranges of sizes overlap by no more than the jitter."""
-    ranges = sorted((min(sizes), max(sizes)) for sizes in batches if len(sizes))
-    return all(high <= 1.02 * low for (_, high), (low, _) in pairwise(ranges))
+    ranges = [(min(sizes), max(sizes)) for sizes in batches if len(sizes)]
+    return all(a[1] <= 1.02 * b[0] or b[1] <= 1.02 * a[0] for a, b in combinations(ranges, 2))
 
 
 def test_a_fixed_size_cuts_full_batches_and_then_a_short_one():

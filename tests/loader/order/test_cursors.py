@@ -32,7 +32,9 @@ def test_a_divisible_split_is_tiled_by_even_chunks_and_others_stay_whole():
         size, start = r.randrange(1, 20 * CHUNK), r.randrange(9)
         stop = start + r.choice([1, 3, size])
         first, empty, cut = splits_of([5 * CHUNK, 0, size])
-        table = SplitTable([first, empty, replace(cut, start=start, stop=stop, divisible=True)], CHUNK)
+        table = SplitTable(
+            [first, empty, replace(cut, start=start, stop=stop, divisible=True)], CHUNK
+        )
         whole, *pieces = (table[index] for index in range(len(table)))
         assert whole == replace(first, chunk_bytes=CHUNK)
         assert [n for one in pieces for n in range(one.start, one.stop)] == [*range(start, stop)]

@@ -104,7 +104,9 @@ def test_an_indexed_source_permutes_its_rows_and_needs_a_window_only_after_a_map
         return rules.permutes_rows, rules.shuffles_splits, rules.window_bytes > 0
 
     assert plan(IN_ORDER) == (False, False, False)
-    assert plan() == plan(SHUFFLED._replace(is_global=True), views_runs=True) == (True, False, False)
+    assert (
+        plan() == plan(SHUFFLED._replace(is_global=True), views_runs=True) == (True, False, False)
+    )
     assert plan(step=MAP) == plan(SHUFFLED._replace(bucket_by="n")) == (True, False, True)
     assert plan(views_runs=True) == (False, True, True)
 

@@ -54,7 +54,8 @@ def test_counted_shares_are_equal_in_rows():
         for epoch in (0, 1):
             found = [rows_read(job, one.order(0, epoch), one.cursor(0, epoch)) for one in ranks]
             assert sorted(row for rows in found for row in rows) == all_rows(job), seed
-            assert max(map(len, found)) - min(map(len, found)) <= 1, seed
+            even = len(all_rows(job)) / len(ranks)  # a cut may pass a row of two chunks at once
+            assert all(abs(len(rows) - even) < 2 for rows in found), seed
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -122,7 +123,9 @@ def test_an_endless_stream_inherits_the_passes_that_slower_ranks_had_not_begun()
             for cursor in position.cursors:
                 rows = rows_read(job, shares.order(0, cursor.epoch), cursor)
                 found += [(cursor.epoch, row) for row in rows]
-        owed = [(e, row) for e in (1, 2) for row in rows_read(job, slow.order(0, e), slow.cursor(0, e))]
+        owed = [
+            (e, row) for e in (1, 2) for row in rows_read(job, slow.order(0, e), slow.cursor(0, e))
+        ]
         assert sorted(found) == sorted(owed), seed
 
 

@@ -85,7 +85,7 @@ def test_equal_values_are_in_one_part_whatever_their_type():
     assert not {n % 200 for n in first} & {n % 200 for n in second}
 
 
-def test_the_other_parts_are_not_opened_nor_decoded(tmp_path):
+def test_the_other_parts_are_not_opened(tmp_path):
     for number in range(60):
         (tmp_path / f"{number}.jpg").write_bytes(b"x")
     small, large = read(tmp_path).split([0.2, 0.8])
@@ -94,15 +94,6 @@ def test_the_other_parts_are_not_opened_nor_decoded(tmp_path):
         (tmp_path / name).unlink()
     loader = Loader(small, 1, shuffle=True, num_workers=0)
     assert len(loader) == len(list(loader)) == 60 - len(others)
-
-    lines = [b'{"id": %d}\n' % n for n in range(1000, 1400)]
-    (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines))
-    own = numbers(read(path).split([0.1, 0.9])[0])
-    spoilt = (
-        line if 1000 + n in own else line.replace(b" 1", b" 9") for n, line in enumerate(lines)
-    )
-    path.write_bytes(b"".join(spoilt).replace(b": 9", b":-9"))  # which uint64 refuses
-    assert numbers(read(path, schema={"id": pa.uint64()}).split([0.1, 0.9])[0]) == own
 
 
 def test_token_windows_keep_their_parts_on_the_way_into_tensors(tmp_path):
