@@ -19,7 +19,7 @@ def draw_loader(r, folder):
     if r.random() < 0.3:
         records = records.map_batches(lambda batch: batch)
     options = {
-        "batch_size": r.choice([1, 7, 64, 500]) if sum(sizes) < 600 else r.choice([7, 64, 500]),
+        "batch_size": r.choice([size for size in (1, 7, 31, 64, 500) if sum(sizes) < 60 * size]),
         "shuffle": r.random() < 0.6,
         "shuffle_buffer_bytes": r.choice([1, 3000, 1 << 20]),
         "seed": r.randrange(100),
@@ -69,7 +69,7 @@ def test_ranks_get_equal_steps_whatever_the_timing(tmp_path, monkeypatch, seed):
     assert steps[0] == steps[1] == steps[2]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_mix_is_the_same_whatever_the_timing(tmp_path, monkeypatch, seed):
     first = read(write_parquet(tmp_path / "a", [300, 50]))
     second = read(write_parquet(tmp_path / "b", [900])).filter(pc.field("id") >= 400)

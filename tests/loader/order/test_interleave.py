@@ -51,6 +51,15 @@ def test_few_splits_are_open_and_the_forecast_lists_every_split_that_is_left():
                 assert sorted([*upcoming, *now.later()]) == sorted(left), seed
 
 
+def test_splits_that_other_ranks_had_open_wait_for_a_slot():
+    job = job_of(splits_of([9 * CHUNK] * 6), open_splits=2, timed_turns=True)
+    job.counts, shares = [[1] * 9] * 6, Shares(job, RankInfo(0, 1))
+    order = shares.order(0, 0)
+    walks = (walk(job, order, shares.cursor(0, 0, RankInfo(rank, 3))) for rank in range(3))
+    _, now = next(walk(job, order, divide(order, [next(one)[1].cursor for one in walks], 0, 1)))
+    assert (now.open, len(list(now.later()))) == (2, 4)
+
+
 def test_round_robin_gives_a_chunk_each_and_opens_a_split_when_one_has_no_more():
     r = random.Random(0)
     for _ in range(100):

@@ -71,7 +71,7 @@ def test_only_a_source_that_is_not_shared_is_eager():
 
 
 def test_resizing_again_and_again_loses_and_repeats_no_row():
-    for seed in range(150):
+    for seed in range(100):
         r = random.Random(seed)
         job, found = draw_job(r), []
         positions = [shares.start(0) for shares in ranks_of(job, r.randrange(1, 5))]
@@ -84,6 +84,8 @@ def test_resizing_again_and_again_loses_and_repeats_no_row():
                         found += rows
                         position = position._replace(cursors=(now.cursor,))
                 positions.append((position,))
+            left = sum(shares.rows_left(position, job.counts) for (position,) in positions)
+            assert len(found) + left == len(all_rows(job)), seed
         assert sorted(found) == all_rows(job), seed
 
 

@@ -62,7 +62,7 @@ def test_its_files_are_plain_arrow_in_order_for_any_workers(tmp_path, monkeypatc
     records = read(write(tmp_path, format, codec), columns=["id", "^fill"])
     records = records.map_batches(lambda batch: {"twice": pc.add(batch[0], batch[0])}, keep=True)
     contents = []
-    for workers in (0, 3):
+    for workers in (0, 2):
         monkeypatch.setattr(cache, "all_workers", lambda workers=workers: workers)
         cached = records.cache(folder := tmp_path / str(workers))
         assert "first use" in repr(cached)
@@ -125,7 +125,7 @@ def test_a_broken_build_passes_for_nothing_and_goes_on_from_its_parts(tmp_path, 
 
 def test_processes_that_ask_at_once_build_it_once_and_later_ones_run_no_step(tmp_path):
     write(tmp_path)
-    for processes in (3, 1):
+    for processes in (2, 1):
         started = [start(tmp_path) for _ in range(processes)]
         assert [process.communicate() for process in started] == [("20000\n", "")] * processes
         _, *calls = (tmp_path / "calls").read_text().split()

@@ -14,7 +14,9 @@ from ringfeed import Loader, mix, read
 
 
 def numbers(records, **options):
-    return [n for batch in Loader(records, 50, num_workers=0, **options) for n in numbers_in(batch)]
+    return [
+        n for batch in Loader(records, 999, num_workers=0, **options) for n in numbers_in(batch)
+    ]
 
 
 def on_ranks(records, r):
@@ -23,7 +25,7 @@ def on_ranks(records, r):
     options |= {"shuffle": r.random() < 0.7, "shuffle_buffer_bytes": r.choice([3000, 1 << 28])}
     epoch, found = r.randrange(4), []
     for rank in range(world):
-        loader = Loader(records, r.choice([7, 64]), rank=rank, num_workers=0, **options)
+        loader = Loader(records, r.choice([97, 512]), rank=rank, num_workers=0, **options)
         loader.set_epoch(epoch)
         found += [n for batch in loader for n in numbers_in(batch)]
     return sorted(found)

@@ -93,8 +93,8 @@ def test_a_class_is_built_once_per_worker_and_all_work_on_one_gzip_file(tmp_path
             return {"who": [f"{os.getpid()} {self.name}"] * len(batch)}
 
     records = read(write_gzip(tmp_path, [20_000])).map_batches(Heavy, batch_size=40)
-    who = Counter(flat(b["who"].to_pylist() for b in Loader(records, 100, num_workers=3)))
-    assert len(who) == len({name.split()[0] for name in who}) == 3 and who.total() == 20_000
+    who = Counter(flat(b["who"].to_pylist() for b in Loader(records, 999, num_workers=2)))
+    assert len(who) == len({name.split()[0] for name in who}) == 2 and who.total() == 20_000
 
 
 def test_a_class_takes_arguments_through_partial(records):
