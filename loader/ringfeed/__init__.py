@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .batch.image import Image
     from .batch.pad import Pad
     from .batch.stack import Stack
+    from .dataloader.loader import DataLoader, patch_torch
     from .errors import WorkerError
     from .loader import Loader
     from .records.mix import mix
@@ -22,6 +23,7 @@ __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
+    "DataLoader": ".dataloader.loader",
     "Hash": ".batch.hash",
     "Image": ".batch.image",
     "Loader": ".loader",
@@ -34,6 +36,7 @@ _HOMES = {
     "TensorId": ".batch.columns",
     "WorkerError": ".errors",
     "mix": ".records.mix",
+    "patch_torch": ".dataloader.loader",
     "read_channel": ".records.sagemaker",
     "read": ".records.records",
     "register": "ringfeed_readers",
@@ -41,6 +44,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "DataLoader",
     "Hash",
     "Image",
     "Loader",
@@ -54,6 +58,7 @@ __all__ = [
     "WorkerError",
     "__version__",
     "mix",
+    "patch_torch",
     "read",
     "read_channel",
     "register",

@@ -1,4 +1,4 @@
-"""The loader's own error, and checks of what users pass."""
+"""The loader's own error, notes on users' errors, and checks of what users pass."""
 
 import operator
 from typing import Any
@@ -18,3 +18,10 @@ def require_int(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line below the message in a traceback. The exception is otherwise as it was."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)

@@ -20,6 +20,8 @@ class FakePool:
     replacement does again.
     """
 
+    needs_loop = False
+
     def __init__(self, job, size, seed, deaths=0.0, counters=None):
         self.job, self.size, self.counters = job, size, counters or Counters()
         self.ledger, self.reports = Ledger(None), Reports(self.counters)
@@ -48,7 +50,7 @@ class FakePool:
         assert len(self.workers[worker].assigned) < DEPTH
         self.workers[worker].assigned.append(assignment)
 
-    def poll(self, seconds):
+    def poll(self, seconds, in_background=False):
         """A wait ends with one task's result. A look finds one half of the time."""
         busy = [worker for worker in self.workers if worker.assigned]
         if seconds:

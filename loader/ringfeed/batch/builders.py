@@ -5,29 +5,32 @@ batch in a worker, and `finish` runs in the training process. The engine knows n
 """
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
 
 from ..order.batching import Cuts
+from ..order.rules import derive
 from ..runtime import blocks
 from ..runtime.allocator import BlockWriter, Fields, arrays_in
 from ..runtime.blocks import WireSchema
-from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense, is_tensor
 from ..runtime.functions import UserFunction, call_seeded
 from ..runtime.ring import Allocator, Block
 from .plan import TensorPlan
 from .results import Packed, arrays_of, batch_of, pack, unpack
+from .samples import (
+    DefaultCollate,
+    become_dataset_worker,
+    fetch_samples,
+    held_generators,
+    index_tensors,
+    seed_generators,
+)
 from .specs import Provenance
-
-_IN_PLACE_BYTES = 64 << 10  # a smaller stack of samples is quicker to copy than to plan for
-_IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
 
 
 class PreparedRows(Protocol):
@@ -82,6 +85,13 @@ class BatchBlock(NamedTuple):
     first_row: int | None  # the group's row at the block's start. None for one batch as it is
 
 
+class WorkerId(NamedTuple):
+    number: int
+    workers: int
+    seed: int  # the same for all the workers of a pool
+    restarts: int  # how many workers have died in this one's place
+
+
 class BatchBuilder(ABC):
     calls_user = False  # whether `build` runs a user's code
     delivers_rows = False  # whether a batch is only a slice of prepared rows
@@ -100,6 +110,9 @@ class BatchBuilder(ABC):
     @abstractmethod
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         """Put the batch of some prepared rows into one block."""
+
+    def start_worker(self, worker: WorkerId) -> None:  # noqa: B027
+        """Called in each worker process before its first task."""
 
     def finish(self, tensors: dict[str, Any], skeleton: bytes | None) -> Any:
         """Make the user's batch of a block's arrays, once they are tensors on their device."""
@@ -216,26 +229,41 @@ class CollateBuilder(BatchBuilder):
         *,
         keeps_numpy: bool,
     ) -> None:
-        self._collate = _DefaultCollate() if collate_fn is None else collate_fn
+        self._collate = DefaultCollate() if collate_fn is None else collate_fn
         self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
+        self._generators: list[Any] | None = None
+
+    def start_worker(self, worker: WorkerId) -> None:
+        if self._dataset is not None:
+            seed = derive(worker.seed, worker.number, worker.restarts) >> 1
+            become_dataset_worker(self._dataset, worker.number, worker.workers, seed)
+            self._generators = held_generators(self._dataset)
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         return _without(chunk, self._hidden)
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
-        batch = rows.view()
+        batch, seed = rows.view(), rows.seed
         with rows.calling_user():
-            result = call_seeded(rows.seed, lambda: self._collate(self._samples(batch)))
+            result = call_seeded(seed, lambda: self._collate_rows(batch, seed))
             arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
         return Built(*writer.write(arrays), skeleton)
 
-    def _samples(self, rows: pa.RecordBatch) -> Any:
+    def _collate_rows(self, rows: pa.RecordBatch, seed: int) -> Any:
         if self._dataset is None:
-            return rows.to_pylist()
-        dataset, indices = self._dataset, rows.column(0).to_numpy().tolist()
-        if fetch_together := getattr(dataset, "__getitems__", None):
-            return fetch_together(indices)
-        return [dataset[index] for index in indices]
+            return self._collate(rows.to_pylist())
+        generators = self._generators  # in the training process, the Dataset may change at any time
+        seed_generators(held_generators(self._dataset) if generators is None else generators, seed)
+        try:
+            return self._collate_indices(rows.column(0).to_numpy().tolist())
+        except StopIteration as error:  # a loop would take it for the epoch's end
+            name = type(self._dataset).__name__
+            raise RuntimeError(f"{name} raised StopIteration, which would lose samples.") from error
+
+    def _collate_indices(self, indices: Any) -> Any:
+        is_default = isinstance(self._collate, DefaultCollate) and not self._collate.added
+        batch = index_tensors(self._dataset, indices, in_place=True) if is_default else None
+        return batch or self._collate(fetch_samples(self._dataset, indices))
 
 
 def _without(batch: pa.RecordBatch, hidden: frozenset[str]) -> pa.RecordBatch:
@@ -262,78 +290,3 @@ def _decoded(
             tensors.without_skipped(written, prepared, schema, context), block
         )
     return Built(block, fields, None, list(context.skipped.items()))
-
-
-class _DefaultCollate:
-    """torch's `default_collate`, but large samples are stacked straight into the batch's block.
-
-    Such a stack is `Unwritten` until then, so only containers that run none of the user's code
-    may hold it. All other samples are left to torch.
-    """
-
-    def __init__(self) -> None:
-        from torch.utils.data._utils import collate
-
-        # A worker's torch lacks the handlers that the user has registered in this process.
-        self._added = {
-            kind: handler
-            for kind, handler in collate.default_collate_fn_map.items()
-            if getattr(handler, "__module__", None) != collate.__name__
-        }
-
-    def __call__(self, samples: Any) -> Any:
-        from torch.utils.data._utils.collate import collate, default_collate_fn_map
-
-        is_users = isinstance(samples[0], tuple(self._added))
-        if not is_users and (collated := self._collate_plain(samples)) is not None:
-            return collated
-        return collate(samples, collate_fn_map=default_collate_fn_map | self._added)
-
-    def _collate_plain(self, samples: Any) -> Any:
-        """Collate plain containers, arrays and tensors, and return None for anything else."""
-        first, kind = samples[0], type(samples[0])
-        if kind in (dict, OrderedDict):
-            return kind((key, self([sample[key] for sample in samples])) for key in first)
-        is_named_tuple = kind.__base__ is tuple and hasattr(kind, "_fields")
-        if (is_named_tuple or kind in (list, tuple)) and len(set(map(len, samples))) == 1:
-            members = map(self, zip(*samples, strict=True))
-            return kind(*members) if is_named_tuple else list(members)
-        if isinstance(first, np.ndarray):
-            return _stack_arrays(samples)
-        return _stack_tensors(samples) if is_tensor(first) else None
-
-
-def _stack_tensors(samples: Any) -> Unwritten | None:
-    """Return None unless the samples are plain tensors that are alike, and large together."""
-    import torch
-
-    def is_like_first(sample: Any) -> bool:
-        is_plain = type(sample) is torch.Tensor
-        return is_plain and sample.dtype is first.dtype and sample.shape == first.shape
-
-    def write(out: Array) -> None:
-        with torch.no_grad():
-            torch.stack(samples, out=torch.from_numpy(out).view(first.dtype))
-
-    first = samples[0]
-    if not (is_dense(first) and first.is_cpu) or len(samples) * first.nbytes < _IN_PLACE_BYTES:
-        return None
-    if str(first.dtype) not in _IN_PLACE_TORCH_TYPES or not all(map(is_like_first, samples)):
-        return None
-    return Unwritten(str(first.dtype).removeprefix("torch."), (len(samples), *first.shape), write)
-
-
-def _stack_arrays(samples: Any) -> Any:
-    """Return None unless the samples are plain NumPy arrays that are alike."""
-    import torch
-
-    def is_like_first(sample: Any) -> bool:
-        is_plain = type(sample) in (np.ndarray, np.memmap)
-        return is_plain and sample.dtype == dtype and sample.shape == shape
-
-    dtype, shape = samples[0].dtype, samples[0].shape
-    if dtype not in TENSOR_DTYPES or not all(map(is_like_first, samples)):
-        return None
-    if len(samples) * samples[0].nbytes < _IN_PLACE_BYTES:
-        return torch.from_numpy(np.array(samples))
-    return Unwritten(dtype.str, (len(samples), *shape), lambda out: np.stack(samples, out=out))

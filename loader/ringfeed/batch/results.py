@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 
@@ -77,7 +76,7 @@ def _is_plain_array(value: Any) -> TypeGuard[Array]:
     return type(value) in (np.ndarray, BFloat16) and value.dtype in TENSOR_DTYPES
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Packer(pickling.ResultPickler):
     def __init__(self, file: io.BytesIO, keeps_numpy: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: dict[str, Output] = {}
@@ -93,11 +92,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._reduce_tensor(value, torch)
             if type(value) is torch.nn.utils.rnn.PackedSequence:  # whose sizes stay on the CPU
                 return _packed_sequence, (value.data, value.batch_sizes.tolist(), *value[2:])
-        reduced = super().reducer_override(value)
-        is_by_value = isinstance(value, type) and reduced is not NotImplemented
-        if is_by_value and (token := pickling.token_of(value)) is not None:
-            return pickling.class_of, (token,)
-        return reduced
+        return super().reducer_override(value)
 
     def _take(self, array: Any) -> str:
         name = str(len(self.arrays))
@@ -114,6 +109,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is not torch.Tensor:
             return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
+        if tensor.requires_grad and tensor.is_leaf:
+            return torch.Tensor.requires_grad_, (tensor.detach(),)
         if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
             return _channels_first, (tensor.permute(0, 2, 3, 1),)
         try:

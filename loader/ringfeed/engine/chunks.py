@@ -14,12 +14,13 @@ import pyarrow as pa
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.reader import Bookmark, Frame
 
+from ..errors import add_note
 from ..job import Job
 from ..order.cursors import WHOLE, Portion, kept
 from ..runtime.blocks import joined, schema_from_key, wire_schema
 from ..runtime.functions import generators_kept
 from ..source import Source
-from ..workers.tasks import MAP, NO_OFFSET, READ, ChunkOrigin, TaskContext, add_note
+from ..workers.tasks import MAP, NO_OFFSET, READ, ChunkOrigin, TaskContext
 
 _WARNINGS_PER_PASS = 10
 

@@ -18,13 +18,14 @@ from ringfeed_readers.memory import Indices, int64_array
 from .._gather import CArray, Gather, Rows
 from ..batch.builders import BatchBlock
 from ..batch.specs import Provenance
+from ..errors import add_note
 from ..order.batching import Cuts
 from ..order.rules import derive
 from ..runtime import blocks
 from ..runtime.allocator import BlockWriter
 from ..runtime.ring import Allocator, Block, Heap, RingBlock
 from ..source import IndexedSource
-from ..workers.tasks import COLLATE, READ, TRANSFORM, ChunkOrigin, Failure, TaskContext, add_note
+from ..workers.tasks import COLLATE, READ, TRANSFORM, ChunkOrigin, Failure, TaskContext
 
 
 class WindowSpec(NamedTuple):

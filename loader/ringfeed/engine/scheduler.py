@@ -134,11 +134,11 @@ class Scheduler:
             return None
         try:
             with self._turn():
-                self._take_in(0)
+                self._take_in(0, in_background=True)
                 for work in self._running:
                     self._dispatch(work)
                 self._prepare_next_epoch()
-                return self._is_sound and self.pool.has_tasks
+                return self._is_sound and self.pool.has_tasks and not self.pool.needs_loop
         finally:
             self._lock.release()
 
@@ -227,11 +227,11 @@ class Scheduler:
                 return result
             self._take_in(work.before_waiting())
 
-    def _take_in(self, seconds: float) -> bool:
+    def _take_in(self, seconds: float, *, in_background: bool = False) -> bool:
         if not self._is_sound:
             return False
         try:
-            return self.pool.poll(seconds)
+            return self.pool.poll(seconds, in_background=in_background)
         except Exception as error:
             self.pool.reports.fail(error)
             return False

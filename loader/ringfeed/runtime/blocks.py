@@ -1,11 +1,14 @@
 """Blocks: copying Arrow batches into them, and the training process's leases on them."""
 
+import os
 import pickle
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import cloudpickle
 import pyarrow as pa
@@ -13,6 +16,7 @@ import pyarrow as pa
 from ringfeed_readers.memory import Bytes, Indices
 
 from .._gather import CArray, Gather, Layout, Rows, unpack
+from . import system
 from .ring import Allocator, Arena, Block, Heap, RingBlock, Segment
 
 # A user who keeps views of more than both of these is given copies.
@@ -105,6 +109,10 @@ def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBat
     return copied(plan_copy(batches, wire_schema(schema)), schema)
 
 
+_ledgers: WeakSet["Ledger"] = WeakSet()
+_newest_forks: dict[int, "_Fork"] = {}  # by the thread that is forking
+
+
 class Lease:
     """Keeps a block from being reused. Every view of the block refers to its lease."""
 
@@ -141,6 +149,8 @@ class Ledger:
         self._lent_bytes = 0
         self._returned: deque[RingBlock] = deque()
         self._lending = threading.RLock()
+        self._forks: list[tuple[_Fork, frozenset[RingBlock]]] = []  # with what was lent at each
+        _ledgers.add(self)
 
     def lease(self, block: Block) -> Lease:
         """Take over a block that a task has filled."""
@@ -164,9 +174,14 @@ class Ledger:
         return True
 
     def collect(self) -> list[RingBlock]:
-        """Return the blocks whose last view has gone since the last call."""
+        """Return the blocks whose last view has gone, in this process and in its forks."""
         blocks = [self._returned.popleft() for _ in range(len(self._returned))]
         with self._lending:
+            if self._forks and blocks:
+                self._forks = [(fork, lent) for fork, lent in self._forks if fork.is_alive()]
+                seen = {block for _, lent in self._forks for block in lent.intersection(blocks)}
+                self._returned += seen
+                blocks = [block for block in blocks if block not in seen]
             for block in blocks:
                 self._held.discard(block)
                 self.held_bytes -= block.size
@@ -188,3 +203,35 @@ class Ledger:
         for ring in range(len(self.arena.files)):
             self.arena.give_back_ring(ring, self._lent)
         self.arena.close()
+
+
+class _Fork:
+    """Tells whether a fork lives, by a pipe that it holds open until it ends or runs a program."""
+
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe()
+        weakref.finalize(self, os.close, self._ours)
+
+    def is_alive(self) -> bool:
+        return not system.wait_readable(self._ours, 0)
+
+
+def _before_fork() -> None:
+    """A fork sees every batch that the user holds, so those blocks must outlast it."""
+    if lending := [ledger for ledger in _ledgers if ledger._lent]:
+        fork = _newest_forks[threading.get_ident()] = _Fork()
+        for ledger in lending:
+            with ledger._lending:
+                lent = frozenset(ledger._lent).difference(ledger._returned.copy())
+                ledger._forks.append((fork, lent))
+
+
+def _after_fork() -> None:
+    if fork := _newest_forks.pop(threading.get_ident(), None):
+        os.close(fork.theirs)
+
+
+if system.AVAILABLE:
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_ledgers.clear
+    )

@@ -32,6 +32,7 @@ _SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
 
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()  # by token, in the sender
 _tokens: WeakKeyDictionary[type, int] | None = None  # set in a worker, once it has loaded its job
+_shares_modules = False
 
 
 def share(value: Any) -> "Shared":
@@ -52,7 +53,7 @@ def share(value: Any) -> "Shared":
     pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
     try:
         pickler.dump(value)
-        pickler.dump({kind: token_of(kind) for kind in pickler.sent_classes})
+        pickler.dump({kind: _token_of(kind) for kind in pickler.sent_classes})
     finally:
         for module in pickler.modules_by_value:  # cloudpickle's registry is global
             cloudpickle.unregister_pickle_by_value(module)
@@ -86,6 +87,7 @@ class Shared(NamedTuple):
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
         value = unpickler.load()
         _tokens = WeakKeyDictionary(unpickler.load())
+        _classes.update({token: kind for kind, token in _tokens.items()})
         return value
 
     def close(self) -> None:
@@ -112,7 +114,38 @@ class MemoryFile:
             file.write(data)
 
 
-def token_of(kind: type) -> int | None:
+def share_modules() -> None:
+    """Say that this worker has the training process's modules, `__main__` among them."""
+    global _shares_modules
+    _shares_modules = True
+
+
+class ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles what a worker has made, so that its classes are the training process's own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _shares_modules and isinstance(value, type | FunctionType):
+            return NotImplemented if _has_its_name(value) else super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_by_value = isinstance(value, type) and reduced is not NotImplemented
+        if is_by_value and (token := _token_of(value)) is not None:
+            return _class_of, (token,)
+        return reduced
+
+
+def dumps_result(value: Any) -> bytes:
+    ResultPickler(pickled := io.BytesIO()).dump(value)
+    return pickled.getvalue()
+
+
+def _has_its_name(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _token_of(kind: type) -> int | None:
     """The token that names a class in a batch. In a worker, None if it wasn't sent the class."""
     if _tokens is not None:
         return _tokens.get(kind)
@@ -120,7 +153,7 @@ def token_of(kind: type) -> int | None:
     return id(kind)
 
 
-def class_of(token: int) -> type:
+def _class_of(token: int) -> type:
     return _classes[token]
 
 

@@ -7,6 +7,7 @@ constants whatever system it runs on. So the calls come from libc, and constants
 import ctypes
 import mmap
 import os
+import select
 import signal
 import sys
 import tempfile
@@ -25,6 +26,10 @@ _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_SETSIG, _F_ADD_SEALS, _F_SEAL_SHRINK = 10, 1033, 2
 _SYS_PIDFD_OPEN = 434
+_MALLOC_THRESHOLDS = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 64 << 20),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+}
 
 _lifelines: set[int] = set()  # this process's ends, which each fork closes
 
@@ -96,6 +101,22 @@ def exit_watch(pid: int) -> int | None:
     with suppress(OSError):  # libc has had a function for it only since glibc 2.36
         return _call_libc("syscall", *map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return None
+
+
+def wait_readable(fd: int, seconds: float) -> bool:
+    """Wait until a descriptor can be read or its writers have gone, and say whether it came."""
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
+def keep_freed_pages() -> None:
+    """Stop glibc from giving back each batch's memory, only to fault it in for the next."""
+    with suppress(AttributeError):  # another libc
+        mallopt = ctypes.CDLL(None).mallopt
+        for name, (option, size) in _MALLOC_THRESHOLDS.items():
+            if name not in os.environ:
+                mallopt(option, size)
 
 
 def process_seconds(pid: int) -> tuple[float, float]:

@@ -157,7 +157,11 @@ class Pool(Protocol):
 
     def submit(self, worker: int, assignment: Assignment) -> None: ...
 
-    def poll(self, seconds: float) -> bool:
+    @property
+    def needs_loop(self) -> bool:
+        """Whether a worker has died that only a `poll` on the loop's thread may replace."""
+
+    def poll(self, seconds: float, *, in_background: bool = False) -> bool:
         """Take in the results that have come, waiting up to that long for the first."""
 
     def wait(self, seconds: float) -> None:
@@ -175,6 +179,7 @@ class InlinePool:
     """A `Pool` that runs one task at a time, when asked to wait for it."""
 
     size = 0
+    needs_loop = False
 
     def __init__(self, job: Job, counters: Counters) -> None:
         self.job, self.counters, self.ledger = job, counters, Ledger(None)
@@ -199,7 +204,7 @@ class InlinePool:
     def submit(self, worker: int, assignment: Assignment) -> None:
         self._assigned.append(assignment)
 
-    def poll(self, seconds: float) -> bool:
+    def poll(self, seconds: float, *, in_background: bool = False) -> bool:
         if not seconds:
             return False
         if not self._assigned:

@@ -1,22 +1,18 @@
 """Running tasks on worker processes, which are replaced when they die."""
 
-import marshal
 import os
 import select
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from ringfeed_readers.errors import printable
 from ringfeed_readers.memory import Bytes
 
+from ..batch.builders import WorkerId
 from ..errors import WorkerError
 from ..job import Job
 from ..runtime import system
@@ -25,13 +21,13 @@ from ..runtime.pickling import Shared, share
 from ..runtime.ranks import own_cores, rank_cores, spare_cores
 from ..runtime.ring import SEGMENT_BYTES, Account, Arena, RingBlock, ask_back_excess
 from .pool import Assignment, Counters, InlinePool, Pool, Reports
+from .starting import ContextProcess, FreshInterpreter, WorkerProcess, uninterrupted
 from .tasks import (
     ACTIVITY,
     COLLATE,
     NO_OFFSET,
     STAGES,
     Activity,
-    Channel,
     Exit,
     Failure,
     Greeting,
@@ -39,27 +35,23 @@ from .tasks import (
     Task,
 )
 
-# `-c` puts the current folder on the path, so only built-in modules come before the path is set.
-_START = (
-    "import marshal, sys; sys.path[:] = marshal.load(open(int(sys.argv.pop()), 'rb')); "
-    "from ringfeed.worker import main; main(int(sys.argv.pop()))"
-)
-_ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-# glibc would hand each batch's memory back to the kernel, and fault it in again for the next.
-_KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-# It would also keep that much for each thread that waits for a store, in a heap of its own.
-_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 _IMPORT_SECONDS = 20.0  # of computing, which a worker may spend on its start with no blame
 STALL_SECONDS = 60.0
 _CHECK_SECONDS = 0.05  # between looks for a stall
 _DEPTH = 2  # tasks sent to one worker at a time, so that it never waits for the next
 _ACTIVITY_BYTES = 1 << 16
 _FAILED_STARTS = 8
+_ENDING_SECONDS = 5.0  # for a worker that is asked to end to finish its batch, as in DataLoader
 _MOST_WORKERS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Supervision:
+    """How a pool's workers are started and watched."""
+
+    context: Any = None  # of `multiprocessing`. Without one, workers are fresh interpreters
+    seed: int = 0  # for `BatchBuilder.start_worker`
+    giving_up: str = "max_restarts={} is used up"  # the words for a task that is not redone again
     timeout: float | None = None
     max_restarts: int = 3
     queues_tasks: bool = True  # whether a task may wait behind a running one, which may be long
@@ -90,63 +82,6 @@ def open_pool(
     return ProcessPool(job, counters, counters.workers, supervision or Supervision())
 
 
-class WorkerProcess:
-    """A fresh interpreter, not a fork: it needs no `__main__` guard and doesn't load torch."""
-
-    def __init__(self, inherit: Sequence[int]) -> None:
-        threads = {f"{name}_NUM_THREADS": "1" for name in _ONE_THREAD}
-        with ExitStack() as always, ExitStack() as on_failure:
-            path = _import_path_file()
-            always.callback(os.close, path)
-            ours, theirs = socket.socketpair()
-            always.enter_context(theirs)
-            on_failure.enter_context(ours)
-            lifeline, self._lifeline = system.lifeline()
-            always.callback(os.close, lifeline)
-            on_failure.callback(system.cut, self._lifeline)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(path)],
-                stdin=None if 0 in inherit else subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), path, lifeline, *inherit],
-                env={**_KEEP_PAGES, **_ONE_HEAP, **os.environ, **threads},
-                start_new_session=True,  # Ctrl-C is for the training process to handle
-            )
-            system.arm(lifeline, self._process.pid)
-            on_failure.pop_all()
-        ours.setblocking(False)
-        self.pid = self._process.pid
-        self.channel = Channel(ours)
-        # A fork inside the worker can hold its socket open after it has died.
-        self.exit_watch = system.exit_watch(self.pid)
-
-    def kill(self) -> None:
-        """Kill the worker and its children. No other group has its number until it is reaped."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-
-    def close(self) -> str:
-        """End the process if it lives, and say how it ended."""
-        self.kill()
-        code = self._process.wait()
-        self.channel.socket.close()
-        system.cut(self._lifeline)
-        if self.exit_watch is not None:
-            os.close(self.exit_watch)
-        if code >= 0:
-            return f"exited with code {code}"
-        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-        return f"was killed by {name}"
-
-
-def _import_path_file() -> int:
-    """A descriptor of a file with `sys.path`, which may be too long for an argument."""
-    path = marshal.dumps([str(entry) for entry in sys.path if isinstance(entry, str)])
-    file = system.memory_file(len(path))
-    os.pwrite(file, path, 0)
-    return file
-
-
 class Watch:
     """The training process's view of the activity that one worker writes to shared memory."""
 
@@ -175,6 +110,8 @@ class Watch:
             return "starting (importing modules, or loading your functions)"
         if activity.task != task:
             return "between two tasks (it may have been stopped)"
+        if not self._job.sources:
+            return f"in the Dataset or collate_fn, on batch {activity.chunk}"
         split = self._job.tables[activity.source][activity.split]
         path, place = printable(split.file.path), f"offset {activity.offset}"
         if activity.offset == NO_OFFSET:
@@ -199,8 +136,10 @@ class _Sent:
 class _Worker:
     """A place in the pool, and the process that fills it now."""
 
-    def __init__(self, process: WorkerProcess, starts: dict[int, int], watch: Watch) -> None:
-        self.process, self.watch = process, watch
+    def __init__(
+        self, process: WorkerProcess, starts: dict[int, int], watch: Watch, restarts: int
+    ) -> None:
+        self.process, self.watch, self.restarts = process, watch, restarts
         self.starts = starts  # its first segment in each ring. Earlier ones are a dead worker's
         self.sent: deque[_Sent] = deque()
         self.freed: list[RingBlock] = []
@@ -228,7 +167,7 @@ class ProcessPool:
         pipes = [size + i for i, one in enumerate(job.sources) if not one.traits.is_replayable]
         # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
         self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
-        self._shared = _shared(job)
+        self._shared = Shared(b"", None, [], ()) if supervision.context else _shared(job)
         try:
             self._arena = Arena.create(1 + 2 * len(self._rings))
         except BaseException:
@@ -244,6 +183,7 @@ class ProcessPool:
         self._watched: dict[int, int] = {}  # what the poller waits for, by descriptor
         self._task_numbers = count(1)
         self._next_check = 0.0
+        self._dead: list[int] = []  # the places whose workers are yet to be replaced
         try:
             for index in range(size):
                 self._start(index)
@@ -274,7 +214,24 @@ class ProcessPool:
         self._collect()
         self._hand_over(self._workers[worker], _Sent(next(self._task_numbers), assignment))
 
-    def poll(self, seconds: float) -> bool:
+    @property
+    def is_inherited(self) -> bool:
+        """A fork's copy of a pool owns nothing."""
+        return os.getpid() != self._owner
+
+    @property
+    def needs_loop(self) -> bool:
+        return bool(self._dead)
+
+    @property
+    def processes(self) -> list[WorkerProcess]:
+        return [worker.process for worker in self._workers.values()]
+
+    def poll(self, seconds: float, *, in_background: bool = False) -> bool:
+        # A fork made beside a running step would inherit whatever locks that holds.
+        may_start = not (in_background and self._supervision.context)
+        while self._dead and may_start:
+            self._replace(self._dead.pop())
         began = time.perf_counter()
         events = self._poller.poll(1000 * seconds)
         if seconds:
@@ -283,7 +240,10 @@ class ProcessPool:
         senders = [(self._by_fd[fd], self._workers[self._by_fd[fd]]) for fd, _ in events]
         for (fd, event), (index, worker) in zip(events, senders, strict=True):
             if self._workers.get(index) is worker and not self._attend(worker, fd, event):
-                self._replace(index)
+                if may_start:
+                    self._replace(index)
+                elif index not in self._dead:
+                    self._dead.append(index)
         # Only a stall that the loop waits for is one: a pipe may be dry for as long as it likes.
         if seconds and (now := time.monotonic()) > self._next_check:
             self._next_check = now + _CHECK_SECONDS
@@ -309,18 +269,21 @@ class ProcessPool:
             self._stop(self.size + source)
 
     def close(self) -> None:
-        if self._closed or os.getpid() != self._owner:  # a fork's copy owns nothing
+        if self._closed or self.is_inherited:
             return
-        self._closed = True
-        for worker in self._workers.values():
-            worker.process.kill()
-        for index in list(self._workers):
-            self._stop(index)
-        self.ledger.close()
-        self._shared.close()
+        with uninterrupted():
+            self._closed = True
+            for worker in self._workers.values():
+                self.counters.retire(worker.process.pid)
+                worker.process.dismiss()
+            deadline = time.monotonic() + _ENDING_SECONDS
+            for index in list(self._workers):
+                self._stop(index, deadline)
+            self.ledger.close()
+            self._shared.close()
         self.counters.ring_bytes = 0
 
-    def _start(self, index: int) -> _Worker:
+    def _start(self, index: int, restarts: int = 0) -> _Worker:
         arena, ring = self._arena, self._rings[index]
         inherit = [*arena.files, *self._shared.inherited]
         if self._shared.file is not None:
@@ -330,10 +293,16 @@ class ProcessPool:
         activity = RingBlock(0, _ACTIVITY_BYTES, ring // 2 * 64, ACTIVITY.size)
         arena.view(activity)[:] = 0
         chunks, batches = arena.end_of(ring), arena.end_of(ring + 1)
-        process = WorkerProcess(inherit)
-        watch = Watch(self.job, process.pid, arena.view(activity))
-        worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch)
-        self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
+        context = self._supervision.context
+        with uninterrupted():
+            process = (
+                ContextProcess(context, self.job, arena.files)
+                if context
+                else FreshInterpreter(inherit)
+            )
+            watch = Watch(self.job, process.pid, arena.view(activity))
+            worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch, restarts)
+            self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
         self.counters.pids.add(worker.process.pid)
         for fd in (worker.process.channel.socket.fileno(), worker.process.exit_watch):
             if fd is not None:
@@ -341,19 +310,28 @@ class ProcessPool:
                 self._watch(fd, select.POLLIN)
         window = sum(source.window_bytes for source in self.job.rules.sources)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
+        identity = WorkerId(index, self.size, self._supervision.seed, restarts)
         greeting = Greeting(
-            self._shared, arena.files, chunks, batches, segment, activity, self._pins_batches
+            None if context else self._shared,
+            identity,
+            arena.files,
+            chunks,
+            batches,
+            segment,
+            activity,
+            self._pins_batches,
         )
         self._send(worker, greeting)
         return worker
 
-    def _stop(self, index: int) -> str:
+    def _stop(self, index: int, deadline: float = 0) -> str:
         worker = self._workers.pop(index)
         for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
             del self._by_fd[fd], self._watched[fd]
             self._poller.unregister(fd)
-        self.counters.retire(worker.process.pid)
-        ending = worker.process.close()
+        if not self._closed:
+            self.counters.retire(worker.process.pid)
+        ending = worker.process.close(deadline)
         for ring in worker.starts:
             del self._by_ring[ring]
             if not self._closed:
@@ -444,14 +422,15 @@ class ProcessPool:
             raise WorkerError(f"{what}, like the {old.failed_starts} before it, as it started.")
         if is_used_up:
             hint = " The system may be out of memory." if "SIGKILL" in what else ""
-            reports.fail(WorkerError(f"{what}, and max_restarts={most} is used up.{hint}"))
+            giving_up = self._supervision.giving_up.format(most)
+            reports.fail(WorkerError(f"{what}, and {giving_up}.{hint}"))
         else:
             reports.count(restarts=1)
             reports.warn(f"{what}. A new one redoes its tasks.", RuntimeWarning)
         self._restart(index, old).failed_starts = 0 if was_in_task else old.failed_starts + 1
 
     def _restart(self, index: int, old: _Worker) -> _Worker:
-        new = self._start(index)
+        new = self._start(index, old.restarts + 1)
         for sent in old.sent:
             if not sent.assignment.reports.failed:
                 self._hand_over(new, sent)

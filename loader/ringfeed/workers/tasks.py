@@ -9,14 +9,17 @@ import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
-import cloudpickle
 import pyarrow as pa
 
+from ringfeed_readers.io.streams import in_each_fork
 from ringfeed_readers.memory import BoundedCache
 
+from ..batch.builders import WorkerId
 from ..errors import WorkerError
 from ..job import Job
+from ..runtime import pickling
 from ..runtime.blocks import WireSchema, joined, schema_from_key, wire_schema
 from ..runtime.pickling import Shared
 from ..runtime.ring import Allocator, Heap, RingBlock
@@ -28,6 +31,7 @@ _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
 
 _T = TypeVar("_T")
+_channels: WeakSet["Channel"] = WeakSet()
 
 
 class ChunkOrigin(NamedTuple):
@@ -151,19 +155,13 @@ class Failure:
         text = "".join(traceback.format_exception(self.error))
         if sys.version_info < (3, 11):  # whose tracebacks show no notes
             text += "\n".join(getattr(self.error, "__notes__", ()))
+        pickled: bytes | None
         try:
-            pickled = cloudpickle.dumps(self.error)
+            pickled = pickling.dumps_result(self.error)
             pickle.loads(pickled)
         except Exception:
             pickled = _without_init(self.error)
         return _arrive, (pickled, text)
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """Add a line below the message in a traceback. The exception is otherwise as it was."""
-    notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
-        notes.append(note)
 
 
 def _without_init(error: BaseException) -> bytes | None:
@@ -174,7 +172,7 @@ def _without_init(error: BaseException) -> bytes | None:
             return _bare, (type(error), error.args), vars(error)
 
     try:
-        pickled: bytes = cloudpickle.dumps(Bare())
+        pickled: bytes = pickling.dumps_result(Bare())
     except Exception:
         return None
     return pickled
@@ -198,7 +196,8 @@ def _arrive(pickled: bytes | None, text: str) -> Failure:
 class Greeting(NamedTuple):
     """The first message to a worker."""
 
-    job: Shared
+    job: Shared | None  # None if the process was started with it
+    worker: WorkerId
     files: list[int]  # the descriptors of the arena
     chunks: int  # the place where its ring for chunks starts
     batches: int  # the place where its ring for batches starts
@@ -233,6 +232,8 @@ class Channel:
         self.socket = connection
         self._unsent = bytearray()
         self._received = bytearray()
+        self.is_broken = False  # nothing can be sent any more
+        _channels.add(self)
 
     @property
     def has_unsent(self) -> bool:
@@ -252,6 +253,7 @@ class Channel:
             pass
         except ConnectionError:  # the peer is dead, which `receive` reports
             self._unsent.clear()
+            self.is_broken = True
 
     def receive(self) -> list[Any] | None:
         """Read once, and return the messages that are now whole. None means no more can come."""
@@ -270,3 +272,11 @@ class Channel:
             messages.append(pickle.loads(buffer[_LENGTH.size : end]))
             del buffer[:end]
         return messages
+
+
+def _close_inherited() -> None:
+    for channel in _channels:
+        channel.socket.close()
+
+
+in_each_fork(_close_inherited)

@@ -1,4 +1,4 @@
-"""A worker process: it runs the tasks that it is sent, in order, until it is killed."""
+"""A worker process: it runs the tasks that it is sent, in order, until it is dismissed."""
 
 import gc
 import os
@@ -13,11 +13,22 @@ import pyarrow as pa
 
 from ringfeed_readers.io.streams import read_for
 
-from .runtime.ring import Arena, Ring, SparePages
-from .workers.tasks import Channel, Exit, Failure, Greeting, Instructions, TaskContext
+from ..job import Job
+from ..runtime import system
+from ..runtime.ring import Arena, Ring, SparePages
+from .tasks import Channel, Exit, Failure, Greeting, Instructions, TaskContext
 
 
 def main(connection: int) -> None:
+    """The whole life of a fresh interpreter."""
+    serve(connection)
+    os._exit(1)  # a thread or an exit handler of the user's could keep the process
+
+
+def serve(connection: int, job: Job | None = None, files: list[int] | None = None) -> None:
+    """Run tasks. A process that was started with its job also has its own numbers for the rings."""
+    gc.freeze()  # a search for cycles would copy every page that a fork has inherited
+    system.keep_freed_pages()
     pa.set_cpu_count(1)
     read_for(os.getppid())
     os.set_inheritable(connection, False)
@@ -25,7 +36,7 @@ def main(connection: int) -> None:
         sys.breakpointhook = _refuse_breakpoint
     channel = Channel(socket.socket(fileno=connection))
     try:
-        _serve(channel)
+        _serve(channel, job, files)
     except SystemExit as ending:
         _flush_output()
         channel.send(Exit(f"called sys.exit({ending.code!r})"))
@@ -33,12 +44,13 @@ def main(connection: int) -> None:
         traceback.print_exc()
         _flush_output()
         channel.send(Exit(f"raised {error!r}"))
-    os._exit(1)  # a thread or an exit handler of the user's could keep the process
 
 
-def _serve(channel: Channel) -> None:
+def _serve(channel: Channel, job: Job | None, files: list[int] | None) -> None:
     messages = _messages(channel)
-    greeting: Greeting = next(messages)
+    greeting: Greeting | None = next(messages, None)
+    if greeting is None:
+        return
     noticed: list[tuple[type[Warning], str]] = []
 
     def notice(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -48,14 +60,17 @@ def _serve(channel: Channel) -> None:
 
     warnings.showwarning = notice
     try:
-        job = greeting.job.load()
-        greeting.job.close()
+        if greeting.job is not None:
+            job = greeting.job.load()
+            greeting.job.close()
+        assert job is not None
+        job.builder.start_worker(greeting.worker)
     except Exception as error:
         channel.send(Failure(error))
         return
-    for file in greeting.files:
+    arena = Arena(files or greeting.files)
+    for file in arena.files:
         os.set_inheritable(file, False)
-    arena = Arena(greeting.files)
     chunks = Ring(arena, greeting.chunks, greeting.chunk_segment_bytes)
     batches = Ring(arena, greeting.batches)  # whose segments stay small, as each is pinned whole
     context = TaskContext(job, chunks, batches, arena.view(greeting.activity))
@@ -76,10 +91,12 @@ def _serve(channel: Channel) -> None:
         _flush_output()
         channel.send((result, seconds, noticed, spare.surplus))
         noticed.clear()
+        if channel.is_broken:
+            return
 
 
 def _flush_output() -> None:
-    """A worker ends by a kill, which flushes nothing."""
+    """A worker may end by a kill, which flushes nothing."""
     for stream in (sys.stdout, sys.stderr):
         if stream:
             stream.flush()

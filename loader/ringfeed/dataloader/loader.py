@@ -1,0 +1,128 @@
+"""`DataLoader`, and `patch_torch`, which gives torch's own class the same iterators."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+
+from ..frameworks.detect import detect
+from ..report.stats import Stats, stats_of
+from ..report.verdict import Setup
+from ..runtime import system
+from ..runtime.ranks import process_group, rank_cores
+from ..workers.pool import Counters
+from .iterator import InProcessIterator, WorkersIterator
+from .resuming import Recorder, own_state
+
+_Batch = TypeVar("_Batch", covariant=True)
+_TORCHS_ITERATOR = torch.utils.data.DataLoader._get_iterator
+
+# While this is a dict, loaders with one description share their counters, and are listed in it.
+watched: dict[str, tuple[Counters, Setup]] | None = None
+
+
+class DataLoader(torch.utils.data.DataLoader[_Batch]):
+    """`torch.utils.data.DataLoader`, with the same arguments and the same batches, bit for bit.
+
+    Batches are collated in shared memory, a dead worker is replaced, and an epoch can be resumed.
+    With `device=`, every tensor of a batch is delivered there.
+
+    >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2, num_workers=1)]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    _recorder: Recorder | None = None
+    _loaded: dict[str, Any] | None = None
+
+    def __init__(self, *arguments: Any, device: Any = None, **options: Any) -> None:
+        self._device = None if device is None else torch.device(device)
+        super().__init__(*arguments, **options)
+        if device is not None:  # frameworks build a loader again from its public attributes
+            self.device = self._device
+
+    def __iter__(self) -> Iterator[_Batch]:  # type: ignore[override]
+        if not isinstance(self._iterator, WorkersIterator):
+            return super().__iter__()
+        self._iterator.begin(self, self._new_recorder())
+        return self._iterator
+
+    def _get_iterator(self) -> Any:
+        return _iterator_of(self, self._new_recorder(), self._device)
+
+    def _new_recorder(self) -> Recorder:
+        loaded, self._loaded = self._loaded, None
+        self._recorder = Recorder(self, loaded)
+        return self._recorder
+
+    def state_dict(self) -> Any:
+        """The position after the last batch of the newest iterator. It never raises."""
+        if self._loaded is not None:
+            return self._loaded
+        recorder = self._recorder or Recorder(self, None)
+        position, has_ended = recorder.recent[-1], recorder.has_ended or self._recorder is None
+        host = None
+        with suppress(ImportError):  # a framework that is too old is taken for a plain loop
+            host = detect(self)
+        if host is not None and (fit := host.fit_loop) is not None:
+            # Lightning may hold batches that it hasn't trained on, and may end an epoch early.
+            progress = fit.epoch_loop.batch_progress
+            trained, is_in_step = progress.current.processed, progress.current.ready
+            position = next((one for one in recorder.recent if one.batches == trained), position)
+            is_last = progress.is_last_batch or trained >= fit.trainer.num_training_batches
+            has_ended = self._recorder is None or (is_last and is_in_step == trained)
+        rank, world_size = _rank()
+        state = recorder.state(position, has_ended=has_ended)
+        state |= {"rank": rank, "world_size": world_size}
+        if host is not None and host.fit_loop is not None:  # only rank 0's checkpoint is kept
+            with suppress(Exception):
+                return host.checkpointed(state | {"epoch": 0}) or state
+        return state
+
+    def load_state_dict(self, state: Any) -> None:
+        """Make the next iterator give the samples that were left, in the order that they had."""
+        self._loaded = own_state(state, _rank()[0])
+
+    def stats(self) -> Stats:
+        """What this loader has done so far. Print it to see what limits it."""
+        return stats_of(*_account_of(self))
+
+
+def patch_torch() -> None:
+    """Give every torch DataLoader in this process ringfeed's workers and rings.
+
+    That includes subclasses, and those that frameworks build. One that defines torch's private
+    `_get_iterator` keeps its own.
+    """
+    torch.utils.data.DataLoader._get_iterator = _iterator_of  # type: ignore[method-assign,assignment]
+
+
+def _iterator_of(loader: Any, recorder: Recorder | None = None, device: Any = None) -> Any:
+    counters, _ = _account_of(loader)
+    if not loader.num_workers:
+        return InProcessIterator(loader, counters, recorder, device)
+    if not system.AVAILABLE:
+        if isinstance(loader, DataLoader):
+            raise OSError("ringfeed's workers need Linux. Pass num_workers=0.")
+        return _TORCHS_ITERATOR(loader)
+    loader.check_worker_number_rationality()
+    return WorkersIterator(loader, counters, recorder, device)
+
+
+def _account_of(loader: Any) -> tuple[Counters, Setup]:
+    """A loader's counters, and what its verdict depends on."""
+    if "_ringfeed_account" not in vars(loader):
+        in_order = getattr(loader, "in_order", True)
+        account = Counters(), Setup(cores=rank_cores(ask_others=False), in_order=in_order)
+        if watched is not None:
+            name = type(loader.dataset).__name__
+            options = f"batch_size={loader.batch_size}, num_workers={loader.num_workers}"
+            account = watched.setdefault(f"{type(loader).__name__}({name}, {options})", account)
+        vars(loader)["_ringfeed_account"] = account
+    found: tuple[Counters, Setup] = vars(loader)["_ringfeed_account"]
+    return found
+
+
+def _rank() -> tuple[int, int]:
+    dist = process_group()
+    return (dist.get_rank(), dist.get_world_size()) if dist else (0, 1)
