@@ -10,6 +10,7 @@ import ringfeed
 ROOT = Path(__file__).parents[1]
 WITH_TORCH = (
     "ringfeed.cli",
+    "ringfeed.dataloader",
     "ringfeed.arguments",
     "ringfeed.loader",
     "ringfeed.epochs",

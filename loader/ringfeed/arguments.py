@@ -1,7 +1,9 @@
 """What a loader is given: checking it, and choosing the batch builder."""
 
+import multiprocessing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -22,24 +24,16 @@ from .records.records import Records, plan_of
 from .records.sources import scan_of_dataset
 from .runtime.functions import UserFunction
 
-_NOT_NEEDED = "Leave it out: "
 _DATALOADER_ARGUMENTS = {
     "dataset": "Pass the Dataset as the first argument, with no name.",
-    "sampler": (
-        "Pass shuffle=True for a random order. Ranks get their shares with no DistributedSampler. "
-        "For a subset or repeats, pass torch.utils.data.Subset(dataset, indices)."
-    ),
+    "sampler": "Pass shuffle=True for a random order. Ranks get their shares with no sampler.",
     "batch_sampler": "Pass batch_size=, shuffle= and drop_last=.",
     "pin_memory": 'Pass device="cuda", which delivers batches on the GPU from pinned memory.',
     "pin_memory_device": "Pass device=, which delivers batches there.",
     "generator": "Pass seed=, which decides the order and the augmentation.",
-    "worker_init_fn": (
-        _NOT_NEEDED + "Python's, NumPy's and torch's generators are seeded for each batch. "
-        "Open files and connections at their first use in __getitem__."
-    ),
-    "persistent_workers": _NOT_NEEDED + "workers always persist, until close().",
-    "prefetch_factor": _NOT_NEEDED + "workers keep as far ahead as the loop needs.",
-    "multiprocessing_context": _NOT_NEEDED + "workers are always new interpreters.",
+    "worker_init_fn": "Every random generator is seeded for each batch.",
+    "persistent_workers": "A Dataset's workers start in each epoch, and all others persist.",
+    "prefetch_factor": "Workers keep as far ahead as the loop needs.",
 }
 
 
@@ -58,13 +52,38 @@ class Settings:
     timeout: float | None
     max_restarts: int
     valid_keys: tuple[str, ...]  # under which a batch says which of its rows aren't repeats
+    forks_each_epoch: bool  # as for a Dataset, whose workers must see what the program sees
+    context: BaseContext | None  # from `multiprocessing_context=`
+
+    def worker_context(self) -> Any:
+        """The context that starts the workers, or None if they are fresh interpreters."""
+        # `multiprocessing` refuses a daemon's children.
+        if not self.forks_each_epoch or multiprocessing.current_process().daemon:
+            return None
+        method = multiprocessing.get_start_method(allow_none=True) or "fork"
+        return self.context or multiprocessing.get_context(method)
 
 
 def refuse_unknown(arguments: Mapping[str, Any]) -> None:
     for name in arguments:
         if name not in _DATALOADER_ARGUMENTS:
             raise TypeError(f"Loader got an unexpected keyword argument {name!r}.")
-        raise TypeError(f"Loader has no {name}=. {_DATALOADER_ARGUMENTS[name]}")
+        raise TypeError(
+            f"Loader has no {name}=. {_DATALOADER_ARGUMENTS[name]} Or use ringfeed.DataLoader, "
+            "which takes all of torch's arguments."
+        )
+
+
+def checked_context(records: Any, context: Any) -> Any:
+    """Check `multiprocessing_context=`, and return the context that it names, if any."""
+    if context is not None and isinstance(records, Records):
+        raise ValueError(
+            "multiprocessing_context= is for a Dataset. The workers of Records are always new "
+            "interpreters, as Polars and the clients of stores don't survive a fork."
+        )
+    if not isinstance(context, str | BaseContext | None):
+        raise TypeError(f"multiprocessing_context must be a context or its name, not {context!r}.")
+    return multiprocessing.get_context(context) if isinstance(context, str) else context
 
 
 def plan_for(records: Any) -> Plan:
@@ -91,7 +110,7 @@ def for_shuffle(plan: Plan, shuffle: Any) -> tuple[Plan, bool]:
 def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
     """Check the arguments that name a column: `bucket_by` and `valid_column`."""
     for argument, name in names.items():
-        if name is not None and not isinstance(records, Records):
+        if argument == "bucket_by" and name is not None and not isinstance(records, Records):
             raise ValueError(
                 f"A Dataset has no columns, so it takes no {argument}=. Pass ringfeed.read() of "
                 "its files."

@@ -141,7 +141,10 @@ class EndlessEpochs(Epochs):
 class PassBatches:
     """Takes a pass's batches out of their blocks."""
 
-    def __init__(self, scheduler: Scheduler, running: Pass, unload: Unload) -> None:
+    def __init__(
+        self, scheduler: Scheduler, running: Pass, unload: Unload, closed: Callable[[], None]
+    ) -> None:
+        self._closed: Callable[[], None] | None = closed
         self._scheduler, self._pass, self._unload = scheduler, running, unload
         self._current: Iterator[Delivery] = iter(())
 
@@ -157,6 +160,9 @@ class PassBatches:
     def close(self) -> None:
         self._current = iter(())
         self._scheduler.release(self._pass)
+        closed, self._closed = self._closed, None
+        if closed is not None:
+            closed()
 
 
 def _deliveries(pending: PendingBatches, unload: Unload) -> Iterator[Delivery]:
@@ -268,6 +274,8 @@ class WithValidColumn:
         self._batches.close()
 
     def _marked(self, batch: Any, key: str, rows: int, own: int) -> Any:
+        if type(batch) in (list, tuple):  # as a Dataset of tuples gives
+            return type(batch)([*batch, torch.arange(rows, device=self._device) < own])
         if not isinstance(batch, pa.RecordBatch | MutableMapping):
             raise TypeError(
                 f"valid_column can't be added to a {type(batch).__name__}. Return a dict."

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.memory import ceil_div
@@ -19,7 +20,7 @@ from .epochs import Batches, CopyingAhead, CountingSources, PassBatches, WithVal
 from .job import Job
 from .order.cursors import FINISHED, Position
 from .order.progress import Progress, RankProgress
-from .order.rules import digest
+from .order.rules import derive, digest
 from .order.shares import Counts, Shares
 from .order.state import encode_rules
 from .records.plan import Plan
@@ -29,6 +30,35 @@ from .runtime.blocks import wire_schema
 from .runtime.ranks import RankInfo, rank_cores, warn_of_unranked_tasks
 from .workers.pool import Counters
 from .workers.processes import Supervision, open_pool
+from .workers.starting import uninterrupted
+
+
+class _Workers:
+    """A pool with its scheduler. Once it is retired, it closes when its last pass does."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.sender: Sender | None = None
+        self.passes, self.is_retired = 0, False
+        self._owner = os.getpid()
+
+    def end_pass(self) -> None:
+        self.passes -= 1
+        if self.is_retired:
+            self.retire()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if not self.passes:
+            self.close()
+
+    def close(self) -> None:
+        sender, self.sender = self.sender, None
+        try:
+            if sender is not None and self._owner == os.getpid():
+                sender.close()  # its copies read the rings
+        finally:
+            self.scheduler.close()
 
 
 class Feeder:
@@ -39,8 +69,8 @@ class Feeder:
     ) -> None:
         self.plan, self.job, self.settings = plan, job, settings
         self.counters = counters or Counters()
-        self._scheduler: Scheduler | None = None
-        self._sender: Sender | None = None
+        self._workers: _Workers | None = None  # for the next pass
+        self._retired: WeakSet[_Workers] = WeakSet()  # each is kept by the passes that use it
         self._owner = os.getpid()
         self._history = LoaderHistory([SourceHistory() for _ in job.sources])
         if plan.schema is not None:
@@ -68,28 +98,44 @@ class Feeder:
             progress = self.inherit(rank, progress, inherited)
         elif progress.positions is None:
             progress = replace(progress, positions=shares.start(progress.epoch))
-        scheduler = self._open(self.settings.num_workers)
+        workers = self._open(self.settings.num_workers, progress.epoch, rank.rank)
         agreement: Agreement = Alone()
         if rank.world_size > 1:
             facts = self.facts | {"rules": digest(encode_rules(self.job.rules))}
             agreement = self._equal_steps.agree(self.job, shares, progress, facts, self._measure)
         if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.rows)
-        ledger, device = scheduler.pool.ledger, self.settings.device
+        ledger, device = workers.scheduler.pool.ledger, self.settings.device
+        batches: Batches
         if self.job.pins_batches:
-            self._sender = self._sender or Sender(open_device(device), ledger, self.job.builder)
-            batches = self._start(scheduler, shares, progress, agreement, self._sender)
-            return self._watched(CopyingAhead(batches, self._sender)), progress
-        unload = Unloader(ledger, self.job.builder, device)
-        return self._watched(self._start(scheduler, shares, progress, agreement, unload)), progress
+            sender = workers.sender or Sender(open_device(device), ledger, self.job.builder)
+            workers.sender = sender
+            batches = CopyingAhead(self._start(shares, progress, agreement, sender), sender)
+        else:
+            unload = Unloader(ledger, self.job.builder, device)
+            batches = self._start(shares, progress, agreement, unload)
+        if self.settings.forks_each_epoch:
+            self.retire_workers()
+        return self._watched(batches), progress
+
+    def needs_new_workers(self) -> bool:
+        """Whether workers that have started might not see what the program sees now."""
+        return self.settings.forks_each_epoch
+
+    def retire_workers(self) -> None:
+        """Have the next pass start new workers. A pass that is running keeps its own."""
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            self._retired.add(workers)
+            workers.retire()
 
     def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:
         """Begin an epoch in a DataLoader's worker, where batches must own their memory."""
         self._check_sharing(rank)
-        shares, scheduler = Shares(self.job, rank), self._open(0)
+        shares, scheduler = Shares(self.job, rank), self._open(0, epoch).scheduler
         progress = Progress(epoch, positions=shares.start(epoch))
         unload = Unloader(scheduler.pool.ledger, self.job.builder, always_copy=True)
-        return self._watched(self._start(scheduler, shares, progress, Alone(), unload))
+        return self._watched(self._start(shares, progress, Alone(), unload))
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[RankProgress]) -> Progress:
         shares = self._shares(rank, old)
@@ -120,14 +166,10 @@ class Feeder:
         return stats_of(self.counters, setup, self.plan.given_weights)
 
     def close(self) -> None:
-        scheduler, sender = self._scheduler, self._sender
-        self._scheduler = self._sender = None
-        try:
-            if sender is not None and not self.is_inherited:
-                sender.close()  # its copies read the rings
-        finally:
-            if scheduler is not None:
-                scheduler.close()
+        with uninterrupted():
+            self.retire_workers()
+            for workers in list(self._retired):
+                workers.close()
 
     def _shares(self, rank: RankInfo, inherited: list[RankProgress] | None = None) -> Shares:
         are_several = rank.world_size > 1 or len(inherited or ()) > 1
@@ -151,30 +193,33 @@ class Feeder:
                     "Ranks can't share a list of both files and pipes. Read them apart."
                 )
 
-    def _open(self, workers: int | None) -> Scheduler:
-        if self._scheduler is None:
+    def _open(self, count: int | None, epoch: int, rank: int = 0) -> _Workers:
+        if self._workers is None:
             settings = self.settings
             supervision = Supervision(
+                context=settings.worker_context(),
+                seed=derive(self.job.rules.settings.seed, "workers", epoch, rank),
                 timeout=settings.timeout,
                 max_restarts=settings.max_restarts,
                 queues_tasks=settings.in_order,
             )
-            self._scheduler = Scheduler(open_pool(self.job, workers, self.counters, supervision))
-        return self._scheduler
+            with uninterrupted():
+                pool = open_pool(self.job, count, self.counters, supervision)
+                scheduler = Scheduler(pool, guesses=not settings.forks_each_epoch)
+                self._workers = _Workers(scheduler)
+        return self._workers
 
     def _start(
-        self,
-        scheduler: Scheduler,
-        shares: Shares,
-        progress: Progress,
-        agreement: Agreement,
-        unload: Unload,
+        self, shares: Shares, progress: Progress, agreement: Agreement, unload: Unload
     ) -> PassBatches:
-        settings = self.settings
+        settings, workers = self.settings, self._workers
+        assert workers is not None
         plan = PassPlan(
             shares=shares, start=progress, drop_last=settings.drop_last, in_order=settings.in_order
         )
-        return PassBatches(scheduler, scheduler.start(plan, agreement, self._history), unload)
+        running = workers.scheduler.start(plan, agreement, self._history)
+        workers.passes += 1
+        return PassBatches(workers.scheduler, running, unload, workers.end_pass)
 
     def _watched(self, batches: Batches) -> Batches:
         """Add what is done to each batch as it is delivered."""
@@ -187,13 +232,16 @@ class Feeder:
 
     def _measure(self, shares: Shares, epoch: int, positions: list[Position]) -> list[int]:
         if not self.job.batcher.counts_rows:
-            scheduler = self._open(self.settings.num_workers)
+            scheduler = self._open(self.settings.num_workers, epoch).scheduler
             return [count_batches(scheduler, shares, position, epoch) for position in positions]
         eager = any(cursor.eager for position in positions for cursor in position.cursors)
         eager = eager and shares.rank.world_size > 1  # one rank's rows are all of them
 
         def count(epoch: int) -> Counts:
-            return count_chunks(self._open(self.settings.num_workers), epoch, eager=eager)
+            if not self.job.needs_read_task(0):  # arithmetic tells the counts
+                return count_here(self.job)
+            scheduler = self._open(self.settings.num_workers, epoch).scheduler
+            return count_chunks(scheduler, epoch, eager=eager)
 
         counts = self.plan.counts.of(self.job, epoch, count, eager=eager)
         return [shares.rows_left(position, counts) for position in positions]

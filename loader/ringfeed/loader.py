@@ -16,6 +16,7 @@ from .arguments import (
     Settings,
     builder_for,
     check_columns,
+    checked_context,
     for_shuffle,
     plan_for,
     refuse_unknown,
@@ -70,6 +71,7 @@ class Loader(IterableDataset[Any]):
         bucket_by: A column of lists or numbers. A batch then holds rows of similar length.
         max_tokens: With `bucket_by`, the most that a batch's rows times its longest may be.
         valid_column: The name of an added column or tensor, false for rows that are repeats.
+        multiprocessing_context: As DataLoader's. It chooses how a Dataset's workers start.
     """
 
     def __init__(
@@ -96,6 +98,7 @@ class Loader(IterableDataset[Any]):
         bucket_by: str | None = None,
         max_tokens: int | None = None,
         valid_column: str | None = None,
+        multiprocessing_context: Any = None,
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown)
@@ -135,6 +138,8 @@ class Loader(IterableDataset[Any]):
             timeout=timeout,
             max_restarts=require_int("max_restarts", max_restarts, 0),
             valid_keys=valid_keys,
+            forks_each_epoch=not isinstance(records, Records),
+            context=checked_context(records, multiprocessing_context),
         )
         order = OrderSettings(
             batch_size=require_int("batch_size", batch_size, 1),
@@ -245,6 +250,9 @@ class Loader(IterableDataset[Any]):
             check_copy(job, settings, rank, self._shared, has_state=has_state)
             return self._feeder.begin_in_process(rank, self._shared.epoch), math.inf, None
         self._follow(host)
+        if self._feeder.needs_new_workers():
+            self._epochs.drop_stream()
+            self._feeder.retire_workers()
         batches, steps = self._epochs.begin(self._feeder.begin, self._position, rank)
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
 

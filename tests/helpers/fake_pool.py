@@ -107,8 +107,8 @@ def faked(monkeypatch, seed, deaths=0.0):
         rig.pool = FakePool(job, workers, seed, deaths, counters)
         return rig.pool
 
-    def scheduler(pool):
-        rig.scheduler = Scheduler(pool, background=False)
+    def scheduler(pool, guesses):
+        rig.scheduler = Scheduler(pool, background=False, guesses=guesses)
         return rig.scheduler
 
     with monkeypatch.context() as patch:

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -46,30 +46,25 @@ _NOT_REDONE = "an IterableDataset's worker can't be replaced, as its place in th
 class BaseIterator(_BaseDataLoaderIter):
     """What the two iterators share: starting an epoch, recording its position, and counting."""
 
-    def __init__(
-        self, loader: Any, counters: Counters, recorder: Recorder | None, device: Any
-    ) -> None:
-        self._counters, self._recorder, self._device = counters, recorder, device
+    def __init__(self, loader: Any, counters: Counters, device: Any) -> None:
+        self._counters, self._device = counters, device
+        self._recorder: Recorder | None = None
         self._left, self._is_first = time.perf_counter(), True
-        with self._starting():
-            super().__init__(loader)
+        super().__init__(loader)
 
-    def _starting(self) -> Any:
-        """The context in which the sampler's iterator and the epoch's seed are made."""
-        if (recorder := self._recorder) is None:
-            return nullcontext()
-        return recorder.as_it_began(0) if recorder.saved else recorder.starting()
+    def _starting(self, recorder: Recorder | None) -> AbstractContextManager[None]:
+        if recorder is not None and recorder.saved:
+            recorder.restore_samplers()
+        return recorder.starting() if recorder else nullcontext()
 
-    def _take_up(self, loader: Any) -> Position | None:
+    def _take_up(self, recorder: Recorder | None) -> Position | None:
         """Once the sampler has an iterator, go to the saved position if there is one."""
-        if (recorder := self._recorder) is None:
+        self._recorder = recorder
+        if recorder is None:
             return None
         if recorder.saved is None:
             recorder.begun(self._sampler_iter, int(self._base_seed))
             return None
-        recorder.restore_samplers()
-        with recorder.as_it_began(0):
-            _BaseDataLoaderIter._reset(self, loader)
         recorder.pass_over(self._sampler_iter)
         self._num_yielded = recorder.recent[0].batches
         return recorder.recent[0]
@@ -104,9 +99,6 @@ class BaseIterator(_BaseDataLoaderIter):
         self._left, self._is_first = now, False
         return batch
 
-    def _pinned(self, batch: Any) -> Any:
-        return pin_memory(batch, self._pin_memory_device)
-
 
 class InProcessIterator(BaseIterator):
     """For `num_workers=0`."""
@@ -114,36 +106,37 @@ class InProcessIterator(BaseIterator):
     def __init__(
         self, loader: Any, counters: Counters, recorder: Recorder | None, device: Any
     ) -> None:
-        super().__init__(loader, counters, recorder, device)
-        if self._timeout:
+        if loader.timeout:
             raise AssertionError("A DataLoader with num_workers=0 requires timeout == 0")
-        if isinstance(self._dataset, IterDataPipe | MapDataPipe):
-            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        self._fetcher = fetcher = Fetcher(loader, self._dataset, None, keeps_numpy=True)
+        saved = recorder.recent[0].workers[0] if recorder and recorder.saved else None
+        with self._starting(recorder):
+            super().__init__(loader, counters, device)
+            if isinstance(self._dataset, IterDataPipe | MapDataPipe):
+                graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+            self._fetcher = Fetcher(loader, self._dataset, None, keeps_numpy=True)
+            self._fetcher.begin_epoch(None, saved)
         is_default = loader.collate_fn is default_collate and not DefaultCollate().added
-        self._may_index = is_default and fetcher.is_batched
-        if (position := self._take_up(loader)) is None:
-            fetcher.begin_epoch(None, None)
-            return
-        assert recorder is not None
-        with recorder.as_it_began(0):
-            fetcher.begin_epoch(None, position.workers[0])
-            fetcher.replay(position.workers[0], [None] * (loader.batch_size or 1))
+        self._may_index = is_default and self._fetcher.is_batched
+        self._take_up(recorder)
+        if recorder and saved:
+            with recorder.as_it_began(1), suppress(Exhausted):
+                self._fetcher.replay(saved, [None] * (loader.batch_size or 1))
 
     def _next_batch(self) -> tuple[Any, Any]:
-        item, began = self._next_index(), time.perf_counter()
-        batch = index_tensors(self._dataset, item, in_place=False) if self._may_index else None
-        try:
-            batch = batch or self._fetcher.fetch(item)
-        except Exhausted:
-            raise StopIteration from None
-        finally:
-            self._counters.stage_seconds[TRANSFORM] += time.perf_counter() - began
-            self._record()
+        with self._recorder.first_draw() if self._recorder else nullcontext():
+            item, began = self._next_index(), time.perf_counter()
+            batch = index_tensors(self._dataset, item, in_place=False) if self._may_index else None
+            try:
+                batch = batch or self._fetcher.fetch(item)
+            except Exhausted:
+                raise StopIteration from None
+            finally:
+                self._counters.stage_seconds[TRANSFORM] += time.perf_counter() - began
+                self._record()
         if self._device is not None:
             arrays, skeleton = pack(batch)
             return unpack(skeleton, {k: _moved(v, self._device) for k, v in arrays.items()}), item
-        return self._pinned(batch) if self._pin_memory else batch, item
+        return pin_memory(batch, self._pin_memory_device) if self._pin_memory else batch, item
 
     def _record(self) -> None:
         if (recorder := self._recorder) is not None:
@@ -179,8 +172,9 @@ class WorkersIterator(BaseIterator):
         self, loader: Any, counters: Counters, recorder: Recorder | None, device: Any
     ) -> None:
         # torch's own start makes an iterator of the sampler that `_reset` then replaces.
-        with recorder.as_it_began(0) if recorder and recorder.saved else nullcontext():
-            super().__init__(loader, counters, None, device)
+        persistent = loader.persistent_workers
+        with recorder.starting_workers(persistent=persistent) if recorder else nullcontext():
+            super().__init__(loader, counters, device)
         self._prefetch_factor, self._in_order = (
             loader.prefetch_factor,
             getattr(loader, "in_order", True),
@@ -196,7 +190,7 @@ class WorkersIterator(BaseIterator):
         self.begin(loader, None)
 
     def begin(self, loader: Any, recorder: Recorder | None) -> None:
-        self._recorder, self._left, self._is_first = recorder, time.perf_counter(), True
+        self._left, self._is_first = time.perf_counter(), True
         self._requests.clear()
         self._was_interrupted = False
         if recorder is not None and recorder.saved:
@@ -207,10 +201,9 @@ class WorkersIterator(BaseIterator):
                 self._base_seed = derive(recorder.seed, recorder.sampler.drawn, self._rank) >> 2
         if self._pool is None:
             self._start_workers(loader)
-        if recorder is None or not recorder.saved:
-            with self._starting():
-                _BaseDataLoaderIter._reset(self, loader)
-        position, count = self._take_up(loader), self._num_workers
+        with self._starting(recorder):
+            _BaseDataLoaderIter._reset(self, loader)
+        position, count = self._take_up(recorder), self._num_workers
         item = [None] * (loader.batch_size or 1)
         for worker in range(count):
             task = BeginTask(self._shared_seed, position and position.workers[worker], item)

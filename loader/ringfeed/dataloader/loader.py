@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..frameworks.detect import detect
-from ..report.stats import Stats, stats_of
-from ..report.verdict import Setup
+from ..report.stats import Setup, Stats, stats_of
 from ..runtime import system
 from ..runtime.ranks import process_group, rank_cores
 from ..workers.pool import Counters

@@ -10,7 +10,7 @@ import random
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from itertools import islice
 from typing import Any, NamedTuple
@@ -52,6 +52,7 @@ class SamplerPosition(NamedTuple):
     drawn: int = 0
     digest: int = 0  # of the items that were drawn, as far as they are whole numbers
     states: tuple[Any, ...] = (None, None, None)  # of the sampler, batch sampler and iterator
+    is_spent: bool = False  # it has ended, and a sampler's own state may have forgotten that
 
 
 class WorkerPosition(NamedTuple):
@@ -92,7 +93,10 @@ class Recorder:
         workers = (WorkerPosition(),) * max(loader.num_workers, 1)
         self.recent = deque([Position(0, SamplerPosition(), (), workers, 0)], _KEPT_POSITIONS)
         self.sampler = SamplerPosition()
-        self.seed, self.has_ended = 0, False
+        is_torchs = type(loader.batch_sampler) is torch.utils.data.BatchSampler
+        self._batch_size = loader.batch_sampler.batch_size if is_torchs else 0
+        self.seed, self.has_ended, self._has_drawn = 0, False, False
+        self._follows_epoch = False  # a state from between two epochs was loaded
         self._generators: list[dict[str, Any]] = []  # what `iter`, then the first draw, drew from
         self._epochs: list[int] = []
         self.saved: dict[str, Any] | None = None  # the unfinished epoch that this one continues
@@ -104,6 +108,7 @@ class Recorder:
             for name, state in saved["generators"][0].items():
                 self._set_generator(name, state)
             load_states(self._samplers, saved["samplers"][:2])
+            self._follows_epoch = saved["batches"] > 0
             return
         workers = tuple(
             WorkerPosition(batches, tuple(states), has_ended)
@@ -117,7 +122,10 @@ class Recorder:
                     "needs the num_workers that it was saved with."
                 )
             workers = self.recent[0].workers
-        self.sampler = SamplerPosition(saved["drawn"], saved["digest"], tuple(saved["samplers"]))
+        self.sampler = SamplerPosition(
+            saved["drawn"], saved["digest"], tuple(saved["samplers"]), saved["is_spent"]
+        )
+        self._has_drawn = saved["drawn"] > 0
         next_worker = saved["next_worker"] % len(workers)
         self.recent[0] = Position(
             saved["batches"], self.sampler, tuple(saved["ahead"]), workers, next_worker
@@ -125,8 +133,28 @@ class Recorder:
         self.saved, self.seed = saved, saved["seed"]
         self._generators, self._epochs = list(saved["generators"]), saved["epochs"]
 
+    def starting(self) -> AbstractContextManager[None]:
+        """The context in which the epoch's iterators are made."""
+        return self._recording() if self.saved is None else self.as_it_began(0)
+
+    def first_draw(self) -> AbstractContextManager[None]:
+        """The context of the epoch's first item, at which many samplers draw their order."""
+        is_first, self._has_drawn = not self._has_drawn, True
+        if not is_first:
+            return nullcontext()
+        return self.as_it_began(1) if len(self._generators) > 1 else self._recording()
+
     @contextmanager
-    def starting(self) -> Iterator[None]:
+    def starting_workers(self, *, persistent: bool) -> Iterator[None]:
+        """Undo the draws of a start that the run which saved the state would not have made."""
+        kept = self._generator_states()
+        yield
+        if self.saved is not None or (persistent and self._follows_epoch):
+            for name, state in kept.items():
+                self._set_generator(name, _encoded(state))
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
         """Note the generators that the block draws from, as they were before it."""
         if not self._generators:
             self._epochs = [sampler.epoch for sampler in self._named_by_epoch]
@@ -164,7 +192,7 @@ class Recorder:
 
     def pass_over(self, items: Iterator[Any]) -> None:
         """Bring a new iterator of the sampler to the saved position."""
-        drawn, digest, states = self.sampler
+        drawn, digest, states, _ = self.sampler
         load_states([items], states[2:])
         if states != (None, None, None) or self._is_iterable:
             return
@@ -178,23 +206,23 @@ class Recorder:
                 "going on would lose or repeat samples. Use the same Dataset, sampler, batch size "
                 "and number of ranks, or give the sampler state_dict and load_state_dict."
             )
-        self.sampler = found
+        self.sampler = self.sampler._replace(digest=found.digest)
 
     def draw(self, items: Iterator[Any]) -> Any:
-        drawn, digest, states = self.sampler
-        if drawn:
+        drawn, digest, states, is_spent = self.sampler
+        if is_spent and self.saved is not None and states != (None, None, None):
+            raise StopIteration
+        with self.first_draw():
             item = next(items)
-        else:
-            with self.as_it_began(1) if len(self._generators) > 1 else self.starting():
-                item = next(items)
         if states != (None, None, None):
             states = states_of([*self._samplers, items])
-        self.sampler = SamplerPosition(drawn + 1, _digest(digest, item), states)
+        is_spent = self._batch_size > 0 and len(item) < self._batch_size
+        self.sampler = SamplerPosition(drawn + 1, _digest(digest or 0, item), states, is_spent)
         return item
 
     def state(self, position: Position, *, has_ended: bool) -> dict[str, Any]:
         """A position as plain data, but for what the user's own `state_dict` methods gave."""
-        drawn, digest, samplers = position.sampler
+        drawn, digest, samplers, is_spent = position.sampler
         generators, workers = self._generators, position.workers
         if has_ended:  # the next epoch needs only what the loader's own objects have come to
             now = self._generator_states()
@@ -211,6 +239,7 @@ class Recorder:
             "batches": position.batches,
             "drawn": drawn,
             "digest": digest,
+            "is_spent": is_spent,
             "ahead": list(position.ahead),
             "samplers": list(samplers),
             "epochs": list(self._epochs),

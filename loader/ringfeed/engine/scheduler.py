@@ -53,9 +53,12 @@ class Work(Protocol[_Result]):
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, *, background: bool = True) -> None:
-        """Without `background`, nothing happens during a step but for calls of `serve`."""
-        self.pool = pool
+    def __init__(self, pool: Pool, *, background: bool = True, guesses: bool = True) -> None:
+        """Without `background`, nothing happens during a step but for calls of `serve`.
+
+        Without `guesses`, the next epoch is not begun before the loop asks for it.
+        """
+        self.pool, self._guesses = pool, guesses
         self._is_inherited = False  # a fork's copy owns nothing
         _schedulers.add(self)
         self._lock = threading.RLock()
@@ -86,7 +89,7 @@ class Scheduler:
                     started.close()
                 started = Pass(self.pool, history, plan, agreement)
             self._running.append(started)
-            self._latest = started
+            self._latest = started if self._guesses else None
             self._wake()
         return started
 

@@ -112,10 +112,10 @@ def test_a_block_is_freed_without_the_garbage_collector(records):
     try:
         with Loader(records, 2, collate_fn=lambda _: [np.ones(9)], num_workers=1) as loader:
             (batch,) = loader
-            ledger = loader._feeder._scheduler.pool.ledger
+            ledger = loader._feeder._workers.scheduler.pool.ledger
             lent = set(ledger._lent)
             del batch
-            with loader._feeder._scheduler._lock:
+            with loader._feeder._workers.scheduler._lock:
                 assert lent and (lent <= set(ledger._returned) or not ledger._lent)
     finally:
         gc.enable()

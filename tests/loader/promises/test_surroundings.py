@@ -63,7 +63,7 @@ def test_slow_imports_are_no_stall(records):
 def test_a_worker_that_is_stopped_between_tasks_is_past_the_timeout(records):
     loader = Loader(records, 1000, num_workers=1, timeout=1)
     list(loader)
-    pool = loader._feeder._scheduler.pool
+    pool = loader._feeder._workers.scheduler.pool
     wait_until(lambda: not pool.has_tasks)
     os.kill(children()[0], signal.SIGSTOP)
     loader.set_epoch(7)
@@ -261,5 +261,5 @@ def test_segments_for_batches_stay_small_whatever_the_shuffle_buffer(records):
     options = {"shuffle": True, "shuffle_buffer_bytes": 8 << 30, "num_workers": 1}
     with Loader(records, 100, **options) as loader:
         batch = next(iter(loader))
-        lent = loader._feeder._scheduler.pool.ledger._lent
+        lent = loader._feeder._workers.scheduler.pool.ledger._lent
         assert len(batch) == 100 and {block.segment_size for block in lent} == {32 << 20}
