@@ -229,7 +229,7 @@ class Verdict(NamedTuple):
     advice: str
 
 
-def stats_of(counters: Counters, setup: Setup, weights: Sequence[float]) -> Stats:
+def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) -> Stats:
     """Turn a loader's running counters into stats. `weights` are those of a mix's sources."""
     now = counters.snapshot()
     start = now.startup or now
