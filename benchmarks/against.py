@@ -16,7 +16,6 @@ from .workloads.common import WORKERS
 
 THIS, OTHER = "This", "Other"
 ABBA = (THIS, OTHER, OTHER, THIS)  # a steady drift in the machine's speed then favours neither
-RELEASED = [name for name, workload in WORKLOADS.items() if workload.is_released]
 
 _DESCRIBE = """
 import numpy, pyarrow, torch, ringfeed
@@ -91,7 +90,7 @@ def main(arguments: list[str] | None = None) -> int:
     failed = False
     if setting[THIS] == setting[OTHER]:
         notes.append("Both sides import the same ringfeed, so the ratios show only noise.")
-    for name in options.workloads or RELEASED:
+    for name in options.workloads or WORKLOADS:
         workload = WORKLOADS[name]
         if reason := trial.missing(workload.needs):
             notes.append(f"Skipped `{name}`: {reason}.")
@@ -113,7 +112,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.against", description=__doc__)
     add = parser.add_argument
     add("python", metavar="PYTHON", help="an interpreter that has the other ringfeed installed")
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(RELEASED)}")
+    add("workloads", nargs="*", metavar="WORKLOAD", help="default: all of them")
     add("--scale", type=float, default=0.5, help="size of the data (default: 0.5, about 4 GB)")
     add("--repeats", type=int, default=1, help="of ABBA, which is two turns each (default: 1)")
     add("--seconds", type=float, default=1.0, help="least time measured in a turn (default: 1)")

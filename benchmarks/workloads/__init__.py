@@ -35,7 +35,6 @@ class Workload:
     """A function in `checks`, where a checksum won't do."""
     checks_peers: bool = False
     """Whether the peers deliver just what ringfeed does, and so must pass its check."""
-    is_released: bool = True
     """Whether the last release can do the job."""
 
     def write(self, data: Path, scale: float) -> None:
@@ -88,12 +87,12 @@ def _table(name: str, format: str, **options: Any) -> Workload:
 
 
 def _photos(name: str, format: str, suffix: str, batch_size: int = 64, **options: Any) -> Workload:
-    usual = {"check": "random_crops", "checks_peers": True, "is_released": False}
+    usual = {"check": "random_crops", "checks_peers": True}
     return Workload(name, format, suffix, "random_crop", batch_size, True, **usual | options)
 
 
 def _dataset(name: str) -> Workload:
-    options = {"checks_peers": True, "is_released": False}
+    options = {"checks_peers": True}
     return Workload(name, None, ".npy", "samples", 64, shuffled=True, shards=1, **options)
 
 
@@ -117,7 +116,6 @@ _TOKENS = Workload(
     "windows",
     32,
     shuffled=True,
-    is_released=False,
 )
 _CHATS = Workload(
     "chats_parquet",
@@ -128,7 +126,6 @@ _CHATS = Workload(
     shuffled=True,
     check="padded_chats",
     checks_peers=True,
-    is_released=False,
 )
 
 WORKLOADS = {
@@ -147,7 +144,6 @@ WORKLOADS = {
             job="messy_hashed",
             oracle="messy_hashed",
             needs=("sklearn",),
-            is_released=False,
         ),
         _table("ragged_tfrecord", "tfrecord", needs=_PROTOBUF),
         _table("ragged_parquet", "parquet"),
@@ -162,7 +158,7 @@ WORKLOADS = {
         _LINES.variant("lines_shuffled", shuffled=True),
         _DOCS.variant("docs_fifo", via="fifo"),
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
-        _PARQUET.variant("clicks_cache", job="clicks_cache", is_released=False),
+        _PARQUET.variant("clicks_cache", job="clicks_cache"),
         _PHOTOS,
         _photos("photos_folders", "files", "", shards=1, baseline="folders_pillow"),
         _photos("photos_large", "tar", ".tar", batch_size=16),

@@ -1,0 +1,26 @@
+import pytest
+
+from benchmarks import dataloader
+
+
+@pytest.mark.parametrize("name", ["strings", "tensors_inline"])
+def test_both_loaders_are_timed_on_the_same_batches(name):
+    times = dataloader.seconds(dataloader.CASES[name], 1e-4, 1)
+    assert set(times) == {"torch", "ringfeed"}
+
+
+def test_a_loader_with_other_batches_is_refused(monkeypatch):
+    def kind_of(side):
+        return lambda dataset, **_: dataloader.torch.utils.data.DataLoader(dataset, len(side))
+
+    monkeypatch.setattr(dataloader, "kind_of", kind_of)
+    with pytest.raises(SystemExit, match="different batches"):
+        dataloader.seconds(dataloader.CASES["ten_batches"], 1e-4, 1)
+
+
+def test_the_table_has_a_row_for_a_case(monkeypatch, capsys):
+    monkeypatch.setattr(dataloader, "_in_new_process", lambda call: eval(call, vars(dataloader)))
+    dataloader.main(["ten_batches", "loader", "--scale", "0.01", "--repeats", "1"])
+    *_, row, _, sentence = capsys.readouterr().out.splitlines()
+    assert row.startswith("| Ten batches |") and "first batch" in sentence
+    assert all(int(cell.replace(",", "")) > 50 for cell in row.split("|")[-3:-1])
