@@ -57,12 +57,14 @@ def start(folder, trouble=""):
     return subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=folder, env=environment, **pipes)
 
 
-@pytest.mark.parametrize(("format", "codec"), [("csv", ".gz"), ("arrow", "")])
-def test_its_files_are_plain_arrow_in_order_for_any_workers(tmp_path, monkeypatch, format, codec):
+@pytest.mark.parametrize(("format", "codec", "most"), [("csv", ".gz", 2), ("arrow", "", 1)])
+def test_its_files_are_plain_arrow_in_order_for_any_workers(
+    tmp_path, monkeypatch, format, codec, most
+):
     records = read(write(tmp_path, format, codec), columns=["id", "^fill"])
     records = records.map_batches(lambda batch: {"twice": pc.add(batch[0], batch[0])}, keep=True)
     contents = []
-    for workers in (0, 2):
+    for workers in (0, most):
         monkeypatch.setattr(cache, "all_workers", lambda workers=workers: workers)
         cached = records.cache(folder := tmp_path / str(workers))
         assert "first use" in repr(cached)
@@ -75,7 +77,7 @@ def test_its_files_are_plain_arrow_in_order_for_any_workers(tmp_path, monkeypatc
     assert stored["id"].to_pylist() == list(range(20_000))
     is_empty = pc.field("fill") == ""
     assert cached.filter(is_empty).count() == len(stored.filter(is_empty))
-    with Loader(cached, 999, shuffle=True, num_workers=1) as loader:
+    with Loader(cached, 999, shuffle=True, num_workers=0) as loader:
         assert len(loader) == 21
         assert sorted(n for batch in loader for n in numbers_in(batch)) == list(range(20_000))
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from ringfeed.records.cache_key import digest_of
 
@@ -55,10 +56,16 @@ def test_comments_lines_and_unused_names_do_not():
 
 
 def test_it_is_the_same_in_another_process():
-    script = f"{SOURCE}\nfrom {digest_of.__module__} import digest_of\nprint(digest_of(step))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == key_of(
-        SOURCE
-    )
+    source = SOURCE.replace(", torch\n", "\n").replace(
+        "torch.", "np."
+    )  # torch takes seconds to load
+    script = f"{source}\nfrom {digest_of.__module__} import digest_of\nprint(digest_of(step))"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == key_of(source)
+
+
+def test_a_tensor_is_known_by_its_values_and_not_its_memory():
+    assert digest_of(torch.arange(6)[::2]) == digest_of(torch.tensor([0, 2, 4]))
 
 
 @pytest.mark.parametrize(

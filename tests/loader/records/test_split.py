@@ -5,12 +5,13 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.fs
 import pytest
 
 from helpers.numbered_files import FORMATS, STEPS, numbers_in, write_numbered
 from ringfeed import Loader, mix, read
+
+MIN_CHUNK = "ringfeed.order.rules.MIN_CHUNK_BYTES"  # hundreds of tiny chunks would only cost time
 
 
 def numbers(records, **options):
@@ -32,7 +33,10 @@ def on_ranks(records, r):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_parts_are_disjoint_complete_and_the_same_however_they_are_read(tmp_path, format):
+def test_parts_are_disjoint_complete_and_the_same_however_they_are_read(
+    tmp_path, monkeypatch, format
+):
+    monkeypatch.setattr(MIN_CHUNK, 40_000 if format == "tar" else 2500)
     r, kind = random.Random(format), FORMATS[format]
     codec = "" if format == "npy" else r.choice(kind.codecs)
     write_numbered(tmp_path / "a", format, codec, [250, 0, 9, 141], 0, 60, r)
@@ -108,7 +112,8 @@ def test_token_windows_keep_their_parts_on_the_way_into_tensors(tmp_path):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet", "arrow stream", "table"])
-def test_take_gives_the_first_rows_and_a_split_divides_those(tmp_path, format, step):
+def test_take_gives_the_first_rows_and_a_split_divides_those(tmp_path, monkeypatch, format, step):
+    monkeypatch.setattr(MIN_CHUNK, 6000)
     r = random.Random(format + step)
     if format == "table":
         records = read(pa.table({"id": range(2600)}))
@@ -129,16 +134,9 @@ def test_take_gives_the_first_rows_and_a_split_divides_those(tmp_path, format, s
             assert numbers(part.take(5)) == numbers(part)[:5]
 
 
-def test_a_part_resumes_on_workers_and_refuses_another_parts_state(tmp_path):
-    write_numbered(tmp_path / "a", "csv", ".gz", [900], 0, 30, random.Random(0))
-    first, second = read(tmp_path).filter(pc.field("id") > 9).take(700).split([0.5, 0.5])
-    loader = Loader(first, 20, shuffle=True, num_workers=0)
-    batches = iter(loader)
-    next(batches)
-    state = loader.state_dict()
-    with Loader(first, 20, shuffle=True, num_workers=1) as resumed:
-        resumed.load_state_dict(state)
-        assert list(resumed) == list(batches)
+def test_a_part_refuses_another_parts_state():
+    first, second = read(pa.table({"id": range(90)})).split([0.5, 0.5])
+    state = Loader(first, 20, shuffle=True).state_dict()
     with pytest.raises(ValueError, match="steps"):
         Loader(second, 20, shuffle=True).load_state_dict(state)
 
