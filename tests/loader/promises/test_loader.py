@@ -246,6 +246,12 @@ def test_bad_arguments_fail_at_once(tmp_path, options, message):
 
 
 def test_reading_and_workers_do_not_import_torch(tmp_path):
-    code = "import sys, ringfeed, ringfeed.worker; ringfeed.read(sys.argv[1]).count()"
+    code = "import sys, ringfeed; ringfeed.read(sys.argv[1]).count()"
     code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_lines(tmp_path, [3])], check=True)
+
+    def has_torch(batch):
+        return {"torch": "torch" in sys.modules}
+
+    with Loader(read(tmp_path), 3, transform=has_torch, num_workers=1) as loader:
+        assert [bool(batch["torch"]) for batch in loader] == [False]
