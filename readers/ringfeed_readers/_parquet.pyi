@@ -24,7 +24,7 @@ class Columns:
         leaves: Sequence[tuple[tuple[int, int, int, int], tuple[int, bool, bool, int, int]]],
         rows: int,
     ) -> None:
-        """A leaf is its start, stop, levels and codec, and then its `footer.LeafShape`."""
+        """A leaf is its start, stop, levels and codec, and then its `metadata.LeafShape`."""
 
     def take(
         self,

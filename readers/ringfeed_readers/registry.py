@@ -137,7 +137,7 @@ registry = Registry(
         "jsonl": ["json.reader:JsonlFormat"],
         "lines": ["lines:LinesFormat"],
         "npy": ["npy:NpyFormat"],
-        "npz": ["npz:NpzFormat"],
+        "npz": ["npy:NpzFormat"],
         "parquet": ["parquet.reader:ParquetFormat"],
         "recordio": ["recordio:RecordIOFormat"],
         "tar": ["tar:TarFormat"],

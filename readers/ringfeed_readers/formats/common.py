@@ -1,4 +1,4 @@
-"""What formats share: caches of metadata and decoders, pyarrow's errors, and batch arithmetic."""
+"""What formats share: caches, reading files with clear errors, and the arithmetic of batches."""
 
 import os
 import sys
@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable, damaged, read_error
+from ..io.fetch import GAP_BYTES
 from ..io.file import File
 from ..memory import BINARY_TYPES, TEXT_TYPES, BoundedCache, Bytes, can_map, ceil_div, map_file
 from ..reader import REMOTE_THREADS, SAMPLE_FILES, Source
@@ -22,11 +23,14 @@ COPY_AGAIN = "If the format is right, copy or write the file again."
 PYARROW_ERRORS = (pa.ArrowException, OSError, UnicodeError, MemoryError)
 BYTES_TYPES = (*TEXT_TYPES, *BINARY_TYPES)
 VIEW_TYPES = (pa.string_view(), pa.binary_view())
+FETCH_BYTES = 8 << 20  # the most that is asked of a store at once
 
 _LARGE_IDS = {type.id for type in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
 _LOCKS = 251  # Paths share these, and there are enough that two loads seldom wait for each other.
 _MAX_DECODERS = 256
 
+ByteRange: TypeAlias = tuple[int, int]  # a start and a stop in a file
+ReadAt: TypeAlias = Callable[[int, int], bytes]  # reads some bytes, given a count and an offset
 _T = TypeVar("_T")
 
 
@@ -119,6 +123,37 @@ def map_bytes(file: File, what: str) -> Bytes | None:
     if len(pages) != file.size:
         raise changed(file)
     return pages
+
+
+def fetch(
+    file: File, ranges: list[ByteRange], gap: int = GAP_BYTES, what: str = "its bytes"
+) -> Iterator[pa.Buffer]:
+    """Read the bytes of ranges that are in order. A store is asked for many at once."""
+    for group in fetched_together(ranges, gap):
+        with reading(file, what, group[0][0]), file.open_random(group, gap) as stream:
+            for start, stop in group:
+                stream.seek(start)
+                data = stream.read_buffer(stop - start)
+                if len(data) != stop - start:
+                    raise changed(file)
+                yield data
+
+
+def fetched_together(
+    ranges: list[ByteRange], gap: int, most: int = sys.maxsize
+) -> Iterator[list[ByteRange]]:
+    """Group up to `most` ranges that take `FETCH_BYTES`, with the gaps that are read through."""
+    group: list[ByteRange] = []
+    held = reached = 0
+    for start, stop in ranges:
+        held += stop - (reached if 0 < start - reached <= gap else start)
+        if group and (held > FETCH_BYTES or len(group) == most):
+            yield group
+            group, held = [], stop - start
+        group.append((start, stop))
+        reached = stop
+    if group:
+        yield group
 
 
 def for_each(files: Sequence[File], function: Callable[[File], _T]) -> list[_T | ReadError]:

@@ -1,8 +1,7 @@
-"""The `npy` format: one NumPy array, with a row for each index of its first axis."""
+"""The `npy` and `npz` formats: NumPy arrays, with a row for each index of the first axis."""
 
-import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -12,17 +11,25 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ..errors import ReadError
-from ..io.fetch import GAP_BYTES
-from ..io.file import File
+from ..io.file import File, ZipMember, members_of
 from ..io.streams import Stream, read_fully
 from ..memory import Bytes, allocate, ceil_div, view_file
 from ..places import counted
 from ..reader import Reader, Source, Split
-from .common import FileCache, changed, for_each, map_bytes, reading, sampled_schema
+from .common import (
+    FileCache,
+    changed,
+    fetch,
+    for_each,
+    map_bytes,
+    no_columns,
+    reading,
+    sampled_schema,
+)
 from .npy_header import USUAL_HEADER_BYTES, NpyHeader, NpyRefusal, read_header, shaped, to_arrow
 
 _COLUMN = "values"
-_REQUEST_BYTES = 8 << 20  # The short columns of a remote Fortran array are fetched together.
+_PICK = "Pass columns= with the arrays that belong together."
 # With columns this short, each chunk of a Fortran array would fetch most of the file, so the array
 # is read whole. This decides splits, so it can't change.
 _SHORT_COLUMN_BYTES = 512 << 10
@@ -69,14 +76,17 @@ class NpyFormat(Reader):
             return schema
         self._type = schema.field(_COLUMN).type
         if _COLUMN not in self.source.types and headers:
-            self._type = common_shape(self._type, dict(sorted(headers.items())))
+            self._type = _common_shape(self._type, headers)
         return pa.schema({_COLUMN: self._type})
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size != 0]
         splitting = self.source.splitting
         if len(files) > splitting.listed_files:
-            viewable = splitting.cuts_unlisted and self._sample_is_viewable()
+            # The files are taken to be like the sound ones of the sample.
+            sample = self.source.sample_files() if splitting.cuts_unlisted else []
+            sound = [h for h in for_each(sample, self._whole_header) if isinstance(h, NpyHeader)]
+            viewable = bool(sound) and all(map(self._is_viewable, sound))
             return [_whole(file, viewable and file.is_seekable) for file in files]
         return [  # Damage is raised, or skipped, when its turn comes.
             Split.whole(file) if isinstance(split, ReadError) else split
@@ -84,13 +94,11 @@ class NpyFormat(Reader):
         ]
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        if split.divisible:
-            batches = self._ranged(split, schema)
-        elif not split.file.is_remote and (header := self._whole_header(split.file)):
-            batches = self._in_steps(split, header, schema)
-        else:
-            batches = self._streamed(split, schema)
-        return counted(batches, self._first_row(split)) if self.source.numbers_rows else batches
+        batches = self._ranged(split, schema) if split.divisible else self._in_order(split, schema)
+        if not self.source.numbers_rows:
+            return batches
+        header = self._seekable_header(split.file) if split.divisible else None
+        return counted(batches, _rows_in(header, split, self.source).start if header else 0)
 
     def chunks(
         self, split: Split, schema: pa.Schema | None, first: int
@@ -102,7 +110,7 @@ class NpyFormat(Reader):
         if header is None or not (split.divisible or splitting.same_everywhere):
             return None
         if split.divisible:
-            return [len(_rows_in(header, split, splitting.row_multiple))]
+            return [len(_rows_in(header, split, self.source))]
         return list(map(len, self._steps(header, split)))
 
     def piece_rows(self, file: File) -> list[int] | None:
@@ -127,10 +135,6 @@ class NpyFormat(Reader):
         data = np.frombuffer(rows[0].buffers()[1], np.uint8, len(rows) * header.row_bytes)
         return _batch(file, header, _view_values(header, data), schema)
 
-    def _first_row(self, split: Split) -> int:
-        header = self._seekable_header(split.file) if split.divisible else None
-        return _rows_in(header, split, self.source.splitting.row_multiple).start if header else 0
-
     def _split(self, file: File) -> Split:
         header = self._seekable_header(file)
         if header is None:
@@ -141,20 +145,12 @@ class NpyFormat(Reader):
                 is_held_whole = header.rows * header.dtype.itemsize <= _SHORT_COLUMN_BYTES
             if is_held_whole:
                 return Split.whole(file)
-        return _whole(file, self._is_viewable(file, header))
+        return _whole(file, header.end == file.size and self._is_viewable(header))
 
-    def _is_viewable(self, file: File, header: NpyHeader) -> bool:
-        return header.is_arrow_layout and header.type == self._type and header.end == file.size
-
-    def _sample_is_viewable(self) -> bool:
-        """The other files are taken to be like the sound ones of the sample."""
-        files = self.source.sample_files()
-        viewable = [
-            self._is_viewable(file, header)
-            for file, header in zip(files, for_each(files, self._whole_header), strict=True)
-            if isinstance(header, NpyHeader)
-        ]
-        return bool(viewable) and all(viewable)
+    def _is_viewable(self, header: NpyHeader) -> bool:
+        """Whether the stored values are, as they stand, a buffer of the column's type."""
+        plain = header.dtype.kind in "iuf" and header.dtype.isnative and not header.fortran
+        return plain and header.start % header.dtype.itemsize == 0 and header.type == self._type
 
     def _header(self, file: File) -> NpyHeader | None:
         header = self._opened(file).header
@@ -173,20 +169,16 @@ class NpyFormat(Reader):
 
     def _steps(self, header: NpyHeader, split: Split) -> list[range]:
         """The rows of each chunk of a split that isn't divisible."""
-        rows, step = range(header.rows), rows_per_chunk(header.row_bytes, split, self.source)
+        rows, step = range(header.rows), _rows_per_chunk(header.row_bytes, split, self.source)
         return [rows[first : first + step] for first in rows[::step]]
 
     def _opened(self, file: File) -> _OpenArray:
         return self._files.get(file, self._load)
 
-    def _read_header(self, stream: Stream) -> NpyHeader | None:
-        source = self.source
-        return read_header(stream, source.max_record_bytes, _COLUMN, source.types.get(_COLUMN))
-
     def _load(self, file: File) -> _OpenArray:
         with closing(file.open(0, USUAL_HEADER_BYTES if file.is_seekable else None)) as stream:
             try:
-                return _OpenArray(self._read_header(stream))
+                return _OpenArray(_read_header(stream, self.source, _COLUMN))
             except NpyRefusal as refusal:
                 return _OpenArray(refusal.with_traceback(None))
 
@@ -198,33 +190,127 @@ class NpyFormat(Reader):
             if split.start == 0:
                 raise changed(file) if header is None else header.error(file)
             return
-        if rows := _rows_in(header, split, self.source.splitting.row_multiple):
+        if rows := _rows_in(header, split, self.source):
             yield _batch(file, header, _values(split, opened, header, rows), schema)
         if split.stop == file.size and file.size != header.end:
             raise _wrong_size(file, header, split.stop)
 
-    def _in_steps(
-        self, split: Split, header: NpyHeader, schema: pa.Schema
-    ) -> Iterator[pa.RecordBatch]:
-        """Yield the chunks that `_streamed` would, without holding a local array whole."""
-        for rows in self._steps(header, split):
-            values = _values(split, self._opened(split.file), header, rows)
-            yield _batch(split.file, header, values, schema)
-
-    def _streamed(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
-        file = split.file
+    def _in_order(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
+        file, source = split.file, self.source
+        if not file.is_remote and (header := self._whole_header(file)):
+            for rows in self._steps(header, split):  # A stream would hold a Fortran array whole.
+                yield _batch(file, header, _values(split, self._opened(file), header, rows), schema)
+            return
         with closing(file.open()) as stream:
             try:
-                header = self._read_header(stream)
+                header = _read_header(stream, source, _COLUMN)
             except NpyRefusal as refusal:
                 raise refusal.error(file) from None
             if header is None:
                 return
-            step = rows_per_chunk(header.row_bytes, split, self.source)
-            if self.source.splitting.row_multiple > 1:
-                split = replace(split, eager=False)
-            for values in streamed_rows(split, header, stream, step, self.source.max_record_bytes):
+            step = _rows_per_chunk(header.row_bytes, split, source)
+            eager = split.eager and source.splitting.row_multiple == 1
+            for values in _streamed(file, header, stream, step, source.max_record_bytes, eager):
                 yield _batch(file, header, values, schema)
+
+
+class NpzFormat(Reader):
+    """Arrays as `np.savez` and `np.savez_compressed` write them, each a column.
+
+    >>> import numpy as np
+    >>> import ringfeed
+    >>> np.savez(tmp_path / "a.npz", x=np.eye(2), y=[7, 8])
+    >>> ringfeed.read(tmp_path / "a.npz").head().to_pydict()
+    {'x': [[1.0, 0.0], [0.0, 1.0]], 'y': [7, 8]}
+    """
+
+    suffixes = (".npz",)
+
+    def schema(self) -> pa.Schema:
+        headers: dict[str, dict[str, NpyHeader]] = {}  # by column, then by file
+
+        def value_schema(file: File) -> pa.Schema:
+            types, own = dict.fromkeys(_arrays_in(file), pa.null()), {}
+            for name, member in self._selected(file).items():
+                with closing(member.open()) as stream:
+                    own[name] = self._header(name, member, stream)
+            self._check(file, own)
+            for name, header in own.items():
+                headers.setdefault(name, {})[file.path] = header
+                types[name] = header.value_type
+            return pa.schema(types)
+
+        fields = []
+        for field in sampled_schema(self.source, value_schema):
+            if field.name not in self.source.types:
+                field = field.with_type(_common_shape(field.type, headers[field.name]))
+            fields.append(field)
+        return pa.schema(fields)
+
+    def read(self, split: Split, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
+        arrays, limit = self._selected(split.file), self.source.max_record_bytes
+        if not arrays:  # The first array tells how many rows the file has.
+            for name, member in islice(_arrays_in(split.file).items(), 1):
+                with closing(member.open()) as stream:
+                    yield no_columns(self._header(name, member, stream).rows)
+            return
+        with ExitStack() as stack:
+            streams = {name: stack.enter_context(closing(m.open())) for name, m in arrays.items()}
+            headers = {name: self._header(name, arrays[name], streams[name]) for name in arrays}
+            self._check(split.file, headers)
+            step = _rows_per_chunk(sum(h.row_bytes for h in headers.values()), split, self.source)
+            runs = [_streamed(arrays[n], headers[n], streams[n], step, limit) for n in arrays]
+            wanted = {field.name: field.type for field in schema or ()}
+            for values in zip(*runs, strict=True):
+                rows = min(map(len, values))  # An array that is cut short raises on the next turn.
+                columns = [
+                    _column_of(arrays[name], headers[name], own[:rows], wanted.get(name))
+                    for name, own in zip(arrays, values, strict=True)
+                ]
+                yield pa.RecordBatch.from_arrays(columns, list(arrays))
+
+    def chunks(
+        self, split: Split, schema: pa.Schema | None, first: int
+    ) -> Iterator[pa.RecordBatch]:
+        return islice(self.read(split, schema), first, None)
+
+    def _selected(self, file: File) -> dict[str, ZipMember]:
+        columns = self.source.columns
+        return {n: m for n, m in _arrays_in(file).items() if columns is None or n in columns}
+
+    def _header(self, name: str, member: ZipMember, stream: Stream) -> NpyHeader:
+        try:
+            header = _read_header(stream, self.source, name)
+        except NpyRefusal as refusal:
+            raise refusal.error(member, _PICK) from None
+        if header is None:
+            raise ReadError(member.path, "is empty", remedy=_PICK)
+        return header
+
+    def _check(self, file: File, headers: dict[str, NpyHeader]) -> None:
+        if len({header.rows for header in headers.values()}) > 1:
+            counts = [f"{name} has {header.rows:,}" for name, header in headers.items()]
+            cause = f"its arrays differ in their numbers of rows: {', '.join(counts[:16])}"
+            raise ReadError(file.path, cause, remedy=_PICK)
+        limit = self.source.max_record_bytes
+        held = (h.end - h.start if h.fortran else h.row_bytes for h in headers.values())
+        if sum(held) > limit:
+            cause = (
+                "a row, with any arrays in Fortran order, is longer than max_record_bytes "
+                f"({limit:,})"
+            )
+            raise ReadError(file.path, cause, remedy="Pass columns=, or raise max_record_bytes=.")
+
+
+def _arrays_in(file: File) -> dict[str, ZipMember]:
+    """A file's arrays by name, in the order in which they were saved."""
+    members = sorted(members_of(file), key=lambda member: member.entry.header_offset)
+    arrays = [member for member in members if member.entry.filename.endswith(".npy")]
+    return {member.entry.filename.removesuffix(".npy"): member for member in arrays}
+
+
+def _read_header(stream: Stream, source: Source, column: str) -> NpyHeader | None:
+    return read_header(stream, source.max_record_bytes, column, source.types.get(column))
 
 
 def _whole(file: File, viewable: bool) -> Split:
@@ -238,18 +324,27 @@ def _values(split: Split, opened: _OpenArray, header: NpyHeader, rows: range) ->
         opened.pages = map_bytes(file, "its values") if header.end <= (file.size or 0) else None
     if opened.pages is not None:
         return _view_values(header, opened.pages[header.start : header.end])[rows.start : rows.stop]
-    return (_read_columns if header.fortran else _read_rows)(file, header, rows)
-
-
-def _rows_in(header: NpyHeader, split: Split, multiple: int) -> range:
-    """The split's rows, with both ends rounded up, less any that a truncated file lacks."""
-    stored = ((split.file.size or 0) - header.start) // header.row_bytes
-    if stored >= header.rows:
-        whole = header.rows
-    elif header.fortran:
-        whole = 0
+    data = allocate(len(rows) * header.row_bytes)
+    if header.fortran:  # Each value of a row lies in another column, as long as the array.
+        size = header.dtype.itemsize
+        starts = range(header.start, header.end, header.rows * size)
+        ranges = [(start + rows.start * size, start + rows.stop * size) for start in starts]
+        columns = fetch(file, ranges, what="its values")
+        for part, column in zip(data.reshape(len(ranges), -1), columns, strict=True):
+            part[:] = np.frombuffer(column, np.uint8)
     else:
-        whole = stored
+        start = header.start + rows.start * header.row_bytes
+        with closing(file.open(start, start + len(data))) as stream:
+            if read_fully(stream, data) < len(data):
+                raise changed(file)
+    return _view_values(header, data)
+
+
+def _rows_in(header: NpyHeader, split: Split, source: Source) -> range:
+    """The split's rows, with both ends rounded up, less any that a truncated file lacks."""
+    multiple = source.splitting.row_multiple
+    stored = ((split.file.size or 0) - header.start) // header.row_bytes
+    whole = 0 if header.fortran and stored < header.rows else min(stored, header.rows)
     first = ceil_div(split.start - header.start, header.row_bytes * multiple) * multiple
     stop = ceil_div(split.stop - header.start, header.row_bytes * multiple) * multiple
     return range(max(first, 0), min(stop, whole))
@@ -259,7 +354,7 @@ def _batch(
     file: File, header: NpyHeader, values: npt.NDArray[Any], schema: pa.Schema | None
 ) -> pa.RecordBatch:
     wanted = schema.types[0] if schema else None
-    return pa.RecordBatch.from_arrays([column_of(file, header, values, wanted)], [_COLUMN])
+    return pa.RecordBatch.from_arrays([_column_of(file, header, values, wanted)], [_COLUMN])
 
 
 def _view_values(header: NpyHeader, data: Bytes) -> npt.NDArray[Any]:
@@ -267,72 +362,33 @@ def _view_values(header: NpyHeader, data: Bytes) -> npt.NDArray[Any]:
     return data.view(header.dtype).reshape((-1, *header.row_shape), order=order)
 
 
-def _read_at(file: File, start: int, data: Bytes) -> None:
-    with closing(file.open(start, start + len(data))) as stream:
-        if read_fully(stream, data) < len(data):
-            raise changed(file)
-
-
-def _read_rows(file: File, header: NpyHeader, rows: range) -> npt.NDArray[Any]:
-    data = allocate(len(rows) * header.row_bytes)
-    _read_at(file, header.start + rows.start * header.row_bytes, data)
-    return _view_values(header, data)
-
-
-def _read_columns(file: File, header: NpyHeader, rows: range) -> npt.NDArray[Any]:
-    """In Fortran order, each value of a row lies in another column as long as the array."""
-    size, columns = header.dtype.itemsize, math.prod(header.row_shape)
-    stride, wanted = header.rows * size, len(rows) * size
-    data = allocate(columns * wanted)
-    step = max(1, _REQUEST_BYTES // min(stride, wanted + GAP_BYTES))
-    for first in range(0, columns, step):
-        parts = data.reshape(columns, wanted)[first : first + step]
-        start = header.start + first * stride + rows.start * size
-        if stride > wanted + GAP_BYTES:
-            _read_apart(file, start, stride, parts)
-        else:
-            span = allocate((len(parts) - 1) * stride + wanted)
-            _read_at(file, start, span)
-            parts[:] = np.ndarray(parts.shape, np.uint8, span, strides=(stride, 1))
-    return _view_values(header, data)
-
-
-def _read_apart(file: File, start: int, stride: int, parts: Bytes) -> None:
-    count, size = parts.shape
-    ranges = [(start + index * stride, start + index * stride + size) for index in range(count)]
-    with reading(file, "its values"), file.open_random(ranges) as stream:
-        for part, (offset, _) in zip(parts, ranges, strict=True):
-            data = stream.read_at(size, offset)
-            if len(data) < size:
-                raise changed(file)
-            part[:] = np.frombuffer(data, np.uint8)
-
-
-def rows_per_chunk(row_bytes: int, split: Split, source: Source) -> int:
+def _rows_per_chunk(row_bytes: int, split: Split, source: Source) -> int:
     multiple = source.splitting.row_multiple
     return max(1, split.chunk_bytes // row_bytes // multiple) * multiple
 
 
-def streamed_rows(
-    split: Split, header: NpyHeader, stream: Stream, step: int, limit: int
+def _streamed(
+    file: File, header: NpyHeader, stream: Stream, step: int, limit: int, eager: bool = False
 ) -> Iterator[npt.NDArray[Any]]:
     """Yield the rows that follow a header, `step` at a time. Nothing may follow them."""
     if header.fortran and header.end - header.start > limit:
         raise ReadError(
-            split.file.path,
+            file.path,
             "a streamed array in Fortran order must be held whole, and this one is "
             f"longer than max_record_bytes ({limit:,})",
             remedy="Save it with np.ascontiguousarray, or raise max_record_bytes=.",
         )
-    for values in _runs(split, header, stream, header.rows if header.fortran else step):
+    for values in _runs(file, header, stream, header.rows if header.fortran else step, eager):
         for first in range(0, len(values), step):
             yield values[first : first + step]
     if stream.readinto(bytearray(1)):
-        raise _wrong_size(split.file, header, header.end + 1)
+        raise _wrong_size(file, header, header.end + 1)
 
 
-def _runs(split: Split, header: NpyHeader, stream: Stream, step: int) -> Iterator[npt.NDArray[Any]]:
-    """Yield a stream's rows, `step` at a time, or as they come if the split is eager."""
+def _runs(
+    file: File, header: NpyHeader, stream: Stream, step: int, eager: bool
+) -> Iterator[npt.NDArray[Any]]:
+    """Yield a stream's rows, `step` at a time, or as they come if `eager`."""
     size = header.row_bytes
     for first in range(0, header.rows, step):
         data = allocate(min(step, header.rows - first) * size)
@@ -341,11 +397,11 @@ def _runs(split: Split, header: NpyHeader, stream: Stream, step: int) -> Iterato
             try:
                 count = stream.readinto(data[held:])
                 if not count:
-                    raise _wrong_size(split.file, header, header.start + first * size + held)
+                    raise _wrong_size(file, header, header.start + first * size + held)
                 held += count
             except ReadError as error:  # It is raised after the whole rows before it.
                 failure = error
-            if held == len(data) or ((split.eager or failure) and not header.fortran):
+            if held == len(data) or ((eager or failure) and not header.fortran):
                 whole = held - held % size
                 if whole > given:
                     yield _view_values(header, data[given:whole])
@@ -354,7 +410,7 @@ def _runs(split: Split, header: NpyHeader, stream: Stream, step: int) -> Iterato
             raise failure
 
 
-def column_of(
+def _column_of(
     file: File, header: NpyHeader, values: npt.NDArray[Any], wanted: pa.DataType | None
 ) -> pa.Array:
     with reading(file, "its values"):
@@ -365,11 +421,10 @@ def column_of(
     return column
 
 
-def common_shape(value_type: pa.DataType, headers: dict[str, NpyHeader]) -> pa.DataType:
+def _common_shape(value_type: pa.DataType, headers: dict[str, NpyHeader]) -> pa.DataType:
     """Rows of one axis may differ in length. Any other difference would change their meaning."""
-    first, *_ = headers
-    shape = headers[first].row_shape
-    others = {path: h.row_shape for path, h in headers.items() if h.row_shape != shape}
+    (first, shape), *rest = sorted((path, header.row_shape) for path, header in headers.items())
+    others = {path: other for path, other in rest if other != shape}
     for path, other in others.items():
         if len(shape) != 1 or len(other) != 1:
             cause = f"a row has shape {other} here, and {shape} in {first}"

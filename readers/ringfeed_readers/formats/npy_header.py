@@ -49,12 +49,6 @@ class NpyHeader:
     def value_type(self) -> pa.DataType:
         return self.type.value_type if self.row_shape else self.type
 
-    @property
-    def is_arrow_layout(self) -> bool:
-        """Whether the stored values are an Arrow buffer as they are."""
-        plain = self.dtype.kind in "iuf" and self.dtype.isnative and not self.fortran
-        return plain and self.start % self.dtype.itemsize == 0
-
 
 def read_header(
     stream: Stream, max_row_bytes: int, column: str = "values", declared: pa.DataType | None = None
@@ -80,14 +74,9 @@ def read_header(
     row_shape = shape[1:]
     if dtype == np.dtype("V2"):
         dtype = _bfloat16_bits(row_shape, column, declared)
-    return NpyHeader(
-        dtype,
-        shape[0],
-        row_shape,
-        fortran and shape[0] > 1 and math.prod(row_shape) > 1,
-        8 + width + size,
-        _checked_type(dtype, row_shape, max_row_bytes),
-    )
+    type = _checked_type(dtype, row_shape, max_row_bytes)
+    fortran = fortran and shape[0] > 1 and math.prod(row_shape) > 1
+    return NpyHeader(dtype, shape[0], row_shape, fortran, 8 + width + size, type)
 
 
 def _bfloat16_bits(
@@ -118,9 +107,8 @@ def _parse(text: bytearray, encoding: str) -> tuple[tuple[int, ...], bool, np.dt
             stream = io.BytesIO(struct.pack("<I", len(plain)) + plain)
             shape, fortran, dtype = read_array_header_2_0(stream, len(plain))
     except Exception as error:  # A bad literal can raise nearly anything.
-        raise NpyRefusal(
-            f"the header can't be read: {str(error)[:200]}", "Copy it again."
-        ) from None
+        cause = f"the header can't be read: {str(error)[:200]}"
+        raise NpyRefusal(cause, "Copy it again.") from None
     if dtype.shape or not all(0 <= length < 2**63 for length in shape):
         raise NpyRefusal("the header's shape is impossible", "Copy it again.")
     return tuple(map(int, shape)), fortran, dtype

@@ -68,14 +68,23 @@ class TokensFormat(IndexedReader):
         overlap, offset = _at_least("overlap", overlap, 0), _at_least("offset", offset, 0)
         if overlap >= self._length:
             raise ValueError(f"overlap must be under length={length}, not {overlap}.")
-        self._id_type = _id_type(source.types.get(_COLUMN, pa.int64()))
-        self._dtype = _integer_dtype(self._id_type)
+        declared = source.types.get(_COLUMN, pa.int64())
+        kind = getattr(declared, "value_type", declared)
+        if not pa.types.is_integer(kind):
+            raise ValueError(f'schema= can give "{_COLUMN}" an integer type, and not {kind}.')
+        self._id_type, self._dtype = kind, _integer_dtype(kind)
         if self.row_bytes() > source.max_record_bytes:
             raise ValueError(f"A row of {length:,} ids is longer than max_record_bytes.")
         if source.types.get(_COLUMN) == self._id_type:  # `schema=` gave an id's type, not a row's.
             source = replace(source, types={**source.types, _COLUMN: self.schema().field(0).type})
         super().__init__(source)
-        self._arrays = _arrays_of(source, None if dtype is None else _integer_dtype(dtype), offset)
+        stored = None if dtype is None else _integer_dtype(dtype)
+        _refuse_mixed_suffixes(source.files)
+        self._arrays: list[_IdArray] = []
+        for found in for_each(source.files, lambda file: _array_in(file, stored, offset)):
+            if isinstance(found, ReadError):
+                raise found  # It is never skipped, as every row's number depends on it.
+            self._arrays.append(found)
         self._step = self._length - overlap
         counts = (max(0, (array.ids - self._length) // self._step + 1) for array in self._arrays)
         self._firsts = np.array([0, *accumulate(counts)], np.int64)
@@ -128,7 +137,12 @@ class TokensFormat(IndexedReader):
             _KERNELS[array.dtype](data, starts, places, rows)
             return
         windows = sliding_window_view(data.view(array.dtype), self._length)[starts]
-        self._check_fit(windows, array)
+        if not np.can_cast(array.dtype, self._dtype):
+            limits = np.iinfo(self._dtype)
+            for extreme in (int(windows.min()), int(windows.max())):
+                if not limits.min <= extreme <= limits.max:
+                    cause = f"holds the id {extreme}, which does not fit {self._dtype}"
+                    raise ReadError(array.file.path, cause, remedy="Check dtype= and schema=.")
         rows[places] = windows
 
     def _locate(self, array: _IdArray, numbers: Indices) -> tuple[Bytes, Indices]:
@@ -146,26 +160,6 @@ class TokensFormat(IndexedReader):
         if len(data) != len(starts) * size:
             raise changed(file)
         return np.frombuffer(data, np.uint8), np.arange(len(numbers)) * self._length
-
-    def _check_fit(self, ids: npt.NDArray[Any], array: _IdArray) -> None:
-        if np.can_cast(ids.dtype, self._dtype):
-            return
-        limits = np.iinfo(self._dtype)
-        for extreme in (int(ids.min()), int(ids.max())):
-            if not limits.min <= extreme <= limits.max:
-                cause = f"holds the id {extreme}, which does not fit {self._dtype}"
-                raise ReadError(array.file.path, cause, remedy="Check dtype= and schema=.")
-
-
-def _arrays_of(source: Source, dtype: np.dtype[Any] | None, offset: int) -> list[_IdArray]:
-    """A file that can't be read is never skipped, as every row's number depends on it."""
-    _refuse_mixed_suffixes(source.files)
-    arrays = []
-    for found in for_each(source.files, lambda file: _array_in(file, dtype, offset)):
-        if isinstance(found, ReadError):
-            raise found
-        arrays.append(found)
-    return arrays
 
 
 def _array_in(file: File, dtype: np.dtype[Any] | None, offset: int) -> _IdArray:
@@ -243,13 +237,6 @@ def _at_least(name: str, value: int, least: int) -> int:
     if (number := operator.index(value)) < least:
         raise ValueError(f"{name} must be at least {least}, not {number}.")
     return number
-
-
-def _id_type(kind: pa.DataType) -> pa.DataType:
-    kind = getattr(kind, "value_type", kind)
-    if not pa.types.is_integer(kind):
-        raise ValueError(f'schema= can give "{_COLUMN}" an integer type, and not {kind}.')
-    return kind
 
 
 def _integer_dtype(dtype: Any) -> np.dtype[Any]:

@@ -182,6 +182,13 @@ def test_a_footer_that_lists_too_few_record_batches_loses_no_rows(tmp_path):
         read_table(path)
 
 
+def test_a_later_stream_that_lacks_its_schema_is_refused(tmp_path):
+    table, path = pa.table({"x": range(5000)}), tmp_path / "a.arrow"
+    path.write_bytes(encode(table, "stream") + table.to_batches()[0].serialize().to_pybytes())
+    with pytest.raises(ReadError, match="an Arrow schema can't be read"):
+        read_table(path)
+
+
 def test_rows_before_a_streams_damage_are_delivered(tmp_path):
     path = tmp_path / "a.arrow"
     path.write_bytes(encode({"x": range(6)}, "stream", 3)[:-20])

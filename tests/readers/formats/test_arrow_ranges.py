@@ -157,7 +157,6 @@ def test_a_store_gives_a_disks_chunks(tmp_path, kind, multiple, folder):
 @pytest.mark.parametrize(("order", "short"), [("C", 0), ("F", 0), ("F", 10**6)])
 @pytest.mark.parametrize("multiple", [1, 16])
 def test_a_store_gives_a_disks_npy_chunks(tmp_path, monkeypatch, name, order, short, multiple):
-    monkeypatch.setattr(npy, "GAP_BYTES", 1500)
     monkeypatch.setattr(npy, "_SHORT_COLUMN_BYTES", short)
     array = np.arange(900).reshape(300, 3)
     with pa.output_stream(tmp_path / name) as file:

@@ -13,7 +13,7 @@ from numpy.lib import format as npy_format
 
 import ringfeed
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.formats import npy
+from ringfeed_readers.formats import common
 from ringfeed_readers.io.file import File
 from ringfeed_readers.scan import open_scan
 
@@ -209,7 +209,7 @@ def test_many_files_are_split_unopened(tmp_path, monkeypatch):
 def test_a_store(tmp_path, monkeypatch, order, limit):
     memory = pytest.importorskip("fsspec").filesystem("memory")
     array = np.arange(600, dtype="i4").reshape(100, 2, 3).copy(order)
-    monkeypatch.setattr(npy, "_REQUEST_BYTES", 1600)
+    monkeypatch.setattr(common, "FETCH_BYTES", 1600)
     memory.pipe(path := f"{tmp_path}/a.npy", saved(array))
     assert_same(read(path, filesystem=memory, max_record_bytes=limit), array)
 

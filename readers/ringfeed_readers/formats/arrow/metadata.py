@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,15 +18,12 @@ import pyarrow as pa
 from pyarrow import types
 
 from ...errors import ReadError, Unavailable, read_error
-from ...io.fetch import GAP_BYTES
 from ...io.file import File
-from ..common import COPY_AGAIN, PYARROW_ERRORS, changed, reading
+from ..common import COPY_AGAIN, PYARROW_ERRORS, ByteRange, fetch, reading
 
 MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3  # the kinds of message
-CACHED_EXTENTS = 1 << 18  # the total weight of the layouts in a cache
-FETCH_BYTES = 8 << 20  # the most that is asked of a store at once
 
 _TAIL_BYTES = 64 << 10  # A first request of this size holds most footers whole.
 _TAIL = struct.Struct("<i6s")
@@ -34,7 +31,7 @@ _BLOCK = struct.Struct("<qi4xq")
 _BUFFER = struct.Struct("<qq")
 _COUNT = struct.Struct("<q")
 
-ByteRange: TypeAlias = tuple[int, int]  # a start and a stop in a file
+ColumnNames: TypeAlias = tuple[str, ...] | None  # None stands for all columns.
 
 
 class IpcDamage(ReadError):
@@ -82,15 +79,6 @@ class BatchHeader(NamedTuple):
     compressed: bool
 
 
-@dataclass(slots=True)
-class Validated:
-    """How much of a mapped record batch has been validated."""
-
-    step: int  # the rows in a run
-    runs: bytearray  # what was found in each run
-    is_sound: bool  # Every run is valid, and no row is too long.
-
-
 @dataclass(eq=False)
 class IpcLayout:
     """A seekable file's record batches, whose headers are read as they are needed.
@@ -109,32 +97,40 @@ class IpcLayout:
     preludes: list[tuple[Extent, ...]] = field(default_factory=list)
     has_end: bool = True  # A stream that was walked has its end marker.
     headers: dict[int, BatchHeader | IpcDamage] = field(default_factory=dict)
-    viewable: set[int] = field(default_factory=set)  # the record batches that need no decoding
-    validated: dict[int, Validated] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.dictionary_bytes = sum(extent.body for extent in self.dictionaries)
+    # For each mapped record batch whose buffers have been checked, the runs whose values haven't.
+    unchecked_runs: dict[int, set[int]] = field(default_factory=dict)
 
     def weight(self) -> int:
         """The layout's memory, in units of what one record batch's entry takes."""
         return len(self.extents) + len(self.footer) // 64
 
     def read_headers(self, indices: Iterable[int]) -> None:
-        missing = [index for index in indices if index not in self.headers]
-        ranges = [self.extents[index].header_range for index in missing]
-        for index, data in zip(missing, fetch(self.file, ranges), strict=True):
-            self.add_header(index, data.to_pybytes())
+        if missing := [index for index in indices if index not in self.headers]:
+            ranges = [self.extents[index].header_range for index in missing]
+            for index, data in zip(missing, fetch(self.file, ranges), strict=True):
+                self.add_header(index, data.to_pybytes())
 
     def add_header(self, index: int, data: bytes) -> None:
         try:
-            header = self.headers[index] = IpcMessage.framed(data).header()
-        except pa.ArrowInvalid as error:
-            cause = f"a record batch's header can't be read: {error}"
-            offset = self.extents[index].offset
-            self.headers[index] = IpcDamage(self.file.path, cause, offset, remedy=COPY_AGAIN)
-        else:
-            if self.native and not header.compressed:
-                self.viewable.add(index)
+            with parsing(self.file, "a record batch's header", self.extents[index].offset):
+                self.headers[index] = IpcMessage.framed(data).header()
+        except IpcDamage as damage:
+            self.headers[index] = damage.again()
+
+    def is_viewable(self, index: int) -> bool:
+        """Whether a record batch, whose header has been read, needs no decoding."""
+        header = self.headers[index]
+        return self.native and isinstance(header, BatchHeader) and not header.compressed
+
+    def any_compressed(self) -> bool:
+        """Whether any record batch is compressed. This reads every header, and raises damage."""
+        self.read_headers(range(len(self.extents)))
+        compressed = False
+        for header in self.headers.values():
+            if isinstance(header, IpcDamage):
+                raise header.again()
+            compressed |= header.compressed
+        return compressed
 
     def rows(self, index: int) -> int:
         """The rows of a record batch whose header has been read, or 0 if the header is damaged."""
@@ -153,6 +149,10 @@ class IpcLayout:
         """The index of the record batch that has the most bytes."""
         return max(range(len(self.extents)), key=lambda index: self.extents[index].body)
 
+    @cached_property
+    def dictionary_bytes(self) -> int:
+        return sum(extent.body for extent in self.dictionaries)
+
     @property
     def footer_range(self) -> ByteRange:
         return (self.file.size or 0) - len(self.footer), self.file.size or 0
@@ -164,13 +164,6 @@ class IpcLayout:
     def messages(self, index: int) -> tuple[Extent, ...]:
         """A record batch's extent. In a stream, its schema and dictionaries come first."""
         return (*(self.preludes[index] if self.preludes else ()), self.extents[index])
-
-    def are_viewable(self, indices: range) -> bool:
-        """Whether none of these record batches needs decoding. This reads their headers."""
-        if len(self.viewable) == len(self.extents):
-            return True
-        self.read_headers(indices)
-        return self.viewable.issuperset(indices)
 
     def sound(self) -> "IpcLayout":
         """Return the layout, or raise its damage."""
@@ -213,8 +206,11 @@ def _read_footer(file: File, stream: pa.NativeFile) -> IpcLayout:
         reached = offset + header + body
     if reached > end:
         raise pa.ArrowInvalid("its record batches pass the end of the file")
-    if extents and _is_record_batch(stream, reached, end):
-        raise pa.ArrowInvalid("it leaves out a record batch")
+    following = stream.read_at(min(end - reached, 8), reached)
+    if extents and following.startswith(CONTINUATION) and any(following[4:]):  # not an end marker
+        message = IpcMessage.framed(stream.read_at(min(end - reached, 1 << 20), reached))
+        if message.kind == RECORD_BATCH:
+            raise pa.ArrowInvalid("it leaves out a record batch")
     dictionaries = list(map(Extent._make, footer.vector(2, _BLOCK)))
     if any(min(extent) < 0 or extent.end > end for extent in dictionaries):
         raise pa.ArrowInvalid("its dictionaries lie outside the file")
@@ -223,13 +219,6 @@ def _read_footer(file: File, stream: pa.NativeFile) -> IpcLayout:
     schema.names  # noqa: B018 (a name that isn't UTF-8 fails here, and not later)
     native = is_little_endian == (sys.byteorder == "little")
     return IpcLayout(file, schema, extents, dictionaries, data, native)
-
-
-def _is_record_batch(stream: pa.NativeFile, start: int, end: int) -> bool:
-    prefix = stream.read_at(min(end - start, 8), start)
-    if not prefix.startswith(CONTINUATION) or not any(prefix[4:]):
-        return False
-    return IpcMessage.framed(stream.read_at(min(end - start, 1 << 20), start)).kind == RECORD_BATCH
 
 
 def _walk_stream(file: File) -> IpcLayout:
@@ -283,32 +272,6 @@ def _message_at(stream: pa.NativeFile, offset: int) -> tuple[Extent, "IpcMessage
     return Extent(offset, header, message.body_bytes()), message
 
 
-def fetch(file: File, ranges: list[ByteRange], gap: int = GAP_BYTES) -> Iterator[pa.Buffer]:
-    """Read the bytes of ranges that are in order. A store is asked for many at once."""
-    for group in _fetched_together(ranges, gap):
-        with reading(file, "its bytes", group[0][0]), file.open_random(group, gap) as stream:
-            for start, stop in group:
-                stream.seek(start)
-                data = stream.read_buffer(stop - start)
-                if len(data) != stop - start:
-                    raise changed(file)
-                yield data
-
-
-def _fetched_together(ranges: list[ByteRange], gap: int) -> Iterator[list[ByteRange]]:
-    group: list[ByteRange] = []
-    held = reached = 0
-    for start, stop in ranges:
-        held += stop - (reached if 0 < start - reached <= gap else start)
-        if group and held > FETCH_BYTES:
-            yield group
-            group, held = [], stop - start
-        group.append((start, stop))
-        reached = stop
-    if group:
-        yield group
-
-
 class StoredBuffer(NamedTuple):
     offset: int  # in its record batch's body
     size: int
@@ -348,20 +311,22 @@ class IpcMessage:
         old_codec = b"ARROW:experimental_compression" in batch.data
         return BatchHeader(rows, batch.find(3) is not None or old_codec)
 
-    def buffers(self, schema: pa.Schema, columns: list[int] | None) -> list[StoredBuffer] | None:
+    def buffers(self, schema: pa.Schema, names: ColumnNames) -> list[StoredBuffer] | None:
         """The buffers of some columns, or None if they aren't laid out as version 1.0 says."""
         batch = self._table.child(2)
         stored = batch.vector(2, _BUFFER)
         counts = (max(0, min(count, len(stored))) for (count,) in batch.vector(4, _COUNT))
-        shared = [_shared_buffers(type, counts) for type in schema.types]
-        if sum(map(len, shared)) != len(stored):
+        uses = [
+            (f.name, is_shared) for f in schema for is_shared in _shared_buffers(f.type, counts)
+        ]
+        if len(uses) != len(stored):
             return None
-        buffers, left = [], iter(stored)
-        for column in shared:
-            own = zip(islice(left, len(column)), column, strict=True)
-            buffers.append([StoredBuffer(at, size, is_shared) for (at, size), is_shared in own])
-        selected = range(len(buffers)) if columns is None else columns
-        return [buffer for column in selected for buffer in buffers[column]]
+        selected = set(schema.names if names is None else names)
+        return [
+            StoredBuffer(offset, size, is_shared)
+            for (offset, size), (name, is_shared) in zip(stored, uses, strict=True)
+            if name in selected
+        ]
 
 
 def _shared_buffers(type: pa.DataType, variadic_counts: Iterator[int]) -> list[bool]:

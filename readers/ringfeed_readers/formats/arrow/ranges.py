@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import repeat, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -18,49 +18,43 @@ from pyarrow import types
 from ...errors import ReadError, damaged
 from ...io.fetch import GAP_BYTES
 from ...io.file import File
-from ...memory import BoundedCache, blank_pages, can_map, ceil_div, map_file
+from ...memory import BoundedCache, Bytes, blank_pages, ceil_div
 from ...places import survivors, with_numbers
 from ...reader import Source, Split
 from ..common import (
     BYTES_TYPES,
     VIEW_TYPES,
+    ByteRange,
     FileCache,
     changed,
+    fetch,
+    fetched_together,
     join,
+    map_bytes,
     offset_width,
     offsets_of,
     reading,
 )
-from .batches import READ_OPTIONS, BatchesByIndex, stream_rows, warn_of_no_end
-from .checks import (
+from .batches import (
     OFFSET_LISTS,
-    RowLimit,
+    BatchesByIndex,
     check_buffers,
     check_values,
     children_of,
-    column_indices,
     needs_scan,
     select,
+    stream_rows,
     views_of,
+    warn_of_no_end,
     within_limit,
 )
-from .metadata import (
-    CACHED_EXTENTS,
-    FETCH_BYTES,
-    ByteRange,
-    IpcDamage,
-    IpcLayout,
-    Validated,
-    fetch,
-    parsing,
-    read_layout,
-)
+from .metadata import IpcDamage, IpcLayout, parsing, read_layout
 
 _CACHED_LAYOUTS = 4096
-_CACHED_DICTIONARY_BYTES = 32 << 20
+_CACHED_EXTENTS = 1 << 18  # the total weight of the layouts in a cache
+_DICTIONARY_BYTES = 32 << 20  # A process keeps this many, of files that it fetches from.
 _CHECK_BYTES = 2 << 20  # A map's values are validated in runs of this size, when first read.
 _HELD_ARRAYS = 2048  # A mapped file keeps this many, of a few hundred bytes each.
-_UNCHECKED, _SOUND, _HAS_LONG_ROW = 0, 1, 2  # what was found in a run
 _FETCHED_BATCHES = 1024  # the most that are fetched at once
 _MANY_BATCHES = 8  # in a range that isn't short
 _TINY_BYTES = 16 << 10
@@ -68,6 +62,7 @@ _LEAST_GAP_BYTES = 1 << 10  # Padding and headers are read through, to spare req
 _INLINE_BYTES = 12  # A view holds a value of up to this size itself.
 
 _Take = Callable[[int, range], Iterable[pa.RecordBatch]]  # gives some rows of a record batch
+_BufferPart = tuple[pa.Buffer | None, int, int]  # a buffer, and a start and a stop in it
 
 
 class _RowSelection(NamedTuple):
@@ -82,52 +77,52 @@ class _RowSelection(NamedTuple):
 @dataclass
 class _OpenFile:
     layout: IpcLayout
-    mapped: "MappedFile | None" = None
+    mapped: "_MappedFile | None" = None
+
+    def map(self, source: Source) -> "_MappedFile | None":
+        """Return None if the process has no room for another map."""
+        if self.mapped is None or self.mapped.source is not source:
+            pages = map_bytes(self.layout.file, "its Arrow footer")
+            self.mapped = None if pages is None else _MappedFile(self.layout, source, pages)
+        return self.mapped
 
 
 class RangeReader:
-    """Reads and counts ranges, and keeps layouts and maps from one range to the next."""
+    """Reads and counts ranges, and keeps layouts and maps from one range to the next.
+
+    A range counts bytes, unless `counts_rows` is set for a state of format 1.
+    """
 
     def __init__(self) -> None:
-        self._layouts: FileCache[IpcLayout] = FileCache(_CACHED_LAYOUTS, CACHED_EXTENTS)
-        self._files: FileCache[_OpenFile] = FileCache(max_weight=CACHED_EXTENTS)
-        self._dictionaries: FileCache[list[pa.Buffer]] = FileCache(
-            max_weight=_CACHED_DICTIONARY_BYTES
-        )
+        self._layouts: FileCache[IpcLayout] = FileCache(_CACHED_LAYOUTS, _CACHED_EXTENTS)
+        self._files: FileCache[_OpenFile] = FileCache(max_weight=_CACHED_EXTENTS)
+        self._dictionaries: FileCache[list[pa.Buffer]] = FileCache(max_weight=_DICTIONARY_BYTES)
         self._decoded: BoundedCache[pa.RecordBatch] = BoundedCache(1)
 
     def layout(self, file: File) -> IpcLayout:
         return self._layouts.get(file, read_layout, IpcLayout.weight)
 
-    def read_rows(self, split: Split, source: Source) -> Iterator[pa.RecordBatch]:
-        """Read a range that counts rows, as states of format 1 do. Any damage ends the range."""
-        opened = self._open(split.file)
-        selection = _select_rows(opened.layout, split, source.splitting.row_multiple)
-        for indices, take in self._takers(opened, selection, split, source):
-            for index in indices:
-                if rows := selection.rows_in(index):
-                    yield from take(index, rows)
-
-    def read_bytes(self, split: Split, source: Source) -> Iterator[pa.RecordBatch]:
-        """Read a range that counts bytes. Of the ranges that meet some damage, one reports it."""
-        opened = self._open(split.file)
+    def read(self, split: Split, source: Source, *, counts_rows: bool) -> Iterator[pa.RecordBatch]:
+        """Yield a range's rows. Of the ranges that meet some damage, one reports it."""
+        opened, selection = self._select(split, source, counts_rows)
         layout = opened.layout
-        selection = _select_bytes(layout, split, source.splitting.row_multiple)
         if layout.schema is not None and not layout.extents and split.start == 0 < split.stop:
             # A footer that lists nothing may be damaged, and is cheap to check.
             yield from stream_rows(split.file, source.columns, source)
-        for indices, take in self._takers(opened, selection, split, source):
-            for index in indices:
-                if isinstance(header := layout.headers[index], IpcDamage):
-                    if index in selection.owned:
-                        damaged(header.again())
-                elif rows := selection.rows_in(index):
-                    try:
+        for index, take in self._takers(opened, selection, split, source):
+            if isinstance(header := layout.headers[index], IpcDamage):
+                if index in selection.owned:
+                    damaged(header.again())
+            elif rows := selection.rows_in(index):
+                try:
+                    if source.numbers_rows:
+                        yield from _numbered(take, index, rows, layout.starts[index])
+                    else:
                         yield from take(index, rows)
-                    except IpcDamage as damage:
-                        if rows.start == 0:
-                            damaged(damage.again())
-                    except ReadError as error:
+                except ReadError as error:
+                    if counts_rows:  # In states of format 1, any damage ends the range.
+                        raise
+                    if rows.start == 0 or not isinstance(error, IpcDamage):
                         damaged(error)
         if split.start < split.stop == split.file.size:
             if layout.damage:
@@ -137,39 +132,41 @@ class RangeReader:
 
     def count(self, split: Split, source: Source, *, counts_rows: bool) -> int | None:
         """Return None if the metadata is damaged or lists nothing, so that the range is read."""
-        layout = self._open(split.file).layout
-        choose = _select_rows if counts_rows else _select_bytes
-        _, batches, _, rows_in = choose(layout, split, source.splitting.row_multiple)
+        _, (layout, batches, _, rows_in) = self._select(split, source, counts_rows)
         layout.read_headers(batches)
         has_bad_header = any(isinstance(layout.headers[index], IpcDamage) for index in batches)
         if has_bad_header or layout.damage or not layout.extents:
             return None
         return sum(len(rows_in(index)) for index in batches)
 
-    def _open(self, file: File) -> _OpenFile:
-        return self._files.get(
-            file, lambda _: _OpenFile(self.layout(file).walked()), lambda own: own.layout.weight()
+    def _select(
+        self, split: Split, source: Source, counts_rows: bool
+    ) -> tuple[_OpenFile, _RowSelection]:
+        opened = self._files.get(
+            split.file,
+            lambda file: _OpenFile(self.layout(file).walked()),
+            lambda own: own.layout.weight(),
         )
+        choose = _select_rows if counts_rows else _select_bytes
+        return opened, choose(opened.layout, split, source.splitting.row_multiple)
 
     def _takers(
         self, opened: _OpenFile, selection: _RowSelection, split: Split, source: Source
-    ) -> Iterator[tuple[range, _Take]]:
-        """Yield runs of record batches, with their headers read, and what gives their rows."""
+    ) -> Iterator[tuple[int, _Take]]:
+        """Yield each record batch's index, once its header is read, and what gives its rows."""
         layout, batches = selection.layout, selection.batches
-        if batches and not split.file.is_remote and layout.are_viewable(batches):
-            if opened.mapped is None or opened.mapped.source is not source:
-                has_room = can_map(split.file.size or 0)
-                opened.mapped = MappedFile(layout, source) if has_room else None
-            if opened.mapped is not None:
-                yield batches, _numbering(opened.mapped.take, layout, source)
+        if batches and not split.file.is_remote:
+            layout.read_headers(batches)
+            if all(map(layout.is_viewable, batches)) and (mapped := opened.map(source)):
+                yield from zip(batches, repeat(mapped.take))
                 return
-        for indices in _fetched_runs(selection, source):
-            take: _Take
-            if split.mapped and len(indices) == 1 and indices[0] not in layout.viewable:
-                take = partial(self._take_decoded, selection, source)
+        requests = [_first_request(selection, source, index) for index in batches]
+        for group in fetched_together(requests, 0, _FETCHED_BATCHES):
+            indices, batches = batches[: len(group)], batches[len(group) :]
+            if split.mapped and len(indices) == 1 and not layout.is_viewable(indices[0]):
+                yield indices[0], partial(self._take_decoded, selection, source)
             else:
-                take = self._fetch(selection, source, indices).take
-            yield indices, _numbering(take, layout, source)
+                yield from zip(indices, repeat(self._fetch(selection, source, indices).take))
 
     def _fetch(self, selection: _RowSelection, source: Source, indices: range) -> "_FetchedBatches":
         layout, dictionaries = selection.layout, []
@@ -192,19 +189,12 @@ class RangeReader:
         return _decoded_rows(batch, rows, layout, index, source)
 
 
-def _numbering(take: _Take, layout: IpcLayout, source: Source) -> _Take:
-    """Make `take` add the rows' numbers in their file, if the source asks for them."""
-    if not source.numbers_rows:
-        return take
-
-    def numbered_take(index: int, rows: range) -> list[pa.RecordBatch]:
-        if not (parts := list(take(index, rows))):
-            return []
+def _numbered(take: _Take, index: int, rows: range, first: int) -> Iterator[pa.RecordBatch]:
+    """Take rows with their numbers in the file. Their record batch starts at row `first`."""
+    if parts := list(take(index, rows)):
         batch = join(parts)
         kept = survivors(len(batch), len(rows), lambda a, b: sum(map(len, take(index, rows[a:b]))))
-        return [with_numbers(batch, layout.starts[index] + rows.start + kept)]
-
-    return numbered_take
+        yield with_numbers(batch, first + rows.start + kept)
 
 
 def _decoded_rows(
@@ -283,7 +273,7 @@ def _rows_before(layout: IpcLayout, index: int, byte: int) -> int:
     extent, rows = layout.extents[index], layout.rows(index)
     if byte <= extent.offset:
         return 0
-    if byte >= extent.end or index not in layout.viewable:
+    if byte >= extent.end or not layout.is_viewable(index):
         return rows
     return ceil_div(rows * (byte - extent.offset), extent.header + extent.body)
 
@@ -292,88 +282,62 @@ def _round_up(number: int, multiple: int) -> int:
     return ceil_div(number, multiple) * multiple
 
 
-class MappedFile:
+class _MappedFile:
     """The selected columns of a local file, as views. The map lasts as long as any view of it."""
 
-    def __init__(self, layout: IpcLayout, source: Source) -> None:
+    def __init__(self, layout: IpcLayout, source: Source, pages: Bytes) -> None:
         self._layout, self.source, self._file = layout, source, layout.file
-        # A store's reader sees only the rows asked for, so damage near them can't count.
-        self._blames_runs = not source.splitting.same_everywhere
+        self._batches = BatchesByIndex(layout, pa.BufferReader(pa.py_buffer(pages)), source)
+        self._limit = self._batches.row_limit
         self._held: BoundedCache[pa.RecordBatch] = BoundedCache(_HELD_ARRAYS, _HELD_ARRAYS)
-        with reading(self._file, "its Arrow footer"), self._file.open_random() as stream:
-            pages = pa.py_buffer(map_file(stream.fileno()))
-            self._reader = pa.ipc.open_file(pages, options=READ_OPTIONS)
-        self._columns = column_indices(layout.schema, source.columns)
-        self._limit = RowLimit.of_columns(layout, self._columns, source.max_record_bytes)
 
     def take(self, index: int, rows: range) -> Iterable[pa.RecordBatch]:
         """Return some rows of a record batch, as one slice unless a row is too long."""
         if (batch := self._held.get(index)) is None:
             batch = self._load(index)
         part = batch if len(rows) == len(batch) else batch.slice(rows.start, len(rows))
-        done = self._layout.validated[index]
-        if done.is_sound:
-            return (part,)
-        first, stop = rows.start // done.step, ceil_div(rows.stop, done.step)
-        if done.runs.count(_SOUND, first, stop) == stop - first:
-            return (part,)
-        try:
-            self._check_runs(index, batch, first, stop)
-        except ReadError:
-            if self._blames_runs:
-                raise
-            self._check_values(index, part)
-        done.is_sound = done.runs.count(_SOUND) == len(done.runs)
-        if not self._limit.must_measure(self._layout, index):
-            return (part,)
-        return self._limit.kept(part, self._layout.extents[index].offset)
-
-    def size_of(self, index: int) -> int:
-        """The bytes of one record batch's selected columns."""
-        with reading(self._file, f"record batch {index}", self._layout.extents[index].offset):
-            size: int = self._reader.get_batch(index).select(self._columns).get_total_buffer_size()
-        return size
+        if self._layout.unchecked_runs[index]:
+            try:
+                self._check_runs(index, batch, rows)
+            except ReadError:
+                if not self.source.splitting.same_everywhere:
+                    raise
+                # A store's reader sees only the rows asked for, so damage near them can't count.
+                self._check_values(index, part)
+        if self._limit.must_measure(self._layout, index):
+            return self._limit.kept(part, self._layout.extents[index].offset)
+        return (part,)
 
     def _load(self, index: int) -> pa.RecordBatch:
-        layout, extent = self._layout, self._layout.extents[index]
-        with parsing(self._file, f"record batch {index}", extent.offset):
-            batch = self._reader.get_batch(index)
-            if (rows := len(batch)) != layout.rows(index):
+        layout = self._layout
+        with parsing(self._file, f"record batch {index}", layout.extents[index].offset):
+            batch = self._batches.view(index)
+            if len(batch) != layout.rows(index):
                 raise changed(self._file)
-            batch = select(batch, self._columns)
-            if index not in layout.validated:
+            batch = select(batch, self._batches.columns)
+            if index not in layout.unchecked_runs:
                 check_buffers(batch)
-                step = max(1, rows * _CHECK_BYTES // max(extent.body, 1))
-                is_sound = not (self._limit.varying or self._limit.must_measure(layout, index))
-                layout.validated[index] = Validated(step, bytearray(ceil_div(rows, step)), is_sound)
+                runs = ceil_div(len(batch), self._run_rows(index)) if self._limit.varying else 0
+                layout.unchecked_runs[index] = set(range(runs))
         self._held.put(index, batch, batch.num_columns)
         return batch
 
-    def _check_runs(self, index: int, batch: pa.RecordBatch, first: int, stop: int) -> None:
-        done, limit = self._layout.validated[index], self._limit
-        while (run := done.runs.find(_UNCHECKED, first, stop)) >= 0:
-            part = batch if done.step >= len(batch) else batch.slice(run * done.step, done.step)
-            self._check_values(index, part)
-            has_long_row = limit.must_measure(self._layout, index) and limit.long_rows(part)
-            done.runs[run] = _HAS_LONG_ROW if has_long_row else _SOUND
+    def _check_runs(self, index: int, batch: pa.RecordBatch, rows: range) -> None:
+        """Validate the runs that hold some rows, once for each process."""
+        step, unchecked = self._run_rows(index), self._layout.unchecked_runs[index]
+        for run in range(rows.start // step, ceil_div(rows.stop, step)):
+            if run in unchecked:
+                self._check_values(index, batch.slice(run * step, step))
+                unchecked.discard(run)
+
+    def _run_rows(self, index: int) -> int:
+        layout = self._layout
+        return max(1, layout.rows(index) * _CHECK_BYTES // max(layout.extents[index].body, 1))
 
     def _check_values(self, index: int, part: pa.RecordBatch) -> None:
         with reading(self._file, f"record batch {index}", self._layout.extents[index].offset):
             for column in self._limit.varying:
                 check_values(part.column(column))
-
-
-def _fetched_runs(selection: _RowSelection, source: Source) -> Iterator[range]:
-    """Divide a selection's record batches into runs whose first requests can be held at once."""
-    first, held = selection.batches.start, 0
-    for index in selection.batches:
-        start, stop = _first_request(selection, source, index)
-        held += stop - start
-        if index > first and (held > FETCH_BYTES or index - first == _FETCHED_BATCHES):
-            yield range(first, index)
-            first, held = index, stop - start
-    if selection.batches:
-        yield range(first, selection.batches.stop)
 
 
 def _first_request(selection: _RowSelection, source: Source, index: int) -> ByteRange:
@@ -407,10 +371,9 @@ class _FetchedBatches:
         with reading(self._file, "its record batches"):
             self._pages = blank_pages(self._file.size or 0)
         self._image = pa.py_buffer(self._pages)
+        self._batches = BatchesByIndex(layout, pa.BufferReader(self._image), source)
         self._filled: set[ByteRange] = set()
-        self._batches: dict[int, pa.RecordBatch] = {}
-        self._reader: pa.ipc.RecordBatchFileReader | None = None
-        self._decoder = BatchesByIndex(layout, pa.BufferReader(self._image), source)
+        self._held: dict[int, pa.RecordBatch] = {}
         self._pages[slice(*layout.footer_range)] = layout.footer
         for extent, data in zip(layout.dictionaries, dictionaries, strict=True):
             self._pages[extent.offset : extent.end] = data
@@ -419,86 +382,77 @@ class _FetchedBatches:
             if index not in layout.headers:
                 layout.add_header(index, self._pages[slice(*layout.extents[index].header_range)])
         wanted = {index: rows for index in indices if (rows := selection.rows_in(index))}
-        encoded = wanted.keys() - layout.viewable
+        encoded = [index for index in wanted if not layout.is_viewable(index)]
         self._fill(extent.whole_range for index in encoded for extent in layout.messages(index))
-        if viewable := {index: rows for index, rows in wanted.items() if index not in encoded}:
-            self._columns = column_indices(layout.schema, source.columns)
-            self._limit = RowLimit.of_columns(layout, self._columns, source.max_record_bytes)
-            self._fetch_side_by_side(viewable)
+        # The other rows are fetched side by side. `take` meets any damage again, in its turn.
+        columns = []
+        with suppress(IpcDamage, pa.ArrowInvalid):
+            for index, rows in wanted.items():
+                if not (self._is_whole(index) or self._must_measure(index)):
+                    columns += self._batch(index).slice(rows.start, len(rows)).columns
+            self._fetch_rows(columns, with_values=True)
 
     def take(self, index: int, rows: range) -> Iterator[pa.RecordBatch]:
         """Yield some rows of a record batch, as one part unless a row is too long."""
         layout, offset = self._layout, self._layout.extents[index].offset
-        if index not in layout.viewable:
+        if not layout.is_viewable(index):
             yield from _decoded_rows(self.decode(index), rows, layout, index, self._source)
             return
         wanted, is_whole = self._batch(index).slice(rows.start, len(rows)), self._is_whole(index)
         with reading(self._file, f"record batch {index}", offset):
             parts: Iterable[pa.RecordBatch] = [wanted]
-            if self._limit.must_measure(layout, index):  # A long row's values are never fetched.
+            if self._must_measure(index):  # A long row's values are never fetched.
                 if not is_whole:
                     self._fetch_rows(wanted.columns, with_values=False)
-                parts = self._limit.kept(wanted, offset)
+                parts = self._batches.row_limit.kept(wanted, offset)
             for part in parts:
                 if not is_whole:
                     self._fetch_rows(part.columns, with_values=True)
                 for column in part.columns:
                     check_values(column)
-                yield part if is_whole and self._columns is None else _without_blanks(part)
+                if not part.num_columns or (is_whole and self._source.columns is None):
+                    yield part
+                    continue
+                # The rows are copied out of the image, so that their buffers hold nothing else.
+                own = [pa.concat_arrays([c]) if _has_slices(c.type) else c for c in part.columns]
+                yield pa.RecordBatch.from_arrays(own, schema=part.schema)
 
     def decode(self, index: int) -> pa.RecordBatch | None:
         with parsing(self._file, f"record batch {index}", self._layout.extents[index].offset):
-            return self._decoder.decode(index)
+            return self._batches.decode(index)
+
+    def _must_measure(self, index: int) -> bool:
+        return self._batches.row_limit.must_measure(self._layout, index)
 
     def _is_whole(self, index: int) -> bool:
         return self._layout.extents[index].whole_range in self._filled
 
     def _batch(self, index: int) -> pa.RecordBatch:
         """The selected columns of a viewable record batch, whose rows may still be blank."""
-        if index in self._batches:
-            return self._batches[index]
+        if index in self._held:
+            return self._held[index]
         with parsing(self._file, f"record batch {index}", self._layout.extents[index].offset):
-            self._reader = self._reader or pa.ipc.open_file(self._image, options=READ_OPTIONS)
-            batch = self._reader.get_batch(index)
+            batch, columns = self._batches.view(index), self._batches.columns
             if self._is_whole(index):
-                batch = select(batch, self._columns)
+                batch = select(batch, columns)
                 check_buffers(batch)
             else:  # This comes first, as blank offsets are valid and partly fetched ones are not.
                 sliced = [i for i, type in enumerate(batch.schema.types) if _has_slices(type)]
                 batch.select(sliced).validate()
-                batch = batch if self._columns is None else batch.select(self._columns)
+                batch = batch if columns is None else batch.select(columns)
                 for column in (c for c in batch.columns if not _has_slices(c.type)):
                     self._fill(self._range_of(b, 0, b.size) for b in column.buffers() if b)
                     column.validate()
-        self._batches[index] = batch
+        self._held[index] = batch
         return batch
-
-    def _fetch_side_by_side(self, wanted: dict[int, range]) -> None:
-        """Fetch ahead of `take`, which meets any damage again and reports it in its turn."""
-        columns = []
-        with suppress(IpcDamage, pa.ArrowInvalid):
-            for index, rows in wanted.items():
-                if not (self._is_whole(index) or self._limit.must_measure(self._layout, index)):
-                    columns += self._batch(index).slice(rows.start, len(rows)).columns
-            self._fetch_rows(columns, with_values=True)
 
     def _fetch_rows(self, columns: list[pa.Array], *, with_values: bool) -> None:
         """Fetch each level of offsets in turn, and then the values that they point to."""
         columns = [column for column in columns if _has_slices(column.type)]
-        while self._fill(self._ranges_of(columns, with_values=False)):
+        while self._fill(starmap(self._range_of, _used_bytes(columns, with_values=False))):
             pass  # Blank offsets point to nothing, so each round reveals the next level.
         if with_values:
-            self._fill(self._ranges_of(columns, with_values=True))
-
-    def _ranges_of(self, arrays: list[pa.Array], *, with_values: bool) -> Iterator[ByteRange]:
-        for array in arrays:
-            type = array.type
-            if len(array) and not types.is_null(type) and (with_values or needs_scan(type)):
-                if not isinstance(type, pa.BaseExtensionType):
-                    yield from starmap(self._range_of, _own_bytes(array))
-                if with_values and type in BYTES_TYPES:
-                    yield from starmap(self._range_of, _text_bytes(array))
-                yield from self._ranges_of(children_of(array) or [], with_values=with_values)
+            self._fill(starmap(self._range_of, _used_bytes(columns, with_values=True)))
 
     def _range_of(self, buffer: pa.Buffer | None, start: int, stop: int) -> ByteRange:
         """Where some bytes of a buffer in the image are in the file."""
@@ -534,21 +488,29 @@ def _has_slices(type: pa.DataType) -> bool:
     return not needs_scan(type) or type in BYTES_TYPES or types.is_dictionary(type)
 
 
-def _own_bytes(array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int, int]]:
-    """The buffer, start and stop of a slice's validity, and of its offsets or fixed-size items."""
-    type, buffers = array.type, array.buffers()
-    start, stop = array.offset, array.offset + len(array)
-    yield buffers[0], start // 8, ceil_div(stop, 8)
-    if type in VIEW_TYPES:
-        yield buffers[1], start * 16, stop * 16
-    elif type in BYTES_TYPES or isinstance(type, OFFSET_LISTS):
-        yield buffers[1], start * offset_width(type), (stop + 1) * offset_width(type)
-    elif not (types.is_struct(type) or types.is_fixed_size_list(type)):
-        yield buffers[1], start * type.bit_width // 8, ceil_div(stop * type.bit_width, 8)
+def _used_bytes(arrays: list[pa.Array], *, with_values: bool) -> Iterator[_BufferPart]:
+    """The bytes that slices use. Without values, that is only their validity and offsets."""
+    for array in arrays:
+        type = array.type
+        if not len(array) or types.is_null(type) or not (with_values or needs_scan(type)):
+            continue
+        yield from _used_bytes(children_of(array) or [], with_values=with_values)
+        if isinstance(type, pa.BaseExtensionType):
+            continue
+        buffers, start, stop = array.buffers(), array.offset, array.offset + len(array)
+        yield buffers[0], start // 8, ceil_div(stop, 8)
+        if type in VIEW_TYPES:
+            yield buffers[1], start * 16, stop * 16
+        elif type in BYTES_TYPES or isinstance(type, OFFSET_LISTS):
+            yield buffers[1], start * offset_width(type), (stop + 1) * offset_width(type)
+        elif not (types.is_struct(type) or types.is_fixed_size_list(type)):
+            yield buffers[1], start * type.bit_width // 8, ceil_div(stop * type.bit_width, 8)
+        if with_values and type in BYTES_TYPES:
+            yield from _text_bytes(array)
 
 
-def _text_bytes(array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int, int]]:
-    """The buffer, start and stop of what the offsets or views of a string or binary point to."""
+def _text_bytes(array: pa.Array) -> Iterator[_BufferPart]:
+    """The bytes that the offsets or views of a string or binary point to."""
     buffers = array.buffers()[2:]
     if array.type not in VIEW_TYPES:
         offsets = offsets_of(array)
@@ -561,11 +523,3 @@ def _text_bytes(array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int, int]]:
             raise pa.ArrowInvalid("a view names a buffer that doesn't exist")
         own = numbers == number
         yield buffers[number], int(starts[own].min()), int((starts[own] + lengths[own]).max())
-
-
-def _without_blanks(part: pa.RecordBatch) -> pa.RecordBatch:
-    """Copy some rows out of the image, so that their buffers hold nothing else."""
-    if not part.num_columns:
-        return part
-    columns = [pa.concat_arrays([c]) if _has_slices(c.type) else c for c in part.columns]
-    return pa.RecordBatch.from_arrays(columns, schema=part.schema)

@@ -16,11 +16,28 @@ from ...io.file import File
 from ...memory import ceil_div, view_file
 from ...places import numbered
 from ...reader import Reader, Source, Split
-from ..common import FileCache, chunk_rows, for_each, join, reading, sampled_schema
-from .batches import BatchesByIndex, stream_rows, stream_schema
-from .checks import check_batch, column_indices, within_limit
-from .metadata import FETCH_BYTES, IpcDamage, IpcLayout, IpcMessage, fetch
-from .ranges import MappedFile, RangeReader
+from ..common import (
+    FETCH_BYTES,
+    FileCache,
+    chunk_rows,
+    fetch,
+    for_each,
+    join,
+    reading,
+    sampled_schema,
+)
+from .batches import (
+    BatchesByIndex,
+    check_batch,
+    check_buffers,
+    column_indices,
+    select,
+    stream_rows,
+    stream_schema,
+    within_limit,
+)
+from .metadata import IpcLayout, IpcMessage
+from .ranges import RangeReader
 
 _ASSUMED_RATIO = 3  # of decoded to stored bytes, where buffers may be compressed
 _VIEWED_FILES = 4096  # the maps that a global shuffle keeps
@@ -51,7 +68,11 @@ class ArrowFormat(Reader):
         self._viewed: FileCache[tuple[IpcLayout, pa.Buffer]] = FileCache(_VIEWED_FILES)
 
     def schema(self) -> pa.Schema:
-        return sampled_schema(self.source, self._schema_of)
+        def schema_of(file: File) -> pa.Schema:
+            schema = self._sound_layout(file).schema if file.is_seekable else None
+            return stream_schema(file) if schema is None else schema
+
+        return sampled_schema(self.source, schema_of)
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size != 0]
@@ -72,9 +93,7 @@ class ArrowFormat(Reader):
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         if not split.divisible:
             return self.chunks(split, schema, 0)
-        if self._counts_rows:
-            return self._ranges.read_rows(split, self.source)
-        return self._ranges.read_bytes(split, self.source)
+        return self._ranges.read(split, self.source, counts_rows=self._counts_rows)
 
     def chunks(
         self, split: Split, schema: pa.Schema | None, first: int
@@ -95,19 +114,19 @@ class ArrowFormat(Reader):
     def piece_rows(self, file: File) -> list[int] | None:
         """Each record batch is a piece, unless any of them is compressed."""
         layout = self._sound_layout(file).walked().sound()
-        indices = range(len(layout.extents))
-        layout.read_headers(indices)
-        for header in layout.headers.values():
-            if isinstance(header, IpcDamage):
-                raise header.again()
-            if header.compressed:
-                return None
-        return [layout.rows(index) for index in indices]
+        return None if layout.any_compressed() else [b - a for a, b in pairwise(layout.starts)]
 
     def mapped_piece(self, file: File, number: int) -> pa.RecordBatch:
-        layout, pages = self._viewed.get(file, self._view)
+        def view(file: File) -> tuple[IpcLayout, pa.Buffer]:
+            with reading(file, "its bytes"), file.open_random() as stream:
+                return self._sound_layout(file).walked(), view_file(stream)
+
+        layout, pages = self._viewed.get(file, view)
         with reading(file, f"record batch {number}", layout.extents[number].offset):
-            return BatchesByIndex(layout, pa.BufferReader(pages), self.source).view(number)
+            batch = BatchesByIndex(layout, pa.BufferReader(pages), self.source).view(number)
+            batch = select(batch, column_indices(batch.schema, self.source.columns))
+            check_buffers(batch)
+        return batch
 
     def checked_rows(self, file: File, rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         with reading(file, "a row"):
@@ -123,15 +142,6 @@ class ArrowFormat(Reader):
 
     def _sound_layout(self, file: File) -> IpcLayout:
         return self._ranges.layout(file).sound()
-
-    def _view(self, file: File) -> tuple[IpcLayout, pa.Buffer]:
-        with reading(file, "its bytes"), file.open_random() as stream:
-            return self._sound_layout(file).walked(), view_file(stream)
-
-    def _schema_of(self, file: File) -> pa.Schema:
-        if file.is_seekable and (schema := self._sound_layout(file).schema) is not None:
-            return schema
-        return stream_schema(file)
 
     def _cut(self, file: File, target: int) -> list[Split]:
         """Cut a file by its footer. `target` is the stored size of a run of record batches."""
@@ -166,12 +176,15 @@ class ArrowFormat(Reader):
         step = max(target, *(survey.largest for survey in surveys.values()))
         splits = []
         for file in files:
+            own = file.size or 0
             if not file.is_seekable:
                 splits.append(Split.whole(file))
             elif viewable:
-                splits.append(_divisible(file, ceil_div((file.size or 0) * size, stored)))
+                splits.append(_divisible(file, ceil_div(own * size, stored)))
             else:
-                splits += _even_runs(file, step)
+                parts = max(1, own // step)
+                ends = [own * part // parts for part in range(parts + 1)]
+                splits += [Split(file, a, b, (b - a) * _ASSUMED_RATIO) for a, b in pairwise(ends)]
         return splits
 
     def _batches(self, split: Split, schema: pa.Schema | None) -> Iterable[pa.RecordBatch]:
@@ -196,8 +209,7 @@ def _survey(layout: IpcLayout, source: Source) -> _FileSurvey:
     with reading(layout.file, "a record batch's header", largest.offset):
         message = IpcMessage.framed(data.to_pybytes())
         rows, compressed = message.header()
-        columns = column_indices(layout.schema, source.columns)
-        buffers = None if columns is None else message.buffers(layout.schema, columns)
+        buffers = None if source.columns is None else message.buffers(layout.schema, source.columns)
     if buffers is not None:
         size = min(size, size * sum(buffer.size for buffer in buffers) // max(1, largest.body))
     size = max(size, rows * len(layout.extents), 1)
@@ -221,32 +233,23 @@ def _runs(layout: IpcLayout, target: int, ratio: int) -> list[Split]:
     return splits
 
 
-def _even_runs(file: File, step: int) -> list[Split]:
-    """Cut a file that hasn't been opened into splits of at least `step` stored bytes."""
-    size = file.size or 0
-    parts = max(1, size // step)
-    ends = [size * part // parts for part in range(parts + 1)]
-    return [Split(file, a, b, (b - a) * _ASSUMED_RATIO) for a, b in pairwise(ends)]
-
-
 def _format_1_splits(layout: IpcLayout, source: Source, target: int) -> list[Split]:
     """States of format 1 cut a local file by all of its headers, and a store's file by none."""
     file = layout.file
     if file.is_remote:
         return _runs(layout, source.splitting.run_bytes, 1)
-    rows, compressed = layout.starts[-1], False
-    for header in layout.headers.values():
-        if isinstance(header, IpcDamage):
-            raise header.again()
-        compressed |= header.compressed
+    compressed, rows = layout.any_compressed(), layout.starts[-1]
     if not rows:
         return []
     if compressed or file.keys or not layout.native:
         return _runs(layout, target, _ASSUMED_RATIO if compressed else 1)
     size = sum(extent.body for extent in layout.extents)
     if source.columns is not None:  # They are taken to have their share of the largest batch.
-        share = MappedFile(layout, source).size_of(layout.largest)
-        size = size * share // max(1, layout.extents[layout.largest].body)
+        index, largest = layout.largest, layout.extents[layout.largest]
+        with reading(file, f"record batch {index}", largest.offset), file.open_random() as stream:
+            batches = BatchesByIndex(layout, pa.BufferReader(view_file(stream)), source)
+            share = batches.view(index).select(batches.columns).get_total_buffer_size()
+        size = size * share // max(1, largest.body)
     return [Split(file, 0, rows, max(size, rows), divisible=True, mapped=True, viewable=True)]
 
 

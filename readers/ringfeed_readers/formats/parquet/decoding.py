@@ -3,11 +3,14 @@
 The decoder reads all columns side by side, each from its start to its end. From a store, a large
 row group's bytes arrive ahead of it and are dropped behind it. Nothing here decides where a chunk
 ends.
+
+A decoded row that passes `max_record_bytes` is left out alone. Where decoding it would take much
+memory, and the footer or a page's header proves it, its row group is refused instead.
 """
 
 import os
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
@@ -18,12 +21,13 @@ import pyarrow as pa
 from pyarrow._parquet import ParquetReader
 
 from ... import _parquet
+from ...errors import ReadError, damaged
 from ...io import compression
 from ...io.file import File
 from ...io.streams import in_each_fork
-from ..common import no_columns
-from .footer import LeafColumn, ParquetFooter, RowGroup
-from .long_rows import PageCheck, Peek, check_footer, first_pages
+from ...memory import Indices
+from ..common import BYTES_TYPES, VIEW_TYPES, ReadAt, join, no_columns, offsets_of, row_too_long
+from .metadata import LeafColumn, PageHeader, ParquetFooter, RowGroup, first_pages, pages_in
 
 DECODE_BYTES = 2 << 20  # about what is decoded in one call
 _USUAL_PAGE_BYTES = 1 << 20
@@ -40,6 +44,11 @@ _SMALLEST_PIECE_BYTES = 256 << 10
 _LARGEST_PIECE_BYTES = 2 << 20
 _REREAD_BYTES = 1 << 10  # The kernel reads on into the next header, and later goes back to it.
 _BUFFER_BYTES = 64 << 10
+
+_LARGE_BYTES = 32 << 20  # Anything smaller is decoded, which spares a long row's neighbours.
+# No encoding adds more to a page's strings, for their lengths and their levels.
+_PAGE_OVERHEAD, _VALUE_OVERHEAD = 64 << 10, 16
+_OFFSET_BYTES = 4
 
 # For INT96 timestamps.
 _GIGA = 10**9
@@ -62,9 +71,10 @@ def decode(
     if not footer.leaves:
         yield no_columns(group.rows)
         return
-    check_footer(footer, group, limit)
+    if group.least_size > _LARGE_BYTES and group.must_hold_a_long_row(limit):
+        raise _too_long(footer, group, limit)
     with _open_row_group(footer, group) as opened:
-        pages = PageCheck(footer, group, opened.peek, limit)
+        pages = _PageCheck(footer, group, opened.peek, limit)
         pages.check_rows(step)
         done = 0
         for batch in _RowGroupDecoder(footer, group, step, opened).batches():
@@ -92,15 +102,17 @@ def held_bytes(footer: ParquetFooter, group: RowGroup, *, fetching: bool) -> int
     held = min(group.size, DECODE_BYTES)
     for leaf in footer.leaves:
         start, stop = footer.ranges[group.index, leaf.index].tolist()
+        stored = stop - start
         if pages := seen.get(leaf.index):
             stored_page = max(page.stored for page in pages)
             dictionary = sum(page.size for page in pages if page.is_dictionary)
             held += stored_page + max(page.size for page in pages) + dictionary
         else:
-            stored_page = min(stop - start, _USUAL_PAGE_BYTES)
+            stored_page = min(stored, _USUAL_PAGE_BYTES)
             held += stored_page + min(sizes[leaf.index], 2 * _USUAL_PAGE_BYTES)
-        if fetching:
-            held += _fetched_bytes(leaf, stop - start, stored_page)
+        if fetching:  # This much is held however small the column's share of the read-ahead is.
+            pieces = min(stored_page, _LARGEST_PIECE_BYTES) + _SMALLEST_PIECE_BYTES
+            held += stored if _is_fetched_whole(leaf, stored) else min(stored, pieces)
     return held
 
 
@@ -206,7 +218,7 @@ class _OpenRowGroup(NamedTuple):
 
     stream: pa.NativeFile
     buffer_size: int  # With 0, pyarrow reads each column whole.
-    peek: Peek  # A peek, unlike a read, doesn't move the read-ahead on.
+    peek: ReadAt  # A peek, unlike a read, doesn't move the read-ahead on.
 
     def read(self, count: int, start: int) -> Any:
         """Read for the kernel, into Arrow's pool, which keeps its pages and so spares faults."""
@@ -239,13 +251,6 @@ def _open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[_OpenRow
             return
         pieces = _FetchedFile(file, columns, rest)
         yield _OpenRowGroup(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
-
-
-def _fetched_bytes(leaf: LeafColumn, stored: int, stored_page: int) -> int:
-    """About what is held of a column that comes from a store, however small its share."""
-    if _is_fetched_whole(leaf, stored):
-        return stored
-    return min(stored, min(stored_page, _LARGEST_PIECE_BYTES) + _SMALLEST_PIECE_BYTES)
 
 
 def _is_fetched_whole(leaf: LeafColumn, stored: int) -> bool:
@@ -350,6 +355,101 @@ class _FetchedFile:
 
     def _nearest(self, offset: int) -> _FetchedColumn:
         return self._columns[max(0, bisect_right(self._starts, offset) - 1)]
+
+
+class _PageCheck:
+    """Reads page headers just ahead of the decoder, in columns large enough to hold a long row."""
+
+    def __init__(self, footer: ParquetFooter, group: RowGroup, peek: ReadAt, limit: int) -> None:
+        self._footer, self._group, self._limit = footer, group, limit
+        self._columns: dict[int, tuple[Iterator[PageHeader], int]] = {}  # its pages and its values
+        self._checked: Counter[int] = Counter()  # the values in each column's checked pages
+        for index in (leaf.index for leaf in footer.leaves if leaf.width is None):
+            values, size, _ = footer.contents[group.index, index].tolist()
+            if size > max(limit, _LARGE_BYTES):
+                start, stop = footer.ranges[group.index, index].tolist()
+                self._columns[index] = pages_in(peek, start, stop), values
+
+    def check_rows(self, rows: int) -> None:
+        """Check the pages of the first `rows`. Lists are taken to be equally long."""
+        for index, (pages, values) in self._columns.items():
+            while self._checked[index] * self._group.rows < rows * values:
+                if (page := next(pages, None)) is None:
+                    break
+                most = _PAGE_OVERHEAD + page.values * (self._limit + _VALUE_OVERHEAD)
+                if page.size > max(most, _LARGE_BYTES):
+                    raise _too_long(self._footer, self._group, self._limit)
+                if not page.is_dictionary:
+                    self._checked[index] += page.values
+
+
+def without_long_rows(
+    chunk: pa.RecordBatch, footer: ParquetFooter, groups: Sequence[RowGroup], first: int, limit: int
+) -> pa.RecordBatch:
+    """Report a chunk's long rows, and leave them out. It starts at row `first` of `groups`."""
+    if chunk.get_total_buffer_size() <= limit:
+        return chunk
+    lengths = sum(map(_lengths, chunk.columns))
+    start, kept = 0, []
+    for row in np.flatnonzero(lengths > limit).tolist():
+        number = first + row
+        for group in groups:
+            if number < group.rows:
+                break
+            number -= group.rows
+        damaged(_too_long(footer, group, limit, f"row {number} of "))
+        kept.append(chunk[start:row])
+        start = row + 1
+    return join([*kept, chunk[start:]]) if kept else chunk
+
+
+def _too_long(footer: ParquetFooter, group: RowGroup, limit: int, row: str = "") -> ReadError:
+    return row_too_long(footer.file, group.offset, limit, f", in {row}row group {group.index}")
+
+
+def _lengths(array: pa.Array) -> Indices:
+    """The bytes of each row's values."""
+    type, rows, types = array.type, len(array), pa.types
+    if not rows or types.is_null(type):
+        return np.zeros(rows, np.int64)
+    if isinstance(type, pa.BaseExtensionType):
+        return _lengths(array.storage)
+    if types.is_dictionary(type):
+        entries = np.append(_lengths(array.dictionary), 0)  # The last entry is for nulls.
+        indices: Indices = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return entries[indices]
+    if types.is_struct(type):
+        members = (_lengths(array.field(index)) for index in range(type.num_fields))
+        return sum(members, np.zeros(rows, np.int64))
+    if types.is_nested(type):
+        return _list_lengths(array)
+    if type in VIEW_TYPES:
+        return _lengths(array.cast(pa.large_binary()))
+    if type in BYTES_TYPES:
+        offsets: Indices = offsets_of(array).astype(np.int64)
+        return np.diff(offsets)
+    return np.full(rows, type.bit_width // 8, np.int64)
+
+
+def _list_lengths(array: pa.Array) -> Indices:
+    starts: Indices
+    stops: Indices
+    if pa.types.is_fixed_size_list(array.type):
+        starts = (array.offset + np.arange(len(array))) * array.type.list_size
+        stops = starts + array.type.list_size
+    elif isinstance(array.type, pa.ListViewType | pa.LargeListViewType):
+        starts = array.offsets.to_numpy().astype(np.int64)
+        stops = starts + array.sizes.to_numpy()
+    else:
+        offsets = offsets_of(array).astype(np.int64)
+        starts, stops = offsets[:-1], offsets[1:]
+    low, high = int(starts.min()), int(stops.max())
+    items = array.values[low:high]
+    if pa.types.is_primitive(items.type) and not pa.types.is_null(items.type):
+        bits: int = items.type.bit_width
+        return (stops - starts) * bits // 8  # This makes no array as long as the items.
+    before: Indices = np.append(0, np.cumsum(_lengths(items) + _OFFSET_BYTES))
+    return before[stops - low] - before[starts - low]
 
 
 def _exact_int96(nanos: pa.Array, seconds: pa.Array) -> pa.Array:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...errors import ReadError, ignoring_damage
+from ...errors import ReadError, Unavailable, ignoring_damage
 from ...io.file import File
 from ...places import counted
 from ...reader import SAMPLE_FILES, Reader, Source, Split
@@ -28,9 +28,8 @@ from ..common import (
     reading,
     sampled_schema,
 )
-from .decoding import DECODE_BYTES, decode, held_bytes, without_first
-from .footer import ParquetFooter, RowGroup, load_footer
-from .long_rows import must_hold_a_long_row, without_long_rows
+from .decoding import DECODE_BYTES, decode, held_bytes, without_first, without_long_rows
+from .metadata import ParquetFooter, RowGroup, load_footer
 
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 
@@ -112,7 +111,7 @@ class ParquetFormat(Reader):
         with ignoring_damage():
             runs = list(self._runs(split))
             groups = [group for run in runs for group in run.groups]
-            if all(g.consistent and not must_hold_a_long_row(g, limit) for g in groups):
+            if all(g.consistent and not g.must_hold_a_long_row(limit) for g in groups):
                 return [rows for run in runs for rows in run.counts]
         return None
 
@@ -147,9 +146,15 @@ class ParquetFormat(Reader):
 
     def _runs(self, split: Split) -> Iterator["_RowGroupRun"]:
         """Yield a split's row groups, in runs whose rows may share a chunk."""
-        if not split.file.size or self._is_reported_elsewhere(split):
+        if not split.file.size:
             return
-        footer, multiple = self._footer(split.file), self.source.splitting.row_multiple
+        try:
+            footer, multiple = self._footer(split.file), self.source.splitting.row_multiple
+        except ReadError as error:
+            is_skipped = self.source.skip_errors and not isinstance(error, Unavailable)
+            if is_skipped and self._is_cut_by_bytes and split.start:
+                return  # An unlisted file's damaged footer is skipped once, by its first split.
+            raise
         if self._is_cut_by_bytes:
             groups = _groups_in_range(split, footer.groups, multiple)
         elif len(footer.groups) < split.stop < _EVERY_GROUP:
@@ -162,15 +167,6 @@ class ParquetFormat(Reader):
             else:
                 for group in neighbours:
                     yield _RowGroupRun(self.source, footer, [group], split.chunk_bytes)
-
-    def _is_reported_elsewhere(self, split: Split) -> bool:
-        """An unlisted file's damaged footer is skipped once, by its first split."""
-        if not (self._is_cut_by_bytes and self.source.skip_errors and split.start):
-            return False
-        with ignoring_damage():
-            self._footer(split.file)
-            return False
-        return True
 
     def _footer(self, file: File) -> ParquetFooter:
         return self._footers.get(
@@ -220,11 +216,21 @@ class _FileSizes(NamedTuple):
         run_bytes = sum(size * size for size in sizes) // max(1, decoded)
         return cls(footer.file.size or 1, decoded, run_bytes, footer.metadata.serialized_size)
 
+    @classmethod
+    def likely(cls, stored: int, known: Sequence["_FileSizes"]) -> "_FileSizes":
+        """Scale the sampled file that is nearest in size, as if it had more or fewer row groups."""
+        if not known:
+            return cls(stored, stored * _ASSUMED_RATIO, stored * _ASSUMED_RATIO, 0)
+        place = bisect_left(known, stored, key=lambda sizes: sizes.stored)
+        like = min(known[max(0, place - 1) : place + 1], key=lambda own: abs(own.stored - stored))
+        decoded = max(1, like.decoded * stored // like.stored)
+        return cls(stored, decoded, like.run_bytes, like.footer_bytes * stored // like.stored)
+
 
 def _cut_unlisted(files: Sequence[File], sampled: Sequence[_FileSizes]) -> list[Split]:
     """Cut each file into equal ranges of bytes, about as many as it likely has row groups."""
     known = sorted(sizes for sizes in sampled if sizes.decoded)
-    likely = [_likely_sizes(file.size or 0, known) for file in files]
+    likely = [_FileSizes.likely(file.size or 0, known) for file in files]
     least = sum(sizes.decoded for sizes in likely) // _MOST_CUTS + 1
     splits = []
     for file, (stored, decoded, run_bytes, footer_bytes) in zip(files, likely, strict=True):
@@ -246,16 +252,6 @@ def _groups_in_range(split: Split, groups: Sequence[RowGroup], row_multiple: int
             found += run
         before += size
     return found
-
-
-def _likely_sizes(stored: int, known: Sequence[_FileSizes]) -> _FileSizes:
-    """Scale the sampled file that is nearest in size, as if it had more or fewer row groups."""
-    if not known:
-        return _FileSizes(stored, stored * _ASSUMED_RATIO, stored * _ASSUMED_RATIO, 0)
-    place = bisect_left(known, stored, key=lambda sizes: sizes.stored)
-    like = min(known[max(0, place - 1) : place + 1], key=lambda sizes: abs(sizes.stored - stored))
-    decoded = max(1, like.decoded * stored // like.stored)
-    return _FileSizes(stored, decoded, like.run_bytes, like.footer_bytes * stored // like.stored)
 
 
 def _runs(groups: Sequence[RowGroup], row_multiple: int) -> list[list[RowGroup]]:
@@ -294,7 +290,7 @@ class _RowGroupRun:
         self, source: Source, footer: ParquetFooter, groups: Sequence[RowGroup], chunk_bytes: int
     ) -> None:
         self._source, self._footer, self.groups = source, footer, groups
-        rows, size = sum(group.rows for group in groups), sum(group.size for group in groups)
+        rows, size = sum(group.rows for group in groups), _size(groups)
         self.counts = chunk_rows(rows, size, chunk_bytes)
         multiple = source.splitting.row_multiple
         if multiple > 1 and rows:
@@ -366,21 +362,15 @@ def _gathered(
     batches: Iterable[pa.RecordBatch], counts: Iterable[int]
 ) -> Iterator[list[pa.RecordBatch]]:
     """For each of `counts`, yield slices that hold that many rows. No row may be left over."""
-    left = filter(len, batches)
-    batch, used = None, 0
+    left, batch = filter(len, batches), None
     for count in counts:
         parts = []
         while count:
-            if batch is None:
-                batch, used = next(left, None), 0
-                if batch is None:
-                    raise pa.ArrowInvalid("it holds fewer rows than the footer says")
-            part = batch.slice(used, count) if used or count < len(batch) else batch
+            if not (batch := batch or next(left, None)):
+                raise pa.ArrowInvalid("it holds fewer rows than the footer says")
+            part, batch = (batch, None) if len(batch) <= count else (batch[:count], batch[count:])
             parts.append(part)
-            used += len(part)
             count -= len(part)
-            if used == len(batch):
-                batch = None
         yield parts
-    if batch is not None or next(left, None) is not None:
+    if batch or next(left, None):
         raise pa.ArrowInvalid("it holds more rows than the footer says")

@@ -9,8 +9,7 @@ import ringfeed
 from helpers.columnar_files import read_table
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.formats.parquet import decoding
-from ringfeed_readers.formats.parquet.footer import load_footer
-from ringfeed_readers.formats.parquet.long_rows import pages_in
+from ringfeed_readers.formats.parquet.metadata import load_footer, pages_in
 from ringfeed_readers.scan import open_scan
 
 LARGE = 33 << 20

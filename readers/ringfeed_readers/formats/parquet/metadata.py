@@ -1,11 +1,12 @@
-"""A Parquet footer: the schema, and each row group's rows and sizes for the selected columns.
+"""What a Parquet file's footer and page headers say about its selected columns, with none decoded.
 
-A kernel reads the sizes. pyarrow's accessors for them abort the process on a damaged footer.
+A kernel reads the footer's sizes. pyarrow's accessors for them abort the process on damage.
 """
 
 import struct
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from pyarrow._parquet import FileMetaData, ParquetReader
 from ... import _parquet
 from ..._parquet import Kind
 from ...io.file import File
-from ..common import reading
+from ..common import ReadAt, reading
 
 _NUMBERS = {  # the types whose values are stored bit for bit
     "INT32": (types.is_int32, types.is_uint32, types.is_date32),
@@ -43,6 +44,13 @@ _LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay insi
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 _LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
+
+_HEADER_BYTES = 16 << 10  # enough for a header with the longest statistics that writers store
+# These numbers are from parquet.thrift.
+_SIZE, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8  # the fields of a PageHeader
+_VALUES = 1  # the field of a data or dictionary page's own header
+_BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12  # Thrift's compact types
+_MOST_DEPTH = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +76,17 @@ class RowGroup:
     stored: int
     least_size: int  # the decoded bytes that the footer is sure of
     consistent: bool  # Its columns agree on its number of rows. If they don't, `rows` is 0.
+
+    def must_hold_a_long_row(self, limit: int) -> bool:
+        """Whether even its average row is too long."""
+        return self.rows > 0 and self.least_size > self.rows * limit
+
+
+class PageHeader(NamedTuple):
+    size: int  # decompressed
+    stored: int
+    values: int
+    is_dictionary: bool
 
 
 class LeafShape(NamedTuple):
@@ -139,18 +158,15 @@ def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
 
 
 def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, ColumnShape]:
-    fields = {field.name: field for field in schema}
-    if len(fields) < len(schema):  # Then a name doesn't tell which column a leaf belongs to.
+    """The shapes of the columns that the kernel can decode. `entries` describes their leaves."""
+    if len(set(schema.names)) < len(schema):  # A name doesn't tell which column a leaf belongs to.
         return {}
-    shapes = {name: _shape_of(fields[name], own) for name, own in entries.items() if name in fields}
-    return {name: shape for name, shape in shapes.items() if shape}
-
-
-def _shape_of(column: pa.Field, stored: Sequence[Any]) -> ColumnShape | None:
-    """Return None if the kernel can't decode the column. `stored` has its leaves' descriptions."""
-    shape = ColumnShape(column)
-    is_usual = _add_node(shape, column, iter(stored), 0, 0)
-    return shape if is_usual and len(shape.leaves) == len(stored) else None
+    shapes = {}
+    for column in (column for column in schema if column.name in entries):
+        shape, stored = ColumnShape(column), entries[column.name]
+        if _add_node(shape, column, iter(stored), 0, 0) and len(shape.leaves) == len(stored):
+            shapes[column.name] = shape
+    return shapes
 
 
 def _add_node(
@@ -233,3 +249,74 @@ def _measure(facts: npt.NDArray[np.int64], leaves: list[LeafColumn]) -> list[Row
     )
     entries = zip(*(column.tolist() for column in table), strict=True)
     return [RowGroup(index, *entry) for index, entry in enumerate(entries)]
+
+
+def pages_in(peek: ReadAt, start: int, stop: int) -> Iterator[PageHeader]:
+    """Yield a column's pages, up to any unusual header, which is left for the decoder to judge."""
+    while start < stop:
+        header = _Thrift(peek(min(_HEADER_BYTES, stop - start), start))
+        try:
+            fields = header.struct()
+            details = fields.get(_DATA) or fields.get(_DATA_V2) or fields[_DICTIONARY]
+            size, stored, values = int(fields[_SIZE]), int(fields[_STORED]), int(details[_VALUES])
+        except (LookupError, TypeError, ValueError):
+            return
+        if min(size, stored, values) < 0:
+            return
+        yield PageHeader(size, stored, values, _DICTIONARY in fields)
+        start += header.at + stored
+
+
+def first_pages(
+    footer: ParquetFooter, group: RowGroup, columns: Sequence[int]
+) -> dict[int, list[PageHeader]]:
+    """The first two pages of these columns. A store is asked for all their headers at once."""
+    ranges, contents = footer.ranges[group.index].tolist(), footer.contents[group.index].tolist()
+    starts = [at for index in columns for at in (ranges[index][0], contents[index][2])]
+    with (
+        reading(footer.file, f"row group {group.index}", group.offset),
+        footer.file.open_random([(at, at + _HEADER_BYTES) for at in starts]) as stream,
+    ):
+        return {i: list(islice(pages_in(stream.read_at, *ranges[i]), 2)) for i in columns}
+
+
+class _Thrift:
+    """Parses page headers, which neither pyarrow nor the kernel shows before it decodes a page."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self.at = data, 0
+
+    def struct(self, depth: int = 0) -> dict[int, Any]:
+        """Read a struct, and return its integers and structs by their fields' numbers."""
+        fields: dict[int, Any] = {}
+        number = 0
+        while head := self._byte():
+            step, type = divmod(head, 16)
+            number = number + step if step else self._integer()
+            if type in _INTEGERS:
+                fields[number] = self._integer()
+            elif type == _STRUCT and depth < _MOST_DEPTH:
+                fields[number] = self.struct(depth + 1)
+            elif type == _BINARY:
+                length = self._varint()
+                self.at += length
+            elif type not in _BOOLEANS:
+                raise ValueError(f"a page header has no field of type {type}")
+        return fields
+
+    def _byte(self) -> int:
+        self.at += 1
+        return self._data[self.at - 1]
+
+    def _varint(self) -> int:
+        value = 0
+        for shift in range(0, 64, 7):
+            byte = self._byte()
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+        raise ValueError("a number has over 64 bits")
+
+    def _integer(self) -> int:
+        half, is_negative = divmod(self._varint(), 2)
+        return -half - 1 if is_negative else half
