@@ -126,7 +126,7 @@ class Watch:
 
 
 @dataclass(slots=True)
-class _Sent:
+class _SentTask:
     number: int
     assignment: Assignment
     deaths: int = 0
@@ -141,7 +141,7 @@ class _Worker:
     ) -> None:
         self.process, self.watch, self.restarts = process, watch, restarts
         self.starts = starts  # its first segment in each ring. Earlier ones are a dead worker's
-        self.sent: deque[_Sent] = deque()
+        self.sent: deque[_SentTask] = deque()
         self.freed: list[RingBlock] = []
         self.finished_splits: list[int] = []
         self.pages = Account()
@@ -212,7 +212,7 @@ class ProcessPool:
 
     def submit(self, worker: int, assignment: Assignment) -> None:
         self._collect()
-        self._hand_over(self._workers[worker], _Sent(next(self._task_numbers), assignment))
+        self._hand_over(self._workers[worker], _SentTask(next(self._task_numbers), assignment))
 
     @property
     def is_inherited(self) -> bool:
@@ -342,7 +342,7 @@ class ProcessPool:
         self._watched[fd] = events
         self._poller.register(fd, events)
 
-    def _hand_over(self, worker: _Worker, sent: _Sent) -> None:
+    def _hand_over(self, worker: _Worker, sent: _SentTask) -> None:
         worker.sent.append(sent)
         worker.pages.note_task()
         self._send(worker, worker.instructions(sent.number, sent.assignment.task))

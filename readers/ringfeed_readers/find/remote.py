@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from pyarrow import fs
 
 from ..errors import ReadError
-from ..io.disk_cache import CacheFolder
+from ..io.disk_cache import DiskCache
 from ..io.filesystems import (
     MakeFilesystem,
     client_for,
@@ -115,10 +115,10 @@ class Finders:
         return self._finders[uri.origin, uri.query], (uri.label + uri.rest).rstrip("/")
 
     @cached_property
-    def _cache(self) -> CacheFolder | None:
+    def _cache(self) -> DiskCache | None:
         if self._cache_dir is None:
             return None
-        return CacheFolder.open(self._cache_dir, self._cache_bytes)
+        return DiskCache.open(self._cache_dir, self._cache_bytes)
 
     def _in_filesystem(self, name: str, uri: _Uri | None) -> tuple[Finder, str]:
         filesystem, root, query = self._filesystem, "", ""
@@ -296,7 +296,7 @@ class _UrlFinder:
 
     is_thread_safe = True
 
-    def __init__(self, uri: _Uri, spool: Spool, cache: CacheFolder | None) -> None:
+    def __init__(self, uri: _Uri, spool: Spool, cache: DiskCache | None) -> None:
         self._uri, self._spool, self._cache = uri, spool, cache
 
     def exists(self, path: str) -> bool:

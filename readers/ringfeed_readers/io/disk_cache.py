@@ -40,14 +40,14 @@ _candidates: dict[str, list[tuple[int, str]]] = {}
 
 
 @dataclass(frozen=True)
-class CacheFolder:
+class DiskCache:
     """The folder of a `cache_dir=`, and the most bytes that it may hold."""
 
     path: str
     limit: int
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str], limit: int | None) -> "CacheFolder":
+    def open(cls, folder: str | os.PathLike[str], limit: int | None) -> "DiskCache":
         """Make the folder, and bring it within `limit`, which defaults to most of the free room."""
         path = os.path.join(os.path.abspath(os.path.expanduser(folder)), _SUBFOLDER)
         try:
@@ -79,7 +79,7 @@ class CachedObject:
     The cache never fails a read: what it can't give or keep is left to the store.
     """
 
-    def __init__(self, folder: CacheFolder, key: str, size: int) -> None:
+    def __init__(self, folder: DiskCache, key: str, size: int) -> None:
         self._folder, self._key, self._size = folder, key, size
 
     @property
@@ -148,7 +148,7 @@ class CachedObject:
 
 
 def cached_object(
-    folder: CacheFolder | None, store: str, name: str, size: int, version: ObjectVersion
+    folder: DiskCache | None, store: str, name: str, size: int, version: ObjectVersion
 ) -> CachedObject | None:
     """An object's place in the cache, or None if there is no cache or the object has no version."""
     if folder is None or (version.tag is None and version.modified_ns is None):
@@ -164,7 +164,7 @@ class _CacheLedger:
     after one goes, so a kill can only leave it too high, and the next search counts again.
     """
 
-    def __init__(self, folder: CacheFolder, descriptor: int) -> None:
+    def __init__(self, folder: DiskCache, descriptor: int) -> None:
         self._folder, self._descriptor = folder, descriptor
         self._candidates = _candidates.setdefault(folder.path, [])
         stored = os.pread(descriptor, 8, 0)
@@ -228,7 +228,7 @@ class _SegmentFile:
     The methods take whole pages. Only the object's last page may be short.
     """
 
-    def __init__(self, folder: CacheFolder, name: str, size: int) -> None:
+    def __init__(self, folder: DiskCache, name: str, size: int) -> None:
         self._folder, self._path = folder, os.path.join(folder.path, name)
         self._slots_bytes = ceil_div(size, PAGE_BYTES) * _SLOT.itemsize
 

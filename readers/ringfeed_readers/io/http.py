@@ -23,7 +23,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 
 from ..errors import Unavailable
-from .disk_cache import CachedObject, CacheFolder, cached_object
+from .disk_cache import CachedObject, DiskCache, cached_object
 from .file import POLL_SECONDS
 from .stores import Client, ListedObject, ObjectInfo, is_refusal
 from .versions import ObjectVersion, resized, vanished
@@ -59,7 +59,7 @@ class UrlClient(Client):
     """The client of a store that is one URL. `info` is called once, before any `read`."""
 
     def __init__(
-        self, url: str, path: str, identity: str, spool: "Spool", cache: CacheFolder | None
+        self, url: str, path: str, identity: str, spool: "Spool", cache: DiskCache | None
     ) -> None:
         self._url, self._path, self._identity = url, path, identity
         self._spool, self._cache = spool, cache

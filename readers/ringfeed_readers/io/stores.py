@@ -24,7 +24,7 @@ import numpy as np
 
 from ..errors import ReadError, Unavailable
 from ..memory import Bytes
-from .disk_cache import CachedObject, CacheFolder, cached_object
+from .disk_cache import CachedObject, DiskCache, cached_object
 from .fetch import Fetcher
 from .versions import ObjectVersion, resized, rewritten, vanished
 
@@ -135,7 +135,7 @@ class ObjectStore:
     """
 
     def __init__(
-        self, client: Client | bytes, address: StoreAddress, cache: CacheFolder | None
+        self, client: Client | bytes, address: StoreAddress, cache: DiskCache | None
     ) -> None:
         self.address, self.cache = address, cache
         self._client, self._pid = client, os.getpid()
@@ -176,7 +176,7 @@ class ObjectStore:
 
 
 @lru_cache(64)
-def _received(pickled: bytes, address: StoreAddress, cache: CacheFolder | None) -> ObjectStore:
+def _received(pickled: bytes, address: StoreAddress, cache: DiskCache | None) -> ObjectStore:
     """All the files of a store that reach a process share one `ObjectStore`, and so one client."""
     return ObjectStore(pickled, address, cache)
 

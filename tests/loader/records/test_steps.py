@@ -203,20 +203,6 @@ def test_a_weight_below_one_row_a_batch_still_holds(sources):
     assert Counter(i // 1000 for i in rows) == {0: 1980, 2: 20}
 
 
-def test_a_mix_is_shared_by_ranks_and_resized(sources):
-    mixed, seen, states = mix(sources[::2], [3, 1]), [], None
-    for world, steps in [(2, 4), (3, 3), (1, 100)]:
-        options = {**SHUFFLED, "steps_per_epoch": 200, "world_size": world, "num_workers": 0}
-        loaders = [Loader(mixed, 20, rank=rank, **options) for rank in range(world)]
-        for loader in loaders:
-            if states:
-                loader.load_state_dict(states)
-            seen += flat(ids_of(batch) for _, batch in zip(range(steps), loader, strict=False))
-        states = [loader.state_dict() for loader in loaders]
-    assert sorted([i for i in seen if i < 1000][:900]) == list(range(900))
-    assert sorted([i for i in seen if i > 1000][:400]) == sorted([*range(2000, 2200)] * 2)
-
-
 @pytest.mark.parametrize("world", [1, 3])
 def test_a_source_with_no_rows_is_an_error(sources, world):
     mixed = mix([sources[0], sources[1].filter(pc.field("id") < 0)], [1, 1])

@@ -11,7 +11,7 @@ import pytest
 import ringfeed
 from helpers.stored_rows import encoded, lines, lines_for, loaded, texts_of
 from ringfeed_readers.io import disk_cache
-from ringfeed_readers.io.disk_cache import PAGE_BYTES, CacheFolder
+from ringfeed_readers.io.disk_cache import PAGE_BYTES, DiskCache
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.stores import Client, ObjectStore, StoreAddress
 from ringfeed_readers.io.versions import ObjectVersion
@@ -38,7 +38,7 @@ class InMemory(Client):
             raise ringfeed.ReadError(listed.path, "has changed")
 
     def open_through(self, cache_dir):
-        store = ObjectStore(self, StoreAddress("memory"), CacheFolder.open(cache_dir, None))
+        store = ObjectStore(self, StoreAddress("memory"), DiskCache.open(cache_dir, None))
         file = File("a", len(self.data), filesystem=store, version=ObjectVersion(None, "tag"))
         return file.open_random()
 
@@ -125,7 +125,7 @@ def test_a_small_cache_stays_within_its_limit_and_keeps_the_order(web, tmp_path,
     with ringfeed.Loader(records, 1000, num_workers=0, **SHUFFLED) as loader:
         for batch in loader:
             got += batch["text"].to_pylist()
-            with CacheFolder.open(tmp_path, 1 << 40).ledger():
+            with DiskCache.open(tmp_path, 1 << 40).ledger():
                 assert size_of(tmp_path) <= max(limit, 8)
     assert got == want
     assert ranges or web.sent <= 2 * sum(map(len, web.files.values()))

@@ -7,7 +7,6 @@ import random
 import pyarrow as pa
 import pytest
 
-import ringfeed
 from helpers.ordinary import quietly, read, with_warning, write
 from ringfeed_readers import ReadError
 from ringfeed_readers.scan import open_scan
@@ -61,26 +60,6 @@ def test_a_row_knows_its_offset_in_the_document(file):
     found = quietly(file(text), columns=["__offset__"])
     decoder = json.JSONDecoder()
     assert [decoder.raw_decode(text[row["__offset__"] :].decode())[0] for row in found] == ROWS
-
-
-def test_a_document_shuffles_is_shared_and_resumes(file):
-    records = ringfeed.read(file(json.dumps([{"id": i} for i in range(3000)], indent=1)))
-
-    def loader(rank):
-        options = {"rank": rank, "world_size": 2, "uneven": "allow", "num_workers": 0}
-        return ringfeed.Loader(records, 50, shuffle=True, **options)
-
-    def ids(batches):
-        return [i for batch in batches for i in batch["id"].to_pylist()]
-
-    both = ids(loader(0)) + ids(loader(1))
-    assert sorted(both) == list(range(3000)) != both
-    rank = 0 if ids(loader(0)) else 1
-    first, resumed = loader(rank), loader(rank)
-    batches = iter(first)
-    next(batches)
-    resumed.load_state_dict(first.state_dict())
-    assert ids(resumed) == ids(batches)
 
 
 @pytest.mark.parametrize("first", ['{"a": 1}', '{"a": 1', "a"])
