@@ -144,14 +144,14 @@ def open_device(device: torch.device) -> Device:
     return Cuda(device)
 
 
-class _Sent(NamedTuple):
+class _SentBatch(NamedTuple):
     data: torch.Tensor
     event: Event
     fields: Fields
     skeleton: bytes | None
 
 
-class _Copy(NamedTuple):
+class _CopyInFlight(NamedTuple):
     event: Event
     host: torch.Tensor
 
@@ -165,20 +165,20 @@ class Sender:
     def __init__(self, device: Device, ledger: Ledger, builder: BatchBuilder) -> None:
         self._device, self._arena, self._builder = device, ledger.arena, builder
         self._registered: dict[int, Segment] = {}  # by place. Holding a segment keeps it mapped
-        self._in_flight: deque[_Copy] = deque()
+        self._in_flight: deque[_CopyInFlight] = deque()
         self._can_register = True
 
-    def __call__(self, block: BatchBlock) -> Iterator[_Sent]:
+    def __call__(self, block: BatchBlock) -> Iterator[_SentBatch]:
         assert not isinstance(block.content, bytes) and block.first_row is None
         self._release(_MAX_IN_FLIGHT - 1)
         host = torch.from_numpy(np.asarray(block.block))
         if not self._pin(block.block):
             host = self._device.stage(host)
         data, event = self._device.copy(host)
-        self._in_flight.append(_Copy(event, host))
-        yield _Sent(data, event, block.content, block.skeleton)
+        self._in_flight.append(_CopyInFlight(event, host))
+        yield _SentBatch(data, event, block.content, block.skeleton)
 
-    def receive(self, sent: _Sent) -> Any:
+    def receive(self, sent: _SentBatch) -> Any:
         """Return the batch, with its tensors ready for the caller's stream."""
         self._device.hand_over(sent.data, sent.event)
         tensors = {
