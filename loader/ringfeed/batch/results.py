@@ -100,17 +100,16 @@ class _Packer(pickling.ResultPickler):
         return name
 
     def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
-        if not tensor.is_cpu:
-            raise TypeError(
-                f"it has a tensor on {tensor.device}. Return CPU tensors, and pass device=."
-            )
         kind = type(tensor)
-        if not is_dense(tensor) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_wrapper or tensor.is_meta or not is_dense(tensor):
             return NotImplemented
         if kind is not torch.Tensor:
             return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
         if tensor.requires_grad and tensor.is_leaf:
             return torch.Tensor.requires_grad_, (tensor.detach(),)
+        if not tensor.is_cpu:  # a copy, unlike a handle to the GPU's memory, outlives its worker
+            return _back_on, (tensor.cpu(), tensor.device)
         if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
             return _channels_first, (tensor.permute(0, 2, 3, 1),)
         try:
@@ -142,6 +141,11 @@ def _array(name: str) -> None:
 
 def _channels_first(tensor: Any) -> Any:
     return tensor.permute(0, 3, 1, 2)
+
+
+def _back_on(tensor: Any, device: Any) -> Any:
+    """Return a tensor to the device that it was made on, unless `device=` has placed it."""
+    return tensor.to(device) if tensor.is_cpu else tensor
 
 
 def _viewed_as(tensor: Any, dtype: Any) -> Any:
