@@ -131,6 +131,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description = f"{summary[0].upper()}{summary[1:]}."
         return commands.add_parser(name, help=summary, description=description)
 
+    run = command("run", "run a Python program with ringfeed's workers in every DataLoader")
+    run.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGS ...]"
     _add_peek_arguments(command("peek", "show the schema and the first rows"))
     _add_check_arguments(command("check", "read everything, and list each damaged file and place"))
     _add_bench_arguments(command("bench", "time the loader for several numbers of workers"))
@@ -138,7 +140,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     demo = command("demo", "train a small click model on generated Parquet files")
     demo.add_argument("--rows", type=_positive, default=400_000, help="default: %(default)s")
     demo.add_argument("--epochs", type=_positive, default=4, help="default: %(default)s")
-    return parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] != ["run"] or words[1:2] in (["-h"], ["--help"]):
+        return parser.parse_args(words)
+    program = words[1:]  # argparse would take some of the program's arguments for its own
+    if program in ([], ["-m"]) or (program[0].startswith("-") and program[0] != "-m"):
+        run.error("expected SCRIPT or -m MODULE")
+    return argparse.Namespace(command="run", program=program)
 
 
 class _EscapingParser(argparse.ArgumentParser):

@@ -199,10 +199,10 @@ class WorkersIterator(BaseIterator):
             if not isinstance(self._dataset, torch.utils.data.IterableDataset):
                 # Replaying an IterableDataset needs the old draws. A map-style one gets new ones.
                 self._base_seed = derive(recorder.seed, recorder.sampler.drawn, self._rank) >> 2
-        if self._pool is None:
+        if is_first := self._pool is None:
             self._start_workers(loader)
         with self._starting(recorder):
-            _BaseDataLoaderIter._reset(self, loader)
+            _BaseDataLoaderIter._reset(self, loader, is_first)  # SpeechBrain replaces this method
         position, count = self._take_up(recorder), self._num_workers
         item = [None] * (loader.batch_size or 1)
         for worker in range(count):

@@ -1,10 +1,12 @@
 """`DataLoader`, and `patch_torch`, which gives torch's own class the same iterators."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from ..frameworks.detect import detect
 from ..report.stats import Setup, Stats, stats_of
@@ -15,7 +17,7 @@ from .iterator import InProcessIterator, WorkersIterator
 from .resuming import Recorder, own_state
 
 _Batch = TypeVar("_Batch", covariant=True)
-_TORCHS_ITERATOR = torch.utils.data.DataLoader._get_iterator
+_MOST_VERDICTS = 10
 
 # While this is a dict, loaders with one description share their counters, and are listed in it.
 watched: dict[str, tuple[Counters, Setup]] | None = None
@@ -93,7 +95,34 @@ def patch_torch() -> None:
     That includes subclasses, and those that frameworks build. One that defines torch's private
     `_get_iterator` keeps its own.
     """
-    torch.utils.data.DataLoader._get_iterator = _iterator_of  # type: ignore[method-assign,assignment]
+    torch.utils.data.DataLoader._get_iterator = patched_iterator  # type: ignore[method-assign,assignment]
+
+
+def patched_iterator(loader: Any) -> Any:
+    """A subclass that wraps this method may rely on anything in torch's iterators, so gets them."""
+    is_wrapped = sum("_get_iterator" in vars(kind) for kind in type(loader).__mro__) > 1
+    if not is_wrapped and system.AVAILABLE:
+        return _iterator_of(loader)
+    if not loader.num_workers:
+        return _SingleProcessDataLoaderIter(loader)  # type: ignore[no-untyped-call]
+    loader.check_worker_number_rationality()
+    return _MultiProcessingDataLoaderIter(loader)  # type: ignore[no-untyped-call]
+
+
+def print_verdicts() -> None:
+    """Write what limited each watched loader to standard error, the longest waited for first."""
+    found = [(name, stats_of(*account)) for name, account in (watched or {}).items()]
+    found.sort(key=lambda pair: -pair[1].waited_seconds)
+    lines = [
+        f"ringfeed: {name} gave {stats.batches:,} batch{'es' * (stats.batches != 1)}. "
+        f"{stats.verdict}\n"
+        for name, stats in found
+        if stats.batches
+    ]
+    if len(lines) > _MOST_VERDICTS:
+        lines[_MOST_VERDICTS:] = [f"ringfeed: and {len(lines) - _MOST_VERDICTS:,} more.\n"]
+    with suppress(AttributeError, OSError, ValueError):  # the program may have closed the stream
+        sys.stderr.write("".join(lines))  # in one write, as ranks share it
 
 
 def _iterator_of(loader: Any, recorder: Recorder | None = None, device: Any = None) -> Any:
@@ -101,9 +130,7 @@ def _iterator_of(loader: Any, recorder: Recorder | None = None, device: Any = No
     if not loader.num_workers:
         return InProcessIterator(loader, counters, recorder, device)
     if not system.AVAILABLE:
-        if isinstance(loader, DataLoader):
-            raise OSError("ringfeed's workers need Linux. Pass num_workers=0.")
-        return _TORCHS_ITERATOR(loader)
+        raise OSError("ringfeed's workers need Linux. Pass num_workers=0.")
     loader.check_worker_number_rationality()
     return WorkersIterator(loader, counters, recorder, device)
 
@@ -111,15 +138,31 @@ def _iterator_of(loader: Any, recorder: Recorder | None = None, device: Any = No
 def _account_of(loader: Any) -> tuple[Counters, Setup]:
     """A loader's counters, and what its verdict depends on."""
     if "_ringfeed_account" not in vars(loader):
-        in_order = getattr(loader, "in_order", True)
-        account = Counters(), Setup(cores=rank_cores(ask_others=False), in_order=in_order)
+        setup = Setup(
+            cores=rank_cores(ask_others=False),
+            in_order=getattr(loader, "in_order", False),  # an old torch can't be advised to drop it
+            endless=True,  # it has no steps_per_epoch
+            restarts_workers=not loader.persistent_workers,
+        )
+        account = Counters(), setup
         if watched is not None:
-            name = type(loader.dataset).__name__
-            options = f"batch_size={loader.batch_size}, num_workers={loader.num_workers}"
-            account = watched.setdefault(f"{type(loader).__name__}({name}, {options})", account)
+            account = watched.setdefault(_description(loader), account)
         vars(loader)["_ringfeed_account"] = account
     found: tuple[Counters, Setup] = vars(loader)["_ringfeed_account"]
     return found
+
+
+def _description(loader: Any) -> str:
+    """Words that tell a program's loaders apart, and that fit one which is made again."""
+    parts = [type(loader.dataset).__name__]
+    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):  # whose length may be dear
+        with suppress(Exception):
+            parts[0] += f" of {len(loader.dataset):,}"
+    if size := getattr(loader.batch_sampler, "batch_size", None):
+        parts.append(f"batch_size={size}")
+    rank, world_size = _rank()
+    place = f" on rank {rank}" if world_size > 1 else ""
+    return f"{type(loader).__name__}({', '.join(parts)}, num_workers={loader.num_workers}){place}"
 
 
 def _rank() -> tuple[int, int]:

@@ -183,6 +183,7 @@ class Setup:
     shuffle: bool = False
     in_order: bool = True
     endless: bool = False
+    restarts_workers: bool = False  # it is a DataLoader without persistent_workers
 
 
 @dataclass(frozen=True)
@@ -367,7 +368,7 @@ def _on_contention(period: Period) -> str:
 
 
 def _on_first_waits(period: Period, setup: Setup) -> str:
-    remedies = []
+    remedies = ["persistent_workers=True"] if setup.restarts_workers else []
     if not setup.endless:
         remedies.append("steps_per_epoch, which reads on across epochs")
     if setup.shuffle:
