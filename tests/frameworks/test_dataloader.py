@@ -27,9 +27,10 @@ def test_lightning_rebuilds_the_loader_to_share_out_each_epoch(found, workers):
     assert [sorted(epoch) for epoch in set(epochs)] == [list(range(24))] * 3
 
 
+@pytest.mark.parametrize("estimates", [False, True])
 @pytest.mark.parametrize("point", ["middle", "last", "end"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_lightning_resumes_with_the_samples_that_were_left(found, workers, point):
-    ranks = zip(found[f"{point} {workers}"], found[f"whole {workers}"], strict=True)
+def test_lightning_resumes_with_the_samples_that_were_left(found, workers, point, estimates):
+    ranks = zip(found[f"{point} {workers} {estimates}"], found[f"whole {workers}"], strict=True)
     for (step, rest), whole in ranks:
         assert rest == whole[step:]

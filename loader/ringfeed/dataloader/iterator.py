@@ -182,6 +182,7 @@ class WorkersIterator(BaseIterator):
         if self._prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         self._pool: ProcessPool | None = None
+        self._ended_workers: list[Any] = []
         self._requests: deque[_Request] = deque()
         self.begin(loader, recorder)
 
@@ -241,11 +242,11 @@ class WorkersIterator(BaseIterator):
     def _workers(self) -> list[Any]:
         """The processes, under the name by which programs know them from torch."""
         processes: list[Any] = self._pool.processes if self._pool else []
-        return [worker.process for worker in processes]
+        return [worker.process for worker in processes] or self._ended_workers
 
     def _shutdown_workers(self) -> None:
         if self._pool is not None:
-            self._pool = None
+            self._ended_workers, self._pool = self._workers, None
             self._requests.clear()
             self._close()
 
@@ -272,7 +273,7 @@ class WorkersIterator(BaseIterator):
         self._requests.append(request)
         self._loads[worker] += 1
         done = partial(_answered, request, self._pool.ledger, self._counters)
-        self._submit(worker, FetchTask(number, item, recorder is not None), done)
+        self._submit(worker, FetchTask(number, _compact(item), recorder is not None), done)
 
     def _next_worker(self) -> int | None:
         most = self._prefetch_factor * self._num_workers // max(sum(self._is_active), 1)
@@ -360,6 +361,13 @@ class WorkersIterator(BaseIterator):
         recorder.recent.append(
             Position(last.batches + 1, sampler, ahead, tuple(workers), next_worker)
         )
+
+
+def _compact(item: Any) -> Any:
+    """An index that is a view of a tensor would be pickled with that whole tensor."""
+    if type(item) is list and item and type(item[0]) is torch.Tensor:
+        return [_compact(index) for index in item]
+    return item.clone() if type(item) is torch.Tensor else item
 
 
 def _answered(

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
-from ..frameworks.detect import detect
+from ..frameworks.detect import Host, detect
+from ..frameworks.lightning import unloaded_state
 from ..report.stats import Setup, Stats, stats_of
 from ..runtime import system
 from ..runtime.ranks import process_group, rank_cores
@@ -35,6 +37,7 @@ class DataLoader(torch.utils.data.DataLoader[_Batch]):
 
     _recorder: Recorder | None = None
     _loaded: dict[str, Any] | None = None
+    _epoch = 0  # Lightning's number for the newest iterator's epoch
 
     def __init__(self, *arguments: Any, device: Any = None, **options: Any) -> None:
         self._device = None if device is None else torch.device(device)
@@ -52,9 +55,21 @@ class DataLoader(torch.utils.data.DataLoader[_Batch]):
         return _iterator_of(self, self._new_recorder(), self._device)
 
     def _new_recorder(self) -> Recorder:
+        if (fit := _host_of(self).fit_loop) is not None:
+            self._follow(fit)
         loaded, self._loaded = self._loaded, None
         self._recorder = Recorder(self, loaded)
         return self._recorder
+
+    def _follow(self, fit: Any) -> None:
+        """Lightning starts a resumed loader before it names the epoch, and may load no state."""
+        if self._loaded is None and self._recorder is None and (state := unloaded_state(self, fit)):
+            self.load_state_dict(state)
+        self._epoch = (self._loaded or {}).get("epoch", fit.epoch_progress.current.processed)
+        if self._loaded is not None:
+            for sampler in (self.sampler, getattr(self.batch_sampler, "sampler", None)):
+                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                    set_epoch(self._epoch)
 
     def state_dict(self) -> Any:
         """The position after the last batch of the newest iterator. It never raises."""
@@ -62,10 +77,8 @@ class DataLoader(torch.utils.data.DataLoader[_Batch]):
             return self._loaded
         recorder = self._recorder or Recorder(self, None)
         position, has_ended = recorder.recent[-1], recorder.has_ended or self._recorder is None
-        host = None
-        with suppress(ImportError):  # a framework that is too old is taken for a plain loop
-            host = detect(self)
-        if host is not None and (fit := host.fit_loop) is not None:
+        host = _host_of(self)
+        if (fit := host.fit_loop) is not None:
             # Lightning may hold batches that it hasn't trained on, and may end an epoch early.
             progress = fit.epoch_loop.batch_progress
             trained, is_in_step = progress.current.processed, progress.current.ready
@@ -75,9 +88,10 @@ class DataLoader(torch.utils.data.DataLoader[_Batch]):
         rank, world_size = _rank()
         state = recorder.state(position, has_ended=has_ended)
         state |= {"rank": rank, "world_size": world_size}
-        if host is not None and host.fit_loop is not None:  # only rank 0's checkpoint is kept
+        if fit is not None:  # only rank 0's checkpoint is kept
+            state["epoch"] = self._epoch + (has_ended and self._recorder is not None)
             with suppress(Exception):
-                return host.checkpointed(state | {"epoch": 0}) or state
+                return host.checkpointed(state) or state
         return state
 
     def load_state_dict(self, state: Any) -> None:
@@ -99,14 +113,15 @@ def patch_torch() -> None:
 
 
 def patched_iterator(loader: Any) -> Any:
-    """A subclass that wraps this method may rely on anything in torch's iterators, so gets them."""
+    """`DataLoader._get_iterator`, once patched. It gives torch's iterators where ours won't do."""
+    # A subclass that wraps this method may rely on anything in them.
     is_wrapped = sum("_get_iterator" in vars(kind) for kind in type(loader).__mro__) > 1
-    if not is_wrapped and system.AVAILABLE:
+    if not is_wrapped and system.AVAILABLE and _starts_processes(loader):
         return _iterator_of(loader)
     if not loader.num_workers:
-        return _SingleProcessDataLoaderIter(loader)  # type: ignore[no-untyped-call]
+        return _SingleProcessDataLoaderIter(loader)
     loader.check_worker_number_rationality()
-    return _MultiProcessingDataLoaderIter(loader)  # type: ignore[no-untyped-call]
+    return _MultiProcessingDataLoaderIter(loader)
 
 
 def print_verdicts() -> None:
@@ -131,8 +146,23 @@ def _iterator_of(loader: Any, recorder: Recorder | None = None, device: Any = No
         return InProcessIterator(loader, counters, recorder, device)
     if not system.AVAILABLE:
         raise OSError("ringfeed's workers need Linux. Pass num_workers=0.")
+    if not _starts_processes(loader):
+        raise ValueError("ringfeed's workers are processes. Leave out multiprocessing_context=.")
     loader.check_worker_number_rationality()
     return WorkersIterator(loader, counters, recorder, device)
+
+
+def _starts_processes(loader: Any) -> bool:
+    """MONAI has a `multiprocessing` context whose workers are threads."""
+    kind = (loader.multiprocessing_context or torch.multiprocessing).Process
+    return isinstance(kind, type) and issubclass(kind, BaseProcess)
+
+
+def _host_of(loader: Any) -> Host:
+    try:
+        return detect(loader)
+    except ImportError:  # a framework that is too old is taken for a plain loop
+        return Host()
 
 
 def _account_of(loader: Any) -> tuple[Counters, Setup]:

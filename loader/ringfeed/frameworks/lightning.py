@@ -81,7 +81,7 @@ class Follower:
         if self._trace is not None and self._trace.fit_id == id(fit):
             return Start(position=self._trace.unfinished())
         # A fit begins at the checkpoint's state if there is one, or else at Lightning's epoch.
-        state = _unloaded_state(loader, fit)
+        state = unloaded_state(loader, fit)
         if state is None or not (state or self._endless):
             return Start(epoch=fit.epoch_progress.current.processed)
         states = state if isinstance(state, list) else [state]
@@ -101,7 +101,7 @@ class Follower:
         return None if fit is None or self._trace is None else self._trace.trained(fit)
 
 
-def _unloaded_state(loader: object, fit: Any) -> Any:
+def unloaded_state(loader: object, fit: Any) -> Any:
     """This loader's state in the checkpoint being resumed, which Lightning has yet to load."""
     if fit.is_resuming:
         states = fit._combined_loader_states_to_load

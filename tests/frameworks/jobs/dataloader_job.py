@@ -28,10 +28,10 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class Model(L.LightningModule):
-    def __init__(self, saves=None):
+    def __init__(self, saves=None, estimates=False):
         super().__init__()
         self.layer, self.saves, self.steps = torch.nn.Linear(2, 1), saves, {}
-        self.seen, self.losses = [], []
+        self.seen, self.losses, self.estimates = [], [], estimates
 
     def forward(self, id, x):
         loss = self.layer(torch.nn.functional.dropout(x)).square().mean()
@@ -43,6 +43,8 @@ class Model(L.LightningModule):
         return self(**batch)
 
     def configure_optimizers(self):
+        if self.estimates:
+            self.trainer.estimated_stepping_batches  # noqa: B018 (it sets the loader up early)
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
     def save(self, point):
@@ -101,8 +103,9 @@ def resuming(found, workers):
     found[f"whole {workers}"] = whole.seen
     found[f"rebuilt {workers}"] = repr(type(whole.trainer.train_dataloader))
     for point, step in whole.steps.items():
-        rest = fit(Model(), make(), 3, f"{whole.saves} {point}.ckpt").seen
-        found[f"{point} {workers}"] = step, rest
+        for estimates in (False, True):
+            rest = fit(Model(estimates=estimates), make(), 3, f"{whole.saves} {point}.ckpt").seen
+            found[f"{point} {workers} {estimates}"] = step, rest
 
 
 if __name__ == "__main__":

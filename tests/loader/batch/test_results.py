@@ -124,8 +124,11 @@ def test_a_block_is_freed_without_the_garbage_collector(records):
 def test_what_cannot_be_pickled_is_named(records):
     with pytest.raises(TypeError, match=r"can't be sent .* 'generator'"):
         delivered(records, collate_fn=lambda rows: (row for row in rows))
-    with pytest.raises(TypeError, match="on meta"):
-        delivered(records, collate_fn=lambda _: [torch.ones(1, device="meta")])
+
+
+def test_a_tensor_arrives_on_the_device_that_it_was_made_on(records):
+    (tensor,) = delivered(records, collate_fn=lambda _: [torch.ones(2, 3, device="meta")])
+    assert tensor.is_meta and tensor.shape == (2, 3)
 
 
 def test_a_collate_fn_gets_rows_as_dicts_without_control_columns(records, tmp_path):
