@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from .dataloader.loader import DataLoader, patch_torch
     from .errors import WorkerError
     from .loader import Loader
-    from .records.mix import mix
-    from .records.records import Records, read
+    from .records.records import Records, mix, read
     from .records.sagemaker import read_channel
     from .report.stats import Stats
 
@@ -35,7 +34,7 @@ _HOMES = {
     "Stats": ".report.stats",
     "TensorId": ".batch.columns",
     "WorkerError": ".errors",
-    "mix": ".records.mix",
+    "mix": ".records.records",
     "patch_torch": ".dataloader.loader",
     "read_channel": ".records.sagemaker",
     "read": ".records.records",

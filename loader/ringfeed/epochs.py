@@ -16,17 +16,9 @@ import torch
 from ringfeed_readers.memory import Indices
 
 from .batch.delivery import Sender, Unload
-from .engine.batches import PendingBatches
-from .engine.passes import Pass
+from .engine.passes import Pass, PendingBatches
 from .engine.scheduler import Scheduler
-from .order.progress import (
-    BatchOrigins,
-    EndlessTracker,
-    MarkedRows,
-    Progress,
-    RankProgress,
-    Tracker,
-)
+from .order.state import BatchOrigins, EndlessTracker, MarkedRows, Progress, RankProgress, Tracker
 from .runtime.ranks import RankInfo
 from .workers.pool import Counters
 

@@ -19,10 +19,9 @@ from .engine.timing import LoaderHistory, SourceHistory
 from .epochs import Batches, CopyingAhead, CountingSources, PassBatches, WithValidColumn
 from .job import Job
 from .order.cursors import FINISHED, Position
-from .order.progress import Progress, RankProgress
 from .order.rules import derive, digest
 from .order.shares import Counts, Shares
-from .order.state import encode_rules
+from .order.state import Progress, RankProgress, encode_rules
 from .records.plan import Plan
 from .report.stats import Setup, Stats, stats_of
 from .resume import fingerprint

@@ -30,9 +30,8 @@ from .frameworks.detect import Host, detect
 from .frameworks.lightning import Follower, Trace
 from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
-from .order.progress import RankProgress
 from .order.rules import OrderSettings, make_rules
-from .order.state import encode
+from .order.state import RankProgress, encode
 from .records.records import Records
 from .report.stats import Stats
 from .resume import read_states

@@ -19,12 +19,13 @@ from .arguments import Settings
 from .job import Job
 from .order import format1
 from .order.cursors import FINISHED, SplitTable
-from .order.progress import RankProgress, check_complete
 from .order.rules import Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
     GIVEN_WEIGHTS,
     VERSION,
+    RankProgress,
+    check_complete,
     check_facts,
     decode,
     differences,
@@ -33,8 +34,8 @@ from .order.state import (
     version_of,
     well_formed,
 )
-from .records.mix import Align
 from .records.plan import Plan
+from .records.steps import Align
 from .runtime.ranks import RankInfo
 from .source import Source
 

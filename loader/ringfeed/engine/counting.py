@@ -19,9 +19,8 @@ from ..report.progress import ShowProgress, progress_bar
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.processes import open_pool
 from ..workers.tasks import READ, ChunkOrigin, Failure, TaskContext
-from .chunks import SplitReader, chunks_of, decoded_rows
 from .prefetch import SourcePass
-from .read import REMOTE_READS
+from .read import REMOTE_READS, SplitReader, chunks_of, decoded_rows
 from .scheduler import Scheduler
 from .timing import WAIT_SECONDS, SourceHistory, TaskSizer
 from .windows import WindowStream

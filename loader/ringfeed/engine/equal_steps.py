@@ -15,9 +15,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 from ..job import Job
 from ..order.batching import batcher_of
 from ..order.cursors import Position
-from ..order.progress import Progress
 from ..order.shares import Shares
-from ..order.state import differences
+from ..order.state import Progress, differences
 from ..runtime.ranks import RankInfo, group_store, process_group
 
 WARN_SECONDS = 30.0

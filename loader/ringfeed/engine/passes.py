@@ -3,16 +3,425 @@
 Those parts know nothing of each other's insides. This module alone calls one after another.
 """
 
+import time
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from ..order.progress import Progress
+from ringfeed_readers.errors import ReadError
+
+from ..batch.builders import BatchBlock
+from ..order.batching import Batcher, Cuts
+from ..order.interleave import apportion
 from ..order.shares import Shares
-from ..workers.pool import Pool, Reports
-from .batches import BatchQueue, BucketMixCutter, Cutter, ShareCutter
+from ..order.state import BatchOrigins, MarkedRows, Progress
+from ..workers.pool import Assignment, Pool, Reports
+from ..workers.tasks import Failure, prepared_schema
+from .collate import CollateTask
 from .equal_steps import Agreement
 from .prefetch import SourcePass
+from .read import SkipBudget
 from .timing import TASK_BYTES, WAIT_SECONDS, LoaderHistory
-from .windows import open_stream
+from .windows import WindowRows, WindowStream, open_stream
+
+# Cutting the sources' rows into groups of batches, and queueing those until the loop takes them.
+#
+# Batches depend only on the rows and on the limit that the ranks agree on. Timing decides no more
+# than how many of them make a group.
+
+
+class Group(NamedTuple):
+    """Consecutive batches, whose rows are those of `parts` one after another."""
+
+    parts: list[WindowRows]
+    origins: BatchOrigins
+    is_short: bool = False  # it is the short batch that ends an epoch
+
+
+class Cutter:
+    """Cuts the endless batches of a mix, in which every source has its part of every batch."""
+
+    def __init__(
+        self,
+        sources: Sequence[WindowStream],
+        weights: Sequence[int],
+        batcher: Batcher,
+        at: Progress,
+    ) -> None:
+        self._sources, self._weights, self._batcher = sources, weights, batcher
+        self._planned = at
+
+    @property
+    def waits_for_ranks(self) -> bool:
+        return False
+
+    def needs(self) -> Sequence[int]:
+        """The rows that the next batch takes from each source."""
+        return self._shares(self._planned.rows, self._batcher.step)
+
+    def cut(self, most: int) -> Group | None:
+        """Cut up to `most` more batches, if their rows are there."""
+        parts: list[WindowRows] = []
+        rows, size = 0, self._batcher.step
+        for _ in range(most):
+            needs = list(
+                zip(self._sources, self._shares(self._planned.rows + rows, size), strict=True)
+            )
+            if any(source.available < need for source, need in needs):
+                break
+            parts += [part for source, need in needs for part in source.take(need)]
+            rows += size
+        return self._group(parts, Cuts(range(0, rows, size), rows)) if rows else None
+
+    def agree(self, agreement: Agreement) -> None:
+        """Called when a prepared pass begins, with the way in which its ranks get equal steps."""
+
+    def may_deliver(self) -> bool:
+        """Whether the other ranks allow the batches that have been cut."""
+        return True
+
+    def waited(self) -> None:
+        """Called when the training loop has nothing to do but wait for other ranks."""
+
+    def is_over(self) -> bool:
+        """Whether a pass with no batch left to deliver has ended. Raises what cut it short."""
+        for source, need in zip(self._sources, self.needs(), strict=True):
+            if source.failure and source.available < need:
+                raise source.failure
+        return False
+
+    def _shares(self, before: int, rows: int) -> list[int]:
+        first, last = apportion(before, self._weights), apportion(before + rows, self._weights)
+        return [stop - start for start, stop in zip(first, last, strict=True)]
+
+    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> Group:
+        marked = [
+            MarkedRows(window.spec.origin.source, window.mark, window.places, start, stop)
+            for window, start, stop in parts
+        ]
+        origins = BatchOrigins(self._planned, marked, cuts, repeats)
+        self._planned = origins.progress(cuts.rows)
+        return Group(parts, origins)
+
+
+class BucketMixCutter(Cutter):
+    """Cuts a mix in buckets. Each batch comes whole from the source that is most behind."""
+
+    def __init__(
+        self,
+        sources: Sequence[WindowStream],
+        weights: Sequence[int],
+        batcher: Batcher,
+        at: Progress,
+        batch_size: int,
+    ) -> None:
+        at = replace(at, drawn=at.drawn or (0,) * len(sources))
+        super().__init__(sources, weights, batcher, at)
+        self._batch_size = batch_size
+
+    def needs(self) -> Sequence[int]:
+        needs = [0] * len(self._sources)
+        needs[self._most_behind(self._planned.drawn)] = self._batcher.step
+        return needs
+
+    def cut(self, most: int) -> Group | None:
+        parts: list[WindowRows] = []
+        starts, rows, drawn = list[int](), 0, list(self._planned.drawn)
+        while len(starts) < most:
+            number = self._most_behind(drawn)
+            source = self._sources[number]
+            if source.available < self._batcher.step:
+                break
+            taken = self._batcher.cut(source, self._batcher.step).rows
+            parts += source.take(taken)
+            starts.append(rows)
+            rows += taken
+            drawn[number] += taken
+        return self._group(parts, Cuts(starts, rows)) if rows else None
+
+    def _most_behind(self, drawn: Sequence[int]) -> int:
+        """A source is judged at the middle of its next batch, or rare ones would all come first."""
+        sources = zip(drawn, self._weights, strict=True)
+        dues = [(rows + self._batch_size / 2) / weight for rows, weight in sources]
+        return dues.index(min(dues))
+
+
+class _Own(NamedTuple):
+    """What a rank delivers in a pass before any padding."""
+
+    rows: int
+    amount: int  # in its batcher's unit
+
+
+class ShareCutter(Cutter):
+    """Cuts the batches of one source, up to the limit that the ranks agree on."""
+
+    def __init__(
+        self,
+        source: WindowStream,
+        batcher: Batcher,
+        at: Progress,
+        agreement: Agreement,
+        reports: Reports,
+        *,
+        drop_last: bool,
+    ) -> None:
+        super().__init__([source], [1], batcher, at)
+        self._source, self._agreement, self._reports = source, agreement, reports
+        self._drop_last = drop_last
+        self._own: _Own | None = None  # once all of it is known
+        if source.is_padding:
+            self._own = _Own(at.rows, self._amount)
+        self._unagreed = 0  # the amount that was cut before there was an agreement
+        self._waiting_since: float | None = None
+        self._waits = self._all_cut = self._all_counted = False
+        self._dropped = 0
+
+    @property
+    def waits_for_ranks(self) -> bool:
+        return self._waits or self._unagreed > 0
+
+    def needs(self) -> Sequence[int]:
+        return (self._batcher.step,)
+
+    def cut(self, most: int) -> Group | None:
+        if self._all_cut:
+            self._discard_rest()
+            return None
+        limit, is_final = self._limit()
+        step, ready = self._batcher.step, self._batcher.ready(self._source)
+        left = limit - self._amount
+        amount = min(min(left, ready) // step, most) * step
+        is_short = not amount and is_final and 0 < left <= ready
+        if is_short:
+            amount = left
+        self._all_cut = is_final and amount == left
+        if not amount:
+            return None
+        self._waiting_since = None
+        cuts, repeats = self._batcher.cut(self._source, amount), 0
+        if self._own is not None and self._planned.rows + cuts.rows > self._own.rows:
+            repeats = min(cuts.rows, self._planned.rows + cuts.rows - self._own.rows)
+            self._reports.count(padded=repeats)
+        return self._group(self._source.take(cuts.rows), cuts, repeats)._replace(is_short=is_short)
+
+    def agree(self, agreement: Agreement) -> None:
+        self._agreement, self._unagreed = agreement, self._amount
+
+    def may_deliver(self) -> bool:
+        if self._unagreed:
+            self._limit()
+        return not self._unagreed
+
+    def waited(self) -> None:
+        self._waiting_since = self._waiting_since or time.monotonic()
+        self._agreement.waited(time.monotonic() - self._waiting_since)
+
+    def is_over(self) -> bool:
+        if not self._all_cut:
+            return super().is_over()
+        self._discard_rest()
+        if self._all_counted:
+            self._reports.count(dropped=self._dropped)
+            self._agreement.leave()
+        return self._all_counted
+
+    @property
+    def _amount(self) -> int:
+        """How much has been cut into batches so far in this epoch."""
+        return self._batcher.amount(self._planned.rows, self._planned.batches)
+
+    def _limit(self) -> tuple[int, bool]:
+        """The amount that may be cut in all, and whether that is the last word."""
+        source, planned, size = self._source, self._amount, self._batcher.step
+        own = self._own.amount if self._own else planned + self._batcher.ready(source)
+        if self._own is None and source.ended and not source.failure:
+            self._own = _Own(self._planned.rows + source.available, own)
+        is_known = self._own is not None
+        limit, is_final = self._agreement.limit(own, is_known, planned + size)
+        if limit >= self._unagreed:
+            self._unagreed = 0
+        limit = max(limit, planned)  # after a resume, others may not have spoken yet
+        self._waits = not is_final and limit < planned + size and (is_known or limit < own)
+        if is_final and self._agreement.is_saved and self._planned.limit is None:
+            self._planned = replace(self._planned, limit=limit)
+        if is_final and self._drop_last:
+            limit -= (limit - planned) % size
+        if is_known and limit > own and not source.is_padding:
+            source.pad()
+        return limit, is_final
+
+    def _discard_rest(self) -> None:
+        if not self._all_counted:
+            rows, self._all_counted = self._source.discard_rest()
+            self._dropped += rows
+
+
+@dataclass(slots=True, eq=False)
+class PendingBatches:
+    """A group's blocks, in order once it is made. A failure stands for all the batches after it."""
+
+    origins: BatchOrigins
+    is_short: bool
+    blocks: list[BatchBlock]
+    failure: Failure | None = None
+    is_made: bool = False
+
+
+class BatchQueue:
+    """Has groups of batches made, and holds them until the training loop takes them.
+
+    One thread at a time may use it, but for `pop`. That needs no lock: only finished groups are in
+    the deque that it takes from, and each of the counts has a single writer.
+    """
+
+    def __init__(
+        self, pool: Pool, history: LoaderHistory, reports: Reports, seed: int, *, in_order: bool
+    ) -> None:
+        self._pool, self._job, self._history, self._reports = pool, pool.job, history, reports
+        self._seed, self._in_order = seed, in_order
+        self._making: deque[PendingBatches] = deque()
+        self._ready: deque[PendingBatches] = deque()
+        self._added = self._taken = 0  # batches
+        self._skips = SkipBudget(max(source.max_errors for source in pool.job.sources))
+        self._skipped: set[str] = set()
+
+    def __len__(self) -> int:
+        """The groups that the loop has yet to take."""
+        return len(self._making) + len(self._ready)
+
+    @property
+    def batches(self) -> int:
+        return self._added - self._taken
+
+    @cached_property
+    def slices_chunks(self) -> bool:
+        """Whether a batch that lies within one stored chunk is only a slice of it."""
+        job = self._job
+        if job.rules.settings.reorders or not job.builder.delivers_rows or len(job.sources) > 1:
+            return False
+        return job.needs_read_task(0) and not job.source.traits.is_zero_copy
+
+    def add(self, group: Group, worker: int) -> bool:
+        """Have a group made, and say whether that takes the worker."""
+        cuts = group.origins.cuts
+        self._history.schema = self._history.schema or group.parts[0].window.schema
+        slices = self._slices(group) if self.slices_chunks else []
+        pending = PendingBatches(group.origins, group.is_short, slices)
+        self._making.append(pending)
+        self._added += len(cuts.starts)
+        wanted = _gaps(cuts, slices)
+        if not wanted:
+            pending.is_made = True
+            return False
+        task = CollateTask(
+            parts=[
+                (window.spec_of(start, stop), start, stop) for window, start, stop in group.parts
+            ],
+            cuts=cuts,
+            wanted=wanted,
+            schema=self._history.schema,
+            seed=self._seed,
+            first_batch=group.origins.before.batches,
+        )
+        done = partial(self._collated, pending, group)
+        self._pool.submit(worker, Assignment(task, done, self._reports))
+        return True
+
+    def publish(self) -> None:
+        """Let the loop have the groups that are made, and whose turn has come."""
+        making = self._making
+        while making and making[0].is_made:
+            self._ready.append(making[0])  # first, so that `len` never misses it
+            making.popleft()
+        if not self._in_order:  # a short batch still comes last
+            for pending in [one for one in making if one.is_made and not one.is_short]:
+                self._ready.append(pending)
+                making.remove(pending)
+
+    def pop(self) -> PendingBatches | None:
+        try:
+            pending = self._ready.popleft()
+        except IndexError:
+            return None
+        self._taken += len(pending.origins.cuts.starts)
+        return pending
+
+    def close(self) -> None:
+        self._making.clear()
+        self._ready.clear()
+
+    @cached_property
+    def _prepared_schema(self) -> bytes:
+        assert self._history.schema is not None
+        return prepared_schema(self._job, self._history.schema).key
+
+    def _slices(self, group: Group) -> list[BatchBlock]:
+        slices, at, rows, size = [], 0, 0, 0
+        for window, start, stop in group.parts:
+            cuts = group.origins.cuts.within(at, at + stop - start)
+            if cuts.starts and window.leases:
+                lease, schema = window.leases[0], self._prepared_schema
+                slices.append(BatchBlock(lease, schema, None, (), cuts, at - start))
+                rows += cuts.rows - cuts.starts[0]
+                size += window.weight * (cuts.rows - cuts.starts[0]) // window.spec.lengths[0]
+            at += stop - start
+        self._reports.count(made_rows=rows, bytes=size)
+        return slices
+
+    def _collated(
+        self,
+        pending: PendingBatches,
+        group: Group,  # until now, it has kept the task's windows in their rings
+        made: list[BatchBlock | Failure],
+        seconds: float,
+    ) -> None:
+        lease = self._pool.ledger.lease
+        blocks = [
+            one._replace(block=lease(one.block)) for one in made if isinstance(one, BatchBlock)
+        ]
+        size = sum(block.block.size for block in blocks)
+        rows = sum(block.cuts.rows - block.cuts.starts[0] for block in blocks)
+        self._reports.count(made_rows=rows, bytes=size)
+        self._history.collating.record(sum(len(b.cuts.starts) for b in blocks), seconds, size)
+        pending.blocks = sorted(pending.blocks + blocks, key=lambda block: block.cuts.rows)
+        if isinstance(made[-1], Failure):
+            pending.failure = made[-1]
+            first_missing = _gaps(group.origins.cuts, pending.blocks)[0].starts[0]
+            pending.blocks = [block for block in pending.blocks if block.cuts.rows <= first_missing]
+        for number, block in enumerate(pending.blocks):
+            try:
+                for row, error in block.skipped:
+                    self._count_skipped(error)
+                    left_out = (*pending.origins.left_out, block.cuts.starts[0] + row)
+                    pending.origins = pending.origins._replace(left_out=left_out)
+            except ReadError as error:
+                pending.blocks, pending.failure = pending.blocks[:number], Failure(error)
+                break
+        pending.is_made = True
+
+    def _count_skipped(self, error: ReadError) -> None:
+        """Count a row that the builder left out. An endless stream meets it again in every pass."""
+        if not (self._job.rules.settings.endless and str(error) in self._skipped):
+            if warning := self._skips.spend(error):
+                self._reports.warn(warning)
+            self._skipped.add(str(error))
+        self._reports.count(skipped=1, rows=-1)
+
+
+def _gaps(cuts: Cuts, blocks: list[BatchBlock]) -> list[Cuts]:
+    """The runs of batches that are in none of the blocks, which must be in order."""
+    gaps, at = [], 0
+    for block in blocks:
+        if at < block.cuts.starts[0]:
+            gaps.append(cuts.within(at, block.cuts.starts[0]))
+        at = block.cuts.rows
+    if at < cuts.rows:
+        gaps.append(cuts.within(at, cuts.rows))
+    return gaps
+
 
 _WAIT_FOR_RANKS_SECONDS = 0.002
 

@@ -18,8 +18,7 @@ from ..order.shares import Shares
 from ..runtime.blocks import wire_schema
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.tasks import ChunkOrigin, Failure
-from .chunks import SkipBudget
-from .read import REMOTE_READS, Chunk, DecodeTask, ReadResult, ReadTask, Request
+from .read import REMOTE_READS, Chunk, DecodeTask, ReadResult, ReadTask, Request, SkipBudget
 from .timing import TASK_BYTES, SourceHistory
 
 _MOST_LATER_SPLITS = 256

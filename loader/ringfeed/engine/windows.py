@@ -16,10 +16,9 @@ import numpy as np
 
 from ..order.batching import Arrangement, Cuts
 from ..order.cursors import Cursor, OpenWindow, Position
-from ..order.progress import WindowMark, WindowPlaces
 from ..order.rules import poor_shuffle
 from ..order.shares import share
-from ..order.state import is_same_window, window_digest
+from ..order.state import WindowMark, WindowPlaces, is_same_window, window_digest
 from ..runtime.blocks import Lease, schema_from_key
 from .collate import WindowSpec, plain
 from .prefetch import ChunkStream, SourcePass, open_chunks

@@ -10,7 +10,7 @@ from collections import deque
 from copy import copy
 from typing import Any, NamedTuple
 
-from ..order.progress import BatchOrigins, Tracker
+from ..order.state import BatchOrigins, Tracker
 
 _HELD_BATCHES = 2  # Lightning may hold one batch in its step, and one that it has read ahead
 

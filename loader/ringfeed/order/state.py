@@ -1,4 +1,7 @@
-"""Encoding a rank's progress as plain data, decoding it, and checking that it still applies.
+"""How far a rank has got after any batch, and the plain data that this is saved as.
+
+Working out a `Progress` after every batch would be slow. So a `Tracker` only notes where the latest
+batch came from (`BatchOrigins`), and the progress is computed when a state is asked for.
 
 Format 2 holds the rules, and a digest of each open window. `format1` makes up for their absence.
 """
@@ -7,21 +10,242 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from ringfeed_readers.memory import Indices
 from ringfeed_readers.reader import Splitting
 
 from ..runtime.ranks import RankInfo
 from . import format1
-from .cursors import WHOLE, Cursor, OpenWindow, Position, Span, SplitCursor
-from .progress import Progress, RankProgress
+from .batching import Cuts
+from .cursors import FINISHED, WHOLE, Cursor, OpenWindow, Position, Span, SplitCursor
 from .rules import OrderSettings, Rules, SourceRules
 from .shares import Shares
 
 VERSION = 2
 GIVEN_WEIGHTS = "given weights"  # a fact that messages show, and that is never compared
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a rank has got. Only delivered batches count."""
+
+    epoch: int = 0
+    batches: int = 0  # in this epoch or, in an endless stream, in all epochs
+    rows: int = 0  # in those batches
+    positions: tuple[Position, ...] | None = None  # one per source; None before the first batch
+    epoch_start: int = 0  # in an endless stream, `batches` when this epoch began
+    limit: int | None = None  # the batcher's amount that all ranks will end on, once known
+    resized: bool = False  # the epoch began with another number of ranks
+    drawn: tuple[int, ...] = ()  # in a mix with `bucket_by`, the rows from each source
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    """What one rank's state says, once it is decoded."""
+
+    rank: int
+    world_size: int
+    progress: Progress
+
+
+class WindowMark(NamedTuple):
+    """A window, and the position after it. A mark holds no rows, so it can outlive its window."""
+
+    window: OpenWindow
+    after: Position
+
+    def at(self, row: int) -> Position:
+        """The position once the window's rows before `row` are delivered."""
+        if row == self.window.stop:
+            return self.after
+        return self.after._replace(windows=(self.window._replace(start=row), *self.after.windows))
+
+
+class WindowPlaces(NamedTuple):
+    """Where the rows of an unshuffled window lie in the data."""
+
+    chunks: list[tuple[int, int, int]]  # each one's split, its number there, and its first row
+    lengths: list[int]
+    order: Indices | None  # the arrangement's rows, with `bucket_by`
+
+    def of(self, start: int, stop: int) -> Indices:
+        """The split, the chunk and the row in that chunk, for each of the rows `start..stop`."""
+        rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
+        starts = np.cumsum([0, *self.lengths])
+        chunks = np.searchsorted(starts, rows, side="right") - 1
+        places = np.array(self.chunks, np.int64)[chunks]
+        places[:, 2] += rows - starts[chunks]
+        return places
+
+
+class MarkedRows(NamedTuple):
+    """Rows `start..stop` of one of a source's windows."""
+
+    source: int
+    mark: WindowMark
+    places: WindowPlaces | None
+    start: int
+    stop: int
+
+
+class BatchOrigins(NamedTuple):
+    """Where some consecutive batches came from, which gives the state after any of them."""
+
+    before: Progress
+    parts: list[MarkedRows]  # the batches' rows, in order
+    cuts: Cuts
+    repeats: int = 0  # how many of the last rows only pad this rank's steps
+    left_out: tuple[int, ...] = ()  # the rows that the batch builder skipped as damaged
+
+    def progress(self, rows: int) -> Progress:
+        """The progress once the batches that hold the first `rows` rows are delivered."""
+        before = self.before
+        assert before.positions is not None
+        positions, drawn = list(before.positions), list(before.drawn)
+        for source, mark, _, start, stop in self.within(0, rows):
+            positions[source] = mark.at(stop)
+            if drawn:
+                drawn[source] += stop - start
+        return replace(
+            before,
+            batches=before.batches + self.cuts.batches_before(rows),
+            rows=before.rows + rows,
+            positions=tuple(positions),
+            drawn=tuple(drawn),
+        )
+
+    def within(self, start: int, stop: int) -> Iterator[MarkedRows]:
+        """The parts that hold rows `start..stop` of these batches, cut to just those rows."""
+        at = 0
+        for part in self.parts:
+            if at >= stop:
+                return
+            rows = part.stop - part.start
+            if start <= at and at + rows <= stop:
+                yield part
+            elif start < at + rows:
+                low, high = max(start - at, 0), min(stop - at, rows)
+                yield part._replace(start=part.start + low, stop=part.start + high)
+            at += rows
+
+
+class Tracker:
+    """Where a loader stands. Each of its passes is a new epoch, unless a state was loaded."""
+
+    def __init__(self) -> None:
+        self._base = Progress()  # at the start of the pass
+        self._loaded: list[RankProgress] | None = None  # until a pass settles the rank
+        self._begun = False  # a pass of this epoch has begun, so the next is of a new one
+        self.delivered: tuple[BatchOrigins, int] | None = None  # and how many of their rows
+
+    @property
+    def progress(self) -> Progress:
+        base = self._base
+        if self.delivered is None:
+            return base
+        origins, rows = self.delivered
+        progress = origins.progress(rows)
+        limit = base.limit if progress.limit is None else progress.limit
+        return replace(progress, epoch=base.epoch, epoch_start=base.epoch_start, limit=limit)
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        """Whether the next pass goes on from a loaded state."""
+        return self._loaded is not None
+
+    def load(self, states: list[RankProgress]) -> None:
+        """Take one rank's state, or every rank's. The earliest epoch among them goes on."""
+        epoch = min(saved.progress.epoch for saved in states)
+        current = (saved.progress for saved in states if saved.progress.epoch == epoch)
+        self._base = max(current, key=lambda progress: progress.rows)
+        if any(s.progress.positions is not None or s.progress.epoch > epoch for s in states):
+            self._loaded = states
+
+    def resolve(self, rank: RankInfo) -> tuple[Progress, list[RankProgress] | None]:
+        """This rank's progress, and the states to inherit from if the number of ranks changed."""
+        states = self._loaded
+        if states is None:
+            return self.progress, None
+        for saved in states:
+            if (saved.rank, saved.world_size) == (rank.rank, rank.world_size):
+                return self._own(saved.progress), None
+        if len(states) < states[0].world_size:
+            raise ValueError(
+                f"The state is from rank {states[0].rank} of {states[0].world_size}, but this is "
+                f"rank {rank.rank} of {rank.world_size}. Load this rank's own state, or the list "
+                "of all ranks' states."
+            )
+        return self._base, states
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._begun or epoch != self._base.epoch:
+            self._move_to(epoch)
+
+    def begin_pass(self, rank: RankInfo) -> tuple[Progress, list[RankProgress] | None]:
+        self.end_pass()
+        return self.resolve(rank)
+
+    def begun(self, progress: Progress) -> None:
+        """Note that a pass has begun from `progress`."""
+        self._base, self._loaded, self._begun, self.delivered = progress, None, True, None
+
+    def unbegun(self) -> "Tracker":
+        """A tracker whose next pass goes on from here, rather than with a new epoch."""
+        tracker = type(self)()
+        tracker._base = self.progress
+        return tracker
+
+    def end_pass(self) -> None:
+        if self._begun:
+            self._move_to(self._base.epoch + 1)
+
+    def _move_to(self, epoch: int) -> None:
+        self._enter(epoch)
+        self._begun, self.delivered = False, None
+
+    def _enter(self, epoch: int) -> None:
+        self._base, self._loaded = Progress(epoch), None
+
+    def _own(self, saved: Progress) -> Progress:
+        if saved.epoch == self._base.epoch:
+            return saved
+        # This rank had finished the epoch that others are still in.
+        return replace(self._base, positions=(FINISHED,))
+
+
+class EndlessTracker(Tracker):
+    """Where an endless stream stands. A new epoch changes its name, and not its position."""
+
+    def _enter(self, epoch: int) -> None:
+        progress = self.progress
+        self._base = replace(progress, epoch=epoch, epoch_start=progress.batches)
+
+    def _own(self, saved: Progress) -> Progress:
+        return replace(saved, epoch=self._base.epoch, epoch_start=self._base.epoch_start)
+
+
+def check_complete(states: Sequence[RankProgress]) -> list[RankProgress]:
+    """Return one state for each rank, in order. A rank's processes may each have given a copy."""
+    by_rank = {saved.rank: saved for saved in states}
+    sizes = {saved.world_size for saved in states}
+    if len(sizes) != 1 or any(by_rank[saved.rank] != saved for saved in states):
+        raise ValueError("A list of states must hold one from each rank of one run.")
+    world_size = sizes.pop()
+    if missing := [rank for rank in range(world_size) if rank not in by_rank]:
+        raise ValueError(
+            f"The list lacks the states of ranks {missing[:8]} of {world_size}, so their rows "
+            "would be lost. Gather them with torch.distributed.all_gather_object."
+        )
+    epochs = [saved.progress.epoch for saved in states]
+    ahead = [saved.progress for saved in states if saved.progress.epoch > min(epochs)]
+    if any(p.epoch > min(epochs) + 1 or (p.positions and not p.epoch_start) for p in ahead):
+        raise ValueError(f"The states are from different epochs: {sorted(set(epochs))}.")
+    return [by_rank[rank] for rank in range(world_size)]
 
 
 def encode(saved: RankProgress, facts: Mapping[str, Any], rules: Rules) -> dict[str, Any]:

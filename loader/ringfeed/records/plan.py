@@ -15,8 +15,8 @@ from ringfeed_readers.find.folders import common_folder
 from ringfeed_readers.reader import Frame
 from ringfeed_readers.scan import Scan
 
-from ..engine.chunks import chunks_in_order, chunks_of
 from ..engine.counting import RowCounts, count_all
+from ..engine.read import chunks_in_order, chunks_of
 from ..job import Job
 from ..order.rules import SPLITTING, RowSizes
 from ..runtime.blocks import joined, plan_copy, wire_schema
@@ -25,10 +25,9 @@ from ..runtime.ranks import Scope
 from ..source import Source, Step, source_of
 from ..workers.tasks import TaskContext
 from .cache_key import files_recipe
-from .sources import no_random_access, with_random_access
+from .sources import TakenSource, no_random_access, with_random_access
 from .split import ByIdentity, HashRange
 from .steps import Filter, Map, widest
-from .take import TakenSource
 
 _SAMPLE_ROWS = 1024
 _SAMPLE_CHUNKS = 64

@@ -25,7 +25,7 @@ from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import count_files, is_size_estimated
 from ringfeed_readers.memory import TEXT_TYPES
 
-from ..engine.chunks import chunks_in_order
+from ..engine.read import chunks_in_order
 from ..order.interleave import apportion
 from ..report import counted, size_text
 from ..source import Source

@@ -1,4 +1,4 @@
-"""The steps behind `map_batches`, `filter` and `select`. `Step` documents their members."""
+"""The steps behind `map_batches`, `filter`, `select` and `mix`. `Step` documents their members."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -266,3 +266,19 @@ def select_of(columns: Iterable[str] | Mapping[str, str], hidden: frozenset[str]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"select needs at least one column, and each name once, unlike {names}.")
     return _Select(pairs, hidden - set(names))
+
+
+@dataclass(frozen=True)
+class Align:
+    """Gives a source of a mix the columns that all of them share."""
+
+    schema: pa.Schema
+
+    name = "mix"
+    rowwise = True
+    random = False
+    facts = StepFacts(keeps_rows=True)
+    values = contents = ()
+
+    def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+        return batch.select(self.schema.names).cast(self.schema)

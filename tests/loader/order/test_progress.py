@@ -8,7 +8,7 @@ import pytest
 
 from ringfeed.order.batching import Cuts
 from ringfeed.order.cursors import FINISHED, Cursor, OpenWindow, Position
-from ringfeed.order.progress import (
+from ringfeed.order.state import (
     BatchOrigins,
     EndlessTracker,
     MarkedRows,

@@ -9,9 +9,16 @@ import pytest
 from helpers.orders import draw_job, job_of
 from ringfeed.order import format1
 from ringfeed.order.cursors import UNIT, Cursor, OpenWindow, Position, Span, SplitCursor
-from ringfeed.order.progress import Progress, RankProgress
 from ringfeed.order.shares import Shares
-from ringfeed.order.state import check_facts, decode, encode, is_same_window, saved_rules
+from ringfeed.order.state import (
+    Progress,
+    RankProgress,
+    check_facts,
+    decode,
+    encode,
+    is_same_window,
+    saved_rules,
+)
 from ringfeed.runtime.ranks import RankInfo
 
 SHARES = Shares(job_of([], eager_alone=True), RankInfo(0, 1))
