@@ -16,7 +16,7 @@ import ringfeed
 from golden.cases import SHUFFLED
 from golden.digests import digest
 from golden.inputs import HERE, unpack
-from ringfeed.frameworks.trainer import TrainerMixin
+from ringfeed.frameworks import TrainerMixin
 
 EPOCHS, SAVED_STEP = 3, 2  # checkpoints are taken in the second epoch
 KINDS = {"epochs": {}, "endless": {"steps_per_epoch": 4}}

@@ -12,7 +12,7 @@ import torch
 from golden.checkpoints import EPOCHS, TRAINER_FILE, lightning_fit, loader_of
 from golden.digests import digests
 from golden.inputs import HERE
-from ringfeed.frameworks.trainer import TrainerMixin
+from ringfeed.frameworks import TrainerMixin
 
 
 def pins_of(framework):
