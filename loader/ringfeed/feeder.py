@@ -1,6 +1,7 @@
 """`Feeder` begins a loader's passes, and keeps its workers and its history between them."""
 
 import os
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,7 @@ from .records.plan import Plan
 from .report.stats import Setup, Stats, stats_of
 from .resume import fingerprint
 from .runtime.blocks import wire_schema
+from .runtime.captures import Snapshot
 from .runtime.ranks import RankInfo, rank_cores, warn_of_unranked_tasks
 from .workers.pool import Counters
 from .workers.processes import Supervision, open_pool
@@ -35,8 +37,9 @@ from .workers.starting import uninterrupted
 class _Workers:
     """A pool with its scheduler. Once it is retired, it closes when its last pass does."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, sent: Snapshot | None) -> None:
         self.scheduler = scheduler
+        self.sent = sent  # the users' code as the workers have it, if they could fall behind it
         self.sender: Sender | None = None
         self.passes, self.is_retired = 0, False
         self._owner = os.getpid()
@@ -119,7 +122,22 @@ class Feeder:
 
     def needs_new_workers(self) -> bool:
         """Whether workers that have started might not see what the program sees now."""
-        return self.settings.forks_each_epoch
+        if self.settings.forks_each_epoch:
+            return True
+        workers = self._workers
+        if workers is None or workers.sent is None or not workers.sent.has_changed():
+            return False
+        can_resume = self.job.is_replayable and self.settings.in_order
+        if can_resume or self.settings.steps_per_epoch is None:
+            return True
+        workers.sent = None
+        if workers.scheduler.pool.size:
+            warnings.warn(
+                "What a function refers to has changed, but its workers keep the old values: with "
+                "a pipe or in_order=False, an endless stream can't move to new workers.",
+                stacklevel=2,
+            )
+        return False
 
     def retire_workers(self) -> None:
         """Have the next pass start new workers. A pass that is running keeps its own."""
@@ -202,10 +220,14 @@ class Feeder:
                 max_restarts=settings.max_restarts,
                 queues_tasks=settings.in_order,
             )
+            # Even in this process, an endless stream has rows made ahead of an epoch's start.
+            works_ahead = count != 0 or settings.steps_per_epoch is not None
+            is_watched = works_ahead and self.job.calls_user and not settings.forks_each_epoch
+            sent = Snapshot(self.job.user_code) if is_watched else None
             with uninterrupted():
                 pool = open_pool(self.job, count, self.counters, supervision)
                 scheduler = Scheduler(pool, guesses=not settings.forks_each_epoch)
-                self._workers = _Workers(scheduler)
+                self._workers = _Workers(scheduler, sent)
         return self._workers
 
     def _start(

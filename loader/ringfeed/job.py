@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from .batch.builders import ArrowBuilder, BatchBuilder
 from .order.batching import Batcher, batcher_of
@@ -65,6 +66,12 @@ class Job:
     @property
     def calls_user(self) -> bool:
         return self.builder.calls_user or any(source.steps for source in self.sources)
+
+    @property
+    def user_code(self) -> list[Any]:
+        """The users' functions, among whatever else decides the steps' output."""
+        steps = (step for source in self.sources for step in source.steps)
+        return [self.builder.function, *(step.contents for step in steps)]
 
     def needs_read_task(self, number: int) -> bool:
         """Whether a source's chunks must be read before its batches can be cut.

@@ -4,6 +4,8 @@ A source gives its rows either chunk by chunk, or by their numbers (`IndexedSour
 module asks which kind of reader a source has. Everything else goes by `Source.traits`.
 """
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -35,6 +37,7 @@ from .runtime.ranks import Scope
 
 _LISTED_SPLITS = 4096  # the most whose metadata is read to tell a source's length
 _CHOSEN_AT_ONCE = 1 << 16
+_NAMED_ROWS = 256  # the most files, or runs of rows, that an error's note lists
 
 
 class Step(Protocol):
@@ -199,6 +202,13 @@ class Source:
             return f"the rows of {path} from about offset {split.start} on"
         return f"the rows of {path} in chunk {chunk} from row group or offset {split.start}"
 
+    def describe_all(self) -> str:
+        """Words for the whole source that single out none of its files."""
+        if len(self.files) == 1:
+            return printable(self.name)
+        shared = os.path.commonprefix([file.path for file in self.files])  # noqa: RUF071
+        return f"the {len(self.files):,} files {printable(shared)}*"
+
     def with_scan(self, scan: Scan) -> "Source":
         """The same source over a changed scan, with its splits listed again."""
         return self if scan is self.scan else replace(self, scan=scan, splits=scan.splits())
@@ -257,10 +267,29 @@ class IndexedSource(Source):
         return self.scan.take(sampling.rows_at(self.sampler, positions))
 
     def describe(self, split: Split, chunk: int, offset: int | None, sampling: Sampling) -> str:
-        first = sampling.rows_at(self.sampler, np.array([split.start], np.int64))
-        (path,), _, (row,) = self.reader.row_places(first)
-        rows = f"the {split.stop - split.start:,} {'shuffled ' if sampling.permutes else ''}rows"
-        return f"{rows} from row {row} of {printable(path or self.name)} on"
+        positions = np.arange(split.start, split.stop)
+        return self.describe_rows(sampling.rows_at(self.sampler, positions))
+
+    def describe_rows(self, indices: Indices) -> str:
+        """Words that name all of some rows or none of them, as any one may be at fault."""
+        paths, owners, offsets = self.reader.row_places(indices)
+        runs: dict[str, list[list[int]]] = defaultdict(list)
+        for owner, row in sorted(set(zip(owners.tolist(), offsets.tolist(), strict=True))):
+            own = runs[printable(paths[owner] or self.name)]
+            if own and own[-1][1] == row - 1:
+                own[-1][1] = row
+            else:
+                own.append([row, row])
+        if sum(map(len, runs.values())) > _NAMED_ROWS:
+            return f"{len(indices):,} rows of {self.describe_all()}"
+        if isinstance(self.files[0], Folder):
+            prefix = printable(self.files[0].prefix)
+            names = ", ".join(sorted(path.removeprefix(prefix) for path in runs))
+            return f"these files of {prefix}: {names}"
+        return "; ".join(
+            f"rows {', '.join(str(a) if a == b else f'{a} to {b}' for a, b in own)} of {path}"
+            for path, own in runs.items()
+        )
 
     def with_scan(self, scan: Scan) -> Source:
         if scan is self.scan:

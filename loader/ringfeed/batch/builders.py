@@ -94,6 +94,7 @@ class WorkerId(NamedTuple):
 
 class BatchBuilder(ABC):
     calls_user = False  # whether `build` runs a user's code
+    function: Any = None  # the user's, which workers are sent again when it has changed
     delivers_rows = False  # whether a batch is only a slice of prepared rows
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
@@ -176,6 +177,7 @@ class TransformBuilder(BatchBuilder):
     ) -> None:
         """Tensors that only `device=` implies are made of Arrow results alone."""
         self._transform, self._hidden, self._tensors = transform, hidden, tensors
+        self.function = transform.function
         self._needs_columns = tensors is not None and not tensors_are_implied
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
@@ -229,6 +231,7 @@ class CollateBuilder(BatchBuilder):
         *,
         keeps_numpy: bool,
     ) -> None:
+        self.function = collate_fn
         self._collate = DefaultCollate() if collate_fn is None else collate_fn
         self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
         self._generators: list[Any] | None = None

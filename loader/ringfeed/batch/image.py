@@ -42,7 +42,15 @@ _RATIO = (3 / 4, 4 / 3)
 _NAMING_COLUMNS = ("__key__", "path")  # an error quotes the first of them that holds text
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
-_pillow_settings = threading.Lock()
+_pillow_settings = threading.RLock()
+if hasattr(
+    os, "register_at_fork"
+):  # a fork would inherit the lock, and the settings that it guards
+    os.register_at_fork(
+        before=_pillow_settings.acquire,
+        after_in_parent=_pillow_settings.release,
+        after_in_child=_pillow_settings.release,
+    )
 
 
 @dataclass(frozen=True, init=False)

@@ -164,10 +164,7 @@ class _GroupRows:
             return BatchBlock(*self.job.builder.build(rows, writer), cuts, first_row)
         except Exception as error:
             if not self.is_opening:
-                window = rows.window
-                which = "a batch" if len(window.lengths) == 1 else "a batch of a shuffled window"
-                place = window.origin.describe(self.job, window.epoch)
-                add_note(error, f"It was raised on {which} that starts among {place}.")
+                add_note(error, f"It was raised on a batch {rows.describe()}.")
             raise
 
     def _open(self) -> Iterator[_Run]:
@@ -304,6 +301,34 @@ class _BatchRows:
         path = job.tables[origin.source].path(origin.split)
         return Provenance(f"{path} or nearby", all(s.traits.skips_damage for s in job.sources))
 
+    def describe(self) -> str:
+        """Words for all the places that the rows came from, as any row may be at fault."""
+        job, places = self._job, []
+        for (number, epoch), parts in self._parts().items():
+            source = job.sources[number]
+            if isinstance(source, IndexedSource) and not job.needs_read_task(number):
+                places.append(source.describe_rows(self._indices(source, parts)))
+            elif any(len(part.window.lengths) > 1 for part in parts):
+                places.append(f"a window of chunks of {source.describe_all()}")
+            else:
+                places += [part.window.origin.describe(job, epoch) for part in parts]
+        rows = self._cuts.rows - self._start
+        return f"of {rows:,} rows, from {' and '.join(dict.fromkeys(places))}"
+
+    def _parts(self) -> dict[tuple[int, int], list[_Run]]:
+        """The rows' parts, by source and epoch."""
+        task, parts = self._group.task, defaultdict(list)
+        for part in _within(task.parts, task.part_starts, self._start, self._cuts.rows):
+            parts[part.window.origin.source, part.window.epoch].append(part)
+        return parts
+
+    def _indices(self, source: IndexedSource, parts: list[_Run]) -> Indices:
+        """The numbers in their source of some rows of one epoch that had no read task."""
+        window = parts[0].window
+        sampling = self._job.rules.sampling(window.origin.source, window.epoch)
+        positions = np.concatenate(list(map(self._group.positions, parts)))
+        return sampling.rows_at(source.sampler, positions)
+
     @contextmanager
     def calling_user(self) -> Iterator[None]:
         self._group.context.enter(TRANSFORM, self.window.origin)
@@ -329,12 +354,9 @@ class _BatchRows:
 
     def _filled(self, allocator: Allocator) -> tuple[Block, pa.RecordBatch]:
         """Have the source write each row once, straight into the batch's block."""
-        group, source, task = self._group, self._job.source, self._group.task
+        group, source = self._group, self._job.source
         assert isinstance(source, IndexedSource)
-        indices = []
-        for part in _within(task.parts, task.part_starts, self._start, self._cuts.rows):
-            sampling = self._job.rules.sampling(0, part.window.epoch)
-            indices.append(sampling.rows_at(source.sampler, group.positions(part)))
+        indices = [self._indices(source, parts) for parts in self._parts().values()]
         size = (self._cuts.rows - self._start) * source.reader.row_bytes()
         block, data = allocator.take(size)
         try:

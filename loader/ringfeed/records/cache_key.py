@@ -5,7 +5,6 @@ A user's code is followed wherever it leads. A library's stands for its name and
 """
 
 import copyreg
-import dis
 import hashlib
 import os
 import sys
@@ -13,7 +12,6 @@ import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePath
 from typing import Any
@@ -28,12 +26,17 @@ from ringfeed_readers.reader import REMOTE_THREADS
 from ringfeed_readers.scan import Scan
 
 from ..runtime.blocks import joined
+from ..runtime.captures import (
+    WRAPPERS,
+    instructions,
+    is_installed,
+    is_library,
+    is_ours,
+    written_members,
+)
 from .sources import TableReader
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
-_INSTALLED = {"site-packages", "dist-packages"}
-_STANDARD = os.path.dirname(os.__file__) + os.sep
-_WRAPPERS = (staticmethod, classmethod, property, cached_property)
 # Stored keys know our public classes by these modules' names, wherever the classes are defined.
 _KEYED_MODULES = {
     name: module
@@ -61,10 +64,6 @@ def digest_of(value: Any) -> str:
     True
     """
     return hashlib.sha256(_Digester().of(value)).hexdigest()[:32]
-
-
-def is_ours(module: str) -> bool:
-    return module.partition(".")[0] in ("ringfeed", "ringfeed_readers")
 
 
 class _Digester:
@@ -142,23 +141,17 @@ def _of_code(value: Any) -> list[Any] | None:
         return ["function", *_of_function(value)]
     if isinstance(value, types.ModuleType):
         return ["module", value.__name__, _version(value.__name__)]
-    if isinstance(value, _WRAPPERS):
+    if isinstance(value, WRAPPERS):
         names = ("__func__", "fget", "func")
         return [type(value).__name__, *(getattr(value, name, None) for name in names)]
     if not isinstance(value, type):
         return None
-    if _is_library(value.__module__):
+    if is_library(value.__module__):
         module = value.__module__
         if is_ours(module):
             module = _KEYED_MODULES.get(value.__qualname__, module)
         return ["class", module, value.__qualname__, _version(module)]
-    members = {name: member for name, member in vars(value).items() if _is_written(name, member)}
-    return ["class", value.__name__, value.__bases__, members]
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """Whether the user wrote a class's member. Python adds some once an instance is pickled."""
-    return not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType)
+    return ["class", value.__name__, value.__bases__, written_members(value)]
 
 
 def _of_function(function: types.FunctionType) -> Iterator[Any]:
@@ -169,10 +162,10 @@ def _of_function(function: types.FunctionType) -> Iterator[Any]:
             yield from _with_attributes(cell.cell_contents, code)
         except ValueError:  # it isn't assigned yet
             yield "empty"
-    if _is_library(module := scope.get("__name__") or "__main__"):
+    if is_library(module := scope.get("__name__") or "__main__"):
         yield _version(module)
         return
-    for instruction in _instructions(code):
+    for instruction in instructions(code):
         name = instruction.argval
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in scope:
             yield from _with_attributes(scope[name], code)
@@ -180,20 +173,13 @@ def _of_function(function: types.FunctionType) -> Iterator[Any]:
             yield _imported_source(name, scope)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
 def _with_attributes(
     value: Any, code: types.CodeType, above: tuple[Any, ...] = ()
 ) -> Iterator[Any]:
     """A value and, if it is a user's module, what the code may take from it."""
     yield value
-    if isinstance(value, types.ModuleType) and not (value in above or _is_library(value.__name__)):
-        names = (i.argval for i in _instructions(code) if i.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    if isinstance(value, types.ModuleType) and not (value in above or is_library(value.__name__)):
+        names = (i.argval for i in instructions(code) if i.opname in ("LOAD_ATTR", "LOAD_METHOD"))
         for name in dict.fromkeys(names):
             if name in vars(value):
                 yield from _with_attributes(vars(value)[name], code, (*above, value))
@@ -210,7 +196,7 @@ def _imported_source(name: str, scope: dict[str, Any]) -> bytes | None:
         if (spec := PathFinder.find_spec(part, path)) is None:
             return None
         path = list(spec.submodule_search_locations or ())
-    if spec is None or not spec.origin or _is_installed(spec.origin) or is_ours(name):
+    if spec is None or not spec.origin or is_installed(spec.origin) or is_ours(name):
         return None
     return Path(spec.origin).read_bytes()
 
@@ -227,17 +213,6 @@ def _of_object(value: Any) -> list[Any]:
         module = getattr(value, "__module__", None) or ""
         return ["named", module, reduced, _version(module), getattr(value, "__wrapped__", None)]
     return ["object", *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
-
-
-def _is_library(module: str) -> bool:
-    if is_ours(module) or module in sys.builtin_module_names:
-        return True
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module != "__main__" and file is not None and _is_installed(file)
-
-
-def _is_installed(file: str) -> bool:
-    return file.startswith(_STANDARD) or bool(_INSTALLED & set(file.split(os.sep)))
 
 
 def _version(module: str) -> str | None:

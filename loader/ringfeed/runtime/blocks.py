@@ -231,7 +231,11 @@ def _after_fork() -> None:
         os.close(fork.theirs)
 
 
+def _in_fork() -> None:
+    """The pipes stay open, even after a fork of this fork."""
+    _ledgers.clear()
+    _newest_forks.clear()
+
+
 if system.AVAILABLE:
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_ledgers.clear
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)

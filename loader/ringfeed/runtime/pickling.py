@@ -1,13 +1,17 @@
 """Pickling a job so that all workers share its large buffers: NumPy's, Arrow's and torch's.
 
-Large buffers are copied once, into a memory file that each worker maps copy-on-write. An array that
-is a map of a file isn't copied at all, but mapped again.
+Large buffers are copied once, however they overlap, into a memory file that each worker maps
+copy-on-write. An array that is a map of a file isn't copied at all, but mapped again.
 
 A class or function that a worker can't import is sent by value. It may come from a script, from a
 notebook, or from a module that was loaded by its path. A batch names such a class by a token:
 sent back by value, the class would replace the original's methods at every batch.
+
+One that a worker imports comes without what it refers to, so each attribute that it uses is sent in
+a pickle of its own. An attribute that fails to pickle or to load stays as the import makes it.
 """
 
+import hashlib
 import io
 import mmap
 import os
@@ -15,7 +19,9 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from contextlib import suppress
+from functools import cache
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -26,9 +32,12 @@ from numpy.lib.stride_tricks import as_strided
 from ringfeed_readers.memory import map_file
 
 from . import system
+from .captures import Uses, global_generators
 from .ring import aligned
 
 _SHARED_BYTES = 64 << 10  # a smaller buffer stays in the pickle
+_ALIGNMENT = 64
+_CACHED_FUNCTION = type(cache(len))
 
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()  # by token, in the sender
 _tokens: WeakKeyDictionary[type, int] | None = None  # set in a worker, once it has loaded its job
@@ -37,58 +46,54 @@ _shares_modules = False
 
 def share(value: Any) -> "Shared":
     """Pickle `value` for workers. The caller must close the result."""
-    buffers: list[memoryview] = []
-    spans: list[tuple[int, int]] = []
-    room = system.largest_file()
+    buffers, uses = _Buffers(), Uses()
+    pickles, inherited = [], []
 
-    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-        data, start = buffer.raw(), aligned(spans[-1][1]) if spans else 0
-        if len(data) < _SHARED_BYTES or start + len(data) > room:
-            return True
-        buffers.append(data)
-        spans.append((start, start + len(data)))
-        return False
+    def add(part: Any) -> None:
+        pickler = _Pickler(pickled := io.BytesIO(), buffers, uses)
+        pickler.dump_with_tokens(part)
+        pickles.append((pickled.getvalue(), pickler.buffers))
+        inherited.extend(pickler.inherited)
 
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
-    try:
-        pickler.dump(value)
-        pickler.dump({kind: _token_of(kind) for kind in pickler.sent_classes})
-    finally:
-        for module in pickler.modules_by_value:  # cloudpickle's registry is global
-            cloudpickle.unregister_pickle_by_value(module)
-    if not spans:
-        return Shared(pickled.getvalue(), None, [], tuple(pickler.inherited))
-    descriptor = system.memory_file(spans[-1][1])
-    try:
-        with open(descriptor, "wb", closefd=False) as file:
-            for (start, _), data in zip(spans, buffers, strict=True):
-                file.seek(start)
-                file.write(data)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return Shared(pickled.getvalue(), descriptor, spans, tuple(pickler.inherited))
+    add(value)
+    for owner, name, used in uses:
+        if _is_imported(owner):
+            with suppress(Exception):
+                uses.follow(used)  # the worker may keep the one that its import makes
+                add((owner, name, used))
+    file, spans = buffers.write([key for _, keys in pickles for key in keys])
+    placed = [(pickled, [spans[key] for key in keys]) for pickled, keys in pickles]
+    return Shared(placed, file, tuple(inherited))
 
 
 class Shared(NamedTuple):
-    """A pickle whose large buffers lie in a memory file."""
+    """Pickles whose large buffers lie in a memory file."""
 
-    pickled: bytes
+    # The value, then the attributes that it uses, each with where its buffers start and stop.
+    pickles: list[tuple[bytes, list[tuple[int, int]]]]
     file: int | None  # the memory file's descriptor, if there are any large buffers
-    spans: list[tuple[int, int]]  # where each buffer starts and stops in the file
-    inherited: tuple[int, ...]  # the descriptors of the `MemoryFile`s in the pickle
+    inherited: tuple[int, ...]  # the descriptors of the `MemoryFile`s in the pickles
 
     def load(self) -> Any:
         """Unpickle the value in a worker, and note the tokens of the classes that came with it."""
         global _tokens
         pages = memoryview(b"" if self.file is None else map_file(self.file))
-        buffers = [pages[start:stop] for start, stop in self.spans]
-        unpickler = pickle.Unpickler(io.BytesIO(self.pickled), buffers=buffers)
-        value = unpickler.load()
-        _tokens = WeakKeyDictionary(unpickler.load())
-        _classes.update({token: kind for kind, token in _tokens.items()})
-        return value
+        _tokens = tokens = WeakKeyDictionary()
+
+        def loaded(pickled: bytes, spans: list[tuple[int, int]]) -> Any:
+            buffers = [pages[start:stop] for start, stop in spans]
+            unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+            part = unpickler.load()
+            tokens.update(unpickler.load())
+            return part
+
+        value, *attributes = self.pickles
+        for attribute in attributes:
+            with suppress(Exception):
+                _assign(*loaded(*attribute))
+        result = loaded(*value)
+        _classes.update({token: kind for kind, token in tokens.items()})
+        return result
 
     def close(self) -> None:
         if self.file is not None:
@@ -101,7 +106,8 @@ class MemoryFile:
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = system.memory_file(0) if descriptor is None else descriptor
         os.set_inheritable(self.descriptor, False)
-        weakref.finalize(self, os.close, self.descriptor)
+        if descriptor is None:  # a worker's may be in several pickles, and lasts as long as it does
+            weakref.finalize(self, os.close, self.descriptor)
 
     def writer(self) -> io.BufferedWriter:
         return open(self.descriptor, "wb", closefd=False)
@@ -157,15 +163,121 @@ def _class_of(token: int) -> type:
     return _classes[token]
 
 
+def _is_imported(value: Any) -> bool:
+    """Whether a worker can get a module, a class or a function by its name."""
+    is_module = isinstance(value, ModuleType)
+    name = value.__name__ if is_module else value.__module__
+    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+        return False
+    return not _is_unimportable(name) and (
+        sys.modules.get(name) is value if is_module else _has_its_name(value)
+    )
+
+
+def _is_unimportable(name: str) -> bool:
+    """Whether a module was loaded by its path, from where no import would find it."""
+    module = sys.modules.get(name)
+    is_source = str(getattr(module, "__file__", "")).endswith(".py")
+    if not is_source or getattr(module, "__name__", None) != name:
+        return False
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return all(finder.find_spec(name.partition(".")[0], None) is None for finder in finders)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute, unless the import made its like: other objects may refer to that one."""
+    with suppress(Exception):
+        own = vars(owner)[name] if name in vars(owner) else getattr(owner, name)
+        if own is value or _pickle_digest(own) == _pickle_digest(value):
+            return
+    setattr(owner, name, value)
+
+
+def _pickle_digest(value: Any) -> bytes:
+    digest = hashlib.sha256()
+    _SmallPickler(SimpleNamespace(write=digest.update), pickle.HIGHEST_PROTOCOL).dump(value)
+    return digest.digest()
+
+
+class _SmallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Refuses a large array, which is better shared than compared, as it may map a huge file."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(size := getattr(value, "nbytes", 0), int) and size >= _SHARED_BYTES:
+            raise OverflowError
+        return super().reducer_override(value)
+
+
+class _Buffers:
+    """The large buffers of some pickles. Each is known by its address and its size."""
+
+    def __init__(self) -> None:
+        self._data: dict[tuple[int, int], memoryview] = {}
+        self._room = system.largest_file()
+
+    def add(self, data: memoryview) -> tuple[int, int] | None:
+        """Return a buffer's key, or None if it must stay in its pickle."""
+        if len(data) < _SHARED_BYTES:
+            return None
+        key = np.frombuffer(data, np.uint8).ctypes.data, len(data)
+        if key not in self._data:
+            if (size := len(data) + 2 * _ALIGNMENT) > self._room:
+                return None
+            self._data[key], self._room = data, self._room - size
+        return key
+
+    def write(self, keys: list[tuple[int, int]]) -> tuple[int | None, dict[Any, tuple[int, int]]]:
+        """Copy buffers into a memory file, and return it, with where each starts and stops."""
+        spans, pieces = {}, []
+        covered = shift = 0  # the last address that is placed, and the way from there to the file
+        for key in sorted(set(keys)):
+            address, size = key
+            if address >= covered:
+                shift = aligned(covered + shift) + address % _ALIGNMENT - address
+                covered = address
+            spans[key] = address + shift, address + shift + size
+            pieces.append((covered + shift, self._data[key][covered - address :]))
+            covered = max(covered, address + size)
+        if not spans:
+            return None, {}
+        descriptor = system.memory_file(covered + shift)
+        try:
+            with open(descriptor, "wb", closefd=False) as file:
+                for start, data in pieces:
+                    file.seek(start)
+                    file.write(data)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor, spans
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.modules_by_value: list[ModuleType] = []  # registered with cloudpickle by this pickler
-        self.sent_classes: list[type] = []  # pickled by value
+    def __init__(self, file: io.BytesIO, buffers: _Buffers, uses: Uses) -> None:
+        keys: list[tuple[int, int]] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if (key := buffers.add(buffer.raw())) is not None:
+                keys.append(key)
+            return key is None
+
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
+        self.buffers, self._uses = keys, uses
         self.inherited: list[int] = []
+        self._modules_by_value: list[ModuleType] = []  # registered with cloudpickle by this pickler
+        self._sent_classes: list[type] = []  # pickled by value
         self._seen_modules = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._generators = {id(one): number for number, one in enumerate(global_generators())}
         self._storages: dict[tuple[int, int], _Call] = {}  # so that tensors go on sharing storage
         self._maps: dict[int, _Call | None] = {}  # by the id of the array that owns the mapping
+
+    def dump_with_tokens(self, value: Any) -> None:
+        try:
+            self.dump(value)
+            self.dump({kind: _token_of(kind) for kind in self._sent_classes})
+        finally:
+            for module in self._modules_by_value:  # cloudpickle's registry is global
+                cloudpickle.unregister_pickle_by_value(module)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is MemoryFile:
@@ -176,29 +288,34 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         torch = sys.modules.get("torch")
         if torch is not None and type(value) is torch.Tensor:
             return self._reduce_tensor(value, torch)
+        if id(value) in self._generators:  # a copy would not be seeded
+            return _global_generator, (self._generators[id(value)],)
         if isinstance(value, type | FunctionType):
-            self._register_if_unimportable(getattr(value, "__module__", None))
+            return self._reduce_code(value)
+        self._uses.note(value)
+        if type(value) is _CACHED_FUNCTION:  # it is pickled by its name
+            self._uses.follow(value)
+        return super().reducer_override(value)
+
+    def _reduce_code(self, value: Any) -> Any:
+        name = getattr(value, "__module__", None)
+        if isinstance(name, str) and name not in self._seen_modules:
+            self._seen_modules.add(name)
+            if _is_unimportable(name):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                self._modules_by_value.append(sys.modules[name])
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented:
-            self.sent_classes.append(value)
+        if reduced is NotImplemented:
+            self._uses.follow(value)
+        elif isinstance(value, type):
+            self._sent_classes.append(value)
+        else:
+            self._uses.note(value)
+            self._uses.add_submodules(value)
         return reduced
 
-    def _register_if_unimportable(self, name: Any) -> None:
-        """Have cloudpickle take the module `name` by value, if a worker couldn't import it."""
-        if not isinstance(name, str) or name in self._seen_modules:
-            return
-        self._seen_modules.add(name)
-        module: Any = sys.modules.get(name)
-        is_source = str(getattr(module, "__file__", "")).endswith(".py")
-        if not is_source or getattr(module, "__name__", None) != name:
-            return
-        finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        if all(finder.find_spec(name.partition(".")[0], None) is None for finder in finders):
-            cloudpickle.register_pickle_by_value(module)
-            self.modules_by_value.append(module)
-
     def _reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        """Share the large arrays that NumPy's own pickling would copy for each worker."""
+        """NumPy would copy a mapped file, and each of an array's overlapping windows."""
         if array.nbytes < _SHARED_BYTES or array.dtype.hasobject or not array.ndim:
             return NotImplemented
         whole: Any = array
@@ -211,14 +328,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return np.ndarray, (array.shape, array.dtype, pages, start, array.strides)
         if (span := _span_of(array)) is not None:
             return np.ndarray, (array.shape, array.dtype, span, 0, array.strides)
-        if array.dtype.kind in "Mm":  # an array of times offers no buffer
-            return np.ndarray.view, (np.asarray(array).view(np.int64), array.dtype)
-        if type(array) is np.memmap or not array.flags.forc:
-            return np.asarray, (np.ascontiguousarray(array),)
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Any, torch: Any) -> Any:
-        """Pickle a plain CPU tensor's storage as a NumPy array, which can be shared."""
+        """Pickle a plain CPU tensor's storage as a NumPy array. torch copies it for each view."""
         is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
         is_plain = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or vars(tensor))
         if not (is_dense and is_plain and tensor.is_cpu and tensor.numel()):
@@ -240,6 +353,10 @@ class _Call(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.function, self.arguments
+
+
+def _global_generator(number: int) -> Any:
+    return global_generators()[number]
 
 
 def _storage_of(data: np.ndarray[Any, Any]) -> Any:

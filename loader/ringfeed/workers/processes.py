@@ -167,7 +167,7 @@ class ProcessPool:
         pipes = [size + i for i, one in enumerate(job.sources) if not one.traits.is_replayable]
         # Each place has a ring for chunks, and the next for batches. File 0 holds the activities.
         self._rings = {index: 1 + 2 * i for i, index in enumerate([*range(size), *pipes])}
-        self._shared = Shared(b"", None, [], ()) if supervision.context else _shared(job)
+        self._shared = Shared([], None, ()) if supervision.context else _shared(job)
         try:
             self._arena = Arena.create(1 + 2 * len(self._rings))
         except BaseException:

@@ -52,17 +52,19 @@ def uninterrupted() -> Iterator[None]:
                 signal.signal(number, lambda *arguments: arrived.append(arguments))
         yield
     finally:
-        handlers = _restore_handlers()
-        for number, frame in arrived:
-            handlers[number](number, frame)
+        handlers = dict(_held_handlers)
+        _restore_handlers()
+        with ExitStack() as calls:  # one handler's exception must not cancel the others
+            for number, frame in reversed(arrived):
+                calls.callback(handlers[number], number, frame)
 
 
-def _restore_handlers() -> dict[int, Any]:
-    handlers = dict(_held_handlers)
-    _held_handlers.clear()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    return handlers
+def _restore_handlers() -> None:
+    handlers = list(_held_handlers.items())
+    with ExitStack() as restoring:  # a handler that is back in place may raise at once
+        restoring.callback(_held_handlers.clear)
+        for number, handler in handlers:
+            restoring.callback(signal.signal, number, handler)
 
 
 class WorkerProcess(ABC):

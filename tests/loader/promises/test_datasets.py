@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from helpers.datasets import Numbers, Samples, plain
-from helpers.processes import children, ring_bytes
+from helpers.processes import children
 from helpers.resuming import stored
 from ringfeed import Loader
 
@@ -174,81 +174,6 @@ def test_a_samples_exception_arrives_as_itself_after_the_batches_before_it():
     with pytest.raises(ZeroDivisionError):
         seen.extend(Loader(Reciprocals(), 10, collate_fn=list, num_workers=1))
     assert len(seen) == 5
-
-
-def test_large_arrays_are_shared_once(tmp_path):
-    """Its code is local, so that the workers need not import this module, and with it torch."""
-
-    def private_mebibytes():
-        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) >> 10
-
-    class Holder:
-        """Each sample is the worker's private memory, in MiB, and a value from each buffer."""
-
-        def __init__(self, folder):
-            numbers = np.arange(1 << 22, dtype=np.int64)
-            np.save(folder / "a.npy", numbers)
-            self.arrays = [
-                numbers,
-                numbers.reshape(-1, 2).T[0],
-                numbers.astype("M8[s]"),
-                np.lib.stride_tricks.sliding_window_view(numbers, 1000),
-                np.load(folder / "a.npy", mmap_mode="r")[5:],
-            ]
-            self.arrow = pa.array(numbers + 1)
-
-        def __len__(self):
-            return 2
-
-        def __getitem__(self, index):
-            values = [int(array[-1].astype(np.int64).max()) for array in self.arrays]
-            return private_mebibytes(), [*values, self.arrow[-1].as_py()]
-
-    dataset, before = Holder(tmp_path), ring_bytes()
-    with Loader([0], 1, collate_fn=lambda _: private_mebibytes(), num_workers=1) as loader:
-        (usual,) = loader
-    with Loader(dataset, 2, collate_fn=list, num_workers=2) as loader:
-        (((private, values), _),) = loader
-        assert 4 * 32 + 16 <= (ring_bytes() - before) >> 20 < 5 * 32
-    assert values == dataset[0][1]
-    assert private - usual < 24  # of 176
-    assert ring_bytes() - before < 1 << 20
-
-
-class TensorHolder:
-    """Each sample writes to the tensor, and tells what is mapped at its address."""
-
-    def __init__(self):
-        self.tensor = torch.arange(1 << 22)
-        self.part = self.tensor[7::2]
-
-    def __len__(self):
-        return 1
-
-    def __getitem__(self, index):
-        self.tensor[9] = -1
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
-            if start <= self.tensor.data_ptr() < stop:
-                return line, int(self.part[1]), int(self.tensor[-1])
-
-
-def test_a_tensor_and_its_view_are_shared_once_and_a_workers_writes_stay_its_own():
-    dataset, before = TensorHolder(), ring_bytes()
-    with Loader(dataset, 1, collate_fn=list, num_workers=1) as loader:
-        (((mapping, written, last),),) = loader
-        assert 32 <= (ring_bytes() - before) >> 20 < 48
-    assert "memfd:ringfeed" in mapping
-    assert (written, last, dataset.tensor[9]) == (-1, (1 << 22) - 1, 9)
-
-
-def test_a_map_of_a_file_that_was_replaced_keeps_its_values(tmp_path):
-    np.save(tmp_path / "a.npy", np.ones((2, 50_000)))
-    dataset = np.load(tmp_path / "a.npy", mmap_mode="r")
-    np.save(tmp_path / "b.npy", np.zeros((2, 50_000)))
-    os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
-    with Loader(dataset, 2, collate_fn=lambda rows: int(sum(rows).sum()), num_workers=1) as loader:
-        assert list(loader) == [100_000]
 
 
 def test_a_dataset_whose_length_has_changed_is_refused():

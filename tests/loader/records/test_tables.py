@@ -44,7 +44,7 @@ def test_a_table_is_copied_at_once_and_workers_map_that_copy():
     values[:] = 0
     shared = share(plan_of(records).sources)
     assert shared.file is None
-    assert len(shared.pickled) < 10_000
+    assert sum(len(pickled) for pickled, _ in shared.pickles) < 10_000
     with Loader(records, 50_000, shuffle=True, tensors=True, num_workers=2) as loader:
         ids = np.concatenate([batch["id"] for batch in loader])
     assert ids.dtype == np.int32
