@@ -271,8 +271,9 @@ class _Walk:
     def _parts(self, value: Any) -> list[Any]:
         torch = sys.modules.get("torch")
         if isinstance(value, dict | MappingProxyType | list | tuple | set | frozenset | deque):
-            is_mapping = isinstance(value, dict | MappingProxyType)
-            parts = self._items(value) + (self._items(value.values()) if is_mapping else [])
+            parts = self._items(value)
+            if isinstance(value, dict | MappingProxyType):
+                parts += self._items(value.values())
             return parts if type(value).__module__ == "builtins" else [*parts, *_attributes(value)]
         if isinstance(value, pa.Buffer | bytearray):
             return self._array(np.frombuffer(value, np.uint8))
@@ -284,14 +285,15 @@ class _Walk:
         if isinstance(value, FunctionType):
             self._digest.update(marshal.dumps(value.__code__, 2))
             if not _is_users(value):  # a decorator's other values are its own caches and counts
-                is_decorator = hasattr(value, "__wrapped__")
-                return [value.__wrapped__] if is_decorator else [*_closure_of(value)]
+                wrapped = getattr(value, "__wrapped__", None)
+                return [*_closure_of(value)] if wrapped is None else [wrapped]
             own = value.__defaults__, value.__kwdefaults__, vars(value)
             return [*own, *_closure_of(value), *_globals_of(value).values()]
         if isinstance(value, type | ModuleType):
             self._write(id(value))
-            is_followed = isinstance(value, type) and _is_users(value)
-            return [*value.__bases__, *written_members(value).values()] if is_followed else []
+            if isinstance(value, type) and _is_users(value):
+                return [*value.__bases__, *written_members(value).values()]
+            return []
         if isinstance(value, WRAPPERS):
             return [getattr(value, name, None) for name in _WRAPPED]
         return self._object(value)

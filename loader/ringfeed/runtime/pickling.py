@@ -78,7 +78,7 @@ class Shared(NamedTuple):
         """Unpickle the value in a worker, and note the tokens of the classes that came with it."""
         global _tokens
         pages = memoryview(b"" if self.file is None else map_file(self.file))
-        _tokens = tokens = WeakKeyDictionary()
+        _tokens = tokens = WeakKeyDictionary[type, int]()
 
         def loaded(pickled: bytes, spans: list[tuple[int, int]]) -> Any:
             buffers = [pages[start:stop] for start, stop in spans]
