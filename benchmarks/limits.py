@@ -51,7 +51,9 @@ def many_files(folder: Path) -> None:
         (folder / f"{i:05}.jsonl").write_text(f'{{"id": {i}, "text": "row"}}\n' * 20)
     for shuffle in (False, True):
         seconds = first_batch(
-            lambda s=shuffle: Loader(ringfeed.read(folder), 32, shuffle=s, num_workers=WORKERS)
+            lambda s=shuffle: Loader(
+                ringfeed.read(folder), 32, shuffle=s, seed=0, num_workers=WORKERS
+            )
         )
         print(f"First batch of 20,000 files, shuffle={shuffle}: {seconds:.2f} s")
 
@@ -61,7 +63,7 @@ def _shuffled_lines(folder: Path, copies: int) -> Loader:
     if not (path := folder / "lines.txt").exists():
         path.write_bytes((b"x" * 127 + b"\n") * 500_000)
     options = {"shuffle": True, "shuffle_buffer_bytes": 64 << 20, "num_workers": WORKERS}
-    return Loader(ringfeed.read([path] * copies), 4096, **options)
+    return Loader(ringfeed.read([path] * copies), 4096, seed=0, **options)
 
 
 def flat_memory(folder: Path) -> None:

@@ -92,7 +92,7 @@ def epoch_of(folder: Path, rows: int, is_cached: bool) -> tuple[np.ndarray, bool
         records, options["shuffle"] = records.cache(folder), "global"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        with ringfeed.Loader(records, 1 << 14, **options) as loader:
+        with ringfeed.Loader(records, 1 << 14, seed=0, **options) as loader:
             order = np.concatenate([batch["id"].to_numpy().copy() for batch in loader])
     if not np.array_equal(np.sort(order), np.arange(rows)):
         raise SystemExit("The epoch lost or repeated a row.")

@@ -148,6 +148,7 @@ def _ringfeed(case: Case, cost: float, workers: int, *, place: str) -> Iterator[
             records,
             BATCH_SIZE,
             shuffle=True,
+            seed=0,
             shuffle_buffer_bytes=case.steps_per_window * case.rows_per_step * costly_rows.ROW_BYTES,
             num_workers=workers,
             transform=prepare if place == "transform" else None,

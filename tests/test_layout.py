@@ -16,6 +16,7 @@ WITH_TORCH = (
     "ringfeed.epochs",
     "ringfeed.feeder",
     "ringfeed.resume",
+    "ringfeed.seeds",
     "ringfeed.frameworks.dataloader",
     "ringfeed.batch.delivery",
 )

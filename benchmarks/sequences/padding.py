@@ -24,10 +24,12 @@ def padding_table(sizes: Iterable[int]) -> str:
             records, options = chats([str(path)])
             packed = records.pack("input_ids", _PACKED_LENGTH, split=False)
             loaders = [
-                ringfeed.Loader(records, 32, shuffle=True, tensors=options["tensors"]),
-                ringfeed.Loader(records, 32, shuffle=True, **options | {"max_tokens": None}),
-                ringfeed.Loader(records, 256, shuffle=True, **options),
-                ringfeed.Loader(packed, 4, shuffle=True, tensors=["input_ids"]),
+                ringfeed.Loader(records, 32, shuffle=True, seed=0, tensors=options["tensors"]),
+                ringfeed.Loader(
+                    records, 32, shuffle=True, seed=0, **options | {"max_tokens": None}
+                ),
+                ringfeed.Loader(records, 256, shuffle=True, seed=0, **options),
+                ringfeed.Loader(packed, 4, shuffle=True, seed=0, tensors=["input_ids"]),
             ]
             rows.append([f"{size:,}", *(f"{_padding(loader):.1%}" for loader in loaders)])
     header = ["Chats", "Batches of 32", "With `bucket_by`", "With `max_tokens`", "Packed whole"]

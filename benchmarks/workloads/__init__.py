@@ -59,7 +59,7 @@ class Workload:
 
         records, options = _function("jobs", self.job)(paths)
         usual = {"batch_size": self.batch_size, "shuffle": self.shuffled, "num_workers": WORKERS}
-        return ringfeed.Loader(records, **usual | options | changes)
+        return ringfeed.Loader(records, **{"seed": 0} | usual | options | changes)
 
     def expected(self, files: list[str]) -> Iterable[dict[str, Any]]:
         """The rows that the job must deliver, in file order."""

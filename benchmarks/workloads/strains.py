@@ -47,7 +47,9 @@ def _mix(paths: list[str]) -> Any:
     """Its two epochs last through several windows of each source."""
     mixed = ringfeed.mix([ringfeed.read(path) for path in paths], weights=[1] * len(paths))
     steps = max(1, os.path.getsize(Path(paths[0], "0.jsonl.zst")) // 8192)
-    return ringfeed.Loader(mixed, 4096, shuffle=True, steps_per_epoch=steps, num_workers=WORKERS)
+    return ringfeed.Loader(
+        mixed, 4096, shuffle=True, seed=0, steps_per_epoch=steps, num_workers=WORKERS
+    )
 
 
 def _write_numbers(folder: Path, scale: float) -> list[str]:
@@ -70,6 +72,7 @@ def _expanding_map(paths: list[str]) -> Any:
         records,
         4096,
         shuffle=True,
+        seed=0,
         shuffle_buffer_bytes=16 << 20,
         steps_per_epoch=steps,
         num_workers=WORKERS,
@@ -87,7 +90,9 @@ def _write_uneven(folder: Path, scale: float) -> list[str]:
 
 def _eight_workers(paths: list[str]) -> Any:
     records = ringfeed.read(paths)
-    return ringfeed.Loader(records, 256, shuffle=True, shuffle_buffer_bytes=64 << 20, num_workers=8)
+    return ringfeed.Loader(
+        records, 256, shuffle=True, seed=0, shuffle_buffer_bytes=64 << 20, num_workers=8
+    )
 
 
 STRAINS = {

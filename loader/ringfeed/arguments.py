@@ -17,11 +17,14 @@ from .batch.builders import (
     TransformBuilder,
 )
 from .batch.plan import TensorPlan
+from .batch.specs import Spec
 from .engine.equal_steps import Uneven
+from .job import Job
 from .order.batching import check_bucket_column
 from .records.plan import Plan
 from .records.records import Records, plan_of
 from .records.sources import scan_of_dataset
+from .records.steps import Filter, Map
 from .runtime.functions import UserFunction
 
 _DATALOADER_ARGUMENTS = {
@@ -131,6 +134,17 @@ def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str
     if isinstance(tensors, list | tuple):
         tensors = [spec for spec in tensors if spec != name]
     return tensors, (name,)
+
+
+def draws_randomly(job: Job, tensors: Any) -> bool:
+    """Whether the seed may change which rows a batch has, or what they hold."""
+    specs = tensors.values() if isinstance(tensors, Mapping) else ()
+    return (
+        job.rules.settings.shuffle
+        or job.builder.calls_user
+        or any(isinstance(step, Map | Filter) for source in job.sources for step in source.steps)
+        or any(isinstance(spec, Spec) and spec.decodes for spec in specs)
+    )
 
 
 def builder_for(

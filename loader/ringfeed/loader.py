@@ -17,6 +17,7 @@ from .arguments import (
     builder_for,
     check_columns,
     checked_context,
+    draws_randomly,
     for_shuffle,
     plan_for,
     refuse_unknown,
@@ -34,8 +35,9 @@ from .order.rules import OrderSettings, make_rules
 from .order.state import RankProgress, encode
 from .records.records import Records
 from .report.stats import Stats
-from .resume import read_states
+from .resume import read_states, with_saved_seed, with_seed
 from .runtime.ranks import RankInfo, find_rank, process_group
+from .seeds import Seed, torch_seed
 
 
 class Loader(IterableDataset[Any]):
@@ -51,6 +53,7 @@ class Loader(IterableDataset[Any]):
         batch_size: Rows per batch, but for an epoch's last. With `max_tokens`, only a cap.
         shuffle: Unshuffled means file order. "global" permutes all rows, given random access.
         seed: It decides the order and all randomness in users' functions, with the epoch.
+            None follows `torch.manual_seed`, on rank 0 of a process group, or a loaded state.
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
         drop_last: Leave out a short last batch.
         num_workers: None fits the cores that this rank may use, and 0 works in-process.
@@ -79,7 +82,7 @@ class Loader(IterableDataset[Any]):
         batch_size: int,
         *,
         shuffle: bool | Literal["global"] = False,
-        seed: int = 0,
+        seed: int | None = None,
         shuffle_buffer_bytes: int = 256 << 20,
         drop_last: bool = False,
         num_workers: int | None = None,
@@ -140,6 +143,10 @@ class Loader(IterableDataset[Any]):
             forks_each_epoch=not isinstance(records, Records),
             context=checked_context(records, multiprocessing_context),
         )
+        self._takes_saved_seed = seed is None
+        is_fixed = seed is not None or rank is not None
+        if seed is None:
+            seed = 0 if is_fixed else torch_seed(is_dataset=not isinstance(records, Records))
         order = OrderSettings(
             batch_size=require_int("batch_size", batch_size, 1),
             shuffle=bool(shuffle),
@@ -169,6 +176,7 @@ class Loader(IterableDataset[Any]):
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
         self._position = self._epochs.new_tracker()
         self._shared = SharedEpoch()
+        self._seed = Seed(job, is_fixed=is_fixed, matters=draws_randomly(job, tensors))
         self._follower = Follower(endless=order.endless)
         self._adopt(Feeder(plan, job, settings))
 
@@ -190,13 +198,18 @@ class Loader(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over one epoch. Nothing happens until the first `next()`."""
+        # A DataLoader's worker that is stopped early may never call `next()`, and ranks must count
+        # their passes alike.
+        return self._iterate(None if get_worker_info() is None else self._shared.begin_copy_pass())
+
+    def _iterate(self, copy_epoch: int | None) -> Iterator[Any]:
         if self._feeder.is_inherited:  # a fork must not touch its parent's workers
             self._adopt(copy(self._feeder))
         epochs, counters = self._epochs, self._feeder.counters
         clock, resumed = time.perf_counter, time.perf_counter()
         batches, is_first = None, True
         try:
-            batches, steps, trace = self._begin()
+            batches, steps, trace = self._begin(copy_epoch)
             tracker, this_pass = self._position, epochs.latest
             while steps > 0 and (delivery := batches.next()):
                 batch, origins, start, stop = delivery
@@ -234,12 +247,13 @@ class Loader(IterableDataset[Any]):
             if batches is not None:
                 epochs.end(batches)
 
-    def _begin(self) -> tuple[Batches, float, Trace | None]:
+    def _begin(self, copy_epoch: int | None) -> tuple[Batches, float, Trace | None]:
         """Begin a pass, and return its batches, how many it may give, and Lightning's trace."""
         self._check_dataset()
         host, rank = detect(self), self._rank()
         host.refuse_second_sharding(rank.world_size)
-        if (info := get_worker_info()) is not None:
+        if copy_epoch is not None and (info := get_worker_info()) is not None:
+            self._settle_seed(rank)
             rank = rank._replace(copy=info.id, copies=info.num_workers)
             job, settings, has_state = (
                 self._feeder.job,
@@ -247,8 +261,9 @@ class Loader(IterableDataset[Any]):
                 self._position.is_mid_epoch,
             )
             check_copy(job, settings, rank, self._shared, has_state=has_state)
-            return self._feeder.begin_in_process(rank, self._shared.epoch), math.inf, None
+            return self._feeder.begin_in_process(rank, copy_epoch), math.inf, None
         self._follow(host)
+        self._settle_seed(rank, begins_pass=True)
         if self._feeder.needs_new_workers():
             self._epochs.drop_stream()
             self._feeder.retire_workers()
@@ -270,12 +285,17 @@ class Loader(IterableDataset[Any]):
                 with suppress(ValueError):  # between epochs, the data and settings may change
                     _, job = self._read_states(start.state)
                     self._take_rules(job)
+                    self._seed.loaded(job.rules.settings.seed)
             self.set_epoch(start.epoch)
         elif start.state is not None:
             self.load_state_dict(start.state)
         elif start.position is not None:
             self._position = start.position
             self._epochs.moved()
+
+    def _settle_seed(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
+        seed = self._seed.settle(rank, begins_pass=begins_pass)
+        self._take_rules(with_seed(self._feeder.job, seed))
 
     def _rank(self) -> RankInfo:
         return find_rank(self._feeder.settings.rank, self._feeder.settings.world_size)
@@ -297,7 +317,8 @@ class Loader(IterableDataset[Any]):
             )
         if detect(self).keeps_first_length and not self._ringfeed_traits().has_one_length:
             raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
-        return feeder.steps(self._rank(), self._position.progress.epoch)
+        self._settle_seed(rank := self._rank())
+        return self._feeder.steps(rank, self._position.progress.epoch)
 
     def _ringfeed_traits(self) -> LoaderTraits:
         """`TrainerMixin` knows a loader by this method."""
@@ -325,16 +346,18 @@ class Loader(IterableDataset[Any]):
         """Name the next pass's epoch. A loaded state's own epoch keeps that state's position."""
         if (host := detect(self)).names_epochs_on_all_ranks:
             host.refuse_second_sharding(self._rank().world_size)
-        self._shared.epoch = epoch = require_int("epoch", epoch, 0)
+        self._shared.set_epoch(epoch := require_int("epoch", epoch, 0))
         self._position.set_epoch(epoch)
         self._epochs.renamed(self._position)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position after the last delivered batch, as plain data for JSON."""
-        host, rank, feeder = detect(self), self._rank(), self._feeder
+        host, rank = detect(self), self._rank()
         if host.fit_loop is not None and self._why_no_resume():
             return {}  # the weights must be saved all the same
         self._check_resumable()
+        self._settle_seed(rank)
+        feeder = self._feeder
         tracker = self._follower.trained(host.fit_loop) or self._position
         progress, inherited = tracker.resolve(rank)
         if inherited is not None:
@@ -362,16 +385,19 @@ class Loader(IterableDataset[Any]):
         if self._feeder.settings.rank is not None or process_group():
             tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
         self._take_rules(job)
-        self._position, self._shared.epoch = tracker, tracker.progress.epoch
+        self._seed.loaded(job.rules.settings.seed)
+        self._position = tracker
+        self._shared.set_epoch(tracker.progress.epoch)
         self._follower.loaded()
         self._epochs.moved()
 
     def _read_states(self, state: Any, *, strict: bool = True) -> tuple[list[RankProgress], Job]:
         feeder = self._feeder
-        return read_states(state, feeder.plan, feeder.job, feeder.settings, strict=strict)
+        job = with_saved_seed(feeder.job, state) if self._takes_saved_seed else feeder.job
+        return read_states(state, feeder.plan, job, feeder.settings, strict=strict)
 
     def _take_rules(self, job: Job) -> None:
-        """Go on by a loaded state's rules. Workers know only those that they started with."""
+        """Go on by another seed or a state's rules. Workers know only those they started with."""
         old = self._feeder
         if job is not old.job:
             self.close()

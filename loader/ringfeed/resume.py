@@ -6,6 +6,7 @@ keeps its fingerprint. Each fact in it is frozen by the state format that introd
 
 import dataclasses
 import enum
+import operator
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -73,6 +74,22 @@ def read_states(
     if is_list:
         saved = check_complete(saved)
     return list(map(change.applied, saved)) if change else saved, job
+
+
+def with_seed(job: Job, seed: int) -> Job:
+    settings = job.rules.settings
+    if seed == settings.seed:
+        return job
+    return replace(job, rules=replace(job.rules, settings=settings._replace(seed=seed)))
+
+
+def with_saved_seed(job: Job, loaded: Any) -> Job:
+    """The job, with the seed of a state or of the first in a list."""
+    if isinstance(loaded, list | tuple):
+        return with_saved_seed(job, loaded[0]) if loaded else job
+    version_of(loaded)
+    with well_formed():
+        return with_seed(job, operator.index(loaded["fingerprint"]["seed"]))
 
 
 def _job_of(state: Mapping[str, Any], job: Job) -> Job:

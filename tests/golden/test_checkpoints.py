@@ -36,7 +36,7 @@ def test_lightning_resumes(golden_inputs, tmp_path, kind, pin, rank):
     """The real fit loop, as between epochs it loads no state and the loader must find it."""
     pytest.importorskip("lightning")
     torch.save(pin["stored"] | {"state_dict": {"weight": torch.zeros(1)}}, tmp_path / "last.ckpt")
-    loader = loader_of(golden_inputs.root, kind, rank=rank, world_size=2)
+    loader = loader_of(golden_inputs.root, kind, seed=None, rank=rank, world_size=2)
     seen = lightning_fit(loader, tmp_path / "last.ckpt", devices=1, default_root_dir=tmp_path)
     assert " ".join(seen) == pin["batches"][rank]
 

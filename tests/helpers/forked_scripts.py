@@ -102,8 +102,11 @@ def _written(folder, source):
 
 def _serve(connection):
     gc.disable()  # imports make many objects and little garbage
+    import torch
+
     from ringfeed import Loader, read  # noqa: F401
 
+    torch.manual_seed(0)  # which a loader with no seed follows
     gc.freeze()
     gc.enable()
     while True:

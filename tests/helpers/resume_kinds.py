@@ -37,7 +37,7 @@ class Kind:
         return "steps_per_epoch" in self.options
 
     def loader(self, records, shuffled, **more):
-        options = {"batch_size": 89, "shuffle_buffer_bytes": 3000, "num_workers": 0}
+        options = {"batch_size": 89, "seed": 0, "shuffle_buffer_bytes": 3000, "num_workers": 0}
         return ringfeed.Loader(
             records, shuffle=shuffled and self.shuffle, **options | self.options | more
         )

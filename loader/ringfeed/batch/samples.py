@@ -38,7 +38,13 @@ def become_dataset_worker(dataset: Any, number: int, workers: int, seed: int) ->
 
 def fetch_samples(dataset: Any, indices: Any) -> Any:
     """A map-style Dataset's samples. An exception gains a note with the index that raised it."""
-    fetch_together = getattr(dataset, "__getitems__", None)
+    from torch.utils.data import Subset
+
+    inner = dataset
+    while type(inner) is Subset:
+        inner = inner.dataset
+    # A Subset's own `__getitems__` only loops, and would hide which sample failed.
+    fetch_together = getattr(inner, "__getitems__", None) and dataset.__getitems__
     samples, index = [], indices
     try:
         if fetch_together:

@@ -1,7 +1,10 @@
 import copy
+import multiprocessing
 import pickle
 
+import pyarrow as pa
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from helpers.writers import batches_of, flat, write_lines, write_parquet
@@ -47,13 +50,54 @@ def test_its_workers_share_the_rows_and_follow_set_epoch(records, context, persi
         loader.set_epoch(epoch)
         epochs.append(flat(batches_of(outer)))
         assert sorted(epochs[-1]) == list(range(801))
-    assert epochs[0] == epochs[2] != epochs[1]
+    assert epochs[0] == epochs[2] != epochs[1] == flat(batches_of(outer))
     assert sorted(flat(batches_of(loader))) == list(range(801))
     with pytest.raises(RuntimeError, match="num_workers=0"):
         loader.state_dict()
 
 
-def test_it_warns_once_of_speed_and_of_a_repeated_order(scripts, tmp_path):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_each_pass_of_its_workers_is_the_next_epoch(records, persistent):
+    def outer():
+        loader = Loader(records, 64, shuffle=True)
+        return DataLoader(loader, None, num_workers=2, persistent_workers=persistent)
+
+    def named(epoch):
+        reference.dataset.set_epoch(epoch)
+        return flat(batches_of(reference))
+
+    reference, unnamed = outer(), outer()
+    first = flat(batches_of(unnamed))
+    next(iter(unnamed))
+    third = flat(batches_of(unnamed))
+    assert named(2) == third != first == named(0)
+    assert sorted(first) == sorted(third) == list(range(801))
+
+
+def test_processes_that_are_forked_with_a_loader_count_their_own_passes(records):
+    def first_pass(seed):
+        torch.manual_seed(seed)
+        found.put(flat(batches_of(DataLoader(loader, None, num_workers=1))))
+
+    context, loader = multiprocessing.get_context("fork"), Loader(records, 64, shuffle=True)
+    found = context.SimpleQueue()
+    for seed in (1, 2):
+        (rank := context.Process(target=first_pass, args=(seed,))).start()
+        rank.join()
+        assert rank.exitcode == 0
+    assert found.get() == found.get()
+
+
+def test_loaders_that_its_workers_make_share_out_one_order():
+    class Making(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(Loader(records, 64, shuffle="global"))
+
+    records = read(pa.table({"id": range(801)}))
+    assert sorted(flat(batches_of(DataLoader(Making(), None, num_workers=2)))) == list(range(801))
+
+
+def test_it_warns_once_of_speed(scripts, tmp_path):
     source = """
         import sys, ringfeed
         from torch.utils.data import DataLoader
@@ -65,7 +109,7 @@ def test_it_warns_once_of_speed_and_of_a_repeated_order(scripts, tmp_path):
             assert sum(map(len, DataLoader(loader, None, num_workers=2))) == 30
     """
     output = scripts.output_of(tmp_path, source, write_lines(tmp_path / "data", [30]))
-    assert output.count("workers are faster") == output.count("repeats the last one's order") == 1
+    assert output.count("workers are faster") == output.count("Warning:") == 1
 
 
 @pytest.mark.parametrize("options", [{"steps_per_epoch": 3}, {"rank": 0, "world_size": 2}])

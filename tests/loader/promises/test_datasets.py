@@ -1,24 +1,36 @@
 """A map-style Dataset gives what DataLoader gives, and has the loader's promises too."""
 
 import collections
+import multiprocessing
 import os
 import random
 import signal
+import sys
+import threading
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from helpers.datasets import Numbers, Samples, plain
-from helpers.processes import children
+from helpers.processes import ring_bytes
 from helpers.resuming import stored
-from ringfeed import Loader
+from ringfeed import Loader, read
 
 Pair = collections.namedtuple("Pair", "left right")
+SETTING = "as imported"
 
 
 def everything(index):
@@ -58,7 +70,8 @@ class Together(Numbers):
     [
         Together(7),
         TensorDataset(torch.arange(14.0).view(7, 2), torch.arange(7)),
-        torch.utils.data.Subset(Together(9), [8, 1, 1, 5]),
+        Subset(Together(9), [8, 1, 1, 5]),
+        Subset(Subset(range(9), [8, 1, 1, 5]), [3, 0, 2, 1]),
         np.arange(21).reshape(7, 3),
         ["a", "b", "c", "d"],
         range(5),
@@ -87,8 +100,8 @@ def test_samples_of_different_shapes_fail_as_under_dataloader():
 
 
 def test_augmentation_is_the_same_for_any_workers_and_differs_by_epoch_and_seed():
-    def epochs(**options):
-        with Loader(Numbers(200), 16, shuffle=True, **options) as loader:
+    def epochs(seed=0, **options):
+        with Loader(Numbers(200), 16, shuffle=True, seed=seed, **options) as loader:
             return [list(loader), list(loader)]
 
     first, second = epochs(num_workers=0)
@@ -149,16 +162,18 @@ def test_ranks_have_equal_steps_and_resize_exactly(shuffle, before, after):
     assert len(seen) - 1001 == sum(loader.stats().padded for loader in new) <= 2 * after
 
 
-def test_dead_workers_leave_the_batches_unchanged():
-    """A worker that needs no torch starts far sooner, so this `collate_fn` stands in."""
-    make = partial(Loader, range(3000), 8, shuffle=True, collate_fn=lambda s: (s, random.random()))
-    expected, found = list(make(num_workers=0)), []
+def test_dead_workers_leave_the_batches_unchanged(tmp_path):
+    def sample(index):
+        if index == 77 and get_worker_info() and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index, random.random()
+
+    make = partial(Loader, Samples(300, sample), 8, shuffle=True, seed=0, collate_fn=list)
+    expected = list(make(num_workers=0))
     with make(num_workers=1) as loader:
         with pytest.warns(RuntimeWarning, match="A new one redoes"):
-            for batch in loader:
-                found.append(batch)
-                if len(found) == 1:
-                    os.kill(children()[0], signal.SIGKILL)
+            found = list(loader)
         assert found == expected and loader.stats().restarts == 1
 
 
@@ -174,6 +189,145 @@ def test_a_samples_exception_arrives_as_itself_after_the_batches_before_it():
     with pytest.raises(ZeroDivisionError):
         seen.extend(Loader(Reciprocals(), 10, collate_fn=list, num_workers=1))
     assert len(seen) == 5
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, partial(Subset, indices=range(2, 9))])
+def test_an_exception_names_the_one_index_that_raised_it(wrap):
+    dataset = wrap(Samples(9, lambda index: 1 / (index - 5)))
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(Loader(dataset, 9, num_workers=1))
+    index = 3 if isinstance(dataset, Subset) else 5
+    assert any(f"at index {index}." in note for note in caught.value.__notes__)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stop_iteration_in_a_sample_is_an_error_and_not_the_epochs_end(workers):
+    dataset = Samples(8, lambda index: next(iter(range(index, 5))))
+    with pytest.raises(RuntimeError, match="Samples raised StopIteration"):
+        list(Loader(dataset, 2, num_workers=workers))
+
+
+@pytest.mark.parametrize("steps", [None, 3])
+def test_changes_between_epochs_arrive(steps):
+    dataset, found = Samples(12, None), []
+    with Loader(dataset, 2, steps_per_epoch=steps, collate_fn=list, num_workers=2) as loader:
+        for epoch in range(3):
+            dataset.sample = lambda index, epoch=epoch: (epoch, index)
+            found += [sample for batch in loader for sample in batch]
+    rows = 2 * steps if steps else 12
+    assert found == [(row // rows, row % 12) for row in range(3 * rows)]
+
+
+def test_edits_in_place_do_not_compound():
+    rows = torch.ones(8, 2)
+    with Loader(Samples(8, lambda index: rows[index].mul_(2)), 4, num_workers=2) as loader:
+        assert torch.cat([*loader, *loader]).unique().tolist() == [2]
+    assert rows.unique().tolist() == [1]
+
+
+def test_the_scripts_settings_and_an_open_file_hold_in_the_workers(tmp_path, monkeypatch):
+    def sample(index):
+        with lock:
+            return SETTING, torch.tensor(0.1).dtype, os.pread(file.fileno(), 1, index)
+
+    (tmp_path / "letters").write_bytes(b"ab")
+    lock = threading.Lock()
+    loader = Loader(Samples(2, sample), 2, collate_fn=list, num_workers=1)
+    monkeypatch.setattr(sys.modules[__name__], "SETTING", "changed")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with open(tmp_path / "letters", "rb") as file:
+            (batch,) = loader
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert batch == [("changed", torch.float64, b"a"), ("changed", torch.float64, b"b")]
+
+
+class Noise(Numbers):
+    def __init__(self, length):
+        super().__init__(length)
+        self.python, self.torch = random.Random(), torch.Generator()
+        self.nested = {"numpy": [np.random.default_rng(), np.random.RandomState()]}
+
+    def __getitem__(self, index):
+        draws = [generator.random() for generator in (self.python, *self.nested["numpy"])]
+        return [*draws, torch.rand((), dtype=torch.float64, generator=self.torch).item()]
+
+
+def test_generators_that_it_holds_never_repeat_and_draw_the_same_for_any_workers():
+    def draws(workers):
+        dataset = Subset(Noise(24), range(24))
+        with Loader(dataset, 4, seed=0, collate_fn=list, num_workers=workers) as loader:
+            return np.ravel([*loader, *loader]).tolist()
+
+    expected = draws(0)
+    assert len(set(expected)) == 2 * 24 * 4
+    assert draws(1) == draws(2) == expected
+
+
+def test_get_worker_info_describes_each_worker():
+    def sample(_):
+        info = get_worker_info()
+        return info and (os.getpid(), info.id, info.seed, info.num_workers, info.dataset is dataset)
+
+    dataset = Samples(40, sample)
+    with Loader(dataset, 1, collate_fn=list, num_workers=2) as loader:
+        first, second = ({info for (info,) in loader} for _ in range(2))
+    for workers in (first, second):
+        assert len(workers) == len({info[0] for info in workers})
+        assert len(workers) == len({info[1] for info in workers} & {0, 1})
+        assert {info[3:] for info in workers} == {(2, True)}
+    assert len({info[2] for info in first | second}) == len(first) + len(second)
+    assert list(Loader(dataset, 40, collate_fn=set, num_workers=0)) == [{None}]
+
+
+def test_valid_column_marks_the_repeats_in_dicts_and_tuples():
+    def rows(sample, key):
+        options = {"world_size": 2, "valid_column": "valid", "num_workers": 0}
+        loaders = [Loader(Samples(5, sample), 2, rank=rank, **options) for rank in range(2)]
+        batches = [batch for loader in loaders for batch in loader]
+        assert sum(len(batch[0]) for batch in batches) == 6
+        return sorted(torch.cat([batch[0][batch[key]] for batch in batches]).tolist())
+
+    assert rows(lambda index: {0: index}, "valid") == list(range(5))
+    assert rows(lambda index: (index,), -1) == list(range(5))
+
+
+def test_multiprocessing_context_chooses_how_workers_start(monkeypatch):
+    monkeypatch.setattr(os, "is_inherited", True, raising=False)
+    dataset = Samples(1, _is_inherited)
+    for context, expected in [(multiprocessing.get_context("fork"), True), ("spawn", False)]:
+        with Loader(dataset, 1, num_workers=1, multiprocessing_context=context) as loader:
+            assert [batch.item() for batch in loader] == [expected]
+    with pytest.raises(ValueError, match="is for a Dataset"):
+        Loader(read(pa.table({"a": [1]})), 1, multiprocessing_context="fork")
+
+
+def _is_inherited(_):
+    return hasattr(os, "is_inherited")
+
+
+def test_two_iterators_at_once_each_give_a_whole_epoch():
+    make = partial(Loader, Numbers(200), 4, shuffle=True, seed=0)
+    alone = make(num_workers=0)
+    with make(num_workers=1) as loader:
+        first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert plain([list(first), list(second)]) == plain([list(alone), list(alone)])
+
+
+@pytest.mark.parametrize("batches", [None, 1])
+def test_no_worker_is_left_once_an_epoch_ends_or_is_left(batches):
+    loader = Loader(Samples(64, lambda _: os.getpid()), 2, num_workers=2)
+    pids = set(torch.cat(list(islice(loader, batches))).tolist())
+    assert os.getpid() not in pids
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+
+
+def test_a_forked_worker_needs_no_copy_of_the_data():
+    data, before = torch.arange(1 << 22), ring_bytes()
+    with Loader(Samples(2, lambda _: data.data_ptr()), 1, num_workers=1) as loader:
+        for address in loader:
+            assert address.item() == data.data_ptr() and ring_bytes() - before < 16 << 20
 
 
 def test_a_dataset_whose_length_has_changed_is_refused():
@@ -202,14 +356,14 @@ def test_what_is_no_dataset_is_pointed_to_read(given):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("sampler", "Subset"),
+        ("sampler", "shuffle=True.*ringfeed.DataLoader"),
         ("batch_sampler", "batch_size="),
         ("pin_memory", "device="),
         ("generator", "seed="),
         ("worker_init_fn", "seeded"),
-        ("persistent_workers", "Leave it out"),
-        ("prefetch_factor", "Leave it out"),
-        ("multiprocessing_context", "Leave it out"),
+        ("persistent_workers", "start in each epoch"),
+        ("prefetch_factor", "as far ahead"),
+        ("multiprocessing_context", "a context or its name"),
         ("shufle", "unexpected keyword"),
     ],
 )
