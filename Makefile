@@ -9,7 +9,7 @@ QUICK_TESTS := tests/golden/test_states.py tests/loader/order \
 
 # Each environment in tests/compat, and what runs in it.
 COMPAT := oldest oldest-trainer newest-torch newest-python
-TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,runtime records/test_tokenize.py)
+TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,dataloader runtime records/test_tokenize.py)
 TESTS_oldest := $(TESTS_each) $(addprefix tests/loader/,report promises/test_datasets.py) \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
 TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py packed_llama.py)

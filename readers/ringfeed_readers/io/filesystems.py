@@ -99,7 +99,7 @@ class _ArrowClient(Client):
     def __reduce__(self) -> tuple[Any, ...]:
         if make := self._make or _maker_of_unverified(self._filesystem):
             return (lambda: _ArrowClient(make(), make)), ()
-        return _ArrowClient, (self._filesystem,)
+        return _ArrowClient, (self._filesystem, None)
 
     def info(self, name: str) -> ObjectInfo | None:
         with _turn(self._is_thread_safe):
