@@ -83,8 +83,7 @@ def cut_frames(
                 # It skips the last steps to the limit, whose fresh pages would delay a refusal.
                 unfinished = ahead.held - end
                 room = longest if 8 * unfinished > longest else 2 * unfinished
-                size = max(target, end + room) + READ_SIZE
-                ahead.fill(size, once=eager)
+                ahead.fill(max(target, end + room) + READ_SIZE, once=eager)
             elif not lost:
                 if ahead.failure:
                     break

@@ -328,7 +328,7 @@ def open_scan(
 def format_by_content(format: str, source: Source, options: Mapping[str, Any]) -> str:
     """The name `.json` is given to JSON Lines and to documents alike."""
     if format == "jsonl":
-        from .formats.json.documents import holds_documents
+        from .formats.json import holds_documents
 
         if "field" in options or holds_documents(source, options.get("encoding", "utf-8")):
             return "json"

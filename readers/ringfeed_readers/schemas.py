@@ -3,8 +3,8 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,10 @@ _LISTS = (*LIST_CLASSES, pa.FixedSizeListType)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _IN_SOME_FILES = {b"ringfeed.files": b"some"}
 _CLASH_REMEDY = "Pass schema= with a type that holds both, or leave the column out of columns=."
+
+# A name and the count of its earlier uses, since Arrow lets fields share a name.
+ColumnKey: TypeAlias = tuple[str, int]
+_Fields: TypeAlias = pa.Schema | pa.StructType
 
 
 def settle(schema: pa.Schema, source: Source) -> pa.Schema:
@@ -96,16 +100,16 @@ def conform(
     """
     if batch.schema.equals(schema):
         return batch
-    places, others = _match_columns(tuple(batch.schema.names), tuple(schema.names))
+    indices = positions(batch.schema.names)
     columns, unknown = [], list[str]()
-    for place, field in zip(places, schema, strict=True):
-        column = pa.nulls(len(batch)) if place is None else batch.column(place)
+    for key, field in keyed(schema).items():
+        column = batch.column(indices.pop(key)) if key in indices else pa.nulls(len(batch))
         try:
-            columns.append(cast(column, field, field.name, unknown, field.name in named))
+            columns.append(_Caster(unknown, field.name in named).cast(column, field, field.name))
         except _Misfit as misfit:
             raise _misfit_error(file, field, column.type, misfit) from None
     if not selected:
-        unknown += others
+        unknown += [name for name, _ in indices]
     for name in unknown:  # the text names no file, so that Python shows it once
         warnings.warn(
             f"Column {name!r} is left out: it isn't in the schema, which was settled without it.",
@@ -124,17 +128,22 @@ def check_names(asked: Iterable[str], known: Sequence[str]) -> None:
             raise ValueError(f"Unknown column {name!r}. Known: {', '.join(map(repr, names))}.")
 
 
-def keys_of(names: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Pair each name with the count of its earlier uses, since Arrow lets fields share a name."""
+def positions(names: Iterable[str]) -> dict[ColumnKey, int]:
+    """Give each name's index, under a key that tells repeated names apart.
+
+    >>> positions("aba")
+    {('a', 0): 0, ('b', 0): 1, ('a', 1): 2}
+    """
     seen: Counter[str] = Counter()
-    for name in names:
-        yield name, seen[name]
+    indices = {}
+    for index, name in enumerate(names):
+        indices[name, seen[name]] = index
         seen[name] += 1
+    return indices
 
 
-def keyed(fields: Iterable[pa.Field]) -> dict[tuple[str, int], pa.Field]:
-    fields = list(fields)
-    return dict(zip(keys_of(field.name for field in fields), fields, strict=True))
+def keyed(fields: _Fields) -> dict[ColumnKey, pa.Field]:
+    return dict(zip(positions(fields.names), fields, strict=True))
 
 
 def spell(type: pa.DataType) -> str:
@@ -174,15 +183,6 @@ def _retyped(fields: Iterable[pa.Field], source: Source) -> list[pa.Field]:
     return [pa.field(f.name, source.types[f.name]) if f.name in source.types else f for f in fields]
 
 
-@lru_cache(maxsize=16)
-def _match_columns(
-    have: tuple[str, ...], wanted: tuple[str, ...]
-) -> tuple[list[int | None], list[str]]:
-    """Find each wanted column's index in a batch, and the names of the batch's other columns."""
-    places = {key: index for index, key in enumerate(keys_of(have))}
-    return [places.pop(key, None) for key in keys_of(wanted)], [name for name, _ in places]
-
-
 def _misfit_error(file: File, field: pa.Field, found: pa.DataType, misfit: _Misfit) -> ReadError:
     try:
         wider = _common_type(field.type, found)
@@ -194,9 +194,7 @@ def _misfit_error(file: File, field: pa.Field, found: pa.DataType, misfit: _Misf
     return ReadError(file.path, str(misfit), remedy=remedy)
 
 
-def _common_fields(
-    a: Iterable[pa.Field], b: Iterable[pa.Field], prefix: str = ""
-) -> list[pa.Field]:
+def _common_fields(a: _Fields, b: _Fields, prefix: str = "") -> list[pa.Field]:
     """Match fields by name, in order of first appearance. One that a side lacks is nullable."""
     left, right = keyed(a), keyed(b)
     fields = []
@@ -261,93 +259,87 @@ def _unwrapped(type: pa.DataType) -> pa.DataType:
     return type.storage_type if isinstance(type, pa.BaseExtensionType) else type
 
 
-def cast(
-    array: pa.Array, field: pa.Field, column: str, unknown: list[str], rounds: bool = False
-) -> pa.Array:
-    """Give an array a field's type with no value changed, and list dropped members in `unknown`.
+class _Caster:
+    """Gives arrays other types with no value changed, and lists dropped members in `unknown`.
 
     With `rounds`, a number becomes the nearest value of a float type, unless that is infinite.
     """
-    if not field.nullable and array.null_count:
-        raise _Misfit(column, "is declared never null, but is null or absent here")
-    try:
-        return _cast(array, field.type, column, unknown, rounds)
-    except MemoryError:  # pyarrow's MemoryError is also an ArrowException, but is no misfit
-        raise
-    except pa.ArrowException as error:
-        raise _Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
 
+    def __init__(self, unknown: list[str], rounds: bool) -> None:
+        self._unknown, self._rounds = unknown, rounds
 
-def _cast(
-    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
-) -> pa.Array:
-    have = array.type
-    if have == to:
-        return array
-    if isinstance(to, pa.BaseExtensionType):
-        if isinstance(have, pa.BaseExtensionType):  # its storage would take on another meaning
-            raise _Misfit(column, f"is {to}, but is {have} here")
-        storage = _cast(array, to.storage_type, column, unknown, rounds)
-        return pa.ExtensionArray.from_storage(to, storage)
-    if isinstance(have, pa.BaseExtensionType):
-        return _cast(array.storage, to, column, unknown, rounds)
-    if array.null_count == len(array):
-        return pa.nulls(len(array), to)
-    if types.is_dictionary(to):
-        if not types.is_dictionary(have):
-            array = array.dictionary_encode()
-        values = _cast(array.dictionary, to.value_type, column, unknown, rounds)
-        indices = array.indices.cast(to.index_type)
-        return pa.DictionaryArray.from_arrays(indices, values, ordered=to.ordered)
-    if types.is_dictionary(have):
-        return _cast(array.dictionary_decode(), to, column, unknown, rounds)
-    if types.is_struct(have) and types.is_struct(to):
-        return _cast_struct(array, to, column, unknown, rounds)
-    if types.is_map(have) and types.is_map(to):
-        entries = array.view(pa.list_(have.field(0)))
-        key = to.key_field.with_name(have.key_field.name)
-        item = to.item_field.with_name(have.item_field.name)
-        as_list = pa.list_(have.field(0).with_type(pa.struct([key, item])))
-        return _cast(entries, as_list, column, unknown, rounds).view(to)
-    if isinstance(have, _LISTS) and isinstance(to, _LISTS):
-        return _cast_list(array, to, column, unknown, rounds)
-    is_number = types.is_floating(have) or types.is_integer(have) or types.is_decimal(have)
-    if rounds and is_number and types.is_floating(to):
-        return _round(array, to, column)
-    return _cast_values(array, to, column)
+    def cast(self, array: pa.Array, field: pa.Field, column: str) -> pa.Array:
+        if not field.nullable and array.null_count:
+            raise _Misfit(column, "is declared never null, but is null or absent here")
+        try:
+            return self._cast(array, field.type, column)
+        except MemoryError:  # pyarrow's MemoryError is also an ArrowException, but is no misfit
+            raise
+        except pa.ArrowException as error:
+            raise _Misfit(column, f"is {field.type}, but is {array.type} here ({error})") from None
 
+    def _cast(self, array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
+        have = array.type
+        if have == to:
+            return array
+        if isinstance(to, pa.BaseExtensionType):
+            if isinstance(have, pa.BaseExtensionType):  # its storage would take on another meaning
+                raise _Misfit(column, f"is {to}, but is {have} here")
+            storage = self._cast(array, to.storage_type, column)
+            return pa.ExtensionArray.from_storage(to, storage)
+        if isinstance(have, pa.BaseExtensionType):
+            return self._cast(array.storage, to, column)
+        if array.null_count == len(array):
+            return pa.nulls(len(array), to)
+        if types.is_dictionary(to):
+            if not types.is_dictionary(have):
+                array = array.dictionary_encode()
+            values = self._cast(array.dictionary, to.value_type, column)
+            indices = array.indices.cast(to.index_type)
+            return pa.DictionaryArray.from_arrays(indices, values, ordered=to.ordered)
+        if types.is_dictionary(have):
+            return self._cast(array.dictionary_decode(), to, column)
+        if types.is_struct(have) and types.is_struct(to):
+            return self._cast_struct(array, to, column)
+        if types.is_map(have) and types.is_map(to):
+            entries = array.view(pa.list_(have.field(0)))
+            key = to.key_field.with_name(have.key_field.name)
+            item = to.item_field.with_name(have.item_field.name)
+            as_list = pa.list_(have.field(0).with_type(pa.struct([key, item])))
+            return self._cast(entries, as_list, column).view(to)
+        if isinstance(have, _LISTS) and isinstance(to, _LISTS):
+            return self._cast_list(array, to, column)
+        is_number = types.is_floating(have) or types.is_integer(have) or types.is_decimal(have)
+        if self._rounds and is_number and types.is_floating(to):
+            return _round(array, to, column)
+        return _cast_values(array, to, column)
 
-def _cast_struct(
-    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
-) -> pa.Array:
-    members = dict(zip(keyed(array.type), range(array.type.num_fields), strict=True))
-    flat, children = array.flatten(), []
-    for key, field in keyed(to).items():
-        child = flat[members.pop(key)] if key in members else pa.nulls(len(array))
-        if child.null_count == array.null_count:  # the member is null only where its struct is
-            field = field.with_nullable(True)
-        children.append(cast(child, field, f"{column}.{field.name}", unknown, rounds))
-    unknown += [f"{column}.{name}" for name, _ in members]
-    return pa.Array.from_buffers(to, len(array), [_validity(array)], children=children)
+    def _cast_struct(self, array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
+        members = positions(array.type.names)
+        flat, children = array.flatten(), []
+        for key, field in keyed(to).items():
+            child = flat[members.pop(key)] if key in members else pa.nulls(len(array))
+            if child.null_count == array.null_count:  # the member is null only where its struct is
+                field = field.with_nullable(True)
+            children.append(self.cast(child, field, f"{column}.{field.name}"))
+        self._unknown += [f"{column}.{name}" for name, _ in members]
+        return pa.Array.from_buffers(to, len(array), [_validity(array)], children=children)
 
-
-def _cast_list(
-    array: pa.Array, to: pa.DataType, column: str, unknown: list[str], rounds: bool
-) -> pa.Array:
-    values = cast(array.flatten(), to.value_field, column, unknown, rounds)
-    lengths = array.value_lengths().fill_null(0).to_numpy()
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    if isinstance(to, pa.ListType | pa.ListViewType):
-        if len(values) >= 2**31:
-            raise _Misfit(column, f"is {to}, but has too many values here")
-        offsets = offsets.astype(np.int32)
-    buffers = [_validity(array), pa.py_buffer(offsets)]
-    if isinstance(to, pa.ListViewType | pa.LargeListViewType):
-        buffers.append(pa.py_buffer(np.diff(offsets)))
-    if types.is_fixed_size_list(to):
-        ragged = pa.large_list(to.value_field)
-        return pa.Array.from_buffers(ragged, len(array), buffers, children=[values]).cast(to)
-    return pa.Array.from_buffers(to, len(array), buffers, children=[values])
+    def _cast_list(self, array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
+        values = self.cast(array.flatten(), to.value_field, column)
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        if isinstance(to, pa.ListType | pa.ListViewType):
+            if len(values) >= 2**31:
+                raise _Misfit(column, f"is {to}, but has too many values here")
+            offsets = offsets.astype(np.int32)
+        buffers = [_validity(array), pa.py_buffer(offsets)]
+        if isinstance(to, pa.ListViewType | pa.LargeListViewType):
+            buffers.append(pa.py_buffer(np.diff(offsets)))
+        if types.is_fixed_size_list(to):
+            ragged = pa.large_list(to.value_field)
+            return pa.Array.from_buffers(ragged, len(array), buffers, children=[values]).cast(to)
+        return pa.Array.from_buffers(to, len(array), buffers, children=[values])
 
 
 def _validity(array: pa.Array) -> pa.Buffer | None:
@@ -367,9 +359,9 @@ def _round(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
 def _cast_values(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
     """Cast there and back, because Arrow's safe cast still rounds floats and makes 7 of "007"."""
     have = array.type
-    if (types.is_integer(have) and types.is_integer(to)) or {have, to} <= {*_STRINGS}:
-        return array.cast(to)
     result = array.cast(to)
+    if (types.is_integer(have) and types.is_integer(to)) or {have, to} <= {*_STRINGS}:
+        return result
     back = result.cast(have, safe=False)
     if back.equals(array):
         return result
@@ -377,9 +369,10 @@ def _cast_values(array: pa.Array, to: pa.DataType, column: str) -> pa.Array:
 
     if types.is_floating(have):
         array, back = array.cast(pa.float64()), back.cast(pa.float64())
-    changed = pc.not_equal(array, back)
-    if types.is_floating(have):
-        changed = pc.and_not(changed, pc.and_(pc.is_nan(array), pc.is_nan(back)))
+        both_nan = pc.and_(pc.is_nan(array), pc.is_nan(back))
+        changed = pc.and_not(pc.not_equal(array, back), both_nan)
+    else:
+        changed = pc.not_equal(array, back)
     if values := array.filter(changed):
         raise _Misfit(column, f"is {to}, but holds {str(values[0])[:80]!r} ({have})")
     return result

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -211,34 +211,27 @@ def _from_disk(folder: Folder, names: list[bytes], limit: int) -> _Contents:
     """Read whole files straight into one Arrow array."""
     prefix = os.fsencode(folder.prefix)
     usual = min((folder.size or 0) // folder.count, limit)
-    room = _GrowingBuffer(len(names) * usual * 5 // 4)
+    buffer = allocate(len(names) * usual * 5 // 4).data
     ends, kept = [0], []
     for number, name in enumerate(names):
         try:
-            ends.append(_read_file(prefix + name, room, ends[-1], limit))
+            buffer, end = _read_file(prefix + name, buffer, ends[-1], limit)
         except OSError as error:
-            damaged(_failure(error, folder.path_of(name)))
+            path = folder.path_of(name)
+            if isinstance(error, FileNotFoundError) and os.path.islink(path):
+                remedy = "Mend the link, or delete it."
+                raise Unavailable(path, "is a link to nothing", remedy=remedy) from error
+            damaged(opening_failed(error, path))
         except ReadError as error:
             damaged(error)
         else:
+            ends.append(end)
             kept.append(number)
-    return _array_of(pa.large_binary(), ends, room.bytes), kept
+    return _array_of(pa.large_binary(), ends, buffer), kept
 
 
-class _GrowingBuffer:
-    """A buffer for files whose sizes are only known once they are open."""
-
-    def __init__(self, size: int) -> None:
-        self.bytes = allocate(size).data
-
-    def grow(self, used: int, needed: int) -> None:
-        larger = allocate(max(needed, 2 * len(self.bytes))).data
-        larger[:used] = self.bytes[:used]
-        self.bytes = larger
-
-
-def _read_file(path: bytes, room: _GrowingBuffer, start: int, limit: int) -> int:
-    """Read a file into the buffer at `start`, and return where its bytes end.
+def _read_file(path: bytes, buffer: memoryview, start: int, limit: int) -> tuple[memoryview, int]:
+    """Read a file into the buffer at `start`. Return the buffer, grown if need be, and the end.
 
     Each read asks for one byte more than the file should have, which shows if it is growing.
     """
@@ -250,22 +243,18 @@ def _read_file(path: bytes, room: _GrowingBuffer, start: int, limit: int) -> int
         if status.st_size > limit:
             raise _too_large(os.fsdecode(path), status.st_size, limit)
         stop = start + status.st_size
-        if stop >= len(room.bytes):
-            room.grow(start, stop + 1)
-        end = start + os.readv(descriptor, [room.bytes[start : stop + 1]])
-        while end < stop and (count := os.readv(descriptor, [room.bytes[end : stop + 1]])):
+        if stop >= len(buffer):
+            larger = allocate(max(stop + 1, 2 * len(buffer))).data
+            larger[:start] = buffer[:start]
+            buffer = larger
+        end = start + os.readv(descriptor, [buffer[start : stop + 1]])
+        while end < stop and (count := os.readv(descriptor, [buffer[end : stop + 1]])):
             end += count
         if end != stop:
             raise resized(os.fsdecode(path), status.st_size, os.fstat(descriptor).st_size)
-        return end
+        return buffer, end
     finally:
         os.close(descriptor)
-
-
-def _failure(error: OSError, path: str) -> ReadError:
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return Unavailable(path, "is a link to nothing", remedy="Mend the link, or delete it.")
-    return opening_failed(error, path)
 
 
 def _from_store(folder: Folder, indices: list[int], limit: int) -> _Contents:
@@ -279,7 +268,7 @@ def _from_store(folder: Folder, indices: list[int], limit: int) -> _Contents:
             kept.append(number)
     ends = [0, *accumulate(file.size or 0 for file in objects)]
     data = allocate(ends[-1]).data
-    places = [data[ends[number] : ends[number + 1]] for number in range(len(objects))]
+    places = [data[start:stop] for start, stop in pairwise(ends)]
     with ThreadPoolExecutor(_AT_ONCE, "ringfeed-files") as threads:
         try:
             fetches = threads.map(_fetch, objects, places)

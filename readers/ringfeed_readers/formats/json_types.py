@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -61,10 +62,15 @@ class JsonPlan:
 
     The kernel gives batches of the schema `parsed`. `casts` has the type that a column must then
     be cast to, by the column's index. `members` says what each node is, except for the row's.
+    A type that JSON can't fill raises `ValueError`.
     """
 
     def __init__(
-        self, schema: pa.Schema, declared: Container[str], selective: bool, bare: bool = False
+        self,
+        schema: pa.Schema,
+        declared: Container[str],
+        selective: bool = False,
+        bare: bool = False,
     ) -> None:
         self.schema = schema
         self.members: dict[int, JsonMember] = {}
@@ -76,9 +82,7 @@ class JsonPlan:
         wanted = map(_loosened, schema.types)
         self.casts = {i: type for i, type in enumerate(wanted) if type != self.parsed[i].type}
         self.native = _json.Plan(self._nodes, selective, bare)
-
-    def import_batch(self, address: int) -> pa.RecordBatch:
-        return pa.RecordBatch._import_from_c(address, self.parsed)
+        self.import_batch = partial(pa.RecordBatch._import_from_c, schema=self.parsed)
 
     def in_schema(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Make the `casts` in a parsed batch."""
@@ -112,11 +116,6 @@ class JsonPlan:
         return pa.field(field.name, parsed, metadata=field.metadata)
 
 
-def cells_plan(type: pa.DataType, name: str = "") -> JsonPlan:
-    """Plan the parsing of cells that each hold a JSON value. A type that JSON can't fill raises."""
-    return JsonPlan(pa.schema({name: type}), [name], False, bare=True)
-
-
 def parse_cells(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
     r"""Parse cells that each hold a JSON value, as in a CSV file or a tar.
 
@@ -127,7 +126,7 @@ def parse_cells(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
     """
     import pyarrow.compute as pc
 
-    plan = cells_plan(type)
+    plan = JsonPlan(pa.schema({"": type}), [""], bare=True)
     # A CR is white space between tokens, and as wrong as a line feed inside one.
     texts = pc.replace_substring(cells.cast(pa.large_binary()), "\n", "\r").fill_null(b"null")
     nothing, feed = (pa.scalar(text, texts.type) for text in (b"", b"\n"))

@@ -178,12 +178,10 @@ class LinesFormat(FramedReader):
 class TextLineRecordReader(RecordReader):
     r"""The records of a file or FIFO, without their delimiters and otherwise untouched.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.txt")
-    ...     _ = path.write_bytes(b"one\r\n\nthree")
-    ...     with TextLineRecordReader(path) as reader:
-    ...         reader.read_record(), list(reader), reader.read_record()
+    >>> path = tmp_path / "a.txt"
+    >>> _ = path.write_bytes(b"one\r\n\nthree")
+    >>> with TextLineRecordReader(path) as reader:
+    ...     reader.read_record(), list(reader), reader.read_record()
     (b'one\r', [b'', b'three'], None)
 
     It reads `read_size` bytes at a time into a buffer of `buffer_capacity`, which grows for a

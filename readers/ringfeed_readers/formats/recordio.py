@@ -20,7 +20,7 @@ from ..errors import ReadError, damaged
 from ..framing import FrameEnd, LostFraming, RecordReader, error_in, marked_frames, too_long
 from ..memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Bytes, Indices
 from ..reader import MAX_RECORD_BYTES, Bookmark, Frame, FramedReader, Source, Split
-from .common import DecoderCache, no_columns
+from .common import no_columns
 
 _Fault: TypeAlias = tuple[int, int, int, int]  # cause, offset, column, what was found
 _Table: TypeAlias = tuple[int, list[tuple[Bytes, Bytes, Bytes, Bytes]], list[_Fault]]
@@ -152,7 +152,6 @@ class RecordIOFormat(FramedReader):
         self.payload, self.sparse = payload, bool(sparse)
         self._dialect = _dialect_number(dialect or _DIALECT_OF_PAYLOAD[payload])
         self._records = _record_columns(attribute_names, source)
-        self._decoders: DecoderCache[_SageMakerDecoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
         return self.chunks_after(split, None, ())
@@ -162,7 +161,7 @@ class RecordIOFormat(FramedReader):
     ) -> Iterator[Frame]:
         if self.payload == "sagemaker":
             return self._divided_frames(split, bookmark)
-        return self._whole_frames(split, bookmark)
+        return _frames(split, self.source.max_record_bytes, len(self._records), bookmark)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         if self.payload == "sagemaker":
@@ -181,28 +180,22 @@ class RecordIOFormat(FramedReader):
             return _to_batch(frame, table, self._records)
         if self.payload == "mxnet":
             return self._decode_mxnet(frame, schema)
-        decoder = self._decoders.get(
-            schema, lambda: _SageMakerDecoder(schema, self.source, self._dialect, self.sparse)
-        )
-        return decoder.decode(frame)
-
-    def _whole_frames(self, split: Split, after: Bookmark) -> Generator[Frame, None, None]:
-        return _frames(split, self.source.max_record_bytes, len(self._records), after)
+        return self._decode_sagemaker(frame, schema)
 
     def _divided_frames(self, split: Split, bookmark: Bookmark) -> Iterator[Frame]:
         """Cut frames into parts, because a few stored bytes can expand to a wide row.
 
         A part's bookmark ends with the number of bytes that its frame has left.
         """
-        cells = max(split.chunk_bytes, _MIN_EXPANDED_CELLS)
+        cells, limit = max(split.chunk_bytes, _MIN_EXPANDED_CELLS), self.source.max_record_bytes
         end, left = bookmark[:-1], bookmark[-1] if bookmark else 0
         if left:
-            with closing(self._whole_frames(replace(split, chunk_bytes=left), end)) as frames:
+            with closing(_frames(replace(split, chunk_bytes=left), limit, after=end)) as frames:
                 rest = next(frames)
             end, parts = rest.bookmark, self._parts(cells, rest)
             del rest
             yield from parts
-        with closing(self._whole_frames(split, end)) as frames:
+        with closing(_frames(split, limit, after=end)) as frames:
             for parts in map(partial(self._parts, cells), frames):
                 yield from parts
 
@@ -226,16 +219,33 @@ class RecordIOFormat(FramedReader):
         ids = [_KernelColumn(name, _ValueKind.UINT64) for name in ("id", "id2")]
         return _to_batch(frame, table, [label, *ids, _KernelColumn("image", _ValueKind.BYTES)])
 
+    def _decode_sagemaker(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
+        columns, routes = [], []
+        for name, type in zip(schema.names, schema.types, strict=True):
+            field, key, aspect = _route(name, self.sparse)
+            shape, value = _shape_and_value(type)
+            kind = _ValueKind.INT64 if aspect in (_Aspect.KEYS, _Aspect.SHAPE) else _kind(value)
+            columns.append(_KernelColumn(name, kind, shape))
+            routes.append((field, key, aspect, kind, columns[-1].count))
+        limit = min(self.source.max_record_bytes, 2**62)
+        table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, routes, limit)
+        if self.source.columns is None:  # otherwise the user left those entries out on purpose
+            for field, key in unknown:
+                warnings.warn(  # the text names no file, so that Python shows it once
+                    f"Column {_column_name(field, key)!r} is left out: it isn't in the schema, "
+                    "which was settled without it. Name it in schema= to read it.",
+                    stacklevel=1,
+                )
+        return _to_batch(frame, table, columns)
+
 
 class RecordIOReader(RecordReader):
     """The records of a RecordIO file or FIFO, with their parts joined and otherwise untouched.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.rec")
-    ...     _ = path.write_bytes(bytes.fromhex("0a23d7ce 03000000") + b"one ")
-    ...     with RecordIOReader(path) as reader:
-    ...         reader.read_record(), reader.read_record()
+    >>> path = tmp_path / "a.rec"
+    >>> _ = path.write_bytes(bytes.fromhex("0a23d7ce 03000000") + b"one ")
+    >>> with RecordIOReader(path) as reader:
+    ...     reader.read_record(), reader.read_record()
     (b'one', None)
 
     `dialect` is "dmlc" or "sagemaker". Without it, a record of several parts that either could
@@ -257,7 +267,7 @@ class RecordIOReader(RecordReader):
         self._dialect = _dialect_number(dialect)
 
     def _open(self, split: Split) -> Generator[Frame, None, None]:
-        return _frames(split, self.max_record_bytes, 1)
+        return _frames(split, self.max_record_bytes)
 
     def _unpack(self, frame: Frame) -> list[bytes | ReadError]:
         found = _recordio.records(frame.data, self._dialect)
@@ -265,7 +275,7 @@ class RecordIOReader(RecordReader):
 
 
 def _frames(
-    split: Split, limit: int, group: int, after: Bookmark = ()
+    split: Split, limit: int, group: int = 1, after: Bookmark = ()
 ) -> Generator[Frame, None, None]:
     """Cut a file into frames of whole rows. A row is `group` records, of at most `limit` bytes."""
 
@@ -299,16 +309,13 @@ def _record_columns(names: Sequence[str] | None, source: Source) -> list[_Kernel
         return [_KernelColumn("record", _ValueKind.BYTES)]
     if isinstance(names, str) or not names or len(set(names)) < len(names):
         raise ValueError(f"attribute_names must be a list of distinct names, not {names!r}.")
-
-    def is_text(name: str) -> bool:
+    columns = []
+    for name in names:
         unread = source.columns is not None and name not in source.columns
         binary = source.types.get(name) in (pa.binary(), pa.large_binary())
-        return not (name.endswith("-ref") or unread or binary)
-
-    return [
-        _KernelColumn(name, _ValueKind.TEXT if is_text(name) else _ValueKind.BYTES)
-        for name in names
-    ]
+        kind = _ValueKind.BYTES if name.endswith("-ref") or unread or binary else _ValueKind.TEXT
+        columns.append(_KernelColumn(name, kind))
+    return columns
 
 
 def _sagemaker_schema(
@@ -327,8 +334,9 @@ def _sagemaker_schema(
     types = {}
     for (field, key), saw in sorted(seen.items()):
         name = _column_name(field, key)
-        types[name] = pa.large_string() if field in _STRINGS else _tensor_type(saw)
-        keyed = sparse and field == _FEATURES and _ValueKind.BYTES not in _kinds_in(saw)
+        kinds = [kind for kind in _ValueKind if saw & (1 << kind)]  # a survey sets a bit for each
+        types[name] = pa.large_string() if field in _STRINGS else _tensor_type(kinds)
+        keyed = sparse and field == _FEATURES and _ValueKind.BYTES not in kinds
         if keyed:
             types[name + _SUFFIXES[_Aspect.KEYS]] = pa.large_list(pa.int64())
         if keyed or saw & _recordio.SAW_MATRIX:
@@ -346,46 +354,12 @@ def _sagemaker_schema(
     return pa.schema(types)
 
 
-def _kinds_in(saw: int) -> list[_ValueKind]:
-    """List the kinds that a survey saw. It sets a bit for each."""
-    return [kind for kind in _ValueKind if saw & (1 << kind)]
-
-
-def _tensor_type(saw: int) -> pa.DataType:
-    kinds = _kinds_in(saw)
-    numbers = [kind for kind in kinds if kind != _ValueKind.BYTES]
+def _tensor_type(kinds: list[_ValueKind]) -> pa.DataType:
     if not kinds:
         return pa.null()
     # float64 holds all three kinds of number exactly. Bytes among numbers fail when decoded.
+    numbers = [kind for kind in kinds if kind != _ValueKind.BYTES]
     return pa.large_list(_TYPES[_ValueKind.FLOAT64 if len(numbers) > 1 else kinds[0]])
-
-
-class _SageMakerDecoder:
-    """Decodes frames of SageMaker's protobuf Records into the columns of one schema."""
-
-    def __init__(self, schema: pa.Schema, source: Source, dialect: int, sparse: bool) -> None:
-        self._source, self._dialect = source, dialect
-        self._columns: list[_KernelColumn] = []
-        self._routes: list[tuple[int, str, int, int, int]] = []
-        for name, type in zip(schema.names, schema.types, strict=True):
-            field, key, aspect = _route(name, sparse)
-            shape, value = _shape_and_value(type)
-            kind = _ValueKind.INT64 if aspect in (_Aspect.KEYS, _Aspect.SHAPE) else _kind(value)
-            self._columns.append(_KernelColumn(name, kind, shape))
-            self._routes.append((field, key, aspect, kind, self._columns[-1].count))
-
-    def decode(self, frame: Frame) -> pa.RecordBatch:
-        limit = min(self._source.max_record_bytes, 2**62)
-        table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, self._routes, limit)
-        if self._source.columns is not None:
-            unknown = []  # the user left the other entries out on purpose
-        for field, key in unknown:
-            warnings.warn(  # the text names no file, so that Python shows it once
-                f"Column {_column_name(field, key)!r} is left out: it isn't in the schema, which "
-                "was settled without it. Name it in schema= to read it.",
-                stacklevel=1,
-            )
-        return _to_batch(frame, table, self._columns)
 
 
 def _column_name(field: int, key: str) -> str:

@@ -166,9 +166,8 @@ class TarFormat(FramedReader):
             if _shown(field) not in schema.names:
                 continue
             if kind == "hard" and not self.source.skip_errors:
-                cause = (
-                    f"the member {_shown(key + b'.' + field)!r} is a hard link, and has no bytes"
-                )
+                member = _shown(key + b"." + field)
+                cause = f"the member {member!r} is a hard link, and has no bytes"
                 raise error_in(frame, offset, cause, _UNLINK)
             text = f"Members of the field {_shown(field)!r} that are {kind} links are left out."
             warnings.warn(f"{text} {_UNLINK}", stacklevel=1)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +48,7 @@ class TFRecordFormat(FramedReader):
         if payload not in _PAYLOADS:
             known = ", ".join(map(repr, _PAYLOADS))
             raise ValueError(f"Unknown payload {payload!r}. Known: {known}.")
-        self.payload = payload
+        self.payload, self._sequences = payload, payload == "sequence_example"
         self._decoders: DecoderCache[_ExampleDecoder] = DecoderCache()
 
     def frames(self, split: Split) -> Iterator[Frame]:
@@ -61,7 +62,7 @@ class TFRecordFormat(FramedReader):
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         if self.payload == "bytes":
             return _RECORDS
-        return _infer_schema(frames, self.source, self.payload == "sequence_example")
+        return _infer_schema(frames, self.source, self._sequences)
 
     def record_starts(self, frame: Frame) -> Indices:
         return np.frombuffer(_tfrecord.starts(frame.data), np.int64)
@@ -69,21 +70,17 @@ class TFRecordFormat(FramedReader):
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":
             return _payloads(frame)
-        sequences = self.payload == "sequence_example"
-        warn = self.source.columns is None
-        decoder = self._decoders.get(schema, lambda: _ExampleDecoder(schema, sequences, warn=warn))
-        return decoder.decode(frame)
+        make = partial(_ExampleDecoder, schema, self._sequences, warn=self.source.columns is None)
+        return self._decoders.get(schema, make).decode(frame)
 
 
 class TFRecordReader(RecordReader):
     """The records of a TFRecord file or FIFO, untouched, with both CRCs checked.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.tfrecord")
-    ...     _ = path.write_bytes(bytes(8) + bytes.fromhex("29039807 d8ea82a2"))
-    ...     with TFRecordReader(path) as reader:
-    ...         reader.read_record(), reader.read_record()
+    >>> path = tmp_path / "a.tfrecord"
+    >>> _ = path.write_bytes(bytes(8) + bytes.fromhex("29039807 d8ea82a2"))
+    >>> with TFRecordReader(path) as reader:
+    ...     reader.read_record(), reader.read_record()
     (b'', None)
 
     The first read opens the file, and waits up to `file_creation_timeout` seconds for it.
@@ -195,7 +192,8 @@ class _ExampleDecoder:
         self._warned: set[str] = set()
         layouts = [_layout_of(field, sequences) for field in schema]
         fields = [f.with_type(layout.type) for f, layout in zip(schema, layouts, strict=True)]
-        self._decoded = pa.schema(fields, schema.metadata)
+        decoded = pa.schema(fields, schema.metadata)
+        self._import = partial(pa.RecordBatch._import_from_c, schema=decoded)
         self._of_steps = [min(layout.levels[1:], default=1) < 0 for layout in layouts]
         columns = {name: index for index, name in enumerate(schema.names)}
         self._plan = _tfrecord.Plan(
@@ -226,9 +224,6 @@ class _ExampleDecoder:
                     stacklevel=1,
                 )
         return batch
-
-    def _import(self, address: int) -> pa.RecordBatch:
-        return pa.RecordBatch._import_from_c(address, self._decoded)
 
 
 def _routes(columns: dict[str, int], suffix: str) -> dict[str, int]:

@@ -16,9 +16,9 @@ from ...framing import LF, error_in
 from ...io.file import File
 from ...memory import BINARY_TYPES, TEXT_TYPES, Bytes
 from ...reader import Frame, Source
-from ...schemas import keyed, keys_of, spell
+from ...schemas import keyed, positions, spell
 from ..common import refused_rows
-from ..json_types import cells_plan, parse_cells
+from ..json_types import JsonPlan, parse_cells
 from .header import CsvHeader, CsvOptions, Dialect
 
 _NATIVE = {
@@ -56,7 +56,7 @@ class CsvDecoder:
         self, header: CsvHeader, schema: pa.Schema, options: CsvOptions, source: Source
     ) -> None:
         self._header, self._options, self._source = header, options, source
-        cells = {key: cell for cell, key in enumerate(keys_of(header.names))}
+        cells = positions(header.names)
         wanted = [(cells.pop(key), field) for key, field in keyed(schema).items() if key in cells]
         if source.columns is None:  # the caller warns of the other columns as it drops them
             wanted += [(cell, pa.field(name, pa.binary())) for (name, _), cell in cells.items()]
@@ -70,7 +70,7 @@ class CsvDecoder:
         if self._uncast:
             columns.append((0, Kind.ROW_START, False))
             decoded.append(pa.field("", pa.uint32()))
-        self._decoded = pa.schema(decoded)
+        self._import = partial(pa.RecordBatch._import_from_c, schema=pa.schema(decoded))
         self._parser = CsvParser(header, options, columns)
 
     def decode(self, frame: Frame) -> pa.RecordBatch:
@@ -90,9 +90,6 @@ class CsvDecoder:
                 text, remedy = self._describe(cause, number, cell)
             damaged(error_in(frame, start, text, remedy, line))
         return batch
-
-    def _import(self, address: int) -> pa.RecordBatch:
-        return pa.RecordBatch._import_from_c(address, self._decoded)
 
     def _cast(self, batch: pa.RecordBatch, faults: list[_RowFault]) -> pa.RecordBatch:
         """Parse the types that the kernel left as text. Rows that fail move to `faults`."""
@@ -223,7 +220,7 @@ def check_type(name: str, type: pa.DataType) -> None:
     """Refuse a type from `schema=` that no cell can be read as."""
     kind, _ = _kernel_type(type)
     if types.is_nested(getattr(type, "storage_type", type)):
-        cells_plan(type, name)
+        JsonPlan(pa.schema({name: type}), [name])  # refuses types that JSON can't fill
     elif kind is Kind.UNCAST:
         try:
             _cast_text(pa.nulls(1, pa.string()), type)

@@ -47,25 +47,27 @@ class Dialect(NamedTuple):
 _LINES = Dialect(",", _csv.NO_QUOTE, True)  # each line is a record, whatever quotes it has
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True, eq=False)
 class CsvOptions:
     """The options of `CsvFormat`, checked once. None leaves a choice to the file."""
 
-    delimiter: str | None
-    quote: str | None
-    header: bool | None
-    column_names: Sequence[str] | None
-    skip_rows: int | None
-    encoding: str
-    decimal: str | None
-    null_values: Sequence[str] | None
-    escape: str | None
-    skip_spaces: bool | None
-    skip_empty_rows: bool | None
-    thousands: str | None
-    short_rows: str
+    delimiter: str | None = None
+    quote: str | None = "auto"
+    header: bool | None = None
+    column_names: Sequence[str] | None = None
+    skip_rows: int | None = None
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    null_values: Sequence[str] | None = None
+    escape: str | None = None
+    skip_spaces: bool | None = None
+    skip_empty_rows: bool | None = None
+    thousands: str | None = None
+    short_rows: str = "error"
 
     def __post_init__(self) -> None:
+        if isinstance(self.delimiter, bytes):
+            self.delimiter = self.delimiter.decode("latin-1")
         self._check_marks()
         self._check_numbers()
         if self.short_rows not in ("error", "null"):
@@ -82,10 +84,15 @@ class CsvOptions:
             if (words := getattr(self, name)) is not None:
                 if isinstance(words, str) or not all(isinstance(word, str) for word in words):
                     raise ValueError(f"{name} must be a list of strings, not {words!r}.")
-                object.__setattr__(self, name, tuple(words))
+                setattr(self, name, tuple(words))
         if self.column_names == ():
             raise ValueError("column_names is empty. Pass header=False to number the columns.")
-        needs_transcoding(self.encoding)  # refuses an unknown encoding
+        self.transcodes = needs_transcoding(self.encoding)
+        absent = [_csv.ABSENT] if self.short_rows == "null" else []
+        nulls = _NULL_WORDS if self.null_values is None else self.null_values
+        # The kernels take the decimal mark, the null values and the thousands mark together.
+        self.spelling = ord(self.decimal or "."), [*nulls, *absent], self.thousands or ""
+        self.text_nulls = [*(self.null_values or ()), *absent]  # these are null even among text
 
     def _check_marks(self) -> None:
         quote, delimiter = '"' if self.quote == "auto" else self.quote, self.delimiter
@@ -102,7 +109,7 @@ class CsvOptions:
                 f'or "whitespace": {delimiter!r}.'
             )
         if self.escape == quote:  # quotes that are doubled are always read
-            object.__setattr__(self, "escape", None)
+            self.escape = None
 
     def _check_numbers(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -111,24 +118,9 @@ class CsvOptions:
         if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark.isalnum()):
             raise ValueError(f'thousands must be one mark, such as "," or " ", not {mark!r}.')
         if mark == "." and self.decimal is None:
-            object.__setattr__(self, "decimal", ",")
+            self.decimal = ","
         if mark is not None and mark == self.decimal:
             raise ValueError(f"decimal and thousands must differ, but both are {mark!r}.")
-
-    @property
-    def spelling(self) -> tuple[int, Sequence[str], str]:
-        """The decimal mark, the null values and the thousands mark, as kernels take them."""
-        words = _NULL_WORDS if self.null_values is None else self.null_values
-        return ord(self.decimal or "."), [*words, *self._absent], self.thousands or ""
-
-    @property
-    def text_nulls(self) -> Sequence[str]:
-        """The cells that are null even in a column of text."""
-        return [*(self.null_values or ()), *self._absent]
-
-    @property
-    def _absent(self) -> Sequence[str]:
-        return [_csv.ABSENT] if self.short_rows == "null" else []
 
     def dialect(self, delimiter: str) -> Dialect:
         # Most tab-separated files are written with no quoting at all.
@@ -225,11 +217,6 @@ class FileTop:
         self._ended = not count
 
 
-def read_header(top: FileTop, options: CsvOptions, *, eager: bool) -> tuple[CsvHeader, int] | None:
-    """Return the header, and the offset of the rows below it. None if the file has neither."""
-    return _HeaderSearch(top, options, eager).run()
-
-
 class _TopRow(NamedTuple):
     start: int
     end: int
@@ -241,10 +228,10 @@ class _TopRow(NamedTuple):
         return _csv.cells(self.text, self.dialect)
 
 
-class _HeaderSearch:
+class HeaderSearch:
     """Reads down a file's top to its first row. It refuses what could be read in two ways."""
 
-    def __init__(self, top: FileTop, options: CsvOptions, eager: bool) -> None:
+    def __init__(self, top: FileTop, options: CsvOptions, *, eager: bool) -> None:
         self._top, self._options, self._eager = top, options, eager
         self._names = options.column_names
         self._headed = self._names is None if options.header is None else options.header
@@ -253,6 +240,7 @@ class _HeaderSearch:
         self._delimiter = options.delimiter
 
     def run(self) -> tuple[CsvHeader, int] | None:
+        """Return the header, and the offset of the rows below it. None if the file has neither."""
         at = self._top.skip(BOM)
         comments: list[_TopRow] = []
         if self._options.skip_rows is None:

@@ -2,10 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,14 @@ import pyarrow as pa
 from ... import _csv, _lines
 from ...errors import ReadError, ignoring_damage, printable
 from ...framing import LF, FrameEnd, cut_frames, takes_bookmarks
-from ...io.file import needs_transcoding, open_utf8
+from ...io.file import open_utf8
 from ...io.streams import Stream
 from ...memory import Indices, allocate
 from ...reader import Bookmark, Frame, FramedReader, Source, Split
-from ...schemas import check_names, keys_of
+from ...schemas import ColumnKey, check_names, positions
 from ..common import DecoderCache
 from .decoder import CsvDecoder, CsvParser, check_type, is_comma_numbers, type_of
-from .header import TOP_READ, CsvCut, CsvHeader, CsvOptions, Dialect, FileTop, read_header
+from .header import TOP_READ, CsvCut, CsvHeader, CsvOptions, Dialect, FileTop, HeaderSearch
 
 _CR, _QUOTE = ord("\r"), ord('"')
 _GLANCES = 4  # the files whose first rows are searched for signs of a missing option
@@ -30,67 +31,30 @@ _NUMBERS_TO_A_WORD = 3  # with this many numbers for each word, a column is near
 _NUMBER = _csv.INTEGER | _csv.REAL
 
 
-class CsvFormat(FramedReader):
+@dataclass(eq=False)
+class CsvFormat(CsvOptions, FramedReader):
     r"""A column for each name in the header, typed so that no value changes.
 
-    >>> import pathlib, tempfile
-    >>> from ringfeed_readers.scan import open_scan
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "a.csv")
-    ...     _ = path.write_text("id;price\n007;1,5\n008;NA\n")
-    ...     scan = open_scan(path, decimal=",")
-    ...     [batch.to_pydict() for batch in scan.read(scan.reader.splits()[0])]
-    [{'id': ['007', '008'], 'price': [1.5, None]}]
+    >>> import ringfeed
+    >>> _ = (tmp_path / "a.csv").write_text("id;price\n007;1,5\n008;NA\n")
+    >>> ringfeed.read(tmp_path / "a.csv", decimal=",").head().to_pydict()
+    {'id': ['007', '008'], 'price': [1.5, None]}
     """
 
     suffixes = (".csv", ".tsv", ".tab", ".psv")
+    source: Source
 
-    def __init__(
-        self,
-        source: Source,
-        *,
-        delimiter: str | bytes | None = None,
-        quote: str | None = "auto",
-        header: bool | None = None,
-        column_names: Sequence[str] | None = None,
-        skip_rows: int | None = None,
-        encoding: str = "utf-8",
-        decimal: str | None = None,
-        null_values: Sequence[str] | None = None,
-        escape: str | None = None,
-        skip_spaces: bool | None = None,
-        skip_empty_rows: bool | None = None,
-        thousands: str | None = None,
-        short_rows: str = "error",
-    ) -> None:
-        super().__init__(source)
-        if isinstance(delimiter, bytes):
-            delimiter = delimiter.decode("latin-1")
-        self.options = CsvOptions(
-            delimiter,
-            quote,
-            header,
-            column_names,
-            skip_rows,
-            encoding,
-            decimal,
-            null_values,
-            escape,
-            skip_spaces,
-            skip_empty_rows,
-            thousands,
-            short_rows,
-        )
-        self._transcodes = needs_transcoding(encoding)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._decoders: DecoderCache[CsvDecoder] = DecoderCache()
-        for name, type in source.types.items():
+        for name, type in self.source.types.items():
             check_type(name, type)
 
     def frames(self, split: Split) -> Iterator[Frame]:
         file, limit = split.file, self.source.max_record_bytes
-        stream = _ReturnsAsFeeds(open_utf8(file, self.options.encoding))
+        stream = _ReturnsAsFeeds(open_utf8(file, self.encoding))
         with closing(FileTop(file, stream, limit)) as top:
-            found = read_header(top, self.options, eager=split.eager)
+            found = HeaderSearch(top, self, eager=split.eager).run()
             if found is None:
                 return
             header, start = found
@@ -111,14 +75,14 @@ class CsvFormat(FramedReader):
         file, end, found = split.file, FrameEnd(*numbers), None
         top = FileTop(file, file.open(0, TOP_READ), self.source.max_record_bytes)
         with closing(top), ignoring_damage():
-            found = read_header(top, self.options, eager=False)
+            found = HeaderSearch(top, self, eager=False).run()
         if found is None:  # the header was sound when the bookmark was made
             raise end.changed(file)
         header, _ = found
         yield from self._rows(split, header, partial(end.open, file), end.offset, line)
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
-        sample = _CsvSample(self.source, self.options)
+        sample = _CsvSample(self.source, self)
         for frame in frames:
             sample.add(frame)
         return sample.schema()
@@ -127,11 +91,8 @@ class CsvFormat(FramedReader):
         return np.frombuffer(_csv.starts(frame.data, frame.context.dialect), np.int64)
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        header: CsvHeader = frame.context
-        decoder = self._decoders.get(
-            schema, lambda: CsvDecoder(header, schema, self.options, self.source), key=header
-        )
-        return decoder.decode(frame)
+        make = partial(CsvDecoder, frame.context, schema, self, self.source)
+        return self._decoders.get(schema, make, key=frame.context).decode(frame)
 
     def _rows(
         self,
@@ -164,7 +125,7 @@ class CsvFormat(FramedReader):
 
     def _marked(self, split: Split, frame: Frame, next_line: int) -> Frame:
         """Give a frame a bookmark, if its bytes are the ones that the file stores."""
-        if not takes_bookmarks(split) or self._transcodes or frame.context.had_returns:
+        if not takes_bookmarks(split) or self.transcodes or frame.context.had_returns:
             return frame
         return replace(frame, bookmark=(*FrameEnd.of(frame), next_line))
 
@@ -200,8 +161,8 @@ class _CsvSample:
 
     def __init__(self, source: Source, options: CsvOptions) -> None:
         self._source, self._options = source, options
-        self._tallies: dict[tuple[str, int], _csv.Tally] = {}
-        self._commas: dict[tuple[str, int], str] = {}  # the first file with a comma in a number
+        self._tallies: dict[ColumnKey, _csv.Tally] = {}
+        self._commas: dict[ColumnKey, str] = {}  # the first file with a comma in a number
         self._tops: dict[str, Frame] = {}  # the first frames of a few files
         self._with_empty_rows: str | None = None
 
@@ -209,14 +170,13 @@ class _CsvSample:
         header: CsvHeader = frame.context
         declared, selected = self._source.types, self._source.columns
         open_cells = {}  # the cells whose column is read, and has no declared type
-        for cell, key in enumerate(keys_of(header.names)):
+        for key, cell in positions(header.names).items():
             name, _ = key
             tally = self._tallies.setdefault(key, _csv.Tally())
             if (selected is None or name in selected) and name not in declared:
                 open_cells[cell] = key, tally
-        parser = CsvParser(
-            header, self._options, [(c, _csv.Kind.BINARY, False) for c in open_cells]
-        )
+        columns = [(cell, _csv.Kind.BINARY, False) for cell in open_cells]
+        parser = CsvParser(header, self._options, columns)
         tallies = [tally for _, tally in open_cells.values()]
         if parser.plan.survey(parser.text_of(frame), tallies):
             self._with_empty_rows = self._with_empty_rows or frame.file.path
@@ -248,7 +208,7 @@ class _CsvSample:
     def _doubts(self) -> Iterator[str]:
         """Yield at most one warning for each sign that an option is missing."""
         for sign in (self._missing_header, self._spaces, self._one_column, self._quoted_breaks):
-            found = ((path, sign(frame)) for path, frame in self._tops.items())
+            found = ((path, sign(frame, frame.context)) for path, frame in self._tops.items())
             yield from [f"{path}: {text}" for path, text in found if text][:1]
         if self._with_empty_rows and self._options.skip_empty_rows is None:
             yield (
@@ -276,10 +236,9 @@ class _CsvSample:
                 "the column pa.string() in schema=."
             )
 
-    def _missing_header(self, frame: Frame) -> str | None:
+    def _missing_header(self, frame: Frame, header: CsvHeader) -> str | None:
         """Look for a name among the values. Above a column of numbers, a word is surely a name."""
-        header: CsvHeader = frame.context
-        types = {type_of(self._tallies[key].seen) for key in keys_of(header.names)}
+        types = {type_of(self._tallies[key].seen) for key in positions(header.names)}
         if not header.is_assumed or types != {pa.string()}:
             return None
         names = [name.encode() for name in header.names]
@@ -293,8 +252,7 @@ class _CsvSample:
                     )
         return None
 
-    def _spaces(self, frame: Frame) -> str | None:
-        header: CsvHeader = frame.context
+    def _spaces(self, frame: Frame, header: CsvHeader) -> str | None:
         is_spaced = {name[:1] for name in header.names[1:]} == {" "}
         if not is_spaced or self._options.skip_spaces is not None or self._options.column_names:
             return None
@@ -303,9 +261,8 @@ class _CsvSample:
             "skip_spaces=True to drop it, or False to keep it."
         )
 
-    def _one_column(self, frame: Frame) -> str | None:
+    def _one_column(self, frame: Frame, header: CsvHeader) -> str | None:
         """Look for an unnamed delimiter. Spaces count only if they line up or set off numbers."""
-        header: CsvHeader = frame.context
         if len(header.names) > 1 or self._options.delimiter or self._options.column_names:
             return None
         lines = [cells[0] for cells in _first_rows(frame, header.dialect)]
@@ -315,7 +272,10 @@ class _CsvSample:
             rows = [line.split(mark) for line in lines]
             if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
                 continue
-            has_numbers = any(map(self._are_numbers, zip(*rows[1:], strict=True)))
+            has_numbers = any(
+                all(_csv.classify(cell, self._options.spelling) & _NUMBER for cell in column)
+                for column in zip(*rows[1:], strict=True)
+            )
             if mark or has_numbers or all(b"  " in line for line in lines[1:]):
                 return (
                     f"it is read as one column, though each line has {len(rows[0])} parts. Pass "
@@ -323,12 +283,8 @@ class _CsvSample:
                 )
         return None
 
-    def _are_numbers(self, cells: tuple[bytes, ...]) -> bool:
-        return all(_csv.classify(cell, self._options.spelling) & _NUMBER for cell in cells)
-
-    def _quoted_breaks(self, frame: Frame) -> str | None:
+    def _quoted_breaks(self, frame: Frame, header: CsvHeader) -> str | None:
         """Look for lines that would make fewer rows, all of them sound, if quotes counted."""
-        header: CsvHeader = frame.context
         if not header.dialect.stray_quotes:
             return None
         rows = _first_rows(frame, header.dialect._replace(stray_quotes=False))
@@ -347,6 +303,4 @@ def _first_rows(frame: Frame, dialect: Dialect) -> list[list[bytes]]:
     data = frame.data[:end]
     starts = np.frombuffer(_csv.starts(data, dialect), np.int64).tolist()
     text = data.tobytes()
-    return [
-        _csv.cells(text[a:b], dialect) for a, b in zip(starts, [*starts[1:], end], strict=False)
-    ]
+    return [_csv.cells(text[start:stop], dialect) for start, stop in pairwise([*starts, end])]

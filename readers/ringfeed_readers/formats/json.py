@@ -1,7 +1,12 @@
-"""The `jsonl` format: an object on each line, and a column for each key."""
+"""The `jsonl` and `json` formats: an object for each row, and a column for each key.
 
+The kernel parses lines. A JSON document is rewritten with a row on each line while it is read.
+"""
+
+import json
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -9,26 +14,49 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ... import _json, _lines
-from ..._json import Cause, Seen
-from ...errors import ReadError, damaged, ignoring_damage, printable, skipping
-from ...framing import LF, error_in, line_frames, line_number, without_bom
-from ...io.file import File, needs_transcoding, open_utf8
-from ...memory import Indices
-from ...reader import Frame, FramedReader, Source, Split
-from ..common import DecoderCache, refused_rows
-from ..json_types import JsonMember, JsonPlan, has_untyped_member, infer_field, warn_of_types
+from .. import _json, _lines
+from .._json import Cause, Seen, Stop
+from ..errors import ReadError, damaged, ignoring_damage, printable, skipping
+from ..framing import (
+    LF,
+    LineCut,
+    cut_frames,
+    error_in,
+    line_at,
+    line_frames,
+    line_number,
+    without_bom,
+)
+from ..io.file import File, needs_transcoding, open_utf8
+from ..io.streams import Leftover, read_fully
+from ..memory import Indices
+from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
+from .common import DecoderCache, refused_rows
+from .json_types import JsonMember, JsonPlan, has_untyped_member, infer_field, warn_of_types
 
 _BARE = {b"ringfeed.rows": b"values"}  # marks a schema whose one column holds each line's value
 _PROBES, _PROBE_BYTES = 32, 256 << 10
 _SHOWN_BYTES = 60
+_HEAD_BYTES = 64 << 10
+_PIECE_BYTES = 256 << 10  # a read is this small so that it is rewritten in the CPU's cache
 _MEND = 'Mend the line, or pass on_error="skip".'
 _DOCUMENT = 'If the file is one JSON document, or is indented, pass format="json".'
 _ENCODING = "Pass the file's encoding=."
-TOO_DEEP = f"the JSON is nested over {_json.MAX_DEPTH} deep, which is the limit"
+_TOO_DEEP = f"the JSON is nested over {_json.MAX_DEPTH} deep, which is the limit"
+_STOPS = {
+    Stop.SYNTAX: ("the JSON is invalid", "Mend it, or check format= and encoding=."),
+    Stop.AFTER_ARRAY: (
+        "more follows the array that the file starts with",
+        'If it has an array on each line, pass format="jsonl".',
+    ),
+    Stop.TOO_DEEP: (_TOO_DEEP, "Check the file."),
+    Stop.NOT_ARRAY: ("the value of {field} is not an array", "Check field=."),
+    Stop.NO_FIELD: ("this is no object with the key {field}", "Check field=, or leave it out."),
+    Stop.CUT: ("the file ends inside a JSON value", "Copy it again."),
+}
 
 
-class LineFault(NamedTuple):
+class _LineFault(NamedTuple):
     """A line that the kernel left out. Offsets count from the frame's start."""
 
     cause: Cause
@@ -51,6 +79,7 @@ class JsonlFormat(FramedReader):
     """
 
     suffixes: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson", ".json")
+    field: str | None = None  # only documents can hold their rows under a key
 
     def __init__(self, source: Source, *, encoding: str = "utf-8") -> None:
         super().__init__(source)
@@ -69,13 +98,13 @@ class JsonlFormat(FramedReader):
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         source, survey = self.source, _json.Survey(self.source.columns)
-        path, is_first, rows = "", True, 0
-        files = len(source.sample_files())
+        path, rows, files = "", 0, len(source.sample_files())
         for frame in map(without_bom, frames):
             path = frame.file.path
-            if is_first and (bare := _holds_bare_values(frame)) is not None:
-                survey.bare, is_first = bare, False
-            for fault in map(LineFault._make, survey.add(frame.data, source.skip_errors)):
+            if not rows:  # the lines are bare values if none in the first frame is an object
+                starts = self.record_starts(frame)
+                survey.bare = len(starts) > 0 and ord("{") not in frame.data[starts]
+            for fault in map(_LineFault._make, survey.add(frame.data, source.skip_errors)):
                 self._refuse(frame, fault, _bad_line(frame, fault))
             if rows <= files:
                 rows += len(self.record_starts(frame))
@@ -83,11 +112,12 @@ class JsonlFormat(FramedReader):
             cause = f"the rows have over {_json.MAX_COLUMNS:,} different keys, which is the limit"
             raise ReadError(path, cause, remedy="Pass columns=.")
         fields = self._fields(survey)
-        if rows == files and not self._partly_sampled and self._may_wrap_rows():
+        is_unguided = not source.types and source.columns is None and self.field is None
+        if rows == files and not self._partly_sampled and is_unguided:
             _warn_of_wrapped_rows([*fields.values()], bare=survey.bare)
         # A declared key may be too rare for the sample to hold it.
         fields |= {name: pa.field(name, type) for name, type in source.types.items()}
-        JsonPlan(pa.schema(source.types), source.types, False)  # refuses types that JSON can't fill
+        JsonPlan(pa.schema(source.types), source.types)  # refuses types that JSON can't fill
         return pa.schema(fields.values(), _BARE if survey.bare else None)
 
     def record_starts(self, frame: Frame) -> Indices:
@@ -95,10 +125,15 @@ class JsonlFormat(FramedReader):
         return np.frombuffer(_json.starts(frame.data[first:]), np.int64) + first
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
-        frame, plan = without_bom(frame), self._plan_for(schema)
+        frame, source = without_bom(frame), self.source
+        selective, bare = (
+            source.columns is not None,
+            _BARE.items() <= (schema.metadata or {}).items(),
+        )
+        plan = self._plans.get(schema, lambda: JsonPlan(schema, source.types, selective, bare))
         try:
             batch, faults, unknown, starts, lone_surrogates = plan.native.decode(
-                frame.data, self.source.skip_errors, plan.import_batch
+                frame.data, source.skip_errors, plan.import_batch
             )
         except _json.TooLarge:
             cause = "these lines are too long, or have too many absent values, for one batch"
@@ -111,8 +146,8 @@ class JsonlFormat(FramedReader):
                 stacklevel=1,
             )
         if plan.casts:  # before the faults, because the rows precede one that stops the parser
-            batch = self._cast(batch, plan, frame, np.frombuffer(starts, np.uint32))
-        for fault in map(LineFault._make, faults):
+            batch = self._cast(batch, plan, frame, starts)
+        for fault in map(_LineFault._make, faults):
             if fault.node < 0:
                 self._refuse(frame, fault, _bad_line(frame, fault))
             else:
@@ -128,9 +163,6 @@ class JsonlFormat(FramedReader):
 
     def _is_divisible(self, file: File) -> bool:
         return file.is_seekable and not self._transcodes
-
-    def _may_wrap_rows(self) -> bool:
-        return not self.source.types and self.source.columns is None
 
     def _fields(self, survey: _json.Survey) -> dict[str, pa.Field]:
         """Infer the columns. Those that the files' starts leave untyped are sought further on."""
@@ -174,25 +206,18 @@ class JsonlFormat(FramedReader):
                     frames += self.frames(probe)
         return frames
 
-    def _plan_for(self, schema: pa.Schema) -> JsonPlan:
-        def make() -> JsonPlan:
-            bare = _BARE.items() <= (schema.metadata or {}).items()
-            return JsonPlan(schema, self.source.types, self.source.columns is not None, bare)
-
-        return self._plans.get(schema, make)
-
-    def _refuse(self, frame: Frame, fault: LineFault, words: tuple[str, str]) -> None:
+    def _refuse(self, frame: Frame, fault: _LineFault, words: tuple[str, str]) -> None:
         error = self._error(frame, fault, *words)
         if not self.source.skip_errors:  # then the parser stopped at this line
             raise error
         damaged(error)
 
-    def _error(self, frame: Frame, fault: LineFault, cause: str, remedy: str) -> ReadError:
+    def _error(self, frame: Frame, fault: _LineFault, cause: str, remedy: str) -> ReadError:
         line = line_number(frame, fault.line_index, recount=not self.source.skip_errors)
         return error_in(frame, fault.at, cause, remedy, line)
 
     def _cast(
-        self, batch: pa.RecordBatch, plan: JsonPlan, frame: Frame, starts: Any
+        self, batch: pa.RecordBatch, plan: JsonPlan, frame: Frame, starts: bytes
     ) -> pa.RecordBatch:
         """Cast to the declared types that JSON lacks, and refuse the rows that can't take them."""
         try:
@@ -205,8 +230,8 @@ class JsonlFormat(FramedReader):
                     if not self.source.skip_errors:
                         break
         for row, index in sorted(refused.items()):
-            at = int(starts[row])
-            fault = LineFault(Cause.MISFIT, _lines.count(frame.data[:at], LF), at, at, at, -1)
+            at = int(np.frombuffer(starts, np.uint32)[row])
+            fault = _LineFault(Cause.MISFIT, _lines.count(frame.data[:at], LF), at, at, at, -1)
             self._refuse(frame, fault, _bad_cast(plan.schema[index], batch[index][row : row + 1]))
         return plan.in_schema(batch.take(np.delete(np.arange(len(batch)), list(refused))))
 
@@ -218,12 +243,121 @@ class JsonlFormat(FramedReader):
             self.source.note_correction(file, "a string has half of a surrogate pair")
 
 
-def _holds_bare_values(frame: Frame) -> bool | None:
-    """Whether none of a frame's lines is an object. None if the frame is blank."""
-    starts = np.frombuffer(_json.starts(frame.data), np.int64)
-    if not len(starts):
-        return None
-    return not (frame.data[starts] == ord("{")).any()
+class JsonFormat(JsonlFormat):
+    """A row for each item of a file's array, or of the one under `field`, or for each object.
+
+    >>> import ringfeed
+    >>> _ = (tmp_path / "a.json").write_text('{"version": 1, "data": [{"q": "a"}, {"q": "b"}]}')
+    >>> ringfeed.read(tmp_path / "a.json", field="data").head().to_pydict()
+    {'q': ['a', 'b']}
+    """
+
+    suffixes = (".json",)
+
+    def __init__(
+        self, source: Source, *, field: str | None = None, encoding: str = "utf-8"
+    ) -> None:
+        super().__init__(source, encoding=encoding)
+        if not isinstance(field, str | None):
+            raise ValueError(f"field must be a key of the document, not {field!r}.")
+        self.field = field
+
+    def frames(self, split: Split) -> Iterator[Frame]:
+        limit = self.source.max_record_bytes
+        open_stream = partial(_AsLines, split.file, self.field, self.encoding)
+        return cut_frames(split, LineCut(LF, limit), limit, open_stream=open_stream)
+
+    def _is_divisible(self, file: File) -> bool:
+        return False
+
+    def _first_frames(self, file: File, share: int) -> list[Frame]:
+        """Count the file's share of the sample from its first row, which may lie far into it."""
+        split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
+        frames, size = [], 0
+        with skipping(self.source.skip_errors):
+            for frame in self.frames(split):
+                if size or len(self.record_starts(frame)):
+                    frames.append(frame)
+                    size += len(frame.data)
+                if size >= share:
+                    self._partly_sampled.append(file)
+                    break
+        return frames
+
+    def _error(self, frame: Frame, fault: _LineFault, cause: str, remedy: str) -> ReadError:
+        """Number the line by reading the file, because a frame's lines aren't the file's."""
+        cause, remedy = (text.replace("the line", "the row") for text in (cause, remedy))
+        recount = not self.source.skip_errors and not self._transcodes
+        line = line_at(frame.file, frame.offset + fault.at) if recount else None
+        return error_in(frame, fault.at, cause, remedy, line)
+
+
+class _AsLines:
+    """A `Stream` of a file's rows, each on a line. The rows before damage precede its error."""
+
+    def __init__(self, file: File, field: str | None, encoding: str) -> None:
+        self._file, self._field, self._offset = file, field, 0
+        spellings = [] if field is None else [field, json.dumps(field)[1:-1]]
+        self._documents = _json.Documents(spellings)
+        self._ready = Leftover()
+        self._stream = open_utf8(file, encoding)
+
+    def readinto(self, buffer: Any, /) -> int:
+        documents = self._documents
+        if self._ready:
+            return self._ready.move_to(buffer)
+        if documents.stop is Stop.FINE:
+            room = np.frombuffer(buffer, np.uint8)[:_PIECE_BYTES]
+            if count := self._stream.readinto(room):
+                count = documents.rewrite(room[:count])
+                self._offset += count
+            else:
+                documents.finish()
+            if count and (crowded := documents.crowded):
+                self._ready = Leftover(np.insert(room[:count], crowded, LF).data)
+                return self._ready.move_to(buffer)
+            if count or documents.stop is Stop.FINE:
+                return count
+        cause, remedy = _STOPS[documents.stop]
+        cause = cause.format(field=json.dumps(self._field))
+        raise ReadError(self._file.path, cause, self._offset, remedy=remedy)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def holds_documents(source: Source, encoding: str) -> bool:
+    """Whether a sampled file named `.json` isn't JSON Lines. Only one remote file is read."""
+    files = [file for file in source.sample_files() if _is_named_json(file)]
+    for file in files[:1] + [file for file in files[1:] if not file.is_remote]:
+        head, count = bytearray(_HEAD_BYTES), 0
+        with ignoring_damage(), closing(open_utf8(file, encoding)) as stream:
+            count = read_fully(stream, head)
+        if _starts_document(head[:count].decode("utf-8-sig", errors="replace").lstrip()):
+            return True
+    return False
+
+
+def _is_named_json(file: File) -> bool:
+    return "json" in file.path.rpartition("/")[2].lower().split(".")[1:]
+
+
+def _starts_document(text: str) -> bool:
+    r"""Whether a file starts as a document. JSON Lines whose first line is broken don't.
+
+    >>> [_starts_document(text) for text in ['{\n "a": [', '{"a": 1}\n', '{"a": 1\n{"a": 2}']]
+    [True, False, False]
+    """
+    if not text.startswith("{"):
+        return text.startswith("[")
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except json.JSONDecodeError as error:
+        starts_row = error.colno == 1 and text[error.pos : error.pos + 1] in ("{", "")
+        return error.lineno > 1 and not starts_row
+    except (RecursionError, ValueError):
+        return False
+    return "\n" in text[:end] or text[end:].lstrip(" \t").startswith("{")
 
 
 def _casts_to(type: pa.DataType, array: pa.Array) -> bool:
@@ -247,7 +381,7 @@ def _warn_of_wrapped_rows(columns: list[pa.Field], *, bare: bool) -> None:
         warnings.warn(printable(f"{text}. If those are the rows, pass {option}."), stacklevel=2)
 
 
-def _bad_line(frame: Frame, fault: LineFault) -> tuple[str, str]:
+def _bad_line(frame: Frame, fault: _LineFault) -> tuple[str, str]:
     """Give the cause and the remedy for a line that no schema could take."""
     end = _lines.find(frame.data, LF, fault.at)
     rest = _shown(frame.data[fault.at : end][: _SHOWN_BYTES + 1].tobytes())
@@ -257,7 +391,7 @@ def _bad_line(frame: Frame, fault: LineFault) -> tuple[str, str]:
     if b"\0" in head[:2]:
         return "the text is not UTF-8, and may be UTF-16", _ENCODING
     if fault.cause is Cause.TOO_DEEP:
-        return TOO_DEEP, _MEND
+        return _TOO_DEEP, _MEND
     if fault.cause is Cause.NOT_OBJECT:
         remedy = f"{_MEND} {_DOCUMENT}" if head == b"[" else _MEND
         return f"the row is not a JSON object, as others are: {rest}", remedy
@@ -270,7 +404,7 @@ def _bad_line(frame: Frame, fault: LineFault) -> tuple[str, str]:
     return cause, f"Check format=. {_MEND}"
 
 
-def _bad_value(frame: Frame, fault: LineFault, member: JsonMember) -> tuple[str, str]:
+def _bad_value(frame: Frame, fault: _LineFault, member: JsonMember) -> tuple[str, str]:
     """Give the cause and the remedy for a value that its column can't take."""
     value = frame.data[fault.at : fault.end].tobytes()
     subject = "has items of" if member.name == member.column.name and member.path else "is"
