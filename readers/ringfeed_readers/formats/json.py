@@ -37,7 +37,7 @@ from .json_types import JsonMember, JsonPlan, has_untyped_member, infer_field, w
 _BARE = {b"ringfeed.rows": b"values"}  # marks a schema whose one column holds each line's value
 _PROBES, _PROBE_BYTES = 32, 256 << 10
 _SHOWN_BYTES = 60
-_HEAD_BYTES = 64 << 10
+_HEAD_BYTES = 64 << 10  # the start of a file, which tells a document from JSON Lines
 _PIECE_BYTES = 256 << 10  # a read is this small so that it is rewritten in the CPU's cache
 _MEND = 'Mend the line, or pass on_error="skip".'
 _DOCUMENT = 'If the file is one JSON document, or is indented, pass format="json".'
@@ -101,7 +101,7 @@ class JsonlFormat(FramedReader):
         path, rows, files = "", 0, len(source.sample_files())
         for frame in map(without_bom, frames):
             path = frame.file.path
-            if not rows:  # the lines are bare values if none in the first frame is an object
+            if not rows:  # the lines are bare values if the first frame of rows has no object
                 starts = self.record_starts(frame)
                 survey.bare = len(starts) > 0 and ord("{") not in frame.data[starts]
             for fault in map(_LineFault._make, survey.add(frame.data, source.skip_errors)):
@@ -126,10 +126,8 @@ class JsonlFormat(FramedReader):
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         frame, source = without_bom(frame), self.source
-        selective, bare = (
-            source.columns is not None,
-            _BARE.items() <= (schema.metadata or {}).items(),
-        )
+        selective = source.columns is not None
+        bare = _BARE.items() <= (schema.metadata or {}).items()
         plan = self._plans.get(schema, lambda: JsonPlan(schema, source.types, selective, bare))
         try:
             batch, faults, unknown, starts, lone_surrogates = plan.native.decode(

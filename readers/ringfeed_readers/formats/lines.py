@@ -140,7 +140,8 @@ class LinesFormat(FramedReader):
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
             raise error_in(frame, 0, cause, "Check delimiter=.")
         data = frame.data
-        if self._strips_cr and frame.offset <= len(BOM) and _ends_lines_with_cr(data):
+        is_one_line = frame.offset <= len(BOM) and _lines.find(data, LF) == len(data)
+        if self._strips_cr and is_one_line and b"\r" in bytes(data[:_SAMPLE_BYTES]).rstrip(b"\r"):
             warnings.warn(
                 printable(f"{frame.file.path}: lines end with CR alone, so they are read as one ")
                 + r'row. Pass delimiter="\r".',
@@ -262,13 +263,6 @@ def _line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:
             yield data[first:end]
             buffer[:held] = data[end:]
             base += end
-
-
-def _ends_lines_with_cr(data: Bytes) -> bool:
-    """Whether a file's first frame is one line, with CRs among its text."""
-    if _lines.find(data, LF) < len(data):
-        return False
-    return b"\r" in data[:_SAMPLE_BYTES].tobytes().rstrip(b"\r")
 
 
 def _likely_rows(data: Bytes, delimiter: int, size: int) -> int:

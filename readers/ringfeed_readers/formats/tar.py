@@ -75,8 +75,20 @@ class TarFormat(FramedReader):
         self.key, self._by_stem = key, key == "stem"
         self.concatenated = bool(concatenated)
 
-    def frames(self, split: Split) -> Generator[Frame, None, None]:
-        return self._frames_after(split, ())
+    def frames(self, split: Split, after: Bookmark = ()) -> Generator[Frame, None, None]:
+        limit = self.source.max_record_bytes
+        rules = min(limit, 2**62), self.concatenated, self._by_stem
+
+        def cut(data: Bytes, target: int, final: bool) -> int:
+            end, stop = _tar.cut(data, target, final, *rules)
+            if stop is Stop.TOO_LONG:
+                raise too_long(end, limit)
+            if stop is not Stop.FINE:
+                raise LostFraming(end, *_STOPS[stop])
+            return end
+
+        # A sample is held with its own headers and the next one's, so `cut` refuses first.
+        return marked_frames(split, cut, limit + 2 * _tar.MAX_HEADER_BYTES, after)
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         return (self.decode(frame, schema) for frame in self._whole_samples(split, schema))
@@ -105,7 +117,7 @@ class TarFormat(FramedReader):
         def marked(frame: Frame) -> Frame:
             return replace(frame, bookmark=(*frame.bookmark, searched))
 
-        with closing(self._frames_after(split, end)) as frames:
+        with closing(self.frames(split, end)) as frames:
             yield from map(marked, frames if searched else takewhile(is_sure, frames))
         if doubtful:
             again = self._whole_samples(split, schema)
@@ -145,8 +157,7 @@ class TarFormat(FramedReader):
         if not arrays:
             return no_columns(columns.rows)
         batch = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
-        nested = [field for field in schema if pa.types.is_nested(field.type)]
-        if nested:
+        if nested := [field for field in schema if pa.types.is_nested(field.type)]:
             keys = _array(columns, pa.field(_KEY, pa.large_string()), sizes.get(_KEY, 0))
             batch = _with_json_parsed(frame, batch, keys, nested)
         return batch
@@ -175,21 +186,6 @@ class TarFormat(FramedReader):
     def _keys(self, schema: pa.Schema | None) -> _tar.Keys:
         names = [] if schema is None else [name for name in schema.names if name != _KEY]
         return _tar.Keys(names, self._by_stem)
-
-    def _frames_after(self, split: Split, end: Bookmark) -> Generator[Frame, None, None]:
-        # A sample is held with its own headers and the next one's, so `_cut` refuses first.
-        most = self.source.max_record_bytes + 2 * _tar.MAX_HEADER_BYTES
-        return marked_frames(split, self._cut, most, end)
-
-    def _cut(self, data: Bytes, target: int, final: bool) -> int:
-        limit = self.source.max_record_bytes
-        rules = min(limit, 2**62), self.concatenated, self._by_stem
-        end, stop = _tar.cut(data, target, final, *rules)
-        if stop is Stop.TOO_LONG:
-            raise too_long(end, limit)
-        if stop is not Stop.FINE:
-            raise LostFraming(end, *_STOPS[stop])
-        return end
 
     def _whole_samples(self, split: Split, schema: pa.Schema | None) -> Iterator[Frame]:
         """Yield the frames, up to the first that is known to hold only a part of a sample.

@@ -181,11 +181,11 @@ class FileTop:
     def error(self, at: int, cause: str, remedy: str | None) -> ReadError:
         return ReadError(self.file.path, cause, line=self.line_number(at), remedy=remedy)
 
-    def skip(self, prefix: bytes) -> int:
-        """Return the prefix's length if the stream starts with it, or else 0."""
-        while len(self._held) < len(prefix) and prefix.startswith(self._held) and not self._ended:
+    def bom_size(self) -> int:
+        """The length of the byte order mark that starts the stream, or 0."""
+        while len(self._held) < len(BOM) and BOM.startswith(self._held) and not self._ended:
             self._read(TOP_READ)
-        return len(prefix) if self._held.startswith(prefix) else 0
+        return len(BOM) if self._held.startswith(BOM) else 0
 
     def start(self, at: int) -> None:
         self._ready = Leftover(self._held[at:])
@@ -241,7 +241,7 @@ class HeaderSearch:
 
     def run(self) -> tuple[CsvHeader, int] | None:
         """Return the header, and the offset of the rows below it. None if the file has neither."""
-        at = self._top.skip(BOM)
+        at = self._top.bom_size()
         comments: list[_TopRow] = []
         if self._options.skip_rows is None:
             at, comments = self._pass_comments(at)
