@@ -114,7 +114,7 @@ class SchemaColumn:
         return number
 
 
-class Columns:
+class SchemaColumns:
     """The columns of a schema, and the members of its structs, by name.
 
     `asked` lists the tensor ids that are delivered. A column whose offsets are among them stays

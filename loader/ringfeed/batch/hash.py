@@ -15,7 +15,7 @@ from ringfeed_readers.memory import allocate
 from .. import _hash
 from ..errors import require_int
 from ..runtime.dtypes import NUMBERS, Output
-from .columns import Columns, Dense, SchemaColumn, TensorId, take_apart
+from .columns import Dense, SchemaColumn, SchemaColumns, TensorId, take_apart
 from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_ids
 
 WHOLE = 1 << 32  # as many buckets as there are hashes
@@ -40,7 +40,7 @@ class Hash(Spec):
         object.__setattr__(self, "columns", checked_ids("Hash", columns))
         object.__setattr__(self, "buckets", require_int("buckets", buckets, 1))
 
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         found = [columns.find_values(wanted, key) for wanted in self.columns]
         return _BoundHash(key, found, self.buckets)
 

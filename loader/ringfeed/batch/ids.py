@@ -11,9 +11,9 @@ from .columns import (
     MASK,
     OFFSETS,
     VALUES,
-    Columns,
     Dense,
     SchemaColumn,
+    SchemaColumns,
     TensorId,
     items_of,
     null_rows,
@@ -35,14 +35,14 @@ class IdSpec(Spec):
     def delivered_ids(self) -> Iterable[str | TensorId]:
         return [self.wanted]
 
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         column, index = columns.find(self.wanted)
         if index == MASK:
             return _BoundMask(column)
         return _BoundId(column, index, columns.asked_of(column))
 
 
-def bind_every_column(columns: Columns) -> dict[str, BoundSpec]:
+def bind_every_column(columns: SchemaColumns) -> dict[str, BoundSpec]:
     """Bind each column's values and, since flat values alone lose their rows, its offsets."""
     bound: dict[str, BoundSpec] = {}
     for column in columns.leaves():

@@ -28,7 +28,7 @@ from .. import _image
 from ..errors import require_int
 from ..order.rules import derive
 from ..runtime.dtypes import NUMBERS, Array, Output, Unwritten, bytes_of
-from .columns import Columns, offsets_of, plain, plain_type, wrap
+from .columns import SchemaColumns, offsets_of, plain, plain_type, wrap
 from .specs import BoundSpec, BuildContext, Provenance, Spec
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class Image(Spec):
         """The height and width of every image delivered."""
         return _pair(self.size)
 
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         return _BoundImage(self, key, columns)
 
     def finish(self, tensor: Any) -> Any:
@@ -171,7 +171,7 @@ class Image(Spec):
 class _BoundImage(BoundSpec):
     """Images are shuffled while still encoded, each in a struct with what would name it if bad."""
 
-    def __init__(self, image: Image, key: str, columns: Columns) -> None:
+    def __init__(self, image: Image, key: str, columns: SchemaColumns) -> None:
         self._image, self._key = image, key
         column, _ = columns.find(image.column)
         self._path, kind = column.path, column.type

@@ -26,9 +26,9 @@ from ..runtime.dtypes import (
 )
 from .columns import (
     ColumnParts,
-    Columns,
     Dense,
     SchemaColumn,
+    SchemaColumns,
     TensorId,
     items_of,
     offsets_from_zero,
@@ -81,7 +81,7 @@ class Pad(Spec):
                 self._set_size(name)
         self._check_lengths()
 
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         return _BoundPad(self, key, columns.find_values(self.column, key))
 
     def _set_size(self, name: str) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..runtime.blocks import rows_at
 from ..runtime.dtypes import Output
-from .columns import Columns, TensorId, control_error
+from .columns import SchemaColumns, TensorId, control_error
 from .ids import IdSpec, bind_every_column
 from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_id
 
@@ -104,7 +104,7 @@ class TensorPlan:
         for known, binding in self._bindings:
             if known is schema or known.equals(schema):
                 return binding
-        columns = Columns(schema, self._hidden, self._ids)
+        columns = SchemaColumns(schema, self._hidden, self._ids)
         if self._specs:
             bound = {key: spec.bind(key, columns) for key, spec in self._specs.items()}
         elif not (bound := bind_every_column(columns)):

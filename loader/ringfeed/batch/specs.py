@@ -20,7 +20,7 @@ import pyarrow as pa
 from ringfeed_readers.errors import ReadError
 
 from ..runtime.dtypes import Output
-from .columns import CONTROL, Columns, TensorId, control_error
+from .columns import CONTROL, SchemaColumns, TensorId, control_error
 
 
 class Provenance(NamedTuple):
@@ -75,7 +75,7 @@ class Spec(ABC):
         return ()
 
     @abstractmethod
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         """Find the spec's columns, and raise for whatever the schema alone shows to be wrong."""
 
     def finish(self, tensor: Any) -> Any:

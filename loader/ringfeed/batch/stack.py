@@ -11,7 +11,7 @@ from ringfeed_readers.memory import allocate
 
 from .. import _stack
 from ..runtime.dtypes import NUMBERS, Number, Output, dtype_name, number_of, plain_number
-from .columns import MASK, Columns, Dense, SchemaColumn, TensorId, take_apart, wrap_lists
+from .columns import MASK, Dense, SchemaColumn, SchemaColumns, TensorId, take_apart, wrap_lists
 from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_ids
 
 
@@ -39,14 +39,14 @@ class Stack(Spec):
         object.__setattr__(self, "fill", None if fill is None else plain_number(fill))
         object.__setattr__(self, "dtype", None if dtype is None else dtype_name(dtype))
 
-    def bind(self, key: str, columns: Columns) -> BoundSpec:
+    def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         return _BoundStack(self, key, columns)
 
 
 class _BoundStack(BoundSpec):
     """Stacks a whole chunk, so that the shuffle moves one wide column and not many narrow ones."""
 
-    def __init__(self, stack: Stack, key: str, columns: Columns) -> None:
+    def __init__(self, stack: Stack, key: str, columns: SchemaColumns) -> None:
         self._owner = f"Stack {key!r}"
         self._columns = found = [columns.find_values(wanted, key) for wanted in stack.columns]
         for column in found:

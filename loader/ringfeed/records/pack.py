@@ -11,7 +11,7 @@ import pyarrow as pa
 from ringfeed_readers.memory import Bytes, allocate
 
 from .. import _pack
-from ..batch.columns import Columns, bits_of, take_apart, view, wrap
+from ..batch.columns import SchemaColumns, bits_of, take_apart, view, wrap
 from ..errors import require_int
 from ..order.rules import StepFacts
 from ..runtime.dtypes import BOOL, NUMBERS, Array, Number, number_of, plain_number
@@ -128,7 +128,7 @@ class Pack:
 def _lists_of(batch: pa.RecordBatch, name: str) -> _Lists:
     if name not in batch.schema.names:
         raise ValueError(f'pack finds no column "{name}" among {batch.schema.names}.')
-    column, _ = Columns(batch.schema, frozenset()).find(name, as_list=True)
+    column, _ = SchemaColumns(batch.schema, frozenset()).find(name, as_list=True)
     number = None if pa.types.is_temporal(column.leaf) else number_of(column.leaf)
     if number is None or column.depth != 1 or column.shape:
         raise TypeError(

@@ -20,7 +20,7 @@ import pyarrow as pa
 from ringfeed_readers.memory import Mask
 from ringfeed_readers.places import Places
 
-from ..batch.columns import Columns, take_apart
+from ..batch.columns import SchemaColumns, take_apart
 from ..batch.hash import WHOLE, hashes
 from ..order.rules import StepFacts
 from ..runtime.blocks import rows_at
@@ -114,7 +114,7 @@ class ByValue:
     def _values(self, batch: pa.RecordBatch) -> pa.Array:
         """The column as text or integers, so that 7, 7.0 and "7" are in one part."""
         try:
-            column, _ = Columns(batch.schema, frozenset()).find(self.column)
+            column, _ = SchemaColumns(batch.schema, frozenset()).find(self.column)
         except ValueError:
             names = batch.schema.names
             raise ValueError(f'split finds no column "{self.column}" among {names}.') from None

@@ -47,7 +47,7 @@ struct Marks {
 #endif
 };
 
-// Why a document can't be read past some byte. formats/jsonl/documents.py puts each into words.
+// Why a document can't be read past some byte. formats/json.py puts each into words.
 enum class Stop { kFine, kSyntax, kAfterArray, kTooDeep, kNotArray, kNoField, kCut };
 
 class Documents {

@@ -12,7 +12,7 @@ namespace ringfeed::example {
 enum Kind : uint8_t { kNoKind, kBytes, kFloat, kInt64 };
 enum Part : uint8_t { kContext = 1, kFeatureLists };
 
-// Why a record is left out. `cause` is a key that formats/tfrecord/errors.py puts into words.
+// Why a record is left out. `cause` is a key that formats/tfrecord.py puts into words.
 struct Fault {
   const char* cause;
   size_t offset = 0;    // of the record, in its frame

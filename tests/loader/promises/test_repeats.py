@@ -41,7 +41,7 @@ def test_valid_rows_are_every_row_once_and_the_others_are_the_padded(tmp_path, r
     [
         ({"valid_column": "id"}, "another name"),
         ({"transform": lambda batch: batch[1:]}, "made 7 rows of 8"),
-        ({"transform": lambda batch: (1, 2)}, "Return a dict"),
+        ({"transform": lambda batch: 12}, "Return a dict"),
     ],
 )
 def test_a_batch_that_cannot_be_marked_says_why(tmp_path, options, message):
