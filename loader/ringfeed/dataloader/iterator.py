@@ -4,6 +4,7 @@ They draw from the sampler at the same moments as torch's, and deal its items to
 So every generator, in this process and in the workers, sees the same calls in the same order.
 """
 
+import re
 import time
 import weakref
 from collections import deque
@@ -25,6 +26,7 @@ from ..batch.builders import BatchBlock, Built
 from ..batch.delivery import Sender, Unloader, open_device
 from ..batch.results import pack, unpack
 from ..batch.samples import DefaultCollate, index_tensors
+from ..errors import WorkerError
 from ..job import Job
 from ..order.batching import Cuts
 from ..order.rules import OrderSettings, Rules, derive
@@ -41,6 +43,9 @@ _WAIT_SECONDS = 0.05
 _ONE_BATCH = Cuts([0], 1)
 _REDONE = "the {} workers that tried that batch before it died too"
 _NOT_REDONE = "an IterableDataset's worker can't be replaced, as its place in the data is lost"
+# Programs and people know a worker's death by torch's words for it.
+_KILLED = re.compile(r"^Worker \d+ (\(pid \d+\)) was killed by")
+_KILLED_IN_TORCH = r"DataLoader worker \1 is killed by signal:"
 
 
 class BaseIterator(_BaseDataLoaderIter):
@@ -202,6 +207,7 @@ class WorkersIterator(BaseIterator):
                 self._base_seed = derive(recorder.seed, recorder.sampler.drawn, self._rank) >> 2
         if is_first := self._pool is None:
             self._start_workers(loader)
+            self._counters.blocked += time.perf_counter() - self._left  # it isn't delivery
         with self._starting(recorder):
             _BaseDataLoaderIter._reset(self, loader, is_first)  # SpeechBrain replaces this method
         position, count = self._take_up(recorder), self._num_workers
@@ -325,7 +331,9 @@ class WorkersIterator(BaseIterator):
         try:
             self._pool.poll(seconds)
             self._pool.reports.surface()
-        except BaseException:  # Ctrl-C too: it may have come between any two statements
+        except BaseException as error:  # Ctrl-C too: it may have come between any two statements
+            if isinstance(error, WorkerError):
+                error.args = (_KILLED.sub(_KILLED_IN_TORCH, str(error)),)
             self._was_interrupted = True
             self._shutdown_workers()
             raise

@@ -169,7 +169,7 @@ def test_a_killed_worker_loses_no_sample_and_repeats_no_draw():
 def test_a_worker_that_keeps_dying_is_an_error_and_leaves_nothing():
     batches = iter(DataLoader(own.Dying(40, 22, deaths=99), 4, num_workers=2))
     workers = batches._workers
-    with pytest.raises(WorkerError, match="died too"):
+    with pytest.raises(WorkerError, match=r"worker \(pid \d+\) is killed by signal: .* died too"):
         list(batches)
     assert not {*workers} & {*multiprocessing.active_children()}
     with pytest.raises(RuntimeError, match="Call iter"):
