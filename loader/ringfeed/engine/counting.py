@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.io.file import File
 
 from ..job import Job
 from ..order.cursors import Position
@@ -21,8 +20,8 @@ from ..workers.processes import open_pool
 from ..workers.tasks import READ, ChunkOrigin, Failure, TaskContext
 from .prefetch import SourcePass
 from .read import REMOTE_READS, SplitReader, chunks_of, decoded_rows
-from .scheduler import Scheduler
-from .timing import WAIT_SECONDS, SourceHistory, TaskSizer
+from .scheduler import Scheduler, Work
+from .timing import SourceHistory, TaskSizer
 from .windows import WindowStream
 
 _MAX_STRIDE = 8  # as each worker that shares a split frames all of it
@@ -141,12 +140,8 @@ class SurveyTask:
     def _read(self, context: TaskContext, part: SplitPart, deadline: float) -> Surveyed:
         split = context.open_splits.pop(_OPEN_SPLIT, None)
         if split is None or not part.next:
-            split = SplitReader(
-                context.job,
-                ChunkOrigin(0, part.split, part.next),
-                epoch=self.epoch,
-                eager=self.eager,
-            )
+            start = ChunkOrigin(0, part.split, part.next)
+            split = SplitReader(context.job, start, epoch=self.epoch, eager=self.eager)
         surveyed = Surveyed(part, {}, [], None)
         while True:
             number = split.next.chunk
@@ -160,21 +155,16 @@ class SurveyTask:
             except Exception as error:
                 if not self.checking:
                     raise
-                path = context.job.table[part.split].file.path
-                surveyed.skipped.append((number, _as_damage(error, path)))
+                if not isinstance(error, ReadError):  # a user's reader may raise anything
+                    path = context.job.table.path(part.split)
+                    error = ReadError(path, f"{type(error).__name__}: {error}")
+                surveyed.skipped.append((number, error))
                 return surveyed
             if split.ended:
                 return surveyed
             if time.monotonic() > deadline:
                 context.open_splits[_OPEN_SPLIT] = split
                 return surveyed._replace(rest=part._replace(next=number + 1))
-
-
-def _as_damage(error: Exception, path: str) -> ReadError:
-    """A user's reader may raise anything at a bad file."""
-    if isinstance(error, ReadError):
-        return error
-    return ReadError(path, f"{type(error).__name__}: {error}")
 
 
 def survey(
@@ -198,8 +188,11 @@ def survey(
         report(min(size / max(job.source.size, 1), 1), f"{rows:,} rows")
 
 
-class _Survey:
-    """A kind of `Work`. A worker has one task at a time, and goes on with a split that it began."""
+class _Survey(Work[Surveyed]):
+    """A worker has one task at a time, and goes on with a split that it began.
+
+    A split that is left open is closed by the next survey.
+    """
 
     def __init__(self, pool: Pool, task: Callable[[list[SplitPart]], SurveyTask]) -> None:
         self.reports = Reports(pool.counters)
@@ -223,12 +216,6 @@ class _Survey:
 
     def is_over(self) -> bool:
         return not (self._waiting or self._begun or self._busy)
-
-    def before_waiting(self) -> float:
-        return WAIT_SECONDS
-
-    def close(self) -> None:
-        """A split that is left open is closed by the next count."""
 
     def _parts_for(self, worker: int) -> list[SplitPart]:
         if worker in self._begun:
@@ -261,14 +248,12 @@ def _parts(job: Job, workers: int) -> Iterator[list[SplitPart]]:
     framed, total = job.source.traits.is_framed, max(job.source.size, 1)
     for index in range(len(job.table)):
         size, is_one_chunk = job.table.shape(index)
-        stride = min(round(workers * size / total), _MAX_STRIDE)
-        if is_one_chunk or not framed or stride < 2 or not _is_plain(job.table[index].file):
-            stride = 1
+        stride = 1
+        if framed and not is_one_chunk:
+            file = job.table[index].file
+            if file.is_seekable and not file.is_remote:
+                stride = max(1, min(round(workers * size / total), _MAX_STRIDE))
         yield [SplitPart(index, phase, stride) for phase in range(stride)]
-
-
-def _is_plain(file: File) -> bool:
-    return file.is_seekable and not file.is_remote
 
 
 def _bytes_done(job: Job, surveyed: Surveyed) -> float:
@@ -285,12 +270,11 @@ def count_batches(scheduler: Scheduler, shares: Shares, position: Position, epoc
     """Count the batches that any rank has left, padding aside, where only its windows can tell."""
     if position.padding:
         return 0
-    counts = scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch))
-    return sum(counts)
+    return sum(scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch)))
 
 
-class _Rehearsal:
-    """A kind of `Work`, which fills windows and throws them away."""
+class _Rehearsal(Work[int]):
+    """Fills windows, counts their batches, and throws them away."""
 
     def __init__(self, pool: Pool, shares: Shares, position: Position, epoch: int) -> None:
         self.reports: Reports = _Errors(pool.counters)
@@ -317,9 +301,6 @@ class _Rehearsal:
         if self._stream.failure:
             raise self._stream.failure
         return self._stream.ended
-
-    def before_waiting(self) -> float:
-        return WAIT_SECONDS
 
     def close(self) -> None:
         self._stream.close()

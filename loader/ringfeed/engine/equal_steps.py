@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..job import Job
 from ..order.batching import batcher_of
@@ -31,21 +31,28 @@ Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[int]]
 _checked_loaders = count()
 
 
-class Agreement(Protocol):
-    """How a rank learns how many rows it may deliver. A batch of varying size counts as one."""
+class Agreement:
+    """How a rank learns how many rows it may deliver. A batch of varying size counts as one.
 
-    @property
-    def is_saved(self) -> bool:
-        """Whether a state must hold the final limit, as the rank's own rows don't tell it."""
+    This base holds in an epoch that hasn't begun, whatever the ranks will then settle on: only a
+    rank that pads is sure to deliver its own rows.
+    """
+
+    is_saved = True  # a state must hold the final limit, as the rank's own rows don't tell it
+
+    def __init__(self, pad: bool = False) -> None:
+        self._pad = pad
 
     def unsettled(self) -> "Agreement":
-        """An agreement that holds in the next epoch, whatever the ranks will then settle on."""
+        """The agreement for the next epoch, until that begins."""
+        return Agreement(self._pad)
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         """How many rows every rank delivers at least, and whether that is all. Never blocks.
 
         This rank has at least `own` rows, or just that many if `final`.
         """
+        return own if self._pad else 0, False
 
     def waited(self, seconds: float) -> None:
         """Called with the time that the training loop has waited for a higher limit."""
@@ -54,7 +61,7 @@ class Agreement(Protocol):
         """Called when the pass is over."""
 
 
-class Alone:
+class Alone(Agreement):
     """For a rank that delivers just its own rows."""
 
     is_saved = False
@@ -65,33 +72,13 @@ class Alone:
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         return own, final
 
-    def waited(self, seconds: float) -> None:
-        """It never waits."""
 
-    def leave(self) -> None:
-        """No other rank depends on this one."""
-
-
-class Unsettled(Alone):
-    """For an epoch that hasn't begun. Only a rank that pads is sure to deliver its own rows."""
-
-    def __init__(self, pad: bool) -> None:
-        self._pad = pad
-
-    def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
-        return own if self._pad else 0, False
-
-
-class Counted(Alone):
+class Counted(Agreement):
     """The limit is known from a count of every rank's rows."""
 
-    is_saved = True
-
     def __init__(self, rows: int, pad: bool) -> None:
-        self.rows, self._pad = rows, pad
-
-    def unsettled(self) -> Agreement:
-        return Unsettled(self._pad)
+        super().__init__(pad)
+        self.rows = rows
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         if (own > self.rows) if self._pad else (final and own < self.rows):
@@ -107,24 +94,20 @@ class _Rows(NamedTuple):
     final: bool  # it has exactly that many
 
 
-class ThroughStore:
+class _ThroughStore(Agreement):
     """One pass's agreement. As with collectives, all ranks must begin their passes in one order."""
 
-    is_saved = True
-
     def __init__(self, store: Any, rank: RankInfo, pad: bool, facts: dict[str, Any]) -> None:
-        self._store, self._rank, self._pad, self._facts = store, rank.rank, pad, facts
+        super().__init__(pad)
+        self._store, self._rank, self._facts = store, rank.rank, facts
         self._process = process_group().get_rank()
-        self._turn = store.add(f"turn/{self._process}", 1)
-        self._keys = [f"{self._turn}/rows/{other}" for other in range(rank.world_size)]
+        self._pass = store.add(f"turn/{self._process}", 1)
+        self._keys = [f"{self._pass}/rows/{other}" for other in range(rank.world_size)]
         self._published = _Rows(0, False)
         self._known: list[_Rows] = []  # empty until every rank has begun
         self._ask_after, self._warned, self._settled = 0.0, False, False
-        store.set(f"{self._turn}/facts/{self._rank}", json.dumps(facts))
+        store.set(f"{self._pass}/facts/{self._rank}", json.dumps(facts))
         store.compare_set(self._keys[self._rank], "", json.dumps(self._published))
-
-    def unsettled(self) -> Agreement:
-        return Unsettled(self._pad)
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
         rows, ended = self._published
@@ -138,7 +121,7 @@ class ThroughStore:
             limit, settled = self._decide()
         if settled and not self._settled:
             self._settled = True
-            self._store.add(f"{self._turn}/settled", 1)
+            self._store.add(f"{self._pass}/settled", 1)
         return limit, settled
 
     def _decide(self) -> tuple[int, bool]:
@@ -179,18 +162,9 @@ class ThroughStore:
         """The store may live in the first process, which must not exit while others need it."""
         deadline = time.monotonic() + WARN_SECONDS
         while self._process == 0 and time.monotonic() < deadline:
-            if self._store.add(f"{self._turn}/settled", 0) >= len(self._keys):
+            if self._store.add(f"{self._pass}/settled", 0) >= len(self._keys):
                 return
             time.sleep(_ASK_SECONDS)
-
-
-def _compare_without_waiting(store: Any, key: str, facts: dict[str, Any]) -> None:
-    """Check this rank against whichever came first."""
-    try:
-        first = store.compare_set(f"first/{key}", "", json.dumps(facts))
-    except RuntimeError:  # the store went with a rank that has finished
-        return
-    _compare(facts, json.loads(first), "another rank")
 
 
 def _compare(ours: dict[str, Any], theirs: dict[str, Any], who: str) -> None:
@@ -227,10 +201,10 @@ class EqualSteps:
             facts = {name: fact for name, fact in facts.items() if not name.startswith(own)}
         if self._uneven == "allow" or shares.repeats:
             if store is not None:
-                self._compare(store, facts, shares)
+                self._compare_with_first(store, facts, shares)
             return Alone()
         if store is not None:
-            return ThroughStore(store, rank, pad, {**facts, "step": progress.batches})
+            return _ThroughStore(store, rank, pad, {**facts, "step": progress.batches})
         if progress.limit is not None:
             return Counted(progress.limit, pad)
         if not sees_all or progress.resized:
@@ -267,7 +241,8 @@ class EqualSteps:
     def _agreed(self, amounts: list[int]) -> int:
         return min(amounts) if self._uneven == "drop" else max(amounts)
 
-    def _compare(self, store: Any, facts: dict[str, Any], shares: Shares) -> None:
+    def _compare_with_first(self, store: Any, facts: dict[str, Any], shares: Shares) -> None:
+        """Check this rank against whichever came first, which takes no waiting."""
         if shares.repeats or not shares.sources.rules.settings.shuffle:
             facts["epoch"] = 0  # it doesn't decide the shares
         if self._loader is None:
@@ -275,4 +250,9 @@ class EqualSteps:
         elif facts["epoch"] != self._compared_epoch:
             self._comparison += 1
         self._compared_epoch = facts["epoch"]
-        _compare_without_waiting(store, f"{self._loader}/{self._comparison}", facts)
+        key = f"first/{self._loader}/{self._comparison}"
+        try:
+            first = store.compare_set(key, "", json.dumps(facts))
+        except RuntimeError:  # the store went with a rank that has finished
+            return
+        _compare(facts, json.loads(first), "another rank")

@@ -1,6 +1,8 @@
-"""One pass of a loader: its streams of rows, their cutting, and the queue of its batches.
+"""One pass of a loader: it cuts its sources' rows into groups of batches, and queues those.
 
-Those parts know nothing of each other's insides. This module alone calls one after another.
+Batches depend only on the rows and on the limit that the ranks agree on. Timing decides no more
+than how many of them make a group. The streams, the cutter and the queue know nothing of each
+other's insides, and `Pass` alone calls one after another.
 """
 
 import time
@@ -24,15 +26,154 @@ from .equal_steps import Agreement
 from .prefetch import SourcePass
 from .read import SkipBudget
 from .timing import TASK_BYTES, WAIT_SECONDS, LoaderHistory
-from .windows import WindowRows, WindowStream, open_stream
+from .windows import PipeWindowStream, WindowRows, WindowStream
 
-# Cutting the sources' rows into groups of batches, and queueing those until the loop takes them.
-#
-# Batches depend only on the rows and on the limit that the ranks agree on. Timing decides no more
-# than how many of them make a group.
+_WAIT_FOR_RANKS_SECONDS = 0.002
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class PassPlan:
+    """All that decides a pass's batches, but for the other ranks."""
+
+    shares: Shares
+    start: Progress
+    drop_last: bool = False
+    in_order: bool = True
+
+    def is_same(self, other: "PassPlan") -> bool:
+        starts = [replace(plan.start, limit=None) for plan in (self, other)]
+        return self.shares.rank == other.shares.rank and starts[0] == starts[1]
+
+
+class Pass:
+    """A kind of `Work`, whose results are groups of batches."""
+
+    def __init__(
+        self, pool: Pool, history: LoaderHistory, plan: PassPlan, agreement: Agreement
+    ) -> None:
+        self.plan, self.reports = plan, Reports(pool.counters)
+        self._pool, self._history, self._agreement = pool, history, agreement
+        start, rules = plan.start, pool.job.rules
+        assert start.positions is not None
+        self._streams: list[WindowStream] = []
+        for number, position in enumerate(start.positions):
+            own = history.sources[number]
+            source_pass = SourcePass(pool, number, plan.shares, own, self.reports, plan.in_order)
+            kind = (
+                WindowStream if pool.job.sources[number].traits.is_replayable else PipeWindowStream
+            )
+            self._streams.append(kind(source_pass, position, start.epoch))
+        self._cutter = self._new_cutter()
+        seed = rules.batches_seed(start.epoch, plan.shares.rank)
+        self._queue = _BatchQueue(pool, history, self.reports, seed, in_order=plan.in_order)
+        self._queues = [self._queue]  # that share the room for batches
+        self.pop = self._queue.pop
+
+    def successor(self) -> "Pass | None":
+        """The next epoch's pass, not yet begun, once this one has read all of its own rows."""
+        has_read_all = all(stream.ended or stream.is_padding for stream in self._streams)
+        if not (has_read_all and self._pool.job.is_replayable):
+            return None
+        shares, epoch = replace(self.plan.shares), self.plan.start.epoch + 1
+        plan = replace(
+            self.plan, shares=shares, start=Progress(epoch, positions=shares.start(epoch))
+        )
+        return Pass(self._pool, self._history, plan, self._agreement.unsettled())
+
+    def follow(self, running: "Pass | None") -> None:
+        """Until it begins, a pass has only the room for rows and batches that the other leaves."""
+        self._queues = [self._queue, running._queue] if running else [self._queue]
+        for number, stream in enumerate(self._streams):
+            stream.share_buffer(running._streams[number].backlog if running else 0)
+
+    def begin(self, agreement: Agreement) -> None:
+        """Make a pass that `successor` prepared the running one."""
+        self._agreement, self._queues = agreement, [self._queue]
+        self._cutter.agree(agreement)
+        for stream in self._streams:
+            stream.share_buffer(None)
+        if self._cutter.may_deliver():
+            self._queue.publish()
+
+    def dispatch(self, burst: int) -> None:
+        """Batches come first, and reading ahead fills the workers' remaining room."""
+        self._fill()
+        streams = self._streams
+        if len(streams) > 1:  # the one with the fewest batches' worth of rows first
+            needs = dict(zip(streams, self._cutter.needs(), strict=True))
+            streams = sorted(streams, key=lambda stream: stream.available / (needs[stream] or 0.5))
+        for worker in self._pool.free_workers():
+            if not self._collate(worker, burst) and self._may_read():
+                any(stream.employ(worker) for stream in streams)
+        for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
+            if self._pool.size or (self._may_read() and stream.available < need):
+                stream.employ_own()
+        if self._cutter.may_deliver():
+            self._queue.publish()
+
+    def is_over(self) -> bool:
+        return not self._queue and self._cutter.is_over()
+
+    def before_waiting(self) -> float:
+        if not self._cutter.waits_for_ranks:
+            return WAIT_SECONDS
+        if not self._queue or not self._cutter.may_deliver():
+            self._cutter.waited()
+            self.reports.count(for_ranks=_WAIT_FOR_RANKS_SECONDS)
+        return _WAIT_FOR_RANKS_SECONDS
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+        self._queue.close()
+
+    def _new_cutter(self) -> "_Cutter":
+        settings, streams, plan = self._pool.job.rules.settings, self._streams, self.plan
+        batcher, agreement = self._pool.job.batcher, self._agreement
+        if len(streams) == 1:
+            return _ShareCutter(
+                streams[0], batcher, plan.start, agreement, self.reports, drop_last=plan.drop_last
+            )
+        if not batcher.arranges:
+            return _Cutter(streams, settings.weights, batcher, plan.start)
+        start = replace(plan.start, drawn=plan.start.drawn or (0,) * len(streams))
+        return _BucketMixCutter(streams, settings.weights, batcher, start)
+
+    def _may_read(self) -> bool:
+        """In the training process, reading would hold up the batches that are being made."""
+        return self._pool.size > 0 or not self._queue
+
+    def _fill(self) -> None:
+        for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
+            stream.fill(need)
+
+    def _collate(self, worker: int, burst: int) -> bool:
+        """Cut batches until some need the worker, and say whether any did."""
+        while self._has_room(burst):
+            group = self._cutter.cut(self._group_size())
+            is_employed = group is not None and self._queue.add(group, worker)
+            self._fill()
+            if group is None or is_employed:
+                return is_employed
+        return False
+
+    def _has_room(self, burst: int) -> bool:
+        """There is room for two groups a worker and two more, or what the loop takes at once."""
+        if not self._pool.size:
+            return not self._queue
+        if sum(map(len, self._queues)) < 2 * self._pool.size + 2:
+            return True
+        return burst > 1 and sum(queue.batches for queue in self._queues) < burst
+
+    def _group_size(self) -> int:
+        if not self._queue.slices_chunks:
+            return self._history.collating.units
+        # Slices cost no time, but keep their chunks in memory.
+        (stream,), (need,) = self._streams, self._cutter.needs()
+        return max(1, stream.rows_in(TASK_BYTES) // need)
+
+
+class _Group(NamedTuple):
     """Consecutive batches, whose rows are those of `parts` one after another."""
 
     parts: list[WindowRows]
@@ -40,7 +181,7 @@ class Group(NamedTuple):
     is_short: bool = False  # it is the short batch that ends an epoch
 
 
-class Cutter:
+class _Cutter:
     """Cuts the endless batches of a mix, in which every source has its part of every batch."""
 
     def __init__(
@@ -59,16 +200,15 @@ class Cutter:
 
     def needs(self) -> Sequence[int]:
         """The rows that the next batch takes from each source."""
-        return self._shares(self._planned.rows, self._batcher.step)
+        return self._shares(self._planned.rows)
 
-    def cut(self, most: int) -> Group | None:
+    def cut(self, most: int) -> _Group | None:
         """Cut up to `most` more batches, if their rows are there."""
         parts: list[WindowRows] = []
         rows, size = 0, self._batcher.step
         for _ in range(most):
-            needs = list(
-                zip(self._sources, self._shares(self._planned.rows + rows, size), strict=True)
-            )
+            shares = self._shares(self._planned.rows + rows)
+            needs = list(zip(self._sources, shares, strict=True))
             if any(source.available < need for source, need in needs):
                 break
             parts += [part for source, need in needs for part in source.take(need)]
@@ -92,41 +232,31 @@ class Cutter:
                 raise source.failure
         return False
 
-    def _shares(self, before: int, rows: int) -> list[int]:
-        first, last = apportion(before, self._weights), apportion(before + rows, self._weights)
+    def _shares(self, before: int) -> list[int]:
+        """Each source's rows in the batch that comes after `before` rows."""
+        first = apportion(before, self._weights)
+        last = apportion(before + self._batcher.step, self._weights)
         return [stop - start for start, stop in zip(first, last, strict=True)]
 
-    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> Group:
+    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> _Group:
         marked = [
             MarkedRows(window.spec.origin.source, window.mark, window.places, start, stop)
             for window, start, stop in parts
         ]
         origins = BatchOrigins(self._planned, marked, cuts, repeats)
         self._planned = origins.progress(cuts.rows)
-        return Group(parts, origins)
+        return _Group(parts, origins)
 
 
-class BucketMixCutter(Cutter):
+class _BucketMixCutter(_Cutter):
     """Cuts a mix in buckets. Each batch comes whole from the source that is most behind."""
-
-    def __init__(
-        self,
-        sources: Sequence[WindowStream],
-        weights: Sequence[int],
-        batcher: Batcher,
-        at: Progress,
-        batch_size: int,
-    ) -> None:
-        at = replace(at, drawn=at.drawn or (0,) * len(sources))
-        super().__init__(sources, weights, batcher, at)
-        self._batch_size = batch_size
 
     def needs(self) -> Sequence[int]:
         needs = [0] * len(self._sources)
         needs[self._most_behind(self._planned.drawn)] = self._batcher.step
         return needs
 
-    def cut(self, most: int) -> Group | None:
+    def cut(self, most: int) -> _Group | None:
         parts: list[WindowRows] = []
         starts, rows, drawn = list[int](), 0, list(self._planned.drawn)
         while len(starts) < most:
@@ -144,7 +274,7 @@ class BucketMixCutter(Cutter):
     def _most_behind(self, drawn: Sequence[int]) -> int:
         """A source is judged at the middle of its next batch, or rare ones would all come first."""
         sources = zip(drawn, self._weights, strict=True)
-        dues = [(rows + self._batch_size / 2) / weight for rows, weight in sources]
+        dues = [(rows + self._batcher.batch_size / 2) / weight for rows, weight in sources]
         return dues.index(min(dues))
 
 
@@ -155,7 +285,7 @@ class _Own(NamedTuple):
     amount: int  # in its batcher's unit
 
 
-class ShareCutter(Cutter):
+class _ShareCutter(_Cutter):
     """Cuts the batches of one source, up to the limit that the ranks agree on."""
 
     def __init__(
@@ -186,7 +316,7 @@ class ShareCutter(Cutter):
     def needs(self) -> Sequence[int]:
         return (self._batcher.step,)
 
-    def cut(self, most: int) -> Group | None:
+    def cut(self, most: int) -> _Group | None:
         if self._all_cut:
             self._discard_rest()
             return None
@@ -249,8 +379,8 @@ class ShareCutter(Cutter):
             self._planned = replace(self._planned, limit=limit)
         if is_final and self._drop_last:
             limit -= (limit - planned) % size
-        if is_known and limit > own and not source.is_padding:
-            source.pad()
+        if is_known and limit > own:
+            source.is_padding = True
         return limit, is_final
 
     def _discard_rest(self) -> None:
@@ -270,7 +400,7 @@ class PendingBatches:
     is_made: bool = False
 
 
-class BatchQueue:
+class _BatchQueue:
     """Has groups of batches made, and holds them until the training loop takes them.
 
     One thread at a time may use it, but for `pop`. That needs no lock: only finished groups are in
@@ -304,7 +434,7 @@ class BatchQueue:
             return False
         return job.needs_read_task(0) and not job.source.traits.is_zero_copy
 
-    def add(self, group: Group, worker: int) -> bool:
+    def add(self, group: _Group, worker: int) -> bool:
         """Have a group made, and say whether that takes the worker."""
         cuts = group.origins.cuts
         self._history.schema = self._history.schema or group.parts[0].window.schema
@@ -317,9 +447,7 @@ class BatchQueue:
             pending.is_made = True
             return False
         task = CollateTask(
-            parts=[
-                (window.spec_of(start, stop), start, stop) for window, start, stop in group.parts
-            ],
+            parts=[(rows.spec(), rows.start, rows.stop) for rows in group.parts],
             cuts=cuts,
             wanted=wanted,
             schema=self._history.schema,
@@ -358,7 +486,7 @@ class BatchQueue:
         assert self._history.schema is not None
         return prepared_schema(self._job, self._history.schema).key
 
-    def _slices(self, group: Group) -> list[BatchBlock]:
+    def _slices(self, group: _Group) -> list[BatchBlock]:
         slices, at, rows, size = [], 0, 0, 0
         for window, start, stop in group.parts:
             cuts = group.origins.cuts.within(at, at + stop - start)
@@ -374,7 +502,7 @@ class BatchQueue:
     def _collated(
         self,
         pending: PendingBatches,
-        group: Group,  # until now, it has kept the task's windows in their rings
+        group: _Group,  # until now, it has kept the task's windows in their rings
         made: list[BatchBlock | Failure],
         seconds: float,
     ) -> None:
@@ -421,148 +549,3 @@ def _gaps(cuts: Cuts, blocks: list[BatchBlock]) -> list[Cuts]:
     if at < cuts.rows:
         gaps.append(cuts.within(at, cuts.rows))
     return gaps
-
-
-_WAIT_FOR_RANKS_SECONDS = 0.002
-
-
-@dataclass(frozen=True, kw_only=True)
-class PassPlan:
-    """All that decides a pass's batches, but for the other ranks."""
-
-    shares: Shares
-    start: Progress
-    drop_last: bool = False
-    in_order: bool = True
-
-    def following(self) -> "PassPlan":
-        """The plan of the next epoch."""
-        shares, epoch = replace(self.shares), self.start.epoch + 1
-        return replace(self, shares=shares, start=Progress(epoch, positions=shares.start(epoch)))
-
-    def is_same(self, other: "PassPlan") -> bool:
-        starts = [replace(plan.start, limit=None) for plan in (self, other)]
-        return self.shares.rank == other.shares.rank and starts[0] == starts[1]
-
-
-class Pass:
-    """A kind of `Work`, whose results are groups of batches."""
-
-    def __init__(
-        self, pool: Pool, history: LoaderHistory, plan: PassPlan, agreement: Agreement
-    ) -> None:
-        self.plan, self.reports = plan, Reports(pool.counters)
-        self._pool, self._history, self._agreement = pool, history, agreement
-        start, rules = plan.start, pool.job.rules
-        assert start.positions is not None
-        self._streams = []
-        for number, position in enumerate(start.positions):
-            own = history.sources[number]
-            source_pass = SourcePass(pool, number, plan.shares, own, self.reports, plan.in_order)
-            self._streams.append(open_stream(source_pass, position, start.epoch))
-        self._cutter = self._new_cutter()
-        seed = rules.batches_seed(start.epoch, plan.shares.rank)
-        self._queue = BatchQueue(pool, history, self.reports, seed, in_order=plan.in_order)
-        self._queues = [self._queue]  # that share the room for batches
-        self.pop = self._queue.pop
-        self._burst = 1
-
-    def successor(self) -> "Pass | None":
-        """The next epoch's pass, not yet begun, once this one has read all of its own rows."""
-        has_read_all = all(stream.ended or stream.is_padding for stream in self._streams)
-        if not (has_read_all and self._pool.job.is_replayable):
-            return None
-        return Pass(self._pool, self._history, self.plan.following(), self._agreement.unsettled())
-
-    def follow(self, running: "Pass | None") -> None:
-        """Until it begins, a pass has only the room for rows and batches that the other leaves."""
-        self._queues = [self._queue, running._queue] if running else [self._queue]
-        for number, stream in enumerate(self._streams):
-            stream.share_buffer(running._streams[number].backlog if running else 0)
-
-    def begin(self, agreement: Agreement) -> None:
-        """Make a pass that `successor` prepared the running one."""
-        self._agreement, self._queues = agreement, [self._queue]
-        self._cutter.agree(agreement)
-        for stream in self._streams:
-            stream.share_buffer(None)
-
-    def dispatch(self, burst: int) -> None:
-        """Batches come first, and reading ahead fills the workers' remaining room."""
-        self._burst = burst
-        self._fill()
-        streams = self._streams
-        if len(streams) > 1:  # the one with the fewest batches' worth of rows first
-            needs = dict(zip(streams, self._cutter.needs(), strict=True))
-            streams = sorted(streams, key=lambda stream: stream.available / (needs[stream] or 0.5))
-        for worker in self._pool.free_workers():
-            if not self._collate(worker) and self._may_read():
-                any(stream.employ(worker) for stream in streams)
-        for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
-            if self._pool.size or (self._may_read() and stream.available < need):
-                stream.employ_own()
-        self.publish()
-
-    def publish(self) -> None:
-        if self._cutter.may_deliver():
-            self._queue.publish()
-
-    def is_over(self) -> bool:
-        return not self._queue and self._cutter.is_over()
-
-    def before_waiting(self) -> float:
-        if not self._cutter.waits_for_ranks:
-            return WAIT_SECONDS
-        if not self._queue or not self._cutter.may_deliver():
-            self._cutter.waited()
-            self.reports.count(for_ranks=_WAIT_FOR_RANKS_SECONDS)
-        return _WAIT_FOR_RANKS_SECONDS
-
-    def close(self) -> None:
-        for stream in self._streams:
-            stream.close()
-        self._queue.close()
-
-    def _new_cutter(self) -> Cutter:
-        settings, streams, plan = self._pool.job.rules.settings, self._streams, self.plan
-        batcher, agreement = self._pool.job.batcher, self._agreement
-        if len(streams) == 1:
-            return ShareCutter(
-                streams[0], batcher, plan.start, agreement, self.reports, drop_last=plan.drop_last
-            )
-        if not batcher.arranges:
-            return Cutter(streams, settings.weights, batcher, plan.start)
-        return BucketMixCutter(streams, settings.weights, batcher, plan.start, settings.batch_size)
-
-    def _may_read(self) -> bool:
-        """In the training process, reading would hold up the batches that are being made."""
-        return self._pool.size > 0 or not self._queue
-
-    def _fill(self) -> None:
-        for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
-            stream.fill(need)
-
-    def _collate(self, worker: int) -> bool:
-        """Cut batches until some need the worker, and say whether any did."""
-        while self._has_room():
-            group = self._cutter.cut(self._group_size())
-            is_employed = group is not None and self._queue.add(group, worker)
-            self._fill()
-            if group is None or is_employed:
-                return is_employed
-        return False
-
-    def _has_room(self) -> bool:
-        """There is room for two groups a worker and two more, or what the loop takes at once."""
-        if not self._pool.size:
-            return not self._queue
-        if sum(map(len, self._queues)) < 2 * self._pool.size + 2:
-            return True
-        return self._burst > 1 and sum(queue.batches for queue in self._queues) < self._burst
-
-    def _group_size(self) -> int:
-        if not self._queue.slices_chunks:
-            return self._history.collating.units
-        # Slices cost no time, but keep their chunks in memory.
-        (stream,), (need,) = self._streams, self._cutter.needs()
-        return max(1, stream.rows_in(TASK_BYTES) // need)

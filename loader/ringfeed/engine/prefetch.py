@@ -46,6 +46,8 @@ class ChunkStream(ABC):
         self._source, self._rules = job.sources[self._number], job.rules.sources[self._number]
         self._order = shares.order(self._number, cursor.epoch)
         self._splits_in_turn = interleaving_from(cursor, self._order, self._rules)
+        self._most_bytes = max(self._pool.size, 1) * 2 * TASK_BYTES // len(job.sources)
+        self.room = self._most_bytes  # the bytes that the consumer can soon take, which it sets
 
     @property
     def cursor(self) -> Cursor:
@@ -60,9 +62,6 @@ class ChunkStream(ABC):
     def pop(self) -> Chunk | None:
         """Return the next chunk, if it is ready. Raises what reading it raised."""
 
-    def expect(self, room: int) -> None:  # noqa: B027
-        """Called with the number of bytes that the consumer can soon take."""
-
     def employ(self, worker: int) -> bool:
         """Give a worker a task, if there is one for it."""
         return False
@@ -72,15 +71,6 @@ class ChunkStream(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of the open splits. Tasks that are under way finish, and are ignored."""
-
-
-def open_chunks(source_pass: SourcePass, cursor: Cursor) -> ChunkStream:
-    job, number = source_pass.pool.job, source_pass.number
-    if not job.needs_read_task(number):
-        return ListedChunks(source_pass, cursor)
-    if job.sources[number].traits.is_replayable:
-        return ReadAhead(source_pass, cursor)
-    return PipeReadAhead(source_pass, cursor)
 
 
 class ListedChunks(ChunkStream):
@@ -108,11 +98,6 @@ class ListedChunks(ChunkStream):
 class _SplitReads:
     """A split's chunks that were asked for, and those that have come."""
 
-    __slots__ = (
-        "asked", "bookmark", "chunks", "ended", "expected", "is_long", "is_one_chunk", "number",
-        "pending", "portion", "split", "worker",
-    )  # fmt: skip
-
     def __init__(self, left: SplitCursor, order: SplitOrder) -> None:
         self.number, self.split = next(_split_numbers), order[left.ordinal]
         self.portion = left.portion
@@ -128,7 +113,10 @@ class _SplitReads:
 
     @property
     def has_ready(self) -> bool:
-        return bool(self.chunks) and not _is_undecoded(self.chunks[0])
+        """Whether the first chunk has come, and needs no more decoding."""
+        if not self.chunks:
+            return False
+        return isinstance(self.chunks[0], Failure) or self.chunks[0].undecoded is None
 
     def room(self, allowance: int) -> int:
         """How many chunks to ask for: not many more than expected, until it has proved longer."""
@@ -141,8 +129,12 @@ class _SplitReads:
             return 0
         return room
 
-    def note_bookmark(self) -> None:
-        """With a bookmark, a dead worker's replacement needn't read the split from its start."""
+    def receive(self, result: ReadResult, wanted: int) -> None:
+        """Take in the answer to a request for `wanted` chunks."""
+        self.chunks += result.chunks
+        self.pending -= wanted
+        self.ended = self.ended or result.ended
+        # With a bookmark, a dead worker's replacement needn't read the split from its start.
         if self.chunks and isinstance(last := self.chunks[-1], Chunk):
             self.bookmark = last.bookmark if last.origin.chunk + 1 == self.asked else ()
 
@@ -153,10 +145,6 @@ class _SplitReads:
         self.pending += chunks
         bookmark, self.bookmark = self.bookmark, ()
         return Request(self.number, self.split, first, self.asked, self.portion, bookmark)
-
-
-def _is_undecoded(chunk: Chunk | Failure) -> bool:
-    return isinstance(chunk, Chunk) and chunk.undecoded is not None
 
 
 class ReadAhead(ChunkStream):
@@ -172,8 +160,6 @@ class ReadAhead(ChunkStream):
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes
         self._long_splits = [0] * self._pool.size  # that each worker has open
         self._outstanding = 0  # chunks that were asked for, and not yet popped
-        self._most_bytes = max(self._pool.size, 1) * 2 * TASK_BYTES // len(self._pool.job.sources)
-        self._room = self._most_bytes
 
     def pop(self) -> Chunk | None:
         in_turn = self._splits_in_turn
@@ -195,11 +181,11 @@ class ReadAhead(ChunkStream):
             return chunk
         return None
 
-    def expect(self, room: int) -> None:
-        self._room = room
-
     def employ(self, worker: int) -> bool:
-        return self._decode(worker) or self._read(worker, self._task_chunks())
+        quota = self._history.reading.units
+        if self._is_remote:  # a task's chunks wait for the store at once
+            quota = max(quota, min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes))
+        return self._decode(worker) or self._read(worker, quota)
 
     def close(self) -> None:
         for split in self._open_splits():
@@ -243,12 +229,6 @@ class ReadAhead(ChunkStream):
         task = DecodeTask(self._epoch, chunks, self._history.inferred_schema)
         self._pool.submit(worker, Assignment(task, partial(self._decoded, held), self._reports))
         return True
-
-    def _task_chunks(self) -> int:
-        if not self._is_remote:
-            return self._history.reading.units
-        together = min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes)
-        return max(self._history.reading.units, together)  # they wait for the store at once
 
     def _read(self, worker: int, quota: int) -> bool:
         if worker in self._idle:
@@ -315,7 +295,7 @@ class ReadAhead(ChunkStream):
         history = self._history
         size = max(self._order.table.chunk_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
-        room = min(max(self._room, least), self._most_bytes)
+        room = min(max(self.room, least), self._most_bytes)
         return max(self._pool.size + 1, int(room / size))
 
     def _wanted(self, ahead: int) -> Iterator[tuple[_SplitReads, int]]:
@@ -365,16 +345,13 @@ class ReadAhead(ChunkStream):
         self._history.inferred_schema = self._history.inferred_schema or schema
         self._idle.clear()
         chunks: list[Chunk | Failure] = []
-        for (split, wanted), (came, ended) in zip(asked, results, strict=True):
-            chunks += came
-            self._undecoded += (
-                (split, one) for one in came if isinstance(one, Chunk) and one.undecoded
-            )
-            split.chunks += came
-            split.pending -= wanted
-            split.ended = split.ended or ended
-            split.note_bookmark()
-            self._outstanding += len(came) - wanted
+        for (split, wanted), result in zip(asked, results, strict=True):
+            split.receive(result, wanted)
+            chunks += result.chunks
+            self._outstanding += len(result.chunks) - wanted
+            for chunk in result.chunks:
+                if isinstance(chunk, Chunk) and chunk.undecoded:
+                    self._undecoded.append((split, chunk))
             if split.ended and not split.pending and not split.is_one_chunk:
                 assert split.worker is not None
                 self._pool.close_split(split.worker, split.number)

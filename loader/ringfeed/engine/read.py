@@ -1,4 +1,8 @@
-"""The tasks that turn splits into chunks in a ring. A chunk is shuffled while it is in cache."""
+"""From a split to its chunks: reading, decoding and the steps, in this process or as tasks.
+
+Everything that goes over a source's chunks does so through `SplitReader` and `decoded_rows`. A
+task then stores each chunk in a ring, and shuffles it while it is in cache.
+"""
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator
@@ -25,10 +29,8 @@ from ..runtime.ring import Block
 from ..source import Source
 from ..workers.tasks import MAP, NO_OFFSET, READ, ChunkOrigin, Failure, TaskContext
 
-# From a split to the rows of each of its chunks: read, decode, and apply the steps.
-#
-# Everything that goes over a source's chunks does so through `SplitReader` and `decoded_rows`.
-
+REMOTE_READS = 16  # splits of one task that wait for a store at once
+_MOST_OPEN = 256
 _WARNINGS_PER_PASS = 10
 
 
@@ -69,20 +71,12 @@ class SplitReader:
     def read(self) -> RawChunk | None:
         """Read on by one chunk. Returns None if there was none, or if it is another rank's."""
         self.ended = True
-        return self._read_whole() if self._split.divisible else self._read_next()
+        if self._split.divisible:
+            batches: list[pa.RecordBatch] = []
+            with skipping(self._source.traits.skips_damage) as skipped:
+                batches.extend(self._source.read(self._split, self._sampling))
+            return RawChunk(self.next, self._portion, batches, skipped)
 
-    def suspend(self) -> None:
-        """Close the file, if the next `read` can open it again at the same place."""
-        if self._bookmark:
-            self._chunks = None
-
-    def _read_whole(self) -> RawChunk:
-        batches: list[pa.RecordBatch] = []
-        with skipping(self._source.traits.skips_damage) as skipped:
-            batches.extend(self._source.read(self._split, self._sampling))
-        return RawChunk(self.next, self._portion, batches, skipped)
-
-    def _read_next(self) -> RawChunk | None:
         origin, split, chunk = self.next._replace(offset=NO_OFFSET), self._split, None
         chunks, self._chunks = self._chunks, None
         with skipping(self._source.traits.skips_damage) as skipped:
@@ -102,8 +96,13 @@ class SplitReader:
                 return RawChunk(origin, portion, content, skipped, self._bookmark)
         return RawChunk(origin, WHOLE, [], skipped, self._bookmark) if skipped else None
 
+    def suspend(self) -> None:
+        """Close the file, if the next `read` can open it again at the same place."""
+        if self._bookmark:
+            self._chunks = None
 
-def inferred_schema(context: TaskContext, chunk: RawChunk) -> bytes | None:
+
+def _inferred_schema(context: TaskContext, chunk: RawChunk) -> bytes | None:
     """The key of a schema that only the first chunk could tell, as is the case for a pipe.
 
     It is inferred once, as the next task may have been sent before this one's result came.
@@ -128,7 +127,7 @@ def decoded_rows(
         batches += parts
     else:
         scan, split = source.scan, table[origin.split]
-        if schema := schema or inferred_schema(context, chunk):
+        if schema := schema or _inferred_schema(context, chunk):
             scan = replace(scan, schema=schema_from_key(schema).schema)
         with skipping(source.traits.skips_damage) as skipped:
             batches.extend(scan.decode(part, split) for part in parts)
@@ -195,9 +194,6 @@ class SkipBudget:
             return f"Skipped {error} Later ones are only counted."
         return f"Skipped {error}" if self._spent < _WARNINGS_PER_PASS else None
 
-
-REMOTE_READS = 16  # splits of one task that wait for a store at once
-_MOST_OPEN = 256
 
 # What reading a request gives: its chunks, then None if the split has ended, or else a failure.
 _Fetched: TypeAlias = Iterable[RawChunk | Failure | None]
@@ -310,7 +306,7 @@ class ReadTask:
                     return ReadResult(chunks, ended=True)
                 if isinstance(chunk, Failure):
                     return ReadResult([*chunks, chunk], ended=True)
-                self.schema = self.schema or inferred_schema(context, chunk)
+                self.schema = self.schema or _inferred_schema(context, chunk)
                 if self._is_shared(context, chunk):
                     chunks.append(_store_undecoded(context, chunk))
                 else:
@@ -346,7 +342,7 @@ class DecodeTask:
         data = context.chunks.view(chunk.block)
         content: Frame | list[pa.RecordBatch]
         if frame is None:
-            schema = blocks.schema_from_key(chunk.schema).schema
+            schema = schema_from_key(chunk.schema).schema
             content = [blocks.as_batch(blocks.source_in(data), schema)]
         else:
             size, line, header = frame
@@ -366,7 +362,7 @@ def _store_undecoded(context: TaskContext, raw: RawChunk) -> Chunk:
         np.copyto(data[: len(content.data)], content.data)
         frame = len(content.data), content.line, content.context
     else:
-        wire = blocks.wire_schema(content[0].schema)
+        wire = wire_schema(content[0].schema)
         chunk.block, _ = blocks.write(blocks.plan_copy(content, wire), context.chunks)
         chunk.schema = wire.key
     chunk.undecoded = _Undecoded(raw.portion, frame)
@@ -383,7 +379,7 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     chunk = Chunk(origin, raw.skipped, raw.bookmark)
     if not ours:
         return chunk
-    wire, is_cut = blocks.wire_schema(batches[0].schema), len(ours) < total
+    wire, is_cut = wire_schema(batches[0].schema), len(ours) < total
     chunk.rows, chunk.first_row, chunk.schema = len(ours), ours.start, wire.key
     is_as_read = not (settings.reorders or raw.skipped or is_cut)
     if is_as_read and job.sources[origin.source].traits.is_zero_copy:

@@ -18,7 +18,7 @@ from ringfeed_readers.io.streams import in_each_fork
 from ..workers.pool import Pool, Reports
 from .equal_steps import Agreement
 from .passes import Pass, PassPlan
-from .timing import LoaderHistory, LoopWatch
+from .timing import WAIT_SECONDS, LoaderHistory, LoopWatch
 
 _SHORTEST_NAP = 0.001
 _LONGEST_NAP = 0.016
@@ -48,8 +48,11 @@ class Work(Protocol[_Result]):
 
     def before_waiting(self) -> float:
         """Called before the loop sleeps until a worker answers. Returns the longest wait."""
+        return WAIT_SECONDS
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of what is held. Tasks that are under way finish, and are ignored."""
+        return
 
 
 class Scheduler:
@@ -83,7 +86,6 @@ class Scheduler:
             started, self._guess, self._guess_follows = self._guess, None, None
             if started is not None and started.plan.is_same(plan):
                 started.begin(agreement)
-                started.publish()
             else:
                 if started is not None:
                     started.close()
@@ -111,7 +113,12 @@ class Scheduler:
         if result is None:
             self._loop.arrived()
             with self._turn():
-                result = self._wait_for(work) if wait else self._look_for(work)
+                if wait:
+                    result = self._wait_for(work)
+                else:
+                    self._take_in(0)
+                    self._dispatch(work)
+                    result = work.pop()
             self._loop.waited()
         self._next_turn = 0.0  # there is room for another
         self._wake()
@@ -200,7 +207,7 @@ class Scheduler:
             work = self._released.popleft()
             if work in self._running:
                 self._running.remove(work)
-                work.reports.close()
+                work.reports.is_closed = True
                 work.close()
             if work is self._latest:
                 self._latest = None
@@ -214,11 +221,6 @@ class Scheduler:
     def _surface(self, work: Work[Any]) -> None:
         self.pool.reports.surface()
         work.reports.surface()
-
-    def _look_for(self, work: Work[_Result]) -> _Result | None:
-        self._take_in(0)
-        self._dispatch(work)
-        return work.pop()
 
     def _wait_for(self, work: Work[_Result]) -> _Result | None:
         while True:
@@ -271,7 +273,7 @@ class _Background:
         """`serve` says whether tasks are under way, or None if the loop's thread is serving."""
         self._loop, self._serve, self._wait = loop, serve, wait
         self._calls: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finalizer
-        self._stops: SimpleQueue[None] = SimpleQueue()
+        self._stops: SimpleQueue[None] = SimpleQueue()  # which cuts a nap short
         self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="ringfeed-scheduler", daemon=True)
         self._thread.start()

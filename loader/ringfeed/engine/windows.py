@@ -21,7 +21,7 @@ from ..order.shares import share
 from ..order.state import WindowMark, WindowPlaces, is_same_window, window_digest
 from ..runtime.blocks import Lease, schema_from_key
 from .collate import WindowSpec, plain
-from .prefetch import ChunkStream, SourcePass, open_chunks
+from .prefetch import ChunkStream, ListedChunks, PipeReadAhead, ReadAhead, SourcePass
 from .read import Chunk
 from .timing import TASK_BYTES
 
@@ -44,25 +44,11 @@ class Window:
     arrangement: Arrangement | None  # in buckets
     places: WindowPlaces | None
 
-    def spec_of(self, start: int, stop: int) -> WindowSpec:
-        """What a task needs to take the window's rows `start..stop`."""
-        if self.arrangement is None:
-            return self.spec
-        return self.spec._replace(arranged=(start, self.arrangement.rows[start:stop]))
-
-    def arranged_ends(self, start: int, most: int) -> list[int]:
-        """Where the next batches from row `start` on end. A resize may have cut the last short."""
-        assert self.arrangement is not None
-        ends, stop = self.arrangement.ends, self.mark.window.stop
-        first = bisect_right(ends, start)
-        last = first + min(most, self.arranged_batches(start))
-        return [min(end, stop) for end in ends[first:last]]
-
-    def arranged_batches(self, start: int) -> int:
-        """How many batches the window has left from row `start` on."""
+    def batch_ends(self, start: int) -> range:
+        """The indices in the arrangement's `ends` of the batches from row `start` on."""
         assert self.arrangement is not None
         ends = self.arrangement.ends
-        return bisect_left(ends, self.mark.window.stop) - bisect_right(ends, start) + 1
+        return range(bisect_right(ends, start), bisect_left(ends, self.mark.window.stop) + 1)
 
 
 class WindowRows(NamedTuple):
@@ -72,20 +58,23 @@ class WindowRows(NamedTuple):
     start: int
     stop: int
 
+    def spec(self) -> WindowSpec:
+        """What a task needs to take these rows."""
+        window, start, stop = self
+        if window.arrangement is None:
+            return window.spec
+        return window.spec._replace(arranged=(start, window.arrangement.rows[start:stop]))
+
 
 class WindowStream:
     """The windows of a source that can be read again."""
 
     def __init__(self, source_pass: SourcePass, position: Position, epoch: int) -> None:
         self._pass, self._job, self._epoch = source_pass, source_pass.pool.job, epoch
-        self._number, self._shares, self._rules = (
-            source_pass.number,
-            source_pass.shares,
-            self._job.rules,
-        )
-        self._source = self._job.sources[self._number]
+        self._number, self._shares = source_pass.number, source_pass.shares
+        self._source, self._rules = self._job.sources[self._number], self._job.rules
         self._reopen, self._cursors = deque(position.windows), deque(position.cursors)
-        self._next_pass, self._padding = position.next_pass, position.padding
+        self._next_pass = position.next_pass
         self._chunks: ChunkStream | None = None
         self._begin_window(Cursor(0, (), ()))
         self._windows: deque[Window] = deque()
@@ -98,6 +87,7 @@ class WindowStream:
         self._buffer = 2 * self._window_bytes or max(source_pass.pool.size, 1) * TASK_BYTES
         self._room_for_need: float = math.inf
         self._room_ahead = self._buffer
+        self.is_padding = position.padding  # once it is set, repeats follow the last row
         # Only this object changes these.
         self.available = 0  # rows
         self.backlog = 0  # bytes, in the windows and the one that is filling
@@ -109,16 +99,8 @@ class WindowStream:
         return not (self._chunks or self._reopen or self._cursors or self._repeats)
 
     @property
-    def is_padding(self) -> bool:
-        return self._padding
-
-    @property
     def _repeats(self) -> bool:
-        return self._shares.repeats or self._padding
-
-    def pad(self) -> None:
-        """Go on past the end, with repeats."""
-        self._padding = True
+        return self._shares.repeats or self.is_padding
 
     def share_buffer(self, others: int | None) -> None:
         """While another pass holds `others` bytes, read only what is needed, in the room left.
@@ -145,7 +127,9 @@ class WindowStream:
             self.failure = error
             self._stop_reading()
         if self._chunks:
-            self._chunks.expect(self._room_soon(need))
+            # Unshuffled, the buffer holds a task for each worker, and each can have two under way.
+            room = self._buffer - self.backlog
+            self._chunks.room = int(min(self._room(need), room)) if self._window_bytes else 2 * room
 
     def employ(self, worker: int) -> bool:
         """Give a worker a task, if there is one for it."""
@@ -161,16 +145,17 @@ class WindowStream:
 
     def arranged_batches(self) -> int:
         """How many batches the available rows make, where each window says where they end."""
-        return sum(window.arranged_batches(start) for window, start in self._rests())
+        return sum(len(window.batch_ends(start)) for window, start in self._rests())
 
     def next_arranged(self, batches: int) -> Cuts:
         """Where the first few of the arranged batches begin and end."""
         bounds = [0]
         for window, start in self._rests():
-            offset = bounds[-1] - start
-            bounds += [
-                offset + end for end in window.arranged_ends(start, batches + 1 - len(bounds))
-            ]
+            assert window.arrangement is not None
+            offset, ends = bounds[-1] - start, window.arrangement.ends
+            stop = window.mark.window.stop  # a resize may have cut the last batch short
+            wanted = window.batch_ends(start)[: batches + 1 - len(bounds)]
+            bounds += [offset + min(ends[index], stop) for index in wanted]
         return Cuts(bounds[:-1], bounds[-1])
 
     def take(self, rows: int) -> list[WindowRows]:
@@ -190,7 +175,7 @@ class WindowStream:
 
     def discard_rest(self) -> tuple[int, bool]:
         """Throw the available rows away. Returns their number, and whether no more will come."""
-        if self._padding:  # repeats aren't counted, and their room can serve the next epoch
+        if self.is_padding:  # repeats aren't counted, and their room can serve the next epoch
             self.close()
             return 0, True
         rows = 0
@@ -221,11 +206,6 @@ class WindowStream:
     def _room(self, need: int) -> float:
         return (self._room_for_need if self.available < need else self._room_ahead) - self.backlog
 
-    def _room_soon(self, need: int) -> int:
-        """Unshuffled, the buffer holds a task for each worker, and each can have two under way."""
-        room = self._buffer - self.backlog
-        return int(min(self._room(need), room)) if self._window_bytes else 2 * room
-
     def _open(self, *, starved: bool) -> bool:
         """Begin on what comes next: a window to rebuild, the rest of a pass, or another pass."""
         if self._reopen:
@@ -241,11 +221,16 @@ class WindowStream:
 
     def _read_from(self, cursor: Cursor) -> None:
         self._start = cursor
-        self._chunks = open_chunks(self._pass, cursor)
+        if not self._job.needs_read_task(self._number):
+            self._chunks = ListedChunks(self._pass, cursor)
+        elif self._source.traits.is_replayable:
+            self._chunks = ReadAhead(self._pass, cursor)
+        else:
+            self._chunks = PipeReadAhead(self._pass, cursor)
 
     def _may_read_another_pass(self) -> bool:
         """Reading ahead stops after one more pass, or tiny data would fill the whole buffer."""
-        if self._padding:
+        if self.is_padding:
             return False
         return not self._windows or self._windows[0].mark.after.next_pass == self._next_pass
 
@@ -254,12 +239,12 @@ class WindowStream:
         parts = self._shares.parts(self._number)
         patience = 0  # for passes with no rows
         if parts > 1:
-            patience = 1 if self._padding else 2 * parts
+            patience = 1 if self.is_padding else 2 * parts
         if self._empty_passes > patience:
             name = self._source.name
             raise ValueError(f"The source that starts with {name} has no rows to repeat.")
         epoch = self._epoch
-        if not self._padding:
+        if not self.is_padding:
             epoch = self._next_pass
             self._next_pass += 1
         self._empty_passes += 1  # until it gives a row
@@ -289,7 +274,9 @@ class WindowStream:
         if self._reopen:
             is_full = len(self._filling) == self._reopen[0].chunks
         else:
-            is_heavy = self._filling_weight >= self._rules.window_bytes(self._number, self._padding)
+            is_heavy = self._filling_weight >= self._rules.window_bytes(
+                self._number, self.is_padding
+            )
             is_full = is_heavy or len(self._filling_splits) >= self._rules.window_splits
         if is_full:
             self._close_window()
@@ -327,12 +314,12 @@ class WindowStream:
             goes_on = not self._reopen and bool(self._cursors) and _is_same(self._cursors[0], rest)
             if goes_on:  # the usual resume: the splits that are open stay open
                 self._cursors.popleft()
-        elif self._window_bytes and not (self._is_judged or self._chunks.ended or self._padding):
+        elif self._window_bytes and not (self._is_judged or self._chunks.ended or self.is_padding):
             self._judge_shuffle()
         cursors = tuple(self._cursors)
         if goes_on and not self._chunks.ended:
             cursors = (rest, *cursors)
-        after = Position(tuple(self._reopen), cursors, self._next_pass, self._padding)
+        after = Position(tuple(self._reopen), cursors, self._next_pass, self.is_padding)
         self._queue(self._window(WindowMark(window, after)))
         self._begin_window(rest)
         if not goes_on:
@@ -343,7 +330,7 @@ class WindowStream:
         chunks, settings, batcher = self._filling, self._rules.settings, self._job.batcher
         seed = arrangement = places = None
         if self._window_bytes:
-            seed = self._rules.window_seed(self._number, self._start.key, self._padding)
+            seed = self._rules.window_seed(self._number, self._start.key, self.is_padding)
             if batcher.arranges:
                 sizes = np.concatenate([one.sizes for one in chunks if one.sizes is not None])
                 arrangement = batcher.arrange(sizes, seed, mark.window)
@@ -400,7 +387,7 @@ class PipeWindowStream(WindowStream):
         return False
 
     def _repeat(self) -> bool:
-        if not self._padding:
+        if not self.is_padding:
             return super()._repeat()
         if not self._recent:
             raise ValueError("This rank's pipe gave no rows to pad with. Use uneven='allow'.")
@@ -416,9 +403,3 @@ class PipeWindowStream(WindowStream):
             recent.append(window)
             while sum(kept.weight for kept in recent) - recent[0].weight > most:
                 recent.popleft()
-
-
-def open_stream(source_pass: SourcePass, position: Position, epoch: int) -> WindowStream:
-    source = source_pass.pool.job.sources[source_pass.number]
-    kind = WindowStream if source.traits.is_replayable else PipeWindowStream
-    return kind(source_pass, position, epoch)

@@ -72,6 +72,7 @@ class Batcher:
     arranges = False  # whether a batch's rows belong together, and so come from one source
 
     def __init__(self, settings: OrderSettings) -> None:
+        self.batch_size = settings.batch_size
         self.step = settings.batch_size  # the amount in a full batch
 
     def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes | None:
@@ -106,7 +107,7 @@ class _Buckets(Batcher):
 
     def __init__(self, settings: OrderSettings, column: str) -> None:
         super().__init__(settings)
-        self._column, self._batch_size = column, settings.batch_size
+        self._column = column
 
     def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes:
         """A list's size is its number of items, and a null list has none."""
@@ -126,7 +127,7 @@ class _Buckets(Batcher):
         return sizes
 
     def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
-        return window._replace(batch_size=self._batch_size, lead=-rows_before % self._batch_size)
+        return window._replace(batch_size=self.batch_size, lead=-rows_before % self.batch_size)
 
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
         """Make full batches, between the window's lead and a tail that the next window completes.
@@ -161,7 +162,7 @@ class _TokenBudget(_Buckets):
         return sizes
 
     def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
-        return window._replace(batch_size=self._batch_size)
+        return window._replace(batch_size=self.batch_size)
 
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
         """Make batches in which the rows times the largest size is at most `max_tokens`."""
@@ -171,7 +172,7 @@ class _TokenBudget(_Buckets):
         ends: list[int] = []
         for start, stop in pairwise([0, *np.cumsum(runs[order]).tolist()]):
             # A resumed loader's batch size may be smaller than the window's.
-            ends += [*range(start + self._batch_size, stop, self._batch_size), stop]
+            ends += [*range(start + self.batch_size, stop, self.batch_size), stop]
         return Arrangement(_reordered(rows, runs, order), ends)
 
     def _batch_lengths(self, sizes: Sizes, seed: int, most: int) -> Indices:

@@ -8,7 +8,7 @@ import heapq
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ringfeed_readers.memory import ceil_div
@@ -104,9 +104,8 @@ class _RoundRobin(Interleaving):
             self._begun.append(rest)
 
     def upcoming(self) -> Iterator[tuple[SplitCursor, float]]:
-        for splits in (islice(self._unopened, self._vacant()), self._begun):
-            for split in splits:
-                yield split, self._part
+        for split in chain(islice(self._unopened, self._vacant()), self._begun):
+            yield split, self._part
 
     def later(self) -> Iterator[SplitCursor]:
         return islice(self._unopened, self._vacant(), None)

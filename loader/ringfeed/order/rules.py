@@ -180,9 +180,8 @@ class Rules:
 
     def sampling(self, source: int, epoch: int) -> Sampling:
         rules = self.sources[source]
-        return Sampling(
-            derive(self.settings.seed, "rows", rules.number, epoch), rules.permutes_rows
-        )
+        seed = derive(self.settings.seed, "rows", rules.number, epoch)
+        return Sampling(seed, rules.permutes_rows)
 
     def chunk_seed(self, source: int, epoch: int, split: int, chunk: int) -> int:
         return derive(self.settings.seed, "chunk", self.sources[source].number, epoch, split, chunk)
@@ -208,7 +207,9 @@ class Rules:
 def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules:
     """The rules for a new run."""
     openings = [_opening(number, source, settings) for number, source in enumerate(sources)]
-    buffer_bytes = _bytes_for_windows(settings.buffer_bytes, openings)
+    # What the open splits hold past their limit is taken from the two windows, half from each.
+    excess = max(0, sum(opening.size for opening in openings) - _OPEN_BYTES)
+    buffer_bytes = settings.buffer_bytes - min(excess, settings.buffer_bytes) // 2
     made = (
         _source_rules(number, source, settings, openings[number].splits, buffer_bytes)
         for number, source in enumerate(sources)
@@ -263,18 +264,15 @@ def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) ->
         size = min(_LARGE_CHUNK_BYTES, source.size // _CHUNKS_OF_LARGE_DATA)
     elif source.traits.is_replayable:
         size = min(size, source.size // _CHUNKS_OF_SMALL_DATA)
+    is_as_stored = not (source.step_facts or permutes_rows)
     if not source.rowwise:  # what a map or pack makes must not depend on a loader's settings
         size = _bytes_for_steps(source, size)
     elif window_bytes:
         size = min(size, window_bytes // _PLACES_PER_WINDOW)
-    elif not (source.step_facts or permutes_rows) and _is_viewable(source):
+    elif is_as_stored and all(split.viewable or split.mapped for split in source.splits):
         # Chunks that are left in their mapped files take no memory, so they can be large.
         size = max(size, min(_VIEW_BYTES, source.size // _VIEWS_OF_SMALL_DATA))
     return max(size, MIN_CHUNK_BYTES)
-
-
-def _is_viewable(source: SourceFacts) -> bool:
-    return all(split.viewable or split.mapped for split in source.splits)
 
 
 def _bytes_for_steps(source: SourceFacts, usual: int) -> int:
@@ -324,12 +322,6 @@ def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Open
     return _Opening(splits, splits * each)
 
 
-def _bytes_for_windows(buffer_bytes: int, openings: Sequence[_Opening]) -> int:
-    """Take what the open splits hold past their limit from the two windows, half from each."""
-    excess = max(0, sum(opening.size for opening in openings) - _OPEN_BYTES)
-    return buffer_bytes - min(excess, buffer_bytes) // 2
-
-
 def poor_shuffle(
     splits: Sequence[Split], rules: SourceRules, ranks: int, window_chunks: int, window_weight: int
 ) -> str | None:
@@ -339,12 +331,14 @@ def poor_shuffle(
     if total <= _LARGE_DATA or not long:
         return None
     windows, own = total / ranks / window, max(1, len(long) / ranks)
+    # A window draws from the splits that are open, and from those that are opened while it fills.
+    places = min(ceil_div(len(splits), ranks), rules.open_splits + window * len(splits) // total)
     if _correlation(long, total, rules.open_splits / own, windows) > _HIGH_CORRELATION:
         finding = (
             "Every epoch reads its files from start to end side by side, so rows that are early in "
             "a file come early in the epoch."
         )
-    elif (places := _places(splits, total, rules, ranks, window)) < _FEW_PLACES and windows > 2:
+    elif places < _FEW_PLACES and windows > 2:
         finding = f"A shuffle window draws from only {places} place(s) in the data."
     else:
         return None
@@ -369,11 +363,3 @@ def _correlation(long: Sequence[Split], total: int, open_share: float, windows: 
     walked = sum(sum(size**2 for size in sizes) / sum(sizes) for sizes in by_file.values()) / total
     lifetime = min(1, open_share)  # a split's, as a fraction of the epoch
     return walked * lifetime * max(0, 1 - 1 / (windows * lifetime) ** 2)
-
-
-def _places(
-    splits: Sequence[Split], total: int, rules: SourceRules, ranks: int, window: int
-) -> int:
-    """Count the splits that are open, and those that are opened while a window fills."""
-    opened = window * len(splits) // total
-    return min(ceil_div(len(splits), ranks), rules.open_splits + opened)

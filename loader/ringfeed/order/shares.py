@@ -86,7 +86,10 @@ class Shares:
         if self.counts is None or parts == 1:
             cursor = share(self.order(source, epoch), epoch, part, parts)
         else:
-            line = self._row_line(epoch)
+            if epoch not in self._row_lines:
+                (rules,) = self.sources.rules.sources
+                self._row_lines = {epoch: _RowLine(self.order(0, epoch), self.counts, rules)}
+            line = self._row_lines[epoch]
             cursor = _cursor_over(Span(line.cut(part, parts), line.cut(part + 1, parts)), epoch)
         return cursor._replace(eager=self.is_eager(source, rank))
 
@@ -116,13 +119,6 @@ class Shares:
                     if portion := kept(chunk, left.portion, size, rules):
                         rows += len(portion.rows_of(counts[split][chunk], chunk, rules))
         return rows
-
-    def _row_line(self, epoch: int) -> "_RowLine":
-        if epoch not in self._row_lines:
-            assert self.counts is not None
-            (rules,) = self.sources.rules.sources
-            self._row_lines = {epoch: _RowLine(self.order(0, epoch), self.counts, rules)}
-        return self._row_lines[epoch]
 
     def _inherit(self, source: int, old: Sequence[Position], rank: int) -> Position:
         if self.sources.scopes[source] != "world":

@@ -205,11 +205,7 @@ class Tracker:
             self._move_to(self._base.epoch + 1)
 
     def _move_to(self, epoch: int) -> None:
-        self._enter(epoch)
-        self._begun, self.delivered = False, None
-
-    def _enter(self, epoch: int) -> None:
-        self._base, self._loaded = Progress(epoch), None
+        self._base, self._loaded, self._begun, self.delivered = Progress(epoch), None, False, None
 
     def _own(self, saved: Progress) -> Progress:
         if saved.epoch == self._base.epoch:
@@ -221,9 +217,10 @@ class Tracker:
 class EndlessTracker(Tracker):
     """Where an endless stream stands. A new epoch changes its name, and not its position."""
 
-    def _enter(self, epoch: int) -> None:
+    def _move_to(self, epoch: int) -> None:
         progress = self.progress
         self._base = replace(progress, epoch=epoch, epoch_start=progress.batches)
+        self._begun, self.delivered = False, None
 
     def _own(self, saved: Progress) -> Progress:
         return replace(saved, epoch=self._base.epoch, epoch_start=self._base.epoch_start)
@@ -377,22 +374,18 @@ def decode_position(data: Mapping[str, Any]) -> Position:
 
 
 def _encode_cursor(cursor: Cursor) -> list[Any]:
-    begun = [_encode_split(split) for split in cursor.begun]
+    begun: list[list[Any]] = []
+    for split in cursor.begun:
+        if split.portion == WHOLE and not split.stride and not split.bookmark:
+            begun.append([split.ordinal, split.chunk])
+        else:
+            *numbers, bookmark = split
+            begun.append([*numbers, list(bookmark)])
     return [cursor.epoch, begun, [list(span) for span in cursor.spans], cursor.eager, cursor.slots]
 
 
 def _decode_cursor(data: Sequence[Any]) -> Cursor:
     epoch, begun, spans, *rest = data
-    return Cursor(epoch, tuple(map(_decode_split, begun)), tuple(Span(*s) for s in spans), *rest)
-
-
-def _encode_split(split: SplitCursor) -> list[Any]:
-    if split.portion == WHOLE and not split.stride and not split.bookmark:
-        return [split.ordinal, split.chunk]
-    *numbers, bookmark = split
-    return [*numbers, list(bookmark)]
-
-
-def _decode_split(data: Sequence[Any]) -> SplitCursor:
-    split = SplitCursor(*data)
-    return split._replace(bookmark=tuple(split.bookmark))
+    splits = [SplitCursor(*split) for split in begun]
+    splits = [split._replace(bookmark=tuple(split.bookmark)) for split in splits]
+    return Cursor(epoch, tuple(splits), tuple(Span(*span) for span in spans), *rest)

@@ -21,8 +21,8 @@ from ringfeed_readers.scan import scan_of
 from .._gather import Gather
 from ..engine.prefetch import ReadAhead, SourcePass
 from ..engine.read import Chunk
-from ..engine.scheduler import Scheduler
-from ..engine.timing import WAIT_SECONDS, SourceHistory
+from ..engine.scheduler import Scheduler, Work
+from ..engine.timing import SourceHistory
 from ..job import Job
 from ..order.cursors import Cursor, Position
 from ..order.shares import Shares
@@ -70,7 +70,7 @@ class _Cached(Origin):
         if not self._store.is_whole:
             with self._store.locked():
                 if not self._store.is_whole:  # another rank may have built it meanwhile
-                    build(self._store, *self.parent.settled[0])
+                    _build(self._store, *self.parent.settled[0])
         scan = scan_of("cache", CacheReader(self._store))
         return Plan.of(scan, self.parent.hidden, scope=self.parent.scope).sources
 
@@ -87,7 +87,7 @@ class _Cached(Origin):
 
 
 @dataclass
-class WriteTask:
+class _WriteTask:
     """Writes some chunks as one part of a cache."""
 
     path: Path
@@ -99,12 +99,12 @@ class WriteTask:
             wire = blocks.schema_from_key(self.schema)
             sources = [blocks.source_in(context.chunks.view(block)) for block in self.blocks]
             gather = Gather(wire.layout, sources, blocks.all_rows(sources))
-            return write_part(self.path, blocks.copied(gather, wire.schema))
+            return _write_part(self.path, blocks.copied(gather, wire.schema))
         except Exception as error:
             return Failure(error)
 
 
-def write_part(path: Path, batch: pa.RecordBatch) -> PartFile:
+def _write_part(path: Path, batch: pa.RecordBatch) -> PartFile:
     with written(path) as file:
         summing = _Summing(file)
         with pa.ipc.new_file(summing, batch.schema) as writer:
@@ -113,6 +113,8 @@ def write_part(path: Path, batch: pa.RecordBatch) -> PartFile:
 
 
 class _Summing:
+    """A file for pyarrow to write to, which keeps the size and CRC-32 of what it is given."""
+
     closed = False
 
     def __init__(self, file: BinaryIO) -> None:
@@ -123,7 +125,7 @@ class _Summing:
         self.crc = zlib.crc32(data, self.crc)
 
 
-def build(store: CacheFolder, source: Source, schema: pa.Schema) -> None:
+def _build(store: CacheFolder, source: Source, schema: pa.Schema) -> None:
     """Write a source's rows into a store, whose lock the caller must hold."""
     splits = [replace(split, mapped=False, viewable=False) for split in source.splits]
     job = Job.in_file_order(replace(source, splits=splits, hidden=frozenset(), scope="world"))
@@ -143,7 +145,7 @@ def build(store: CacheFolder, source: Source, schema: pa.Schema) -> None:
             parts.append(part.file)
             rows += part.file.rows
             report(_share_done(shares, part.after, source.size), f"{rows:,} rows")
-    store.finish(parts or [write_part(store.partial / part_name(0), joined([], schema))])
+    store.finish(parts or [_write_part(store.partial / part_name(0), joined([], schema))])
 
 
 def _share_done(shares: Shares, left: Cursor, size: int) -> float:
@@ -165,8 +167,8 @@ class _PendingPart:
     file: PartFile | None = None
 
 
-class _Writing:
-    """A kind of `Work`, whose results are the parts, in order."""
+class _Writing(Work[_PendingPart]):
+    """Has the parts written, and gives them out in order."""
 
     def __init__(
         self,
@@ -204,9 +206,6 @@ class _Writing:
             raise self._failure
         return self._chunks.ended and not (self._full or self._filling.chunks)
 
-    def before_waiting(self) -> float:
-        return WAIT_SECONDS
-
     def close(self) -> None:
         self._chunks.close()
 
@@ -231,7 +230,7 @@ class _Writing:
 
     def _write(self, part: _PendingPart, worker: int) -> None:
         held = [chunk.block for chunk in part.chunks if chunk.block is not None]
-        task = WriteTask(self._store.partial / part_name(self._number), held, self._schema.key)
+        task = _WriteTask(self._store.partial / part_name(self._number), held, self._schema.key)
         self._number += 1
         self._pool.submit(worker, Assignment(task, partial(self._written, part), self.reports))
 

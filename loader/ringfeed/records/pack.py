@@ -12,7 +12,6 @@ from ringfeed_readers.memory import Bytes, allocate
 
 from .. import _pack
 from ..batch.columns import SchemaColumns, bits_of, take_apart, view, wrap
-from ..errors import require_int
 from ..order.rules import StepFacts
 from ..runtime.dtypes import BOOL, NUMBERS, Array, Number, number_of, plain_number
 
@@ -155,27 +154,14 @@ def _encoded(option: str, value: float, number: Number, column: str) -> bytes:
     return bits
 
 
-def pack_of(
-    column: str | Iterable[str],
-    length: int,
-    *,
-    eos: Any,
-    pad: Any,
-    split: bool,
-    truncate: bool,
-    attention_mask: bool,
-) -> Pack:
-    """The step for the arguments of `Records.pack`."""
+def packed_columns(column: str | Iterable[str], eos: Any, pad: Any) -> tuple[_PackedColumn, ...]:
+    """Check those arguments of `Records.pack`, and give each column its own values."""
     names = _checked_names(column)
-    if truncate and split:
-        raise ValueError("pack loses no token unless split=False, so truncate=True needs that too.")
     pads = _by_column("pad", pad, names)
     ends = {} if eos is None else _by_column("eos", eos, names)
     if eos is not None and (missing := [name for name in names if name not in ends]):
         raise ValueError(f"pack keeps its columns aligned, so eos needs a value for {missing} too.")
-    columns = tuple(_PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names)
-    length = require_int("length", length, 1)
-    return Pack(columns, length, bool(split), bool(truncate), bool(attention_mask))
+    return tuple(_PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names)
 
 
 def _checked_names(column: str | Iterable[str]) -> list[str]:

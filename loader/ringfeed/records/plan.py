@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -34,16 +34,6 @@ _SAMPLE_CHUNKS = 64
 _SAMPLE_BYTES = 64 << 10
 
 
-class Operation(Protocol):
-    """What a method of `Records` does to each source, once its rows are first needed."""
-
-    @property
-    def recipe(self) -> Any:
-        """All that decides what it does. Caches are found by it, so its form never changes."""
-
-    def __call__(self, source: Source) -> Source: ...
-
-
 @dataclass(frozen=True)
 class AddStep:
     step: Step
@@ -66,7 +56,7 @@ class Take:
         return f"take({self.rows})"
 
     def __call__(self, source: Source) -> Source:
-        first = source.first_rows(self.rows) or TakenSource.of(*settle(source), self.rows)
+        first = source.first_rows(self.rows) or TakenSource.of(*_settle(source), self.rows)
         return replace(first, narrowed_by=(*first.narrowed_by, self.recipe))
 
 
@@ -84,6 +74,11 @@ class KeepPart:
         choice = ByIdentity(self.part, common_folder(source.files))
         kept = source.only(choice, keeps_few=self.part.share < 0.5)
         return replace(kept, narrowed_by=(*kept.narrowed_by, self.recipe))
+
+
+# What a method of `Records` does to each source, once its rows are first needed. Its `recipe` is
+# all that decides what it does. Caches are found by that, so its form never changes.
+Operation: TypeAlias = AddStep | Take | KeepPart
 
 
 class Origin(ABC):
@@ -177,7 +172,7 @@ class Plan:
     @cached_property
     def settled(self) -> list["Settled"]:
         """Finding a map's schema runs it, so that waits until it is needed."""
-        return [settle(source) for source in self.sources]
+        return [_settle(source) for source in self.sources]
 
     @property
     def ready(self) -> tuple[Source, ...]:
@@ -239,7 +234,7 @@ class Settled(NamedTuple):
     schema: pa.Schema | None  # after its steps. A pipe's may stay unknown
 
 
-def settle(source: Source) -> Settled:
+def _settle(source: Source) -> Settled:
     """Try a source's steps on its first rows, to find their schemas and sizes."""
     if not source.steps:
         return Settled(source, source.scan.schema)

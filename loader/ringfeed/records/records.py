@@ -1,4 +1,4 @@
-"""`Records`, which says what the data is, and `read`, which makes it of files or a table."""
+"""`Records`, which says what the data is, and `read` and `mix`, which make it."""
 
 import math
 import operator
@@ -24,7 +24,7 @@ from ..runtime.functions import UserFunction
 from ..source import Source
 from .cache import cached
 from .cache_key import table_recipe
-from .pack import pack_of
+from .pack import Pack, packed_columns
 from .plan import AddStep, KeepPart, Origin, Plan, Take
 from .sources import TableReader
 from .split import ByValue, parts_of
@@ -33,6 +33,7 @@ from .tokenize import Tokenize, tokenizer_of
 
 _REPR_COLUMNS = 50
 _REPR_WIDTH = 100
+_RESOLUTION = 1 << 30  # a mix's weights become whole numbers that add up to about this
 
 
 class Records:
@@ -137,15 +138,13 @@ class Records:
         >>> read(tmp_path).pack("ids", 4, split=False, attention_mask=False).head().to_pydict()
         {'ids': [[5, 6, 0, 0], [7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0], [0, 1, 2, 0]]}
         """
-        step = pack_of(
-            column,
-            length,
-            eos=eos,
-            pad=pad,
-            split=split,
-            truncate=truncate,
-            attention_mask=attention_mask,
-        )
+        if truncate and split:
+            raise ValueError(
+                "pack loses no token unless split=False, so truncate=True needs that too."
+            )
+        columns = packed_columns(column, eos, pad)
+        length = require_int("length", length, 1)
+        step = Pack(columns, length, bool(split), bool(truncate), bool(attention_mask))
         return Records(self._plan.then(step, hidden=frozenset()))
 
     def select(self, columns: Sequence[str] | Mapping[str, str]) -> "Records":
@@ -344,11 +343,6 @@ def control_columns(columns: Sequence[Any] | None) -> tuple[list[str] | None, fr
     return list(dict.fromkeys(names)), frozenset(hidden - shown)
 
 
-# `mix`: several sources as one endless stream.
-
-_RESOLUTION = 1 << 30
-
-
 def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
     """Draw from each source in proportion to its weight, by rows, in every batch.
 
@@ -377,16 +371,16 @@ def mix(records: Sequence[Records], weights: Sequence[float]) -> Records:
             parts = (weight / sum(weights) * part / sum(plan.weights) for part in plan.weights)
             shares += [max(1, round(share * _RESOLUTION)) for share in parts]
     mixed = _Mixed(tuple(plans))
-    return Records(
-        Plan(
-            mixed,
-            mixed.sources()[0].hidden,  # which also refuses sources that differ
-            has_pipe=any(plan.has_pipe for plan in plans),
-            splits=tuple(split for plan in plans for split in plan.splits),
-            mix=tuple(shares),
-            given_weights=tuple(map(_plainly, given)),
-        )
+    plan = Plan(
+        mixed,
+        mixed.sources()[0].hidden,  # which also refuses sources that differ
+        has_pipe=any(plan.has_pipe for plan in plans),
+        splits=tuple(split for plan in plans for split in plan.splits),
+        mix=tuple(shares),
+        # A whole weight becomes an int, so that it prints as it was written.
+        given_weights=tuple(int(weight) if weight.is_integer() else weight for weight in given),
     )
+    return Records(plan)
 
 
 @dataclass(frozen=True)
@@ -395,9 +389,8 @@ class _Mixed(Origin):
 
     def sources(self) -> tuple[Source, ...]:
         settled = [one for plan in self.plans for one in plan.settled]
-        common = _common(
-            [schema for _, schema in settled], [source.hidden for source, _ in settled]
-        )
+        schemas = [schema for _, schema in settled]
+        common = _common(schemas, [source.hidden for source, _ in settled])
         hidden = frozenset().union(*(source.hidden for source, _ in settled))
         aligned = []
         for source, schema in settled:
@@ -410,11 +403,6 @@ class _Mixed(Origin):
 
     def with_random_access(self) -> Origin:
         return _Mixed(tuple(plan.with_random_access() for plan in self.plans))
-
-
-def _plainly(weight: float) -> float:
-    """A whole weight becomes an int, so that it prints as it was written."""
-    return int(weight) if weight.is_integer() else weight
 
 
 def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema:

@@ -1,4 +1,4 @@
-"""Indexed readers for what is no format: a table, a Dataset, and the rows of mapped files.
+"""Sources that are no format: a table, a Dataset, the rows of mapped files, and a `take`.
 
 Most read *pieces*: record batches that view mapped memory, and from which any rows can be gathered.
 """
@@ -36,9 +36,12 @@ _PIECE_BYTES = 32 << 20
 _SAMPLE_ROWS = 64
 _INDEX_SCHEMA = pa.schema({"index": pa.int64()})
 _TABLE_LIBRARIES = {"pandas", "polars", "pyarrow"}
+_MOST_RECORDS = 1 << 31  # in a chunk
+
+_Chunk: TypeAlias = Callable[[Scan], list[pa.RecordBatch]]  # decodes one, as often as it is called
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     batch: pa.RecordBatch
     exported: CArray
 
@@ -51,7 +54,7 @@ class PieceReader(IndexedReader):
     def __init__(self, source: ReaderSource, lengths: Sequence[int]) -> None:
         super().__init__(source)
         self._starts = np.cumsum([0, *lengths], dtype=np.int64)
-        self._held = BoundedCache[Piece](max_weight=_HELD_ARRAYS)
+        self._held = BoundedCache[_Piece](max_weight=_HELD_ARRAYS)
 
     @abstractmethod
     def open_piece(self, number: int) -> pa.RecordBatch: ...
@@ -78,10 +81,10 @@ class PieceReader(IndexedReader):
         """The number of each row's piece."""
         return np.searchsorted(self._starts, indices, side="right") - 1
 
-    def piece(self, number: int) -> Piece:
+    def piece(self, number: int) -> _Piece:
         if (piece := self._held.get(number)) is None:
             batch = self.open_piece(number)
-            self._held.put(number, piece := Piece(batch, export(batch)), batch.num_columns)
+            self._held.put(number, piece := _Piece(batch, export(batch)), batch.num_columns)
         return piece
 
     def gathered(self, indices: Indices) -> pa.RecordBatch:
@@ -172,9 +175,8 @@ def with_random_access(source: Source) -> Source:
         else:
             lengths.append(rows)
     reader = _MappedFiles(plain, lengths, source.size)
-    return source_of(
-        replace(source.scan, reader=reader, keys=None, stored=None), **source.settings()
-    )
+    scan = replace(source.scan, reader=reader, keys=None, stored=None)
+    return source_of(scan, **source.settings())
 
 
 def no_random_access(reason: str) -> ValueError:
@@ -206,9 +208,8 @@ class _MappedFiles(PieceReader):
 
     def open_piece(self, number: int) -> pa.RecordBatch:
         file = int(self._file_numbers(np.array(number)))
-        return self._format.mapped_piece(
-            self.source.files[file], number - int(self._first_pieces[file])
-        )
+        place = number - int(self._first_pieces[file])
+        return self._format.mapped_piece(self.source.files[file], place)
 
     def row_places(self, indices: Indices) -> Places:
         files = self._file_numbers(self.owners(indices))
@@ -299,18 +300,14 @@ def scan_of_dataset(dataset: Any) -> Scan:
     return Scan("dataset", reader, {}, _INDEX_SCHEMA)
 
 
-# `take`: the first rows of a source, after its steps, as a source of their own.
-#
-# It reads that source's chunks as an unshuffled first epoch does, whatever comes after it. So the
-# steps always give the same rows, and the chunk in which they reach the number is found once.
-
-_MOST_RECORDS = 1 << 31  # in a chunk
-
-_Chunk: TypeAlias = Callable[[Scan], list[pa.RecordBatch]]  # decodes one, as often as it is called
-
-
 @dataclass(frozen=True, kw_only=True)
 class TakenSource(Source):
+    """The first rows of a source, after its steps.
+
+    It reads that source's chunks as an unshuffled first epoch does, whatever comes after it. So the
+    steps always give the same rows, and the chunk in which they reach the number is found once.
+    """
+
     taken: "_TakenReader"
 
     @classmethod

@@ -112,7 +112,10 @@ class Map:
             return batch
         if not len(batch):
             return joined([], schema)
-        if sorted(batch.schema.names) == sorted(schema.names) and _fits(batch.schema, schema):
+        fits = False
+        with suppress(pa.ArrowException):
+            fits = pa.unify_schemas([schema, batch.schema]).types == schema.types
+        if fits and sorted(batch.schema.names) == sorted(schema.names):
             return batch.select(schema.names).cast(schema)
         raise TypeError(
             f"{self.function.name} gave the columns\n{batch.schema.remove_metadata()}\n"
@@ -137,13 +140,6 @@ def widest(schemas: list[pa.Schema]) -> pa.Schema:
         with suppress(pa.ArrowException):
             return pa.unify_schemas(schemas)
     return schemas[0]
-
-
-def _fits(given: pa.Schema, schema: pa.Schema) -> bool:
-    try:
-        return bool(pa.unify_schemas([schema, given]).types == schema.types)
-    except pa.ArrowException:
-        return False
 
 
 @dataclass(frozen=True)

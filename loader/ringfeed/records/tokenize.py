@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -61,10 +62,8 @@ class Tokenize:
                 f'There is a column "{self.into}" already. Pass tokenize another into=.'
             )
         kind = schema.field(self.column).type
-        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in (
-            *TEXT_TYPES,
-            pa.null(),
-        ):
+        values = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if values not in (*TEXT_TYPES, pa.null()):
             raise TypeError(
                 f'tokenize needs text, but "{self.column}" is {kind}. Make it a string, with '
                 "schema= or map_batches."
@@ -102,15 +101,11 @@ class Tokenizer:
             vocabulary = [piece for piece, _ in vocabulary]
         merges = [m if isinstance(m, str) else " ".join(m) for m in model.get("merges", ())]
         added = sorted((token["id"], token["content"]) for token in saved.get("added_tokens", ()))
-        facts = [vocabulary, merges, added, self.splits_special_tokens, self._probed()]
+        probed = None
+        with suppress(Exception):  # no token for unknown text; the library has no narrower class
+            probed = [int(token) for token in _loaded(self)([_PROBE])[0]]
+        facts = [vocabulary, merges, added, self.splits_special_tokens, probed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-
-    def _probed(self) -> list[int] | None:
-        try:
-            (ids,) = _loaded(self)([_PROBE])
-        except Exception:  # it has no token for unknown text, and the library has no narrower class
-            return None
-        return list(map(int, ids))
 
 
 def tokenizer_of(given: Any, add_special_tokens: bool) -> Tokenizer:

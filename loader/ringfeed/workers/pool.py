@@ -84,32 +84,29 @@ class Reports:
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self.waiting: deque[Callable[[], None]] = deque()
+        self._waiting: deque[Callable[[], None]] = deque()
         self.failed = False  # the work can't go on
         self.is_closed = False  # the work has ended
 
     def count(self, **amounts: float) -> None:
         """Add to the counters of those names."""
-        self.waiting.append(partial(self._counters.add, amounts))
+        self._waiting.append(partial(self._counters.add, amounts))
 
     def count_task(self, seconds: list[float]) -> None:
-        self.waiting.append(partial(self._counters.add_task, seconds))
+        self._waiting.append(partial(self._counters.add_task, seconds))
 
     def warn(self, text: str, category: type[Warning] = UserWarning, once: str = "") -> None:
         """A loader gives one warning at most with the topic `once`."""
-        self.waiting.append(partial(self._warn, text, category, once))
+        self._waiting.append(partial(self._warn, text, category, once))
 
     def fail(self, error: BaseException) -> None:
         self.failed = True
-        self.waiting.append(partial(_raise, error))
-
-    def close(self) -> None:
-        self.is_closed = True
+        self._waiting.append(partial(_raise, error))
 
     def surface(self) -> None:
         """Only the training loop's thread may call this."""
-        while self.waiting:
-            self.waiting.popleft()()
+        while self._waiting:
+            self._waiting.popleft()()
 
     def _warn(self, text: str, category: type[Warning], once: str) -> None:
         if once in self._counters.warned:

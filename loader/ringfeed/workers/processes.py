@@ -82,7 +82,7 @@ def open_pool(
     return ProcessPool(job, counters, counters.workers, supervision or Supervision())
 
 
-class Watch:
+class _Watch:
     """The training process's view of the activity that one worker writes to shared memory."""
 
     def __init__(self, job: Job, pid: int, shared: Bytes) -> None:
@@ -115,9 +115,8 @@ class Watch:
         split = self._job.tables[activity.source][activity.split]
         path, place = printable(split.file.path), f"offset {activity.offset}"
         if activity.offset == NO_OFFSET:
-            place = (
-                f"chunk {activity.chunk} of its split at {split.start} (a row group, row or offset)"
-            )
+            start = f"{split.start} (a row group, row or offset)"
+            place = f"chunk {activity.chunk} of its split at {start}"
         rows = "on a window that starts with" if activity.stage >= COLLATE else "on"
         return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
 
@@ -137,7 +136,7 @@ class _Worker:
     """A place in the pool, and the process that fills it now."""
 
     def __init__(
-        self, process: WorkerProcess, starts: dict[int, int], watch: Watch, restarts: int
+        self, process: WorkerProcess, starts: dict[int, int], watch: _Watch, restarts: int
     ) -> None:
         self.process, self.watch, self.restarts = process, watch, restarts
         self.starts = starts  # its first segment in each ring. Earlier ones are a dead worker's
@@ -295,16 +294,16 @@ class ProcessPool:
         chunks, batches = arena.end_of(ring), arena.end_of(ring + 1)
         context = self._supervision.context
         with uninterrupted():
-            process = (
-                ContextProcess(context, self.job, arena.files)
-                if context
-                else FreshInterpreter(inherit)
-            )
-            watch = Watch(self.job, process.pid, arena.view(activity))
+            process: WorkerProcess
+            if context:
+                process = ContextProcess(context, self.job, arena.files)
+            else:
+                process = FreshInterpreter(inherit)
+            watch = _Watch(self.job, process.pid, arena.view(activity))
             worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch, restarts)
             self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
-        self.counters.pids.add(worker.process.pid)
-        for fd in (worker.process.channel.socket.fileno(), worker.process.exit_watch):
+        self.counters.pids.add(process.pid)
+        for fd in (process.channel.socket.fileno(), process.exit_watch):
             if fd is not None:
                 self._by_fd[fd] = index
                 self._watch(fd, select.POLLIN)

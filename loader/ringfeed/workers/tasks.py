@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
@@ -44,10 +45,8 @@ class ChunkOrigin(NamedTuple):
 
     def describe(self, job: Job, epoch: int) -> str:
         """Words for the chunk's rows, for an error's note."""
-        split, sampling = (
-            job.tables[self.source][self.split],
-            job.rules.sampling(self.source, epoch),
-        )
+        split = job.tables[self.source][self.split]
+        sampling = job.rules.sampling(self.source, epoch)
         offset = None if self.offset == NO_OFFSET else self.offset
         return job.sources[self.source].describe(split, self.chunk, offset, sampling)
 
@@ -155,27 +154,23 @@ class Failure:
         text = "".join(traceback.format_exception(self.error))
         if sys.version_info < (3, 11):  # whose tracebacks show no notes
             text += "\n".join(getattr(self.error, "__notes__", ()))
-        pickled: bytes | None
-        try:
-            pickled = pickling.dumps_result(self.error)
-            pickle.loads(pickled)
-        except Exception:
-            pickled = _without_init(self.error)
-        return _arrive, (pickled, text)
+        return _arrive, (_pickled(self.error), text)
 
 
-def _without_init(error: BaseException) -> bytes | None:
-    """An exception whose `__init__` doesn't take its `args` can't be pickled the usual way."""
+def _pickled(error: BaseException) -> bytes:
+    """Pickle an exception. The result is empty if there is no way to."""
 
-    class Bare:
+    class Bare:  # for one whose `__init__` doesn't take its `args`
         def __reduce__(self) -> tuple[Any, ...]:
             return _bare, (type(error), error.args), vars(error)
 
-    try:
-        pickled: bytes = pickling.dumps_result(Bare())
-    except Exception:
-        return None
-    return pickled
+    with suppress(Exception):
+        pickled = pickling.dumps_result(error)
+        pickle.loads(pickled)
+        return pickled
+    with suppress(Exception):
+        return pickling.dumps_result(Bare())
+    return b""
 
 
 def _bare(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
@@ -184,9 +179,9 @@ def _bare(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     return error
 
 
-def _arrive(pickled: bytes | None, text: str) -> Failure:
+def _arrive(pickled: bytes, text: str) -> Failure:
     try:
-        error = pickle.loads(pickled or b"")
+        error = pickle.loads(pickled)
     except Exception:
         error = WorkerError(f"A worker raised {text.strip().splitlines()[-1]}")
     error.__cause__ = WorkerTraceback(f"\n{text}")
