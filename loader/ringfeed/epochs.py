@@ -16,7 +16,7 @@ import torch
 from ringfeed_readers.memory import Indices
 
 from .batch.delivery import Sender, Unload
-from .engine.passes import Pass, PendingBatches
+from .engine.passes import Group, Pass
 from .engine.scheduler import Scheduler
 from .order.state import BatchOrigins, EndlessTracker, MarkedRows, Progress, RankProgress, Tracker
 from .runtime.ranks import RankInfo
@@ -143,9 +143,9 @@ class PassBatches:
     def next(self, wait: bool = True) -> Delivery | None:
         """Without `wait`, this also returns None if no batch is ready."""
         while (delivery := next(self._current, None)) is None:
-            if (pending := self._scheduler.next(self._pass, wait)) is None:
+            if (group := self._scheduler.next(self._pass, wait)) is None:
                 return None
-            self._current = _deliveries(pending, self._unload)
+            self._current = _deliveries(group, self._unload)
         self._scheduler.took_batch(self._pass)
         return delivery
 
@@ -157,15 +157,15 @@ class PassBatches:
             closed()
 
 
-def _deliveries(pending: PendingBatches, unload: Unload) -> Iterator[Delivery]:
-    origins, blocks = pending.origins, deque(pending.blocks)
-    pending.blocks.clear()
+def _deliveries(group: Group, unload: Unload) -> Iterator[Delivery]:
+    origins, blocks = group.origins, deque(group.blocks)
+    group.blocks.clear()
     while blocks:  # each is dropped as soon as it is delivered, which frees it
         block = blocks.popleft()
         for batch, (start, stop) in zip(unload(block), block.cuts.bounds(), strict=True):
             yield batch, origins, start, stop
-    if pending.failure:
-        raise pending.failure.error
+    if group.failure:
+        raise group.failure.error
 
 
 class CopyingAhead:

@@ -21,6 +21,7 @@ class FakePool:
     """
 
     needs_loop = False
+    wait = None  # only the background thread calls it, and none runs
 
     def __init__(self, job, size, seed, deaths=0.0, counters=None):
         self.job, self.size, self.counters = job, size, counters or Counters()
@@ -108,10 +109,11 @@ def faked(monkeypatch, seed, deaths=0.0):
         return rig.pool
 
     def scheduler(pool, guesses):
-        rig.scheduler = Scheduler(pool, background=False, guesses=guesses)
+        rig.scheduler = Scheduler(pool, guesses=guesses)
         return rig.scheduler
 
     with monkeypatch.context() as patch:
         patch.setattr(feeder, "open_pool", open_pool)
         patch.setattr(feeder, "Scheduler", scheduler)
+        patch.setattr("ringfeed.engine.scheduler._Background", lambda *_: None)
         yield rig

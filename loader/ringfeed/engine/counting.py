@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from ringfeed_readers.errors import ReadError
@@ -90,7 +91,7 @@ def count_chunks(
     return counts
 
 
-class SplitPart(NamedTuple):
+class _SplitPart(NamedTuple):
     """Those chunks of a split, from `next` on, whose number is `phase` modulo `stride`."""
 
     split: int
@@ -102,17 +103,17 @@ class SplitPart(NamedTuple):
 class Surveyed(NamedTuple):
     """What one task found in a part, and what it left of it."""
 
-    part: SplitPart
+    part: _SplitPart
     rows: dict[int, int]  # by chunk
     skipped: list[tuple[int, ReadError]]  # each with its chunk
-    rest: SplitPart | None
+    rest: _SplitPart | None
 
 
 @dataclass
-class SurveyTask:
+class _SurveyTask:
     """Goes over parts in turn until its time is up, and answers for those that it has begun."""
 
-    parts: list[SplitPart]
+    parts: list[_SplitPart]
     epoch: int
     checking: bool
     eager: bool
@@ -128,7 +129,7 @@ class SurveyTask:
             return Failure(error)
         return done
 
-    def _listed(self, context: TaskContext, part: SplitPart) -> Surveyed | None:
+    def _listed(self, context: TaskContext, part: _SplitPart) -> Surveyed | None:
         if self.checking or part.next:
             return None
         context.enter(READ, ChunkOrigin(0, part.split))
@@ -137,7 +138,7 @@ class SurveyTask:
         ours = range(part.phase, len(counts), part.stride)
         return Surveyed(part, {chunk: counts[chunk] for chunk in ours}, [], None)
 
-    def _read(self, context: TaskContext, part: SplitPart, deadline: float) -> Surveyed:
+    def _read(self, context: TaskContext, part: _SplitPart, deadline: float) -> Surveyed:
         split = context.open_splits.pop(_OPEN_SPLIT, None)
         if split is None or not part.next:
             start = ChunkOrigin(0, part.split, part.next)
@@ -180,7 +181,7 @@ def survey(
     With `checking`, metadata isn't trusted, and no file's error stops the others.
     """
     job, size, rows = scheduler.pool.job, 0.0, 0
-    task = partial(SurveyTask, epoch=epoch, checking=checking, eager=eager)
+    task = partial(_SurveyTask, epoch=epoch, checking=checking, eager=eager)
     for surveyed in scheduler.results(_Survey(scheduler.pool, task)):
         size += _bytes_done(job, surveyed)
         rows += sum(surveyed.rows.values())
@@ -194,15 +195,14 @@ class _Survey(Work[Surveyed]):
     A split that is left open is closed by the next survey.
     """
 
-    def __init__(self, pool: Pool, task: Callable[[list[SplitPart]], SurveyTask]) -> None:
+    def __init__(self, pool: Pool, task: Callable[[list[_SplitPart]], _SurveyTask]) -> None:
         self.reports = Reports(pool.counters)
         self._pool, self._task = pool, task
         self._fresh, self._sizer = _parts(pool.job, pool.size), TaskSizer()
-        self._waiting: deque[SplitPart] = deque()
-        self._begun: dict[int, SplitPart] = {}  # by the worker that has its split open
+        self._waiting = deque(islice(self._fresh, 1))  # it is empty only if `_fresh` is too
+        self._begun: dict[int, _SplitPart] = {}  # by the worker that has its split open
         self._busy: set[int] = set()
         self._results: deque[Surveyed] = deque()
-        self._top_up()
 
     def dispatch(self, burst: int) -> None:
         for worker in self._pool.free_workers():
@@ -217,19 +217,15 @@ class _Survey(Work[Surveyed]):
     def is_over(self) -> bool:
         return not (self._waiting or self._begun or self._busy)
 
-    def _parts_for(self, worker: int) -> list[SplitPart]:
+    def _parts_for(self, worker: int) -> list[_SplitPart]:
         if worker in self._begun:
             return [self._begun.pop(worker)]
-        parts = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._sizer.units))]
-        self._top_up()
-        return parts
-
-    def _top_up(self) -> None:
-        while len(self._waiting) < self._sizer.units and (parts := next(self._fresh, None)):
-            self._waiting += parts
+        units = self._sizer.units
+        self._waiting += islice(self._fresh, max(units + 1 - len(self._waiting), 0))
+        return [self._waiting.popleft() for _ in range(min(len(self._waiting), units))]
 
     def _done(
-        self, worker: int, parts: list[SplitPart], result: list[Surveyed] | Failure, seconds: float
+        self, worker: int, parts: list[_SplitPart], result: list[Surveyed] | Failure, seconds: float
     ) -> None:
         self._busy.remove(worker)
         if isinstance(result, Failure):
@@ -238,12 +234,11 @@ class _Survey(Work[Surveyed]):
         self._results += result
         self._waiting += parts[len(result) :]
         self._sizer.record(len(result), seconds, 0)
-        self._top_up()
         if result[-1].rest is not None:
             self._begun[worker] = result[-1].rest
 
 
-def _parts(job: Job, workers: int) -> Iterator[list[SplitPart]]:
+def _parts(job: Job, workers: int) -> Iterator[_SplitPart]:
     """Each split's parts. A split that is several workers' share is dealt out, if that is cheap."""
     framed, total = job.source.traits.is_framed, max(job.source.size, 1)
     for index in range(len(job.table)):
@@ -253,14 +248,14 @@ def _parts(job: Job, workers: int) -> Iterator[list[SplitPart]]:
             file = job.table[index].file
             if file.is_seekable and not file.is_remote:
                 stride = max(1, min(round(workers * size / total), _MAX_STRIDE))
-        yield [SplitPart(index, phase, stride) for phase in range(stride)]
+        yield from (_SplitPart(index, phase, stride) for phase in range(stride))
 
 
 def _bytes_done(job: Job, surveyed: Surveyed) -> float:
     """How much of its split's size a result covers. A compressed file's size is a guess."""
     size = job.table.shape(surveyed.part.split).size
 
-    def before(part: SplitPart | None) -> float:
+    def before(part: _SplitPart | None) -> float:
         return size if part is None else min(part.next * job.table.chunk_bytes, 0.95 * size)
 
     return (before(surveyed.rest) - before(surveyed.part)) / surveyed.part.stride

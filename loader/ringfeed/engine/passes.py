@@ -8,9 +8,8 @@ other's insides, and `Pass` alone calls one after another.
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from ringfeed_readers.errors import ReadError
 
@@ -96,17 +95,20 @@ class Pass:
             self._queue.publish()
 
     def dispatch(self, burst: int) -> None:
-        """Batches come first, and reading ahead fills the workers' remaining room."""
+        """Batches come first, and reading ahead fills the workers' remaining room.
+
+        With no workers, nothing is read while a batch is queued, as that would hold it up.
+        """
         self._fill()
         streams = self._streams
         if len(streams) > 1:  # the one with the fewest batches' worth of rows first
             needs = dict(zip(streams, self._cutter.needs(), strict=True))
             streams = sorted(streams, key=lambda stream: stream.available / (needs[stream] or 0.5))
         for worker in self._pool.free_workers():
-            if not self._collate(worker, burst) and self._may_read():
+            if not self._collate(worker, burst) and (self._pool.size or not self._queue):
                 any(stream.employ(worker) for stream in streams)
         for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
-            if self._pool.size or (self._may_read() and stream.available < need):
+            if self._pool.size or (not self._queue and stream.available < need):
                 stream.employ_own()
         if self._cutter.may_deliver():
             self._queue.publish()
@@ -139,10 +141,6 @@ class Pass:
         start = replace(plan.start, drawn=plan.start.drawn or (0,) * len(streams))
         return _BucketMixCutter(streams, settings.weights, batcher, start)
 
-    def _may_read(self) -> bool:
-        """In the training process, reading would hold up the batches that are being made."""
-        return self._pool.size > 0 or not self._queue
-
     def _fill(self) -> None:
         for stream, need in zip(self._streams, self._cutter.needs(), strict=True):
             stream.fill(need)
@@ -173,12 +171,19 @@ class Pass:
         return max(1, stream.rows_in(TASK_BYTES) // need)
 
 
-class _Group(NamedTuple):
-    """Consecutive batches, whose rows are those of `parts` one after another."""
+@dataclass(slots=True, eq=False)
+class Group:
+    """Consecutive batches, from their cutting until the loop takes them."""
 
-    parts: list[WindowRows]
+    parts: list[WindowRows]  # their rows, which this keeps in the rings until the group is made
     origins: BatchOrigins
     is_short: bool = False  # it is the short batch that ends an epoch
+    blocks: list[BatchBlock] = field(default_factory=list)  # in order, once it is made
+    failure: Failure | None = None  # which stands for all the batches after the blocks
+
+    @property
+    def is_made(self) -> bool:
+        return not self.parts
 
 
 class _Cutter:
@@ -202,7 +207,7 @@ class _Cutter:
         """The rows that the next batch takes from each source."""
         return self._shares(self._planned.rows)
 
-    def cut(self, most: int) -> _Group | None:
+    def cut(self, most: int) -> Group | None:
         """Cut up to `most` more batches, if their rows are there."""
         parts: list[WindowRows] = []
         rows, size = 0, self._batcher.step
@@ -238,14 +243,14 @@ class _Cutter:
         last = apportion(before + self._batcher.step, self._weights)
         return [stop - start for start, stop in zip(first, last, strict=True)]
 
-    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> _Group:
+    def _group(self, parts: list[WindowRows], cuts: Cuts, repeats: int = 0) -> Group:
         marked = [
             MarkedRows(window.spec.origin.source, window.mark, window.places, start, stop)
             for window, start, stop in parts
         ]
         origins = BatchOrigins(self._planned, marked, cuts, repeats)
         self._planned = origins.progress(cuts.rows)
-        return _Group(parts, origins)
+        return Group(parts, origins)
 
 
 class _BucketMixCutter(_Cutter):
@@ -256,7 +261,7 @@ class _BucketMixCutter(_Cutter):
         needs[self._most_behind(self._planned.drawn)] = self._batcher.step
         return needs
 
-    def cut(self, most: int) -> _Group | None:
+    def cut(self, most: int) -> Group | None:
         parts: list[WindowRows] = []
         starts, rows, drawn = list[int](), 0, list(self._planned.drawn)
         while len(starts) < most:
@@ -278,13 +283,6 @@ class _BucketMixCutter(_Cutter):
         return dues.index(min(dues))
 
 
-class _Own(NamedTuple):
-    """What a rank delivers in a pass before any padding."""
-
-    rows: int
-    amount: int  # in its batcher's unit
-
-
 class _ShareCutter(_Cutter):
     """Cuts the batches of one source, up to the limit that the ranks agree on."""
 
@@ -301,9 +299,9 @@ class _ShareCutter(_Cutter):
         super().__init__([source], [1], batcher, at)
         self._source, self._agreement, self._reports = source, agreement, reports
         self._drop_last = drop_last
-        self._own: _Own | None = None  # once all of it is known
-        if source.is_padding:
-            self._own = _Own(at.rows, self._amount)
+        # What the rank delivers before any padding, once all of it is known.
+        self._own_rows = at.rows if source.is_padding else None
+        self._own_amount = self._amount  # until then, what it delivers at least
         self._unagreed = 0  # the amount that was cut before there was an agreement
         self._waiting_since: float | None = None
         self._waits = self._all_cut = self._all_counted = False
@@ -316,7 +314,7 @@ class _ShareCutter(_Cutter):
     def needs(self) -> Sequence[int]:
         return (self._batcher.step,)
 
-    def cut(self, most: int) -> _Group | None:
+    def cut(self, most: int) -> Group | None:
         if self._all_cut:
             self._discard_rest()
             return None
@@ -332,10 +330,12 @@ class _ShareCutter(_Cutter):
             return None
         self._waiting_since = None
         cuts, repeats = self._batcher.cut(self._source, amount), 0
-        if self._own is not None and self._planned.rows + cuts.rows > self._own.rows:
-            repeats = min(cuts.rows, self._planned.rows + cuts.rows - self._own.rows)
+        if self._own_rows is not None and self._planned.rows + cuts.rows > self._own_rows:
+            repeats = min(cuts.rows, self._planned.rows + cuts.rows - self._own_rows)
             self._reports.count(padded=repeats)
-        return self._group(self._source.take(cuts.rows), cuts, repeats)._replace(is_short=is_short)
+        group = self._group(self._source.take(cuts.rows), cuts, repeats)
+        group.is_short = is_short
+        return group
 
     def agree(self, agreement: Agreement) -> None:
         self._agreement, self._unagreed = agreement, self._amount
@@ -366,10 +366,11 @@ class _ShareCutter(_Cutter):
     def _limit(self) -> tuple[int, bool]:
         """The amount that may be cut in all, and whether that is the last word."""
         source, planned, size = self._source, self._amount, self._batcher.step
-        own = self._own.amount if self._own else planned + self._batcher.ready(source)
-        if self._own is None and source.ended and not source.failure:
-            self._own = _Own(self._planned.rows + source.available, own)
-        is_known = self._own is not None
+        if self._own_rows is None:
+            self._own_amount = planned + self._batcher.ready(source)
+            if source.ended and not source.failure:
+                self._own_rows = self._planned.rows + source.available
+        own, is_known = self._own_amount, self._own_rows is not None
         limit, is_final = self._agreement.limit(own, is_known, planned + size)
         if limit >= self._unagreed:
             self._unagreed = 0
@@ -389,17 +390,6 @@ class _ShareCutter(_Cutter):
             self._dropped += rows
 
 
-@dataclass(slots=True, eq=False)
-class PendingBatches:
-    """A group's blocks, in order once it is made. A failure stands for all the batches after it."""
-
-    origins: BatchOrigins
-    is_short: bool
-    blocks: list[BatchBlock]
-    failure: Failure | None = None
-    is_made: bool = False
-
-
 class _BatchQueue:
     """Has groups of batches made, and holds them until the training loop takes them.
 
@@ -412,8 +402,8 @@ class _BatchQueue:
     ) -> None:
         self._pool, self._job, self._history, self._reports = pool, pool.job, history, reports
         self._seed, self._in_order = seed, in_order
-        self._making: deque[PendingBatches] = deque()
-        self._ready: deque[PendingBatches] = deque()
+        self._making: deque[Group] = deque()
+        self._ready: deque[Group] = deque()
         self._added = self._taken = 0  # batches
         self._skips = SkipBudget(max(source.max_errors for source in pool.job.sources))
         self._skipped: set[str] = set()
@@ -434,17 +424,16 @@ class _BatchQueue:
             return False
         return job.needs_read_task(0) and not job.source.traits.is_zero_copy
 
-    def add(self, group: _Group, worker: int) -> bool:
+    def add(self, group: Group, worker: int) -> bool:
         """Have a group made, and say whether that takes the worker."""
         cuts = group.origins.cuts
         self._history.schema = self._history.schema or group.parts[0].window.schema
-        slices = self._slices(group) if self.slices_chunks else []
-        pending = PendingBatches(group.origins, group.is_short, slices)
-        self._making.append(pending)
+        if self.slices_chunks:
+            group.blocks = self._slices(group)
+        self._making.append(group)
         self._added += len(cuts.starts)
-        wanted = _gaps(cuts, slices)
-        if not wanted:
-            pending.is_made = True
+        if not (wanted := _gaps(cuts, group.blocks)):
+            group.parts = []
             return False
         task = CollateTask(
             parts=[(rows.spec(), rows.start, rows.stop) for rows in group.parts],
@@ -454,8 +443,7 @@ class _BatchQueue:
             seed=self._seed,
             first_batch=group.origins.before.batches,
         )
-        done = partial(self._collated, pending, group)
-        self._pool.submit(worker, Assignment(task, done, self._reports))
+        self._pool.submit(worker, Assignment(task, partial(self._collated, group), self._reports))
         return True
 
     def publish(self) -> None:
@@ -465,17 +453,17 @@ class _BatchQueue:
             self._ready.append(making[0])  # first, so that `len` never misses it
             making.popleft()
         if not self._in_order:  # a short batch still comes last
-            for pending in [one for one in making if one.is_made and not one.is_short]:
-                self._ready.append(pending)
-                making.remove(pending)
+            for group in [one for one in making if one.is_made and not one.is_short]:
+                self._ready.append(group)
+                making.remove(group)
 
-    def pop(self) -> PendingBatches | None:
+    def pop(self) -> Group | None:
         try:
-            pending = self._ready.popleft()
+            group = self._ready.popleft()
         except IndexError:
             return None
-        self._taken += len(pending.origins.cuts.starts)
-        return pending
+        self._taken += len(group.origins.cuts.starts)
+        return group
 
     def close(self) -> None:
         self._making.clear()
@@ -486,7 +474,7 @@ class _BatchQueue:
         assert self._history.schema is not None
         return prepared_schema(self._job, self._history.schema).key
 
-    def _slices(self, group: _Group) -> list[BatchBlock]:
+    def _slices(self, group: Group) -> list[BatchBlock]:
         slices, at, rows, size = [], 0, 0, 0
         for window, start, stop in group.parts:
             cuts = group.origins.cuts.within(at, at + stop - start)
@@ -499,13 +487,7 @@ class _BatchQueue:
         self._reports.count(made_rows=rows, bytes=size)
         return slices
 
-    def _collated(
-        self,
-        pending: PendingBatches,
-        group: _Group,  # until now, it has kept the task's windows in their rings
-        made: list[BatchBlock | Failure],
-        seconds: float,
-    ) -> None:
+    def _collated(self, group: Group, made: list[BatchBlock | Failure], seconds: float) -> None:
         lease = self._pool.ledger.lease
         blocks = [
             one._replace(block=lease(one.block)) for one in made if isinstance(one, BatchBlock)
@@ -514,21 +496,21 @@ class _BatchQueue:
         rows = sum(block.cuts.rows - block.cuts.starts[0] for block in blocks)
         self._reports.count(made_rows=rows, bytes=size)
         self._history.collating.record(sum(len(b.cuts.starts) for b in blocks), seconds, size)
-        pending.blocks = sorted(pending.blocks + blocks, key=lambda block: block.cuts.rows)
+        group.blocks = sorted(group.blocks + blocks, key=lambda block: block.cuts.rows)
         if isinstance(made[-1], Failure):
-            pending.failure = made[-1]
-            first_missing = _gaps(group.origins.cuts, pending.blocks)[0].starts[0]
-            pending.blocks = [block for block in pending.blocks if block.cuts.rows <= first_missing]
-        for number, block in enumerate(pending.blocks):
+            group.failure = made[-1]
+            first_missing = _gaps(group.origins.cuts, group.blocks)[0].starts[0]
+            group.blocks = [block for block in group.blocks if block.cuts.rows <= first_missing]
+        for number, block in enumerate(group.blocks):
             try:
                 for row, error in block.skipped:
                     self._count_skipped(error)
-                    left_out = (*pending.origins.left_out, block.cuts.starts[0] + row)
-                    pending.origins = pending.origins._replace(left_out=left_out)
+                    left_out = (*group.origins.left_out, block.cuts.starts[0] + row)
+                    group.origins = group.origins._replace(left_out=left_out)
             except ReadError as error:
-                pending.blocks, pending.failure = pending.blocks[:number], Failure(error)
+                group.blocks, group.failure = group.blocks[:number], Failure(error)
                 break
-        pending.is_made = True
+        group.parts = []
 
     def _count_skipped(self, error: ReadError) -> None:
         """Count a row that the builder left out. An endless stream meets it again in every pass."""

@@ -282,9 +282,11 @@ class ReadAhead(ChunkStream):
     def _share_above(self) -> int | None:
         """Where too few splits are open to keep all workers busy, they share the decoding."""
         workers, table = self._pool.size, self._order.table
+        if workers < 2:
+            return None
         are_few = max(self._splits_in_turn.open, len(table)) < 2 * workers
-        is_uneven = self._splits_in_turn.largest_part() * workers > 1
-        if workers < 2 or not (are_few or is_uneven):
+        parts = (part for _, part in self._splits_in_turn.upcoming())
+        if not (are_few or any(part * workers > 1 for part in parts)):
             return None
         # A compressed split's size is a guess, and a step may be slow on however few rows.
         return 0 if self._source.steps else 2 * table.chunk_bytes

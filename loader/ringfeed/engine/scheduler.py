@@ -56,11 +56,8 @@ class Work(Protocol[_Result]):
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, *, background: bool = True, guesses: bool = True) -> None:
-        """Without `background`, nothing happens during a step but for calls of `serve`.
-
-        Without `guesses`, the next epoch is not begun before the loop asks for it.
-        """
+    def __init__(self, pool: Pool, *, guesses: bool = True) -> None:
+        """Without `guesses`, the next epoch is not begun before the loop asks for it."""
         self.pool, self._guesses = pool, guesses
         self._is_inherited = False  # a fork's copy owns nothing
         _schedulers.add(self)
@@ -73,9 +70,7 @@ class Scheduler:
         self._guess_follows: Pass | None = None
         self._loop = LoopWatch()
         self._next_turn = 0.0
-        self._background = None
-        if background and pool.size:
-            self._background = _Background(self._loop, self.serve, pool.wait)
+        self._background = _Background(self._loop, self.serve, pool.wait) if pool.size else None
 
     def start(self, plan: PassPlan, agreement: Agreement, history: LoaderHistory) -> Pass:
         """Begin a pass. If it is the one that was guessed, its first batches are there."""

@@ -25,10 +25,6 @@ from .prefetch import ChunkStream, ListedChunks, PipeReadAhead, ReadAhead, Sourc
 from .read import Chunk
 from .timing import TASK_BYTES
 
-_CHANGED = (
-    "The data isn't what it was when the state was saved: a window of {path} has other rows, so "
-    "going on would lose or repeat some. Has a file, a function or a read option changed?"
-)
 _window_numbers = count()
 
 
@@ -78,7 +74,7 @@ class WindowStream:
         self._chunks: ChunkStream | None = None
         self._begin_window(Cursor(0, (), ()))
         self._windows: deque[Window] = deque()
-        self._row = 0  # the next of the first window
+        self._taken = 0  # rows of the first window
         self._queued = 0  # all the rows that were ever available
         self._empty_passes = 0
         self._is_judged = not self._rules.settings.shuffle
@@ -119,10 +115,14 @@ class WindowStream:
                         return
                 elif chunk := self._chunks.pop():
                     self._admit(chunk)
-                elif self._chunks.ended:
-                    self._end_pass()
-                else:
+                elif not self._chunks.ended:
                     break
+                elif self._reopen:  # the pass has ended inside a window that a state describes
+                    raise self._changed()
+                else:
+                    if self._filling:
+                        self._close_window()
+                    self._stop_reading()
         except Exception as error:  # the rows before it are still delivered
             self.failure = error
             self._stop_reading()
@@ -163,13 +163,13 @@ class WindowStream:
         self.available -= rows
         while rows:
             window = self._windows[0]
-            start, stop = window.mark.window.start + self._row, window.mark.window.stop
+            start, stop = window.mark.window.start + self._taken, window.mark.window.stop
             taken = min(rows, stop - start)
             parts.append(WindowRows(window, start, start + taken))
-            rows, self._row = rows - taken, self._row + taken
+            rows, self._taken = rows - taken, self._taken + taken
             if start + taken == stop:
                 self._windows.popleft()
-                self._row = 0
+                self._taken = 0
                 self.backlog -= window.weight
         return parts
 
@@ -195,7 +195,7 @@ class WindowStream:
     def _rests(self) -> Iterator[tuple[Window, int]]:
         """Each window, with its first row that is still available."""
         for number, window in enumerate(self._windows):
-            yield window, window.mark.window.start + (0 if number else self._row)
+            yield window, window.mark.window.start + (0 if number else self._taken)
 
     def _stop_reading(self) -> None:
         if self._chunks is not None:
@@ -293,13 +293,6 @@ class WindowStream:
                 )
         self._schema = chunk.schema
 
-    def _end_pass(self) -> None:
-        if self._reopen:
-            raise self._changed()
-        if self._filling:
-            self._close_window()
-        self._stop_reading()
-
     def _close_window(self) -> None:
         assert self._chunks is not None
         chunks, rest, goes_on = self._filling, self._chunks.cursor, True
@@ -352,7 +345,11 @@ class WindowStream:
 
     def _changed(self) -> RuntimeError:
         others = " …" if self._source.traits.files > 1 else ""
-        return RuntimeError(_CHANGED.format(path=self._source.name + others))
+        return RuntimeError(
+            "The data isn't what it was when the state was saved: a window of "
+            f"{self._source.name}{others} has other rows, so going on would lose or repeat some. "
+            "Has a file, a function or a read option changed?"
+        )
 
     def _queue(self, window: Window) -> None:
         self._windows.append(window)

@@ -56,10 +56,6 @@ class Interleaving(ABC):
     def later(self) -> Iterator[SplitCursor]:
         """The splits that are opened as the upcoming ones end."""
 
-    @abstractmethod
-    def largest_part(self) -> float:
-        """The largest fraction of the next chunks that one split gives."""
-
 
 def interleaving_from(cursor: Cursor, order: SplitOrder, rules: SourceRules) -> Interleaving:
     kind = _Timed if rules.timed_turns else _RoundRobin
@@ -81,7 +77,6 @@ class _RoundRobin(Interleaving):
     def __init__(self, cursor: Cursor, order: SplitOrder, width: int) -> None:
         super().__init__(cursor, order, width)
         self._begun = deque(cursor.begun)
-        self._part = 1 / min(width, len(order.table) or 1)
 
     @property
     def cursor(self) -> Cursor:
@@ -104,14 +99,12 @@ class _RoundRobin(Interleaving):
             self._begun.append(rest)
 
     def upcoming(self) -> Iterator[tuple[SplitCursor, float]]:
+        part = 1 / min(self.width, len(self._order.table) or 1)
         for split in chain(islice(self._unopened, self._vacant()), self._begun):
-            yield split, self._part
+            yield split, part
 
     def later(self) -> Iterator[SplitCursor]:
         return islice(self._unopened, self._vacant(), None)
-
-    def largest_part(self) -> float:
-        return self._part
 
     def _vacant(self) -> int:
         return max(0, self.width - len(self._begun))
@@ -177,10 +170,6 @@ class _Timed(Interleaving):
     def later(self) -> Iterator[SplitCursor]:
         yield from self._waiting
         yield from self._unopened
-
-    def largest_part(self) -> float:
-        rates = [_rate(due.split) for due in self._heap]
-        return max(rates) / sum(rates)
 
     def _begin(self) -> None:
         large = self._take_large() if self._to_open > self.width else []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from ..job import Job
 from ..runtime import system
@@ -120,15 +120,13 @@ def _raise(error: BaseException) -> None:
     raise error
 
 
-Callback: TypeAlias = Callable[[Any, float], None]  # a task's result, and its seconds
-
-
 @dataclass(slots=True)
 class Assignment:
     """A task, and whom to tell of it."""
 
     task: Task
-    done: Callback  # it also holds the leases of the blocks that the task reads
+    # It is called with the result and its seconds, and holds the leases of the blocks to be read.
+    done: Callable[[Any, float], None]
     reports: Reports
 
 

@@ -5,7 +5,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -82,48 +82,6 @@ def open_pool(
     return ProcessPool(job, counters, counters.workers, supervision or Supervision())
 
 
-class _Watch:
-    """The training process's view of the activity that one worker writes to shared memory."""
-
-    def __init__(self, job: Job, pid: int, shared: Bytes) -> None:
-        self._job, self._pid, self._shared = job, pid, shared
-        self._last_seen: tuple[int, Activity] | None = None
-        self._seen_since = 0.0
-
-    def has_begun(self, task: int) -> bool:
-        return self._activity().task == task
-
-    def seconds_stalled(self, task: int, now: float) -> float:
-        """The time since the worker, which owes that task, was last seen to make progress."""
-        activity = self._activity()
-        if self._last_seen != (task, activity):  # a read can be torn, so only our own clock counts
-            self._last_seen, self._seen_since = (task, activity), now
-        seconds = now - self._seen_since
-        if not activity.task:
-            seconds -= min(sum(system.process_seconds(self._pid)), _IMPORT_SECONDS)
-        return seconds
-
-    def describe(self, task: int) -> str:
-        """Say where the worker, which owes that task, has got to."""
-        activity = self._activity()
-        if not activity.task:
-            return "starting (importing modules, or loading your functions)"
-        if activity.task != task:
-            return "between two tasks (it may have been stopped)"
-        if not self._job.sources:
-            return f"in the Dataset or collate_fn, on batch {activity.chunk}"
-        split = self._job.tables[activity.source][activity.split]
-        path, place = printable(split.file.path), f"offset {activity.offset}"
-        if activity.offset == NO_OFFSET:
-            start = f"{split.start} (a row group, row or offset)"
-            place = f"chunk {activity.chunk} of its split at {start}"
-        rows = "on a window that starts with" if activity.stage >= COLLATE else "on"
-        return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
-
-    def _activity(self) -> Activity:
-        return Activity(*ACTIVITY.unpack_from(self._shared.data))
-
-
 @dataclass(slots=True)
 class _SentTask:
     number: int
@@ -132,26 +90,60 @@ class _SentTask:
     warned: bool = False
 
 
+@dataclass(eq=False)
 class _Worker:
     """A place in the pool, and the process that fills it now."""
 
-    def __init__(
-        self, process: WorkerProcess, starts: dict[int, int], watch: _Watch, restarts: int
-    ) -> None:
-        self.process, self.watch, self.restarts = process, watch, restarts
-        self.starts = starts  # its first segment in each ring. Earlier ones are a dead worker's
-        self.sent: deque[_SentTask] = deque()
-        self.freed: list[RingBlock] = []
-        self.finished_splits: list[int] = []
-        self.pages = Account()
-        self.failed_starts = 0
-        self.exit: Exit | None = None
+    index: int
+    process: WorkerProcess
+    starts: dict[int, int]  # its first segment in each ring. Earlier ones are a dead worker's
+    shared_activity: Bytes  # which the process writes
+    restarts: int
+    sent: deque[_SentTask] = field(default_factory=deque)
+    freed: list[RingBlock] = field(default_factory=list)
+    finished_splits: list[int] = field(default_factory=list)
+    pages: Account = field(default_factory=Account)
+    failed_starts: int = 0
+    exit: Exit | None = None
+    _last_seen: tuple[int, Activity] | None = None
+    _seen_since: float = 0
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(*ACTIVITY.unpack_from(self.shared_activity.data))
 
     def instructions(self, number: int = 0, task: Task | None = None) -> Instructions:
         """What the worker can now let go of, and perhaps a task."""
         told = Instructions(self.freed, self.finished_splits, self.pages.owed, number, task)
         self.freed, self.finished_splits, self.pages.owed = [], [], 0
         return told
+
+    def seconds_stalled(self, now: float) -> float:
+        """The time since the worker, which must owe a task, was last seen to make progress."""
+        task, activity = self.sent[0].number, self.activity
+        if self._last_seen != (task, activity):  # a read can be torn, so only our own clock counts
+            self._last_seen, self._seen_since = (task, activity), now
+        seconds = now - self._seen_since
+        if not activity.task:
+            seconds -= min(sum(system.process_seconds(self.process.pid)), _IMPORT_SECONDS)
+        return seconds
+
+    def describe(self, job: Job) -> str:
+        """Say where the worker, which must owe a task, has got to."""
+        activity = self.activity
+        if not activity.task:
+            return "starting (importing modules, or loading your functions)"
+        if activity.task != self.sent[0].number:
+            return "between two tasks (it may have been stopped)"
+        if not job.sources:
+            return f"in the Dataset or collate_fn, on batch {activity.chunk}"
+        split = job.tables[activity.source][activity.split]
+        path, place = printable(split.file.path), f"offset {activity.offset}"
+        if activity.offset == NO_OFFSET:
+            start = f"{split.start} (a row group, row or offset)"
+            place = f"chunk {activity.chunk} of its split at {start}"
+        rows = "on a window that starts with" if activity.stage >= COLLATE else "on"
+        return f"in the {STAGES[activity.stage]} stage, {rows} {path}, {place}"
 
 
 class ProcessPool:
@@ -176,7 +168,7 @@ class ProcessPool:
         self._pins_batches = job.pins_batches
         self._owner = os.getpid()
         self._workers: dict[int, _Worker] = {}
-        self._by_fd: dict[int, int] = {}
+        self._by_fd: dict[int, _Worker] = {}
         self._by_ring: dict[int, _Worker] = {}
         self._poller = select.poll()
         self._watched: dict[int, int] = {}  # what the poller waits for, by descriptor
@@ -236,8 +228,9 @@ class ProcessPool:
         if seconds:
             self.counters.blocked += time.perf_counter() - began
         # A replacement may be given the descriptors of the worker that it replaces.
-        senders = [(self._by_fd[fd], self._workers[self._by_fd[fd]]) for fd, _ in events]
-        for (fd, event), (index, worker) in zip(events, senders, strict=True):
+        senders = [self._by_fd[fd] for fd, _ in events]
+        for (fd, event), worker in zip(events, senders, strict=True):
+            index = worker.index
             if self._workers.get(index) is worker and not self._attend(worker, fd, event):
                 if may_start:
                     self._replace(index)
@@ -299,13 +292,13 @@ class ProcessPool:
                 process = ContextProcess(context, self.job, arena.files)
             else:
                 process = FreshInterpreter(inherit)
-            watch = _Watch(self.job, process.pid, arena.view(activity))
-            worker = _Worker(process, {ring: chunks, ring + 1: batches}, watch, restarts)
+            starts = {ring: chunks, ring + 1: batches}
+            worker = _Worker(index, process, starts, arena.view(activity), restarts)
             self._workers[index] = self._by_ring[ring] = self._by_ring[ring + 1] = worker
         self.counters.pids.add(process.pid)
         for fd in (process.channel.socket.fileno(), process.exit_watch):
             if fd is not None:
-                self._by_fd[fd] = index
+                self._by_fd[fd] = worker
                 self._watch(fd, select.POLLIN)
         window = sum(source.window_bytes for source in self.job.rules.sources)
         segment = max(SEGMENT_BYTES, 1 << (window // 32).bit_length())  # each costs a descriptor
@@ -325,7 +318,7 @@ class ProcessPool:
 
     def _stop(self, index: int, deadline: float = 0) -> str:
         worker = self._workers.pop(index)
-        for fd in [fd for fd, owner in self._by_fd.items() if owner == index]:
+        for fd in [fd for fd, owner in self._by_fd.items() if owner is worker]:
             del self._by_fd[fd], self._watched[fd]
             self._poller.unregister(fd)
         if not self._closed:
@@ -408,11 +401,11 @@ class ProcessPool:
         old, most = self._workers[index], self._supervision.max_restarts
         while self._read(old):  # what it finished before it died is good
             pass
-        was_in_task = bool(old.sent) and old.watch.has_begun(old.sent[0].number)
+        was_in_task = bool(old.sent) and old.activity.task == old.sent[0].number
         what = f"Worker {index} (pid {old.process.pid}) {self._stop(index)}"
         reports, is_used_up = self.reports, not most
         if was_in_task:
-            what += f" {old.watch.describe(old.sent[0].number)}"
+            what += f" {old.describe(self.job)}"
             old.sent[0].deaths += 1
             reports, is_used_up = old.sent[0].assignment.reports, old.sent[0].deaths > most
         if index >= self.size:
@@ -426,10 +419,10 @@ class ProcessPool:
         else:
             reports.count(restarts=1)
             reports.warn(f"{what}. A new one redoes its tasks.", RuntimeWarning)
-        self._restart(index, old).failed_starts = 0 if was_in_task else old.failed_starts + 1
+        self._restart(old).failed_starts = 0 if was_in_task else old.failed_starts + 1
 
-    def _restart(self, index: int, old: _Worker) -> _Worker:
-        new = self._start(index, old.restarts + 1)
+    def _restart(self, old: _Worker) -> _Worker:
+        new = self._start(old.index, old.restarts + 1)
         for sent in old.sent:
             if not sent.assignment.reports.failed:
                 self._hand_over(new, sent)
@@ -440,17 +433,16 @@ class ProcessPool:
         for index, worker in list(self._workers.items()):
             if not worker.sent:
                 continue
-            sent = worker.sent[0]
-            seconds = worker.watch.seconds_stalled(sent.number, now)
+            sent, seconds = worker.sent[0], worker.seconds_stalled(now)
             is_late = timeout is not None and seconds > timeout
             if not is_late and (seconds <= STALL_SECONDS or sent.warned):
                 continue
-            what = f"Worker {index} has spent {seconds:.1f} s {worker.watch.describe(sent.number)}"
+            what = f"Worker {index} has spent {seconds:.1f} s {worker.describe(self.job)}"
             if is_late:
                 error = WorkerError(f"{what}, which is past timeout={timeout:g}.")
                 sent.assignment.reports.fail(error)
                 self._stop(index)
-                self._restart(index, worker)
+                self._restart(worker)
             else:
                 sent.warned = True
                 self.reports.warn(f"{what}. Pass timeout= to make that an error.", RuntimeWarning)

@@ -46,7 +46,7 @@ def test_few_splits_are_open_and_the_forecast_lists_every_split_that_is_left():
             if not now.ended:
                 upcoming, fractions = zip(*now.upcoming(), strict=True)
                 assert upcoming[0] == now.current()
-                assert now.largest_part() == max(fractions)
+                assert all(0 < fraction <= 1 for fraction in fractions)
                 left = [*now.cursor.begun, *splits_in(now.cursor.spans)]
                 assert sorted([*upcoming, *now.later()]) == sorted(left), seed
 
