@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from itertools import islice
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +86,9 @@ class Fetcher(CollateBuilder):
 
     def progress(self) -> tuple[tuple[Any, ...], bool]:
         """The states of the Dataset and of its iterator, and whether that has ended."""
-        return states_of([self._dataset, self._samples]), self._has_ended
+        # A Dataset that is its own iterator may have nothing to load a state into before `iter`.
+        dataset = None if self._samples is self._dataset else self._dataset
+        return states_of([dataset, self._samples]), self._has_ended
 
     def build_batch(self, batch: Any, writer: BlockWriter) -> Built:
         arrays, skeleton = pack(batch, keeps_numpy=self._keeps_numpy)
@@ -98,7 +100,8 @@ class Fetcher(CollateBuilder):
         if self._has_ended:
             raise Exhausted
         count = len(index) if self.is_batched else 1
-        samples = list(islice(self._samples, count))
+        # `islice` would call `iter` again, which restarts a Dataset that is its own iterator.
+        samples = list(map(next, repeat(self._samples, count)))
         self._has_ended = len(samples) < count
         if not samples or (self._has_ended and self._drop_last):
             raise Exhausted

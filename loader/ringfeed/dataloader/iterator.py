@@ -126,6 +126,9 @@ class InProcessIterator(BaseIterator):
         if recorder and saved:
             with recorder.as_it_began(1), suppress(Exhausted):
                 self._fetcher.replay(saved, [None] * (loader.batch_size or 1))
+        elif recorder:  # the Dataset's state may hold what earlier epochs have made of it
+            worker = WorkerPosition(0, *self._fetcher.progress())
+            recorder.recent[0] = recorder.recent[0]._replace(workers=(worker,))
 
     def _next_batch(self) -> tuple[Any, Any]:
         with self._recorder.first_draw() if self._recorder else nullcontext():

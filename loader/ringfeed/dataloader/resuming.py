@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
-from itertools import islice
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,7 +198,7 @@ class Recorder:
             return
         found = SamplerPosition()
         with self.as_it_began(1):
-            for item in islice(items, drawn):
+            for item in map(next, repeat(items, drawn)):  # `iter(items)` may begin again
                 found = SamplerPosition(found.drawn + 1, _digest(found.digest, item))
         if found.drawn != drawn or digest not in (None, found.digest):
             raise RuntimeError(

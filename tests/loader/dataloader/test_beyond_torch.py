@@ -273,3 +273,33 @@ def test_a_worker_that_takes_too_long_is_torchs_timeout():
     with pytest.raises(RuntimeError, match=r"timed out after 0\.05 seconds"):
         next(batches)
     dataset.fetched[-1] = 1
+
+
+class OwnIterator(data.IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        self.left = [10 * self.epoch + row for row in range(4)]
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left[:] = state["left"]
+
+
+@pytest.mark.parametrize(("workers", "taken"), [(0, 0), (0, 1), (1, 1)])
+def test_a_dataset_that_is_its_own_iterator_resumes_in_a_later_epoch(workers, taken):
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    loader, resumed = (DataLoader(OwnIterator(), **options) for _ in range(2))
+    list(loader)
+    list(islice(loader, taken))
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == [20, 21, 22, 23][taken:]
