@@ -8,7 +8,7 @@ tell goes into the reports of the work that it concerns, and is acted on by the 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
@@ -29,6 +29,7 @@ _FORKED = "A fork can't go on with its parent's pass. Call iter(loader) there fo
 
 _schedulers: WeakSet["Scheduler"] = WeakSet()
 
+_T = TypeVar("_T")
 _Result = TypeVar("_Result", covariant=True)
 
 
@@ -74,26 +75,11 @@ class Scheduler:
 
     def start(self, plan: PassPlan, agreement: Agreement, history: LoaderHistory) -> Pass:
         """Begin a pass. If it is the one that was guessed, its first batches are there."""
-        with self._turn():
-            if not self.pool.job.is_replayable:  # a pipe has one reader at a time
-                self._released += self._running
-            self._tidy()
-            started, self._guess, self._guess_follows = self._guess, None, None
-            if started is not None and started.plan.is_same(plan):
-                started.begin(agreement)
-            else:
-                if started is not None:
-                    started.close()
-                started = Pass(self.pool, history, plan, agreement)
-            self._running.append(started)
-            self._latest = started if self._guesses else None
-            self._wake()
-        return started
+        return self._turn(self._start, plan, agreement, history)
 
     def results(self, work: Work[_Result]) -> Iterator[_Result]:
         """Run some other work to its end."""
-        with self._turn():
-            self._running.append(work)
+        self._turn(self._running.append, work)
         try:
             while (result := self.next(work)) is not None:
                 yield result
@@ -107,13 +93,7 @@ class Scheduler:
         result = work.pop()
         if result is None:
             self._loop.arrived()
-            with self._turn():
-                if wait:
-                    result = self._wait_for(work)
-                else:
-                    self._take_in(0)
-                    self._dispatch(work)
-                    result = work.pop()
+            result = self._turn(self._wait_for if wait else self._look_for, work)
             self._loop.waited()
         self._next_turn = 0.0  # there is room for another
         self._wake()
@@ -127,9 +107,7 @@ class Scheduler:
         now = self._loop.took_batch()
         if now is not None and now > self._next_turn and self.pool.size:
             has_room, self._next_turn = not self._next_turn, now + _TURN_SECONDS
-            with self._turn():
-                if self._take_in(0) or has_room:
-                    self._dispatch(work)
+            self._turn(self._hurry, work, has_room)
             self._loop.waited()
             self._surface(work)
 
@@ -138,12 +116,7 @@ class Scheduler:
         if not self._lock.acquire(blocking=False):
             return None
         try:
-            with self._turn():
-                self._take_in(0, in_background=True)
-                for work in self._running:
-                    self._dispatch(work)
-                self._prepare_next_epoch()
-                return self._is_sound and self.pool.has_tasks and not self.pool.needs_loop
+            return self._turn(self._serve_all)
         finally:
             self._lock.release()
 
@@ -155,8 +128,7 @@ class Scheduler:
         if self._lock.acquire(blocking=False):
             try:
                 if not self._in_turn:
-                    with self._turn():
-                        self._tidy()
+                    self._turn(self._tidy)
             finally:
                 self._lock.release()
         self._wake()
@@ -171,8 +143,7 @@ class Scheduler:
         with self._lock:
             if self._in_turn:
                 return
-            with self._turn():
-                self._tidy()
+            self._turn(self._tidy)
         if self._background:
             self._background.join()
 
@@ -180,17 +151,47 @@ class Scheduler:
     def _is_sound(self) -> bool:
         return not (self._closed or self.pool.reports.failed)
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, act: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `act` in a turn.
+
+        This is no context manager, as Ctrl-C inside its `__enter__` would leave the turn open.
+        """
         with self._lock:
-            self._in_turn = True
             try:
-                yield
+                self._in_turn = True
+                return act(*arguments)
             finally:
                 try:
                     self._tidy()
                 finally:
                     self._in_turn = False
+
+    def _start(self, plan: PassPlan, agreement: Agreement, history: LoaderHistory) -> Pass:
+        if not self.pool.job.is_replayable:  # a pipe has one reader at a time
+            self._released += self._running
+        self._tidy()
+        started, self._guess, self._guess_follows = self._guess, None, None
+        if started is not None and started.plan.is_same(plan):
+            started.begin(agreement)
+        else:
+            if started is not None:
+                started.close()
+            started = Pass(self.pool, history, plan, agreement)
+        self._running.append(started)
+        self._latest = started if self._guesses else None
+        self._wake()
+        return started
+
+    def _serve_all(self) -> bool:
+        self._take_in(0, in_background=True)
+        for work in self._running:
+            self._dispatch(work)
+        self._prepare_next_epoch()
+        return self._is_sound and self.pool.has_tasks and not self.pool.needs_loop
+
+    def _hurry(self, work: Work[Any], has_room: bool) -> None:
+        if self._take_in(0) or has_room:
+            self._dispatch(work)
 
     def _tidy(self) -> None:
         """Do what `release` and `close` have asked for."""
@@ -216,6 +217,11 @@ class Scheduler:
     def _surface(self, work: Work[Any]) -> None:
         self.pool.reports.surface()
         work.reports.surface()
+
+    def _look_for(self, work: Work[_Result]) -> _Result | None:
+        self._take_in(0)
+        self._dispatch(work)
+        return work.pop()
 
     def _wait_for(self, work: Work[_Result]) -> _Result | None:
         while True:
