@@ -1,15 +1,20 @@
+from importlib import import_module
+
 import pytest
 
-from benchmarks import dataloader
+
+@pytest.fixture
+def dataloader():
+    return import_module("benchmarks.dataloader")
 
 
 @pytest.mark.parametrize("name", ["strings", "tensors_inline"])
-def test_both_loaders_are_timed_on_the_same_batches(name):
+def test_both_loaders_are_timed_on_the_same_batches(dataloader, name):
     times = dataloader.seconds(dataloader.CASES[name], 1e-4, 1)
     assert set(times) == {"torch", "ringfeed"}
 
 
-def test_a_loader_with_other_batches_is_refused(monkeypatch):
+def test_a_loader_with_other_batches_is_refused(dataloader, monkeypatch):
     def kind_of(side):
         return lambda dataset, **_: dataloader.torch.utils.data.DataLoader(dataset, len(side))
 
@@ -18,7 +23,7 @@ def test_a_loader_with_other_batches_is_refused(monkeypatch):
         dataloader.seconds(dataloader.CASES["ten_batches"], 1e-4, 1)
 
 
-def test_the_table_has_a_row_for_a_case(monkeypatch, capsys):
+def test_the_table_has_a_row_for_a_case(dataloader, monkeypatch, capsys):
     monkeypatch.setattr(dataloader, "_in_new_process", lambda call: eval(call, vars(dataloader)))
     dataloader.main(["ten_batches", "loader", "--scale", "0.01", "--repeats", "1"])
     *_, row, _, sentence = capsys.readouterr().out.splitlines()

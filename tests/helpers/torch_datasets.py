@@ -119,6 +119,16 @@ class Dying(Counted):
         return index, torch.rand(())
 
 
+class Inherited:
+    """Its one sample says whether its process has an attribute that the test has set."""
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return hasattr(os, "is_inherited")
+
+
 class LazySampler:
     """It draws from the global generators for every index, as the training step does."""
 

@@ -27,6 +27,7 @@ from torch.utils.data import (
 from helpers.datasets import Numbers, Samples, plain
 from helpers.processes import ring_bytes
 from helpers.resuming import stored
+from helpers.torch_datasets import Inherited
 from ringfeed import Loader, read
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -295,16 +296,12 @@ def test_valid_column_marks_the_repeats_in_dicts_and_tuples():
 
 def test_multiprocessing_context_chooses_how_workers_start(monkeypatch):
     monkeypatch.setattr(os, "is_inherited", True, raising=False)
-    dataset = Samples(1, _is_inherited)
+    dataset = Inherited()
     for context, expected in [(multiprocessing.get_context("fork"), True), ("spawn", False)]:
         with Loader(dataset, 1, num_workers=1, multiprocessing_context=context) as loader:
             assert [batch.item() for batch in loader] == [expected]
     with pytest.raises(ValueError, match="is for a Dataset"):
         Loader(read(pa.table({"a": [1]})), 1, multiprocessing_context="fork")
-
-
-def _is_inherited(_):
-    return hasattr(os, "is_inherited")
 
 
 def test_two_iterators_at_once_each_give_a_whole_epoch():

@@ -130,7 +130,9 @@ def test_out_of_order_a_slow_task_holds_nothing_up(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_out_of_order_a_slow_file_holds_nothing_up(tmp_path, shuffle):
+def test_out_of_order_a_slow_file_holds_nothing_up(tmp_path, monkeypatch, shuffle):
+    # The files that share a task with the slow one do wait, and timing decides how many they are.
+    monkeypatch.setattr("ringfeed.engine.timing._MAX_UNITS", 8)
     flag = str(tmp_path / "go")
 
     @ringfeed.register("late lines")
