@@ -70,7 +70,6 @@ def run(
     memory: bool = True,
     whole_epochs: bool = False,
     check: bool = False,
-    python: str = sys.executable,
 ) -> dict[str, Any]:
     """The result of `RINGFEED`, a peer or `CHECK`. Nothing of the trial outlives this call.
 
@@ -83,24 +82,29 @@ def run(
         offering(workload, files, Path(scratch)) as (paths, variables),
     ):
         return in_fresh_process(
-            [python, "-m", "benchmarks.harness.trial"],
+            [sys.executable, "-m", "benchmarks.harness.trial"],
             [contender, workload.name, files, paths, timing, check],
             variables,
             title=f"{workload.name}, {contender}",
         )
 
 
+def environment(variables: dict[str, str], scratch: str) -> dict[str, str]:
+    """A trial's variables, which keep it offline and its temporary files in `scratch`."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    return {**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch}
+
+
 def in_fresh_process(
     command: list[str], arguments: list[Any], variables: dict[str, str], *, title: str
 ) -> dict[str, Any]:
     """Run a command offline. It is given `arguments` as JSON, and a file for its JSON result."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         result = Path(scratch, "result.json")
         process = subprocess.Popen(
             [*command, json.dumps(arguments), result],
             cwd=ROOT,
-            env={**inherited, **OFFLINE, **variables, "TMPDIR": scratch, "HF_HOME": scratch},
+            env=environment(variables, scratch),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
