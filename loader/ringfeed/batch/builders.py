@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
@@ -257,8 +258,11 @@ class CollateBuilder(BatchBuilder):
             return self._collate(rows.to_pylist())
         generators = self._generators  # in the training process, the Dataset may change at any time
         seed_generators(held_generators(self._dataset) if generators is None else generators, seed)
+        # pyarrow's own conversion would import pandas, in every worker of every epoch.
+        column = rows.column(0)
+        indices = np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)
         try:
-            return self._collate_indices(rows.column(0).to_numpy().tolist())
+            return self._collate_indices(indices.tolist())
         except StopIteration as error:  # a loop would take it for the epoch's end
             name = type(self._dataset).__name__
             raise RuntimeError(f"{name} raised StopIteration, which would lose samples.") from error

@@ -18,6 +18,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import current_process, reduction
 from typing import Any
 
+import numpy.random  # noqa: F401  (every fork would otherwise import it, to seed it)
+
 from ..job import Job
 from ..runtime import pickling, system
 from .tasks import Channel

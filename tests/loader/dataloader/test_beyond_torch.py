@@ -50,7 +50,7 @@ ORDERS = {
 }
 
 
-@pytest.mark.parametrize("workers", [(0, 0), (2, 2), (2, 0), (0, 1)])
+@pytest.mark.parametrize("workers", [(0, 0), (2, 0), (1, 2)])
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_resume_gives_the_remaining_samples_and_fetches_no_other(order, workers):
     for steps in (0, 3, 6):

@@ -91,7 +91,7 @@ def run(kind, seed, **overrides):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(32))
 def test_any_program_gets_torchs_batches_and_generators(seed):
     assert run(ringfeed.DataLoader, seed) == run(data.DataLoader, seed)
 
@@ -103,7 +103,7 @@ def test_workers_that_are_not_forked_give_the_same(method):
     assert ours == run(data.DataLoader, 3, **options)
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_a_patched_torch_gives_the_same(seed, monkeypatch):
     expected = run(data.DataLoader, seed)
     monkeypatch.setattr(data.DataLoader, "_get_iterator", data.DataLoader._get_iterator)

@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 from functools import partial
 from itertools import islice
@@ -373,3 +375,15 @@ def test_dataloaders_other_arguments_say_what_to_do(name, advice):
 def test_a_dataset_has_no_columns(option):
     with pytest.raises(ValueError, match="no columns"):
         Loader([1], 1, **option)
+
+
+def test_a_fork_imports_no_library_that_the_program_has_not():
+    script = """
+        import sys, ringfeed
+        new = lambda _: sorted({name.partition(".")[0] for name in set(sys.modules) - before})
+        for kind in (ringfeed.Loader, ringfeed.DataLoader):
+            loader = kind(range(4), 4, num_workers=1, shuffle=True, collate_fn=new)
+            before = set(sys.modules)
+            assert not {"pandas", "numpy"} & set(next(iter(loader))), kind
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
