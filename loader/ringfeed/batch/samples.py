@@ -36,15 +36,19 @@ def become_dataset_worker(dataset: Any, number: int, workers: int, seed: int) ->
     )
 
 
+def innermost(dataset: Any) -> Any:
+    """The Dataset beneath any plain `Subset`s."""
+    import torch
+
+    while type(dataset) is torch.utils.data.Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
 def fetch_samples(dataset: Any, indices: Any) -> Any:
     """A map-style Dataset's samples. An exception gains a note with the index that raised it."""
-    from torch.utils.data import Subset
-
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
     # A Subset's own `__getitems__` only loops, and would hide which sample failed.
-    fetch_together = getattr(inner, "__getitems__", None) and dataset.__getitems__
+    fetch_together = getattr(innermost(dataset), "__getitems__", None) and dataset.__getitems__
     samples, index = [], indices
     try:
         if fetch_together:
@@ -67,12 +71,9 @@ def index_tensors(dataset: Any, indices: Any, *, in_place: bool) -> list[Any] | 
     Returns None for any other Dataset, and for any index that could be an error.
     """
     import torch
-    from torch.utils.data import Subset, TensorDataset
 
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    if type(inner) is not TensorDataset or type(indices) is not list:
+    inner = innermost(dataset)
+    if type(inner) is not torch.utils.data.TensorDataset or type(indices) is not list:
         return None
     tensors = inner.tensors
     if not all(type(t) is torch.Tensor and t.is_cpu and is_dense(t) for t in tensors):

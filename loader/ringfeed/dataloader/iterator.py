@@ -25,7 +25,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_in
 from ..batch.builders import BatchBlock, Built
 from ..batch.delivery import Sender, Unloader, open_device
 from ..batch.results import pack, unpack
-from ..batch.samples import DefaultCollate, index_tensors
+from ..batch.samples import DefaultCollate, index_tensors, innermost
 from ..errors import WorkerError
 from ..job import Job
 from ..order.batching import Cuts
@@ -74,6 +74,14 @@ class BaseIterator(_BaseDataLoaderIter):
         self._num_yielded = recorder.recent[0].batches
         return recorder.recent[0]
 
+    def __next__(self) -> Any:
+        if self._IterableDataset_len_called is not None or torch.autograd._profiler_enabled():
+            return super().__next__()
+        # torch's own only adds a label for the profiler, which costs as much as all our counting.
+        batch = self._next_data()
+        self._num_yielded += 1
+        return batch
+
     def _next_index(self) -> Any:
         if self._recorder is None:
             return next(self._sampler_iter)
@@ -121,7 +129,8 @@ class InProcessIterator(BaseIterator):
             self._fetcher = Fetcher(loader, self._dataset, None, keeps_numpy=True)
             self._fetcher.begin_epoch(None, saved)
         is_default = loader.collate_fn is default_collate and not DefaultCollate().added
-        self._may_index = is_default and self._fetcher.is_batched
+        has_tensors = type(innermost(self._dataset)) is torch.utils.data.TensorDataset
+        self._may_index = is_default and has_tensors and self._fetcher.is_batched
         self._take_up(recorder)
         if recorder and saved:
             with recorder.as_it_began(1), suppress(Exhausted):

@@ -303,3 +303,9 @@ def test_a_dataset_that_is_its_own_iterator_resumes_in_a_later_epoch(workers, ta
     list(islice(loader, taken))
     resumed.load_state_dict(loader.state_dict())
     assert rows(resumed) == [20, 21, 22, 23][taken:]
+
+
+def test_the_profiler_sees_each_batch():
+    with torch.autograd.profiler.profile() as profile:
+        list(DataLoader(range(4), 2))
+    assert sum("enumerate(DataLoader)" in event.name for event in profile.function_events) == 3
