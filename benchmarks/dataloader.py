@@ -1,8 +1,10 @@
 """Time ringfeed's DataLoader against torch's, with the same arguments, start-up included."""
 
 import argparse
+import gc
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,7 +24,7 @@ from .harness import process_usage, report
 ROOT = Path(__file__).parents[1]
 TORCH, RINGFEED = "torch", "ringfeed"
 ABBA = (TORCH, RINGFEED, RINGFEED, TORCH)
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.002
 
 
 class Rows:
@@ -83,12 +85,16 @@ CASES = {
 }
 
 
+IN_MEMORY = {"a `TensorDataset`": tensors, "a Dataset of one's own": lambda n: Rows(n, (784,))}
+
+
 def epoch(kind: Any, dataset: Any, **options: Any) -> tuple[float, float, int]:
     """The seconds to the first batch and to the end of an epoch of a new loader, and a checksum.
 
     The loop reads a number from every page of a batch, as a copy to a GPU would.
     """
     torch.manual_seed(0)
+    gc.collect()  # a full collection takes as long as a short epoch, and would fall on one side
     began, first, checksum = time.perf_counter(), 0.0, 0
     for inputs, labels in kind(dataset, shuffle=True, **options):
         first = first or time.perf_counter() - began
@@ -124,24 +130,34 @@ def seconds(case: Case, scale: float, repeats: int) -> dict[str, float]:
 
 
 def peak_bytes(case: Case, scale: float, side: str) -> int:
-    """The most that this process and its workers hold, with each shared page counted once."""
+    """The most that this process and its workers hold, with each shared page counted once.
+
+    Shared memory is the whole machine's, as torch's queued batches are mapped by no process.
+    """
     dataset, kind, peak = case.dataset(_length(case, scale)), kind_of(side), 0
     options = {"batch_size": case.batch_size, "num_workers": case.workers}
+    shared_before = _bytes_in("/proc/meminfo", "Shmem")
     running = threading.Thread(target=epoch, args=(kind, dataset), kwargs=options)
     running.start()
     while running.is_alive():
         pids = [os.getpid(), *process_usage.descendants()]
         with suppress(OSError):  # a worker has just ended
-            peak = max(peak, sum(process_usage.rollup(pid).get("Pss", 0) for pid in pids))
+            private = sum(process_usage.rollup(pid).get("Pss_Anon", 0) for pid in pids)
+            shared = _bytes_in("/proc/meminfo", "Shmem") - shared_before
+            peak = max(peak, private + shared + _bytes_in("/proc/self/status", "RssFile"))
         running.join(_SAMPLE_SECONDS)
     return peak
 
 
-def loader_seconds(scale: float, repeats: int) -> dict[str, float]:
+def _bytes_in(path: str, name: str) -> int:
+    return 1024 * int(re.findall(rf"^{name}:\s+(\d+)", Path(path).read_text(), re.MULTILINE)[0])
+
+
+def loader_seconds(name: str, scale: float, repeats: int) -> dict[str, float]:
     """`Loader` and torch's DataLoader on rows in memory, each with its default workers."""
     import ringfeed
 
-    dataset = Rows(max(64, int(60_000 * scale)), (784,))
+    dataset = IN_MEMORY[name](max(64, int(60_000 * scale)))
     kinds = {TORCH: torch.utils.data.DataLoader, RINGFEED: ringfeed.Loader}
     runs = [(side, epoch(kinds[side], dataset, batch_size=64)) for side in ABBA * repeats]
     figures = {
@@ -187,11 +203,11 @@ def main(arguments: list[str] | None = None) -> None:
         print(
             report.row([CASES[name].about, *cells, *(f"{p / 1e6:,.0f}" for p in peaks)]), flush=True
         )
-    if "loader" in names:
-        times = _in_new_process(f"loader_seconds({scale}, {repeats})")
+    for name in IN_MEMORY if "loader" in names else ():
+        times = _in_new_process(f"loader_seconds({name!r}, {scale}, {repeats})")
         print(
-            f"\n`Loader` gives its first batch within {times['first']:.2f} s. An epoch of rows in "
-            f"memory takes it {times[RINGFEED]:.2f} s, and a plain DataLoader {times[TORCH]:.2f} s."
+            f"\nOn {name}, `Loader` gives its first batch within {times['first']:.2f} s. An epoch "
+            f"takes it {times[RINGFEED]:.2f} s, and a plain DataLoader {times[TORCH]:.2f} s."
         )
 
 

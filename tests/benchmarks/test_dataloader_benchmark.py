@@ -26,6 +26,6 @@ def test_a_loader_with_other_batches_is_refused(dataloader, monkeypatch):
 def test_the_table_has_a_row_for_a_case(dataloader, monkeypatch, capsys):
     monkeypatch.setattr(dataloader, "_in_new_process", lambda call: eval(call, vars(dataloader)))
     dataloader.main(["ten_batches", "loader", "--scale", "0.01", "--repeats", "1"])
-    *_, row, _, sentence = capsys.readouterr().out.splitlines()
+    *_, row, _, _, _, sentence = capsys.readouterr().out.splitlines()
     assert row.startswith("| Ten batches |") and "first batch" in sentence
     assert all(int(cell.replace(",", "")) > 50 for cell in row.split("|")[-3:-1])

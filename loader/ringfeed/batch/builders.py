@@ -231,9 +231,10 @@ class CollateBuilder(BatchBuilder):
         hidden: frozenset[str],
         *,
         keeps_numpy: bool,
+        in_place: bool = True,
     ) -> None:
         self.function = collate_fn
-        self._collate = DefaultCollate() if collate_fn is None else collate_fn
+        self._collate = DefaultCollate(in_place=in_place) if collate_fn is None else collate_fn
         self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
         self._generators: list[Any] | None = None
 
@@ -268,9 +269,10 @@ class CollateBuilder(BatchBuilder):
             raise RuntimeError(f"{name} raised StopIteration, which would lose samples.") from error
 
     def _collate_indices(self, indices: Any) -> Any:
-        is_default = isinstance(self._collate, DefaultCollate) and not self._collate.added
-        batch = index_tensors(self._dataset, indices, in_place=True) if is_default else None
-        return batch or self._collate(fetch_samples(self._dataset, indices))
+        collate, batch = self._collate, None
+        if isinstance(collate, DefaultCollate) and not collate.added:
+            batch = index_tensors(self._dataset, indices, in_place=collate.in_place)
+        return batch or collate(fetch_samples(self._dataset, indices))
 
 
 def _without(batch: pa.RecordBatch, hidden: frozenset[str]) -> pa.RecordBatch:

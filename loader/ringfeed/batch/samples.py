@@ -136,12 +136,13 @@ class DefaultCollate:
     """torch's `default_collate`, but large samples are stacked straight into the batch's block.
 
     Such a stack is `Unwritten` until then, so only containers that run none of the user's code
-    may hold it. All other samples are left to torch.
+    may hold it. All other samples are left to torch, as are large ones without `in_place`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_place: bool) -> None:
         from torch.utils.data._utils import collate
 
+        self.in_place = in_place
         # A worker's torch lacks the handlers that the user has registered in this process.
         self.added = {
             kind: handler
@@ -150,12 +151,17 @@ class DefaultCollate:
         }
 
     def __call__(self, samples: Any) -> Any:
-        from torch.utils.data._utils.collate import collate, default_collate_fn_map
+        import torch
 
-        is_users = isinstance(samples[0], tuple(self.added))
-        if not is_users and (collated := self._collate_plain(samples)) is not None:
+        is_users = self.added and isinstance(samples[0], tuple(self.added))
+        collated = None if is_users else self._collate_plain(samples)
+        if collated is not None and (self.in_place or type(collated) is not Unwritten):
             return collated
-        return collate(samples, collate_fn_map=default_collate_fn_map | self.added)
+        torchs = torch.utils.data._utils.collate
+        handlers = torchs.default_collate_fn_map
+        return torchs.collate(
+            samples, collate_fn_map=handlers | self.added if self.added else handlers
+        )
 
     def _collate_plain(self, samples: Any) -> Any:
         """Collate plain containers, arrays and tensors, and return None for anything else."""

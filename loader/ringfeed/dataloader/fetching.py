@@ -32,9 +32,15 @@ class Fetcher(CollateBuilder):
     def __init__(self, loader: Any, dataset: Any, init: Any, *, keeps_numpy: bool) -> None:
         self.is_batched = loader.batch_sampler is not None
         self.is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
-        is_default = loader.collate_fn is default_collate and self.is_batched and loader.num_workers
+        is_default = loader.collate_fn is default_collate and self.is_batched
         collate_fn = None if is_default else loader.collate_fn
-        super().__init__(collate_fn, dataset, frozenset(), keeps_numpy=keeps_numpy)
+        super().__init__(
+            collate_fn,
+            dataset,
+            frozenset(),
+            keeps_numpy=keeps_numpy,
+            in_place=loader.num_workers > 0,
+        )
         self._init, self._drop_last = init, loader.drop_last
         self._samples: Any = None  # the iterator of an IterableDataset
         self.has_begun = self._has_ended = False

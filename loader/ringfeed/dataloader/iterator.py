@@ -18,14 +18,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
 
 from ..batch.builders import BatchBlock, Built
 from ..batch.delivery import Sender, Unloader, open_device
 from ..batch.results import pack, unpack
-from ..batch.samples import DefaultCollate, index_tensors, innermost
 from ..errors import WorkerError
 from ..job import Job
 from ..order.batching import Cuts
@@ -128,9 +127,6 @@ class InProcessIterator(BaseIterator):
                 graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
             self._fetcher = Fetcher(loader, self._dataset, None, keeps_numpy=True)
             self._fetcher.begin_epoch(None, saved)
-        is_default = loader.collate_fn is default_collate and not DefaultCollate().added
-        has_tensors = type(innermost(self._dataset)) is torch.utils.data.TensorDataset
-        self._may_index = is_default and has_tensors and self._fetcher.is_batched
         self._take_up(recorder)
         if recorder and saved:
             with recorder.as_it_began(1), suppress(Exhausted):
@@ -142,9 +138,8 @@ class InProcessIterator(BaseIterator):
     def _next_batch(self) -> tuple[Any, Any]:
         with self._recorder.first_draw() if self._recorder else nullcontext():
             item, began = self._next_index(), time.perf_counter()
-            batch = index_tensors(self._dataset, item, in_place=False) if self._may_index else None
             try:
-                batch = batch or self._fetcher.fetch(item)
+                batch = self._fetcher.fetch(item)
             except Exhausted:
                 raise StopIteration from None
             finally:
