@@ -74,7 +74,7 @@ class BaseIterator(_BaseDataLoaderIter):
         return recorder.recent[0]
 
     def __next__(self) -> Any:
-        if self._IterableDataset_len_called is not None or torch.autograd._profiler_enabled():
+        if self._IterableDataset_len_called is not None or torch._C._autograd._profiler_enabled():
             return super().__next__()
         # torch's own only adds a label for the profiler, which costs as much as all our counting.
         batch = self._next_data()
