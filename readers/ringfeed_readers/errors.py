@@ -58,6 +58,10 @@ class Unavailable(ReadError):
     """The bytes may be sound, but can't be had. That is not damage, so it is never skipped."""
 
 
+class Doubt(Unavailable):
+    """The data could be read in more than one way. The remedy is the line that settles which."""
+
+
 def is_shortage(error: BaseException) -> bool:
     """Whether the machine or the store is at fault, so that another try could read the same bytes.
 
