@@ -2,6 +2,10 @@
 
 A state holds a *fingerprint* of the data and of the settings that order it. Data that was moved
 keeps its fingerprint. Each fact in it is frozen by the state format that introduced it.
+
+A fact that a state lacks counts as None. So a new setting is a line in `_order_facts`, whose value
+is None for a loader that doesn't use it. A new fact that every source has is a line in
+`_format3_facts`, which older states are not asked for.
 """
 
 import dataclasses
@@ -20,7 +24,7 @@ from .arguments import Settings
 from .job import Job
 from .order import format1
 from .order.cursors import FINISHED, SplitTable
-from .order.rules import Rules, SourceRules, digest
+from .order.rules import OrderSettings, Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
     GIVEN_WEIGHTS,
@@ -42,10 +46,6 @@ from .source import Source
 
 _NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
 _BUFFER_OPTIONS = ("buffer_capacity", "read_size")  # which change no row
-_MUST_STAY = (
-    *("shuffle", "seed", "shuffle_buffer_bytes", "drop_last", "uneven"),
-    *("bucket_by", "max_tokens"),
-)
 
 
 def read_states(
@@ -121,12 +121,9 @@ class _Change:
 
     def __init__(self, state: Mapping[str, Any], plan: Plan, job: Job, settings: Settings) -> None:
         self._then, self._version = state["fingerprint"], version_of(state)
-        now = fingerprint(plan, job, settings)
         self._settings = job.rules.settings
-        check_facts(
-            {"fingerprint": {name: self._then.get(name) for name in _MUST_STAY}},
-            {name: now[name] for name in _MUST_STAY},
-        )
+        now = _order_facts(self._settings, settings)
+        check_facts({"fingerprint": {name: self._then.get(name) for name in now}}, now)
         self._was_endless = self._then["steps_per_epoch"] is not None
         if self._was_endless and not self._settings.endless:
             raise ValueError(
@@ -242,14 +239,8 @@ def fingerprint(plan: Plan, job: Job, settings: Settings, version: int = VERSION
     order = job.rules.settings
     facts: dict[str, Any] = {
         "batch_size": order.batch_size,
-        "shuffle": "global" if order.is_global else order.shuffle,
-        "seed": order.seed,
-        "shuffle_buffer_bytes": order.buffer_bytes if order.reorders else None,
-        "drop_last": settings.drop_last,
-        "uneven": settings.uneven,
         "steps_per_epoch": settings.steps_per_epoch,
-        "bucket_by": order.bucket_by,
-        "max_tokens": order.max_tokens,
+        **_order_facts(order, settings),
     }
     if len(job.sources) > 1:
         facts["weights"] = list(order.weights)
@@ -260,11 +251,28 @@ def fingerprint(plan: Plan, job: Job, settings: Settings, version: int = VERSION
     return facts
 
 
+def _order_facts(order: OrderSettings, settings: Settings) -> dict[str, Any]:
+    """The settings that must stay as they were, even with `strict=False`."""
+    return {
+        "shuffle": "global" if order.is_global else order.shuffle,
+        "seed": order.seed,
+        "shuffle_buffer_bytes": order.buffer_bytes if order.reorders else None,
+        "drop_last": settings.drop_last,
+        "uneven": settings.uneven,
+        "bucket_by": order.bucket_by,
+        "max_tokens": order.max_tokens,
+    }
+
+
 def _source_facts(
     source: Source, table: SplitTable, schema: pa.Schema | None, version: int
 ) -> dict[str, Any]:
     facts = _format1_facts(source, table)
-    return facts | _format2_facts(source, schema) if version > 1 else facts
+    if version >= 2:
+        facts |= _format2_facts(source, schema)
+    if version >= 3:
+        facts |= _format3_facts(source)
+    return facts
 
 
 def _suffix_of(number: int, sources: int) -> str:
@@ -294,6 +302,10 @@ def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
         "filter values": digest(_described([step.values for step in source.steps])),
         "split sizes": digest([(split.start, split.stop, split.size) for split in source.splits]),
     }
+
+
+def _format3_facts(source: Source) -> dict[str, Any]:
+    return {}
 
 
 def _options(source: Source) -> list[tuple[str, Any]]:

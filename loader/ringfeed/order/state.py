@@ -4,6 +4,7 @@ Working out a `Progress` after every batch would be slow. So a `Tracker` only no
 batch came from (`BatchOrigins`), and the progress is computed when a state is asked for.
 
 Format 2 holds the rules, and a digest of each open window. `format1` makes up for their absence.
+Format 3 has more rules and more facts. A rule that a state lacks takes its field's default.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ from .cursors import FINISHED, WHOLE, Cursor, OpenWindow, Position, Span, SplitC
 from .rules import OrderSettings, Rules, SourceRules
 from .shares import Shares
 
-VERSION = 2
+VERSION = 3
 GIVEN_WEIGHTS = "given weights"  # a fact that messages show, and that is never compared
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
 

@@ -79,7 +79,7 @@ def test_what_is_no_state_or_is_damaged_says_so():
     for bad, message in [
         ("text", "not a state"),
         ({}, "not a state"),
-        (state | {"version": 3}, "Upgrade"),
+        (state | {"version": 99}, "Upgrade"),
         ({"version": 2}, "damaged"),
         (state | {"sources": [{"windows": [[]]}]}, "damaged"),
     ]:
