@@ -1,9 +1,11 @@
 """What a loader is given: checking it, and choosing the batch builder."""
 
+import math
 import multiprocessing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
+from numbers import Real
 from typing import Any
 
 import torch
@@ -122,6 +124,19 @@ def check_columns(records: Any, plan: Plan, **names: str | None) -> None:
             raise TypeError(f"{argument} must be a column's name, not {name!r}.")
     if (bucket_by := names["bucket_by"]) is not None and plan.schema is not None:
         check_bucket_column(plan.schema, bucket_by)
+
+
+def checked_budget(max_tokens: Any, bucket_by: str | None) -> float | None:
+    """Check `max_tokens`, and return it as a plain number, which a state can hold."""
+    if max_tokens is None:
+        return None
+    if isinstance(max_tokens, bool) or not isinstance(max_tokens, Real):
+        raise TypeError(f"max_tokens must be a number, not {max_tokens!r}.")
+    if not 0 < (budget := float(max_tokens)) < math.inf:
+        raise ValueError(f"max_tokens must be finite and above 0, not {max_tokens}.")
+    if bucket_by is None:
+        raise ValueError("max_tokens needs bucket_by=, the column whose lengths it counts.")
+    return int(budget) if budget.is_integer() else budget
 
 
 def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:

@@ -16,6 +16,7 @@ from .arguments import (
     Settings,
     builder_for,
     check_columns,
+    checked_budget,
     checked_context,
     draws_randomly,
     for_shuffle,
@@ -72,6 +73,7 @@ class Loader(IterableDataset[Any]):
         collate_fn: As DataLoader's. It gets a list of a Dataset's samples, or of rows as dicts.
         bucket_by: A column of lists or numbers. A batch then holds rows of similar length.
         max_tokens: With `bucket_by`, the most that a batch's rows times its longest may be.
+            It may be a float, as for a column of seconds.
         valid_column: The name of an added column or tensor, false for rows that are repeats.
         multiprocessing_context: As DataLoader's. It chooses how a Dataset's workers start.
     """
@@ -98,7 +100,7 @@ class Loader(IterableDataset[Any]):
         max_restarts: int = 3,
         collate_fn: Callable[[Any], Any] | None = None,
         bucket_by: str | None = None,
-        max_tokens: int | None = None,
+        max_tokens: float | None = None,
         valid_column: str | None = None,
         multiprocessing_context: Any = None,
         **unknown: Any,
@@ -122,10 +124,6 @@ class Loader(IterableDataset[Any]):
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be above 0, or None, not {timeout!r}.")
         check_columns(records, plan, bucket_by=bucket_by, valid_column=valid_column)
-        if max_tokens is not None:
-            max_tokens = require_int("max_tokens", max_tokens, 1)
-            if bucket_by is None:
-                raise ValueError("max_tokens needs bucket_by=, the column whose lengths it counts.")
         tensors, valid_keys = without_valid_column(tensors, valid_column)
         device = None if device is None else torch.device(device)
         settings = Settings(
@@ -155,7 +153,7 @@ class Loader(IterableDataset[Any]):
             weights=plan.weights,
             endless=steps_per_epoch is not None,
             bucket_by=bucket_by,
-            max_tokens=max_tokens,
+            max_tokens=checked_budget(max_tokens, bucket_by),
             is_global=is_global,
         )
         builder = builder_for(

@@ -147,7 +147,7 @@ class _TokenBudget(_Buckets):
 
     counts_rows = False
 
-    def __init__(self, settings: OrderSettings, column: str, max_tokens: int) -> None:
+    def __init__(self, settings: OrderSettings, column: str, max_tokens: float) -> None:
         super().__init__(settings, column)
         self.step, self._max_tokens = 1, max_tokens
 

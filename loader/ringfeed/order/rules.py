@@ -133,7 +133,7 @@ class OrderSettings(NamedTuple):
     weights: tuple[int, ...] = (1,)
     endless: bool = False
     bucket_by: str | None = None
-    max_tokens: int | None = None
+    max_tokens: float | None = None
     is_global: bool = False  # the shuffle permutes all rows, even where windows would be faster
 
     @property

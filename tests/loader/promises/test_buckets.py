@@ -160,6 +160,19 @@ def test_an_indexed_source_is_bucketed_after_its_permutation(tmp_path):
     assert padding(batches, length_of) < 0.1
 
 
+def test_a_budget_of_seconds_may_be_a_float():
+    seconds = np.random.default_rng(0).uniform(0.05, 0.7, 300)
+    records = read(pa.table({"id": range(300), "seconds": seconds}))
+    options = {"bucket_by": "seconds", "max_tokens": np.float32(2.5), "num_workers": 0}
+    batches, states = unbroken(Loader(records, 64, **options))
+    assert sorted(flat(batches)) == list(range(300))
+    assert 2.4 < max(len(batch) * seconds[batch].max() for batch in batches) <= 2.5
+    assert batches_of(resumed(records, states[3], 64, **options)) == batches[3:]
+    for bad in (0, -0.5, float("nan"), float("inf"), "2", True):
+        with pytest.raises((TypeError, ValueError), match="max_tokens must be"):
+            Loader(records, 64, bucket_by="seconds", max_tokens=bad)
+
+
 def test_null_and_empty_lists_are_rows_of_no_length(tmp_path):
     table = pa.table({"id": range(5), "tokens": [None, [], [1, 2], None, [3, 4]]})
     pq.write_table(table, tmp_path / "a.parquet")
