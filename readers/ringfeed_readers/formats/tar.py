@@ -1,6 +1,5 @@
 """The `tar` format: WebDataset shards, with a row for each run of members that share a key."""
 
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from .. import _tar
 from .._tar import Stop
-from ..errors import ReadError, damaged, ignoring_damage, printable
+from ..errors import Doubt, ReadError, damaged, ignoring_damage
 from ..framing import LostFraming, error_in, marked_frames, too_long
 from ..memory import Bytes, Indices, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Bookmark, Frame, FramedReader, Source, Split
@@ -47,7 +46,6 @@ _FAULTS = {
     "utf8": ("has a member whose name isn't UTF-8", "Rename the member."),
     "sparse": ("has field {!r} as a sparse file", "Write the archive again without --sparse."),
 }
-_UNLINK = "Write the archive again with tar --dereference --hard-dereference."
 
 
 class TarFormat(FramedReader):
@@ -61,19 +59,25 @@ class TarFormat(FramedReader):
     {'__key__': ['a', 'b'], 'cls': [b'', None], 'jpg': [b'', b'']}
 
     With `concatenated`, another archive may follow an end marker, as from `cat *.tar`. A key is a
-    name's "prefix", up to its first dot, or its "stem", up to its last.
+    name's "prefix", up to its first dot, or its "stem", up to its last. With `skip_links`, members
+    that are links are left out.
     """
 
     suffixes = (".tar", ".tgz")
 
     def __init__(
-        self, source: Source, *, concatenated: bool = False, key: str | None = None
+        self,
+        source: Source,
+        *,
+        concatenated: bool = False,
+        key: str | None = None,
+        skip_links: bool = False,
     ) -> None:
         super().__init__(source)
         if key not in (None, "prefix", "stem"):
             raise ValueError(f'key must be "prefix" or "stem", not {key!r}.')
         self.key, self._by_stem = key, key == "stem"
-        self.concatenated = bool(concatenated)
+        self.concatenated, self._skips_links = bool(concatenated), skip_links
 
     def frames(self, split: Split, after: Bookmark = ()) -> Generator[Frame, None, None]:
         limit = self.source.max_record_bytes
@@ -125,7 +129,6 @@ class TarFormat(FramedReader):
 
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         names, keys = {*self.source.types}, self._keys(None)
-        has_doubted = False
         for frame in frames:
             if frame.offset == 0:  # another file starts
                 keys = self._keys(None)
@@ -133,8 +136,8 @@ class TarFormat(FramedReader):
             if offset >= 0:
                 damaged(_scattered(frame, offset, key))
             columns = self._columns(frame)
-            if self.key is None and not has_doubted:
-                has_doubted = _warn_of_dotted_keys(frame, columns)
+            if self.key is None:
+                _refuse_dotted_keys(frame, columns)
             names.update(columns.sizes())
             if self.source.columns is None and len(names) > _MAX_FIELDS + 1:
                 cause = f"the members have over {_MAX_FIELDS:,} different extensions"
@@ -148,7 +151,6 @@ class TarFormat(FramedReader):
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         columns = self._columns(frame)
-        self._check_links(frame, columns, schema)
         sizes = columns.sizes()
         arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
         if self.source.columns is None:  # the caller warns of unknown fields, and drops them
@@ -169,19 +171,20 @@ class TarFormat(FramedReader):
             cause, remedy = _FAULTS[fault]
             cause = f"sample {_shown(key)!r} {cause.format(_shown(field))}"
             damaged(error_in(frame, offset, cause, remedy))
+        if not self._skips_links:
+            self._refuse_links(frame, columns)
         return columns
 
-    def _check_links(self, frame: Frame, columns: _tar.Columns, schema: pa.Schema) -> None:
-        """Refuse or warn of links, whose bytes are elsewhere, perhaps gigabytes back."""
+    def _refuse_links(self, frame: Frame, columns: _tar.Columns) -> None:
+        """A link's bytes are elsewhere: gigabytes back, perhaps, or outside the archive."""
         for kind, offset, key, field in columns.links():
-            if _shown(field) not in schema.names:
-                continue
-            if kind == "hard" and not self.source.skip_errors:
-                member = _shown(key + b"." + field)
-                cause = f"the member {member!r} is a hard link, and has no bytes"
-                raise error_in(frame, offset, cause, _UNLINK)
-            text = f"Members of the field {_shown(field)!r} that are {kind} links are left out."
-            warnings.warn(f"{text} {_UNLINK}", stacklevel=1)
+            if self.source.columns is None or _shown(field) in self.source.columns:
+                cause = f"the member {_shown(key + b'.' + field)!r} is a {kind} link, with no bytes"
+                remedy = (
+                    "Write the archive again with tar --dereference --hard-dereference, or pass "
+                    "skip_links=True to leave such members out."
+                )
+                raise Doubt(frame.file.path, cause, frame.offset + offset, remedy=remedy)
 
     def _keys(self, schema: pa.Schema | None) -> _tar.Keys:
         names = [] if schema is None else [name for name in schema.names if name != _KEY]
@@ -265,8 +268,8 @@ def _parses_as(type: pa.DataType, cells: pa.Array) -> bool:
     return parse_cells(cells, type) is not None
 
 
-def _warn_of_dotted_keys(frame: Frame, columns: _tar.Columns) -> bool:
-    """Warn, and return True, if a dot in a number seems to have ended the keys too early.
+def _refuse_dotted_keys(frame: Frame, columns: _tar.Columns) -> None:
+    """Raise if a dot in a number seems to have ended the keys too early, which merges samples.
 
     A field such as `0.jpg` is no sign of that if every sample has it.
     """
@@ -275,13 +278,9 @@ def _warn_of_dotted_keys(frame: Frame, columns: _tar.Columns) -> bool:
         if not dot or not start[:1].isdigit():
             continue
         if not start.isdigit() or _array(columns, pa.field(name, pa.binary()), size).null_count:
-            text = (
-                f"{frame.file.path}: a key ends at its name's first dot, which gives the field "
-                f'{name!r}. Pass key="stem" to end it at the last dot, or key="prefix" to keep it.'
-            )
-            warnings.warn(printable(text), stacklevel=2)
-            return True
-    return False
+            cause = f"a key ends at its name's first dot, which gives the field {name!r}"
+            remedy = 'Pass key="stem" to end it at the last dot, or key="prefix" to keep it.'
+            raise Doubt(frame.file.path, cause, remedy=remedy)
 
 
 def _scattered(frame: Frame, offset: int, key: bytes) -> ReadError:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import ringfeed
-from helpers.ordinary import quietly, with_warning
+from helpers.ordinary import quietly
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.formats import tar
 from ringfeed_readers.io.file import File
@@ -99,7 +99,7 @@ def test_what_is_no_field_does_not_end_a_sample(shard):
         others += member("x.png", type=type, size=700, linkname="l" * 200)
     others += tarfile.TarInfo.create_pax_global_header({"comment": "c"})
     data = others + members("a.jpg") + others + members("a.cls", "__m__.json", "d/__m__/x.jpg")
-    rows = rows_of(shard(data + END))
+    rows = rows_of(shard(data + END), skip_links=True)
     assert [row["__key__"] for row in rows] == ["a", "__m__", "d/__m__/x"]
     assert rows[0] == {"__key__": "a", "jpg": b"a.jpg", "cls": b"a.cls"}
 
@@ -295,21 +295,25 @@ def test_corpus(corpus):
         assert rows == expected(corpus / name)
 
 
-def test_a_dot_inside_a_key_is_a_warning_that_offers_the_stem(shard):
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_dot_inside_a_key_is_an_error_that_offers_both_readings(shard, on_error):
     path = shard(members("clip_0.5s.wav", "clip_0.7s.wav") + END)
-    assert with_warning(['key="stem"'], path) == quietly(path, key="prefix")
+    with pytest.raises(ReadError, match=r'key="stem".*key="prefix"'):
+        ringfeed.read(path, on_error=on_error)
+    assert [[*row] for row in quietly(path, key="prefix")] == [["__key__", "5s.wav", "7s.wav"]]
     assert [row["__key__"] for row in quietly(path, key="stem")] == ["clip_0.5s", "clip_0.7s"]
     assert len(quietly(shard(members("a.0.jpg", "a.seg.png", "b.0.jpg") + END))) == 2
 
 
-def test_a_link_in_a_field_is_never_a_silent_null(shard):
-    def with_link(type):
-        return shard(members("a.jpg", "b.cls") + member("b.jpg", type=type, linkname="a.jpg") + END)
-
-    with pytest.raises(ReadError, match=r"'b\.jpg' is a hard link"):
-        quietly(with_link(tarfile.LNKTYPE))
-    assert len(quietly(with_link(tarfile.LNKTYPE), columns=["cls"])) == 2
-    assert with_warning(["symbolic links"], with_link(tarfile.SYMTYPE))[1]["jpg"] is None
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("link", ["b.jpg", "b.png"])
+@pytest.mark.parametrize("type", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_link_is_an_error_unless_it_is_left_out(shard, type, link, on_error):
+    path = shard(members("a.jpg", "b.cls") + member(link, type=type, linkname="a.jpg") + END)
+    with pytest.raises(ReadError, match=rf"'{link}' is a \w+ link.*skip_links=True"):
+        ringfeed.read(path, on_error=on_error)
+    assert len(quietly(path, columns=["cls"])) == 2
+    assert [row["jpg"] for row in quietly(path, skip_links=True)] == [b"a.jpg", None]
 
 
 def test_a_json_member_is_parsed_as_the_struct_that_is_asked_for(shard):
