@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import ringfeed
 from helpers.columnar_files import (
     batches_of,
     encode,
@@ -262,3 +263,16 @@ def test_a_file_cut_under_its_map_is_an_error(tmp_path):
     os.truncate(path, 100)
     with pytest.raises(ReadError, match="has changed"):
         list(scan.read(split))
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.arrow.gz"])
+def test_a_stream_with_no_end_marker_is_refused_unless_it_is_said_to_be_whole(tmp_path, name):
+    batch = pa.record_batch({"id": range(100)})
+    with pa.output_stream(tmp_path / name) as file:
+        file.write(batch.schema.serialize())
+        file.write(batch.serialize())
+    with pytest.raises(ReadError, match="end_marker=False"):
+        ringfeed.read(tmp_path / name).head(200)
+    assert (
+        ringfeed.read(tmp_path / name, end_marker=False).head(200).to_pydict() == batch.to_pydict()
+    )

@@ -4,7 +4,6 @@ The IPC reader trusts offsets, indices and lengths, and a bad one would crash wh
 cost of each check follows the rows that were asked for, and not their record batch.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cached_property
@@ -40,7 +39,9 @@ def stream_schema(file: File) -> pa.Schema:
         return pa.ipc.open_stream(input, options=_READ_OPTIONS).schema
 
 
-def stream_rows(file: File, names: ColumnNames, source: Source) -> Iterator[pa.RecordBatch]:
+def stream_rows(
+    file: File, names: ColumnNames, source: Source, *, needs_end: bool = True
+) -> Iterator[pa.RecordBatch]:
     """Yield the named columns of any file or pipe, validated and without their long rows."""
     limit, first = source.max_record_bytes, 0
     with closing(_IpcInput(file)) as input:
@@ -53,18 +54,18 @@ def stream_rows(file: File, names: ColumnNames, source: Source) -> Iterator[pa.R
             if has_footer:
                 break
             if input.ended:
-                warn_of_no_end(file)
+                if needs_end:
+                    raise no_end(file)
                 break
         if has_footer:
             input.skip_footer()
 
 
-def warn_of_no_end(file: File) -> None:
-    """The format lets a writer leave the end marker out, so its absence can't be an error."""
-    warnings.warn(
-        f"{file.path!r} has no end-of-stream marker: it is cut short, or its writer wasn't closed.",
-        stacklevel=1,
-    )
+def no_end(file: File) -> ReadError:
+    """The format lets a writer leave the end marker out, but the usual ones do only if they die."""
+    cause = "has no end-of-stream marker, so it is cut short or its writer wasn't closed"
+    remedy = "Write or copy it again. If it is whole, pass end_marker=False."
+    return ReadError(file.path, cause, remedy=remedy)
 
 
 def _stream_batches(

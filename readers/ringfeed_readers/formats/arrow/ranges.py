@@ -42,10 +42,10 @@ from .batches import (
     check_values,
     children_of,
     needs_scan,
+    no_end,
     select,
     stream_rows,
     views_of,
-    warn_of_no_end,
     within_limit,
 )
 from .metadata import IpcDamage, IpcLayout, parsing, read_layout
@@ -93,7 +93,8 @@ class RangeReader:
     A range counts bytes, unless `counts_rows` is set for a state of format 1.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_end: bool) -> None:
+        self._needs_end = needs_end
         self._layouts: FileCache[IpcLayout] = FileCache(_CACHED_LAYOUTS, _CACHED_EXTENTS)
         self._files: FileCache[_OpenFile] = FileCache(max_weight=_CACHED_EXTENTS)
         self._dictionaries: FileCache[list[pa.Buffer]] = FileCache(max_weight=_DICTIONARY_BYTES)
@@ -108,7 +109,7 @@ class RangeReader:
         layout = opened.layout
         if layout.schema is not None and not layout.extents and split.start == 0 < split.stop:
             # A footer that lists nothing may be damaged, and is cheap to check.
-            yield from stream_rows(split.file, source.columns, source)
+            yield from stream_rows(split.file, source.columns, source, needs_end=self._needs_end)
         for index, take in self._takers(opened, selection, split, source):
             if isinstance(header := layout.headers[index], IpcDamage):
                 if index in selection.owned:
@@ -127,8 +128,8 @@ class RangeReader:
         if split.start < split.stop == split.file.size:
             if layout.damage:
                 damaged(layout.damage.again())
-            elif not layout.has_end:
-                warn_of_no_end(split.file)
+            elif self._needs_end and not layout.has_end:
+                damaged(no_end(split.file))
 
     def count(self, split: Split, source: Source, *, counts_rows: bool) -> int | None:
         """Return None if the metadata is damaged or lists nothing, so that the range is read."""

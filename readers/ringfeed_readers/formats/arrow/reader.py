@@ -54,6 +54,8 @@ class _FileSurvey(NamedTuple):
 class ArrowFormat(Reader):
     """Arrow IPC data in the file format (Feather) or the stream format, whatever its name.
 
+    With `end_marker=False`, a stream may end without its marker.
+
     >>> ArrowFormat(Source(files=())).splits()
     []
     """
@@ -61,10 +63,11 @@ class ArrowFormat(Reader):
     suffixes = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
     can_number_rows = True
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, end_marker: bool = True) -> None:
         super().__init__(source)
+        self._needs_end = end_marker
         self._file_count = sum(file.size != 0 for file in source.files)
-        self._ranges = RangeReader()
+        self._ranges = RangeReader(needs_end=end_marker)
         self._viewed: FileCache[tuple[IpcLayout, pa.Buffer]] = FileCache(_VIEWED_FILES)
 
     def schema(self) -> pa.Schema:
@@ -198,7 +201,8 @@ class ArrowFormat(Reader):
         if layout.damage:
             raise layout.damage.again()
         # A file whose footer lists nothing is streamed too, in case the footer is wrong.
-        return stream_rows(file, None if schema is None else source.columns, source)
+        names = None if schema is None else source.columns
+        return stream_rows(file, names, source, needs_end=self._needs_end)
 
 
 def _survey(layout: IpcLayout, source: Source) -> _FileSurvey:
