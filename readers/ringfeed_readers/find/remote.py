@@ -40,6 +40,7 @@ from .listing import URI_SCHEME, Finder, Found, Takes, matched_data, split_patte
 
 _LOOKUPS = 8  # after this many names in one folder, the folder is listed
 _WEB = ("http://", "https://")
+_BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")  # whose hosts have no port
 _OPTIONS = re.compile(r"\?\w+=[^?]*\Z")  # the query that may end a store's URI
 
 
@@ -54,7 +55,7 @@ class _Uri:
     def __init__(self, name: str) -> None:
         self.scheme = scheme = name.partition("://")[0] + "://"
         self.is_web = scheme.lower().removeprefix("fsspec+") in _WEB
-        parts = _split_after_scheme(name.removeprefix(scheme))
+        parts = _split_after_scheme(scheme, name.removeprefix(scheme))
         if parts is None:
             remedy = "In a password, write / as %2F and ? as %3F."
             raise ReadError(f"{scheme}…", "is not a valid URI", remedy=remedy)
@@ -70,12 +71,15 @@ class _Uri:
             self.rest = tail.removesuffix(self.query)
 
 
-def _split_after_scheme(rest: str) -> SplitResult | None:
+def _split_after_scheme(scheme: str, rest: str) -> SplitResult | None:
     """Split a URI, or return None if it is invalid. `urlsplit`'s error could show a password."""
     try:
         parts = urlsplit(f"//{rest}")
         if "@" in rest.removeprefix(parts.netloc):
-            _ = parts.port  # raises if a / in a password has made its start look like a port
+            # A / in a password makes the password's start look like a port.
+            has_port = parts.port is not None
+            if parts.netloc.endswith(":") or (has_port and scheme.lower() in _BUCKETS):
+                return None
     except ValueError:
         return None
     return parts

@@ -32,6 +32,7 @@ _MAGIC = {
     "zip": re.compile(rb"PK\x03\x04[\x0a-\x3f]\x00..[\x00\x08]\x00", re.DOTALL),
 }
 _GZIP_FIRST_BYTE = 0x1F
+_XZ_PADDING_UNIT = 4
 
 _MAX_WINDOW_LOG = 31
 _MAX_WINDOW_BYTES = 1 << _MAX_WINDOW_LOG
@@ -138,7 +139,9 @@ class Decompressed:
             data, is_dry = b"", False
             if self._member is None:
                 data, self._unused = self._unused or self._read(), b""
-                if not data or (self._ended_members and not data[0] and self._is_padding(data)):
+                if data and self._ended_members and not data[0]:
+                    data = self._after_padding(data)
+                if not data:
                     return b""
                 self._member = _decompressor_for(self._codec, data[0])
             elif self._member.needs_input:
@@ -161,13 +164,19 @@ class Decompressed:
             self._head += data[: HEAD_BYTES - len(self._head)]
         return data
 
-    def _is_padding(self, data: bytes) -> bool:
-        """Whether only zeros are left. Zeros before more data may stand for lost members."""
-        while data:
-            if data.count(0) < len(data):
-                raise ValueError("zeros lie between its members")
-            data = self._read()
-        return True
+    def _after_padding(self, data: bytes) -> bytes:
+        """Pass over the zeros after a member. Before more data, they may stand for lost members.
+
+        Only xz allows them there, in fours.
+        """
+        zeros = 0
+        while data and not data.lstrip(b"\0"):
+            zeros, data = zeros + len(data), self._read()
+        rest = data.lstrip(b"\0")
+        zeros += len(data) - len(rest)
+        if rest and (self._codec != "xz" or zeros % _XZ_PADDING_UNIT):
+            raise ValueError("zeros lie between its members")
+        return rest
 
     def _explain(self, error: Exception) -> ReadError:
         if isinstance(error, ReadError) or is_shortage(error):

@@ -82,12 +82,19 @@ class UrlClient(Client):
         return found
 
     def read(self, listed: ListedObject, start: int, stop: int) -> Any:
+        """A server may give only the start of a range, and is then asked for the rest."""
+        parts = []
         try:
-            while (data := self._read_or_download(listed, start, stop)) is None:
-                continue
+            while start < stop:
+                if (data := self._read_or_download(listed, start, stop)) is None:
+                    continue
+                if not len(data):
+                    break
+                parts.append(data)
+                start += len(data)
         except FileNotFoundError:
             raise vanished(listed.path) from None
-        return data
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def check(self, listed: ListedObject) -> None:
         """Every response tells its version, and `read` has checked that."""
@@ -187,13 +194,17 @@ def _size(response: _Response) -> int | None:
 
 
 def _range(response: _Response, listed: ListedObject, start: int, stop: int) -> bytes:
-    """A response's body, once it is known to be the right range of the listed version."""
+    """A response's body, once it is known to start the right range of the listed version."""
     listed.compare(_size(response), ObjectVersion.of(response.headers))
     if response.status != 200:
         given = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if not given or given.group(1, 2) != (str(start), str(stop - 1)):
+        if not given or given[1] != str(start) or not start <= int(given[2]) < stop:
             raise OSError(f"it didn't give the range {start:,} to {stop:,} that was asked for")
-    return response.read(stop - start + 1)  # one more, to meet the body's end
+        stop = int(given[2]) + 1
+    data = response.read(stop - start + 1)  # one more, to meet the body's end
+    if len(data) != stop - start:
+        raise OSError(f"it gave {len(data):,} bytes for a range of {stop - start:,}")
+    return data
 
 
 def _pieces(response: _Response) -> Iterator[bytes]:
@@ -235,7 +246,7 @@ def _request(method: str, url: str, span: tuple[int, int] | None = None) -> Iter
         response = _send(method, url, headers)
         try:
             if location := response.get_redirect_location():
-                url = urljoin(url, location)  # only a relative one keeps the password
+                url = _redirected(url, location)
                 continue
             if response.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
                 raise FileNotFoundError
@@ -251,6 +262,17 @@ def _request(method: str, url: str, span: tuple[int, int] | None = None) -> Iter
                 response.close()
             response.release_conn()
     raise ValueError("it redirects without end")
+
+
+def _redirected(url: str, location: str) -> str:
+    """Where a redirect leads. The login follows it to the same origin, and nowhere else.
+
+    >>> _redirected("http://me:pw@a/1", "http://a/2"), _redirected("http://me:pw@a/1", "//b/2")
+    ('http://me:pw@a/2', 'http://b/2')
+    """
+    old, new = urlsplit(url), urlsplit(urljoin(url, location))
+    is_same_origin = (old.scheme, old.netloc.rpartition("@")[2]) == (new.scheme, new.netloc)
+    return (new._replace(netloc=old.netloc) if is_same_origin else new).geturl()
 
 
 def _send(method: str, url: str, headers: dict[str, str]) -> _Response:

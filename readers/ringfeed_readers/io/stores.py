@@ -14,6 +14,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property, lru_cache
 from http import HTTPStatus
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -38,6 +39,8 @@ _REMEDIES: dict[int | None, str] = {
 }
 
 _SECRET_OPTION = re.compile(r"secret|token|passw|passphrase|credential|authorization|key$", re.I)
+# These are hidden in messages too. They can choose the store, so they stay in its identity.
+_PRIVATE_OPTION = re.compile(r"key_?id|connection_?string", re.I)
 _SIGNING = re.compile(
     r"x-(amz|goog|oss)-.*|(aws|oss)accesskeyid|googleaccessid|signature|expires|policy|key-pair-id",
     re.IGNORECASE,
@@ -307,6 +310,8 @@ def status_of(error: BaseException) -> int | None:
 def _asked_wait(error: BaseException) -> float:
     headers = getattr(getattr(error, "response", error), "headers", None)
     asked = str(headers.get("Retry-After", "")) if isinstance(headers, Mapping) else ""
+    if date := parsedate_tz(asked):
+        return min(mktime_tz(date) - time.time(), _LONGEST_WAIT_SECONDS)
     return min(int(asked), _LONGEST_WAIT_SECONDS) if asked.isdecimal() else 0
 
 
@@ -334,12 +339,15 @@ def secrets_in_options(options: Any, is_secret: bool = False) -> Iterator[str]:
     """The passwords, keys and tokens among a filesystem's options, however they are nested."""
     if isinstance(options, Mapping):
         for name, value in options.items():
-            yield from secrets_in_options(value, is_secret or _is_secret(name))
+            is_hidden = _is_secret(name) or bool(_PRIVATE_OPTION.search(str(name)))
+            yield from secrets_in_options(value, is_secret or is_hidden)
     elif isinstance(options, list | tuple):
         for value in options:
             yield from secrets_in_options(value, is_secret)
     elif is_secret and isinstance(options, str):
         yield options
+        values = (part.partition("=")[2] for part in options.split(";"))  # of a connection string
+        yield from (value for value in values if len(value) >= _SHORTEST_SECRET_VALUE)
 
 
 def unsigned(query: str) -> list[str]:

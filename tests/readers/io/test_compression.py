@@ -142,10 +142,20 @@ def test_zeros_may_follow_the_last_member_and_no_other(tmp_path, codec):
     path, packed = tmp_path / f"a.txt.{SUFFIX[codec]}", PACK[codec](b"a\nb")
     path.write_bytes(packed + bytes(100_000))
     assert lines(path) == ["a", "b"]
-    for damaged in (packed + bytes(100_000) + packed, packed + b"more text", bytes(100)):
+    for damaged in (packed + bytes(100_001) + packed, packed + b"more text", bytes(100)):
         path.write_bytes(damaged)
         with pytest.raises(ReadError, match=codec):
             lines(path)
+
+
+@pytest.mark.parametrize("zeros", [4, 100_000])
+def test_only_xz_allows_padding_between_its_streams(tmp_path, zeros):
+    for codec in ("xz", "gzip"):
+        path = tmp_path / f"a.txt.{SUFFIX[codec]}"
+        path.write_bytes(PACK[codec](b"a\n") + bytes(zeros) + PACK[codec](b"b\n"))
+    assert lines(tmp_path / "a.txt.xz") == ["a", "b"]
+    with pytest.raises(ReadError, match="zeros lie between"):
+        lines(path)
 
 
 @pytest.mark.parametrize("codec", ["gzip", "xz"])

@@ -266,3 +266,63 @@ def test_a_missing_url_and_a_wildcard_say_what_to_do(web):
         ringfeed.read(f"{web.origin}/a.txt")
     with pytest.raises(ringfeed.ReadError, match=r"can't be listed.*braces"):
         ringfeed.read(f"{web.origin}/*.txt")
+
+
+def test_a_wait_may_be_asked_for_as_a_date(web, monkeypatch):
+    waits = []
+    monkeypatch.setattr(stores.time, "sleep", waits.append)
+    monkeypatch.setattr(stores.time, "time", lambda: 1_000_000_000)
+    web.intercept = lambda *_: Answer(503, headers={"Retry-After": "Sun, 09 Sep 2001 01:46:49 GMT"})
+    with pytest.raises(ringfeed.ReadError, match="HTTP 503"):
+        ringfeed.read(f"{web.origin}/a.txt")
+    assert waits == [9, 9, 9, 9]
+
+
+def test_a_server_may_give_only_the_start_of_each_range(web):
+    whole = web.files["a.txt"] = encoded(".txt", LINES[:500])
+
+    def shorten(request, answer):
+        if asked := request.headers["Range"]:
+            start, last = map(int, asked.removeprefix("bytes=").split("-"))
+            body = whole[start : last + 1][:999]
+            given = f"bytes {start}-{start + len(body) - 1}/{len(whole)}"
+            return Answer(206, body, {"Content-Range": given})
+
+    web.intercept = shorten
+    assert loaded(ringfeed.read(f"{web.origin}/a.txt")) == LINES[:500]
+
+
+def test_a_login_follows_a_redirect_to_its_own_origin(web):
+    web.files["a.txt"] = encoded(".txt", LINES[:9])
+
+    def move(request, answer):
+        if not request.headers["Authorization"]:
+            return Answer(401)
+        if request.name == "old.txt":
+            return Answer(301, headers={"Location": f"{web.origin}/a.txt"})
+
+    web.intercept = move
+    assert loaded(ringfeed.read(web.origin.replace("//", "//me:pw@") + "/old.txt")) == LINES[:9]
+
+
+@pytest.mark.parametrize("start", ["wJ/", "/", "7/"])
+def test_a_secret_with_a_slash_is_never_shown(web, start):
+    endpoint = web.origin.removeprefix("http://")
+    options = f"region=us-east-1&scheme=http&endpoint_override={endpoint}"
+    with pytest.raises(ringfeed.ReadError, match="%2F") as caught:
+        ringfeed.read(f"s3://dummy:{start}{PASSWORD}@bucket/a.parquet?{options}")
+    assert PASSWORD not in str(caught.value)
+
+
+def test_key_ids_and_connection_strings_are_hidden_and_still_tell_stores_apart():
+    def options(account):
+        connection = f"AccountName={account};AccountKey={SIGNATURE}=="
+        return {
+            "client_kwargs": {"aws_access_key_id": "AKIADUMMY"},
+            "connection_string": connection,
+        }
+
+    error = OSError(f"AKIADUMMY was refused, and so was {SIGNATURE}==")
+    shown = stores.described(error, stores.secrets_in_options(options("a")))
+    assert shown == "*** was refused, and so was ***"
+    assert stores.identity_of(options("a")) != stores.identity_of(options("b"))
