@@ -179,6 +179,7 @@ class Feeder:
             shuffle=order.shuffle,
             in_order=self.settings.in_order,
             endless=order.endless,
+            tail_ids=sum(source.scan.reader.tail_ids for source in sources),
         )
         return stats_of(self.counters, setup, self.plan.given_weights)
 

@@ -132,6 +132,7 @@ class Reader(ABC):
     # Whether each batch is `places.numbered` when `source.numbers_rows` is set. The files of any
     # other reader are read from their start, to count their rows.
     can_number_rows: ClassVar[bool] = False
+    tail_ids = 0  # the ids at the ends of its files that fill no row, which `stats()` reports
 
     def __init__(self, source: Source) -> None:
         self.source = source

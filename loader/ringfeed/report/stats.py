@@ -83,6 +83,7 @@ class Stats:
     skipped: int  # bad records, or rests of files
     padded: int
     dropped: int
+    tail_ids: int  # at the ends of token files, too few for a row. No pass delivers them
     source_rows: tuple[int, ...]  # the rows delivered from each source
     source_passes: tuple[int, ...]  # the passes that each source has begun
     _period: "Period" = field(compare=False)
@@ -183,6 +184,7 @@ class Setup:
     shuffle: bool = False
     in_order: bool = True
     endless: bool = False
+    tail_ids: int = 0
     restarts_workers: bool = False  # it is a DataLoader without persistent_workers
 
 
@@ -268,6 +270,7 @@ def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) 
         skipped=now.skipped,
         padded=now.padded,
         dropped=now.dropped,
+        tail_ids=setup.tail_ids,
         source_rows=_by_source(now.drawn, weights) if len(weights) > 1 else (now.rows,),
         source_passes=_by_source(now.passes, weights),
         _period=period,
@@ -428,7 +431,7 @@ def _footnote(stats: Stats) -> str:
     notes = [f"start-up {stats.startup_seconds:,.2f} s"]
     if stats.num_workers:
         notes.append(f"rings peaked at {size_text(stats.peak_ring_bytes)}")
-    mishaps = ("restarts", "skipped", "padded", "dropped")
+    mishaps = ("restarts", "skipped", "padded", "dropped", "tail_ids")
     found = [f"{name} {count:,}" for name in mishaps if (count := getattr(stats, name))]
     text = ", ".join(notes + (found or ["no rows skipped, padded or dropped"]))
     if len(stats.source_rows) == 1:

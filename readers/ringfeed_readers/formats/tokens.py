@@ -16,7 +16,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import _tokens
-from ..errors import ReadError
+from ..errors import Doubt, ReadError
 from ..io.file import File
 from ..io.streams import read_fully
 from ..memory import Bytes, Indices, allocate
@@ -28,6 +28,9 @@ from .npy_header import USUAL_HEADER_BYTES, NpyRefusal, read_header
 _COLUMN = "input_ids"
 _HEAD_BYTES = 12
 _MEGATRON_INDEX = b"MMIDIDX\0"
+_MEGATRON_TYPE_AT = 17  # the offset in an index of the code of the ids' type
+_MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_SHORT_FILES_SHARE = 0.01  # of the ids, which files that give no window may hold
 _LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # by the header's first number
 _LLM_C_HEADER_BYTES = 1024
 _MAPPED_SHARE = 4  # Data is mapped if it fits this many times in the machine's memory.
@@ -48,6 +51,8 @@ class _IdArray(NamedTuple):
 class TokensFormat(IndexedReader):
     """A row for each window of `length` ids. Neighbours share `overlap` of them.
 
+    With `drop_short`, files that are too short for a window may hold any share of the ids.
+
     >>> import ringfeed
     >>> np.arange(8, dtype="uint16").tofile(path := tmp_path / "train.bin")
     >>> ringfeed.read(path, "tokens", dtype="uint16", length=3, overlap=1).head().to_pydict()
@@ -61,6 +66,7 @@ class TokensFormat(IndexedReader):
         dtype: Any = None,
         overlap: int = 0,
         offset: int = 0,
+        drop_short: bool = False,
     ) -> None:
         if length is None:
             raise ValueError("The tokens format needs length=, the number of ids in a row.")
@@ -86,7 +92,11 @@ class TokensFormat(IndexedReader):
                 raise found  # It is never skipped, as every row's number depends on it.
             self._arrays.append(found)
         self._step = self._length - overlap
-        counts = (max(0, (array.ids - self._length) // self._step + 1) for array in self._arrays)
+        counts = [max(0, (array.ids - self._length) // self._step + 1) for array in self._arrays]
+        in_windows = sum(count * self._step + overlap for count in counts if count)
+        self.tail_ids = sum(array.ids for array in self._arrays) - in_windows
+        if not drop_short:
+            _refuse_short_files(self._arrays, self._length)
         self._firsts = np.array([0, *accumulate(counts)], np.int64)
         # A map reads far ahead of each window, which is a waste unless the data stays in memory.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -175,7 +185,9 @@ def _array_in(file: File, dtype: np.dtype[Any] | None, offset: int) -> _IdArray:
         read_fully(stream, head)
     if head.startswith(MAGIC_PREFIX):
         return _npy_array(file, dtype)
-    _refuse_known_headers(file, head, offset)
+    _refuse_known_headers(file, head, dtype, offset)
+    if indexed := _type_in_index(file):
+        _check_stated_type(file, "its .idx file", indexed, dtype)
     if dtype is None:
         remedy = 'Pass the type that it was written with, such as dtype="uint16".'
         raise ReadError(file.path, "has no header that tells the type of its ids", remedy=remedy)
@@ -205,18 +217,53 @@ def _npy_array(file: File, dtype: np.dtype[Any] | None) -> _IdArray:
     return _IdArray(file, header.dtype, header.start, header.rows)
 
 
-def _refuse_known_headers(file: File, head: bytearray, offset: int) -> None:
+def _refuse_known_headers(
+    file: File, head: bytearray, dtype: np.dtype[Any] | None, offset: int
+) -> None:
     """Any bytes pass for ids, so other tools' headers would be trained on in silence."""
     if head.startswith(_MEGATRON_INDEX):
         remedy = "Read the .bin files alone, with a pattern such as 'data/*.bin'."
         raise ReadError(file.path, "is a Megatron index, and holds no ids", remedy=remedy)
     magic, _, ids = struct.unpack("<iiI", head)
     name = _LLM_C_TYPES.get(magic)
-    if name is None or offset >= _LLM_C_HEADER_BYTES:
+    if name is None or file.size != _LLM_C_HEADER_BYTES + ids * np.dtype(name).itemsize:
         return
-    if file.size == _LLM_C_HEADER_BYTES + ids * np.dtype(name).itemsize:
+    if offset < _LLM_C_HEADER_BYTES:
         remedy = f'Pass offset={_LLM_C_HEADER_BYTES} and dtype="{name}".'
         raise ReadError(file.path, "starts with llm.c's header", remedy=remedy)
+    _check_stated_type(file, "its llm.c header", name, dtype)
+
+
+def _type_in_index(file: File) -> str | None:
+    """The type of a `.bin` file's ids, if Megatron's index lies beside it."""
+    stem, suffix = os.path.splitext(file.path)
+    index = file.beside(stem + ".idx") if suffix == ".bin" else None
+    if index is None:
+        return None
+    head = bytearray(_MEGATRON_TYPE_AT + 1)
+    with closing(index.open(0, len(head))) as stream:
+        read_fully(stream, head)
+    return _MEGATRON_TYPES.get(head[-1]) if head.startswith(_MEGATRON_INDEX) else None
+
+
+def _check_stated_type(file: File, where: str, name: str, dtype: np.dtype[Any] | None) -> None:
+    """No vocabulary reaches the sign bit of 32, so wider types may differ in their sign."""
+    size = np.dtype(name).itemsize
+    if dtype is None or not (dtype == name or dtype.itemsize == size >= 4):
+        cause = f"{where} says that the ids are {name}"
+        raise ReadError(file.path, cause, remedy=f'Pass dtype="{name}".')
+
+
+def _refuse_short_files(arrays: list[_IdArray], length: int) -> None:
+    short = [array for array in arrays if 0 < array.ids < length]
+    lost, total = sum(array.ids for array in short), sum(array.ids for array in arrays)
+    if lost > _SHORT_FILES_SHARE * total:
+        cause = (
+            f"has {short[0].ids:,} ids, too few for a window of {length:,}. Such files hold "
+            f"{lost / total:.0%} of all the ids"
+        )
+        remedy = "Join the files, lower length=, or pass drop_short=True to leave them out."
+        raise Doubt(short[0].file.path, cause, remedy=remedy)
 
 
 def _refuse_mixed_suffixes(files: Sequence[File]) -> None:

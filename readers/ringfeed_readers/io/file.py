@@ -69,6 +69,18 @@ class File:
         if isinstance(self.version, LocalVersion):
             self.version.check(self.path)
 
+    def beside(self, path: str) -> "File | None":
+        """The plain file at another path of the same disk or store, if it can be looked up."""
+        store = self.filesystem
+        if store is None:
+            return File(path, os.path.getsize(path)) if os.path.isfile(path) else None
+        if store.address.label is None:  # the store is one URL
+            return None
+        info = store.ask(path, lambda client: client.info(store.address.name_of(path)))
+        if info is None or info.kind != "file":
+            return None
+        return File(path, info.size, filesystem=store, version=info.version)
+
     def open(self, start: int = 0, stop: int | None = None) -> Stream:
         """The file's bytes, decompressed. Only a seekable file can start past 0.
 

@@ -42,7 +42,7 @@ def test_rows_are_each_files_whole_windows(tmp_path, seed):
             write(tmp_path / f"{number:03}.bin", ids, dtype, bytes(offset))
         due += [ids[at : at + length] for at in range(0, len(ids) - length + 1, length - overlap)]
     options = {} if is_npy else {"dtype": dtype, "offset": offset}
-    options |= {"filesystem": r.choice([None, LocalFileSystem()])}
+    options |= {"filesystem": r.choice([None, LocalFileSystem()]), "drop_short": True}
     records = read(tmp_path, "tokens", length=length, overlap=overlap, **options)
     assert records.schema == pa.schema({"input_ids": pa.list_(pa.int64(), length)})
     assert records.count() == len(due)
@@ -134,3 +134,33 @@ def test_a_replaced_file_or_other_options_are_noticed(tmp_path):
     write(tmp_path / ".new", range(100, 200)).replace(tmp_path / "b.bin")
     with pytest.raises(ReadError, match=r"b\.bin"):
         list(loader)
+
+
+@pytest.mark.parametrize("filesystem", [None, LocalFileSystem()])
+def test_a_dtype_must_agree_with_a_header_or_an_index(tmp_path, filesystem):
+    ids = [128_000, 9906, 1917, 128_001]
+    header = struct.pack("<3i", 20240801, 7, len(ids)).ljust(1024, b"\0")
+    write(tmp_path / "llm.bin", ids, "uint32", header)
+    write(tmp_path / "megatron.bin", ids, "int32")
+    (tmp_path / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, 4, 1))
+    for name, offset, dtype in [("llm.bin", 1024, "uint32"), ("megatron.bin", 0, "int32")]:
+        options = {"length": 4, "offset": offset, "filesystem": filesystem}
+        with pytest.raises(ReadError, match=f'Pass dtype="{dtype}"'):
+            read(tmp_path / name, "tokens", dtype="uint16", **options)
+        for agreeing in ("int32", "uint32"):
+            assert rows_of([read(tmp_path / name, "tokens", dtype=agreeing, **options).head()]) == [
+                ids
+            ]
+
+
+def test_ids_that_fill_no_window_are_counted_and_many_short_files_are_refused(tmp_path):
+    write(tmp_path / "long.bin", range(1005))
+    write(tmp_path / "short.bin", range(9))
+    options = {"dtype": "uint16", "length": 11, "overlap": 1}
+    assert Loader(read(tmp_path, "tokens", **options), 7).stats().tail_ids == 4 + 9
+    write(tmp_path / "shorter.bin", range(8))
+    with pytest.raises(ReadError, match=r"short\.bin: has 9 ids.*2%.*drop_short=True"):
+        read(tmp_path, "tokens", on_error="skip", **options)
+    loader = Loader(read(tmp_path, "tokens", drop_short=True, **options), 7, num_workers=0)
+    assert rows_of(loader) == [list(range(at, at + 11)) for at in range(0, 1000, 10)]
+    assert loader.stats().tail_ids == 4 + 9 + 8
