@@ -34,6 +34,7 @@ class Cause(enum.Enum):
     MISFIT = 1
     NOT_UTF8 = 2
     ESCAPED_QUOTE = 3
+    EMPTY_ROW = 4
 
 class Kind(enum.Enum):
     INT8 = 0
@@ -58,6 +59,9 @@ def cut(
 def starts(frame: Bytes, dialect: _Dialect, /) -> bytes:
     """As int64, where each record starts."""
 
+def rows_end(data: Bytes, delimiter: str, /) -> int:
+    """Where the last lines start, if they hold delimiters and no text. Otherwise the size."""
+
 def cells(record: bytes, dialect: _Dialect, /) -> list[bytes]: ...
 def tidy(
     frame: Bytes,
@@ -78,11 +82,15 @@ class Tally:
     numbers: int
     others: int
     grouping: str  # the space in a cell that is a number but for that
+    dressed: str  # the first cell that is a number but for its sign or unit
+    nulls: list[str]  # the null values that it holds
     is_text: bool  # and no mere column of numbers with a few `words` among them
 
     def words(self) -> list[bytes]: ...
 
 class Plan:
+    refuses_empty_rows: bool
+
     def __init__(
         self,
         dialect: _Dialect,

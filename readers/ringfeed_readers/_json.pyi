@@ -39,6 +39,7 @@ class Kind(Enum):
     FIXED_LIST = 8
     MAP = 9
     STRUCT = 10
+    TEXT = 11
 
 class Seen(IntEnum):
     BOOL = 1

@@ -18,6 +18,7 @@ struct Dialect {
   int quote = '"';  // an ASCII character, or kNoQuote
   // Every LF ends a record, and a quote is text unless it encloses a whole cell on one line.
   bool stray_quotes = false;
+  bool skip_spaces = false;  // those that start a cell. The delimiter is then no space
 };
 
 using Text = std::string_view;
@@ -78,13 +79,19 @@ struct Found {
   Stop stop;
 };
 
+// Whether the byte at `at` is the first of a cell, in the record that begins at `start`.
+inline bool starts_cell(Text data, size_t start, size_t at, const Dialect& dialect) {
+  while (dialect.skip_spaces && at > start && data[at - 1] == ' ') --at;
+  return at == start || data[at - 1] == dialect.delimiter;
+}
+
 // The LF that ends the record at `start`, or the size. Its first `plain` bytes hold no LF or quote.
 inline Found find_record_end(Text data, size_t start, const Dialect& dialect, size_t plain = 0) {
   const bool quotes = dialect.quote != kNoQuote && !dialect.stray_quotes;
   for (size_t at = start + plain;; ++at) {
     at = find_either(data, at, '\n', quotes ? dialect.quote : '\n');
     if (at == data.size() || data[at] == '\n') return {at, Stop::kNone};
-    if (at != start && data[at - 1] != dialect.delimiter) continue;
+    if (!starts_cell(data, start, at, dialect)) continue;
     const Quoted quoted = find_close(data, at, false);
     at = quoted.close;
     if (at == data.size()) return {at, Stop::kInQuote};
@@ -111,6 +118,15 @@ inline Found cut(Text data, size_t target, bool final, size_t limit, const Diale
   return {end, Stop::kNone};
 }
 
+// Where the data's last lines start, if they hold delimiters and no text. Otherwise the size.
+inline size_t rows_end(Text data, Text delimiter) {
+  if (delimiter.size() != 1) return data.size();
+  const char marks[] = {delimiter[0], ' ', '\r', '\n'};
+  const size_t last = data.find_last_not_of(Text(marks, 4));
+  const size_t end = last == Text::npos ? 0 : std::min(data.find('\n', last), data.size() - 1) + 1;
+  return data.find(delimiter[0], end) == Text::npos ? data.size() : end;
+}
+
 // Where each record that isn't empty starts.
 inline std::vector<int64_t> starts(Text data, const Dialect& dialect) {
   std::vector<int64_t> found;
@@ -126,6 +142,7 @@ inline std::vector<int64_t> starts(Text data, const Dialect& dialect) {
 template <class OnEnd>
 size_t split_record(Text data, size_t at, const Dialect& dialect, bool& escaped, OnEnd&& on_end) {
   for (;; ++at) {
+    while (dialect.skip_spaces && at < data.size() && data[at] == ' ') ++at;
     if (at < data.size() && static_cast<uint8_t>(data[at]) == dialect.quote) {
       const size_t close = find_close(data, at, dialect.stray_quotes).close;
       if (!dialect.stray_quotes || (close < data.size() && ends_cell(data, close + 1, dialect))) {
@@ -140,7 +157,8 @@ size_t split_record(Text data, size_t at, const Dialect& dialect, bool& escaped,
   }
 }
 
-// What a cell holds: a view of it, or of `scratch`. Text after a closing quote is kept.
+// What a cell holds: a view of it, or of `scratch`. If text follows the closing quote, the
+// quotes are a part of that text.
 inline Text unquote(Text cell, const Dialect& dialect, std::string& scratch) {
   if (cell.empty() || static_cast<uint8_t>(cell[0]) != dialect.quote) return cell;
   const char quote = cell[0];
@@ -149,6 +167,7 @@ inline Text unquote(Text cell, const Dialect& dialect, std::string& scratch) {
   if (at + 1 == cell.size()) return cell.substr(1, at - 1);
   const size_t close = find_close(cell, 0, false).close;
   if (dialect.stray_quotes && close + 1 != cell.size()) return cell;
+  if (cell.find_first_not_of(' ', close + 1) != Text::npos) return cell;
   scratch.resize(cell.size());
   char* out = scratch.data();
   // Of a doubled quote, the second is stepped over with no branch.

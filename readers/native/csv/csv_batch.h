@@ -41,6 +41,7 @@ struct Plan {
   size_t width = 1;
   std::vector<Column> columns;
   bool vectors = utf8::usable(utf8::Simd::kAvx2) != utf8::Simd::kPortable;
+  bool refuses_empty_rows = false;
 };
 
 inline bool is_text(Kind kind) { return kind >= Kind::kString && kind <= Kind::kUncast; }
@@ -92,6 +93,9 @@ class Decoder {
   // Rows with a fault are found by a first try, and the tile is then written again without them.
   void add_tile() {
     tile_is_utf8_ = -1;
+    for (size_t row = 0; plan_.refuses_empty_rows && row < tile_.rows; ++row) {
+      if (tile_.is_empty(row)) refuse(Fault::kEmptyRow, row, {});
+    }
     fill();
     if (!dropped_.empty()) {
       for (Buffers& out : batch_.columns) {
@@ -284,7 +288,7 @@ class Decoder {
     uint8_t* const text = out.text.get();
     const char* const end = tile_.data.data() + tile_.data.size();
     for (size_t row = 0, rows = tile_.rows; row < rows; ++row) {
-      if (!(uncast || null_text || check)) {
+      if (!(uncast || null_text || check || plan_.dialect.skip_spaces)) {
         row = copy_short_cells(column, out, row);
         size = offsets[row];
         if (row == rows) break;

@@ -106,7 +106,13 @@ class LooseRecords {
       return Stop::kNone;
     }
     if (!closed) return Stop::kInQuote;
-    if (!multiline || ends_cell(at_)) return Stop::kNone;
+    if (ends_cell(at_)) return Stop::kNone;
+    if (!multiline) {  // if text follows, the quotes are a part of it
+      size_t next = at_;
+      while (!ends_cell(next) && data_[next] == ' ') ++next;
+      if (!ends_cell(next)) text_.replace(before, Text::npos, data_.substr(open, at_ - open));
+      return Stop::kNone;
+    }
     const bool may_be_cut = data_.find('\n', at_) == Text::npos;  // in the middle of a delimiter
     return may_be_cut ? Stop::kNone : Stop::kRunaway;
   }

@@ -29,13 +29,14 @@ LooseDialect to_loose(const DialectSpec& spec) {
 
 bool is_plain(const DialectSpec& spec) {
   const LooseDialect loose = to_loose(spec);
-  return loose.delimiter.size() == 1 && loose.escape == kNoEscape && !loose.skip_spaces;
+  return loose.delimiter.size() == 1 && loose.escape == kNoEscape &&
+         !(loose.skip_spaces && loose.delimiter == " ");
 }
 
 Dialect to_dialect(const DialectSpec& spec) {
   if (!is_plain(spec)) throw std::invalid_argument("this dialect must be tidied first");
   const LooseDialect loose = to_loose(spec);
-  return {loose.delimiter[0], loose.quote, loose.stray_quotes};
+  return {loose.delimiter[0], loose.quote, loose.stray_quotes, loose.skip_spaces};
 }
 
 Spelling to_spelling(const SpellingSpec& spec) {
@@ -106,7 +107,8 @@ NB_MODULE(_csv, m) {
       .value("CELL_COUNT", Fault::kCellCount)
       .value("MISFIT", Fault::kMisfit)
       .value("NOT_UTF8", Fault::kNotUtf8)
-      .value("ESCAPED_QUOTE", Fault::kEscapedQuote);
+      .value("ESCAPED_QUOTE", Fault::kEscapedQuote)
+      .value("EMPTY_ROW", Fault::kEmptyRow);
   nb::enum_<Kind>(m, "Kind")
       .value("INT8", Kind::kInt8)
       .value("INT16", Kind::kInt16)
@@ -137,6 +139,9 @@ NB_MODULE(_csv, m) {
                             : starts(text(frame), to_loose(spec));
     });
   });
+  m.def("rows_end", [](const Input& data, const std::string& delimiter) {
+    return rows_end(text(data), delimiter);
+  });
   m.def("cells", cells);
   m.def("tidy", tidied, "frame"_a, "dialect"_a, "width"_a, "pads"_a, "drops_last_cell"_a,
         "drops_empty_rows"_a);
@@ -149,6 +154,8 @@ NB_MODULE(_csv, m) {
       .def_ro("numbers", &Tally::numbers)
       .def_ro("others", &Tally::others)
       .def_ro("grouping", &Tally::grouping)
+      .def_ro("nulls", &Tally::nulls)
+      .def_ro("dressed", &Tally::dressed)
       .def_ro("is_text", &Tally::is_text)
       .def("words", [](const Tally& tally) {
         nb::list list;
@@ -170,6 +177,7 @@ NB_MODULE(_csv, m) {
             new (self) Plan(std::move(plan));
           },
           "dialect"_a, "spelling"_a, "text_nulls"_a, "width"_a, "columns"_a, "portable"_a = false)
+      .def_rw("refuses_empty_rows", &Plan::refuses_empty_rows)
       .def(
           "survey",
           [](const Plan& plan, const Input& frame, const std::vector<Tally*>& tallies) {

@@ -9,7 +9,7 @@
 namespace ringfeed::csv {
 
 struct Fault {
-  enum Cause { kCellCount, kMisfit, kNotUtf8, kEscapedQuote } cause;
+  enum Cause { kCellCount, kMisfit, kNotUtf8, kEscapedQuote, kEmptyRow } cause;
   size_t row;     // its offset in the frame
   size_t number;  // how many cells there are, or which column is at fault
   std::string cell;
@@ -38,7 +38,8 @@ class Tile {
       if (!split_plain(start, row, end)) {
         cells = split(start, dialect_, row, end);
         if (cells != stride - 1 && dialect_.stray_quotes) {
-          cells = split(start, {dialect_.delimiter, kNoQuote, true}, row, end);
+          cells =
+              split(start, {dialect_.delimiter, kNoQuote, true, dialect_.skip_spaces}, row, end);
         }
       }
       at_ = std::min(end + 1, data.size());
@@ -64,8 +65,17 @@ class Tile {
 
   Text raw(size_t row, size_t column) const {
     const uint32_t* const bound = bounds(row, column);
-    const uint32_t begin = bound[0] + 1;
+    uint32_t begin = bound[0] + 1;
+    while (dialect_.skip_spaces && begin < bound[1] && data[begin] == ' ') ++begin;
     return {data.data() + begin, bound[1] - begin};
+  }
+
+  // Whether a row is delimiters alone.
+  bool is_empty(size_t row) const {
+    for (size_t column = 0; column + 1 < stride; ++column) {
+      if (!raw(row, column).empty()) return false;
+    }
+    return stride > 2;
   }
 
   // The view lasts until the next call.

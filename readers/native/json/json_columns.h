@@ -20,7 +20,8 @@ enum class Kind {
   kList,
   kFixedList,
   kMap,
-  kStruct
+  kStruct,
+  kText,  // a string, or the text of a number or a bool
 };
 
 // One Arrow array of a batch.
@@ -37,7 +38,9 @@ struct Node {
   size_t width = 0;                                       // of one slot in Column::values
   uint64_t most = 0;                                      // an integer's largest value
 
-  bool has_bytes() const { return kind == Kind::kString || kind == Kind::kJson; }
+  bool has_bytes() const {
+    return kind == Kind::kString || kind == Kind::kText || kind == Kind::kJson;
+  }
   bool has_offsets() const { return has_bytes() || kind == Kind::kList || kind == Kind::kMap; }
 };
 

@@ -21,8 +21,9 @@ struct TooLarge : std::length_error {
 class Decoder {
  public:
   std::vector<Fault> faults;
-  std::vector<uint32_t> starts;                   // each row's offset in the frame
-  std::set<std::pair<int, std::string>> unknown;  // keys that the plan lacks, by their struct
+  std::vector<uint32_t> starts;  // each row's offset in the frame
+  std::set<std::pair<int, std::string>>
+      unknown;  // keys that the plan lacks and aren't null, by struct
   size_t lone_surrogates = 0;
 
   Decoder(const Plan& plan, Text data, size_t size, bool keep_going,
@@ -107,13 +108,14 @@ class Decoder {
         fits = starts_number(first) && add_float(in.number(), node, column.values);
         break;
       case Kind::kString:
+      case Kind::kText:
         if (first == '"') {
           in.string(column.bytes);
           fits = true;
           column.values.push<int32_t>(column.bytes.size);
           break;
         }
-        if (!node.declared) break;
+        if (!node.declared && (node.kind == Kind::kString || first == '[' || first == '{')) break;
         [[fallthrough]];
       case Kind::kJson:
         in.skip(depth);
@@ -269,7 +271,7 @@ class Decoder {
         const std::string_view name = in.key();
         const auto found = node.places.find(name);
         if (found == node.places.end()) {
-          if (id || !plan_.selective()) note_unknown(id, name);
+          if ((id || !plan_.selective()) && in.next() != 'n') note_unknown(id, name);
           in.skip(depth);
           continue;
         }

@@ -88,7 +88,8 @@ NB_MODULE(_json, m) {
       .value("LIST", Kind::kList)
       .value("FIXED_LIST", Kind::kFixedList)
       .value("MAP", Kind::kMap)
-      .value("STRUCT", Kind::kStruct);
+      .value("STRUCT", Kind::kStruct)
+      .value("TEXT", Kind::kText);
   nb::enum_<Seen>(m, "Seen", nb::is_arithmetic())
       .value("BOOL", kSeenBool)
       .value("INTEGER", kSeenInteger)

@@ -20,7 +20,7 @@ enum Seen : uint32_t {
   kNotUint64 = 128,
   kNotDouble = 256,
   kUnwieldy = 512,   // too deep or too wide to be given a type
-  kDisjoint = 1024,  // an object has only keys that no earlier one had
+  kDisjoint = 1024,  // no object has all the keys that the objects have between them
 };
 
 inline constexpr int kMaxTypedDepth = 32;  // Arrow's own formats stop at 64 levels
@@ -29,6 +29,7 @@ inline constexpr size_t kMaxMembers = 1024, kMaxColumns = 16384, kMaxShapes = 1 
 struct Shape {
   uint32_t seen = 0;
   bool wanted = true;
+  size_t widest = 0;  // the most keys in one object
   std::unique_ptr<Shape> item;
   std::map<std::string, std::unique_ptr<Shape>, std::less<>> members;
   std::vector<std::pair<std::string_view, Shape*>> order;  // the members, as they first appeared
@@ -95,7 +96,6 @@ class Survey {
 
   void object(Cursor& in, Shape& shape, int depth) {
     shape.seen |= kSeenObject;
-    const size_t known = shape.order.size();
     size_t place = 0;
     for (bool go = in.open('}', depth); go; go = in.more('}'), ++place) {
       const std::string_view name = in.key();
@@ -107,7 +107,9 @@ class Survey {
         in.skip(depth);
       }
     }
-    if (known && place && shape.order.size() == known + place) shape.seen |= kDisjoint;
+    shape.widest = std::max(shape.widest, place);
+    shape.seen &= ~kDisjoint;
+    if (shape.widest < shape.order.size()) shape.seen |= kDisjoint;
   }
 
   Shape* member(Shape& shape, std::string_view name) {
