@@ -104,10 +104,10 @@ def plan_for(records: Any) -> Plan:
 
 def for_shuffle(plan: Plan, shuffle: Any) -> tuple[Plan, bool]:
     """Return the plan to read, and whether the shuffle differs from what True would give."""
-    if not isinstance(shuffle, str) or not shuffle:
+    if not isinstance(shuffle, str) or shuffle in ("", "window"):
         return plan, False
     if shuffle != "global":
-        raise ValueError(f'shuffle must be True, False or "global", not {shuffle!r}.')
+        raise ValueError(f'shuffle must be True, False, "window" or "global", not {shuffle!r}.')
     plan = plan.with_random_access()
     return plan, any(source.traits.views_runs for source in plan.sources)
 

@@ -35,6 +35,7 @@ from .job import Job
 from .order.rules import OrderSettings, make_rules
 from .order.state import RankProgress, encode
 from .records.records import Records
+from .records.weights import drawn
 from .report.stats import Stats
 from .resume import read_states, with_saved_seed, with_seed
 from .runtime.ranks import RankInfo, find_rank, process_group
@@ -53,6 +54,7 @@ class Loader(IterableDataset[Any]):
         records: From `read`, or a map-style Dataset.
         batch_size: Rows per batch, but for an epoch's last. With `max_tokens`, only a cap.
         shuffle: Unshuffled means file order. "global" permutes all rows, given random access.
+            "window" reads large files from their start, however poorly that mixes.
         seed: It decides the order and all randomness in users' functions, with the epoch.
             None follows `torch.manual_seed`, on rank 0 of a process group, or a loaded state.
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
@@ -75,6 +77,8 @@ class Loader(IterableDataset[Any]):
         max_tokens: With `bucket_by`, the most that a batch's rows times its longest may be.
             It may be a float, as for a column of seconds.
         valid_column: The name of an added column or tensor, false for rows that are repeats.
+        weights: A number for each row, or a column's name. Rows are then drawn with replacement.
+        balance: A column's name. Each of its values is then drawn equally often.
         multiprocessing_context: As DataLoader's. It chooses how a Dataset's workers start.
     """
 
@@ -83,7 +87,7 @@ class Loader(IterableDataset[Any]):
         records: Records | Dataset[Any] | Sequence[Any],
         batch_size: int,
         *,
-        shuffle: bool | Literal["global"] = False,
+        shuffle: bool | Literal["window", "global"] = False,
         seed: int | None = None,
         shuffle_buffer_bytes: int = 256 << 20,
         drop_last: bool = False,
@@ -102,11 +106,16 @@ class Loader(IterableDataset[Any]):
         bucket_by: str | None = None,
         max_tokens: float | None = None,
         valid_column: str | None = None,
+        weights: Any = None,
+        balance: str | None = None,
         multiprocessing_context: Any = None,
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown)
         plan, is_global = for_shuffle(plan_for(records), shuffle)
+        if weights is not None or balance is not None:
+            shuffle = "global"
+            plan, is_global = for_shuffle(drawn(plan, weights, balance), shuffle)
         if uneven not in ("pad", "drop", "allow"):
             raise ValueError(f"uneven must be 'pad', 'drop' or 'allow', not {uneven!r}.")
         if (rank is None) != (world_size is None):

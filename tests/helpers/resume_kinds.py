@@ -36,6 +36,10 @@ class Kind:
     def is_endless(self):
         return "steps_per_epoch" in self.options
 
+    @property
+    def draws(self):
+        return "weights" in self.options or "balance" in self.options
+
     def loader(self, records, shuffled, **more):
         options = {"batch_size": 89, "seed": 0, "shuffle_buffer_bytes": 3000, "num_workers": 0}
         return ringfeed.Loader(
@@ -217,6 +221,8 @@ ORDERS = {
         lambda folder: read(write_lines(folder, [250, 50])), {"steps_per_epoch": 5}, range(300)
     ),
     "endless Dataset": SOURCES["Dataset"].given(steps_per_epoch=5),
+    "weights": TABLE.given(weights=np.arange(ROWS) % 3),
+    "balance": CLIPS.given(balance="bytes"),
     "mix": MIX,
     "mix in buckets": MIX.given(bucket_by="tokens"),
     "mix with max_tokens": MIX.given(bucket_by="tokens", max_tokens=100),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from ringfeed_readers.memory import Indices
 
@@ -96,3 +97,48 @@ class Subset:
         else:
             positions = positions + np.searchsorted(self._listed, positions, side="right")
         return self._within.rows_at(positions, seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """Draws positions of another sampler with replacement, in proportion to their weights."""
+
+    within: Sampler
+    ends: npt.NDArray[np.float64]  # for each position, the share of the weight up to and with it
+    is_random = True
+
+    def __len__(self) -> int:
+        return len(self.within)
+
+    def rows_at(self, positions: Indices, seed: int) -> Indices:
+        drawn = np.searchsorted(self.ends, _uniform(positions, seed), side="right")
+        return self.within.rows_at(drawn, seed)
+
+
+@dataclass(frozen=True, eq=False)
+class Balanced:
+    """Draws as `Weighted` would if each group had the same weight, and needs no search for that."""
+
+    within: Sampler
+    members: Indices  # the positions, group after group
+    starts: Indices  # of each group in `members`
+    sizes: Indices
+    is_random = True
+
+    def __len__(self) -> int:
+        return len(self.within)
+
+    def rows_at(self, positions: Indices, seed: int) -> Indices:
+        points = _uniform(positions, seed) * len(self.sizes)
+        groups = points.astype(np.int64)
+        places = ((points - groups) * self.sizes[groups]).astype(np.int64)
+        return self.within.rows_at(self.members[self.starts[groups] + places], seed)
+
+
+def _uniform(positions: Indices, seed: int) -> npt.NDArray[np.float64]:
+    """A number from 0 up to 1 for each position, by SplitMix64. Saved states rely on these."""
+    bits = positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53

@@ -70,7 +70,7 @@ def test_a_resume_at_any_step_equals_the_unbroken_run(records_of, monkeypatch, n
             numbers += kind.numbers_in(batch)
         between, following = stored(loader), steps_of(loader, 2)
     assert len(steps) >= 5
-    assert kind.is_endless or sorted(numbers) == expected_numbers(kind, records)
+    assert kind.is_endless or kind.draws or sorted(numbers) == expected_numbers(kind, records)
 
     for step, state in enumerate([start, *(state for _, state in steps)]):
         loader = kind.loader(records, shuffled)
