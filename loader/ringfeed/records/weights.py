@@ -42,6 +42,7 @@ def drawn(plan: Plan, weights: Any, balance: str | None) -> Plan:
     (source,) = plan.with_random_access().ready
     assert isinstance(source, IndexedSource)
     sampler: Sampler
+    values: npt.NDArray[Any]
     if weights is None:
         values = _groups(_column(source, balance, argument))
         sizes = np.bincount(values)

@@ -55,6 +55,8 @@ def steps_of(loader, most=None):
 
 
 def expected_numbers(kind, records):
+    if kind.draws:  # `test_weights.py` checks an unbroken epoch's draws
+        return sorted(flat(map(kind.numbers_in, kind.loader(records, True))))
     return sorted(kind.numbers or kind.numbers_in(pa.table(records)))
 
 
@@ -70,7 +72,7 @@ def test_a_resume_at_any_step_equals_the_unbroken_run(records_of, monkeypatch, n
             numbers += kind.numbers_in(batch)
         between, following = stored(loader), steps_of(loader, 2)
     assert len(steps) >= 5
-    assert kind.is_endless or kind.draws or sorted(numbers) == expected_numbers(kind, records)
+    assert kind.is_endless or sorted(numbers) == expected_numbers(kind, records)
 
     for step, state in enumerate([start, *(state for _, state in steps)]):
         loader = kind.loader(records, shuffled)
