@@ -16,7 +16,7 @@ from .engine.counting import count_batches, count_chunks, count_here
 from .engine.equal_steps import Agreement, Alone, Counted, EqualSteps
 from .engine.passes import PassPlan
 from .engine.scheduler import Scheduler
-from .engine.timing import LoaderHistory, SourceHistory
+from .engine.timing import BRIEF_TASK_BYTES, LoaderHistory, SourceHistory, TaskSizer
 from .epochs import Batches, CopyingAhead, CountingSources, PassBatches, WithValidColumn
 from .job import Job
 from .order.cursors import FINISHED, Position
@@ -75,6 +75,8 @@ class Feeder:
         self._retired: WeakSet[_Workers] = WeakSet()  # each is kept by the passes that use it
         self._owner = os.getpid()
         self._history = LoaderHistory([SourceHistory() for _ in job.sources])
+        if settings.forks_each_epoch:
+            self._history.collating = TaskSizer(BRIEF_TASK_BYTES)
         if plan.schema is not None:
             self._history.schema = wire_schema(plan.schema).key
         self._equal_steps = EqualSteps(settings.uneven)

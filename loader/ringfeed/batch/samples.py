@@ -6,6 +6,7 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense
 
 _IN_PLACE_BYTES = 64 << 10  # a smaller stack of samples is quicker to copy than to plan for
 _IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
+_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 _SEARCHED_DEPTH = 8  # of attributes and items, in which a Dataset's generators are looked for
 _SEARCHED_ITEMS = 256  # a larger container holds the data, and is not searched
 
@@ -187,7 +189,7 @@ def _stack_tensors(samples: Any) -> Any:
     if len(samples) * first.nbytes < _IN_PLACE_BYTES:
         stacked = torch.stack(samples)
         return stacked if stacked.dtype is first.dtype else None
-    if any(one.dtype is not first.dtype or one.shape != first.shape for one in samples):
+    if len(set(map(_DTYPE_AND_SHAPE, samples))) > 1:
         return None
     return _unwritten(first, (len(samples), *first.shape), partial(torch.stack, samples))
 

@@ -117,7 +117,7 @@ class _GroupRows:
         context.enter(COLLATE, self.parts[0].window.origin)
         self.prepared_schema = context.prepared_schema(task.schema)
         self.arrays: list[CArray] = []
-        self.mapped: dict[int, pa.RecordBatch] = {}  # those of the arrays that view a mapped file
+        self.sliceable: dict[int, pa.RecordBatch] = {}  # the arrays whose runs need no gather
         self.is_opening = False
         self._runs: list[_Run] = []
         self._starts: list[int] = []
@@ -196,8 +196,11 @@ class _GroupRows:
     def _add(self, batch: pa.RecordBatch, window: WindowSpec) -> _Run:
         """Prepare rows that a source has given, and keep them for the gather."""
         prepared, job = self.context.prepare(batch, window.origin), self.job
-        if job.sources[window.origin.source].traits.is_zero_copy and not job.rules.settings.shuffle:
-            self.mapped[len(self.arrays)] = prepared
+        number = window.origin.source
+        is_mapped = job.sources[number].traits.is_zero_copy and not job.rules.settings.shuffle
+        is_taken = len(job.sources) == 1 and not job.needs_read_task(number)  # in the batch's order
+        if is_mapped or (is_taken and not self.prepared_schema.layout.has_dictionary):
+            self.sliceable[len(self.arrays)] = prepared
         self.arrays.append(blocks.export(prepared))
         return _Run(window, 0, len(prepared), len(self.arrays) - 1)
 
@@ -337,8 +340,8 @@ class _BatchRows:
 
     def view(self) -> pa.RecordBatch:
         first, *others = self._group.runs(self._start, self._cuts.rows)
-        if not others and first.array in self._group.mapped:
-            return self._group.mapped[first.array][first.start : first.stop]
+        if not others and first.array in self._group.sliceable:
+            return self._group.sliceable[first.array].slice(first.start, first.stop - first.start)
         return blocks.copied(self._gather(), self.prepared_schema.schema)
 
     def write(self, allocator: Allocator) -> Block:

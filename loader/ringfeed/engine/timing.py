@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 TASK_BYTES = 16 << 20
+# Workers that last one epoch fill new rings, and a fresh page costs ten times what a used one does.
+BRIEF_TASK_BYTES = 2 << 20
 WAIT_SECONDS = 0.05  # the longest that the loop sleeps for a worker before it looks again
 _TASK_SECONDS = 0.04
 _MAX_UNITS = 1024
@@ -15,8 +17,8 @@ _LONGEST_BURST = 64
 class TaskSizer:
     """Finds how many chunks or batches make a task worth its messages, yet quick to run."""
 
-    def __init__(self) -> None:
-        self.units = 1
+    def __init__(self, most_bytes: int = TASK_BYTES) -> None:
+        self.units, self._most_bytes = 1, most_bytes
         self._seconds = self.bytes = 0.0  # of one unit
 
     def record(self, units: int, seconds: float, size: int) -> None:
@@ -24,7 +26,7 @@ class TaskSizer:
             keep = 0.5 if self._seconds else 0
             self._seconds = keep * self._seconds + (1 - keep) * max(seconds / units, 1e-7)
             self.bytes = keep * self.bytes + (1 - keep) * max(size / units, 1)
-            fit = min(_TASK_SECONDS / self._seconds, TASK_BYTES / self.bytes + 0.5)
+            fit = min(_TASK_SECONDS / self._seconds, self._most_bytes / self.bytes + 0.5)
             self.units = max(1, min(int(fit), 4 * self.units, _MAX_UNITS))
 
 
