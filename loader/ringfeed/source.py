@@ -8,14 +8,15 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.errors import printable
+from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import Folder
 from ringfeed_readers.io.file import File
 from ringfeed_readers.memory import Indices
@@ -38,6 +39,16 @@ from .runtime.ranks import Scope
 _LISTED_SPLITS = 4096  # the most whose metadata is read to tell a source's length
 _CHOSEN_AT_ONCE = 1 << 16
 _NAMED_ROWS = 256  # the most files, or runs of rows, that an error's note lists
+
+
+class StepContext(NamedTuple):
+    """What a step needs to name a bad row, and to leave it out if the source skips damage."""
+
+    provenance: Provenance
+    skipped: list[ReadError]  # the step adds the error of each row that it leaves out
+
+
+step_context: ContextVar[StepContext] = ContextVar("step_context")  # of the step that is given rows
 
 
 class Step(Protocol):
@@ -176,13 +187,23 @@ class Source:
         """All the rows of a split, before the steps."""
         return self.scan.read(split)
 
-    def apply_steps(self, batch: pa.RecordBatch, seed: int, *, shuffle: bool) -> pa.RecordBatch:
-        facts = self.step_facts
+    def apply_steps(
+        self,
+        batch: pa.RecordBatch,
+        seed: int,
+        path: str,
+        skipped: list[ReadError],
+        *,
+        shuffle: bool,
+    ) -> pa.RecordBatch:
+        """Put rows of the split with this path through the steps, which may add to `skipped`."""
+        facts, context = self.step_facts, StepContext(self.provenance(path), skipped)
         for number, step in enumerate(self.steps):
             # A later step could make the number of rows depend on how this one shuffled.
             may_shuffle = shuffle and all(later.keeps_rows for later in facts[number + 1 :])
             is_seeded = may_shuffle or not facts[number].shuffles
             if len(batch):
+                step_context.set(context)
                 batch = step(batch, derive(seed, number) if is_seeded else 0)
         return batch
 

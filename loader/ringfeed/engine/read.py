@@ -139,7 +139,8 @@ def decoded_rows(
     batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
     seed = job.rules.chunk_seed(origin.source, epoch, origin.split, origin.chunk)
     try:
-        batch = source.apply_steps(batch, seed, shuffle=job.rules.settings.shuffle)
+        path, shuffle = table.path(origin.split), job.rules.settings.shuffle
+        batch = source.apply_steps(batch, seed, path, chunk.skipped, shuffle=shuffle)
     except Exception as error:
         add_note(error, f"It was raised on {origin.describe(job, epoch)}.")
         raise

@@ -399,14 +399,18 @@ class _TakenReader(Reader):
             scan = replace(scan, choice=both(scan.choice, copy(choice)))
         with skipping(self.source.skip_errors) as skipped:
             batches = [batch for batch in chunk(scan) if len(batch)]
+        batch = joined([], self._schema)
+        if batches:
+            rows = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
+            seed, path = (
+                self._job.rules.chunk_seed(0, 0, index, number),
+                self._job.table.path(index),
+            )
+            if len(rows := self.inner.apply_steps(rows, seed, path, skipped, shuffle=False)):
+                batch = rows
         for error in skipped:
             damaged(error)
-        if batches:
-            batch = batches[0] if len(batches) == 1 else joined(batches, batches[0].schema)
-            seed = self._job.rules.chunk_seed(0, 0, index, number)
-            if len(batch := self.inner.apply_steps(batch, seed, shuffle=False)):
-                return batch
-        return joined([], self._schema)
+        return batch
 
     def _last(self, made: Callable[[Choice | None], pa.RecordBatch]) -> list[pa.RecordBatch]:
         """With a later choice, a search tells which records gave the chunk's first rows."""
