@@ -1,7 +1,14 @@
 """The loader's own error, notes on users' errors, and checks of what users pass."""
 
 import operator
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from ringfeed_readers.errors import printable
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tabs and line breaks
 
 
 class WorkerError(RuntimeError):
@@ -25,3 +32,25 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
+
+
+def escape_controls(error: BaseException | None) -> None:
+    """Make an error and its causes safe to print.
+
+    Our messages and pyarrow's show the names of columns and fields, which come from a file.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if len(error.args) == 1 and isinstance(text := error.args[0], str):
+            error.args = (_CONTROLS.sub(lambda control: printable(control[0]), text),)
+        error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def printable_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        escape_controls(error)
+        raise

@@ -25,7 +25,7 @@ from .arguments import (
     without_valid_column,
 )
 from .epochs import Batches, EndlessEpochs, Epochs, places_of, rows_of
-from .errors import require_int
+from .errors import escape_controls, printable_errors, require_int
 from .feeder import Feeder
 from .frameworks.dataloader import OUTSIDE, SharedEpoch, check_copy
 from .frameworks.detect import Host, detect
@@ -82,6 +82,7 @@ class Loader(IterableDataset[Any]):
         multiprocessing_context: As DataLoader's. It chooses how a Dataset's workers start.
     """
 
+    @printable_errors()
     def __init__(
         self,
         records: Records | Dataset[Any] | Sequence[Any],
@@ -246,7 +247,8 @@ class Loader(IterableDataset[Any]):
                 trace.ended = True
         except GeneratorExit:
             raise
-        except BaseException:  # Ctrl-C too: it may have come between any two statements
+        except BaseException as error:  # Ctrl-C too: it may have come between any two statements
+            escape_controls(error)
             if batches is None or epochs.is_running(batches):
                 self.close()
             raise

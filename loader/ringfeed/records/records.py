@@ -17,7 +17,7 @@ from ringfeed_readers.scan import open_scan, scan_of, source_for
 from ..batch.arrays import stream_of
 from ..batch.columns import TensorId
 from ..engine.read import batches_in_order
-from ..errors import require_int
+from ..errors import printable_errors, require_int
 from ..order.interleave import apportion
 from ..runtime.blocks import joined
 from ..runtime.functions import UserFunction
@@ -43,6 +43,7 @@ class Records:
         self._plan = plan
 
     @property
+    @printable_errors()
     def schema(self) -> pa.Schema:
         """The delivered columns. Of a pipe, just those that `schema=` named."""
         return self._plan.delivered_schema
@@ -204,6 +205,7 @@ class Records:
         self._refuse_pipes("cache()")
         return Records(cached(self._plan, folder, key))
 
+    @printable_errors()
     def head(self, n: int = 5) -> pa.Table:
         """The first `n` rows, read in this process. Of a mix, each source's in turn."""
         self._refuse_pipes("head()")
@@ -215,6 +217,7 @@ class Records:
                     left -= len(batches[-1])
         return pa.Table.from_batches([joined(batches, self.schema)])
 
+    @printable_errors()
     def count(self) -> int:
         """The number of rows: from metadata where it tells, else by reading. It is remembered."""
         self._refuse_pipes("count()")
