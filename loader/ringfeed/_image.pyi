@@ -1,38 +1,76 @@
 """A shape is (height, width)."""
 
+from collections.abc import Callable
+
 import numpy as np
 import numpy.typing as npt
 
+_Bytes = npt.NDArray[np.uint8]
+_Shape = tuple[int, int]
+_Box = tuple[int, int, int, int]  # left, top, right and bottom
+
 MAX_PIXELS: int  # of an image that is read
+MAX_SIDE: int  # of an image that is read
 LONGEST_SIDE: int  # of an image that is delivered
+
+def look_up(pixels: _Bytes, levels: _Bytes, channels: int, out: _Bytes) -> None:
+    """Write each pixel's entries of the `[channels, 256]` table `levels`."""
+
+def are_alike(a: _Shape, b: _Shape, /) -> bool:
+    """Whether one shape is the other in proportion, but for rounding."""
 
 class Cropping:
     @staticmethod
     def random(
-        shape: tuple[int, int], flip: bool, scale: tuple[float, ...], ratio: tuple[float, ...]
+        shape: _Shape,
+        flip: bool,
+        scale: tuple[float, ...],
+        ratio: tuple[float, ...],
+        interpolation: str = ...,
     ) -> Cropping: ...
     @staticmethod
-    def centre(
-        shape: tuple[int, int], flip: bool, resized: tuple[int, int] = ..., shorter: int = ...
+    def scaled(
+        shape: _Shape, flip: bool, resized: _Shape, covers: bool, slides: bool, interpolation: str
     ) -> Cropping:
-        """The image is first resized to `resized`, or in proportion to a `shorter` side."""
+        """The image is first resized to `resized`, or in proportion until it `covers` that."""
+
+    @staticmethod
+    def centre(shape: _Shape, flip: bool, resized: _Shape = ..., shorter: int = ...) -> Cropping: ...
 
 class Batch:
-    """The bytes of `[B, H, W, 3]` items: uint8, or entries of the `[3, 256]` table `levels`."""
+    """The bytes of `[B, H, W, channels]` items: uint8, or entries of the table `levels`.
+
+    `leaders` is `[B, 2]`: the shape of the image whose crop each row follows. A row of zeros is
+    given the shape of the first image that is cropped there.
+    """
 
     def __init__(
         self,
         cropping: Cropping,
         seed: int,
-        out: npt.NDArray[np.uint8],
-        levels: npt.NDArray[np.uint8] | None,
+        out: _Bytes,
+        levels: _Bytes | None,
         portable: bool = False,
+        channels: int = 3,
+        leaders: npt.NDArray[np.int64] | None = None,
     ) -> None: ...
-    def decode(self, offsets: npt.NDArray[np.int64], data: npt.NDArray[np.uint8]) -> list[int]:
-        """Write each row that is a common JPEG, and list the others."""
+    def decode(
+        self,
+        offsets: npt.NDArray[np.int64],
+        data: _Bytes,
+        exif: bool = False,
+        inflate: Callable[[bytes, int], bytes] | None = None,
+    ) -> list[int]:
+        """Write each row that is a common JPEG or, with `inflate`, a plain PNG. List the others."""
 
-    def box(self, row: int, shape: tuple[int, int]) -> tuple[int, int, int, int]:
-        """The left, top, right and bottom of what the row takes from an image of this shape."""
+    def box(self, row: int, shape: _Shape) -> _Box:
+        """What the row takes from an image of this shape."""
 
-    def resize(self, row: int, shape: tuple[int, int], pixels: npt.NDArray[np.uint8]) -> None:
-        """Write the row from the RGB pixels of its `box`."""
+    def kept(self, row: int, shape: _Shape) -> tuple[_Shape, _Box, bool]:
+        """The shape that the `box` is resized to, what is kept of that, and whether it is flipped."""
+
+    def nearest(self, row: int, shape: _Shape) -> tuple[list[int], list[int]]:
+        """The image's rows and columns that are delivered, if it is resized by nearest."""
+
+    def resize(self, row: int, shape: _Shape, pixels: _Bytes) -> None:
+        """Write the row from the RGB or RGBX pixels of its `box`."""

@@ -46,11 +46,15 @@ void check_region(const jpeg::Header& header, Region region) {
   }
 }
 
-void check_crop(jpeg::Bytes file, Region region, uint8_t setting) {
-  const int64_t width = 1 + setting % 16, height = 1 + setting / 16;
-  const Crop crop{{region.x, width, {0, width}}, {region.y, height, {0, height}}, setting % 3 == 0};
+void check_crop(Bytes file, const uint8_t* setting) {
+  const int64_t width = 1 + setting[4] % 16, height = 1 + setting[4] / 16;
+  auto choose = [&](Size size) {
+    const Axis x{part_of(size.width, setting[0], setting[1]), width, {0, width}};
+    const Axis y{part_of(size.height, setting[2], setting[3]), height, {0, height}};
+    return Crop{x, y, setting[4] % 3 == 0, Interpolation(setting[0] % 3)};
+  };
   const auto out = fuzz::exact<uint8_t>(3 * width * height);
-  std::make_unique<Cropper>(best_isa())->from_jpeg(file, [&](Size) { return crop; }, {out.get()});
+  std::make_unique<Cropper>(best_isa())->from_jpeg(file, true, choose, {out.get()});
 }
 
 }  // namespace
@@ -58,7 +62,7 @@ void check_crop(jpeg::Bytes file, Region region, uint8_t setting) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 5) return 0;
   const auto copy = fuzz::exact_copy(input + 5, size - 5);
-  const jpeg::Bytes file{copy.get(), size - 5};
+  const Bytes file{copy.get(), size - 5};
   jpeg::Header header;
   if (!header.read(file)) return 0;
   const Region region{part_of(header.size.width, input[0], input[1]),
@@ -66,7 +70,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (input[4] % 4) {
     check_region(header, region);
   } else {
-    check_crop(file, region, input[4]);
+    check_crop(file, input);
   }
   return 0;
 }

@@ -1,4 +1,5 @@
 import numpy as np
+import PIL.Image
 
 from helpers import jpegs
 
@@ -15,4 +16,9 @@ def seeds() -> list[bytes]:
         for options in ({"optimize": True}, {"subsampling": 0}):
             data = jpegs.saved(jpegs.picture(rng, 17, 24), "JPEG", quality=quality, **options)
             found.append(rng.bytes(5) + data)
+    for orientation in range(2, 9):
+        exif = PIL.Image.Exif()
+        exif[0x0112] = orientation
+        data = jpegs.saved(jpegs.picture(rng, 17, 24), "JPEG", exif=exif)
+        found.append(rng.bytes(4) + b"\x54" + data)  # a multiple of 4 asks for a whole crop
     return found

@@ -19,29 +19,29 @@ Cropping cropping_of(const uint8_t* setting) {
     cropping.scale = Range{setting[3] / 255.0, (setting[3] + setting[4]) / 255.0};
     const double ratio = std::exp2((setting[5] - 128) / 16.0);
     cropping.ratio = {ratio, ratio * (1 + setting[2] / 16)};
-  } else if (setting[2] & 4) {
-    cropping.shorter =
-        std::max(cropping.out.width, cropping.out.height) + setting[3] * setting[4] / 4;
   } else {
+    cropping.covers = setting[2] & 4;
+    cropping.slides = setting[2] & 8;
     cropping.resized = {cropping.out.width + setting[3], cropping.out.height + setting[4]};
   }
+  cropping.interpolation = Interpolation(setting[11] / 4 % 3);
   cropping.check();
   return cropping;
 }
 
-void check_axis(const Axis& axis, int64_t length, int64_t outputs) {
+void check_axis(const Axis& axis, Interpolation interpolation, int64_t length, int64_t outputs) {
   CHECK(0 <= axis.source.start && axis.source.start < axis.source.stop &&
         axis.source.stop <= length);
   CHECK(0 <= axis.kept.start && axis.kept.length() == outputs && axis.kept.stop <= axis.scaled);
   Filter filter;
-  filter.build(axis);
+  filter.build(axis, interpolation);
   for (int64_t i = 0; i < outputs; ++i) {
     const Span taps = filter.taps(i);
     CHECK(axis.source.start <= taps.start && taps.start < taps.stop &&
           taps.stop <= axis.source.stop);
     int total = 0;
     for (int64_t tap = 0; tap < taps.length(); ++tap) {
-      CHECK(filter.weights(i)[tap] >= 0);
+      CHECK(filter.weights(i)[tap] >= 0 || interpolation == Interpolation::kBicubic);
       total += filter.weights(i)[tap];
     }
     CHECK(total == 1 << kWeightBits);
@@ -56,24 +56,28 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   Size image{1 + input[6] % 128, 1 + input[7] % 32};
   if (input[8] >= 240) image = {1 + input[6] * 16, 1 + input[7] % 3};
   if (input[8] >= 248) std::swap(image.width, image.height);
-  const Crop crop = cropping.choose(image, input[9], input[10]);
-  check_axis(crop.x, image.width, cropping.out.width);
-  check_axis(crop.y, image.height, cropping.out.height);
+  const Crop crop = cropping.follow({1 + input[9], 1 + input[10]}, image, input[9], input[10]);
+  check_axis(crop.x, crop.interpolation, image.width, cropping.out.width);
+  check_axis(crop.y, crop.interpolation, image.height, cropping.out.height);
 
-  const size_t count = 3 * image.width * image.height, given = size - kSettings;
+  const int64_t channels = input[8] % 3 ? input[8] % 3 + 2 : 1;
+  const size_t count = channels * image.width * image.height, given = size - kSettings;
   const auto pixels = fuzz::exact<uint8_t>(count);
   for (size_t at = 0; at < count; at += given) {
     std::memcpy(&pixels[at], input + kSettings, std::min(given, count - at));
   }
-  const int64_t item = 1 << input[11] % 4, items = 3 * cropping.out.width * cropping.out.height;
+  const Pixels source{pixels.get(), image, channels, channels * image.width};
+  const int64_t delivered = input[11] & 128 ? 1 : 3;
+  const int64_t item = 1 << input[11] % 4,
+                items = delivered * cropping.out.width * cropping.out.height;
   const auto levels = fuzz::exact<uint8_t>(3 * 256 * item);
   for (int level = 0; level < 3 * 256; ++level) std::memset(&levels[level * item], level, item);
 
   const auto plain = fuzz::exact<uint8_t>(items), fast = fuzz::exact<uint8_t>(items * item);
   std::make_unique<Cropper>(Isa::kPortable)
-      ->from_pixels(pixels.get(), image.width, crop, {plain.get()});
+      ->from_pixels(source, crop, {plain.get(), 1, nullptr, delivered});
   std::make_unique<Cropper>(best_isa())
-      ->from_pixels(pixels.get(), image.width, crop, {fast.get(), item, levels.get()});
+      ->from_pixels(source, crop, {fast.get(), item, levels.get(), delivered});
   for (int64_t at = 0; at < items * item; ++at) CHECK(fast[at] == plain[at / item]);
   return 0;
 }

@@ -56,7 +56,7 @@ inline void blend_columns(const Filter& filter, bool flip, const uint8_t* row, u
       for (int c = 0; c < 3; ++c) sums[c] += pixel[c] * weights[tap];
     }
     uint8_t* to = out + 3 * (flip ? outputs - 1 - i : i);
-    for (int c = 0; c < 3; ++c) to[c] = sums[c] >> kWeightBits;
+    for (int c = 0; c < 3; ++c) to[c] = clamp_byte(sums[c] >> kWeightBits);
   }
 }
 

@@ -26,7 +26,7 @@ inline void blend_rows(WeightedRows in, int64_t size, uint8_t* out) {
       const int16_t a_weight = in.weights[tap], b_weight = in.weights[tap + 1];
       for (int64_t i = 0; i < part; ++i) sums[i] += a[i] * a_weight + b[i] * b_weight;
     }
-    for (int64_t i = 0; i < part; ++i) out[at + i] = sums[i] >> kWeightBits;
+    for (int64_t i = 0; i < part; ++i) out[at + i] = clamp_byte(sums[i] >> kWeightBits);
   }
 }
 

@@ -17,9 +17,12 @@ struct Axis {
   Span kept;
 };
 
+enum class Interpolation { kBilinear, kBicubic, kNearest };
+
 struct Crop {
   Axis x, y;
   bool flip;
+  Interpolation interpolation = Interpolation::kBilinear;
 };
 
 struct Range {
@@ -36,10 +39,11 @@ struct Cropping {
   // A random crop's share of the area, and its width over its height.
   std::optional<Range> scale;
   Range ratio{1, 1};
-  // Otherwise the image is resized to `resized`, or in proportion until its shorter side is
-  // `shorter` if that isn't 0, and its centre is kept.
+  // Otherwise the image is resized to `resized`, or in proportion until it just `covers` that. Its
+  // centre is kept, or a part at a random place if it `slides`.
   Size resized;
-  int64_t shorter = 0;
+  bool covers = false, slides = false;
+  Interpolation interpolation = Interpolation::kBilinear;
 
   void check() const {
     auto within = [](int64_t least, int64_t side) { return least <= side && side <= kLongestSide; };
@@ -47,34 +51,57 @@ struct Cropping {
     if (scale) {
       valid &= 0 <= scale->least && scale->least <= scale->most && std::isfinite(scale->most);
       valid &= 0 < ratio.least && ratio.least <= ratio.most && std::isfinite(ratio.most);
-    } else if (shorter) {
-      valid &= within(out.width, shorter) && within(out.height, shorter);
     } else {
       valid &= within(out.width, resized.width) && within(out.height, resized.height);
     }
     if (!valid) throw std::invalid_argument("the crop's settings are out of range");
   }
 
-  // `image` has at least one pixel, and fewer than 2^31.
+  // `image` is readable.
   Crop choose(Size image, uint64_t seed, uint64_t row) const {
     Random random{scramble(scramble(seed) + row)};
-    const bool heads = random.next() >> 63;
+    const bool heads = random.next() >> 63, flips = flip && heads;
     if (scale) {
       const Region box = random_box(image, random);
-      return {
-          {box.x, out.width, {0, out.width}}, {box.y, out.height, {0, out.height}}, flip && heads};
+      const Axis x{box.x, out.width, {0, out.width}}, y{box.y, out.height, {0, out.height}};
+      return {x, y, flips, interpolation};
     }
     Size scaled = resized;
-    if (shorter) {
-      const int64_t side = std::min(image.width, image.height);
-      scaled = {shorter * image.width / side, shorter * image.height / side};
+    if (covers) {
+      scaled.width = std::max(resized.width, resized.height * image.width / image.height);
+      scaled.height = std::max(resized.height, resized.width * image.height / image.width);
     }
-    return {{{0, image.width}, scaled.width, centre(scaled.width, out.width)},
-            {{0, image.height}, scaled.height, centre(scaled.height, out.height)},
-            flip && heads};
+    auto part = [&](int64_t whole, int64_t length) {
+      return slides ? span(random.below(whole - length + 1), length) : centre(whole, length);
+    };
+    const Axis y{{0, image.height}, scaled.height, part(scaled.height, out.height)};
+    const Axis x{{0, image.width}, scaled.width, part(scaled.width, out.width)};
+    return {x, y, flips, interpolation};
+  }
+
+  // The crop that shows what `leader`'s does, if `image` is that picture at another size. A draw of
+  // its own could differ altogether, as rounding decides which attempt fits.
+  Crop follow(Size leader, Size image, uint64_t seed, uint64_t row) const {
+    if (!(scale || slides) || !are_alike(leader, image)) return choose(image, seed, row);
+    Crop crop = choose(leader, seed, row);
+    crop.x.source = stretched(crop.x.source, leader.width, image.width);
+    crop.y.source = stretched(crop.y.source, leader.height, image.height);
+    return crop;
+  }
+
+  // Whether one size is the other in proportion, but for rounding.
+  static bool are_alike(Size a, Size b) {
+    const int64_t slack = std::max(a.width + a.height, b.width + b.height);
+    return std::abs(a.width * b.height - b.width * a.height) < slack;
   }
 
  private:
+  static Span stretched(Span part, int64_t from, int64_t to) {
+    auto place = [&](int64_t at) { return (2 * at * to + from) / (2 * from); };
+    const int64_t start = std::min(place(part.start), to - 1);
+    return {start, std::max(place(part.stop), start + 1)};
+  }
+
   static Span span(int64_t start, int64_t length) { return {start, start + length}; }
 
   // `rint` takes a half to the even side, as Python's `round` does.

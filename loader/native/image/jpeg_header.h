@@ -4,9 +4,9 @@
 // chroma at full or half resolution. To decline a file says nothing of whether it is sound.
 #pragma once
 
-#include <cstring>
-#include <string_view>
+#include <utility>
 
+#include "image/exif.h"
 #include "image/pixels.h"
 
 namespace ringfeed::image::jpeg {
@@ -24,22 +24,10 @@ enum Marker : uint8_t {
   kQuantisers = 0xDB,
   kRestartInterval = 0xDD,
   kJfif = 0xE0,
+  kExif = 0xE1,  // or XMP
   kAdobe = 0xEE,
   kLastApplication = 0xEF,
   kComment = 0xFE,
-};
-
-struct Bytes {
-  const uint8_t* data = nullptr;
-  size_t size = 0;
-
-  uint8_t operator[](size_t at) const { return data[at]; }
-  int word(size_t at) const { return data[at] << 8 | data[at + 1]; }
-  Bytes first(size_t count) const { return {data, count}; }
-  Bytes after(size_t count) const { return {data + count, size - count}; }
-  bool starts_with(std::string_view text) const {
-    return size >= text.size() && std::memcmp(data, text.data(), text.size()) == 0;
-  }
 };
 
 struct Component {
@@ -77,6 +65,10 @@ class Header {
     return false;
   }
 
+  int orientation() const {
+    return orientation_ == kNoOrientation && xmp_may_turn_ ? kOddOrientation : orientation_;
+  }
+
   Size mcu() const { return {8 * components[0].across, 8 * components[0].down}; }
   Size mcus() const {
     return {ceil_div(size.width, mcu().width), ceil_div(size.height, mcu().height)};
@@ -98,6 +90,13 @@ class Header {
         return true;
       case kJfif:
         if (body.size >= 14 && body.starts_with({"JFIF\0", 5})) is_jfif_ = true;
+        return true;
+      case kExif:
+        if (!body.starts_with({"Exif\0\0", 6})) {
+          xmp_may_turn_ |= xmp_may_turn(body);
+        } else if (!std::exchange(has_exif_, true)) {
+          orientation_ = orientation_in(body.after(6));
+        }
         return true;
       case kAdobe:
         if (body.size >= 12 && body.starts_with("Adobe")) adobe_transform_ = body[11];
@@ -188,7 +187,8 @@ class Header {
   }
 
   bool has_quantiser_[4] = {};
-  bool is_jfif_ = false;
+  bool is_jfif_ = false, has_exif_ = false, xmp_may_turn_ = false;
+  int orientation_ = kNoOrientation;
   int adobe_transform_ = -1;
 };
 

@@ -1,37 +1,37 @@
-// Crops, resizes and flips RGB pixels, a row of the output at a time.
+// Crops, resizes, turns and flips RGB pixels, a line of the output at a time.
 //
 // Rows are blended before columns, as that leaves the dearer half the fewer rows. Pillow takes the
-// other order, so the two may round a level apart.
+// other order, so the two may round a level apart. Bicubic weights overshoot, and what is clipped
+// between the halves depends on their order, so that one keeps Pillow's.
 #pragma once
 
 #include <cstring>
-#include <stdexcept>
 #include <vector>
 
 #include "image/blend_columns.h"
 #include "image/blend_rows.h"
 #include "image/crops.h"
+#include "image/exif.h"
 #include "image/filter.h"
+#include "image/target.h"
 
 namespace ringfeed::image {
-
-// Where an image goes: RGB items of `item_size` bytes, row after row.
-struct Target {
-  uint8_t* data;
-  int64_t item_size = 1;
-  const uint8_t* levels = nullptr;  // unless items are bytes: 256 of them for each channel
-};
 
 class Resizer {
  public:
   explicit Resizer(Isa isa) : isa_(isa) {}
 
-  // Prepares for a crop, and gives the part of the image that it needs.
-  Region plan(const Crop& crop) {
-    across_.build(crop.x);
-    down_.build(crop.y);
-    flip_ = crop.flip;
-    if (isa_ == Isa::kAvx2) columns_.build(across_, flip_);
+  // Prepares for a crop of the upright image, and gives the part of the stored one that it needs.
+  Region plan(const Crop& crop, Size stored, Turn turn) {
+    transposes_ = turn.transposes;
+    across_.build(transposes_ ? crop.y : crop.x, crop.interpolation);
+    down_.build(transposes_ ? crop.x : crop.y, crop.interpolation);
+    if (turn.mirrors_x) across_.mirror(stored.width);
+    if (turn.mirrors_y) down_.mirror(stored.height);
+    reverses_across_ = turn.mirrors_x != (crop.flip && !transposes_);
+    reverses_down_ = turn.mirrors_y != (crop.flip && transposes_);
+    columns_first_ = crop.interpolation == Interpolation::kBicubic && !transposes_;
+    if (isa_ == Isa::kAvx2) columns_.build(across_, reverses_across_);
     return {across_.footprint(), down_.footprint()};
   }
 
@@ -41,10 +41,30 @@ class Resizer {
   // `row_at(y)` gives the planned region's part of row y. It is called once a row, from the top.
   template <class RowAt>
   void run(RowAt row_at, Target target) {
-    const Span needed = down_.footprint();
     const int64_t in_size = 3 * across_.footprint().length(), out_size = 3 * across_.outputs();
-    uint8_t* blended = blended_.reserve(in_size + columns_.overreach());
+    uint8_t* wide = wide_.reserve(in_size + columns_.overreach());
     uint8_t* finished = finished_.reserve(out_size + kSlack);
+    if (!columns_first_) {
+      return blend_down(row_at, in_size, wide, [&](int64_t y) {
+        blend_columns(wide, finished);
+        write(finished, y, target);
+      });
+    }
+    Lines lines(narrow_, rows_at_once(), out_size);
+    auto narrowed = [&](int64_t y) {
+      uint8_t* line = lines.next();
+      std::memcpy(wide, row_at(y), in_size);
+      blend_columns(wide, line);
+      return line;
+    };
+    blend_down(narrowed, out_size, finished, [&](int64_t y) { write(finished, y, target); });
+  }
+
+ private:
+  // Blends rows of `size` bytes into `out`, and calls `done(y)` for each output in turn.
+  template <class RowAt, class Done>
+  void blend_down(RowAt row_at, int64_t size, uint8_t* out, Done done) {
+    const Span needed = down_.footprint();
     rows_.clear();
     for (int64_t y = 0; y < down_.outputs(); ++y) {
       const Span taps = down_.taps(y);
@@ -54,16 +74,12 @@ class Resizer {
       // An odd number of rows is made even with one of no weight.
       const int64_t count = taps.length() + taps.length() % 2;
       rows_.push_back(rows_.back());
-      blend_rows(isa_, {&rows_[taps.start - needed.start], down_.weights(y), count}, in_size,
-                 blended);
+      blend_rows(isa_, {&rows_[taps.start - needed.start], down_.weights(y), count}, size, out);
       rows_.pop_back();
-      blend_columns(blended, finished);
-      write(finished, out_size, target);
-      target.data += out_size * target.item_size;
+      done(y);
     }
   }
 
- private:
   void blend_columns(const uint8_t* row, uint8_t* out) const {
 #ifdef RINGFEED_AVX2
     if (isa_ == Isa::kAvx2) {
@@ -71,41 +87,39 @@ class Resizer {
       return avx2::blend_columns<0>(columns_, row, out);
     }
 #endif
-    portable::blend_columns(across_, flip_, row, out);
+    portable::blend_columns(across_, reverses_across_, row, out);
   }
 
-  static void write(const uint8_t* row, int64_t size, Target target) {
-    switch (target.item_size) {
-      case 1:
-        std::memcpy(target.data, row, size);
-        return;
-      case 2:
-        return write_levels<2>(row, size, target);
-      case 4:
-        return write_levels<4>(row, size, target);
-      case 8:
-        return write_levels<8>(row, size, target);
-      default:
-        throw std::invalid_argument("an item must have 1, 2, 4 or 8 bytes");
+  // Puts the line of output `y` in its row of the target, or in its column if that is transposed.
+  void write(uint8_t* line, int64_t y, Target target) const {
+    const int64_t count = across_.outputs(), lines = down_.outputs();
+    const int64_t place = reverses_down_ ? lines - 1 - y : y;
+    const int64_t pixel = target.channels * target.item_size;
+    if (target.channels == 1) to_grey(line, count);
+    target.data += place * pixel * (transposes_ ? 1 : count);
+    const int64_t step = pixel * (transposes_ ? lines : 1);
+    if (target.item_size == 1 && !transposes_) {
+      std::memcpy(target.data, line, count * pixel);
+    } else {
+      target.write(line, count, step);
     }
   }
 
-  template <int Item>
-  static void write_levels(const uint8_t* row, int64_t size, Target target) {
-    for (int64_t at = 0; at < size; at += 3) {
-      for (int c = 0; c < 3; ++c) {
-        const uint8_t* level = target.levels + (256 * c + row[at + c]) * Item;
-        std::memcpy(target.data + (at + c) * Item, level, Item);
-      }
+  // With Pillow's weights, which are those of ITU-R BT.601.
+  static void to_grey(uint8_t* line, int64_t count) {
+    for (int64_t x = 0; x < count; ++x) {
+      const uint8_t* rgb = line + 3 * x;
+      line[x] = (rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16;
     }
   }
 
   Isa isa_;
   Filter across_, down_;
   Columns columns_;
-  bool flip_ = false;
+  bool reverses_across_ = false, reverses_down_ = false, transposes_ = false;
+  bool columns_first_ = false;
   std::vector<const uint8_t*> rows_;
-  Scratch<uint8_t> blended_, finished_;
+  Scratch<uint8_t> wide_, narrow_, finished_;
 };
 
 }  // namespace ringfeed::image
