@@ -46,10 +46,7 @@ _MOST_TABLES = 64
 
 
 class Suffixes:
-    """Tells a format from a file's name. The suffixes of a `wanted` format win over any other's.
-
-    Images and audio tell no format here, so beside another format's files they are left out.
-    """
+    """Tells a format from a file's name. The suffixes of a `wanted` format win over any other's."""
 
     def __init__(self, wanted: str | None = None) -> None:
         names = [name for name in reversed(registry.names()) if name != FILES]
@@ -58,6 +55,12 @@ class Suffixes:
             names.append(wanted)  # the last format to claim a suffix has it
         self._formats = {suffix: name for name in names for suffix in registry.suffixes(name)}
         self.endings = tuple(sorted(self._formats, key=len, reverse=True))
+        self._media = registry.suffixes(FILES)
+
+    def is_media(self, path: str) -> bool:
+        """Whether a name says image, audio or video, and no other format claims it."""
+        name = path.lower()
+        return name.endswith(self._media) and not name.endswith(self.endings)
 
     def format_of(self, path: str) -> str | None:
         """The format of the longest known ending, looking past compression and a shard's number."""
@@ -75,6 +78,8 @@ def settle_format(
     found: list[Found], format: str | None, compression: str | None
 ) -> tuple[str, list[Found]]:
     """Settle the one format, and leave out the files of others that a search came across."""
+    is_media = Suffixes(format).is_media
+    found = [item for item in found if item.root is None or not is_media(item.path)] or found
     named = _with_formats(found, format, compression)
     if format:
         kinds = {kind for _, kind in named}
@@ -86,9 +91,6 @@ def settle_format(
     left = [item.path for item, kind in named if kind not in wanted and item.root is not None]
     if left:
         remedy = "To read them too, list the files and pass format=."
-        media = registry.suffixes(FILES)
-        if any(path.lower().endswith(media) for path in left):
-            remedy += ' For a row for each image or audio file, pass format="files".'
         warnings.warn(
             f"Left out {len(left)} file(s) whose names don't say {format}, such as {left[0]!r}. "
             + remedy,

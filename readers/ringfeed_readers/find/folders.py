@@ -6,6 +6,8 @@ A disk is searched by names alone, with no `stat`, and a million files cost no P
 import fnmatch
 import os
 import re
+import stat
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,13 +18,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from ..errors import Unavailable, read_error
+from ..errors import ReadError, read_error
 from ..io.file import File
-from ..io.versions import ObjectVersion
+from ..io.versions import LocalVersion, ObjectVersion, rewritten, vanished
 from ..reader import SAMPLE_FILES
-from ..registry import registry
-from .choosing import FILES, Suffixes
-from .listing import WILDCARD, Finder, Found, absolute, glob_below, is_data, split_pattern
+from .listing import CACHE_FOLDER, Finder, Found, absolute, glob_below, split_pattern
 
 AT_THE_TOP = -1  # the subfolder number of a file that is in no subfolder
 
@@ -45,9 +45,8 @@ _CLUTTER = frozenset(
 )
 _FOLDER_MARKER = "_$folder$"  # ends the empty object that Hadoop writes for each folder
 _FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
-
-# Is called with each folder, relative to the search's root, and its files' names. It may raise.
-_Inspect = Callable[[str, list[str]], None]
+_FRESH_NS = 10**9
+_TICK_SECONDS = 0.01  # the longest that the clock which stamps files lags behind the true one
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,14 +54,15 @@ class Folder(File):
     """The files below `path`, in order. Its `size` is estimated from a sample of them.
 
     `entries` has a row for each file: its `name` below the folder as bytes, and the number of its
-    top `subfolder`. In a store, a row also has the `size`, `modified_ns`, `tag` and number of the
-    `store`.
+    `subfolder`, which is its top one until classes are settled. In a store, a row also has the
+    `size`, `modified_ns`, `tag` and number of the `store`.
     """
 
     entries: pa.RecordBatch = field(compare=False, repr=False)
     subfolders: tuple[str, ...] = field(default=(), repr=False)  # sorted, and with empty ones
     stores: tuple[Any, ...] = field(default=(), compare=False, repr=False)
-    searched: bool = True  # False if the user named every file
+    # The time after which no local file may change. It stands for the versions of them all.
+    listed_ns: int | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_seekable(self) -> bool:
@@ -93,31 +93,78 @@ class Folder(File):
     def path_of(self, name: bytes) -> str:
         return self.prefix + os.fsdecode(name)
 
-    def object(self, index: int) -> File:
-        """The `File` of one entry of a folder in a store, with the version that was listed."""
+    def file(self, index: int) -> File:
+        """The `File` of one entry. In a store, it has the version that was listed."""
         (entry,) = self.entries[index : index + 1].to_pylist()
-        path, store = self.path_of(entry["name"]), self.stores[entry["store"]]
-        version = ObjectVersion(entry["modified_ns"], entry["tag"])
-        return File(path, entry["size"], filesystem=store, version=version)
+        path = self.path_of(entry["name"])
+        if self.is_remote:
+            version = ObjectVersion(entry["modified_ns"], entry["tag"])
+            return File(path, entry["size"], None, self.stores[entry["store"]], version=version)
+        if (status := _status(path)) is None:
+            raise vanished(path)
+        return File(path, status.st_size, version=LocalVersion.of(status))
+
+    def only(self, rows: Any) -> "Folder":
+        """The files at some indices, or where a mask is true."""
+        is_mask = pa.types.is_boolean((rows := pa.array(rows)).type)
+        if is_mask and not rows.false_count:
+            return self
+        entries = self.entries.filter(rows) if is_mask else self.entries.take(rows)
+        return replace(self, entries=entries)
 
     def measured(self) -> "Folder":
         """This folder with its `size` estimated, which is the same for any copy, and never 0."""
         count = min(self.count, SAMPLE_FILES)
         sample = [number * self.count // count for number in range(count)]
+        listed_ns = None
         if self.is_remote:
-            sizes = [self.object(index).size or 0 for index in sample]
+            sizes = [self.file(index).size or 0 for index in sample]
         else:
-            sizes = [_size_on_disk(self.path_of(name)) for name in self.names(sample)]
-        return replace(self, size=max(1, sum(sizes) * self.count // max(1, count)))
+            found = list(filter(None, (_status(self.path_of(name)) for name in self.names(sample))))
+            sizes = [status.st_size for status in found]
+            listed_ns = _time_after(max((status.st_ctime_ns for status in found), default=0))
+        size = max(1, sum(sizes) * self.count // max(1, count))
+        return replace(self, size=size, listed_ns=listed_ns)
+
+    def check_file(self, path: bytes, status: os.stat_result) -> None:
+        """Raise if a local file is no regular one, or was written or replaced after the listing.
+
+        A change moves its ctime. So do chmod and a new hard link, but those move neither the file's
+        mtime, as a write does, nor its folder's, as a rename does.
+        """
+        if not stat.S_ISREG(status.st_mode):
+            raise ReadError(os.fsdecode(path), "is not a regular file", remedy="Move it away.")
+        if self.listed_ns is None or status.st_ctime_ns <= self.listed_ns:
+            return
+        if max(status.st_mtime_ns, os.stat(os.path.dirname(path)).st_mtime_ns) > self.listed_ns:
+            raise rewritten(os.fsdecode(path))
 
 
-def _size_on_disk(path: str) -> int:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Listing(Folder):
+    """A `Folder` of all that was found, with how it was searched. Its paths are relative."""
+
+    roots: tuple[str, ...] = ()  # where each search began. Files that the user named have none
+    walked: tuple[str, ...] = ()  # the folders that were searched whole, even the empty ones
+    is_guessed: bool = False  # the user named no format
+    column: str | None = None  # its key in the dict that the user passed
+
+
+def _status(path: str) -> os.stat_result | None:
     try:
-        return os.stat(path).st_size
+        return os.stat(path)
     except FileNotFoundError:  # whoever reads the file reports this
-        return 0
+        return None
     except OSError as error:
         raise read_error(error, path, "can't be read") from error
+
+
+def _time_after(newest_ns: int) -> int | None:
+    """A time that only later changes pass, or None if a file server's clock is ahead."""
+    now = time.time_ns()
+    if now - newest_ns < _FRESH_NS:  # their writer may still be at work
+        time.sleep(_TICK_SECONDS)
+    return now if newest_ns <= now else None
 
 
 def count_files(files: Sequence[File]) -> int:
@@ -161,75 +208,39 @@ class FolderSearch(NamedTuple):
 
     root: str
     groups: list[_FileGroup]
-    subfolders: list[str]  # the root's own subfolders, if all of the root was searched
+    walked: list[str]  # the root and every folder below it, if all of the root was searched
     named: bool = False  # whether the search is of one file, which the user named
 
+    def names(self) -> Iterator[str]:
+        return (name for group in self.groups for name in os.fsdecode(group.names).split("/"))
 
-class NotMedia(Exception):
-    """The paths are for another format to read, or to refuse."""
 
-
-def match_any(
-    pattern: str, finder: Finder | None, inspect: _Inspect = lambda folder, names: None
-) -> list[FolderSearch]:
+def match_any(pattern: str, finder: Finder | None) -> list[FolderSearch]:
     """Search a pattern for files of any kind, as `format="files"` does."""
-    search = _search_store(pattern, finder, inspect) if finder else _search_disk(pattern, inspect)
+    search = _search_store(pattern, finder) if finder else _search_disk(pattern)
     return [search] if search else []
 
 
-class MediaMatcher:
-    """Searches patterns for images and audio, when no format is named.
-
-    It raises `NotMedia` at the first file whose name would settle another format.
-    """
-
-    def __init__(self) -> None:
-        self.has_found_media = False
-        self._media, self._others = registry.suffixes(FILES), Suffixes()
-        # Where an ending of media overlaps another format's, such as .labels.png, that format wins.
-        others = self._others.endings
-        self._contested = tuple(other for other in others if other.endswith(self._media))
-        self._contested += tuple(suffix for suffix in self._media if suffix.endswith(others))
-
-    def match(self, pattern: str, finder: Finder | None) -> list[FolderSearch]:
-        if self._others.format_of(pattern):
-            raise NotMedia
-        # A glob that matches nothing else does mean names such as _a.csv.
-        last = os.path.basename(pattern)
-        means_any_name = bool(WILDCARD.search(pattern) and last.strip("*"))
-
-        def inspect(folder: str, names: list[str]) -> None:
-            for name in names:
-                lower = name.lower()
-                if lower.endswith(self._media) and not lower.endswith(self._contested):
-                    self.has_found_media = True
-                elif self._others.format_of(name) and (
-                    means_any_name or is_data([*folder.split("/"), name])
-                ):
-                    raise NotMedia
-
-        try:
-            searches = match_any(pattern, finder, inspect)
-        except Unavailable as error:
-            if isinstance(error.__cause__, PermissionError):
-                raise NotMedia from None  # it may be a _folder, which other formats pass over
-            raise
-        if not searches:
-            raise NotMedia
-        if searches[0].named:
-            if not os.fsdecode(searches[0].groups[0].names).lower().endswith(self._media):
-                raise NotMedia
-            self.has_found_media = True
-        return searches
+def entries_of(path: str, store: Any) -> tuple[list[str], list[str]]:
+    """The files and the subfolders of a folder, which may lie outside of what was searched."""
+    if store is not None:
+        name = store.address.name_of(path)
+        listed = store.ask(path, lambda client: client.entries(name, False))
+        kinds = {own: info.kind for own, info in listed.items() if own and _is_shown(own)}
+        folders = [own for own, kind in kinds.items() if kind == "folder"]
+        return [own for own, kind in kinds.items() if kind != "folder"], folders
+    try:
+        return _entries(path or "/", _is_shown) if os.path.isdir(path or "/") else ([], [])
+    except OSError as error:
+        raise read_error(error, path, "can't be read") from error
 
 
-def _search_disk(pattern: str, inspect: _Inspect) -> FolderSearch | None:
+def _search_disk(pattern: str) -> FolderSearch | None:
     try:
         if os.path.isdir(pattern):
             root = absolute(pattern)
-            walked = list(_walk(root, "", inspect))
-            subfolders = [group.folder for group in walked if "/" not in group.folder]
-            return _sorted_search(root, walked, subfolders)
+            groups = list(_walk(root, ""))
+            return _sorted_search(root, groups, [group.folder for group in groups])
         if os.path.exists(pattern):
             root, name = os.path.split(absolute(pattern))
             return FolderSearch(root, [_FileGroup("", os.fsencode(name), [])], [], named=True)
@@ -237,12 +248,12 @@ def _search_disk(pattern: str, inspect: _Inspect) -> FolderSearch | None:
         if not rest:
             return None
         root = absolute(fixed)
-        return _sorted_search(root, _matches(root, rest, inspect), [])
+        return _sorted_search(root, _matches(root, rest), [])
     except OSError as error:
         raise read_error(error, error.filename or pattern, "can't be read") from error
 
 
-def _search_store(pattern: str, finder: Finder, inspect: _Inspect) -> FolderSearch | None:
+def _search_store(pattern: str, finder: Finder) -> FolderSearch | None:
     found = finder.match(pattern, _is_wanted)
     if not found:
         return None
@@ -258,23 +269,21 @@ def _search_store(pattern: str, finder: Finder, inspect: _Inspect) -> FolderSear
     groups = []
     for folder, objects in folders.items():
         names = sorted(objects)
-        groups.append(_group(folder, names, inspect)._replace(objects=[objects[n] for n in names]))
-    subfolders = finder.subfolders(root) if root == pattern else []
-    return _sorted_search(root, groups, [name for name in subfolders if _is_wanted([name])])
+        groups.append(_group(folder, names)._replace(objects=[objects[n] for n in names]))
+    walked = ["", *finder.folders_below(root)] if root == pattern else []
+    return _sorted_search(root, groups, [name for name in walked if _is_wanted(name.split("/"))])
 
 
 def _sorted_search(
-    root: str, groups: Iterable[_FileGroup], subfolders: list[str]
+    root: str, groups: Iterable[_FileGroup], walked: list[str]
 ) -> FolderSearch | None:
     """Sort by top subfolder, and then by a folder's whole path, so a/b-c comes before a/b/c."""
     filled = [group for group in groups if group.names]
     filled.sort(key=lambda group: (group.folder.partition("/")[0], group.folder))
-    return FolderSearch(root, filled, [name for name in subfolders if name]) if filled else None
+    return FolderSearch(root, filled, walked) if filled else None
 
 
-def _walk(
-    root: str, folder: str, inspect: _Inspect, above: tuple[tuple[int, int], ...] = ()
-) -> Iterator[_FileGroup]:
+def _walk(root: str, folder: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[_FileGroup]:
     """The files of a folder and of each below it, even an empty one. Links are followed."""
     path = os.path.join(root, folder)
     status = os.stat(path)
@@ -282,13 +291,13 @@ def _walk(
     if identity in above:  # a link back to a parent
         return
     names, subfolders = _entries(path, _is_shown)
-    yield _group(folder, names, inspect)
+    yield _group(folder, names)
     del names
     for name in subfolders:
-        yield from _walk(root, os.path.join(folder, name), inspect, (*above, identity))
+        yield from _walk(root, os.path.join(folder, name), (*above, identity))
 
 
-def _matches(root: str, pattern: str, inspect: _Inspect) -> Iterable[_FileGroup]:
+def _matches(root: str, pattern: str) -> Iterable[_FileGroup]:
     """A glob's files, and those in its folders. Its last part is matched as a folder is listed."""
     above, _, last = pattern.rpartition("/")
     last = last or "*"
@@ -307,9 +316,9 @@ def _matches(root: str, pattern: str, inspect: _Inspect) -> Iterable[_FileGroup]
         if parent in groups or not _CLUTTER.isdisjoint(parent.split("/")):
             continue  # ** matches a folder and its files alike
         files, subfolders = _entries(os.path.join(root, parent), takes)
-        groups[parent] = _group(parent, files, inspect)
+        groups[parent] = _group(parent, files)
         for name in subfolders:
-            walked = _walk(root, os.path.join(parent, name), inspect)
+            walked = _walk(root, os.path.join(parent, name))
             groups |= {group.folder: group for group in walked}
     return groups.values()
 
@@ -325,32 +334,34 @@ def _entries(path: str, takes: Callable[[str], bool]) -> tuple[list[str], list[s
     return files, subfolders
 
 
-def _group(folder: str, names: list[str], inspect: _Inspect) -> _FileGroup:
-    inspect(folder, names)
+def _group(folder: str, names: list[str]) -> _FileGroup:
     names.sort()
     return _FileGroup(folder, os.fsencode("/".join(names)), [])
 
 
 def _is_shown(name: str) -> bool:
-    return not name.startswith(".") and name not in _CLUTTER
+    if name.startswith((".", "ringfeed-")):
+        return name[0] != "." and not CACHE_FOLDER.fullmatch(name)
+    return name not in _CLUTTER
 
 
 def _is_wanted(parts: Iterable[str]) -> bool:
     return all(map(_is_shown, parts))
 
 
-def pack(searches: Sequence[FolderSearch]) -> Folder:
-    """Join searches into one `Folder`, below the folder that they have in common."""
+def pack(searches: Sequence[FolderSearch]) -> Listing:
+    """Join searches into one `Listing`, below the folder that they have in common."""
     start = _common_start([each.root and each.root.removesuffix("/") + "/" for each in searches])
     root = start.removesuffix("/") or start
-    groups, tops = [], set()
+    groups, roots, walked = [], [], list[str]()
     for search in searches:
         between = search.root[len(root) :].lstrip("/")
         for group in search.groups:
             groups.append(group._replace(folder=f"{between}/{group.folder}".strip("/")))
-        if search.root == root:
-            tops.update(search.subfolders)
-    tops.update(group.folder.partition("/")[0] for group in groups)
+        walked += (f"{between}/{folder}".strip("/") for folder in search.walked)
+        if not search.named:
+            roots.append(between)
+    tops = {folder.partition("/")[0] for folder in (*walked, *(group.folder for group in groups))}
     subfolders = tuple(sorted(tops - {""}))
     columns = _name_columns(groups, subfolders)
     objects = [item for group in groups for item in group.objects]
@@ -362,14 +373,15 @@ def pack(searches: Sequence[FolderSearch]) -> Folder:
                 "folder. Read each kind by itself, and mix() them."
             )
         columns |= _object_columns(objects, stores)
-    return Folder(
+    return Listing(
         root,
         1,  # the size, which is measured once it is known which files are rows
         filesystem=stores[0] if stores else None,
         entries=pa.RecordBatch.from_arrays(list(columns.values()), list(columns)),
         subfolders=subfolders,
         stores=stores,
-        searched=not all(search.named for search in searches),
+        roots=tuple(roots),
+        walked=tuple(walked),
     )
 
 

@@ -19,11 +19,12 @@ Takes = Callable[[Iterable[str]], bool]
 
 URI_SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
 WILDCARD = re.compile(r"[*?[]")
+CACHE_FOLDER = re.compile(r"ringfeed-[0-9a-f]{32}")  # as `Records.cache` names it
 # What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
 _NOT_DATA = re.compile(
     r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
     r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
-    r"|ringfeed-[0-9a-f]{32}"  # a cache of the rows
+    rf"|{CACHE_FOLDER.pattern}"
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
     re.IGNORECASE,
 )
@@ -64,8 +65,8 @@ class Finder(Protocol):
     def match(self, pattern: str, takes: Takes) -> list[Found]:
         """The files that a path or a glob names, as `match_on_disk` finds local ones."""
 
-    def subfolders(self, folder: str) -> list[str]:
-        """The names of the folders directly in a folder that was matched, even empty ones."""
+    def folders_below(self, folder: str) -> list[str]:
+        """The relative paths of the folders below a folder that was matched, even empty ones."""
 
 
 def is_data(parts: Iterable[str]) -> bool:

@@ -3,16 +3,15 @@
 import heapq
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from braceexpand import UnbalancedBracesError, braceexpand
 
-from ..errors import ReadError
+from ..errors import ReadError, Unavailable
 from ..io.compression import codec_of
 from ..io.file import File
 from ..io.versions import LocalVersion
@@ -21,13 +20,14 @@ from ..reader import REMOTE_THREADS
 from ..registry import registry
 from .choosing import (
     FILES,
+    Suffixes,
     refuse_lfs_pointers,
     refuse_stale_tables,
     settle_format,
     warn_of_held_out,
     without_underscored,
 )
-from .folders import Folder, MediaMatcher, NotMedia, match_any, pack, sample_of
+from .folders import Listing, match_any, pack, sample_of
 from .listing import (
     URI_SCHEME,
     WILDCARD,
@@ -42,6 +42,7 @@ from .listing import (
 _PARTITIONED = ("parquet", "arrow")  # these also take Hive keys from above the searched folder
 _ENDS_WITH_FOOTER = ("parquet", "arrow")  # so nothing can be appended to their files
 _GROWING_FILES = 128  # how many of the newest files may be appended to
+_PAIRS = '{"photo": "images/", "mask": "masks/"}'
 
 _T = TypeVar("_T")
 _Match = Callable[[str, Finder | None], list[_T]]
@@ -67,14 +68,21 @@ def find_files(
         registry[format]  # an unknown name fails before any wait
         if isinstance(paths, list) and paths and all(isinstance(path, File) for path in paths):
             return format, paths  # they were found earlier, and their paths lack their queries
-    located = list(_locate(paths, filesystem, cache_dir, cache_bytes))
-    if not located:
-        raise ValueError("paths is empty. Name a file, a folder or a pattern.")
-    if folder := _find_folder(located, format, creation_timeout):
-        if compression not in ("infer", None):
-            raise ValueError("The files format gives bytes as stored. Leave compression= out.")
-        refuse_lfs_pointers(sample_of(folder))
-        return FILES, [folder]
+    locate = partial(_locate, filesystem=filesystem, cache_dir=cache_dir, cache_bytes=cache_bytes)
+    if isinstance(paths, Mapping):
+        if not paths or (format or FILES).lower() != FILES:
+            raise ValueError(f"A dict pairs the files of folders, as in {_PAIRS}, with no format=.")
+        listings = [
+            replace(pack(_find(locate(own), creation_timeout, match_any)), column=key)
+            for key, own in paths.items()
+        ]
+        return FILES, _checked_listings(listings, compression)
+    located = locate(paths)
+    if format is None and (listing := _find_media(located)):
+        return FILES, _checked_listings([listing], compression)
+    if format is not None and format.lower() == FILES:
+        listing = pack(_find(located, creation_timeout, match_any))
+        return FILES, _checked_listings([listing], compression)
     found = _find(located, creation_timeout, partial(_match_data, format))
     refuse_lfs_pointers(found)
     if format is None or format.lower() == "parquet":
@@ -91,19 +99,22 @@ def find_files(
 
 def _locate(
     paths: Any, filesystem: Any, cache_dir: str | os.PathLike[str] | None, cache_bytes: int | None
-) -> Iterator[_Located]:
+) -> list[_Located]:
     """Each name, with the finder of its store if it isn't local."""
-    finders = None
+    finders, located = None, list[_Located]()
     for name in _names(paths):
         if not name:
             raise ValueError('A path is empty. For the current folder, pass ".".')
         if filesystem is None and (not URI_SCHEME.match(name) or os.path.lexists(name)):
-            yield None, name
+            located.append((None, name))
             continue
         from .remote import Finders
 
         finders = finders or Finders(filesystem, cache_dir, cache_bytes)
-        yield finders.resolve(name)
+        located.append(finders.resolve(name))
+    if not located:
+        raise ValueError("paths is empty. Name a file, a folder or a pattern.")
+    return located
 
 
 def _names(paths: Any) -> Iterator[str]:
@@ -117,16 +128,30 @@ def _names(paths: Any) -> Iterator[str]:
         raise TypeError(f"paths must be a path or a list of paths, not {type(paths).__name__}.")
 
 
-def _find_folder(located: list[_Located], format: str | None, timeout: float) -> Folder | None:
-    """A `Folder` with a row for each file, if that format is named or all the files are media."""
-    if format is not None:
-        return pack(_find(located, timeout, match_any)) if format.lower() == FILES else None
-    matcher = MediaMatcher()
-    with suppress(NotMedia):
-        searches = _find(located, 0, matcher.match)
-        if matcher.has_found_media:
-            return pack(searches)
+def _find_media(located: list[_Located]) -> Listing | None:
+    """All that the paths name, if images, audio or video are among it."""
+    suffixes, searches = Suffixes(), []
+    if any(suffixes.format_of(name) for _, name in located):
+        return None
+    try:
+        searches = _find(located, 0, match_any)
+    except ReadError as error:
+        # Another format may wait for a missing file, or pass over a folder that is closed.
+        if isinstance(error, Unavailable) and not isinstance(error.__cause__, PermissionError):
+            raise
+    named = (name for search in searches if search.named for name in search.names())
+    found = (name for search in searches for name in search.names())
+    if all(map(suffixes.is_media, named)) and any(map(suffixes.is_media, found)):
+        return replace(pack(searches), is_guessed=True)
     return None
+
+
+def _checked_listings(listings: list[Listing], compression: str | None) -> list[File]:
+    if compression not in ("infer", None):
+        raise ValueError("The files format gives bytes as stored. Leave compression= out.")
+    for listing in listings:
+        refuse_lfs_pointers(sample_of(listing))
+    return list(listings)
 
 
 def _find(located: list[_Located], timeout: float, match: _Match[_T]) -> list[_T]:

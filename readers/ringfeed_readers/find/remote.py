@@ -195,9 +195,8 @@ class StoreFinder:
     def exists(self, path: str) -> bool:
         return self._info(path) is not None
 
-    def subfolders(self, folder: str) -> list[str]:
-        listed = self._list(folder, True).items()
-        return [name for name, info in listed if info.kind == "folder" and "/" not in name]
+    def folders_below(self, folder: str) -> list[str]:
+        return [name for name, info in self._list(folder, True).items() if info.kind == "folder"]
 
     def match(self, pattern: str, takes: Takes) -> list[Found]:
         info = self._info(pattern)
@@ -307,7 +306,7 @@ class _UrlFinder:
         """There are no folders, and a URL writes its own braces as %7B and %7D."""
         return False
 
-    def subfolders(self, folder: str) -> list[str]:
+    def folders_below(self, folder: str) -> list[str]:
         return []
 
     def match(self, pattern: str, takes: Takes) -> list[Found]:

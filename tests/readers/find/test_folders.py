@@ -1,51 +1,20 @@
 """Which files are rows, in what order and with what labels, on a disk and in a store."""
 
 import glob
-import json
 import os
 import random
 import threading
 
 import pyarrow as pa
 import pytest
-from pyarrow import fs
 
 import ringfeed
+from helpers.advice import classes, column
 from helpers.class_folders import walked, write_classes, write_files
 from ringfeed import ReadError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PETS = ["cat/0.jpg", "cat/1.jpg", "dog/0.jpg"]
-
-
-@pytest.fixture(params=["disk", "pyarrow", "fsspec"])
-def read(request, tmp_path):
-    """`ringfeed.read`, of names below `tmp_path`."""
-
-    def read(names, *arguments, **options):
-        names = [names] if isinstance(names, str) else names
-        if request.param == "pyarrow":
-            options["filesystem"] = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
-        else:
-            names = [f"{tmp_path}/{name}" for name in names]
-        if request.param == "fsspec":
-            options["filesystem"] = pytest.importorskip("fsspec").filesystem("file")
-        return ringfeed.read(names, *arguments, **options)
-
-    return read
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "root"
-
-
-def column(records, name):
-    return pa.table(records)[name].to_pylist()
-
-
-def classes(records):
-    return json.loads(records.schema.field("label").metadata[b"names"])
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -119,25 +88,6 @@ def test_lists_and_braces_keep_their_order_below_their_common_folder(read, root)
         read("root/cat/{0,7}.jpg")
 
 
-def test_another_formats_files_win_unless_the_format_is_named(read, root):
-    write_files(root, PETS)
-    (root / "dog" / "labels.csv").write_text("a,b\n1,2\n")
-    with pytest.warns(UserWarning, match='Left out 3 file.*format="files"'):
-        assert pa.table(read("root")).to_pydict() == {"a": [1], "b": [2]}
-    with pytest.warns(UserWarning, match=r"Left out 1 file.*labels\.csv.*suffixes="):
-        assert column(read("root", "files"), "path") == PETS
-    assert column(read("root", "files", suffixes=".jpg"), "path") == PETS
-    assert column(read("root/*/*.jpg"), "path") == PETS
-
-
-def test_other_formats_read_what_they_did_without_this_one(read, root):
-    write_files(root, ["a.txt", "b.png", "_c.txt", "_d.jpg"])
-    with pytest.warns(UserWarning, match="underscore"):
-        assert column(read("root", "lines"), "text") == ["a.txt", "b.png"]
-    with pytest.warns(UserWarning, match="Left out 1 file"):
-        assert column(read("root/_*"), "text") == ["_c.txt"]
-
-
 def test_a_users_format_keeps_its_suffix(root):
     class Sizes(ringfeed.Reader):
         suffixes = (".jpg",)
@@ -170,24 +120,10 @@ def test_suffixes_choose_the_files_and_without_media_all_are_rows(read, root):
 
 def test_a_file_beside_the_classes_is_refused_and_both_remedies_work(read, root):
     write_files(root, [*PETS, "cover.jpg"])
-    with pytest.raises(ValueError, match=r"1 of the 4 files .*root/cover\.jpg.*root/\*/\*"):
+    with pytest.raises(ReadError, match=r"1 of the 4 files .*root/cover\.jpg.*root/\*/\*"):
         read("root")
     assert pa.table(read("root/*/*")).to_pylist() == walked(root)
     assert column(read("root", columns=["path", "bytes"]), "path") == ["cover.jpg", *PETS]
-
-
-def test_an_empty_class_keeps_its_number_with_a_warning(read, root):
-    (write_files(root, PETS) / "cow").mkdir()
-    with pytest.warns(UserWarning, match="give no row, such as 'cow'"):
-        records = read("root")
-    assert column(records, "label") == [0, 0, 2] and classes(records) == ["cat", "cow", "dog"]
-
-
-def test_the_parts_of_a_data_set_as_labels_get_a_warning(read, root):
-    write_files(root, ["train/bus/0.jpg", "train/train/0.jpg", "val/bus/0.jpg"])
-    with pytest.warns(UserWarning, match=r"'train', 'val'.*read '.*root/train'"):
-        assert column(read("root"), "label") == [0, 0, 1]
-    assert classes(read("root/train")) == ["bus", "train"]
 
 
 def test_a_name_that_is_not_utf8_is_read_and_shown_escaped(root):
