@@ -34,3 +34,23 @@ class Columns:
         importer: Callable[[int], _T],
     ) -> _T | None:
         """The next rows, imported from an ArrowArray's address. None if the kernel declines."""
+
+    def find_starts(
+        self,
+        largest: int,
+        read_at: Callable[[int, int], Any],
+        decompress: Callable[[int, memoryview, int], Any],
+    ) -> list[list[tuple[int, int, int, int]]]:
+        """Each leaf's pages that start a row, as parquet_leaf.h's `PageStart`.
+
+        The list is empty if the kernel declines, as it does for a page of over `largest` bytes.
+        """
+
+    def enter(
+        self,
+        row: int,
+        starts: Sequence[Sequence[int]],
+        read_at: Callable[[int, int], Any],
+        decompress: Callable[[int, memoryview, int], Any],
+    ) -> None:
+        """Move to a row, given each leaf's start at or before it. A failure shows in `take`."""

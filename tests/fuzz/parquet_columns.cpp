@@ -60,14 +60,20 @@ void add_value(const ArrowArray& leaf, size_t index, const LeafSpec& spec, std::
   out.append(text, text + stop - start);
 }
 
-// Each row's validity and bytes, or nothing if the kernel declines.
-std::string decode(Memory& io, const LeafSpec& spec, size_t rows, size_t step) {
+Columns columns_of(const LeafSpec& spec, size_t rows) {
   std::vector<Node> nodes{{Kind::kStruct, 0, 1}};
   if (spec.in_list) nodes.push_back({Kind::kList, 1, 0});
   nodes.push_back({Kind::kLeaf, spec.present > spec.in_list ? spec.present : uint8_t{0}, 0});
-  Columns columns(nodes, {spec}, rows);
+  return Columns(nodes, {spec}, rows);
+}
+
+// Each row's validity and bytes, or nothing if the kernel declines.
+std::string decode(Memory& io, const LeafSpec& spec, size_t rows, size_t step, size_t first = 0,
+                   const PageStart* start = nullptr) {
+  Columns columns = columns_of(spec, rows);
+  if (start) columns.enter(io, first, {*start});
   std::string found;
-  for (size_t at = 0; at < rows; at += step) {
+  for (size_t at = first; at < rows; at += step) {
     ringfeed::Exported batch;
     if (!columns.take(io, std::min(step, rows - at), batch.array)) return {};
     const ArrowArray& column = *batch.array.children[0];
@@ -109,6 +115,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   spec.is_text = spec.has_bytes && flags & 32;
   spec.in_list = flags & 64 ? 2 : 0;
   spec.present = spec.in_list + (flags >> 1 & 1);
-  CHECK(decode(io, spec, rows, rows) == decode(io, spec, rows, step));
+  const std::string whole = decode(io, spec, rows, rows);
+  CHECK(whole == decode(io, spec, rows, step));
+  std::vector<std::vector<PageStart>> starts;
+  const bool has_starts = columns_of(spec, rows).find_starts(io, INT64_MAX, starts);
+  CHECK(has_starts || whole.empty());
+  if (!has_starts) return 0;
+  const PageStart& start = starts[0][step % starts[0].size()];
+  const std::string rest = decode(io, spec, rows, step, start.rows + step % 3, &start);
+  CHECK(whole.empty() || whole.ends_with(rest));
   return 0;
 }

@@ -136,6 +136,26 @@ class Columns {
     return !declined_;
   }
 
+  // Each leaf's pages that start a row. No rows can be taken after this.
+  bool find_starts(Io& io, int64_t largest, std::vector<std::vector<PageStart>>& out) {
+    if (std::exchange(declined_, true)) return false;
+    for (Leaf& leaf : leaves_) {
+      if (!leaf.find_starts(io, rows_, largest, out.emplace_back())) return false;
+    }
+    return true;
+  }
+
+  // Passes over the first rows, before any are taken, given one of each leaf's starts.
+  // If that fails, `take` declines.
+  void enter(Io& io, size_t row, const std::vector<PageStart>& starts) {
+    if (std::exchange(declined_, true) || row >= rows_ || starts.size() != leaves_.size()) return;
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      if (!leaves_[i].enter(io, starts[i], row)) return;
+    }
+    rows_ -= row;
+    declined_ = false;
+  }
+
  private:
   bool fits(size_t& next, size_t& leaf, bool in_list) const {
     if (next == nodes_.size() || leaf == leaves_.size()) return false;

@@ -25,6 +25,12 @@ struct Taken {
   Buffer row_starts, row_levels;  // in a list: each row's first slot as int32, and its first level
 };
 
+// A data page whose first level starts a row, with the levels and the rows that come before it.
+struct PageStart {
+  int64_t offset, levels, rows;
+  bool uses_dictionary;
+};
+
 class Leaf {
  public:
   explicit Leaf(const LeafSpec& spec)
@@ -52,7 +58,63 @@ class Leaf {
     return true;
   }
 
+  // Goes over all the pages, in place of taking rows. Only a list's have to be decompressed.
+  bool find_starts(Io& io, int64_t rows, int64_t largest, std::vector<PageStart>& out) {
+    pages_.limit(largest);
+    int64_t found = 0;
+    while (unread_) {
+      const int64_t levels = spec_.levels - unread_, before = found;
+      bool starts_row = true;
+      if (!(spec_.in_list ? pass_lists(io, found, starts_row) : pass_flat(io, found))) return false;
+      const int64_t encoding = page_.header.encoding;
+      const bool uses_dictionary = encoding == kPlainDictionary || encoding == kRleDictionary;
+      if (starts_row) out.push_back({page_.offset, levels, before, uses_dictionary});
+    }
+    page_ = {};
+    return found == rows && !out.empty() && !out[0].levels;
+  }
+
+  // Moves a new leaf to a row, by way of a page that starts at or before it.
+  bool enter(Io& io, const PageStart& start, int64_t row) {
+    if (start.levels < 0 || start.levels >= unread_ || start.rows < 0) return false;
+    if (start.uses_dictionary) {
+      if (!pages_.next(io, page_) || page_.header.type != PageHeader::kDictionary) return false;
+      if (page_.header.values < 0 || !values_.set_dictionary(std::move(page_))) return false;
+    }
+    is_first_ = false;
+    pages_.jump(start.offset);
+    unread_ -= start.levels;
+    for (int64_t at = start.rows; at < row; at += kStride) {
+      Taken passed;
+      if (!take(io, std::min<int64_t>(row - at, kStride), passed)) return false;
+    }
+    return start.rows <= row;
+  }
+
  private:
+  bool pass_flat(Io& io, int64_t& rows) {
+    const PageHeader& header = page_.header;
+    do {
+      if (!pages_.pass(io, page_) || header.values < 0) return false;
+    } while (header.type == PageHeader::kDictionary || !header.values);
+    if (header.values > unread_) return false;
+    unread_ -= header.values;
+    rows += header.values;
+    return true;
+  }
+
+  bool pass_lists(Io& io, int64_t& rows, bool& starts_row) {
+    if (!has_page(io)) return false;
+    for (bool is_first = true; left_; is_first = false) {
+      if (!has_repetitions()) return false;
+      if (is_first) starts_row = !repeated_[0];
+      rows += std::count(repeated_, repeated_ + known_repetitions_, 0);
+      left_ -= known_repetitions_;
+      next_repetition_ = known_repetitions_;
+    }
+    return true;
+  }
+
   bool take_flat(Io& io, size_t rows, Taken& out) {
     while (out.slots < rows) {
       if (!has_page(io)) return false;

@@ -37,6 +37,8 @@ nb::object viewed(const Held& part) {
 struct Callbacks : Io {
   nb::handle read_at, decompress;
 
+  Callbacks(nb::handle read_at, nb::handle decompress) : read_at(read_at), decompress(decompress) {}
+
   Held read(int64_t offset, size_t size) override {
     nb::gil_scoped_acquire acquired;
     return held(read_at(size, offset));
@@ -56,9 +58,7 @@ struct Callbacks : Io {
 
 nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::callable decompress,
                 nb::callable importer) {
-  Callbacks io;
-  io.read_at = read_at;
-  io.decompress = decompress;
+  Callbacks io(read_at, decompress);
   ringfeed::Exported exported;
   bool took;
   {
@@ -67,6 +67,35 @@ nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::calla
   }
   if (!took) return nb::none();
   return importer(reinterpret_cast<uintptr_t>(&exported.array));
+}
+
+using Start = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+
+std::vector<std::vector<Start>> find_starts(Columns& columns, int64_t largest, nb::callable read_at,
+                                            nb::callable decompress) {
+  Callbacks io(read_at, decompress);
+  nb::gil_scoped_release released;
+  std::vector<std::vector<PageStart>> found;
+  std::vector<std::vector<Start>> out;
+  if (!columns.find_starts(io, largest, found)) return out;
+  for (const auto& starts : found) {
+    auto& own = out.emplace_back();
+    for (const auto& [offset, levels, rows, uses_dictionary] : starts) {
+      own.emplace_back(offset, levels, rows, uses_dictionary);
+    }
+  }
+  return out;
+}
+
+void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::callable read_at,
+           nb::callable decompress) {
+  Callbacks io(read_at, decompress);
+  std::vector<PageStart> starts;
+  for (const auto& [offset, levels, rows, uses_dictionary] : given) {
+    starts.push_back({offset, levels, rows, uses_dictionary != 0});
+  }
+  nb::gil_scoped_release released;
+  columns.enter(io, row, starts);
 }
 
 using NodeSpec = std::tuple<Kind, uint8_t, size_t>;
@@ -104,5 +133,9 @@ NB_MODULE(_parquet, m) {
       .value("LIST", Kind::kList)
       .value("LARGE_LIST", Kind::kLargeList)
       .value("FIXED_LIST", Kind::kFixedList);
-  nb::class_<Columns>(m, "Columns").def("__init__", make_columns).def("take", take);
+  nb::class_<Columns>(m, "Columns")
+      .def("__init__", make_columns)
+      .def("take", take)
+      .def("find_starts", find_starts)
+      .def("enter", enter);
 }

@@ -81,6 +81,7 @@ struct PageHeader {
 };
 
 struct Page {
+  int64_t offset = 0;  // of its header
   PageHeader header;
   Held levels;  // of a second-version page, which doesn't compress them
   Held body;
@@ -92,10 +93,23 @@ class Pages {
 
   Pages(int64_t start, int64_t stop, int codec) : at_(start), stop_(stop), codec_(codec) {}
 
-  bool next(Io& io, Page& page) {
-    page = {};
+  // Pages of more bytes than this are declined.
+  void limit(int64_t largest) { largest_ = std::min(largest, kLargest); }
+
+  void jump(int64_t offset) {
+    at_ = offset;
+    head_.clear();
+  }
+
+  // Passes over a page, and gives only its header.
+  bool pass(Io& io, Page& page) {
     Held stored;
-    if (!read_stored(io, page.header, stored)) return false;
+    return read_stored(io, page, stored);
+  }
+
+  bool next(Io& io, Page& page) {
+    Held stored;
+    if (!read_stored(io, page, stored)) return false;
     const PageHeader& header = page.header;
     int64_t plain = 0;
     if (header.type == PageHeader::kDataV2) {
@@ -120,7 +134,10 @@ class Pages {
   static constexpr int64_t kHeaderBytes = 256, kLongHeaderBytes = 16 << 10, kLargest = 512 << 20;
 
   // A page is read with the next one's header, which saves a read.
-  bool read_stored(Io& io, PageHeader& header, Held& stored) {
+  bool read_stored(Io& io, Page& page, Held& stored) {
+    page = {};
+    page.offset = at_;
+    PageHeader& header = page.header;
     if (at_ < 0 || at_ >= stop_) return false;
     if (head_.empty()) keep_head(io.read(at_, std::min(kHeaderBytes, stop_ - at_)).bytes);
     if (!read_header(header)) {  // its statistics may hold long strings
@@ -128,7 +145,7 @@ class Pages {
       if (!read_header(header)) return false;
     }
     if (std::min(header.size, header.stored) < 0 || header.stored > stop_ - at_) return false;
-    if (std::max(header.size, header.stored) > kLargest) return false;
+    if (std::max(header.size, header.stored) > largest_) return false;
     const size_t size = std::min(header.stored + kHeaderBytes, stop_ - at_);
     const Held read = io.read(at_, size);
     if (read.bytes.size() != size) return false;
@@ -159,6 +176,7 @@ class Pages {
   }
 
   int64_t at_, stop_;
+  int64_t largest_ = kLargest;
   int codec_;
   std::vector<uint8_t> head_;  // the bytes from `at_` on
 };
