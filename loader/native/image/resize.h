@@ -1,8 +1,8 @@
 // Crops, resizes, turns and flips RGB pixels, a line of the output at a time.
 //
-// Rows are blended before columns, as that leaves the dearer half the fewer rows. Pillow takes the
-// other order, so the two may round a level apart. Bicubic weights overshoot, and what is clipped
-// between the halves depends on their order, so that one keeps Pillow's.
+// Rows are blended before columns, as that leaves the dearer half the fewer rows. Pillow mostly
+// takes the other order, so the two may round a level apart. Bicubic weights overshoot, and what is
+// clipped between the halves depends on their order, so that one keeps Pillow's.
 #pragma once
 
 #include <cstring>
@@ -30,7 +30,8 @@ class Resizer {
     if (turn.mirrors_y) down_.mirror(stored.height);
     reverses_across_ = turn.mirrors_x != (crop.flip && !transposes_);
     reverses_down_ = turn.mirrors_y != (crop.flip && transposes_);
-    columns_first_ = crop.interpolation == Interpolation::kBicubic && !transposes_;
+    columns_first_ =
+        crop.interpolation == Interpolation::kBicubic && pillow_starts_across(crop) != transposes_;
     if (isa_ == Isa::kAvx2) columns_.build(across_, reverses_across_);
     return {across_.footprint(), down_.footprint()};
   }
@@ -41,6 +42,23 @@ class Resizer {
   // `row_at(y)` gives the planned region's part of row y. It is called once a row, from the top.
   template <class RowAt>
   void run(RowAt row_at, Target target) {
+    const int64_t width = across_.footprint().length();
+    Lines greys(greys_, target.channels == 1 ? rows_at_once() : 0, 3 * width);
+    auto in_its_colours = [&](int64_t y) -> const uint8_t* {
+      return target.channels == 1 ? to_grey(row_at(y), width, greys.next()) : row_at(y);
+    };
+    blend(in_its_colours, target);
+  }
+
+ private:
+  // Pillow 13 starts with the rows where far more of them go than of the columns.
+  static bool pillow_starts_across(const Crop& crop) {
+    const int64_t rows = crop.y.source.length() - crop.y.scaled;
+    return rows <= 0 || rows <= 2 * (crop.x.source.length() - crop.x.scaled);
+  }
+
+  template <class RowAt>
+  void blend(RowAt row_at, Target target) {
     const int64_t in_size = 3 * across_.footprint().length(), out_size = 3 * across_.outputs();
     uint8_t* wide = wide_.reserve(in_size + columns_.overreach());
     uint8_t* finished = finished_.reserve(out_size + kSlack);
@@ -60,7 +78,6 @@ class Resizer {
     blend_down(narrowed, out_size, finished, [&](int64_t y) { write(finished, y, target); });
   }
 
- private:
   // Blends rows of `size` bytes into `out`, and calls `done(y)` for each output in turn.
   template <class RowAt, class Done>
   void blend_down(RowAt row_at, int64_t size, uint8_t* out, Done done) {
@@ -95,7 +112,7 @@ class Resizer {
     const int64_t count = across_.outputs(), lines = down_.outputs();
     const int64_t place = reverses_down_ ? lines - 1 - y : y;
     const int64_t pixel = target.channels * target.item_size;
-    if (target.channels == 1) to_grey(line, count);
+    for (int64_t x = 0; target.channels == 1 && x < count; ++x) line[x] = line[3 * x];
     target.data += place * pixel * (transposes_ ? 1 : count);
     const int64_t step = pixel * (transposes_ ? lines : 1);
     if (target.item_size == 1 && !transposes_) {
@@ -105,12 +122,13 @@ class Resizer {
     }
   }
 
-  // With Pillow's weights, which are those of ITU-R BT.601.
-  static void to_grey(uint8_t* line, int64_t count) {
-    for (int64_t x = 0; x < count; ++x) {
-      const uint8_t* rgb = line + 3 * x;
-      line[x] = (rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16;
+  // Grey in all three channels, with Pillow's weights, which are those of ITU-R BT.601.
+  static const uint8_t* to_grey(const uint8_t* rgb, int64_t count, uint8_t* line) {
+    for (int64_t x = 0; x < count; ++x, rgb += 3) {
+      std::memset(line + 3 * x, (rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16,
+                  3);
     }
+    return line;
   }
 
   Isa isa_;
@@ -119,7 +137,7 @@ class Resizer {
   bool reverses_across_ = false, reverses_down_ = false, transposes_ = false;
   bool columns_first_ = false;
   std::vector<const uint8_t*> rows_;
-  Scratch<uint8_t> wide_, narrow_, finished_;
+  Scratch<uint8_t> greys_, wide_, narrow_, finished_;
 };
 
 }  // namespace ringfeed::image
