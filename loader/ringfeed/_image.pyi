@@ -34,9 +34,6 @@ class Cropping:
     ) -> Cropping:
         """The image is first resized to `resized`, or in proportion until it `covers` that."""
 
-    @staticmethod
-    def centre(shape: _Shape, flip: bool, resized: _Shape = ..., shorter: int = ...) -> Cropping: ...
-
 class Batch:
     """The bytes of `[B, H, W, channels]` items: uint8, or entries of the table `levels`.
 
@@ -67,7 +64,7 @@ class Batch:
         """What the row takes from an image of this shape."""
 
     def kept(self, row: int, shape: _Shape) -> tuple[_Shape, _Box, bool]:
-        """The shape that the `box` is resized to, what is kept of that, and whether it is flipped."""
+        """The shape that the `box` is resized to, what is kept of that, and whether it flips."""
 
     def nearest(self, row: int, shape: _Shape) -> tuple[list[int], list[int]]:
         """The image's rows and columns that are delivered, if it is resized by nearest."""

@@ -139,6 +139,18 @@ def checked_budget(max_tokens: Any, bucket_by: str | None) -> float | None:
     return int(budget) if budget.is_integer() else budget
 
 
+def aspect_edges(tensors: Any, bucket_by: str | None, max_tokens: Any) -> tuple[float, ...]:
+    """The aspects at which any `Image` with a list of sizes changes from one to the next."""
+    specs = tensors.values() if isinstance(tensors, Mapping) else ()
+    edges = {edge for spec in specs if isinstance(spec, Spec) for edge in spec.aspect_edges}
+    if edges and (bucket_by != "aspect" or max_tokens is not None):
+        raise ValueError(
+            "A batch holds images of one size. For an Image with a list of sizes, add "
+            '.probe(column) to the records, and pass bucket_by="aspect" with no max_tokens.'
+        )
+    return tuple(sorted(edges))
+
+
 def without_valid_column(tensors: Any, name: str | None) -> tuple[Any, tuple[str, ...]]:
     """Take `valid_column` out of `tensors=`, as workers don't make it. Also returns its keys."""
     if name is None:

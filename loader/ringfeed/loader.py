@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from .arguments import (
     Settings,
+    aspect_edges,
     builder_for,
     check_columns,
     checked_budget,
@@ -164,6 +165,7 @@ class Loader(IterableDataset[Any]):
             endless=steps_per_epoch is not None,
             bucket_by=bucket_by,
             max_tokens=checked_budget(max_tokens, bucket_by),
+            aspect_edges=aspect_edges(tensors, bucket_by, max_tokens),
             is_global=is_global,
         )
         builder = builder_for(
@@ -316,8 +318,8 @@ class Loader(IterableDataset[Any]):
             return feeder.settings.steps_per_epoch
         if not feeder.job.batcher.counts_rows:
             raise TypeError(
-                "With max_tokens, the number of batches is known only once they are made. For a "
-                "length, pass steps_per_epoch=."
+                "With max_tokens or a list of image sizes, the number of batches is known only "
+                "once they are made. For a length, pass steps_per_epoch=."
             )
         if feeder.plan.total is None:
             raise TypeError(

@@ -159,7 +159,7 @@ class _Change:
                         position = progress.positions[number]
                 positions.append(position._replace(next_pass=next_pass if match else 0))
             progress = replace(progress, positions=tuple(positions))
-        elif progress.limit is not None and self._settings.max_tokens is not None:
+        elif progress.limit is not None and not self.job.batcher.counts_rows:
             progress = replace(progress, limit=None, resized=True)  # it counted other batches
         return replace(saved, progress=progress)
 
@@ -261,6 +261,7 @@ def _order_facts(order: OrderSettings, settings: Settings) -> dict[str, Any]:
         "uneven": settings.uneven,
         "bucket_by": order.bucket_by,
         "max_tokens": order.max_tokens,
+        "bounds between image sizes": list(order.aspect_edges) or None,
     }
 
 

@@ -6,6 +6,7 @@ about seven batches, and its rows hold numbers that the test can predict.
 Workers import this module, so it must not import `Loader`, which loads torch.
 """
 
+import io
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 import ringfeed
 from helpers.sequences import write_sequences
 from helpers.writers import WRITERS, flat, ids_of, write_arrow, write_gzip, write_lines
-from ringfeed import Pad, mix, read
+from ringfeed import Image, Pad, mix, read
 from ringfeed_readers import IndexedReader
 
 SIZES = [240, 0, 3, 150, 208]
@@ -136,6 +137,30 @@ def _mix(folder):
     return mix([_sequences(folder / "a", [150, 50]), indexed], [2, 1])
 
 
+def _photos(folder):
+    import PIL.Image
+
+    rows = []
+    for number in range(60):
+        pixels = np.random.default_rng(number).integers(0, 256, (9, 5 + number % 12), np.uint8)
+        row = {"id": number, "aspect": pixels.shape[1] / 9}
+        for name, kind in ("photo", "JPEG"), ("mask", "PNG"):
+            PIL.Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+            row[name] = file.getvalue()
+        rows.append(row)
+    return read(pa.Table.from_pylist(rows))
+
+
+def _turned(picture):
+    return picture.rotate(np.random.uniform(360))
+
+
+def _images(size, crop):
+    options = {"crop": crop, "flip": True, "augment": _turned}
+    photo, mask = Image("photo", size, **options), Image("mask", size, mode="index", **options)
+    return {"id": "id", "photo": photo, "view": photo, "mask": mask}
+
+
 def _collate(rows):
     return {"id": np.array([row["id"] for row in rows]), "draws": np.random.random(len(rows))}
 
@@ -237,4 +262,9 @@ BATCHES = {
     for builder, options in _BUILDERS.items()
     for name, kind in (("files", SEQUENCES), ("a table", TABLE))
 }
+PHOTOS = Kind(_photos, {"batch_size": 9, "tensors": _images(4, "random")}, range(60))
+BATCHES["images"] = PHOTOS
+BATCHES["images in aspect buckets"] = PHOTOS.given(
+    tensors=_images([(4, 3), (3, 4)], "slide"), bucket_by="aspect", shuffle_buffer_bytes=30_000
+)
 KINDS = FORMATS | SOURCES | STEPS | ORDERS | BATCHES

@@ -50,6 +50,10 @@ class PreparedRows(Protocol):
         """The seed of whatever is random in this batch."""
 
     @property
+    def shares_draws(self) -> bool:
+        """Whether different columns of a row get the same random crop."""
+
+    @property
     def provenance(self) -> Provenance:
         """What an error may say of where the rows came from."""
 
@@ -144,6 +148,7 @@ class TensorsBuilder(BatchBuilder):
 
     def __init__(self, tensors: TensorPlan) -> None:
         self._tensors = tensors
+        self.calls_user, self.function = bool(tensors.functions), tensors.functions
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         return self._tensors.prepare(chunk, provenance)
@@ -154,7 +159,7 @@ class TensorsBuilder(BatchBuilder):
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         tensors = self._tensors
         if tensors.decodes:
-            return _decoded(tensors, rows.view(), rows.schema, rows.seed, writer)
+            return _decoded(tensors, rows.view(), rows.schema, rows, writer)
         # Most outputs are views of the prepared rows, whose block can then be the batch's own.
         block, prepared = rows.place(writer.allocator)
         return Built(*writer.write(tensors.build(prepared, rows.schema, tensors.context()), block))
@@ -178,7 +183,7 @@ class TransformBuilder(BatchBuilder):
     ) -> None:
         """Tensors that only `device=` implies are made of Arrow results alone."""
         self._transform, self._hidden, self._tensors = transform, hidden, tensors
-        self.function = transform.function
+        self.function = transform.function, tensors and tensors.functions
         self._needs_columns = tensors is not None and not tensors_are_implied
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
@@ -192,7 +197,7 @@ class TransformBuilder(BatchBuilder):
                 return _as_arrow(_without(result, self._hidden), writer.allocator)
             schema, result = result.schema, tensors.prepare(result, rows.provenance)
             if tensors.decodes:
-                return _decoded(tensors, result, schema, rows.seed, writer)
+                return _decoded(tensors, result, schema, rows, writer)
             result = Packed(tensors.build(result, schema, tensors.context()))
         return Built(*writer.write(result.arrays), result.skeleton)
 
@@ -288,10 +293,16 @@ def _as_arrow(batch: pa.RecordBatch, allocator: Allocator) -> Built:
 
 
 def _decoded(
-    tensors: TensorPlan, prepared: pa.RecordBatch, schema: pa.Schema, seed: int, writer: BlockWriter
+    tensors: TensorPlan,
+    prepared: pa.RecordBatch,
+    schema: pa.Schema,
+    rows: PreparedRows,
+    writer: BlockWriter,
 ) -> Built:
     """Build tensors whose specs may skip rows, which they find only as the block is written."""
-    context = tensors.context(seed)
+    context = tensors.context(
+        rows.seed, shares_draws=rows.shares_draws, calling_user=rows.calling_user
+    )
     block, fields = writer.write(tensors.build(prepared, schema, context))
     if context.skipped:
         written = arrays_in(writer.allocator.view(block), fields)

@@ -119,6 +119,16 @@ class EncodedRows:
             except OSError as error:
                 raise read_error(error, file.name, "can't be read") from error
 
+    def read_all(self, skipped: dict[int, ReadError]) -> pa.Array:
+        """Return every row's bytes. A row is null if it has none, or has been skipped."""
+        if not self.data.null_count or self._paths.null_count == len(self):
+            return self.data
+        files: list[bytes | None] = [None] * len(self)
+        for row in range(len(self)):
+            with self.blaming(row, skipped):
+                files[row] = self.read(row)
+        return pa.array(files, pa.large_binary())
+
     @contextmanager
     def blaming(self, row: int, skipped: dict[int, ReadError]) -> Iterator[None]:
         """Raise `BadMedia` as the row's `ReadError`, or add that to `skipped` if it may be."""

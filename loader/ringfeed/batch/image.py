@@ -1,510 +1,316 @@
-"""The spec `Image`: encoded images, decoded straight into their batch's block.
+"""The spec `Image`: encoded images, decoded straight into their batch's block."""
 
-The kernel decodes common JPEGs. Pillow, which loads on first use, takes whatever the kernel
-declines, and it alone says that an image is damaged.
-"""
-
-import errno
-import functools
-import io
-import math
-import numbers
-import os
-import stat
-import threading
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from ringfeed_readers.errors import ReadError, is_shortage, printable, read_error
-from ringfeed_readers.memory import BINARY_TYPES, TEXT_TYPES
+from ringfeed_readers.errors import Doubt
+from ringfeed_readers.memory import BINARY_TYPES
 
 from .. import _image
 from ..errors import require_int
 from ..order.rules import derive
-from ..runtime.dtypes import NUMBERS, Array, Output, Unwritten, bytes_of
-from .columns import SchemaColumns, offsets_of, plain, plain_type, wrap
+from ..runtime.dtypes import Array, Output, Unwritten, is_tensor
+from ..runtime.functions import UserFunction
+from . import pictures
+from .columns import SchemaColumns, offsets_of
+from .encoded import BadMedia, EncodedColumn, EncodedRows
+from .image_rows import ImageWriter, Reading
+from .pixels import PixelOptions, PixelSpec, Shape
 from .specs import BoundSpec, BuildContext, Provenance, Spec
 
 if TYPE_CHECKING:
-    import PIL.Image
+    from typing_extensions import Unpack
 
-Crop = Literal["center", "random"] | None
-
-_DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
-_SCALE = (0.08, 1.0)
-_RATIO = (3 / 4, 4 / 3)
-_NAMING_COLUMNS = ("__key__", "path")  # an error quotes the first of them that holds text
-_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-
-_pillow_settings = threading.RLock()
-if hasattr(
-    os, "register_at_fork"
-):  # a fork would inherit the lock, and the settings that it guards
-    os.register_at_fork(
-        before=_pillow_settings.acquire,
-        after_in_parent=_pillow_settings.release,
-        after_in_child=_pillow_settings.release,
-    )
+_CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "index": 1}
+_WHITE = (255, 255, 255)
+_SUFFIXES = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm"}
 
 
 @dataclass(frozen=True, init=False)
-class Image(Spec):
-    """Encoded images, cropped and resized, as one `[B, 3, H, W]` tensor in channels-last memory.
-
-    `size` is a side, or `(height, width)`. `crop="random"` is torchvision's RandomResizedCrop,
-    `"center"` is Resize(`resize` or `size`) then CenterCrop, and `None` stretches the whole image.
-    `flip` mirrors half of the images. Pixels are uint8, or floats with `mean` and `std` (on a scale
-    of 0 to 1) or a float `dtype`. A column of paths needs `root`, the folder that they lie in.
+class Image(PixelSpec):
+    """Encoded images, cropped and resized, as one `[B, C, H, W]` tensor in channels-last memory.
 
     >>> image = Image("bytes", 224, crop="random", flip=True, mean=0.5, std=0.25)
     >>> image.shape, image.dtype
     ((224, 224), 'float32')
+
+    Images of different columns share each row's crop and flip. A column that is named twice gives
+    independent views.
+
+    Args:
+        column: Of encoded bytes, of `struct<bytes, path>`, or of paths below `root`.
+        size: A side, `(height, width)`, or a list of those pairs for `bucket_by="aspect"`.
+        mode: "RGB", "L", "RGBA", or "index" for a mask's stored ids, as int64 `[B, H, W]`.
+        augment: A function of one PIL image, which runs between the crop and the normalising.
+        exif: Whether to turn a photo upright by its EXIF orientation.
+        background: The colour that transparency is laid over. None drops the alpha.
+        page: The page of a TIFF that has several, or the frame of an animation.
+        crop: "center" is torchvision's Resize(`resize` or `size`) then CenterCrop, and "slide" has
+            RandomCrop instead. "random" is RandomResizedCrop, with its `scale` and `ratio`. None
+            stretches the whole image.
+        flip: Mirrors half of the images.
+        interpolation: "bilinear", "bicubic" or "nearest".
+        mean, std, dtype: Pixels are uint8, or floats that are normalised on a scale of 0 to 1.
     """
 
-    decodes = True
+    takes_sizes = True
 
-    column: str
-    size: int | tuple[int, int]
-    crop: Crop
-    resize: int | tuple[int, int] | None
-    scale: tuple[float, ...]
-    ratio: tuple[float, ...]
-    flip: bool
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
-    dtype: str
-    root: str | None
+    mode: str = "RGB"
+    augment: Callable[..., Any] | None = None
+    exif: bool = True
+    background: tuple[int, ...] | None = _WHITE
+    page: int | None = None
 
     def __init__(
         self,
         column: str,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | Sequence[Sequence[int]],
         *,
-        crop: Crop = "center",
-        resize: int | Sequence[int] | None = None,
-        scale: Sequence[float] = _SCALE,
-        ratio: Sequence[float] = _RATIO,
-        flip: bool = False,
-        mean: float | Iterable[float] | None = None,
-        std: float | Iterable[float] | None = None,
-        dtype: Any = None,
-        root: str | os.PathLike[str] | None = None,
+        mode: Literal["RGB", "L", "RGBA", "index"] = "RGB",
+        augment: Callable[..., Any] | None = None,
+        exif: bool = True,
+        background: str | int | Sequence[int] | None = _WHITE,
+        page: int | None = None,
+        **options: "Unpack[PixelOptions]",
     ) -> None:
-        if not isinstance(column, str):
-            raise TypeError(f"Image takes a column's name, not {column!r}.")
-        if crop not in ("center", "random", None):
-            raise ValueError(f'Image\'s crop must be "center", "random" or None, not {crop!r}.')
-        if not isinstance(flip, (bool, np.bool_)):
-            raise TypeError(f"Image's flip must be True or False, not {flip!r}.")
-        if dtype is None:
-            dtype = "uint8" if mean is None else "float32"
-        values = {
-            "column": column,
-            "size": _size("size", size),
-            "crop": crop,
-            "resize": None if resize is None else _size("resize", resize),
-            "scale": _bounds("scale", scale),
-            "ratio": _bounds("ratio", ratio),
-            "flip": bool(flip),
-            "mean": None if mean is None else _channels("mean", mean),
-            "std": None if std is None else _channels("std", std),
-            "dtype": _dtype_name(dtype),
-            "root": None if root is None else _folder(root),
-        }
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
-        self._check_crop()
-        self._check_normalisation()
+        if mode not in _CHANNELS:
+            raise ValueError(f'Image\'s mode must be "RGB", "L", "RGBA" or "index", not {mode!r}.')
+        if not (augment is None or callable(augment)):
+            raise TypeError(f"Image's augment must be a function of a PIL image, not {augment!r}.")
+        if not isinstance(exif, (bool, np.bool_)):
+            raise TypeError(f"Image's exif must be True or False, not {exif!r}.")
+        self._set_changed(
+            mode=mode,
+            augment=augment,
+            exif=bool(exif),
+            background=None if background is None else _colour(background),
+            page=None if page is None else require_int("Image's page", page, 0),
+        )
+        if mode == "index":
+            options = _mask_options(options)
+        super().__init__(column, size, **options)
+        if mode == "index":
+            vars(self)["dtype"] = "int64"
+
+    def __getstate__(self) -> dict[str, Any]:
+        openers = pictures.plugins()
+        return {**vars(self), "openers": openers} if openers else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if openers := vars(self).pop("openers", None):
+            pictures.register(openers)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The height and width of every image delivered."""
-        return _pair(self.size)
+    def channels(self) -> int:
+        return _CHANNELS[self.mode]
+
+    @property
+    def function(self) -> Any:
+        return self.augment
+
+    def check_among(self, specs: Iterable[Spec]) -> None:
+        """Refuse a mask whose options would keep it from following any photo."""
+        others = [spec for spec in specs if isinstance(spec, Image) and spec.column != self.column]
+        photos = [other for other in others if other.mode != "index"]
+        if self.mode != "index" or not photos or any(_draw_alike(self, p) for p in photos):
+            return
+        if any(image.flip or image.crop in ("random", "slide") for image in (self, photos[0])):
+            raise ValueError(
+                f"The mask in column {self.column!r} wouldn't line up with {photos[0].column!r}. "
+                "Give both Images the same crop, flip, scale and ratio."
+            )
 
     def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         return _BoundImage(self, key, columns)
 
     def finish(self, tensor: Any) -> Any:
-        """Normalise pixels that travelled to a device as uint8, and put the channels first."""
-        import torch
+        return tensor if self.mode == "index" else super().finish(tensor)
 
-        if tensor.dtype is torch.uint8 and self.dtype != "uint8":
-            shift, scale = _factors(*_mean_and_std(self), tensor.device)
-            tensor = torch.addcmul(shift, tensor, scale).to(getattr(torch, self.dtype))
-        return tensor.permute(0, 3, 1, 2)
 
-    def _check_crop(self) -> None:
-        if self.crop != "random" and (self.scale, self.ratio) != (_SCALE, _RATIO):
-            raise ValueError('Image\'s scale and ratio shape a random crop. Pass crop="random".')
-        if self.scale[0] > 1:
-            raise ValueError(f"Image's scale is a share of the area, up to 1, not {self.scale}.")
-        if self.ratio[0] == 0:
-            raise ValueError(f"Image's ratio must be above 0, not {self.ratio}.")
-        if self.resize is None:
+@dataclass
+class _View:
+    """Images of different columns, which share one batch's draws."""
+
+    seed: int
+    leaders: Array  # each row's shape, in the first of the images that is decoded
+    images: list[Image] = field(default_factory=list)
+    _fills: list[tuple[bool, Callable[[], None]]] = field(default_factory=list)
+
+    @property
+    def has_mask(self) -> bool:
+        return any(image.mode == "index" for image in self.images)
+
+    def write(self, image: Image, fill: Callable[[], None]) -> None:
+        """Fill the outputs once all have their places, and masks last, so that a photo leads."""
+        self._fills.append((image.mode == "index", fill))
+        if len(self._fills) == len(self.images):
+            fills, self._fills = self._fills, []  # they refer to this view, and to the block
+            for _, fill in sorted(fills, key=lambda pair: pair[0]):
+                fill()
+
+    def check_mask(self, row: int, shape: Shape) -> None:
+        height, width = self.leaders[row].tolist()
+        if _image.are_alike((height, width), shape):
             return
-        if self.crop != "center":
-            raise ValueError('Image\'s resize comes before a centre crop. Pass crop="center".')
-        height, width = _pair(self.resize)
-        if height < self.shape[0] or width < self.shape[1]:
-            raise ValueError(
-                f"Image can't crop size={self.size} out of resize={self.resize}. "
-                "Pass a larger resize."
-            )
-
-    def _check_normalisation(self) -> None:
-        if (self.mean is None) != (self.std is None):
-            raise ValueError("Image's mean and std go together. Pass both, or neither.")
-        if self.std is None:
-            return
-        if min(self.std) <= 0:
-            raise ValueError(f"Image's std must be above 0, not {self.std}.")
-        if self.dtype == "uint8":
-            raise ValueError("Image can't hold normalised pixels as uint8. Pass a float dtype.")
+        cause = f"is a mask of {shape[1]}x{shape[0]} pixels, for a photo of {width}x{height}"
+        if _image.are_alike((width, height), shape) and any(image.exif for image in self.images):
+            remedy = "If masks were drawn on photos as stored, pass exif=False to both Images."
+            raise BadMedia(cause, remedy)
+        raise BadMedia(cause)
 
 
 class _BoundImage(BoundSpec):
-    """Images are shuffled while still encoded, each in a struct with what would name it if bad."""
-
     def __init__(self, image: Image, key: str, columns: SchemaColumns) -> None:
         self._image, self._key = image, key
-        column, _ = columns.find(image.column)
-        self._path, kind = column.path, column.type
-        for index in column.path[1:]:
-            if pa.types.is_struct(kind):  # a list of structs holds no images, and is refused
-                kind = kind.field(index).type
-        _check_type(image, kind)
-        texts = [field.name for field in columns.schema if field.type in TEXT_TYPES]
-        self._naming = next((name for name in _NAMING_COLUMNS if name in texts), None)
-        self.shares = _BoundImage, column.path
+        self._reading = Reading(image.mode, image.exif, image.background, image.page)
+        self._column = EncodedColumn("Image", "image", image.column, image.root, columns)
+        self._augment = None if image.augment is None else UserFunction(image.augment)
+        self._has_sizes = len(image.shapes) > 1
+        if self._has_sizes and "aspect" not in columns.schema.names:
+            raise ValueError(
+                'An Image with several sizes chooses by the column "aspect", which these rows '
+                f"lack. Add it with records.probe({image.column!r}), and keep it in any transform."
+            )
+        self.shares = self._column.shares, self._has_sizes
+        binary = {field.name for field in columns.schema if field.type in BINARY_TYPES}
+        is_suffix = image.column in binary & _SUFFIXES
+        self._other_suffixes = sorted(binary & _SUFFIXES - {image.column}) if is_suffix else []
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
-        encoded, rows = chunk.column(self._path[0]), len(chunk)
-        for index in self._path[1:]:
-            encoded = encoded.flatten()[index]
-        members = {
-            "encoded": encoded,
-            "file": _repeated(os.fsencode(provenance.file), rows),
-            "skips": wrap(np.full(rows, provenance.skips), pa.uint8()),
-            "name": chunk.column(self._naming) if self._naming else pa.nulls(rows),
-        }
-        return pa.StructArray.from_arrays(list(members.values()), list(members))
+        for other in self._other_suffixes:
+            _check_one_suffix(chunk, self._image.column, other, provenance.file)
+        prepared = self._column.prepare(chunk, provenance)
+        if not self._has_sizes:
+            return prepared
+        return pa.StructArray.from_arrays(
+            [*prepared.flatten(), chunk["aspect"]], [*prepared.type.names, "aspect"]
+        )
 
     def build(self, prepared: pa.Array, context: BuildContext) -> Output:
-        image, seed = self._image, derive(context.seed, "image", self._key)
+        image, rows = self._image, EncodedRows(self._column, prepared)
+        data, view = rows.read_all(context.skipped), self._view(context, len(rows))
+        shape = image.shapes[0]
+        if self._has_sizes and len(rows):
+            shape = image.shape_for(prepared.field("aspect")[0].as_py())
+
+        def fill(out: Array) -> None:
+            augments = self._augment is not None and image.mode != "index"
+            pixels = np.zeros(out.shape, np.uint8) if augments else out
+            self._decode(rows, data, view, context, pixels)
+            if self._augment is not None:
+                with context.calling_user():
+                    for row in range(len(rows)):
+                        if row not in context.skipped:
+                            pixels[row] = self._augmented(pixels[row], derive(view.seed, row))
+            if augments:
+                image.store(pixels, image.levels_for(out), out)
 
         def write(out: Array) -> None:
-            for row, cause in decode(image, prepared.field("encoded"), seed, out).items():
-                members = prepared[row].as_py()
-                error = self._error(members, cause)
-                if not members["skips"]:
-                    raise error
-                context.skipped.setdefault(row, error)
+            view.write(image, lambda: fill(out))
 
-        dtype = "uint8" if context.goes_to_device else image.dtype
-        return Unwritten(dtype, (len(prepared), *image.shape, 3), write)
+        if image.mode == "index":
+            return Unwritten(image.dtype, (len(rows), *shape), write)
+        as_bytes = context.goes_to_device and (image.augment is not None or not _may_be_deep(data))
+        return Unwritten(image.block_dtype(as_bytes), (len(rows), *shape, image.channels), write)
 
-    def _error(self, members: dict[str, Any], cause: str) -> ReadError:
-        file, name, value = os.fsdecode(members["file"]), members["name"], members["encoded"]
-        if name is not None and file.endswith("/") and self._naming == "path":
-            file, where = file + name, "its row"
-        elif name is not None:
-            where = f'the row whose {self._naming} is "{name}"'
-        elif isinstance(value, dict) and value.get("path"):
-            where = f'the row whose path is "{value["path"]}"'
+    def _view(self, context: BuildContext, rows: int) -> _View:
+        """Join the batch's first view that lacks this column, or begin one."""
+        image, views = self._image, context.shared.setdefault(_View, [])
+        lacking = [
+            view
+            for view in views
+            if all(other.column != image.column for other in view.images)
+            and (context.shares_draws or view.has_mask or image.mode == "index")
+        ]
+        fitting = [view for view in lacking if _draw_alike(view.images[0], image)]
+        if image.flip and image.mode != "index":  # with another kind of crop, the flip is shared
+            fitting += [view for view in lacking if view.images[0].flip]
+        if fitting:
+            view: _View = fitting[0]
         else:
-            where = "a row"
-        remedy = "" if members["skips"] else 'To leave it out, pass on_error="skip".'
-        problem = f'in column "{self._image.column}" of {where}, {cause}'
-        return ReadError(file, problem, remedy=remedy)
+            view = _View(derive(context.seed, "image", self._key), np.zeros((rows, 2), np.int64))
+            views.append(view)
+        view.images.append(image)
+        return view
 
+    def _decode(
+        self, rows: EncodedRows, data: pa.Array, view: _View, context: BuildContext, out: Array
+    ) -> None:
+        image = self._image
+        writer = ImageWriter(image, self._reading, view.seed, out, view.leaders)
+        for row in writer.write_common(data):
+            with rows.blaming(row, context.skipped):
+                if (file := data[row].as_py()) is None:
+                    raise BadMedia("is null")
+                shape = writer.write(row, file)
+                if image.mode == "index" and image.crop is not None:
+                    view.check_mask(row, shape)
 
-def _repeated(value: bytes, rows: int) -> pa.Array:
-    """`pa.repeat` would make each worker import pandas."""
-    offsets = pa.py_buffer(np.arange(rows + 1) * len(value))
-    return pa.Array.from_buffers(
-        pa.large_binary(), rows, [None, offsets, pa.py_buffer(value * rows)]
-    )
+    def _augmented(self, pixels: Array, seed: int) -> Array:
+        """Each row has its own seed, so that a mask's augmentation draws what its photo's does."""
+        import PIL.Image
 
-
-class _BadImage(Exception):
-    """One image is at fault, and not the machine. The text completes "the image ..."."""
-
-
-def decode(image: Image, column: pa.Array, seed: int, out: Array) -> dict[int, str]:
-    """Fill `out`, a C-contiguous `[B, H, W, 3]`, and return each bad row with what is wrong.
-
-    `out` is uint8, which is never normalised, or has the image's type. A bad row holds zeros.
-    A row's crop and flip depend only on `seed` and its index.
-    """
-    data, causes = _encoded(image, column)
-    if not len(data):
-        return {}
-    levels = None if out.dtype == np.uint8 else bytes_of(_level_table(image))
-    batch = _image.Batch(cropping(image), seed % 2**64, bytes_of(out), levels)
-    pending = set(batch.decode(offsets_of(data), np.frombuffer(data.buffers()[2] or b"", np.uint8)))
-    if data.null_count:  # a null may lie over the bytes of a sound image
-        pending.update(np.flatnonzero(data.is_null()).tolist())
-    bad = {}
-    for row in sorted(pending):
-        try:
-            if not data[row].is_valid:
-                raise _BadImage(causes.get(row, "is null"))
-            _decode_with_pillow(batch, row, data[row].as_py())
-        except _BadImage as problem:
-            bad[row] = f"the image {problem}"
-            out[row] = 0
-    return bad
-
-
-def cropping(image: Image) -> _image.Cropping:
-    if image.crop == "random":
-        return _image.Cropping.random(image.shape, image.flip, image.scale, image.ratio)
-    size = image.shape if image.crop is None else image.resize or image.size
-    if isinstance(size, int):
-        return _image.Cropping.centre(image.shape, image.flip, shorter=size)
-    return _image.Cropping.centre(image.shape, image.flip, resized=size)
-
-
-def _mean_and_std(image: Image) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """A float pixel is `(level / 255 - mean) / std` of its channel, in float32."""
-    return image.mean or (0.0, 0.0, 0.0), image.std or (1.0, 1.0, 1.0)
-
-
-def _level_table(image: Image) -> Array:
-    """Return each channel's 256 levels, with the very bits that torchvision's Normalize gives."""
-    mean, std = np.array(_mean_and_std(image), np.float32)[:, :, None]
-    values = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
-    if image.dtype == "bfloat16":
-        bits = values.view(np.uint32)
-        values = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, and a tie to even
-    return np.asarray(values, NUMBERS[image.dtype].dtype)
-
-
-@functools.lru_cache(64)
-def _factors(mean: tuple[float, ...], std: tuple[float, ...], device: Any) -> Any:
-    """Return a shift and a scale. They are cached, as sending them makes the host wait."""
-    import torch
-
-    means, stds = np.array(mean), np.array(std)
-    factors = np.array([-means / stds, 1 / (255 * stds)], np.float32)
-    with torch.inference_mode(False):
-        return torch.from_numpy(factors).to(device).unbind()
-
-
-def _check_type(image: Image, kind: pa.DataType) -> None:
-    """Raise a TypeError unless `image` can decode a column of this type."""
-    kind = plain_type(kind)
-    if kind in TEXT_TYPES and image.root is None:
-        raise TypeError(
-            f"Image: column {image.column!r} holds text. If those are paths, pass root= with "
-            "the folder that they lie in."
-        )
-    if not (_is_bytes(kind) or kind in TEXT_TYPES or _is_bytes_or_path(kind)):
-        raise TypeError(
-            f"Image: column {image.column!r} is {printable(str(kind))}. Name a column of encoded "
-            "bytes, of struct<bytes, path>, or of paths below root=."
-        )
-
-
-def _is_bytes(kind: pa.DataType) -> bool:
-    return kind in (*BINARY_TYPES, pa.null()) or bool(pa.types.is_fixed_size_binary(kind))
-
-
-def _is_bytes_or_path(kind: pa.DataType) -> bool:
-    if not pa.types.is_struct(kind):
-        return False
-    members = {field.name: plain_type(field.type) for field in kind}
-    has_bytes = "bytes" in members and _is_bytes(members["bytes"])
-    return has_bytes and members.get("path", pa.null()) in (*TEXT_TYPES, pa.null())
-
-
-def _encoded(image: Image, column: pa.Array) -> tuple[pa.Array, dict[int, str]]:
-    """Return the images as large binary, and why each file that can't be read is null there."""
-    data, paths = plain(column), None
-    if data.type in TEXT_TYPES:
-        data, paths = pa.nulls(len(data)), data
-    elif pa.types.is_struct(data.type):
-        members = dict(zip(data.type.names, data.flatten(), strict=True))
-        data, paths = plain(members["bytes"]), members.get("path")
-    if paths is None or not data.null_count:
-        return data.cast(pa.large_binary()), {}
-    values, causes = data.to_pylist(), {}
-    for row, path in enumerate(paths.to_pylist()):
-        if values[row] is not None or path is None:
-            continue
-        if image.root is None:
+        assert self._augment is not None
+        given = pixels[:, :, 0] if self._image.mode == "L" else pixels
+        if self._image.mode == "index":
+            given = given.astype(np.uint8 if 0 <= given.min() <= given.max() < 256 else np.int32)
+        result = self._augment(PIL.Image.fromarray(given), seed)
+        found = np.asarray(result.movedim(0, -1) if is_tensor(result) else result)
+        if found.shape not in (given.shape, (*given.shape, 1)) or found.dtype != given.dtype:
             raise ValueError(
-                f"Image: a row of column {image.column!r} has no bytes, only the path {path!r}. "
-                "Pass root= with the folder that the files lie in."
+                f"Image's augment was given {given.dtype} pixels of shape {given.shape}, and "
+                f"returned {found.dtype} of shape {found.shape}. It must keep both, so leave "
+                "cropping, resizing, ToTensor and Normalize to Image's own options."
             )
-        try:
-            values[row] = _read_below(image.root, path)
-        except _BadImage as problem:
-            causes[row] = str(problem)
-    return pa.array(values, pa.large_binary()), causes
+        return found.reshape(pixels.shape)
 
 
-def _read_below(root: str, path: str) -> bytes:
-    # The path that is checked is the one that is opened, so ".." never follows a link.
-    full = os.path.normpath(os.path.join(root, path))
-    if "\0" in full or not full.startswith(os.path.join(root, "")):
-        raise _BadImage(f"has the path {path!r}, which is not below root={root!r}")
-    try:
-        if not stat.S_ISREG(os.stat(full).st_mode):
-            raise _BadImage(f"has the path {full!r}, which is not a file")
-        with open(full, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError as error:
-        if error.errno in _NO_SUCH_FILE and os.path.isdir(root):
-            raise _BadImage(f"has the path {full!r}, which does not exist") from None
-        raise read_error(error, full, "can't be read") from error
+def _draw_alike(a: Image, b: Image) -> bool:
+    return (a.crop, a.flip, a.scale, a.ratio) == (b.crop, b.flip, b.scale, b.ratio)
 
 
-def _decode_with_pillow(batch: _image.Batch, row: int, data: bytes) -> None:
-    picture = _load_rgb(data)
-    shape = picture.height, picture.width
-    if (box := batch.box(row, shape)) != (0, 0, *picture.size):
-        with _strict_and_quiet():  # Pillow warns of a large crop too
-            picture = picture.crop(box)
-    batch.resize(row, shape, np.asarray(picture))
+def _may_be_deep(data: pa.Array) -> bool:
+    files = memoryview(data.buffers()[2] or b"")
+    return any(pictures.may_be_deep(bytes(files[at : at + 25])) for at in offsets_of(data)[:-1])
 
 
-def _load_rgb(data: bytes) -> "PIL.Image.Image":
-    """Return the first frame in 8-bit RGB, or raise `_BadImage`."""
-    import PIL.Image
-
-    if not data:
-        raise _BadImage("is empty")
-    try:
-        with _strict_and_quiet():
-            picture = PIL.Image.open(io.BytesIO(data), formats=_formats())
-            if 0 in picture.size:
-                raise _BadImage("has no pixels")
-            picture.load()
-            return _as_rgb(picture)
-    except _BadImage:
-        raise
-    except PIL.Image.DecompressionBombError:
-        raise _BadImage(f"claims more than the limit of {_image.MAX_PIXELS:,} pixels") from None
-    except PIL.UnidentifiedImageError:
-        raise _BadImage(
-            f"is damaged, or in no known format: it starts with {data[:12]!r}"
-        ) from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds
-        if is_shortage(error):
-            raise
-        detail = printable(str(error)[:200]) or type(error).__name__
-        raise _BadImage(f"is cut or damaged: {detail}") from None
-
-
-def _as_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    """`convert` takes the high byte of deep colour, but would clip deep grey to white."""
-    import PIL.Image
-
-    holds_16_bits = picture.mode == "I" and picture.format in ("PNG", "PPM")
-    if holds_16_bits or picture.mode.startswith("I;16"):
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    elif picture.mode in ("I", "F"):
-        raise _BadImage("has signed, 32-bit or float samples, which only a transform can scale")
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
-
-
-@functools.cache
-def _formats() -> list[str]:
-    """List Pillow's formats, the common ones first, without EPS, which would run Ghostscript."""
-    import PIL.Image
-
-    PIL.Image.init()
-    common = ["JPEG", "PNG"]
-    return common + [name for name in PIL.Image.ID if name not in (*common, "EPS")]
-
-
-@contextmanager
-def _strict_and_quiet() -> Iterator[None]:
-    """Workers don't see the program's settings of Pillow, so `num_workers=0` must not either."""
-    import PIL.Image
-    import PIL.ImageFile
-
-    with _pillow_settings, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        settings = PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS
-        PIL.ImageFile.LOAD_TRUNCATED_IMAGES = False
-        # Pillow refuses twice this. Only its own check precedes what `open` allocates for an icon.
-        PIL.Image.MAX_IMAGE_PIXELS = _image.MAX_PIXELS // 2
-        try:
-            yield
-        finally:
-            PIL.ImageFile.LOAD_TRUNCATED_IMAGES, PIL.Image.MAX_IMAGE_PIXELS = settings
-
-
-def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else size
-
-
-def _size(name: str, size: Any) -> int | tuple[int, int]:
-    if not isinstance(size, (tuple, list)):
-        return _side(name, size)
-    if len(size) != 2:
-        raise ValueError(f"Image's {name} must be a side or (height, width), not {size!r}.")
-    return _side(name, size[0]), _side(name, size[1])
-
-
-def _side(name: str, side: Any) -> int:
-    pixels = require_int(f"Image's {name}", side, 1)
-    if pixels > _image.LONGEST_SIDE:
-        raise ValueError(f"Image's {name} must be at most {_image.LONGEST_SIDE}, not {pixels}.")
-    return pixels
-
-
-def _floats(name: str, given: Any) -> tuple[float, ...]:
-    values = given.tolist() if hasattr(given, "tolist") else given
-    values = list(values) if isinstance(values, Iterable) else [values]
-    if not all(isinstance(value, numbers.Real) for value in values):
-        raise TypeError(f"Image's {name} must hold numbers, not {given!r}.")
-    if not all(map(math.isfinite, values)):
-        raise ValueError(f"Image's {name} must be finite, not {given!r}.")
-    return tuple(map(float, values))
-
-
-def _bounds(name: str, given: Any) -> tuple[float, ...]:
-    values = _floats(name, given)
-    if len(values) != 2 or not 0 <= values[0] <= values[1] or values[1] == 0:
-        raise ValueError(f"Image's {name} must be (least, most), both positive, not {given!r}.")
-    return values
-
-
-def _channels(name: str, given: Any) -> tuple[float, ...]:
-    values = _floats(name, given)
-    if len(values) not in (1, 3):
-        raise ValueError(f"Image's {name} must be one number, or three for RGB, not {given!r}.")
-    return values * 3 if len(values) == 1 else values
-
-
-def _dtype_name(dtype: Any) -> str:
-    """Return the name of a NumPy, Arrow or torch type. Holding a name spares the workers torch."""
-    name = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, pa.DataType) and pa.types.is_floating(dtype):
-        name = f"float{dtype.bit_width}"
-    elif isinstance(dtype, type):
-        name = np.dtype(dtype).name
-    if name not in _DTYPES:
-        raise TypeError(f"Image can't give dtype={dtype!r}. Pass one of {', '.join(_DTYPES)}.")
-    return name
-
-
-def _folder(root: Any) -> str:
-    if not isinstance(root, (str, os.PathLike)):
-        raise TypeError(f"Image's root must be a folder's path, not {root!r}.")
-    path = os.fsdecode(root)
-    if "://" in path:
-        raise ValueError(
-            "Image's root must be on a local or mounted disk. For images in a store, "
-            'read their folder with format="files".'
+def _check_one_suffix(chunk: pa.RecordBatch, name: str, other: str, file: str) -> None:
+    """Refuse samples, as a tar's are, whose image is in one column or another by its format."""
+    if not chunk[name].null_count:
+        return
+    has_own, has_other = (np.array(chunk[one].is_valid().to_pylist()) for one in (name, other))
+    if has_other.any() and not (has_own & has_other).any():
+        raise Doubt(
+            file,
+            f'a sample has no "{name}", but has a "{other}"',
+            remedy=f'To decode either, add .map_batches(lambda b: {{"{name}": '
+            f'pc.coalesce(b["{name}"], b["{other}"])}}, keep=True). To leave such samples out, '
+            f'add .filter(pc.field("{name}").is_valid()).',
         )
-    return os.path.abspath(os.path.expanduser(path))
+
+
+def _mask_options(options: PixelOptions) -> PixelOptions:
+    is_nearest = options.get("interpolation", "nearest") == "nearest"
+    is_int64 = str(options.get("dtype")).endswith(("None", "int64", "int64'>"))
+    if not (is_nearest and is_int64 and options.get("mean") is None):
+        raise ValueError(
+            'Image(mode="index") gives int64 ids, resized by nearest. Leave out mean, std, dtype '
+            "and interpolation."
+        )
+    return {**options, "interpolation": "nearest", "dtype": None}
+
+
+def _colour(given: Any) -> tuple[int, ...]:
+    if isinstance(given, str):
+        import PIL.ImageColor
+
+        return PIL.ImageColor.getrgb(given)[:3]
+    levels = tuple(given) if isinstance(given, Iterable) else (given,) * 3
+    if len(levels) != 3 or max(require_int("Image's background", one, 0) for one in levels) > 255:
+        raise ValueError(f"Image's background must be RGB levels from 0 to 255, not {given!r}.")
+    return tuple(map(int, levels))

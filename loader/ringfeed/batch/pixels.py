@@ -1,12 +1,14 @@
 """`PixelSpec`: how `Image` and `Video` crop, resize, flip and normalise what they decode."""
 
+import bisect
 import functools
 import math
 import numbers
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from itertools import pairwise
+from typing import Any, ClassVar, Literal, TypedDict, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,8 @@ from ..runtime.dtypes import NUMBERS, Array, bytes_of
 from .encoded import checked_root
 from .specs import Spec
 
-Crop = Literal["center", "random"] | None
+Crop = Literal["center", "random", "slide"] | None
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
 Shape = tuple[int, int]  # a height and a width
 
 _DTYPES = ("uint8", "float16", "bfloat16", "float32", "float64")
@@ -33,6 +36,7 @@ class PixelOptions(TypedDict, total=False):
     scale: Sequence[float]
     ratio: Sequence[float]
     flip: bool
+    interpolation: Interpolation
     mean: float | Iterable[float] | None
     std: float | Iterable[float] | None
     dtype: Any
@@ -44,9 +48,10 @@ class PixelSpec(Spec):
     """A spec whose output is `[..., H, W, C]` in its block, and `[..., C, H, W]` in the loop."""
 
     decodes = True
+    takes_sizes: ClassVar[bool] = False  # whether `size` may be a list of shapes
 
     column: str
-    size: int | Shape
+    size: int | Shape | tuple[Shape, ...]
     crop: Crop
     resize: int | Shape | None
     scale: tuple[float, ...]
@@ -56,17 +61,19 @@ class PixelSpec(Spec):
     std: tuple[float, ...] | None
     dtype: str
     root: str | None
+    interpolation: Interpolation = "bilinear"
 
     def __init__(
         self,
         column: str,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | Sequence[Sequence[int]],
         *,
         crop: Crop = "center",
         resize: int | Sequence[int] | None = None,
         scale: Sequence[float] = _SCALE,
         ratio: Sequence[float] = _RATIO,
         flip: bool = False,
+        interpolation: Interpolation = "bilinear",
         mean: float | Iterable[float] | None = None,
         std: float | Iterable[float] | None = None,
         dtype: Any = None,
@@ -75,32 +82,56 @@ class PixelSpec(Spec):
         owner = type(self).__name__
         if not isinstance(column, str):
             raise TypeError(f"{owner} takes a column's name, not {column!r}.")
-        if crop not in ("center", "random", None):
-            raise ValueError(f'{owner}\'s crop must be "center", "random" or None, not {crop!r}.')
+        if crop not in ("center", "random", "slide", None):
+            raise ValueError(
+                f'{owner}\'s crop must be "slide", "center", "random" or None, not {crop!r}.'
+            )
+        if interpolation not in (known := get_args(Interpolation)):
+            raise ValueError(f"{owner}'s interpolation must be in {known}, not {interpolation!r}.")
         if not isinstance(flip, (bool, np.bool_)):
             raise TypeError(f"{owner}'s flip must be True or False, not {flip!r}.")
         if dtype is None:
             dtype = "uint8" if mean is None else "float32"
         vars(self).update(
             column=column,
-            size=_size(f"{owner}'s size", size),
+            size=(_sizes if self.takes_sizes else _size)(f"{owner}'s size", size),
             crop=crop,
             resize=None if resize is None else _size(f"{owner}'s resize", resize),
             scale=_bounds(f"{owner}'s scale", scale),
             ratio=_bounds(f"{owner}'s ratio", ratio),
             flip=bool(flip),
-            mean=None if mean is None else _channels(f"{owner}'s mean", mean),
-            std=None if std is None else _channels(f"{owner}'s std", std),
+            mean=None if mean is None else _channels(f"{owner}'s mean", mean, self.channels),
+            std=None if std is None else _channels(f"{owner}'s std", std, self.channels),
             dtype=_dtype_name(owner, dtype),
             root=checked_root(owner, root),
         )
+        self._set_changed(interpolation=interpolation)
         self._check_crop(owner)
         self._check_normalisation(owner)
 
     @property
+    def channels(self) -> int:
+        return 3
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        """Each height and width that a batch may have, from tall to wide."""
+        size: Any = self.size
+        return tuple(size) if self._has_sizes else (_pair(size),)
+
+    @property
     def shape(self) -> Shape:
-        """The height and width of every picture delivered."""
-        return _pair(self.size)
+        """The height and width of every picture delivered, given a single size."""
+        (shape,) = self.shapes
+        return shape
+
+    @property
+    def aspect_edges(self) -> tuple[float, ...]:
+        """Each lies between two shapes, at the same ratio from both."""
+        return tuple(math.sqrt(a[1] * b[1] / (a[0] * b[0])) for a, b in pairwise(self.shapes))
+
+    def shape_for(self, aspect: float) -> Shape:
+        return self.shapes[bisect.bisect_left(self.aspect_edges, aspect)]
 
     def block_dtype(self, goes_to_device: bool) -> str:
         """The output's type in its block. Pixels travel to a device as uint8."""
@@ -108,12 +139,12 @@ class PixelSpec(Spec):
 
     def write_frames(self, frames: Iterable[Array], seed: int, out: Array) -> None:
         """Fill `out`, a C-contiguous `[F, H, W, 3]`, from RGB frames with one crop and flip."""
-        cropping, levels = self.cropping(), self.levels_for(out)
+        cropping, levels = self.cropping(self.shape), self.levels_for(out)
         for frame, target in zip(frames, out, strict=True):
             batch = _image.Batch(cropping, seed, bytes_of(target), levels)
             shape = frame.shape[0], frame.shape[1]
             left, top, right, bottom = batch.box(0, shape)
-            batch.resize(0, shape, np.ascontiguousarray(frame[top:bottom, left:right]))
+            batch.resize(0, shape, np.ascontiguousarray(frame)[top:bottom, left:right])
 
     def finish(self, tensor: Any) -> Any:
         """Normalise pixels that travelled to a device as uint8, and put the channels first."""
@@ -124,28 +155,59 @@ class PixelSpec(Spec):
             tensor = torch.addcmul(shift, tensor, scale).to(getattr(torch, self.dtype))
         return tensor.movedim(-1, -3)
 
-    def cropping(self) -> _image.Cropping:
+    def cropping(self, shape: Shape) -> _image.Cropping:
+        """The crop to one of the `shapes`. Among several, `ratio` is relative to each one's own."""
         if self.crop == "random":
-            return _image.Cropping.random(self.shape, self.flip, self.scale, self.ratio)
-        size = self.shape if self.crop is None else self.resize or self.size
-        if isinstance(size, int):
-            return _image.Cropping.centre(self.shape, self.flip, shorter=size)
-        return _image.Cropping.centre(self.shape, self.flip, resized=size)
+            aspect = shape[1] / shape[0] if self._has_sizes else 1
+            ratio = tuple(aspect * bound for bound in self.ratio)
+            return _image.Cropping.random(shape, self.flip, self.scale, ratio, self.interpolation)
+        slides = self.crop == "slide"
+        if self.resize is not None:
+            resized, covers = _pair(self.resize), isinstance(self.resize, int)
+        else:  # a centre crop to `(height, width)` stretches, as torchvision's Resize does
+            keeps_shape = slides or self._has_sizes or isinstance(self.size, int)
+            resized, covers = shape, keeps_shape and self.crop is not None
+        return _image.Cropping.scaled(shape, self.flip, resized, covers, slides, self.interpolation)
 
     def levels_for(self, out: Array) -> Array | None:
-        """Each channel's 256 levels, with the very bits that torchvision's Normalize gives."""
+        """The bytes of each channel's 256 levels, or None if `out` holds uint8."""
         if out.dtype == np.uint8:
             return None
-        mean, std = np.array(self._mean_and_std(), np.float32)[:, :, None]
-        values = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
+        levels = np.arange(256, dtype=np.float32)[:, None] / np.float32(255)
+        return bytes_of(np.ascontiguousarray(self.normalised(levels).T))
+
+    def normalised(self, pixels: Array) -> Array:
+        """Normalise float32 `[..., C]`, with the very bits that torchvision's Normalize gives."""
+        mean, std = np.array(self._mean_and_std(), np.float32)
+        values = (pixels - mean) / std
         if self.dtype == "bfloat16":
             bits = values.view(np.uint32)
             values = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, and a tie to even
-        return bytes_of(np.asarray(values, NUMBERS[self.dtype].dtype))
+        return np.asarray(values, NUMBERS[self.dtype].dtype)
+
+    def store(self, pixels: Array, levels: Array | None, out: Array) -> None:
+        """Copy uint8 pixels to `out`, or their entries of `levels`."""
+        if levels is None:
+            out[...] = pixels
+        else:
+            flat = bytes_of(np.ascontiguousarray(pixels))
+            _image.look_up(flat, levels, self.channels, bytes_of(out))
+
+    @property
+    def _has_sizes(self) -> bool:
+        return isinstance(self.size, tuple) and isinstance(self.size[0], tuple)
+
+    def _set_changed(self, **values: Any) -> None:
+        """Set the options that differ from their defaults.
+
+        A cache's key holds the attributes of any spec that a step refers to, so an option that is
+        added must leave those as they were.
+        """
+        vars(self).update({k: v for k, v in values.items() if v != getattr(type(self), k)})
 
     def _mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """A float pixel is `(level / 255 - mean) / std` of its channel, in float32."""
-        return self.mean or (0.0, 0.0, 0.0), self.std or (1.0, 1.0, 1.0)
+        return self.mean or (0.0,) * self.channels, self.std or (1.0,) * self.channels
 
     def _check_crop(self, owner: str) -> None:
         if self.crop != "random" and (self.scale, self.ratio) != (_SCALE, _RATIO):
@@ -156,8 +218,10 @@ class PixelSpec(Spec):
             raise ValueError(f"{owner}'s ratio must be above 0, not {self.ratio}.")
         if self.resize is None:
             return
-        if self.crop != "center":
-            raise ValueError(f'{owner}\'s resize comes before a centre crop. Pass crop="center".')
+        if self.crop not in ("center", "slide"):
+            raise ValueError(f'{owner}\'s resize precedes a crop. Pass crop="center" or "slide".')
+        if self._has_sizes:
+            raise ValueError(f"With a list of sizes, {owner} resizes to each. Leave out resize.")
         height, width = _pair(self.resize)
         if height < self.shape[0] or width < self.shape[1]:
             raise ValueError(
@@ -199,6 +263,17 @@ def _size(name: str, size: Any) -> int | Shape:
     return _side(name, size[0]), _side(name, size[1])
 
 
+def _sizes(name: str, size: Any) -> int | Shape | tuple[Shape, ...]:
+    """Check a size, or a list of shapes, which is put in order from tall to wide."""
+    if not (isinstance(size, (tuple, list)) and size and isinstance(size[0], (tuple, list))):
+        return _size(name, size)
+    shapes = sorted((_pair(_size(name, one)) for one in size), key=lambda one: one[1] / one[0])
+    for a, b in pairwise(shapes):
+        if a[0] * b[1] == a[1] * b[0]:
+            raise ValueError(f"{name} lists {a} and {b}, which have one shape. Leave one out.")
+    return tuple(shapes)
+
+
 def _side(name: str, side: Any) -> int:
     pixels = require_int(name, side, 1)
     if pixels > _image.LONGEST_SIDE:
@@ -223,11 +298,11 @@ def _bounds(name: str, given: Any) -> tuple[float, ...]:
     return values
 
 
-def _channels(name: str, given: Any) -> tuple[float, ...]:
+def _channels(name: str, given: Any, count: int) -> tuple[float, ...]:
     values = _floats(name, given)
-    if len(values) not in (1, 3):
-        raise ValueError(f"{name} must be one number, or three for RGB, not {given!r}.")
-    return values * 3 if len(values) == 1 else values
+    if len(values) not in (1, count):
+        raise ValueError(f"{name} must be one number, or one for each channel, not {given!r}.")
+    return values * count if len(values) == 1 else values
 
 
 def _dtype_name(owner: str, dtype: Any) -> str:

@@ -42,6 +42,9 @@ class TensorPlan:
         self._ids = [wanted for _, spec in specs for wanted in spec.delivered_ids()]
         self._finishing = {k: spec for k, spec in specs if type(spec).finish is not Spec.finish}
         self.decodes = any(spec.decodes for _, spec in specs)
+        self.functions = [spec.function for _, spec in specs if spec.function is not None]
+        for _, spec in specs:
+            spec.check_among(self._specs.values())
         for wanted in self._ids:
             # Any other text with a ^ may be a column's exact name, which only a schema can tell.
             if isinstance(wanted, str) and wanted.startswith("^") and wanted[1:] in hidden:
@@ -64,9 +67,9 @@ class TensorPlan:
         arrays = [bound.prepare(chunk, provenance) for bound in preparers.values()]
         return pa.RecordBatch.from_arrays(arrays, list(preparers))
 
-    def context(self, seed: int = 0) -> BuildContext:
-        """Begin a batch. Only a plan that `decodes` needs its seed."""
-        return BuildContext(seed, self._goes_to_device, {})
+    def context(self, seed: int = 0, **more: Any) -> BuildContext:
+        """Begin a batch. Only a plan that `decodes` needs its seed, or any more."""
+        return BuildContext(seed, self._goes_to_device, {}, {}, **more)
 
     def build(
         self, prepared: pa.RecordBatch, schema: pa.Schema, context: BuildContext

@@ -1,4 +1,4 @@
-"""What every tensor spec is: a column's id, `Stack`, `Hash`, `Pad` and `Image`.
+"""What every tensor spec is: a column's id, `Stack`, `Hash`, `Pad` and the media.
 
 A spec makes one tensor of a batch, in three steps:
 
@@ -12,7 +12,8 @@ of a transform's result.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -36,6 +37,9 @@ class BuildContext(NamedTuple):
     seed: int
     goes_to_device: bool  # other than the CPU, so work may be worth leaving to `finish`
     skipped: dict[int, ReadError]  # a spec that `decodes` adds each row to leave out, and why
+    shared: dict[Hashable, Any]  # what one spec of this batch leaves for the others
+    shares_draws: bool = True  # as the rule of that name says
+    calling_user: Callable[[], AbstractContextManager[None]] = nullcontext  # its time is the user's
 
 
 class BoundSpec(ABC):
@@ -69,6 +73,19 @@ class Spec(ABC):
     # Whether `build` draws from the seed or may skip rows, and so must see one batch at a time.
     # Such a spec must be rowwise.
     decodes: ClassVar[bool] = False
+
+    @property
+    def function(self) -> Any:
+        """The user's function that `build` calls, if any."""
+        return None
+
+    @property
+    def aspect_edges(self) -> tuple[float, ...]:
+        """The values of the column "aspect" that a batch's rows must not lie on both sides of."""
+        return ()
+
+    def check_among(self, specs: Iterable["Spec"]) -> None:  # noqa: B027
+        """Raise if this spec can't be delivered beside the others of a batch."""
 
     def delivered_ids(self) -> Iterable[str | TensorId]:
         """The ids that it delivers as they are. Asking for a mask, say, excuses others' nulls."""

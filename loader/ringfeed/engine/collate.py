@@ -299,6 +299,10 @@ class _BatchRows:
         return self._group.task.seed_at("transform", self._start)
 
     @property
+    def shares_draws(self) -> bool:
+        return self._job.rules.shares_draws
+
+    @property
     def provenance(self) -> Provenance:
         job, origin = self._job, self.window.origin
         path = job.tables[origin.source].path(origin.split)

@@ -199,9 +199,27 @@ class _TokenBudget(_Buckets):
         return supply.next_arranged(amount)
 
 
+class _Shapes(_TokenBudget):
+    """For an `Image` of several sizes: a batch's rows lie between the same two `aspect_edges`."""
+
+    def __init__(self, settings: OrderSettings, column: str) -> None:
+        super().__init__(settings, column, np.inf)
+        self._edges = settings.aspect_edges
+
+    def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes:
+        """Each shape's size is twice the last one's, so that no jitter mixes them."""
+        return np.exp2(np.searchsorted(self._edges, super().sizes(chunk, path)))
+
+    def _batch_lengths(self, sizes: Sizes, seed: int, most: int) -> Indices:
+        counts = np.unique(sizes, return_counts=True)[1][::-1].tolist()
+        return np.array([min(most, n - at) for n in counts for at in range(0, n, most)], np.int64)
+
+
 def batcher_of(settings: OrderSettings) -> Batcher:
     if settings.bucket_by is None:
         return Batcher(settings)
+    if settings.aspect_edges:
+        return _Shapes(settings, settings.bucket_by)
     if settings.max_tokens is None:
         return _Buckets(settings, settings.bucket_by)
     return _TokenBudget(settings, settings.bucket_by, settings.max_tokens)

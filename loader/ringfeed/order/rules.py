@@ -134,6 +134,9 @@ class OrderSettings(NamedTuple):
     endless: bool = False
     bucket_by: str | None = None
     max_tokens: float | None = None
+    aspect_edges: tuple[
+        float, ...
+    ] = ()  # of `bucket_by`, where one size of image gives way to another
     is_global: bool = False  # the shuffle permutes all rows, even where windows would be faster
 
     @property
@@ -172,6 +175,7 @@ class Rules:
     pipe_padding_bytes: int = 32 << 20  # a pipe keeps this much of its last rows, to pad with
     slack_divisor: int = 400  # a share may be off by 1 part in this, to end where a split does
     weighed_splits: int = 1 << 21  # with more, equal counts of splits are equal in bytes too
+    shares_draws: bool = False  # `Image`s of different columns get the same crop and flip
 
     def splits_seed(self, source: int, epoch: int) -> int | None:
         if not self.sources[source].shuffles_splits:
@@ -215,8 +219,8 @@ def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules
         for number, source in enumerate(sources)
     )
     if all(source.traits.is_indexed for source in sources):
-        return Rules(settings, tuple(made), slack_divisor=_NO_SLACK)
-    return Rules(settings, tuple(made))
+        return Rules(settings, tuple(made), slack_divisor=_NO_SLACK, shares_draws=True)
+    return Rules(settings, tuple(made), shares_draws=True)
 
 
 def _source_rules(

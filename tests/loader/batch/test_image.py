@@ -13,7 +13,7 @@ import torch
 
 from helpers.datasets import plain
 from ringfeed import Image, Loader, Pad, ReadError, mix, read
-from ringfeed.batch.image import decode
+from ringfeed.batch.image_rows import ImageWriter
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -167,12 +167,12 @@ def test_in_a_mix_only_the_source_that_skips_does(tmp_path):
 
 
 def test_pixels_are_delivered_where_they_were_decoded(tmp_path, monkeypatch):
-    def noting(image, column, seed, out):
+    def noting(image, reading, seed, out, leaders):
         addresses.append(out.ctypes.data)
-        return decode(image, column, seed, out)
+        return ImageWriter(image, reading, seed, out, leaders)
 
     addresses = []
-    monkeypatch.setattr("ringfeed.batch.image.decode", noting)
+    monkeypatch.setattr("ringfeed.batch.image.ImageWriter", noting)
     records = read(write_tar(tmp_path / "a.tar", 4), schema={"cls": pa.int64()})
     (batch,) = Loader(records, 4, tensors={"x": Image("jpg", 8), "y": "cls"}, num_workers=0)
     assert addresses == [batch["x"].data_ptr()] and batch["y"].data_ptr() < addresses[0]

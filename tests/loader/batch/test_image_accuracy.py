@@ -2,15 +2,12 @@
 
 import numpy as np
 import PIL.Image
-import pyarrow as pa
 import pytest
 import torch
 
 from helpers import jpegs
-from helpers.pixels import boxes, by_kernel, decoded, errors, opened, resized
-from ringfeed import Image, _image
-from ringfeed.batch.image import cropping, decode
-from ringfeed.runtime.dtypes import NUMBERS
+from helpers.pixels import boxes, by_kernel, decoded, errors, kernel, opened, resized
+from ringfeed import Image
 
 TINY = [(1, 1), (1, 7), (9, 1), (2, 2), (3, 4), (2, 5), (8, 8), (16, 16), (17, 33)]
 ANY_BOX = {"crop": "random", "scale": (0.01, 1), "ratio": (0.2, 5)}
@@ -114,8 +111,8 @@ def test_the_resize_alone_is_pillows_on_either_path():
         pixels = rng.integers(0, 256, (*shape, 3), np.uint8)
         image = Image("x", shape_up_to(rng, 60), crop=None)
         vector, portable = np.empty((2, *image.shape, 3), np.uint8)
-        _image.Batch(cropping(image), 0, vector.reshape(-1), None).resize(0, shape, pixels)
-        _image.Batch(cropping(image), 0, portable.reshape(-1), None, True).resize(0, shape, pixels)
+        kernel(image, vector).resize(0, shape, pixels)
+        kernel(image, portable, portable=True).resize(0, shape, pixels)
         assert np.array_equal(vector, portable)
         differences.append(errors(vector, resized(PIL.Image.fromarray(pixels), image.shape)))
     assert_close(differences)
@@ -138,7 +135,6 @@ def test_floats_are_the_levels_normalised_in_float32(photos, dtype):
     files = [*photos[:3], jpegs.saved(np.asarray(opened(photos[0])), "PNG")]
     mean, std = torch.tensor([0.1, 0.5, 0.7]), torch.tensor([0.2, 0.3, 0.9])
     image = Image("x", 40, mean=mean, std=std, dtype=dtype)
-    out = np.empty((4, 40, 40, 3), NUMBERS[image.dtype].dtype)
-    assert not decode(image, pa.array(files), 0, out)
-    expected = (torch.from_numpy(decoded(image, files)[0]) / 255 - mean) / std
+    out, _ = decoded(image, files)
+    expected = (torch.from_numpy(decoded(Image("x", 40), files)[0]) / 255 - mean) / std
     assert torch.equal(torch.from_numpy(out).view(dtype), expected.to(dtype))

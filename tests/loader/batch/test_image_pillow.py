@@ -4,7 +4,6 @@ import io
 import struct
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import PIL.Image
@@ -12,7 +11,7 @@ import PIL.ImageFile
 import pytest
 
 from helpers import jpegs
-from helpers.pixels import boxes, by_kernel, decoded, errors, opened, resized
+from helpers.pixels import boxes, by_kernel, decoded, errors, opened, png, resized
 from ringfeed import Image
 
 SHAPE = (37, 52)
@@ -20,7 +19,7 @@ PIXELS = jpegs.picture(np.random.default_rng(1), *SHAPE)
 WHOLE = Image("x", SHAPE, crop=None)
 RANDOM = Image("x", (20, 24), crop="random")
 JPEG = jpegs.saved(PIXELS, "JPEG")
-TOO_LARGE = "the image claims more than the limit of 134,217,728 pixels"
+TOO_LARGE = "claims more than the limit of 134,217,728 pixels"
 
 
 def adobe(transform):
@@ -42,7 +41,6 @@ OTHERS = {
     "grey PNG": jpegs.saved(PIXELS, "PNG", "L"),
     "1-bit PNG": jpegs.saved(PIXELS, "PNG", "1"),
     "palette": jpegs.saved(PIXELS, "PNG", "P"),
-    "palette with alpha": jpegs.saved(PIXELS, "PNG", "P", transparency=bytes(range(200))),
     "grey with alpha": jpegs.saved(PIXELS, "PNG", "LA"),
     "WebP": jpegs.saved(PIXELS, "WEBP"),
     "lossless WebP": jpegs.saved(PIXELS, "WEBP", lossless=True),
@@ -52,7 +50,6 @@ OTHERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Palette images")  # of the comparison's own `convert`
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_kinds_get_pillows_pixels_and_their_rows_crops(name):
     files = [OTHERS[name], JPEG] * 4
@@ -71,20 +68,6 @@ def test_harmless_extras_keep_the_fast_path():
     files = [JPEG[:2] + start + JPEG[2:] for start in starts] + [JPEG + b"tail", adobe(1)]
     ours, declined = by_kernel(WHOLE, files)
     assert not declined and errors(ours, [opened(data) for data in files]).max() <= 1
-
-
-def test_alpha_is_dropped():
-    data = file_of(np.dstack([PIXELS, PIXELS[::-1, :, 0]]), "PNG")
-    assert np.array_equal(decoded(WHOLE, [data])[0][0], PIXELS)
-
-
-def png(width, height, depth, colour_type, rows):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
-    header = b"IHDR" + struct.pack(">IIBB3x", width, height, depth, colour_type)
-    data = b"IDAT" + zlib.compress(b"".join(b"\0" + bytes(row) for row in rows))
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(data) + chunk(b"IEND")
 
 
 def test_16_bit_samples_give_their_high_byte():
@@ -108,18 +91,6 @@ def test_samples_of_no_known_range_are_refused(dtype):
     assert "only a transform can scale" in bad[0]
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"), [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {})]
-)
-def test_exif_rotation_is_ignored(kind, options):
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 6
-    turned = jpegs.saved(PIXELS, kind, exif=exif, **options)
-    assert PIL.Image.open(io.BytesIO(turned)).getexif()[0x0112] == 6
-    ours, bad = decoded(WHOLE, [turned, jpegs.saved(PIXELS, kind, **options)])
-    assert not bad and np.array_equal(*ours)
-
-
 @pytest.mark.parametrize("restart_interval", [0, 2])
 def test_a_jpeg_that_is_cut_anywhere_is_bad_wherever_its_crop_lies(restart_interval):
     data = jpegs.written(PIXELS[:, :20], "4:2:0", step=30, restart_interval=restart_interval)
@@ -141,7 +112,7 @@ def test_bad_rows_say_why_and_spare_their_neighbours():
     no_quantiser = JPEG.replace(b"\xff\xdb", b"\xff\xfe")
     ours, bad = decoded(WHOLE, [JPEG, None, b"", b"<html>", no_quantiser, bytes(spoilt_png), JPEG])
     assert list(bad) == [1, 2, 3, 4, 5]
-    assert (bad[1], bad[2]) == ("the image is null", "the image is empty")
+    assert (bad[1], bad[2]) == ("is null", "is empty")
     assert "starts with b'<html>'" in bad[3] and "damaged" in bad[4] and "damaged" in bad[5]
     assert errors(ours[0], opened(JPEG)).max() <= 1 and np.array_equal(ours[0], ours[-1])
 

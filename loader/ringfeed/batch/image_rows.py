@@ -1,0 +1,134 @@
+"""`ImageWriter`: decoding one `Image`'s rows of a batch, each by the fastest path that is right.
+
+The kernel decodes common JPEGs and plain PNGs, and resizes all 8-bit RGB and grey. Pillow resizes
+alpha and 16-bit samples. Every path asks the kernel for the crop, so that all of them agree.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _image
+from ..runtime.dtypes import Array, bytes_of
+from . import pictures
+from .columns import offsets_of
+from .pixels import PixelSpec, Shape
+
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow's
+
+
+class Reading(NamedTuple):
+    """The options of `Image` that say what a file's pixels are."""
+
+    mode: str
+    exif: bool
+    background: tuple[int, ...] | None
+    page: int | None
+
+
+class ImageWriter:
+    """Fills `out`: a C-contiguous `[B, H, W, C]` of uint8 or the spec's type, or `[B, H, W]` ids.
+
+    A row's crop and flip depend only on `seed`, its index, and its shape in `leaders`.
+    """
+
+    def __init__(
+        self, spec: PixelSpec, reading: Reading, seed: int, out: Array, leaders: Array | None = None
+    ) -> None:
+        self._spec, self._reading, self._out = spec, reading, out
+        self._is_plain = reading.mode in ("RGB", "L")
+        cropping = spec.cropping((out.shape[1], out.shape[2]))
+        self._levels = None if reading.mode == "index" else spec.levels_for(out)
+        if self._is_plain:
+            target, levels, channels = bytes_of(out), self._levels, spec.channels
+        else:
+            target, levels, channels = np.empty(0, np.uint8), None, 3
+        self._batch = _image.Batch(cropping, seed, target, levels, False, channels, leaders)
+
+    def write_common(self, data: pa.Array) -> list[int]:
+        """Write the rows of a large binary array that need no Pillow, and list the others."""
+        if not self._is_plain or self._reading.page or not len(data):
+            return list(range(len(data)))
+        files = np.frombuffer(data.buffers()[2] or b"", np.uint8)
+        left = set(self._batch.decode(offsets_of(data), files, self._reading.exif, _inflater()))
+        if data.null_count:  # a null may lie over the bytes of a sound image
+            left.update(np.flatnonzero(data.is_null()).tolist())
+        return sorted(left)
+
+    def write(self, row: int, data: bytes) -> Shape:
+        """Write any row, and return its image's shape, or raise `BadMedia`."""
+        batch, reading = self._batch, self._reading
+        if self._is_plain and not reading.page and (shape := pictures.lossy_webp_shape(data)):
+            left, top, right, bottom = batch.box(row, shape)
+            pixels = pictures.lossy_webp_rows(data, shape, bottom)
+            batch.resize(row, shape, pixels[top:bottom, left:right])
+            return shape
+        picture = pictures.load(data, **reading._asdict(), deep=self._levels is not None)
+        if isinstance(picture, np.ndarray):
+            shape = picture.shape[0], picture.shape[1]
+            if reading.mode == "index":
+                self._out[row] = self._picked(row, picture)
+            else:
+                self._out[row] = self._spec.normalised(self._deep(row, picture))
+            return shape
+        shape = picture.height, picture.width
+        if self._is_plain:
+            batch.resize(row, shape, np.asarray(pictures.cropped(picture, batch.box(row, shape))))
+        else:
+            self._spec.store(self._resized(row, picture), self._levels, self._out[row])
+        return shape
+
+    def _picked(self, row: int, pixels: Array) -> Array:
+        """Crop, resize by nearest, and flip."""
+        rows, columns = self._batch.nearest(row, (pixels.shape[0], pixels.shape[1]))
+        return pixels.take(rows, axis=0).take(columns, axis=1)
+
+    def _resized(self, row: int, picture: pictures.Picture) -> Array:
+        """Crop, resize and flip with Pillow, which is spared the pixels that aren't kept."""
+        import PIL.Image
+
+        shape, name = (picture.height, picture.width), self._spec.interpolation
+        (height, width), (left, top, right, bottom), flips = self._batch.kept(row, shape)
+        part = pictures.cropped(picture, self._batch.box(row, shape))
+        if name == "nearest" or part.size == (width, height):
+            return self._picked(row, np.asarray(picture))
+        x, y = part.width, part.height
+        box = left * x / width, top * y / height, right * x / width, bottom * y / height
+        part = part.resize((right - left, bottom - top), PIL.Image.Resampling[name.upper()], box)
+        return np.asarray(part)[:, :: -1 if flips else 1]
+
+    def _deep(self, row: int, samples: Array) -> Array:
+        """A row's pixels from 0 to 1, given 16-bit grey or RGB and then any alpha."""
+        import PIL.Image
+
+        def resized(plane: Array) -> Array:
+            return self._resized(row, PIL.Image.fromarray(plane)).clip(0, 1)[:, :, None]
+
+        mode, background = self._reading.mode, self._reading.background
+        planes = [samples[:, :, band] / np.float32(0xFFFF) for band in range(samples.shape[2])]
+        stored = planes.pop() if len(planes) % 2 == 0 else None
+        alpha = np.ones((*self._out.shape[1:3], 1), np.float32)
+        if stored is not None and (mode == "RGBA" or background is not None):
+            planes, alpha = [plane * stored for plane in planes], resized(stored)
+        colour = np.dstack([resized(plane) for plane in planes] * (3 // len(planes)))
+        if mode == "RGBA":
+            return np.dstack([(colour / np.maximum(alpha, 1e-9)).clip(0, 1), alpha])
+        colour += (1 - alpha) * np.array(background or 0, np.float32) / 255
+        return colour @ _LUMA if mode == "L" else colour
+
+
+def _inflater() -> Callable[[bytes, int], bytes]:
+    from isal import igzip_lib
+
+    def inflate(stream: bytes, size: int) -> Any:
+        """The bytes of a sound zlib stream, but hardly more than `size`, or else none."""
+        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+        try:
+            rows = inflater.decompress(stream, size + 1)
+        except igzip_lib.IsalError:  # type: ignore[misc]
+            return b""
+        return rows if inflater.eof else b""
+
+    return inflate

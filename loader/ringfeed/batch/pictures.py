@@ -1,0 +1,327 @@
+"""Decoding with Pillow, which loads on first use, and takes whatever the kernel declines.
+
+Pillow alone says that an image is damaged.
+"""
+
+import io
+import os
+import re
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+from ringfeed_readers.errors import is_shortage, printable
+
+from .. import _image
+from ..runtime.dtypes import Array
+from .encoded import BadMedia
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+Picture: TypeAlias = "PIL.Image.Image"
+
+_ORIENTATION, _SUBFILE_TYPE, _WIDTH, _HEIGHT, _BANDS = 274, 254, 256, 257, 277  # TIFF's tags
+_TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # Pillow's method for each orientation
+_DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16[BLN]")
+_MOST_TEXT_BYTES = 64 << 20  # in a PNG, once inflated
+_TOO_LARGE = f"claims more than the limit of {_image.MAX_PIXELS:,} pixels"
+
+_pillow_settings = threading.RLock()
+# A fork would inherit the lock, and the settings that it guards.
+os.register_at_fork(
+    before=_pillow_settings.acquire,
+    after_in_parent=_pillow_settings.release,
+    after_in_child=_pillow_settings.release,
+)
+
+
+class UnknownFormat(BadMedia):
+    """Nothing says that the file is an image."""
+
+
+def upright_shape(file: BinaryIO) -> tuple[int, int]:
+    """The height and width after EXIF rotation, from the header alone."""
+    with _decoding():
+        picture = _open(file)
+        width, height = picture.size
+        if picture.format == "TIFF":  # whose size only some versions of Pillow have turned
+            width, height = picture.tag_v2[_WIDTH], picture.tag_v2[_HEIGHT]
+        return (width, height) if 5 <= _orientation(picture) <= 8 else (height, width)
+
+
+def load(
+    data: bytes, mode: str, *, exif: bool, background: Any, page: int | None, deep: bool
+) -> "Picture | Array":
+    """Return an RGB or RGBA picture, or an array of a mask's ids, or raise `BadMedia`.
+
+    If `deep`, 16-bit samples come as an array too: uint16 grey or RGB, and then any alpha.
+    """
+    import PIL.Image
+
+    with _decoding():
+        picture = _open_page(data, page)
+        raw_mode = _raw_mode(picture)
+        picture = _loaded(picture, exif)
+        key = picture.info.get("transparency")
+        if mode == "index":
+            return _ids(picture, raw_mode)
+        if picture.mode.startswith("I;16") or (picture.mode == "I" and _holds_16_bits(data)):
+            samples = np.asarray(picture).astype(np.uint16)[:, :, None]
+        elif _DEEP_COLOUR.fullmatch(raw_mode) and (deep or key is not None):
+            samples = np.asarray(picture).astype(np.uint16) << 8 | _low_bytes(data, page, exif)
+        elif picture.mode in ("I", "F"):
+            raise BadMedia("has signed, 32-bit or float samples, which only a transform can scale")
+        else:
+            return _in_colour(picture, mode, background)
+        if key is not None:
+            is_opaque = (samples != key).any(axis=2)
+            samples = np.dstack([samples, is_opaque * np.uint16(0xFFFF)])
+        if deep:
+            return samples
+        levels = (samples >> 8).astype(np.uint8)  # `convert` would clip deep grey to white
+        picture = PIL.Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels)
+        return _in_colour(picture, mode, background)
+
+
+def may_be_deep(start: bytes) -> bool:
+    """Whether a file that begins with these 25 bytes may have 16-bit samples."""
+    if start.startswith(b"\x89PNG"):
+        return start[24:25] == b"\x10"
+    return not start.startswith((b"\xff\xd8", b"RIFF", b"GIF", b"BM"))
+
+
+def lossy_webp_shape(data: bytes) -> tuple[int, int] | None:
+    """The shape of a WebP that is one lossy frame and nothing else, and so has no orientation."""
+    if data[:4] != b"RIFF" or data[8:16] != b"WEBPVP8 " or len(data) < 30:
+        return None
+    width, height = struct.unpack_from("<HH", data, 26)
+    is_plain = max(width, height) < 1 << 14  # the higher bits ask for scaling
+    return (height, width) if is_plain and 0 < width * height <= _image.MAX_PIXELS else None
+
+
+def lossy_webp_rows(data: bytes, shape: tuple[int, int], rows: int) -> Array:
+    """Decode at least the first `rows` rows, as RGBX.
+
+    Rows are coded from the top, so libwebp stops early if the header claims fewer. Its filters
+    reach 8 rows up. Pillow's plug-in would copy the pixels three more times.
+    """
+    from PIL._webp import WebPAnimDecoder
+
+    height = min(shape[0], rows + 8)
+    with _decoding():
+        pixels, _ = WebPAnimDecoder(data[:28] + struct.pack("<H", height) + data[30:]).get_next()
+    return np.frombuffer(pixels, np.uint8).reshape(height, shape[1], 4)
+
+
+def cropped(picture: Picture, box: tuple[int, int, int, int]) -> Picture:
+    if box == (0, 0, *picture.size):
+        return picture
+    with _decoding():  # Pillow warns of a large crop too
+        return picture.crop(box)
+
+
+def plugins() -> dict[str, Any]:
+    """The openers that the program has registered with Pillow, which a worker would lack."""
+    openers = getattr(sys.modules.get("PIL.Image"), "OPEN", {})
+    return {name: pair for name, pair in openers.items() if pair[0].__module__[:4] != "PIL."}
+
+
+def register(openers: dict[str, Any]) -> None:
+    import PIL.Image
+
+    PIL.Image.init()  # so that none of Pillow's own replaces them later
+    for name, (factory, accepts) in openers.items():
+        PIL.Image.register_open(name, factory, accepts)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    """Report Pillow's errors as `BadMedia`, and keep its warnings.
+
+    Workers don't see the program's settings of Pillow, so `num_workers=0` must not either.
+    """
+    import PIL.Image
+    import PIL.ImageFile
+    import PIL.PngImagePlugin
+
+    settings = {
+        (PIL.ImageFile, "LOAD_TRUNCATED_IMAGES"): False,
+        # Pillow refuses twice this. Only its own check precedes what `open` allocates for an icon.
+        (PIL.Image, "MAX_IMAGE_PIXELS"): _image.MAX_PIXELS // 2,
+        (PIL.PngImagePlugin, "MAX_TEXT_CHUNK"): _MOST_TEXT_BYTES,
+        (PIL.PngImagePlugin, "MAX_TEXT_MEMORY"): _MOST_TEXT_BYTES,
+    }
+    with _pillow_settings, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        programs = {place: getattr(*place) for place in settings}
+        try:
+            for place, value in settings.items():
+                setattr(*place, value)
+            yield
+        except PIL.Image.DecompressionBombError:
+            raise BadMedia(_TOO_LARGE) from None
+        except Exception as error:  # Pillow's decoders raise errors of many kinds
+            if isinstance(error, BadMedia) or is_shortage(error):
+                raise
+            if "MAX_TEXT" in str(error):
+                raise BadMedia(f"has over {_MOST_TEXT_BYTES >> 20} MiB of metadata") from None
+            detail = printable(str(error)[:200]) or type(error).__name__
+            raise BadMedia(f"is cut or damaged: {detail}") from None
+        finally:
+            for place, value in programs.items():
+                setattr(*place, value)
+
+
+def _open(file: BinaryIO) -> Any:
+    """Try the common formats first, and never EPS, which would run Ghostscript."""
+    import PIL.Image
+
+    PIL.Image.init()
+    formats = ["JPEG", "PNG", *(name for name in PIL.Image.ID if name != "EPS")]
+    try:
+        picture = PIL.Image.open(file, formats=formats)
+    except PIL.UnidentifiedImageError:
+        raise _why_unknown(file) from None
+    if 0 in picture.size:
+        raise BadMedia("has no pixels")
+    if max(picture.size) > _image.MAX_SIDE:
+        raise BadMedia(f"claims a side of more than {_image.MAX_SIDE:,} pixels")
+    return picture
+
+
+def _why_unknown(file: BinaryIO) -> BadMedia:
+    from PIL import TiffImagePlugin
+
+    file.seek(0)
+    if not (start := file.read(16)):
+        return BadMedia("is empty")
+    if start[4:12] in (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1"):
+        remedy = "Run pip install pillow-heif, and call pillow_heif.register_heif_opener() first."
+        return BadMedia("is HEIC, which Pillow decodes only with a plug-in", remedy)
+    with suppress(Exception):  # it is no TIFF, or too damaged to say what it holds
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == 43 else start[:8])
+        file.seek(tags.next)
+        tags.load(file)
+        bands, bits = tags.get(_BANDS, 1), tags[TiffImagePlugin.BITSPERSAMPLE][0]
+        if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
+            return _odd_tiff(f"{bands} band(s) of {bits} bits")
+    return UnknownFormat(f"is damaged, or in no known format: it starts with {start[:12]!r}")
+
+
+def _odd_tiff(holding: str) -> BadMedia:
+    return BadMedia(f"is a TIFF with {holding}, which only a transform can decode, with tifffile")
+
+
+def _open_page(data: bytes, page: int | None) -> Any:
+    picture = _open(io.BytesIO(data))
+    if page:
+        if page >= getattr(picture, "n_frames", 1):
+            raise BadMedia(f"has no page {page}")
+        picture.seek(page)
+    if picture.format != "TIFF":
+        return picture
+    if (bands := picture.tag_v2.get(_BANDS, 1)) > 1 and len(picture.getbands()) == 1:
+        raise _odd_tiff(f"{bands} bands")
+    if page is None and picture.is_animated and _has_second_page(data):
+        remedy = "Pass page=0 to Image for the first, or decode them all in a transform."
+        raise BadMedia(f"is a TIFF of {picture.n_frames} pages", remedy)
+    return picture
+
+
+def _has_second_page(data: bytes) -> bool:
+    """A TIFF may also hold its first page's mask, or small copies that it needn't mark as such."""
+    picture = _open(io.BytesIO(data))
+    area = picture.width * picture.height
+    with suppress(SyntaxError):  # Pillow has no mode for a mask, but has read its tags by then
+        picture.seek(1)
+    tags = picture.tag_v2
+    return not tags.get(_SUBFILE_TYPE, 0) & 0b101 and 2 * tags[_WIDTH] * tags[_HEIGHT] > area
+
+
+def _orientation(picture: Picture) -> int:
+    """A viewer ignores EXIF data that is damaged. A PNG's own `getexif` would decode it."""
+    import PIL.Image
+
+    with suppress(Exception):
+        return int(PIL.Image.Image.getexif(picture).get(_ORIENTATION, 1))
+    return 1
+
+
+def _loaded(picture: Picture, exif: bool) -> Picture:
+    """Decode a picture, upright or as it is stored."""
+    import PIL.Image
+
+    if picture.format == "TIFF":  # which Pillow turns unasked, so only turning back is left
+        orientation = 1 if exif else _orientation(picture)
+        orientation = {6: 8, 8: 6}.get(orientation, orientation)
+        picture.load()
+    else:
+        picture.load()  # a PNG's EXIF data may follow its pixels
+        orientation = _orientation(picture) if exif else 1
+    method = _TRANSPOSES.get(orientation)
+    return picture if method is None else picture.transpose(PIL.Image.Transpose(method))
+
+
+def _raw_mode(picture: Any) -> str:
+    """How a PNG's or a TIFF's samples are stored. Pillow forgets this once it has decoded them."""
+    if picture.format not in ("PNG", "TIFF") or not picture.tile:
+        return ""
+    arguments = picture.tile[0][3]
+    return str(arguments if picture.format == "PNG" else arguments[0])
+
+
+def _holds_16_bits(data: bytes) -> bool:
+    """Whether a picture of mode "I" is a PNG or a PGM, whose samples have no more."""
+    return data.startswith((b"\x89PNG", b"P2", b"P5"))
+
+
+def _low_bytes(data: bytes, page: int | None, exif: bool) -> Array:
+    """Pillow keeps the high bytes of deep colour. Told the other byte order, it keeps the low."""
+    picture = _open_page(data, page)
+    raw_mode = _raw_mode(picture)
+    is_grey = raw_mode == "LA;16B"  # which has no other order, so its four bytes are read as RGBA
+    other = "RGBA" if is_grey else raw_mode[:-1] + ("L" if raw_mode[-1] == "B" else "B")
+    for number, tile in enumerate(picture.tile):
+        arguments = other if picture.format == "PNG" else (other, *tile[3][1:])
+        picture.tile[number] = getattr(tile, "_make", tuple)([*tile[:3], arguments])
+    low = np.asarray(_loaded(picture, exif))
+    return low[:, :, [1, 1, 1, 3]] if is_grey else low
+
+
+def _in_colour(picture: Picture, mode: str, background: Any) -> Picture:
+    import PIL.Image
+
+    palette = picture.palette.mode if picture.palette else ""
+    has_alpha = "transparency" in picture.info or {picture.mode, palette} & {"RGBA", "LA", "PA"}
+    if mode == "RGBA":
+        return picture.convert("RGBA")
+    if not has_alpha or background is None:
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    ground, picture = PIL.Image.new("RGB", picture.size, background), picture.convert("RGBA")
+    ground.paste(picture, mask=picture)
+    return ground
+
+
+def _ids(picture: Picture, raw_mode: str) -> Array:
+    """Pillow stretches grey of under 8 bits to 255, which is undone here."""
+    if picture.mode == "F":
+        raise BadMedia("has float samples, which are no ids")
+    ids = np.asarray(picture.convert("L") if picture.mode == "1" else picture)
+    if picture.mode in ("LA", "PA"):
+        return ids[:, :, 0]
+    if ids.ndim == 3:
+        if (ids[:, :, 1:3] != ids[:, :, :1]).any():
+            remedy = (
+                'Pass mode="RGB", interpolation="nearest" to Image, and map its colours to ids.'
+            )
+            raise BadMedia("is a mask of colours, and holds no ids", remedy)
+        return ids[:, :, 0]
+    step = 255 if picture.mode == "1" else {"L;2": 85, "L;4": 17}.get(raw_mode[:3])
+    return np.floor_divide(ids, step) if step else ids
