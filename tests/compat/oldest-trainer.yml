@@ -18,6 +18,7 @@ dependencies:
       - cloudpickle
       - pillow
       - pyarrow
+      - pyspng-seunglab
       - crc32c
       - protobuf
       - pytest

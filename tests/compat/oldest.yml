@@ -19,6 +19,7 @@ dependencies:
       - packaging==22.0
       - pillow==10.0.0
       - pyarrow==25.0.0
+      - pyspng-seunglab==1.1.3
       - tokenizers==0.20.0
       - torchdata==0.11.0
       - tqdm==4.60.0

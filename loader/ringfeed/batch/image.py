@@ -153,7 +153,8 @@ class _View:
             for _, fill in sorted(fills, key=lambda pair: pair[0]):
                 fill()
 
-    def check_mask(self, row: int, shape: Shape) -> None:
+    def check_mask(self, row: int, shape: Shape, is_stretched: bool) -> None:
+        """Stretching lines up a mask of any shape, but not one that lies on its side."""
         height, width = self.leaders[row].tolist()
         if _image.are_alike((height, width), shape):
             return
@@ -161,7 +162,8 @@ class _View:
         if _image.are_alike((width, height), shape) and any(image.exif for image in self.images):
             remedy = "If masks were drawn on photos as stored, pass exif=False to both Images."
             raise BadMedia(cause, remedy)
-        raise BadMedia(cause)
+        if not is_stretched:
+            raise BadMedia(cause)
 
 
 class _BoundImage(BoundSpec):
@@ -243,13 +245,13 @@ class _BoundImage(BoundSpec):
     ) -> None:
         image = self._image
         writer = ImageWriter(image, self._reading, view.seed, out, view.leaders)
-        for row in writer.write_common(data):
+        for row in writer.write_jpegs(data):
             with rows.blaming(row, context.skipped):
                 if (file := data[row].as_py()) is None:
                     raise BadMedia("is null")
                 shape = writer.write(row, file)
-                if image.mode == "index" and image.crop is not None:
-                    view.check_mask(row, shape)
+                if image.mode == "index":
+                    view.check_mask(row, shape, is_stretched=image.crop is None)
 
     def _augmented(self, pixels: Array, seed: int) -> Array:
         """Each row has its own seed, so that a mask's augmentation draws what its photo's does."""

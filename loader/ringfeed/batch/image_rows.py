@@ -1,11 +1,10 @@
 """`ImageWriter`: decoding one `Image`'s rows of a batch, each by the fastest path that is right.
 
-The kernel decodes common JPEGs and plain PNGs, and resizes all 8-bit RGB and grey. Pillow resizes
-alpha and 16-bit samples. Every path asks the kernel for the crop, so that all of them agree.
+The kernel decodes common JPEGs, and resizes all 8-bit RGB and grey. Pillow resizes alpha and
+16-bit samples. Every path asks the kernel for the crop, so that all of them agree.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -47,12 +46,12 @@ class ImageWriter:
             target, levels, channels = np.empty(0, np.uint8), None, 3
         self._batch = _image.Batch(cropping, seed, target, levels, False, channels, leaders)
 
-    def write_common(self, data: pa.Array) -> list[int]:
-        """Write the rows of a large binary array that need no Pillow, and list the others."""
+    def write_jpegs(self, data: pa.Array) -> list[int]:
+        """Write the rows of a large binary array that the kernel decodes, and list the others."""
         if not self._is_plain or self._reading.page or not len(data):
             return list(range(len(data)))
         files = np.frombuffer(data.buffers()[2] or b"", np.uint8)
-        left = set(self._batch.decode(offsets_of(data), files, self._reading.exif, _inflater()))
+        left = set(self._batch.decode(offsets_of(data), files, self._reading.exif))
         if data.null_count:  # a null may lie over the bytes of a sound image
             left.update(np.flatnonzero(data.is_null()).tolist())
         return sorted(left)
@@ -60,10 +59,7 @@ class ImageWriter:
     def write(self, row: int, data: bytes) -> Shape:
         """Write any row, and return its image's shape, or raise `BadMedia`."""
         batch, reading = self._batch, self._reading
-        if self._is_plain and not reading.page and (shape := pictures.lossy_webp_shape(data)):
-            left, top, right, bottom = batch.box(row, shape)
-            pixels = pictures.lossy_webp_rows(data, shape, bottom)
-            batch.resize(row, shape, pixels[top:bottom, left:right])
+        if self._is_plain and not reading.page and (shape := self._write_plain(row, data)):
             return shape
         picture = pictures.load(data, **reading._asdict(), deep=self._levels is not None)
         if isinstance(picture, np.ndarray):
@@ -78,6 +74,18 @@ class ImageWriter:
             batch.resize(row, shape, np.asarray(pictures.cropped(picture, batch.box(row, shape))))
         else:
             self._spec.store(self._resized(row, picture), self._levels, self._out[row])
+        return shape
+
+    def _write_plain(self, row: int, data: bytes) -> Shape | None:
+        """Write a PNG or a WebP that holds nothing but opaque pixels. Any other gives None."""
+        pixels = pictures.plain_png(data)
+        shape = pictures.lossy_webp_shape(data) if pixels is None else pixels.shape[:2]
+        if shape is None:
+            return None
+        left, top, right, bottom = self._batch.box(row, shape)
+        if pixels is None:
+            pixels = pictures.lossy_webp_rows(data, shape, bottom)
+        self._batch.resize(row, shape, pixels[top:bottom, left:right])
         return shape
 
     def _picked(self, row: int, pixels: Array) -> Array:
@@ -117,18 +125,3 @@ class ImageWriter:
             return np.dstack([(colour / np.maximum(alpha, 1e-9)).clip(0, 1), alpha])
         colour += (1 - alpha) * np.array(background or 0, np.float32) / 255
         return colour @ _LUMA if mode == "L" else colour
-
-
-def _inflater() -> Callable[[bytes, int], bytes]:
-    from isal import igzip_lib
-
-    def inflate(stream: bytes, size: int) -> Any:
-        """The bytes of a sound zlib stream, but hardly more than `size`, or else none."""
-        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-        try:
-            rows = inflater.decompress(stream, size + 1)
-        except igzip_lib.IsalError:  # type: ignore[misc]
-            return b""
-        return rows if inflater.eof else b""
-
-    return inflate

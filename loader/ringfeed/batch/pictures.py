@@ -1,6 +1,6 @@
-"""Decoding with Pillow, which loads on first use, and takes whatever the kernel declines.
+"""Decoding whatever the kernel declines, with libraries that load on first use.
 
-Pillow alone says that an image is damaged.
+libspng takes plain PNGs, and Pillow all else. Pillow alone says that an image is damaged.
 """
 
 import io
@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import is_shortage, printable
 
@@ -30,6 +31,9 @@ Picture: TypeAlias = "PIL.Image.Image"
 _ORIENTATION, _SUBFILE_TYPE, _WIDTH, _HEIGHT, _BANDS = 274, 254, 256, 257, 277  # TIFF's tags
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # Pillow's method for each orientation
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16[BLN]")
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PLAIN_CHUNKS = {b"IHDR", b"IDAT", b"bKGD", b"cHRM", b"gAMA", b"iCCP", b"pHYs", b"sRGB", b"tIME"}
+_TURNING = re.compile(b"exif|xmp")  # in a PNG's text, which may then hold an orientation
 _MOST_TEXT_BYTES = 64 << 20  # in a PNG, once inflated
 _TOO_LARGE = f"claims more than the limit of {_image.MAX_PIXELS:,} pixels"
 
@@ -95,6 +99,30 @@ def may_be_deep(start: bytes) -> bool:
     if start.startswith(b"\x89PNG"):
         return start[24:25] == b"\x10"
     return not start.startswith((b"\xff\xd8", b"RIFF", b"GIF", b"BM"))
+
+
+def plain_png(data: bytes) -> "Array | None":
+    """The RGB of a sound PNG of 8-bit grey or RGB, with no transparency or orientation."""
+    if not data.startswith(_PNG_START) or data[24:26] not in (b"\x08\x00", b"\x08\x02"):
+        return None
+    import pyspng
+
+    width, height = struct.unpack_from(">II", data, 16)
+    if width * height > _image.MAX_PIXELS or max(width, height) > _image.MAX_SIDE:
+        return None
+    at = 8
+    while (name := data[at + 4 : at + 8]) != b"IEND":
+        end = at + 8 + int.from_bytes(data[at : at + 4], "big")
+        chunk = data[at + 4 : end]
+        is_plain = name in _PLAIN_CHUNKS or (name == b"tEXt" and not _TURNING.search(chunk))
+        # pyspng checks no checksum.
+        if not is_plain or crc32(chunk).to_bytes(4, "big") != data[end : end + 4]:
+            return None
+        at = end + 4
+    try:
+        return np.asarray(pyspng.load(data, "RGB"))
+    except RuntimeError:
+        return None
 
 
 def lossy_webp_shape(data: bytes) -> tuple[int, int] | None:

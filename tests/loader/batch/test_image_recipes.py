@@ -79,8 +79,9 @@ def test_a_mask_that_cant_line_up_is_refused():
     exif = PIL.Image.Exif()
     exif[0x0112] = 6
     records = pairs(file_of(IDS, exif=exif), on_error="skip")
-    with pytest.raises(ReadError, match="exif=False"):
-        only_batch(records, x=photo(**RANDOM), y=mask(**RANDOM))
+    for crop in ("random", None):
+        with pytest.raises(ReadError, match="exif=False"):
+            only_batch(records, x=photo(crop=crop), y=mask(crop=crop))
     batch = only_batch(records, x=photo(exif=False, **RANDOM), y=mask(exif=False, **RANDOM))
     assert agreeing(batch["x"], batch["y"]) == ROWS
 

@@ -161,9 +161,23 @@ def test_a_plain_png_needs_no_pillow_with_any_filter(channels, monkeypatch):
         assert np.array_equal(whole(data), opened(data))
 
 
-def test_a_png_with_a_wrong_filter_or_cut_rows_is_judged_by_pillow():
-    files = [png(4, 4, 8, 0, [bytes(4)] * 4, filters=(5,)), saved(PIXELS)[:-99]]
-    assert list(decoded(Image("x", 4), files)[1]) == [0, 1]
+def test_a_png_with_a_spoilt_byte_is_judged_by_pillow(monkeypatch):
+    sound = saved(PIXELS[:4, :4])
+    files = [sound[:at] for at in range(len(sound))]
+    files += [sound[:at] + bytes([byte ^ 4]) + sound[at + 1 :] for at, byte in enumerate(sound)]
+    files.append(png(4, 4, 8, 0, [bytes(4)] * 4, filters=(5,)))  # with sound checksums
+    ours, bad = decoded(Image("x", 4), files)
+    monkeypatch.setattr(pictures, "plain_png", lambda data: None)
+    theirs, bad_to_pillow = decoded(Image("x", 4), files)
+    assert np.array_equal(ours, theirs) and bad == bad_to_pillow and len(files) - 1 in bad
+
+
+def test_a_pngs_text_may_hold_its_orientation():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 3
+    info = PIL.PngImagePlugin.PngInfo()
+    info.add_text("Raw profile type exif", f"\nexif\n0\n{exif.tobytes().hex()}")
+    assert np.array_equal(whole(saved(PIXELS, pnginfo=info)), PIXELS[::-1, ::-1])
 
 
 def test_a_webp_that_is_decoded_only_down_to_its_crop_is_exact():
