@@ -1,7 +1,5 @@
 """A shape is (height, width)."""
 
-from collections.abc import Callable
-
 import numpy as np
 import numpy.typing as npt
 
@@ -26,7 +24,7 @@ class Cropping:
         flip: bool,
         scale: tuple[float, ...],
         ratio: tuple[float, ...],
-        interpolation: str = ...,
+        interpolation: str,
     ) -> Cropping: ...
     @staticmethod
     def scaled(
@@ -51,14 +49,8 @@ class Batch:
         channels: int = 3,
         leaders: npt.NDArray[np.int64] | None = None,
     ) -> None: ...
-    def decode(
-        self,
-        offsets: npt.NDArray[np.int64],
-        data: _Bytes,
-        exif: bool = False,
-        inflate: Callable[[bytes, int], bytes] | None = None,
-    ) -> list[int]:
-        """Write each row that is a common JPEG or, with `inflate`, a plain PNG. List the others."""
+    def decode(self, offsets: npt.NDArray[np.int64], data: _Bytes, exif: bool) -> list[int]:
+        """Write each row that is a common JPEG, and list the others."""
 
     def box(self, row: int, shape: _Shape) -> _Box:
         """What the row takes from an image of this shape."""

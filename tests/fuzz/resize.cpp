@@ -60,7 +60,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   check_axis(crop.x, crop.interpolation, image.width, cropping.out.width);
   check_axis(crop.y, crop.interpolation, image.height, cropping.out.height);
 
-  const int64_t channels = input[8] % 3 ? input[8] % 3 + 2 : 1;
+  const int64_t channels = 3 + input[8] % 2;
   const size_t count = channels * image.width * image.height, given = size - kSettings;
   const auto pixels = fuzz::exact<uint8_t>(count);
   for (size_t at = 0; at < count; at += given) {

@@ -1,14 +1,13 @@
-// From a JPEG, a plain PNG, or pixels that something else decoded, to one image of a batch.
+// From a JPEG, or pixels that something else decoded, to one image of a batch.
 #pragma once
 
 #include "image/crops.h"
 #include "image/jpeg_decoder.h"
-#include "image/png.h"
 #include "image/resize.h"
 
 namespace ringfeed::image {
 
-// Rows of grey, RGB, or RGB with a fourth byte that is ignored.
+// Rows of RGB, or of RGB with a fourth byte that is ignored.
 struct Pixels {
   const uint8_t* data;
   Size size;
@@ -35,25 +34,6 @@ class Cropper {
     return true;
   }
 
-  // `inflate(stream, size)` gives the bytes of a zlib stream, and none if that isn't their size.
-  template <class Inflate, class Choose>
-  bool from_png(Bytes file, Inflate inflate, Choose choose, Target target) {
-    if (!png_.read(file)) return false;
-    const int64_t stride = png_.stride(), width = stride - 1, height = png_.size.height;
-    const Bytes rows = inflate(Bytes{png_.stream.data(), png_.stream.size()}, stride * height);
-    if (int64_t(rows.size) != stride * height) return false;
-    // The first row is filtered against one of zeros.
-    uint8_t* zeros = unfiltered_.reserve(width * (height + 1));
-    std::memset(zeros, 0, width);
-    const auto unfilter = png_.channels == 3 ? png::unfilter<3> : png::unfilter<1>;
-    for (int64_t y = 0; y < height; ++y) {
-      uint8_t* above = zeros + y * width;
-      if (!unfilter(rows.data + y * stride, above, width, above + width)) return false;
-    }
-    from_pixels({zeros + width, png_.size, png_.channels, width}, choose(png_.size), target);
-    return true;
-  }
-
   // `pixels` are upright, and hold the crop's source.
   void from_pixels(Pixels pixels, const Crop& crop, Target target) {
     const Region region = resizer_.plan(crop, pixels.size, {});
@@ -61,20 +41,16 @@ class Cropper {
     auto row_at = [&](int64_t y) { return left + y * pixels.stride; };
     if (pixels.channels == 3) return resizer_.run(row_at, target);
     auto write_row = [&](int64_t y, uint8_t* line) {
-      compiled_for(isa_, [&]() RINGFEED_INLINE {
-        if (pixels.channels == 1) return to_rgb<1>(row_at(y), region.x.length(), line);
-        return to_rgb<4>(row_at(y), region.x.length(), line);
-      });
+      compiled_for(isa_, [&]() RINGFEED_INLINE { to_rgb(row_at(y), region.x.length(), line); });
     };
     resize_lines(region, write_row, target);
   }
 
  private:
-  template <int Channels>
   RINGFEED_INLINE static void to_rgb(const uint8_t* __restrict row, int64_t count,
                                      uint8_t* __restrict line) {
     for (int64_t x = 0; x < count; ++x) {
-      for (int c = 0; c < 3; ++c) line[3 * x + c] = row[Channels * x + c % Channels];
+      for (int c = 0; c < 3; ++c) line[3 * x + c] = row[4 * x + c];
     }
   }
 
@@ -92,9 +68,8 @@ class Cropper {
 
   Isa isa_;
   jpeg::Decoder decoder_;
-  png::File png_;
   Resizer resizer_;
-  Scratch<uint8_t> lines_, unfiltered_;
+  Scratch<uint8_t> lines_;
 };
 
 }  // namespace ringfeed::image

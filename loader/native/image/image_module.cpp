@@ -56,11 +56,6 @@ Cropping scaled_cropping(Pair shape, bool flip, Pair resized, bool covers, bool 
                  interpolation);
 }
 
-Cropping centre_cropping(Pair shape, bool flip, Pair resized, int64_t shorter) {
-  if (shorter) resized = {shorter, shorter};
-  return scaled_cropping(shape, flip, resized, shorter, false, "bilinear");
-}
-
 Target target_of(Flat<uint8_t> out, const Levels& levels, int64_t channels) {
   if (channels < 1 || channels > 4) throw std::invalid_argument("the channels are out of range");
   if (!levels) return {out.data(), 1, nullptr, channels};
@@ -98,15 +93,8 @@ class Batch {
     if (out.size() % image_size_) throw std::invalid_argument("the output has the wrong size");
   }
 
-  std::vector<int64_t> decode(Flat<const int64_t> offsets, Flat<const uint8_t> data, bool exif,
-                              std::optional<nb::callable> inflate) {
+  std::vector<int64_t> decode(Flat<const int64_t> offsets, Flat<const uint8_t> data, bool exif) {
     if (offsets.size() != rows() + 1) throw std::invalid_argument("the offsets are not the rows'");
-    nb::bytes inflated;
-    auto call_inflate = [&](Bytes stream, int64_t size) {
-      nb::gil_scoped_acquire acquired;
-      inflated = nb::cast<nb::bytes>((*inflate)(nb::bytes(stream.data, stream.size), size));
-      return Bytes{static_cast<const uint8_t*>(inflated.data()), inflated.size()};
-    };
     nb::gil_scoped_release released;
     std::vector<int64_t> declined;
     for (size_t row = 0; row < rows(); ++row) {
@@ -116,9 +104,7 @@ class Batch {
       }
       const Bytes file{data.data() + start, size_t(stop - start)};
       auto choose = [&](Size size) { return crop(row, size); };
-      if (cropper_->from_jpeg(file, exif, choose, target(row))) continue;
-      if (inflate && cropper_->from_png(file, call_inflate, choose, target(row))) continue;
-      declined.push_back(row);
+      if (!cropper_->from_jpeg(file, exif, choose, target(row))) declined.push_back(row);
     }
     return declined;
   }
@@ -206,18 +192,15 @@ NB_MODULE(_image, m) {
         [](Pair a, Pair b) { return Cropping::are_alike(checked_size(a), checked_size(b)); });
   nb::class_<Cropping>(m, "Cropping")
       .def_static("random", random_cropping, "shape"_a, "flip"_a, "scale"_a, "ratio"_a,
-                  "interpolation"_a = "bilinear")
+                  "interpolation"_a)
       .def_static("scaled", scaled_cropping, "shape"_a, "flip"_a, "resized"_a, "covers"_a,
-                  "slides"_a, "interpolation"_a)
-      .def_static("centre", centre_cropping, "shape"_a, "flip"_a, "resized"_a = Pair{},
-                  "shorter"_a = 0);
+                  "slides"_a, "interpolation"_a);
   nb::class_<Batch>(m, "Batch")
       .def(nb::init<const Cropping&, uint64_t, Flat<uint8_t>, Levels, bool, int64_t,
                     std::optional<Shapes>>(),
            "cropping"_a, "seed"_a, "out"_a.noconvert(), "levels"_a.none(), "portable"_a = false,
            "channels"_a = 3, "leaders"_a.noconvert().none() = nb::none())
-      .def("decode", &Batch::decode, "offsets"_a, "data"_a, "exif"_a = false,
-           "inflate"_a.none() = nb::none())
+      .def("decode", &Batch::decode, "offsets"_a, "data"_a, "exif"_a)
       .def("box", &Batch::box, "row"_a, "shape"_a)
       .def("kept", &Batch::kept, "row"_a, "shape"_a)
       .def("nearest", &Batch::nearest, "row"_a, "shape"_a)
