@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ringfeed_readers import Reader, ReadError, register, registry
 
+    from .batch.audio import Audio
     from .batch.columns import TensorId
     from .batch.hash import Hash
     from .batch.image import Image
     from .batch.pad import Pad
     from .batch.stack import Stack
+    from .batch.video import Video
     from .dataloader.loader import DataLoader, patch_torch
     from .errors import WorkerError
     from .loader import Loader
@@ -22,6 +24,7 @@ __version__ = "0.2.0"
 
 # Names load on first use: workers and the command line never pay for importing torch.
 _HOMES = {
+    "Audio": ".batch.audio",
     "DataLoader": ".dataloader.loader",
     "Hash": ".batch.hash",
     "Image": ".batch.image",
@@ -33,6 +36,7 @@ _HOMES = {
     "Stack": ".batch.stack",
     "Stats": ".report.stats",
     "TensorId": ".batch.columns",
+    "Video": ".batch.video",
     "WorkerError": ".errors",
     "mix": ".records.records",
     "patch_torch": ".dataloader.loader",
@@ -43,6 +47,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Audio",
     "DataLoader",
     "Hash",
     "Image",
@@ -54,6 +59,7 @@ __all__ = [
     "Stack",
     "Stats",
     "TensorId",
+    "Video",
     "WorkerError",
     "__version__",
     "mix",

@@ -1,5 +1,7 @@
 """The loader's own error, notes on users' errors, and checks of what users pass."""
 
+import math
+import numbers
 import operator
 import re
 from collections.abc import Iterator
@@ -25,6 +27,14 @@ def require_int(name: str, value: Any, least: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
+
+
+def require_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be above 0 and finite, not {value}.")
+    return float(value)
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import ringfeed
 import ringfeed_readers
 from helpers import recordios, tfrecords
+from helpers.recordings import movie, signal, sound
 from helpers.sagemaker_agent import Agent
 from helpers.vocabularies import write_tokenizer
 
@@ -86,6 +87,9 @@ def _files():
         "photos.csv": "path,label\nphoto.jpg,1\n",
         "photo.jpg": jpeg,
         **{f"pets/{name}/{i}.jpg": jpeg for name in ("cat", "dog") for i in range(4)},
+        **{f"speech/{i}.wav": sound(signal(0.5 + i / 8, 8000), 8000) for i in range(2)},
+        "speech/metadata.csv": "file_name,transcription\n0.wav,to be\n1.wav,or not\n",
+        **{f"videos/{name}/0.mp4": movie(range(4)) for name in ("run", "sit")},
         "digits.u8": bytes(range(256)) * 49,
         "corpus/0.txt": "to be\nor not\n",
         "train.txt": "header\nrow\n",

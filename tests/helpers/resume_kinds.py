@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import ringfeed
+from helpers.recordings import movie, signal, sound
 from helpers.sequences import write_sequences
 from helpers.writers import WRITERS, flat, ids_of, write_arrow, write_gzip, write_lines
-from ringfeed import Image, Pad, mix, read
+from ringfeed import Audio, Image, Pad, Video, mix, read
 from ringfeed_readers import IndexedReader
 
 SIZES = [240, 0, 3, 150, 208]
@@ -161,6 +162,26 @@ def _images(size, crop):
     return {"id": "id", "photo": photo, "view": photo, "mask": mask}
 
 
+def _speech(folder):
+    for number in range(28):
+        wave = signal((1 + number % 5) / 100, 8000, seed=number)
+        (folder / f"{number:02}.wav").write_bytes(sound(wave, 8000))
+    return _with_ids(folder, "wav", 28).probe("bytes")
+
+
+def _videos(folder):
+    video = movie(range(5), "avi", "mpeg4")
+    for number in range(14):
+        (folder / f"{number:02}.avi").write_bytes(video)
+    return _with_ids(folder, "avi", 14)
+
+
+def _with_ids(folder, suffix, files):
+    rows = "".join(f"{number:02}.{suffix},{number}\n" for number in range(files))
+    (folder / "metadata.csv").write_text(f"file_name,id\n{rows}")
+    return read(folder)
+
+
 def _collate(rows):
     return {"id": np.array([row["id"] for row in rows]), "draws": np.random.random(len(rows))}
 
@@ -267,4 +288,10 @@ BATCHES["images"] = PHOTOS
 BATCHES["images in aspect buckets"] = PHOTOS.given(
     tensors=_images([(4, 3), (3, 4)], "slide"), bucket_by="aspect", shuffle_buffer_bytes=30_000
 )
+_WAVES = {"x": Audio("bytes", 6000), "part": Audio("bytes", 8000, seconds=0.01, crop="random")}
+BATCHES["audio in duration buckets"] = Kind(_speech, numbers=range(28)).given(
+    tensors={"id": "id", **_WAVES}, bucket_by="seconds", max_tokens=0.16, shuffle_buffer_bytes=9000
+)
+_CLIP = Video("bytes", 2, 4, clip="random", crop="random", flip=True)
+BATCHES["video"] = Kind(_videos, {"batch_size": 2, "tensors": {"id": "id", "x": _CLIP}}, range(14))
 KINDS = FORMATS | SOURCES | STEPS | ORDERS | BATCHES

@@ -1,7 +1,8 @@
 """A column of encoded media: bytes, Hugging Face's `struct<bytes, path>`, or paths below a root.
 
 Media are shuffled while still encoded, each in a struct with what would name it if it were bad.
-A file that a path names is opened only when its batch is built.
+A file that a path names is opened only when its batch is built. A struct's absolute path needs no
+root, as a folder of videos gives those.
 """
 
 import errno
@@ -107,7 +108,8 @@ class EncodedRows:
                 raise BadMedia("is not a file")
             return open(path, "rb")
         except OSError as error:
-            if error.errno in _NO_SUCH_FILE and os.path.isdir(self._column.root or ""):
+            folder = self._column.root or os.path.dirname(path)  # if it is gone, no row is at fault
+            if error.errno in _NO_SUCH_FILE and os.path.isdir(folder):
                 raise BadMedia("does not exist") from None
             raise read_error(error, path, "can't be read") from error
 
@@ -150,23 +152,24 @@ class EncodedRows:
         column = self._column
         if (path := self._paths[row].as_py()) is None:
             return None
-        if column.root is None:
+        if column.root is None and not os.path.isabs(path):
             raise ValueError(
                 f"{column.owner}: a row of column {column.name!r} has no bytes, only the path "
                 f"{path!r}. Pass root= with the folder that the files lie in."
             )
         # The path that is checked is the one that is opened, so ".." never follows a link.
-        full: str = os.path.normpath(os.path.join(column.root, path))
-        if "\0" in full or not full.startswith(os.path.join(column.root, "")):
-            raise BadMedia(f"has a path that is not below root={column.root!r}")
+        root = column.root or "/"
+        full: str = os.path.normpath(os.path.join(root, path))
+        if "\0" in full or not full.startswith(os.path.join(root, "")):
+            raise BadMedia(f"has a path that is not below root={root!r}")
         return full
 
     def _place(self, row: int, members: dict[str, Any]) -> tuple[str, str]:
         """The nearest thing to a file of the row's own, and words for the row."""
         file, name, path = os.fsdecode(members["file"]), members["name"], self._paths[row].as_py()
         root, naming = self._column.root, self._column.naming
-        if root is not None and path is not None and not self.data[row].is_valid:
-            return os.path.join(root, path), f"its row in {file}"
+        if path is not None and not self.data[row].is_valid:
+            return os.path.join(root or "", path), f"its row in {file}"
         if name is not None and file.endswith("/") and naming == "path":
             return file + name, "its row"
         if name is not None:

@@ -138,7 +138,7 @@ def _named_specs(tensors: Tensors) -> dict[str, Spec]:
     if isinstance(tensors, (bool, str, bytes)) or not isinstance(tensors, Iterable):
         raise TypeError(
             "tensors must be True, a list of tensor ids, or a dict of name to tensor id, Stack, "
-            f"Pad, Hash or Image, not {tensors!r}."
+            f"Pad, Hash, Image, Audio or Video, not {tensors!r}."
         )
     specs: dict[str, Spec] = {}
     if isinstance(tensors, Mapping):

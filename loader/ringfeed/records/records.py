@@ -16,6 +16,7 @@ from ringfeed_readers.scan import open_scan, scan_of, source_for
 
 from ..batch.arrays import stream_of
 from ..batch.columns import TensorId
+from ..batch.encoded import checked_root
 from ..engine.read import batches_in_order
 from ..errors import printable_errors, require_int
 from ..order.interleave import apportion
@@ -26,6 +27,7 @@ from .cache import cached
 from .cache_key import table_recipe
 from .pack import Pack, packed_columns
 from .plan import AddStep, KeepPart, Origin, Plan, Take
+from .probe import AddProbe, Probe
 from .sources import TableReader
 from .split import ByValue, parts_of
 from .steps import Align, Map, filter_of, select_of
@@ -147,6 +149,22 @@ class Records:
         length = require_int("length", length, 1)
         step = Pack(columns, length, bool(split), bool(truncate), bool(attention_mask))
         return Records(self._plan.then(step, hidden=frozenset()))
+
+    def probe(self, column: str, *, root: str | os.PathLike[str] | None = None) -> "Records":
+        """Add `width`, `height`, `aspect` and `seconds`, those that apply, from media's headers.
+
+        `column` and `root` are as `Image`'s. The new columns replace any of their names.
+
+        >>> from ringfeed import read
+        >>> import PIL.Image
+        >>> PIL.Image.new("RGB", (6, 4)).save(tmp_path / "a.png")
+        >>> read(tmp_path).probe("bytes").head().select(["width", "aspect"]).to_pylist()
+        [{'width': 6, 'aspect': 1.5}]
+        """
+        if not isinstance(column, str):
+            raise TypeError(f"probe takes a column's name, not {column!r}.")
+        step = Probe(column, checked_root("probe", root))
+        return Records(self._plan.after(AddProbe(step, self._plan.hidden)))
 
     def select(self, columns: Sequence[str] | Mapping[str, str]) -> "Records":
         """Keep these columns, in this order. A dict gives each new name with the old one.

@@ -50,11 +50,11 @@ class Map:
     def schema_after(self, given: pa.Schema | None) -> pa.Schema | None:
         if not self.keep or self.schema is None:
             return self.schema
-        return given and _merged(joined([], given), joined([], self.schema)).schema
+        return given and merged(joined([], given), joined([], self.schema)).schema
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         output = self.output(batch, seed)
-        return _merged(batch, output) if self.keep else output
+        return merged(batch, output) if self.keep else output
 
     def output(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         """Call the function on each slice of a batch, and join the columns that it returns."""
@@ -124,7 +124,7 @@ class Map:
         )
 
 
-def _merged(given: pa.RecordBatch, output: pa.RecordBatch) -> pa.RecordBatch:
+def merged(given: pa.RecordBatch, output: pa.RecordBatch) -> pa.RecordBatch:
     """Add the output's columns. Each replaces a column of its name, or else goes last."""
     for field, column in zip(output.schema, output.columns, strict=True):
         if (place := given.schema.get_field_index(field.name)) >= 0:

@@ -28,7 +28,7 @@ IN_ORDER = [
 ON_A_REAL_WORKER = [
     *FORMATS,
     *("Dataset", "token files", "cache", "pack whole", "part of a take", "mix"),
-    *("tensors of a table", "transform of files"),
+    *("tensors of a table", "transform of files", "audio in duration buckets", "video"),
 ]
 
 

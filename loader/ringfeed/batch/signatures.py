@@ -1,0 +1,40 @@
+"""Telling a file of sound or video by its first bytes, which decide the library that reads it."""
+
+import re
+from typing import BinaryIO
+
+# An MP3 file's length is known only if its first frame holds a tag. Without one, libsndfile guesses
+# and stops at its guess, so such a file counts as "MPEG", as does a FLAC file of unknown length.
+_SIGNATURE = re.compile(
+    rb"(?P<WAV>(RIF[FX]|RF64)....WAVE|riff\.\x91)|(?P<AIFF>FORM....AIF)|(?P<CAF>caff)"
+    rb"|(?P<AU>\.snd\0)|(?P<SPHERE>NIST_1A)|(?P<MP3>\xff[\xe2-\xfb].{11,36}(Xing|Info))"
+    rb"|(?P<streamed_FLAC>fLaC.{18}\0{4})|(?P<FLAC>fLaC)"
+    rb"|(?P<Ogg>OggS.{24}(\x01vorbis|OpusHead))|(?P<OGV>OggS\0)"
+    rb"|(?P<MP4>....(ftyp(?!avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|moov|mdat|wide))"
+    rb"|(?P<Matroska>\x1aE\xdf\xa3)|(?P<AVI>RIFF....AVI )|(?P<ASF>0&\xb2u)|(?P<FLV>FLV\x01)"
+    rb"|(?P<AMR>#!AMR)|(?P<AAC>\xff[\xf0\xf1\xf8\xf9])"
+    rb"|(?P<MPEG>\xff[\xe2-\xfd]|\0\0\x01\xba|(.{4})?G.{187}(.{4})?G.{187}(.{4})?G)",
+    re.DOTALL,
+)
+_START_BYTES = 400
+
+OF_LIBSNDFILE = ("WAV", "AIFF", "CAF", "AU", "SPHERE", "MP3", "FLAC", "Ogg")
+OF_SOUND = (*OF_LIBSNDFILE, "streamed FLAC", "AAC", "AMR")  # the others may hold video too
+
+
+def format_of(file: BinaryIO) -> str | None:
+    """The name of the file's format, or None if it is not one of sound or video. It rewinds.
+
+    >>> from io import BytesIO
+    >>> format_of(BytesIO(b"RIFF\\0\\0\\0\\0WAVEfmt ")), format_of(BytesIO(b"#EXTM3U"))
+    ('WAV', None)
+    """
+    start = file.read(_START_BYTES)
+    has_tag = start.startswith(b"ID3")
+    if has_tag:  # its size has seven bits in a byte
+        file.seek(10 + sum(byte << 7 * place for place, byte in enumerate(start[9:5:-1])))
+        start = file.read(_START_BYTES)
+    file.seek(0)
+    if found := _SIGNATURE.match(start):
+        return str(found.lastgroup).replace("_", " ")
+    return "MPEG" if has_tag else None
