@@ -68,7 +68,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (size < 4) return 0;
   const uint8_t flags = input[0];
   Plan plan;
-  plan.dialect = {flags & 1 ? '\t' : ',', flags & 2 ? kNoQuote : '"', (flags & 4) != 0};
+  plan.dialect = {flags & 1 ? '\t' : ',', flags & 2 ? kNoQuote : '"', (flags & 4) != 0,
+                  (input[1] & 32) != 0};
+  plan.refuses_empty_rows = (input[1] & 16) != 0;
   plan.spelling = {flags & 8 ? ',' : '.', {flags & 16 ? "-1" : "NA"}};
   if (flags & 32) plan.text_nulls = plan.spelling.null_values;
   if (input[1] & 8) plan.spelling.thousands = flags & 8 ? "." : ",";
@@ -88,6 +90,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   CHECK(at == cut(all.text, SIZE_MAX, true, limit, plan.dialect).end);
   CHECK(rows == count_rows(plan, Copy(all.text.substr(0, at)).text));
   count_rows(plan, all.text);
+  CHECK(rows_end(all.text, {&plan.dialect.delimiter, 1}) <= all.text.size());
   CHECK(starts(all.text, plan.dialect).size() >= rows);
 
   const char* const delimiters[] = {",", "\t", "::", ""};

@@ -21,6 +21,8 @@ Kind kind_of(uint32_t seen) {
       return Kind::kFloat;
     case kSeenString:
       return Kind::kString;
+    case kSeenString | kSeenInteger:
+      return Kind::kText;
     case kSeenArray:
       return Kind::kList;
     case kSeenObject:

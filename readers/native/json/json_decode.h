@@ -12,7 +12,6 @@ namespace ringfeed::json {
 // Absent values take memory but no text, so the frame's size doesn't bound them. Together these
 // keep every length and offset within 32 bits.
 inline constexpr size_t kMaxBlanks = 1 << 27, kMaxFrameBytes = INT32_MAX - kMaxBlanks;
-inline constexpr size_t kMaxUnknownKeys = 64;
 
 struct TooLarge : std::length_error {
   TooLarge() : std::length_error("the batch is too large") {}
@@ -21,9 +20,8 @@ struct TooLarge : std::length_error {
 class Decoder {
  public:
   std::vector<Fault> faults;
-  std::vector<uint32_t> starts;  // each row's offset in the frame
-  std::set<std::pair<int, std::string>>
-      unknown;  // keys that the plan lacks and aren't null, by struct
+  std::vector<uint32_t> starts;                   // each row's offset in the frame
+  std::set<std::pair<int, std::string>> unknown;  // each struct's first new key that isn't null
   size_t lone_surrogates = 0;
 
   Decoder(const Plan& plan, Text data, size_t size, bool keep_going,
@@ -301,8 +299,9 @@ class Decoder {
   }
 
   void note_unknown(int id, std::string_view name) {
-    if (unknown.size() == kMaxUnknownKeys) return;
-    if (const auto [key, added] = unknown.emplace(id, name); added) news_.push_back(key);
+    const auto noted = unknown.lower_bound({id, {}});
+    if (noted == unknown.end() || noted->first != id)
+      news_.push_back(unknown.emplace(id, name).first);
   }
 
   // Appends nulls or, as filling for null fixed lists, zeros.
