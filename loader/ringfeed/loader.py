@@ -177,7 +177,7 @@ class Loader(IterableDataset[Any]):
             device=device,
         )
         job = Job(
-            sources=plan.ready,
+            sources=tuple(s.narrowed(drops_others=builder.drops_others) for s in plan.ready),
             rules=make_rules(plan.ready, order),
             builder=builder,
             pins_batches=device is not None and device.type == "cuda",

@@ -234,6 +234,20 @@ class Source:
         """The same source over a changed scan, with its splits listed again."""
         return self if scan is self.scan else replace(self, scan=scan, splits=scan.splits())
 
+    def narrowed(self, *, drops_others: bool = False) -> "Source":
+        """The same rows, from a reader that knows if a new column or member would go nowhere.
+
+        With `drops_others`, only named values of the last step's rows are delivered.
+        """
+        used: set[str] = set()
+        for facts in (*self.step_facts, StepFacts(uses=(), drops_others=drops_others)):
+            if facts.uses is None:
+                break
+            used.update(facts.uses)
+            if facts.drops_others:
+                return replace(self, scan=self.scan.with_used(frozenset(used)))
+        return self
+
     def with_splitting(self, splitting: Splitting) -> "Source":
         return self.with_scan(self.scan.with_splitting(splitting))
 

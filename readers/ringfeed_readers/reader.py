@@ -45,6 +45,7 @@ class Splitting:
     same_everywhere: bool = False  # a store's files get the splits and chunks of a disk's
     row_multiple: int = 1  # a chunk's rows are a multiple of this, where the format can choose
     first_release: bool = False  # it is resuming a state of format 1
+    cleans_text: bool = False  # text formats mend what they can, which changes the number of rows
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,14 @@ class Source:
     skip_errors: bool = False
     max_record_bytes: int = MAX_RECORD_BYTES
     sample_bytes: int = SAMPLE_BYTES
-    splitting: Splitting = field(default_factory=Splitting)
+    splitting: Splitting = Splitting(cleans_text=True)
     numbers_rows: bool = False  # see `Reader.can_number_rows`
+    used: frozenset[str] | None = None  # the columns that are delivered whole, if only some are
+
+    @property
+    def takes_new_columns(self) -> bool:
+        """Whether a column would be delivered though nothing names it."""
+        return self.columns is None and self.used is None
 
     def sample_files(self) -> list[File]:
         """The files that settle the schema: all, or an even spread. Never a pipe."""

@@ -1,9 +1,8 @@
 """A reader with its schema settled: the way to read a data set in any format."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .errors import ReadError, ignoring_damage, skipping
+from .errors import Doubt, ReadError, ignoring_damage, skipping
 from .find.paths import find_files
 from .framing import takes_bookmarks
 from .io.compression import HEAD_BYTES, recognize, remedy_for
@@ -45,7 +44,7 @@ from .reader import (
     overrides,
 )
 from .registry import registry
-from .schemas import conform, leftover_indexes, settle
+from .schemas import conform, declared_types, leftover_indexes, settle
 
 _PROBE_BYTES = 64 << 10
 _SELF_CONTAINED = ("parquet", "npz")  # they tell for themselves how they are compressed
@@ -101,6 +100,9 @@ class Scan:
         if splitting == self.source.splitting:
             return self
         return self._with_source(replace(self.source, splitting=splitting))
+
+    def with_used(self, used: frozenset[str]) -> "Scan":
+        return self._with_source(replace(self.source, used=used))
 
     def with_choice(self, choice: Choice) -> "Scan":
         """The same files, of whose rows only those that the choice keeps are read."""
@@ -215,8 +217,7 @@ class Scan:
         for name in self.placed:
             assert places is not None
             batch = batch.append_column(name, places.column(name))
-        selected = self.source.columns is not None
-        return conform(batch, self.schema, file, selected=selected, named=self.source.types)
+        return conform(batch, self.schema, file, self.source)
 
 
 class _Renumbered(Reader):
@@ -351,7 +352,7 @@ def source_for(
     return Source(
         files=tuple(files),
         columns=None if columns is None else tuple(columns),
-        types={} if schema is None else {field.name: field.type for field in pa.schema(schema)},
+        types={} if schema is None else declared_types(schema),
         skip_errors=skip_errors,
         max_record_bytes=max_record_bytes,
         sample_bytes=sample_bytes,
@@ -416,8 +417,7 @@ def _stored_names(format: str, source: Source, options: Mapping[str, Any]) -> se
     """The columns that the first file stores. No key or place is added under such a name."""
     if first := tuple(source.sample_files()[:1]):
         probe = replace(source, files=first, columns=None, types={}, sample_bytes=_PROBE_BYTES)
-        with ignoring_damage(), warnings.catch_warnings():  # both are met again
-            warnings.simplefilter("ignore")
+        with ignoring_damage(), suppress(Doubt):  # both are met again, if they matter
             return set(registry.create(format, probe, **options).schema().names)
     return set()
 

@@ -1,19 +1,20 @@
 """One schema for a whole run: choosing it, and casting every batch to it with no value changed."""
 
+import json
 import re
-import warnings
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from .errors import ReadError
+from .errors import Doubt, ReadError
 from .io.file import File
+from .json_value import JSON_VALUE
 from .memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES
-from .reader import Source
+from .reader import SAMPLE_FILES, Source
 
 _STRINGS = TEXT_TYPES + BINARY_TYPES
 _NARROW = (pa.string(), pa.binary())  # their offsets are int32
@@ -27,6 +28,13 @@ ColumnKey: TypeAlias = tuple[str, int]
 _Fields: TypeAlias = pa.Schema | pa.StructType
 
 
+def declared_types(schema: pa.Schema | Mapping[str, Any]) -> dict[str, pa.DataType]:
+    """Read what a user passed as `schema=`. Beside Arrow's own aliases, it may hold "json"."""
+    if isinstance(schema, Mapping):
+        schema = {name: JSON_VALUE if type == "json" else type for name, type in schema.items()}
+    return {field.name: field.type for field in pa.schema(schema)}
+
+
 def settle(schema: pa.Schema, source: Source) -> pa.Schema:
     """Give a reader's schema the columns and the types that the user asked for.
 
@@ -38,11 +46,12 @@ def settle(schema: pa.Schema, source: Source) -> pa.Schema:
         names = source.types if source.columns is None else source.columns
         schema = pa.schema(dict.fromkeys(names, pa.null()))
     # A reader may leave out what isn't selected, so the types of those columns go unchecked.
-    check_names(source.types if source.columns is None else source.columns, schema.names)
-    fields = list(schema)
+    asked = source.types if source.columns is None else source.columns
+    check_names(asked, schema.names, source)
+    fields = [*schema, *(pa.field(name, pa.null()) for name in asked if name not in schema.names)]
     if source.columns is not None:
-        places = [schema.get_all_field_indices(name) for name in dict.fromkeys(source.columns)]
-        fields = [fields[index] for indices in places for index in sorted(indices)]
+        order = {name: place for place, name in enumerate(dict.fromkeys(source.columns))}
+        fields = sorted((f for f in fields if f.name in order), key=lambda f: order[f.name])
     return pa.schema(_retyped(fields, source), schema.metadata)
 
 
@@ -59,7 +68,7 @@ def unify_files(schemas: Mapping[str, pa.Schema], source: Source) -> pa.Schema:
         if last is None or not schema.equals(last):
             distinct[path] = last = schema
     known = [name for schema in distinct.values() for name in schema.names]
-    check_names([*(source.columns or ()), *source.types], known)
+    check_names([*(source.columns or ()), *source.types], known, source)
     selected = None if source.columns is None else set(source.columns)
     unified = None
     for path, schema in distinct.items():
@@ -85,46 +94,58 @@ def leftover_indexes(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if field.metadata == _IN_SOME_FILES]
 
 
-def conform(
-    batch: pa.RecordBatch,
-    schema: pa.Schema,
-    file: File,
-    *,
-    selected: bool = False,
-    named: Container[str] = (),
-) -> pa.RecordBatch:
+def conform(batch: pa.RecordBatch, schema: pa.Schema, file: File, source: Source) -> pa.RecordBatch:
     """Cast a batch to `schema`, with no value changed. Columns that the batch lacks are null.
 
-    Columns that `schema` lacks are dropped, with a warning unless it holds only those `selected`.
-    A float type may round in the columns whose type the user has `named`.
+    Where the user has named a column's type, a float may round and a struct may leave members out.
     """
     if batch.schema.equals(schema):
         return batch
     indices = positions(batch.schema.names)
-    columns, unknown = [], list[str]()
+    columns = []
     for key, field in keyed(schema).items():
         column = batch.column(indices.pop(key)) if key in indices else pa.nulls(len(batch))
+        caster = _Caster(rounds=field.name in source.types)
         try:
-            columns.append(_Caster(unknown, field.name in named).cast(column, field, field.name))
+            columns.append(caster.cast(column, field, field.name))
         except _Misfit as misfit:
-            raise _misfit_error(file, field, column.type, misfit) from None
-    if not selected:
-        unknown += [name for name, _ in indices]
-    for name in unknown:  # the text names no file, so that Python shows it once
-        warnings.warn(
-            f"Column {name!r} is left out: it isn't in the schema, which was settled without it.",
-            stacklevel=1,
-        )
+            remedy = f"Pass {spell_schema({field.name: _wider(field.type, column.type)})}."
+            raise ReadError(file.path, str(misfit), remedy=remedy) from None
+        for member in caster.dropped:
+            refuse_new_member(member, field.name, _wider(field.type, column.type), file, source)
+    if indices and source.takes_new_columns:
+        refuse_new_columns(batch.schema, schema, file)
     if not columns:
         return batch.select([])  # unlike a new batch, this keeps the number of rows
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def check_names(asked: Iterable[str], known: Sequence[str]) -> None:
-    """Refuse a column that the data doesn't have."""
+def refuse_new_columns(found: pa.Schema, schema: pa.Schema, file: File) -> None:
+    """Refuse the columns that a chunk has and the sample lacked, so that none is lost unseen."""
+    known = positions(schema.names)
+    new = {
+        field.name: field.type
+        for key, field in keyed(found).items()
+        if not (key in known or types.is_null(field.type) or _PANDAS_INDEX.fullmatch(field.name))
+    }
+    if new:
+        raise _late(file, next(iter(new)), new)
+
+
+def refuse_new_member(
+    member: str, column: str, wider: pa.DataType, file: File, source: Source
+) -> None:
+    """Refuse a new member inside a column, unless nothing would have delivered it."""
+    if column not in source.types and (source.used is None or column in source.used):
+        raise _late(file, member, {column: wider})
+
+
+def check_names(asked: Iterable[str], known: Sequence[str], source: Source) -> None:
+    """Refuse a column that the data doesn't have. A declared one may be in an unsampled file."""
     names = dict.fromkeys(known)
+    unseen = source.types if len(source.files) > SAMPLE_FILES else ()
     for name in asked:
-        if name not in names:
+        if name not in names and name not in unseen:
             raise ValueError(f"Unknown column {name!r}. Known: {', '.join(map(repr, names))}.")
 
 
@@ -144,6 +165,20 @@ def positions(names: Iterable[str]) -> dict[ColumnKey, int]:
 
 def keyed(fields: _Fields) -> dict[ColumnKey, pa.Field]:
     return dict(zip(positions(fields.names), fields, strict=True))
+
+
+def spell_schema(columns: Mapping[str, pa.DataType]) -> str:
+    """Write the `schema=` that gives columns these types.
+
+    >>> spell_schema({"x": pa.int8(), "y": pa.list_(JSON_VALUE)})
+    'schema={"x": pa.int8(), "y": "json"}'
+    """
+    codes = (
+        (name, '"json"' if JSON_VALUE.extension_name in str(type) else spell(type))
+        for name, type in columns.items()
+    )
+    pairs = (f"{json.dumps(name, ensure_ascii=False)}: {code}" for name, code in codes)
+    return f"schema={{{', '.join(pairs)}}}"
 
 
 def spell(type: pa.DataType) -> str:
@@ -183,15 +218,19 @@ def _retyped(fields: Iterable[pa.Field], source: Source) -> list[pa.Field]:
     return [pa.field(f.name, source.types[f.name]) if f.name in source.types else f for f in fields]
 
 
-def _misfit_error(file: File, field: pa.Field, found: pa.DataType, misfit: _Misfit) -> ReadError:
+def _late(file: File, name: str, columns: Mapping[str, pa.DataType]) -> Doubt:
+    cause = f'"{name}" first appears here, after the sample that settled the schema'
+    remedy = f"Pass {spell_schema(columns)} to read it, or list what you need in columns=."
+    return Doubt(file.path, cause, remedy=remedy)
+
+
+def _wider(have: pa.DataType, found: pa.DataType) -> pa.DataType:
+    """Choose the type to suggest for a column that can't hold what was found."""
     try:
-        wider = _common_type(field.type, found)
+        wider = _common_type(have, found)
     except _Misfit:
-        wider = found
-    if wider == field.type and not pa.types.is_null(found):
-        wider = found
-    remedy = f'Pass schema={{"{field.name}": {spell(wider)}}}.'
-    return ReadError(file.path, str(misfit), remedy=remedy)
+        return found
+    return found if wider == have and not types.is_null(found) else wider
 
 
 def _common_fields(a: _Fields, b: _Fields, prefix: str = "") -> list[pa.Field]:
@@ -260,13 +299,13 @@ def _unwrapped(type: pa.DataType) -> pa.DataType:
 
 
 class _Caster:
-    """Gives arrays other types with no value changed, and lists dropped members in `unknown`.
+    """Gives arrays other types with no value changed, and lists the members it has `dropped`.
 
     With `rounds`, a number becomes the nearest value of a float type, unless that is infinite.
     """
 
-    def __init__(self, unknown: list[str], rounds: bool) -> None:
-        self._unknown, self._rounds = unknown, rounds
+    def __init__(self, rounds: bool) -> None:
+        self._rounds, self.dropped = rounds, list[str]()
 
     def cast(self, array: pa.Array, field: pa.Field, column: str) -> pa.Array:
         if not field.nullable and array.null_count:
@@ -322,7 +361,8 @@ class _Caster:
             if child.null_count == array.null_count:  # the member is null only where its struct is
                 field = field.with_nullable(True)
             children.append(self.cast(child, field, f"{column}.{field.name}"))
-        self._unknown += [f"{column}.{name}" for name, _ in members]
+        lost = (name for (name, _), at in members.items() if flat[at].null_count < len(array))
+        self.dropped += [f"{column}.{name}" for name in lost]
         return pa.Array.from_buffers(to, len(array), [_validity(array)], children=children)
 
     def _cast_list(self, array: pa.Array, to: pa.DataType, column: str) -> pa.Array:

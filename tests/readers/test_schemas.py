@@ -1,6 +1,5 @@
 import math
 import re
-import warnings
 
 import pyarrow as pa
 import pytest
@@ -10,7 +9,7 @@ from ringfeed_readers.io.file import File
 from ringfeed_readers.reader import Source
 from ringfeed_readers.schemas import conform, settle, unify_files
 
-FILE = File("a.data", 1)
+FILE, ANY = File("a.data", 1), Source(())
 XYZ = pa.schema({"x": pa.int8(), "y": pa.string(), "z": pa.bool_()})
 WORDS = pa.dictionary(pa.int8(), pa.string())
 MORE_WORDS = pa.dictionary(pa.int32(), pa.string())
@@ -22,7 +21,7 @@ def unify(schemas):
 
 
 def conformed(values, type):
-    return conform(pa.record_batch({"x": values}), pa.schema({"x": type}), FILE)["x"]
+    return conform(pa.record_batch({"x": values}), pa.schema({"x": type}), FILE, ANY)["x"]
 
 
 def test_settle_orders_and_types_the_columns():
@@ -115,39 +114,35 @@ def test_a_narrower_type_is_taken_where_the_values_fit():
 
 def test_a_batch_that_fits_is_returned_as_it_is():
     batch = pa.record_batch({"x": [1]})
-    assert conform(batch, pa.schema({"x": pa.int64()}), FILE) is batch
+    assert conform(batch, pa.schema({"x": pa.int64()}), FILE, ANY) is batch
 
 
 def test_absent_columns_are_null_unless_declared_never_null():
     batch = pa.record_batch({"z": [True], "x": [1]})
-    assert conform(batch, XYZ, FILE).to_pylist() == [{"x": 1, "y": None, "z": True}]
+    assert conform(batch, XYZ, FILE, ANY).to_pylist() == [{"x": 1, "y": None, "z": True}]
     strict = XYZ.set(1, XYZ[1].with_nullable(False))
     with pytest.raises(ReadError, match='"y" is declared never null'):
-        conform(batch, strict, FILE)
+        conform(batch, strict, FILE, ANY)
     assert unify([strict, batch.schema]).field("y").nullable
-
-
-def test_an_unknown_column_warns_once_unless_deselected():
-    batch, schema = pa.record_batch({"x": [{"a": 1, "b": 2}], "w": [2]}), pa.schema({"x": A})
-    for selected, names in [(False, ["'x.b'", "'w'"]), (True, ["'x.b'"])]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("default")
-            for file in (FILE, File("b.data", 1)):
-                assert conform(batch, schema, file, selected=selected).schema == schema
-        assert [str(warning.message).split()[1] for warning in caught] == names
 
 
 def test_columns_that_share_a_name_stay_apart():
     batch = pa.RecordBatch.from_arrays([[1], ["a"], [True]], ["x", "x", "y"])
     other = pa.schema({"y": pa.bool_(), "x": pa.float64()})
-    schema = settle(unify([batch.schema, other]), Source((), ("y", "x")))
-    assert [c.to_pylist() for c in conform(batch, schema, FILE).columns] == [[True], [1.0], ["a"]]
+    source = Source((), ("y", "x"))
+    schema = settle(unify([batch.schema, other]), source)
+    assert [c.to_pylist() for c in conform(batch, schema, FILE, source).columns] == [
+        [True],
+        [1.0],
+        ["a"],
+    ]
 
 
 def test_a_float_type_rounds_only_where_it_is_named_and_never_to_infinity():
-    def narrowed(values, to, **named):
+    def narrowed(values, to, named):
         batch = pa.record_batch({"x": values})
-        return conform(batch, pa.schema({"x": to}), File("a", 1), **named)["x"].to_pylist()
+        source = Source((), types=dict.fromkeys(named, to))
+        return conform(batch, pa.schema({"x": to}), FILE, source)["x"].to_pylist()
 
     tenth, inf = 0.10000000149011612, float("inf")
     assert narrowed([0.1, None, inf], pa.float32(), named={"x"}) == [tenth, None, inf]

@@ -101,6 +101,7 @@ class BatchBuilder(ABC):
     calls_user = False  # whether `build` runs a user's code
     function: Any = None  # the user's, which workers are sent again when it has changed
     delivers_rows = False  # whether a batch is only a slice of prepared rows
+    drops_others = False  # whether only the values that were named are delivered
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         """Do what can be done to a chunk before the shuffle. Its rows keep their order.
@@ -147,7 +148,7 @@ class TensorsBuilder(BatchBuilder):
     """A batch is the dict that `tensors=` asks for."""
 
     def __init__(self, tensors: TensorPlan) -> None:
-        self._tensors = tensors
+        self._tensors, self.drops_others = tensors, tensors.are_named
         self.calls_user, self.function = bool(tensors.functions), tensors.functions
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:

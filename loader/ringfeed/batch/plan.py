@@ -37,6 +37,7 @@ class TensorPlan:
     ) -> None:
         self._specs = {} if tensors is True else _named_specs(tensors)  # empty for every column
         self._hidden, self._goes_to_device = hidden, goes_to_device
+        self.are_named = tensors is not True
         self._bindings: list[tuple[pa.Schema, _Binding]] = []
         specs = self._specs.items()
         self._ids = [wanted for _, spec in specs for wanted in spec.delivered_ids()]

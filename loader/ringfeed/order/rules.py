@@ -16,7 +16,7 @@ from ringfeed_readers.reader import Split, Splitting
 
 from .samplers import Sampling
 
-SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True)
+SPLITTING = Splitting(cuts_unlisted=True, same_everywhere=True, cleans_text=True)
 
 MIN_CHUNK_BYTES = 1 << 10
 _CHUNK_BYTES = 2 << 20
@@ -70,6 +70,8 @@ class StepFacts(NamedTuple):
     packed_row_bytes: int = 0  # the size of each row that it packs
     shuffles: bool = False  # any seed but 0 changes what its rows hold, and never their number
     keeps_rows: bool = False  # it gives one row for each, whatever they hold
+    uses: tuple[str, ...] | None = None  # the columns whose every member counts. None if any may
+    drops_others: bool = False  # no column that it doesn't name comes out of it
 
 
 class RowSizes(NamedTuple):

@@ -58,7 +58,8 @@ class Pack:
 
     @property
     def facts(self) -> StepFacts:
-        return StepFacts(packed_row_bytes=_TOKEN_BYTES * self.length, shuffles=not self.split)
+        size = _TOKEN_BYTES * self.length
+        return StepFacts(packed_row_bytes=size, shuffles=not self.split, uses=(), drops_others=True)
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
         lists = [_lists_of(batch, column.name) for column in self.columns]

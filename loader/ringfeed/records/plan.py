@@ -44,7 +44,7 @@ class AddStep:
         return self.step.name, self.step.contents
 
     def __call__(self, source: Source) -> Source:
-        return replace(source, steps=(*source.steps, self.step), hidden=self.hidden)
+        return replace(source, steps=(*source.steps, self.step), hidden=self.hidden).narrowed()
 
 
 @dataclass(frozen=True)

@@ -436,4 +436,7 @@ def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema
         shared = [pa.schema([s.field(name) for name in names], s.metadata) for s in schemas]
         return pa.unify_schemas(shared, promote_options="permissive")
     except pa.ArrowException as error:
-        raise TypeError(f"The sources of a mix must have types in common: {error}") from error
+        raise TypeError(
+            f"The sources of a mix must have types in common: {error}. Give each the same schema=, "
+            'in which "json" takes any JSON value.'
+        ) from error

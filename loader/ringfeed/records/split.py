@@ -99,7 +99,7 @@ class ByValue:
     column: str
 
     rowwise, random = True, False
-    facts = StepFacts()
+    facts = StepFacts(uses=())
     values = contents = ()
 
     @property

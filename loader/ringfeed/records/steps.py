@@ -175,7 +175,7 @@ class _ExpressionFilter:
     contents: Any  # the expression
 
     rowwise, random = True, False
-    facts = StepFacts()
+    facts = StepFacts(uses=())
 
     @cached_property
     def name(self) -> str:
@@ -230,8 +230,12 @@ class _Select:
     passed_on: frozenset[str]  # the control columns, which are kept too
 
     rowwise, random = True, False
-    facts = StepFacts(keeps_rows=True)
     values = contents = ()
+
+    @property
+    def facts(self) -> StepFacts:
+        uses = tuple(old for _, old in self.columns)
+        return StepFacts(keeps_rows=True, uses=uses, drops_others=True)
 
     @property
     def name(self) -> str:
@@ -273,7 +277,7 @@ class Align:
     name = "mix"
     rowwise = True
     random = False
-    facts = StepFacts(keeps_rows=True)
+    facts = StepFacts(keeps_rows=True, uses=())
     values = contents = ()
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:

@@ -34,7 +34,7 @@ class Tokenize:
     tokenizer: "Tokenizer"
 
     rowwise, random = True, False
-    facts = StepFacts(keeps_rows=True)
+    facts = StepFacts(keeps_rows=True, uses=())
     values = ()
 
     @property

@@ -48,7 +48,7 @@ def read_metadata(
     for split in reader.splits():
         folder = posixpath.dirname(split.file.path.removeprefix(prefix))
         for batch in reader.read(split, schema):
-            batches.append(conform(batch, schema, split.file, named=own))
+            batches.append(conform(batch, schema, split.file, source))
             column = batches[-1].column(_FILE_NAME)
             if column.null_count:
                 raise ReadError(split.file.path, "an entry has no file_name", remedy="Remove it.")

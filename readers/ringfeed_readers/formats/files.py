@@ -25,7 +25,7 @@ from ..places import Places
 from ..reader import IndexedReader, Source
 from ..schemas import conform
 from .common import no_columns, refused_rows
-from .json_types import parse_cells
+from .json_types import is_json, parse_cells
 
 _REFERENCE = pa.struct({"bytes": pa.large_binary(), "path": pa.large_string()})
 _FIXED_ROW_BYTES = 24  # a label, and two offsets
@@ -230,13 +230,14 @@ def _converted(values: pa.Array, field: pa.Field, folder: Folder, indices: Indic
 
 def _as_type(field: pa.Field, values: pa.Array) -> pa.Array | None:
     """Bytes as JSON, a number or text, as a tar's members are read, or None if that fails."""
-    if pa.types.is_nested(field.type):
+    if is_json(field.type):
         return parse_cells(values, field.type)
     with suppress(pa.ArrowInvalid), ignoring_damage():
         if field.type not in BINARY_TYPES:
             values = values.cast(pa.large_string())
         batch = pa.RecordBatch.from_arrays([values], [field.name])
-        return conform(batch, pa.schema([field]), File("", 0), named=[field.name]).column(0)
+        source = Source((), types={field.name: field.type})
+        return conform(batch, pa.schema([field]), File("", 0), source).column(0)
     return None
 
 

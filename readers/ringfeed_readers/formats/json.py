@@ -4,7 +4,7 @@ The kernel parses lines. A JSON document is rewritten with a row on each line wh
 """
 
 import json
-import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from .. import _json, _lines
 from .._json import Cause, Seen, Stop
-from ..errors import ReadError, damaged, ignoring_damage, printable, skipping
+from ..errors import Doubt, ReadError, damaged, ignoring_damage, skipping
 from ..framing import (
     LF,
     LineCut,
@@ -29,14 +29,17 @@ from ..framing import (
 )
 from ..io.file import File, needs_transcoding, open_utf8
 from ..io.streams import Leftover, read_fully
+from ..json_value import JSON_VALUE
 from ..memory import Indices
 from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
+from ..schemas import refuse_new_columns, refuse_new_member, spell_schema
 from .common import DecoderCache, refused_rows
-from .json_types import JsonMember, JsonPlan, has_untyped_member, infer_field, warn_of_types
+from .json_types import JsonMember, JsonPlan, has_untyped_member, infer_columns, infer_field
 
 _BARE = {b"ringfeed.rows": b"values"}  # marks a schema whose one column holds each line's value
 _PROBES, _PROBE_BYTES = 32, 256 << 10
 _SHOWN_BYTES = 60
+_MANY_ITEMS = 100  # a list this long may hold a file's rows, and not just a part of one row
 _HEAD_BYTES = 64 << 10  # the start of a file, which tells a document from JSON Lines
 _PIECE_BYTES = 256 << 10  # a read is this small so that it is rewritten in the CPU's cache
 _MEND = 'Mend the line, or pass on_error="skip".'
@@ -84,7 +87,6 @@ class JsonlFormat(FramedReader):
     def __init__(self, source: Source, *, encoding: str = "utf-8") -> None:
         super().__init__(source)
         self.encoding, self._transcodes = encoding, needs_transcoding(encoding)
-        # A field's metadata says whether it holds JSON text.
         self._plans: DecoderCache[JsonPlan] = DecoderCache(check_metadata=True)
         self._partly_sampled: list[File] = []
         self._typed_by_probes = False  # only `_check_format1` needs this
@@ -99,6 +101,7 @@ class JsonlFormat(FramedReader):
     def infer(self, frames: Iterable[Frame]) -> pa.Schema:
         source, survey = self.source, _json.Survey(self.source.columns)
         path, rows, files = "", 0, len(source.sample_files())
+        firsts: list[Frame] = []  # the frames with rows, while there may be only one in each file
         for frame in map(without_bom, frames):
             path = frame.file.path
             if not rows:  # the lines are bare values if the first frame of rows has no object
@@ -106,19 +109,20 @@ class JsonlFormat(FramedReader):
                 survey.bare = len(starts) > 0 and ord("{") not in frame.data[starts]
             for fault in map(_LineFault._make, survey.add(frame.data, source.skip_errors)):
                 self._refuse(frame, fault, _bad_line(frame, fault))
-            if rows <= files:
-                rows += len(self.record_starts(frame))
+            if rows <= files and (count := len(self.record_starts(frame))):
+                rows += count
+                firsts.append(frame)
         if survey.shape()[0] & Seen.UNWIELDY:
             cause = f"the rows have over {_json.MAX_COLUMNS:,} different keys, which is the limit"
             raise ReadError(path, cause, remedy="Pass columns=.")
         fields = self._fields(survey)
-        is_unguided = not source.types and source.columns is None and self.field is None
-        if rows == files and not self._partly_sampled and is_unguided:
-            _warn_of_wrapped_rows([*fields.values()], bare=survey.bare)
         # A declared key may be too rare for the sample to hold it.
         fields |= {name: pa.field(name, type) for name, type in source.types.items()}
         JsonPlan(pa.schema(source.types), source.types)  # refuses types that JSON can't fill
-        return pa.schema(fields.values(), _BARE if survey.bare else None)
+        schema = pa.schema(fields.values(), _BARE if survey.bare else None)
+        if 0 < rows == files and not source.types and source.columns is None and not self.field:
+            self._refuse_wrapped_rows(firsts, schema, bare=survey.bare)
+        return schema
 
     def record_starts(self, frame: Frame) -> Indices:
         first = without_bom(frame).offset - frame.offset
@@ -126,9 +130,10 @@ class JsonlFormat(FramedReader):
 
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         frame, source = without_bom(frame), self.source
-        selective = source.columns is not None
         bare = _BARE.items() <= (schema.metadata or {}).items()
-        plan = self._plans.get(schema, lambda: JsonPlan(schema, source.types, selective, bare))
+        strict = source.skip_errors and not source.splitting.cleans_text
+        make = partial(JsonPlan, schema, source.types, not source.takes_new_columns, bare, strict)
+        plan = self._plans.get(schema, make, key=(strict, source.takes_new_columns))
         try:
             batch, faults, unknown, starts, lone_surrogates = plan.native.decode(
                 frame.data, source.skip_errors, plan.import_batch
@@ -137,27 +142,49 @@ class JsonlFormat(FramedReader):
             cause = "these lines are too long, or have too many absent values, for one batch"
             raise error_in(frame, 0, cause, "Pass columns=.") from None
         self._check_format1(frame.file, lone_surrogates)
-        if lone_surrogates:
-            warnings.warn(
-                "A JSON string has half of a surrogate pair, as a cut emoji does. UTF-8 can't hold "
-                "that, so U+FFFD stands in its place. pa.json_() in schema= keeps it as written.",
-                stacklevel=1,
-            )
         if plan.casts:  # before the faults, because the rows precede one that stops the parser
             batch = self._cast(batch, plan, frame, starts)
         for fault in map(_LineFault._make, faults):
             if fault.node < 0:
                 self._refuse(frame, fault, _bad_line(frame, fault))
             else:
-                self._refuse(frame, fault, _bad_value(frame, fault, plan.members[fault.node]))
+                member = plan.members[fault.node]
+                is_new = pa.types.is_null(member.field.type) and not strict  # as a new key is
+                self._refuse(frame, fault, _bad_value(frame, fault, member), is_damage=not is_new)
         for node, key in unknown:
-            name = f"{plan.members[node].name}.{key}" if node else key
-            warnings.warn(  # the text names no file, so that it can be shown once
-                f"Key {name!r} is left out: the schema was settled without it. "
-                "Name it in schema= to read it.",
-                stacklevel=1,
-            )
+            if not node:
+                refuse_new_columns(infer_columns(frame.data), schema, frame.file)
+                continue
+            member = plan.members[node]
+            column = member.column.name
+            refuse_new_member(f"{member.name}.{key}", column, JSON_VALUE, frame.file, source)
         return batch
+
+    def _may_wrap_rows(self, file: File, *, bare: bool) -> bool:
+        return bare or _is_named_json(file)
+
+    def _refuse_wrapped_rows(self, frames: list[Frame], schema: pa.Schema, *, bare: bool) -> None:
+        """Refuse files of one row each, if a list in that row may hold their real rows."""
+        file, lengths = frames[0].file, Counter[str]()
+        if not self._may_wrap_rows(file, bare=bare):
+            return
+        is_alone = len(frames) == 1
+        for batch in (self.decode(frame, schema) for frame in frames):
+            for field, column in zip(schema, batch.columns, strict=True):
+                if pa.types.is_list(field.type):
+                    lengths[field.name] += len(column.values)
+        names = []
+        for name, length in lengths.most_common():
+            item = schema.field(name).type.value_type
+            holds_objects = pa.types.is_struct(item) or item == JSON_VALUE
+            is_long = length >= _MANY_ITEMS * len(frames)
+            if (holds_objects and (is_alone or is_long)) or (is_alone and is_long and not bare):
+                names.append(json.dumps(name, ensure_ascii=False))
+        if names:
+            options = 'format="json"' if bare else " or ".join(f"field={name}" for name in names)
+            columns = json.dumps(schema.names, ensure_ascii=False)
+            remedy = f"Pass {options} if the rows are in that list, or columns={columns} if not."
+            raise Doubt(file.path, "the whole file is one row, which holds a list", remedy=remedy)
 
     def _is_divisible(self, file: File) -> bool:
         return file.is_seekable and not self._transcodes
@@ -175,11 +202,7 @@ class JsonlFormat(FramedReader):
             for name in untyped:
                 field = infer_field(name, further[name])
                 self._typed_by_probes |= field != fields[name]
-                fields[name], shapes[name] = field, further[name]
-        is_whole = not self._partly_sampled and len(source.sample_files()) == sum(
-            file.size != 0 for file in source.files
-        )
-        warn_of_types([(fields[name], shapes[name]) for name in inferred], is_whole=is_whole)
+                fields[name] = field
         return fields
 
     def _first_frames(self, file: File, share: int) -> list[Frame]:
@@ -204,8 +227,12 @@ class JsonlFormat(FramedReader):
                     frames += self.frames(probe)
         return frames
 
-    def _refuse(self, frame: Frame, fault: _LineFault, words: tuple[str, str]) -> None:
+    def _refuse(
+        self, frame: Frame, fault: _LineFault, words: tuple[str, str], *, is_damage: bool = True
+    ) -> None:
         error = self._error(frame, fault, *words)
+        if not is_damage:
+            raise Doubt(error.file, error.cause, error.offset, error.line, error.remedy)
         if not self.source.skip_errors:  # then the parser stopped at this line
             raise error
         damaged(error)
@@ -268,6 +295,9 @@ class JsonFormat(JsonlFormat):
     def _is_divisible(self, file: File) -> bool:
         return False
 
+    def _may_wrap_rows(self, file: File, *, bare: bool) -> bool:
+        return _head(file, self.encoding).startswith("{")
+
     def _first_frames(self, file: File, share: int) -> list[Frame]:
         """Count the file's share of the sample from its first row, which may lie far into it."""
         split = replace(Split.whole(file), chunk_bytes=min(share, CHUNK_BYTES))
@@ -278,7 +308,6 @@ class JsonFormat(JsonlFormat):
                     frames.append(frame)
                     size += len(frame.data)
                 if size >= share:
-                    self._partly_sampled.append(file)
                     break
         return frames
 
@@ -327,17 +356,19 @@ class _AsLines:
 def holds_documents(source: Source, encoding: str) -> bool:
     """Whether a sampled file named `.json` isn't JSON Lines. Only one remote file is read."""
     files = [file for file in source.sample_files() if _is_named_json(file)]
-    for file in files[:1] + [file for file in files[1:] if not file.is_remote]:
-        head, count = bytearray(_HEAD_BYTES), 0
-        with ignoring_damage(), closing(open_utf8(file, encoding)) as stream:
-            count = read_fully(stream, head)
-        if _starts_document(head[:count].decode("utf-8-sig", errors="replace").lstrip()):
-            return True
-    return False
+    files = files[:1] + [file for file in files[1:] if not file.is_remote]
+    return any(_starts_document(_head(file, encoding)) for file in files)
 
 
 def _is_named_json(file: File) -> bool:
     return "json" in file.path.rpartition("/")[2].lower().split(".")[1:]
+
+
+def _head(file: File, encoding: str) -> str:
+    head, count = bytearray(_HEAD_BYTES), 0
+    with ignoring_damage(), closing(open_utf8(file, encoding)) as stream:
+        count = read_fully(stream, head)
+    return head[:count].decode("utf-8-sig", errors="replace").lstrip()
 
 
 def _starts_document(text: str) -> bool:
@@ -364,19 +395,6 @@ def _casts_to(type: pa.DataType, array: pa.Array) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def _warn_of_wrapped_rows(columns: list[pa.Field], *, bare: bool) -> None:
-    """Warn if files of one row each seem to hold their real rows in a list."""
-    names = [
-        column.name
-        for column in columns
-        if pa.types.is_list(column.type) and pa.types.is_struct(column.type.value_type)
-    ]
-    if names:
-        option = 'format="json"' if bare else f'field="{names[0]}"'
-        text = f'Each file is one row, whose "{names[0]}" is a list of objects'
-        warnings.warn(printable(f"{text}. If those are the rows, pass {option}."), stacklevel=2)
 
 
 def _bad_line(frame: Frame, fault: _LineFault) -> tuple[str, str]:
@@ -407,15 +425,15 @@ def _bad_value(frame: Frame, fault: _LineFault, member: JsonMember) -> tuple[str
     value = frame.data[fault.at : fault.end].tobytes()
     subject = "has items of" if member.name == member.column.name and member.path else "is"
     cause = f'column "{member.name}" {subject} {member.field.type}, but holds {_shown(value)}'
-    return cause, f"Pass {member.declared_for(value)}."
+    return cause, f"Pass {spell_schema({member.column.name: member.column_type_for(value)})}."
 
 
 def _bad_cast(column: pa.Field, value: pa.Array) -> tuple[str, str]:
     """Give the cause and the remedy for a parsed value that Arrow can't cast to its column."""
     shown = _shown(repr(value[0].as_py()).encode())
     cause = f'column "{column.name}" is {column.type}, but holds {shown}'
-    wider = "pa.string()" if value.type == pa.string() else "pa.json_()"
-    return cause, f'Pass schema={{"{column.name}": {wider}}}.'
+    wider = pa.string() if value.type == pa.string() else JSON_VALUE
+    return cause, f"Pass {spell_schema({column.name: wider})}."
 
 
 def _shown(text: bytes) -> str:

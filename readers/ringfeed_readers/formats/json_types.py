@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,11 +12,10 @@ from pyarrow import types
 
 from .. import _json
 from .._json import Kind, Seen
-from ..errors import printable
-from ..schemas import spell
+from ..json_value import JSON_VALUE, JsonValueType
+from ..memory import Bytes
 
-# The metadata of a string field whose values are JSON text, in which a string keeps its quotes.
-_JSON_TEXT = {b"ringfeed.content": b"json"}
+_MIXED = {b"ringfeed.content": b"text"}  # marks strings that the sample had numbers or bools among
 _RANGES = Seen.NOT_INT64 | Seen.NOT_UINT64 | Seen.NOT_DOUBLE
 _PLAIN: dict[int, pa.DataType] = {
     0: pa.null(),
@@ -28,7 +26,7 @@ _PLAIN: dict[int, pa.DataType] = {
 
 
 def infer_field(name: str, shape: _json._Shape) -> pa.Field:
-    """Choose the field that holds all that a survey saw, unchanged. JSON text holds anything."""
+    """Choose the field that holds all that a survey saw, unchanged."""
     seen, item, members = shape
     kinds = seen & ~(_RANGES | Seen.DISJOINT)
     if kinds in _PLAIN:
@@ -41,15 +39,19 @@ def infer_field(name: str, shape: _json._Shape) -> pa.Field:
         return pa.field(name, pa.float64())
     if kinds == Seen.ARRAY and item:
         return pa.field(name, pa.list_(infer_field("item", item)))
-    if kinds == Seen.OBJECT:
+    if kinds == Seen.OBJECT and not seen & Seen.DISJOINT:
         return pa.field(name, pa.struct([infer_field(*member) for member in members.items()]))
-    return pa.field(name, pa.string(), metadata=_JSON_TEXT)
+    if kinds & Seen.STRING and not kinds & (Seen.ARRAY | Seen.OBJECT | Seen.UNWIELDY):
+        return pa.field(name, pa.string(), metadata=_MIXED)
+    return pa.field(name, JSON_VALUE)
 
 
-def is_json_text(field: pa.Field) -> bool:
-    """Whether a field was inferred or declared to hold JSON text."""
-    marked = _JSON_TEXT.items() <= (field.metadata or {}).items()
-    return marked or isinstance(field.type, pa.JsonType)
+def infer_columns(data: Bytes) -> pa.Schema:
+    """Infer the columns of some lines, of which the broken ones have no say."""
+    survey = _json.Survey(None)
+    survey.add(data, True)
+    _, _, shapes = survey.shape()
+    return pa.schema(infer_field(*column) for column in shapes.items())
 
 
 def has_untyped_member(type: pa.DataType) -> bool:
@@ -62,7 +64,8 @@ class JsonPlan:
 
     The kernel gives batches of the schema `parsed`. `casts` has the type that a column must then
     be cast to, by the column's index. `members` says what each node is, except for the row's.
-    A type that JSON can't fill raises `ValueError`.
+    A type that JSON can't fill raises `ValueError`. With `strict`, a number is a misfit among
+    strings, unless the sample had one there too.
     """
 
     def __init__(
@@ -71,8 +74,9 @@ class JsonPlan:
         declared: Container[str],
         selective: bool = False,
         bare: bool = False,
+        strict: bool = False,
     ) -> None:
-        self.schema = schema
+        self.schema, self._strict = schema, strict
         self.members: dict[int, JsonMember] = {}
         columns: list[int] = []
         self._nodes = [(Kind.STRUCT, 0, False, "", columns)]
@@ -98,7 +102,13 @@ class JsonPlan:
         type = getattr(field.type, "storage_type", field.type)
         if types.is_dictionary(type):
             type = type.value_type
-        kind, size, parsed = (Kind.JSON, 0, pa.string()) if is_json_text(field) else _kind(type)
+        kind, size, parsed = _kind(type)
+        if isinstance(field.type, pa.JsonType | JsonValueType):
+            kind, parsed = Kind.JSON, JSON_VALUE if field.type == JSON_VALUE else pa.string()
+        elif (
+            kind is Kind.STRING and not declared and (not self._strict or field.metadata == _MIXED)
+        ):
+            kind = Kind.TEXT
         if kind is None:
             raise ValueError(f'JSON can\'t be read as {type}. Give "{member.name}" another type.')
         children: list[int] = []
@@ -114,6 +124,11 @@ class JsonPlan:
         elif inner:
             parsed = pa.list_(inner[0], size if kind is Kind.FIXED_LIST else -1)
         return pa.field(field.name, parsed, metadata=field.metadata)
+
+
+def is_json(type: pa.DataType) -> bool:
+    """Whether text is parsed as JSON to give this type."""
+    return bool(types.is_nested(type) or type == JSON_VALUE)
 
 
 def parse_cells(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
@@ -160,67 +175,14 @@ class JsonMember(NamedTuple):
             name = f"{self.name}.{child.name}" if types.is_struct(type) else self.name
             yield JsonMember(self.column, name, (*self.path, index), child)
 
-    def declared_as(self, type: pa.DataType) -> str:
-        """Write the `schema=` that gives this member another type."""
-        return self._declared(lambda _: type)
+    def column_type_for(self, value: bytes) -> pa.DataType:
+        """Choose a type for the column, under which this member can hold a JSON value.
 
-    def declared_for(self, value: bytes) -> str:
-        """Write a `schema=` under which this member can hold a JSON value.
-
-        >>> JsonMember.whole(pa.field("x", pa.int64())).declared_for(b"4.5")
-        'schema={"x": pa.float64()}'
+        >>> JsonMember.whole(pa.field("x", pa.int64())).column_type_for(b"4.5")
+        DataType(double)
         """
-        survey = _json.Survey(None)
-        survey.add(np.frombuffer(b'{"":%b}' % value, np.uint8), False)
-        _, _, members = survey.shape()
-        shape = members.get("")
-        found = _declarable(infer_field("", shape)) if shape else pa.json_()
-        return self._declared(lambda have: _widen(have, found))
-
-    def _declared(self, change: Callable[[pa.DataType], pa.DataType]) -> str:
-        type = _replace(_declarable(self.column), self.path, change)
-        code = spell(type).replace(spell(pa.json_()), "pa.json_()")
-        return f'schema={{"{self.column.name}": {code}}}'
-
-
-def warn_of_types(columns: list[tuple[pa.Field, _json._Shape]], *, is_whole: bool) -> None:
-    """Warn of inferred types that may surprise. `is_whole` says that all the data was sampled."""
-    found = [pair for column, shape in columns for pair in _walk(JsonMember.whole(column), shape)]
-    if mixed := [m for m, seen in found if is_json_text(m.field) and seen & Seen.STRING]:
-        _warn(
-            mixed,
-            "holds strings beside other values, so it is JSON text and its strings keep their "
-            f"quotes. Pass {mixed[0].declared_as(pa.string())} to drop them, or "
-            f"{mixed[0].declared_as(pa.json_())} to keep them",
-        )
-    if apart := [m for m, seen in found if types.is_struct(m.field.type) and seen & Seen.DISJOINT]:
-        _warn(
-            apart,
-            "holds objects that share no keys, so each gains the others' keys as nulls. Pass "
-            f"{apart[0].declared_as(pa.json_())} to keep them as they are",
-        )
-    if not is_whole and (empty := [m for m, _ in found if types.is_null(m.field.type)]):
-        _warn(
-            empty,
-            "is null or empty throughout the sample, so a later value would be an error. Give it "
-            f"a type, as in {empty[0].declared_as(pa.string())}, or leave it out of columns=",
-        )
-
-
-def _walk(member: JsonMember, shape: _json._Shape) -> Iterator[tuple[JsonMember, int]]:
-    """Yield a member and all those inside it, each with the kinds of value that a survey saw."""
-    type, (seen, item, keys) = member.field.type, shape
-    yield member, seen
-    for child in member.children(type):
-        inner = keys[child.field.name] if types.is_struct(type) else item
-        assert inner
-        yield from _walk(child, inner)
-
-
-def _warn(members: list[JsonMember], text: str) -> None:
-    first, *others = (f'"{member.name}"' for member in members)
-    more = f" The same goes for {', '.join(others[:8])}." if others else ""
-    warnings.warn(printable(f"Column {first} {text}.{more}"), stacklevel=3)
+        found = infer_columns(np.frombuffer(b'{"":%b}' % value, np.uint8)).types
+        return _widen(self.column.type, self.path, found[0]) if found else JSON_VALUE
 
 
 def _kind(type: pa.DataType) -> tuple[Kind | None, int, pa.DataType | None]:
@@ -258,26 +220,13 @@ def _loosened(type: pa.DataType) -> pa.DataType:
     return _with_children(type, [_loosened(child.type) for child in _children(type)])
 
 
-def _declarable(field: pa.Field) -> pa.DataType:
-    """Return a field's type with `pa.json_()` for JSON text, since `schema=` takes no metadata."""
-    if is_json_text(field):
-        return pa.json_()
-    type = getattr(field.type, "storage_type", field.type)
-    return _with_children(type, [_declarable(child) for child in _children(type)])
-
-
-def _replace(
-    type: pa.DataType, path: Sequence[int], change: Callable[[pa.DataType], pa.DataType]
-) -> pa.DataType:
-    """Change the type at the end of a path of child indices."""
-    if not path or not type.num_fields:
-        return change(type)
-    children = [child.type for child in _children(type)]
-    children[path[0]] = _replace(children[path[0]], path[1:], change)
-    return _with_children(type, children)
-
-
-def _widen(have: pa.DataType, found: pa.DataType) -> pa.DataType:
+def _widen(have: pa.DataType, path: Sequence[int], found: pa.DataType) -> pa.DataType:
+    """Change the type at the end of a path of child indices, so that it holds `found` too."""
+    have = getattr(have, "storage_type", have)
+    if path and have.num_fields:
+        children = [child.type for child in _children(have)]
+        children[path[0]] = _widen(children[path[0]], path[1:], found)
+        return _with_children(have, children)
     numbers = (pa.int64(), pa.uint64(), pa.float64())
     if types.is_null(have):
         return found
@@ -287,9 +236,9 @@ def _widen(have: pa.DataType, found: pa.DataType) -> pa.DataType:
         return found
     if have in (pa.float16(), pa.float32()) and found in numbers:
         return pa.float64()
-    if found == pa.string() and (types.is_temporal(have) or types.is_decimal(have)):
-        return found
-    return pa.json_()
+    if pa.string() in (have, found) and not (types.is_nested(have) or types.is_nested(found)):
+        return pa.string()
+    return JSON_VALUE
 
 
 def _children(type: pa.DataType) -> list[pa.Field]:

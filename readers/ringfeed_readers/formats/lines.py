@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -12,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _lines
-from ..errors import ReadError, damaged, printable
+from ..errors import ReadError, damaged
 from ..framing import (
-    BOM,
     LF,
     READ_SIZE,
     LineCut,
@@ -89,9 +87,11 @@ class LinesFormat(FramedReader):
         if self.encoding and self._transcodes:
             open_stream = partial(Transcoded, split.file, self.encoding, self.read_size)
         limit = self.source.max_record_bytes
-        return line_frames(
+        frames = line_frames(
             split, self.delimiter, limit, read_size=read_size, open_stream=open_stream
         )
+        converts = self._strips_cr and self.source.splitting.cleans_text
+        return map(_with_feeds, frames) if converts else frames
 
     def read(self, split: Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         local = split.file.is_seekable and not split.file.is_remote
@@ -140,13 +140,6 @@ class LinesFormat(FramedReader):
             cause = "a line is too long for an Arrow column, which holds 2 GiB"
             raise error_in(frame, 0, cause, "Check delimiter=.")
         data = frame.data
-        is_one_line = frame.offset <= len(BOM) and _lines.find(data, LF) == len(data)
-        if self._strips_cr and is_one_line and b"\r" in bytes(data[:_SAMPLE_BYTES]).rstrip(b"\r"):
-            warnings.warn(
-                printable(f"{frame.file.path}: lines end with CR alone, so they are read as one ")
-                + r'row. Pass delimiter="\r".',
-                stacklevel=1,
-            )
         try:
             column = _TextColumn(_likely_rows(data, self.delimiter, len(data)), len(data))
             invalid = self._append(column, data)
@@ -234,6 +227,13 @@ class _TextColumn:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.values[: offsets[-1]])]
         column = pa.Array.from_buffers(schema.types[0], self.rows, buffers, null_count=0)
         return pa.RecordBatch.from_arrays([column], schema=schema)
+
+
+def _with_feeds(frame: Frame) -> Frame:
+    """End the lines of a file that has no LF at its CRs. Such a file is always one frame."""
+    if frame.offset or _lines.find(frame.data, LF) < len(frame.data):
+        return frame
+    return replace(frame, data=np.frombuffer(frame.data.tobytes().replace(b"\r", b"\n"), np.uint8))
 
 
 def _line_pieces(split: Split, delimiter: int) -> Iterator[Bytes | None]:

@@ -1,7 +1,6 @@
 """RecordIO files: their records as bytes, as MXNet's image records, or as SageMaker's tensors."""
 
 import os
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -20,6 +19,7 @@ from ..errors import ReadError, damaged
 from ..framing import FrameEnd, LostFraming, RecordReader, error_in, marked_frames, too_long
 from ..memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Bytes, Indices
 from ..reader import MAX_RECORD_BYTES, Bookmark, Frame, FramedReader, Source, Split
+from ..schemas import refuse_new_columns
 from .common import no_columns
 
 _Fault: TypeAlias = tuple[int, int, int, int]  # cause, offset, column, what was found
@@ -229,13 +229,8 @@ class RecordIOFormat(FramedReader):
             routes.append((field, key, aspect, kind, columns[-1].count))
         limit = min(self.source.max_record_bytes, 2**62)
         table, unknown = _recordio.decode_sagemaker(frame.data, self._dialect, routes, limit)
-        if self.source.columns is None:  # otherwise the user left those entries out on purpose
-            for field, key in unknown:
-                warnings.warn(  # the text names no file, so that Python shows it once
-                    f"Column {_column_name(field, key)!r} is left out: it isn't in the schema, "
-                    "which was settled without it. Name it in schema= to read it.",
-                    stacklevel=1,
-                )
+        if unknown and self.source.takes_new_columns:
+            refuse_new_columns(self.infer([frame]), schema, frame.file)
         return _to_batch(frame, table, columns)
 
 

@@ -16,7 +16,7 @@ from ..framing import LostFraming, error_in, marked_frames, too_long
 from ..memory import Bytes, Indices, allocate, ceil_div
 from ..reader import CHUNK_BYTES, Bookmark, Frame, FramedReader, Source, Split
 from .common import no_columns, refused_rows
-from .json_types import parse_cells
+from .json_types import is_json, parse_cells
 
 _KEY = "__key__"
 _MAX_FIELDS = 1024
@@ -153,13 +153,15 @@ class TarFormat(FramedReader):
         columns = self._columns(frame)
         sizes = columns.sizes()
         arrays = {f.name: _array(columns, f, sizes.get(f.name, 0)) for f in schema}
-        if self.source.columns is None:  # the caller warns of unknown fields, and drops them
+        if self.source.columns is None:  # the caller refuses unknown fields
             unknown = (name for name in sizes if name not in arrays)
-            arrays |= {name: pa.nulls(columns.rows) for name in islice(unknown, 16)}
+            arrays |= {
+                name: pa.nulls(columns.rows, pa.large_binary()) for name in islice(unknown, 16)
+            }
         if not arrays:
             return no_columns(columns.rows)
         batch = pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays))
-        if nested := [field for field in schema if pa.types.is_nested(field.type)]:
+        if nested := [field for field in schema if is_json(field.type)]:
             keys = _array(columns, pa.field(_KEY, pa.large_string()), sizes.get(_KEY, 0))
             batch = _with_json_parsed(frame, batch, keys, nested)
         return batch

@@ -1,6 +1,5 @@
 """TFRecord files: their records as bytes, or decoded as Examples or SequenceExamples."""
 
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,16 +10,15 @@ from pyarrow import types
 
 from .. import _tfrecord
 from .._tfrecord import LARGE_LIST, LIST
-from ..errors import ReadError, damaged
+from ..errors import ReadError, damaged, skipping
 from ..framing import LostFraming, RecordReader, error_in, marked_frames, too_long
 from ..memory import Bytes, Indices, allocate
 from ..reader import Bookmark, Frame, FramedReader, Source, Split
-from ..schemas import spell
+from ..schemas import refuse_new_columns, spell
 from .common import DecoderCache
 
 _PAYLOADS = ("example", "sequence_example", "bytes")
 _RECORDS = pa.schema({"record": pa.large_binary()})
-_MAX_WARNINGS = 100
 
 _NO_KIND, _BYTES, _FLOAT, _INT64 = range(4)  # a feature's kinds, numbered as in a Feature
 _VALUE_TYPES = (pa.null(), pa.large_binary(), pa.float32(), pa.int64())
@@ -70,8 +68,12 @@ class TFRecordFormat(FramedReader):
     def decode(self, frame: Frame, schema: pa.Schema) -> pa.RecordBatch:
         if self.payload == "bytes":
             return _payloads(frame)
-        make = partial(_ExampleDecoder, schema, self._sequences, warn=self.source.columns is None)
-        return self._decoders.get(schema, make).decode(frame)
+        make = partial(_ExampleDecoder, schema, self._sequences)
+        batch, has_unknown = self._decoders.get(schema, make).decode(frame)
+        if has_unknown and self.source.takes_new_columns:
+            with skipping(True):  # the frame's damage has been reported
+                refuse_new_columns(self.infer([frame]), schema, frame.file)
+        return batch
 
 
 class TFRecordReader(RecordReader):
@@ -187,9 +189,8 @@ def _inferred_type(kind: int, *, steps: bool = False) -> pa.DataType:
 class _ExampleDecoder:
     """Decodes frames into one schema's columns. It can't be pickled."""
 
-    def __init__(self, schema: pa.Schema, sequences: bool, *, warn: bool) -> None:
-        self.schema, self._sequences, self._warn = schema, sequences, warn
-        self._warned: set[str] = set()
+    def __init__(self, schema: pa.Schema, sequences: bool) -> None:
+        self.schema, self._sequences = schema, sequences
         layouts = [_layout_of(field, sequences) for field in schema]
         fields = [f.with_type(layout.type) for f, layout in zip(schema, layouts, strict=True)]
         decoded = pa.schema(fields, schema.metadata)
@@ -202,7 +203,8 @@ class _ExampleDecoder:
             _routes(columns, _LISTS_SUFFIX) if sequences else None,
         )
 
-    def decode(self, frame: Frame) -> pa.RecordBatch:
+    def decode(self, frame: Frame) -> tuple[pa.RecordBatch, bool]:
+        """Give the rows, and whether they have a feature that the schema lacks."""
         try:
             batch, faults, unknown = self._plan.decode(frame.data, self._import)
         except OverflowError:
@@ -215,15 +217,7 @@ class _ExampleDecoder:
             else:
                 steps = cause != "only_steps" and (self._of_steps[column] or "steps" in cause)
                 damaged(_misfit(frame, offset, cause, self.schema.field(column), found, steps))
-        for key in unknown:
-            if self._warn and key not in self._warned and len(self._warned) < _MAX_WARNINGS:
-                self._warned.add(key)
-                warnings.warn(  # the text names no file, so that it can be shown once
-                    f"Feature {key!r} is left out: the schema was settled without it. "
-                    "Name it in schema= to read it.",
-                    stacklevel=1,
-                )
-        return batch
+        return batch, bool(unknown)
 
 
 def _routes(columns: dict[str, int], suffix: str) -> dict[str, int]:

@@ -46,7 +46,7 @@ def test_lists_of_one_count_as_their_value():
 
 
 def test_raw_clicks_reach_tensors(tmp_path):
-    (tmp_path / "a.tsv").write_text("n\tc\n1\t00ab3456\n\t\n")
+    (tmp_path / "a.tsv").write_text("n\tc\n1\t00ab3456\n2\t\n")
     tensors = {"dense": Stack(["n"], fill=0, dtype="float32"), "ids": Hash(["c"], 50)}
     (batch,) = Loader(read(tmp_path), 2, tensors=tensors, num_workers=0)
     assert batch["ids"].tolist() == [[expected("00ab3456", 50)], [expected("", 50)]]

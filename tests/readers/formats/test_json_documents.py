@@ -7,7 +7,8 @@ import random
 import pyarrow as pa
 import pytest
 
-from helpers.ordinary import quietly, read, with_warning, write
+from helpers.ordinary import quietly, write
+from helpers.remedies import advised
 from ringfeed_readers import ReadError
 from ringfeed_readers.scan import open_scan
 
@@ -70,10 +71,32 @@ def test_json_lines_named_json_keep_their_format_even_if_the_first_is_broken(fil
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_wrapped_rows_need_their_field(file, indent):
-    path = file(json.dumps({"version": 1, "data": ROWS}, indent=indent))
-    assert with_warning(['field="data"'], path) == [{"version": 1, "data": ROWS}]
-    assert quietly(path, field="data") == ROWS
-    assert len(quietly(file(2 * (json.dumps({"data": ROWS}) + "\n")))) == 2
+    whole = {"licences": [{"id": 1}], "tags": ["a"], "data": ROWS}
+    path = file(json.dumps(whole, indent=indent))
+    expected = [ROWS, whole["licences"], [whole]]
+    assert advised(path, 'field="data" or field="licences"', sample_bytes=9) == expected
+
+
+def test_shards_that_wrap_many_rows_need_their_field(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.json", "b.json"], json.dumps({"data": ROWS * 50})))
+    assert advised(tmp_path, "field=")[0] == ROWS * 100
+
+
+CHAT = json.dumps({"messages": ROWS})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.jsonl": CHAT},
+        {"a.json": f"[{CHAT}]"},
+        {"a.json": CHAT, "b.json": CHAT},
+        {"a.json": CHAT + "\n" + CHAT},
+    ],
+)
+def test_rows_that_hold_lists_are_no_wrappers(tmp_path, files):
+    write(tmp_path, files)
+    assert quietly(tmp_path) == [{"messages": ROWS}] * "".join(files.values()).count(CHAT)
 
 
 @pytest.mark.parametrize(
@@ -101,38 +124,21 @@ def test_lines_that_are_no_objects_make_one_column(file):
     assert quietly(file("[5, 6]\n\n[7]", "a.jsonl")) == [{"value": [5, 6]}, {"value": [7]}]
     assert quietly(file('"a"\nnull\n', "a.jsonl")) == [{"value": "a"}, {"value": None}]
     assert quietly(file('["a", "b"]')) == [{"value": "a"}, {"value": "b"}]
-    assert len(with_warning(['format="json"'], file(json.dumps(ROWS), "a.jsonl"))) == 1
+    assert advised(file(json.dumps(ROWS), "a.jsonl"), "one row") == [ROWS, [{"value": ROWS}]]
     with pytest.raises(ReadError, match="not a JSON object"):
         quietly(file('[1]\n{"a": 1}', "a.jsonl"))
 
 
-def test_strings_that_keep_their_quotes_are_one_warning_whose_remedies_work(file):
-    path = file('{"a": "Oslo"}\n{"a": 4}')
-    rows = with_warning(['"a"', "pa.string()", "pa.json_()"], path)
-    assert rows == quietly(path, schema={"a": pa.json_()}) == [{"a": '"Oslo"'}, {"a": "4"}]
-    path = file('{"m": [{"content": "Hi"}]}\n{"m": [{"content": ["Yo"]}]}')
-    _, (said,) = read(path)
-    remedy = eval(said.split("schema=")[1].partition(" to drop")[0])
-    assert quietly(path, schema=remedy)[0] == {"m": [{"content": "Hi"}]}
-    assert len(quietly(file('{"a": [1]}\n{"a": 4}'))) == 2
-
-
-def test_objects_that_share_no_keys_are_one_warning(file):
-    with_warning(['"a"', "pa.json_()"], file('{"a": {"city": "Oslo"}}\n{"a": {"x": 1}}'))
-    assert len(quietly(file('{"a": {"x": 1}}\n{"a": {}}\n{"a": {"x": 1, "y": 2}}\n{"b": 1}'))) == 4
-
-
 def test_half_an_emoji_is_replaced(file):
     path = file(r'{"a": "cut \ud83d"}' + "\n" + r'{"a": "\ud83d\u0041\ude00\ud83d\ude00"}')
-    assert with_warning(["U+FFFD"], path) == [{"a": "cut \ufffd"}, {"a": "\ufffdA\ufffd😀"}]
+    assert quietly(path) == [{"a": "cut \ufffd"}, {"a": "\ufffdA\ufffd😀"}]
     assert len(quietly(path, schema={"a": pa.json_()})) == 2
 
 
-def test_a_column_that_starts_null_is_sought_further_on_or_warned_of(file):
+def test_a_column_that_starts_null_is_sought_further_on(file):
     empty = '{"a": null, "b": []}\n' * 2000
     text = empty + '{"a": 1, "b": ["x"]}\n'
     assert quietly(file(text), sample_bytes=999)[-1] == {"a": 1, "b": ["x"]}
-    with_warning(['"a"', '"b"', "schema="], file(empty), sample_bytes=999)
     assert len(quietly(file(empty))) == 2000
 
 

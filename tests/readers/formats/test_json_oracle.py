@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ringfeed_readers.formats.json_types import JsonPlan, is_json_text
+from ringfeed_readers.formats.json_types import JsonPlan
+from ringfeed_readers.json_value import JSON_VALUE
 from ringfeed_readers.scan import open_scan
 
 LETTERS = 'abc  "\\/\n\r\t\x00\x7fé\u2028€😀{}[],:'
@@ -60,8 +61,10 @@ def random_maker(rng, depth):
 def check(found, expected, field):
     if expected is None:
         assert found is None
-    elif is_json_text(field):
-        assert repr(json.loads(found)) == repr(expected)
+    elif field.type == JSON_VALUE:
+        assert repr(found) == repr(expected)
+    elif field.type == pa.string() and not isinstance(expected, str):
+        assert found == json.dumps(expected)
     elif isinstance(expected, dict):
         assert expected.keys() <= found.keys()
         for member in field.type:
@@ -81,7 +84,6 @@ def check_batches(batches, rows, schema):
     check(table.to_pylist(), rows, pa.field("", pa.list_(pa.struct(schema))))
 
 
-@pytest.mark.filterwarnings("ignore:Column ")  # random values often have mixed types
 @pytest.mark.parametrize("seed", range(40))
 def test_where_splits_fall_never_changes_the_rows(tmp_path, seed):
     rng = random.Random(seed)

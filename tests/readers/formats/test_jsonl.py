@@ -5,15 +5,15 @@ import json
 import os
 import pickle
 import threading
-import warnings
 from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 
 import ringfeed
+from helpers.remedies import advised
 from ringfeed_readers.errors import ReadError, skipping
-from ringfeed_readers.formats.json_types import is_json_text
+from ringfeed_readers.json_value import JSON_VALUE
 from ringfeed_readers.scan import open_scan
 
 
@@ -72,24 +72,34 @@ def test_values_are_those_of_pythons_json(write, texts, type):
     [
         ["1", '{"a": [1]}', '"1"'],
         ["true", "1"],
+        ['"Hi"', '[{"type": "text", "text": "é"}]'],
+        ['{"city": "Oslo", "limit": 2}', '{"limit": 2.5, "query": null}'],
         [str(2**64)],
         ["-1", str(2**63)],
         [str(2**53 + 1), "0.5"],
         [json.dumps(dict.fromkeys(map(str, range(1025)), 1))],
     ],
 )
-def test_what_no_type_holds_becomes_json_text(write, texts):
+def test_what_no_type_holds_comes_as_python_reads_it(write, texts):
     table = read(write(*column(*texts, "null")))
-    assert table.schema.types == [pa.string()] and is_json_text(table.schema[0])
-    assert table["x"].to_pylist() == [*texts, None]
+    assert table.schema.types == [JSON_VALUE]
+    assert repr(table["x"].to_pylist()) == repr([*map(json.loads, texts), None])
 
 
-def test_a_clash_inside_a_struct_leaves_its_other_members_typed(write):
-    table = read(write({"m": {"a": 1, "b": 1}}, {"m": {"a": "s", "c": True}}))
-    assert table["m"].to_pylist() == [
-        {"a": "1", "b": 1, "c": None},
-        {"a": '"s"', "b": None, "c": True},
-    ]
+@pytest.mark.parametrize("sample_bytes", [1, 1000])
+def test_numbers_among_strings_are_text(write, sample_bytes):
+    path = write(*({"x": x} for x in ["Paris", 'café\n"au lait"', 42, 1.5, True, None]))
+    found = read(path, sample_bytes=sample_bytes)["x"].to_pylist()
+    assert found == ["Paris", 'café\n"au lait"', "42", "1.5", "true", None]
+
+
+def test_objects_are_a_struct_if_one_has_every_key_or_a_struct_is_asked_for(write):
+    path = write({"m": {"a": 1}}, {"m": {"b": [1]}})
+    type = pa.struct({"a": pa.int64(), "b": pa.list_(pa.int64())})
+    assert read(path, schema={"m": type})["m"][1].as_py() == {"a": None, "b": [1]}
+    path = write({"m": {"a": 1}}, {"m": {"b": [1]}}, {"m": {"b": "s", "a": 2}})
+    assert read(path)["m"].type == pa.struct({"a": pa.int64(), "b": JSON_VALUE})
+    assert read(path, schema={"m": "json"})["m"].to_pylist()[:2] == [{"a": 1}, {"b": [1]}]
 
 
 def test_shards_share_one_schema(write):
@@ -150,11 +160,12 @@ def test_rows_with_no_keys_are_rows(write):
         (1, 4.5, "x", "pa.float64()"),
         (1, 4.0, "x", "pa.float64()"),
         (1, 2**63, "x", "pa.uint64()"),
-        (2**63, -1, "x", "pa.json_()"),
-        (0.5, 2**53 + 1, "x", "pa.json_()"),
-        ("s", {"a": 1}, "x", "pa.json_()"),
+        (2**63, -1, "x", '"json"'),
+        (0.5, 2**53 + 1, "x", '"json"'),
+        ("s", {"a": 1}, "x", '"json"'),
         ([1], [1, 2, 3.5], "x", "pa.list_(pa.float64())"),
-        ({"a": 1}, {"a": "s"}, "x.a", "pa.struct({'a': pa.json_()})"),
+        ({"a": 1}, {"a": "s"}, "x.a", "pa.struct({'a': pa.string()})"),
+        ({"a": 1}, {"a": [1]}, "x.a", '"json"'),
     ],
 )
 def test_a_later_misfit_names_a_remedy_that_works(write, name, usual, odd, where, remedy):
@@ -170,15 +181,11 @@ def test_a_later_misfit_names_a_remedy_that_works(write, name, usual, odd, where
     assert len(skipped) == 1
 
 
-def test_a_later_key_is_one_warning_and_can_be_declared(write):
-    path = write({"m": {"a": 1}}, *[{"m": {"a": 2, "b": 3}, "new": 4}] * 20)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert read(path, 64, sample_bytes=1).schema.names == ["m"]
-    texts = sorted({str(warning.message) for warning in caught})
-    assert [text.split("'")[1] for text in texts] == ["m.b", "new"]
-    table = read(path, sample_bytes=1, columns=["new"], schema={"new": pa.int8()})
-    assert table["new"].to_pylist() == [None] + [4] * 20
+def test_a_later_key_or_a_value_where_all_were_null_is_read_as_its_error_says(write):
+    rows = [{"x": 1, "y": None}, {"x": 2, "y": [0.5]}]
+    assert advised(write({"x": 1}, rows[1]), '"y" first appears', sample_bytes=1) == [rows]
+    path = write(*rows, name="a.jsonl.gz")
+    assert advised(path, 'line 2: column "y" is null', sample_bytes=1) == [rows]
 
 
 @pytest.mark.parametrize(
@@ -210,9 +217,7 @@ def test_a_bad_line_is_named_or_skipped(write, line, message, sample_bytes):
 
 def test_nesting_of_64_is_read(write):
     value = read(write('{"x": ' + "[" * 63 + "]" * 63 + "}"))["x"][0].as_py()
-    for _ in range(31):
-        (value,) = value
-    assert value == "[" * 32 + "]" * 32
+    assert json.dumps(value) == "[" * 63 + "]" * 63
 
 
 @pytest.mark.parametrize(
@@ -297,15 +302,27 @@ def test_a_reader_that_has_decoded_can_be_pickled(write):
     assert list(scan.read(split)) == list(pickle.loads(pickle.dumps(scan)).read(split))
 
 
-def test_workers_shuffle_nested_rows_and_json_text(write):
+def test_workers_shuffle_nested_rows_and_json_values(write):
     rows = [
-        {"id": 2**64 - 1 - i, "m": {"t": [i] * (i % 3)}, "e": {}, "j": [i, "s"][i % 2], "n": None}
+        {
+            "id": 2**64 - 1 - i,
+            "m": {"t": [i] * (i % 3)},
+            "e": {},
+            "j": [{"k": [i]}, {"k": "s"}][: i % 3],
+        }
         for i in range(500)
     ]
     records = ringfeed.read(write(*rows))
     with ringfeed.Loader(records, 64, shuffle=True, num_workers=1) as loader:
-        found = [row | {"j": json.loads(row["j"])} for b in loader for row in b.to_pylist()]
+        found = [row for batch in loader for row in batch.to_pylist()]
     assert found != rows and sorted(found, key=lambda row: -row["id"]) == rows
+
+
+def test_json_values_survive_a_cache_and_reach_collate_fn(write, tmp_path):
+    rows = [{"args": {"city": "Oslo", "n": 2}}, {"args": {"n": 2.5, "q": ["a"]}}]
+    records = ringfeed.read(write(*rows)).cache(tmp_path / "cache")
+    with ringfeed.Loader(records, 2, collate_fn=json.dumps, num_workers=0) as loader:
+        assert list(loader) == [json.dumps(rows)]
 
 
 def test_a_fifo_gets_its_schema_from_its_first_rows(tmp_path):
@@ -314,5 +331,5 @@ def test_a_fifo_gets_its_schema_from_its_first_rows(tmp_path):
     writer = threading.Thread(target=path.write_text, args=('{"x": 1}\n{"x": "s"}\n',), daemon=True)
     writer.start()
     with ringfeed.Loader(ringfeed.read(path), 8, num_workers=0) as loader:
-        assert [batch.to_pydict() for batch in loader] == [{"x": ["1", '"s"']}]
+        assert [batch.to_pydict() for batch in loader] == [{"x": ["1", "s"]}]
     writer.join()

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from helpers.recordios import Record, UnpackedRecord, aws, dense_row, parse, part, record, tensor
+from helpers.remedies import advised
 from ringfeed_readers import ReadError
 from ringfeed_readers.errors import skipping
 from ringfeed_readers.scan import open_scan
@@ -148,10 +149,10 @@ def test_another_payload_is_refused_at_once(write):
         open_scan(write(b"\xff\xd8\xff"), payload="sagemaker")
 
 
-def test_a_key_after_the_sample_warns_unless_the_schema_names_it(write):
+def test_a_key_after_the_sample_is_refused_unless_the_schema_names_it(write):
     path = write(GOOD, record({"late": tensor([3], keys=[1], shape=[2])}))
-    with pytest.warns(UserWarning, match="'late' is left out"):
-        assert rows(path, sample_bytes=1) == [{"x": [1, 2]}, {"x": None}]
+    (found,) = advised(path, '"late" first appears', payload="sagemaker", sample_bytes=1)
+    assert found == [{"x": [1, 2], "late": None}, {"x": None, "late": [0, 3]}]
     named = {"sample_bytes": 1, "schema": {"late": pa.list_(pa.float32())}}
     assert present(rows(path, **named))[1] == {"late": [0, 3]}
     stored = {"late": [3], "late.keys": [1], "late.shape": [2]}

@@ -259,9 +259,9 @@ def test_limits(shard):
     assert rows_of(path, columns=["7.jpg"]) == [{"7.jpg": b"frame.7.jpg"}]
 
 
-def test_a_field_that_the_schema_missed_warns_unless_it_is_named(shard):
+def test_a_field_that_the_schema_missed_is_refused_unless_it_is_named(shard):
     path = shard(members("a.jpg", "b.jpg", "b.txt") + END)
-    with pytest.warns(UserWarning, match="'txt' is left out"):
+    with pytest.raises(ReadError, match='"txt" first appears'):
         rows_of(path, sample_bytes=1)
     assert rows_of(path, sample_bytes=1, schema={"txt": pa.string()})[1]["txt"] == "b.txt"
 

@@ -12,6 +12,7 @@ import pytest
 from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
+from helpers.remedies import advised
 from helpers.tfrecords import example, masked_crc, parse, payloads, record, write
 from ringfeed_readers import Frame, _tfrecord
 from ringfeed_readers.errors import ReadError, skipping
@@ -202,15 +203,17 @@ def test_a_conflict_matters_only_in_a_selected_column(path):
     assert rows(path, columns=["a"]) == [{"a": [1]}, {"a": [2]}]
 
 
-def test_a_late_feature_warns_once_and_the_reader_still_pickles(path):
-    write(path, [example({"a": 1}), *[example({"a": 1, "late": 1})] * 3])
-    scan = open_scan(str(path), sample_bytes=1)
-    split = replace(scan.reader.splits()[0], chunk_bytes=1)
-    with pytest.warns(UserWarning, match="'late'") as caught:
-        batches = list(scan.read(split))
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match="'late'"):
-        assert list(pickle.loads(pickle.dumps(scan)).read(split)) == batches
+def test_a_late_feature_is_read_as_its_error_says(path):
+    write(path, [example({"a": 1}), example({"a": 2, "late": 0.5})])
+    (found,) = advised(path, '"late" first appears', sample_bytes=1)
+    assert found == [{"a": [1], "late": None}, {"a": [2], "late": [0.5]}]
+
+
+def test_a_reader_that_has_decoded_still_pickles(path):
+    write(path, [example({"a": 1})])
+    scan = open_scan(str(path))
+    (split,) = scan.reader.splits()
+    assert list(scan.read(split)) == list(pickle.loads(pickle.dumps(scan)).read(split))
 
 
 def test_feature_lists_take_shapes_and_keep_apart_from_the_context(path):

@@ -11,14 +11,15 @@ from pyarrow import types
 
 from ... import _csv, _lines
 from ..._csv import Cause, Kind
-from ...errors import ReadError, damaged
+from ...errors import Doubt, ReadError, damaged
 from ...framing import LF, error_in
 from ...io.file import File
+from ...json_value import JSON_VALUE
 from ...memory import BINARY_TYPES, TEXT_TYPES, Bytes
 from ...reader import Frame, Source
-from ...schemas import keyed, positions, spell
-from ..common import refused_rows
-from ..json_types import JsonPlan, parse_cells
+from ...schemas import keyed, positions, spell_schema
+from ..common import offsets_of, refused_rows
+from ..json_types import JsonPlan, is_json, parse_cells
 from .header import CsvHeader, CsvOptions, Dialect
 
 _NATIVE = {
@@ -58,7 +59,8 @@ class CsvDecoder:
         self._header, self._options, self._source = header, options, source
         cells = positions(header.names)
         wanted = [(cells.pop(key), field) for key, field in keyed(schema).items() if key in cells]
-        if source.columns is None:  # the caller warns of the other columns as it drops them
+        self._known = len(wanted)
+        if source.takes_new_columns:
             wanted += [(cell, pa.field(name, pa.binary())) for (name, _), cell in cells.items()]
         self._fields = [field for _, field in wanted]
         columns, decoded = [], []
@@ -71,9 +73,10 @@ class CsvDecoder:
             columns.append((0, Kind.ROW_START, False))
             decoded.append(pa.field("", pa.uint32()))
         self._import = partial(pa.RecordBatch._import_from_c, schema=pa.schema(decoded))
-        self._parser = CsvParser(header, options, columns)
+        self._parser = CsvParser(header, options, source, columns)
 
-    def decode(self, frame: Frame) -> pa.RecordBatch:
+    def decode(self, frame: Frame) -> tuple[pa.RecordBatch, bool]:
+        """Give the rows, and whether they have text in a column that the schema lacks."""
         data = self._parser.text_of(frame)
         batch, found = self._parser.plan.decode(data, self._source.skip_errors, self._import)
         faults = [_RowFault(*fault) for fault in found]
@@ -84,12 +87,18 @@ class CsvDecoder:
         for cause, start, number, cell in faults:
             line += _lines.count(data[counted:start], LF)
             counted = start
+            if cause is Cause.EMPTY_ROW:
+                remedy = "Pass skip_empty_rows=True to leave such rows out, or False to keep them."
+                raise Doubt(frame.file.path, "a row is delimiters alone", line=line, remedy=remedy)
             if cause is Cause.CELL_COUNT:
                 text, remedy = self._miscounted(number, data[start : start + 4096].tobytes())
             else:
                 text, remedy = self._describe(cause, number, cell)
             damaged(error_in(frame, start, text, remedy, line))
-        return batch
+        if self._known == batch.num_columns:
+            return batch, False
+        has_new = any(offsets_of(column)[-1] for column in batch.columns[self._known :])
+        return batch.select(range(self._known)), has_new
 
     def _cast(self, batch: pa.RecordBatch, faults: list[_RowFault]) -> pa.RecordBatch:
         """Parse the types that the kernel left as text. Rows that fail move to `faults`."""
@@ -97,7 +106,8 @@ class CsvDecoder:
         bad: dict[int, _RowFault] = {}
         for index in self._uncast:
             text, to = self._respelled(columns[index], index), self._fields[index].type
-            to = to.value_type if types.is_dictionary(to) else getattr(to, "storage_type", to)
+            if to != JSON_VALUE:
+                to = to.value_type if types.is_dictionary(to) else getattr(to, "storage_type", to)
             if (column := _cast_text(text, to)) is not None:
                 columns[index] = column
                 continue
@@ -151,8 +161,10 @@ class CsvDecoder:
             text = f'column "{field.name}" holds text that is not {self._options.encoding}'
             return text, "Pass the file's encoding=."
         seen = _csv.classify(cell, self._options.spelling)
-        remedy = f'Pass schema={{"{field.name}": {spell(_wider_type(field.type, seen))}}}'
-        if is_comma_numbers(seen):
+        remedy = f"Pass {spell_schema({field.name: _wider_type(field.type, seen)})}"
+        if is_json(field.type):
+            remedy += ", and parse it in map_batches. Only JSON, with double quotes, is parsed here"
+        elif is_comma_numbers(seen):
             remedy += ', or decimal="," if that comma is a decimal mark, or thousands="," if not'
         elif seen == _csv.OTHER and not any(byte in cell for byte in b"0123456789"):
             remedy += ", or null_values= if that means a missing value"
@@ -171,7 +183,11 @@ class CsvParser:
     """The kernel's parser for some columns. Frames that it can't read are first rewritten."""
 
     def __init__(
-        self, header: CsvHeader, options: CsvOptions, columns: Sequence[tuple[int, Kind, bool]]
+        self,
+        header: CsvHeader,
+        options: CsvOptions,
+        source: Source,
+        columns: Sequence[tuple[int, Kind, bool]],
     ) -> None:
         self._dialect, self._width = header.dialect, len(header.names)
         self._mending = {
@@ -181,7 +197,12 @@ class CsvParser:
         }
         self._tidies = not header.dialect.is_plain or any(self._mending.values())
         dialect = _TIDY if self._tidies else header.dialect
-        self.plan = _csv.Plan(dialect, options.spelling, options.text_nulls, self._width, columns)
+        cleans = source.splitting.cleans_text
+        spelling = (
+            options.spelling if cleans or not source.skip_errors else options.spelling_with(())
+        )
+        self.plan = _csv.Plan(dialect, spelling, options.text_nulls, self._width, columns)
+        self.plan.refuses_empty_rows = cleans and options.skip_empty_rows is None
 
     def text_of(self, frame: Frame) -> Bytes:
         if not self._tidies:
@@ -244,7 +265,7 @@ def _wider_type(type: pa.DataType, seen: int) -> pa.DataType:
 
 def _kernel_type(type: pa.DataType) -> tuple[Kind, pa.DataType]:
     """Say how the kernel reads a column of this type, and which type the kernel gives."""
-    if isinstance(type, pa.BaseExtensionType):
+    if isinstance(type, pa.BaseExtensionType) and type != JSON_VALUE:
         return _kernel_type(type.storage_type)
     if types.is_dictionary(type):
         return _kernel_type(type.value_type)
@@ -257,7 +278,7 @@ def _kernel_type(type: pa.DataType) -> tuple[Kind, pa.DataType]:
 
 def _cast_text(text: pa.Array, to: pa.DataType) -> pa.Array | None:
     """Parse cells with Arrow, or as JSON for a nested type. None if any cell is refused."""
-    if types.is_nested(to):
+    if is_json(to):
         return parse_cells(text, to)
     if types.is_null(to):
         return pa.nulls(len(text)) if text.null_count == len(text) else None

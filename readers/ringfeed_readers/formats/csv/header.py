@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import _csv, _lines
-from ...errors import ReadError, ignoring_damage
+from ...errors import Doubt, ReadError, ignoring_damage
 from ...framing import BOM, LF, LostFraming, too_long
 from ...io.file import File, needs_transcoding
 from ...io.streams import Leftover, Stream
 from ...memory import Bytes
+from ...reader import Source
 
 TOP_READ = 16 << 10
+HEADER_REMEDY = "Pass header=False or column_names= if it is data, or header=True if not."
 _NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+_ERROR_WORDS = ("?", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _DELIMITERS = ",;\t|"
 _BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
 _MAX_COMMENTS = 10_000
@@ -41,7 +44,8 @@ class Dialect(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the fast parser can read this dialect as it is."""
         is_one_byte = len(self.delimiter.encode()) == 1
-        return is_one_byte and self.escape == _csv.NO_ESCAPE and not self.skip_spaces
+        skips_delimiter = self.skip_spaces and self.delimiter == " "
+        return is_one_byte and self.escape == _csv.NO_ESCAPE and not skips_delimiter
 
 
 _LINES = Dialect(",", _csv.NO_QUOTE, True)  # each line is a record, whatever quotes it has
@@ -89,10 +93,13 @@ class CsvOptions:
             raise ValueError("column_names is empty. Pass header=False to number the columns.")
         self.transcodes = needs_transcoding(self.encoding)
         absent = [_csv.ABSENT] if self.short_rows == "null" else []
-        nulls = _NULL_WORDS if self.null_values is None else self.null_values
-        # The kernels take the decimal mark, the null values and the thousands mark together.
-        self.spelling = ord(self.decimal or "."), [*nulls, *absent], self.thousands or ""
         self.text_nulls = [*(self.null_values or ()), *absent]  # these are null even among text
+        self.spelling = self.spelling_with(_ERROR_WORDS)
+
+    def spelling_with(self, more_nulls: Sequence[str]) -> tuple[int, list[str], str]:
+        """The decimal mark, the null values and the thousands mark, as the kernels take them."""
+        usual = [*_NULL_WORDS, *more_nulls] if self.null_values is None else []
+        return ord(self.decimal or "."), [*usual, *self.text_nulls], self.thousands or ""
 
     def _check_marks(self) -> None:
         quote, delimiter = '"' if self.quote == "auto" else self.quote, self.delimiter
@@ -141,7 +148,6 @@ class CsvHeader:
 
     dialect: Dialect
     names: tuple[str, ...]
-    is_assumed: bool = False  # the first row was taken for the names, though no option said so
     ends_with_delimiter: bool = False  # each row has an empty last cell, which has no name
     names_rows: bool = False  # each row starts with a label, which has no name
     had_returns: bool = False  # the file's lines end with CR, which its frames have as LF
@@ -180,6 +186,9 @@ class FileTop:
 
     def error(self, at: int, cause: str, remedy: str | None) -> ReadError:
         return ReadError(self.file.path, cause, line=self.line_number(at), remedy=remedy)
+
+    def doubt(self, at: int, cause: str, remedy: str) -> Doubt:
+        return Doubt(self.file.path, cause, line=self.line_number(at), remedy=remedy)
 
     def bom_size(self) -> int:
         """The length of the byte order mark that starts the stream, or 0."""
@@ -231,8 +240,9 @@ class _TopRow(NamedTuple):
 class HeaderSearch:
     """Reads down a file's top to its first row. It refuses what could be read in two ways."""
 
-    def __init__(self, top: FileTop, options: CsvOptions, *, eager: bool) -> None:
+    def __init__(self, top: FileTop, options: CsvOptions, source: Source, *, eager: bool) -> None:
         self._top, self._options, self._eager = top, options, eager
+        self._asked = [*source.types, *(source.columns or ())]
         self._names = options.column_names
         self._headed = self._names is None if options.header is None else options.header
         suffix = re.search(r"\.(tsv|tab|psv)(\.\w+)?(#\d+)?$", top.file.path.lower())
@@ -255,7 +265,10 @@ class HeaderSearch:
             return None
         self._check_line(line)
         dialect = self._options.dialect(self._delimiter or self._find_delimiter(line))
-        rows = self._rows(self._first_content(comments, line, dialect), dialect)
+        at = self._first_content(comments, line, dialect)
+        if self._options.skip_spaces is None and self._is_spaced(at, dialect):
+            dialect = dialect._replace(skip_spaces=True)
+        rows = self._rows(at, dialect)
         first = next((row for row in rows if not self._headed or any(row.cells)), None)
         if first is None:
             return None
@@ -265,8 +278,21 @@ class HeaderSearch:
         # Names that the first row repeats are a header that the user didn't mention.
         repeats = self._options.header is None and first.cells == [n.encode() for n in names]
         start = first.end if self._headed or repeats else first.start
-        is_assumed = self._names is None and self._options.header is None
-        return self._fitted(CsvHeader(dialect, names, is_assumed), start), start
+        return self._fitted(CsvHeader(dialect, names), start), start
+
+    def _is_spaced(self, at: int, dialect: Dialect) -> bool:
+        """Whether a space follows every delimiter of the first rows."""
+        mark = dialect.delimiter.encode()
+        wait = not self._eager or self._top.file.is_pipe
+        rows = self._peek(at, dialect, 2, wait)
+        if len(mark) != 1 or mark == b" " or not rows or mark + b" " not in rows[-1].text:
+            return False
+        rows = self._peek(at, dialect._replace(skip_spaces=True), _TITLE_ROWS, not self._eager)
+        # Beside one other column, text may start with a space on purpose, as a completion does.
+        if self._headed and len(rows) > 1 and len(rows[0].cells) > 2:
+            del rows[0]
+        bare = re.compile(b"%b[^ %b]" % (re.escape(mark), re.escape(mark)))
+        return not any(bare.search(re.sub(rb'"[^"]*"', b"x", row.text)) for row in rows)
 
     def _fitted(self, header: CsvHeader, start: int) -> CsvHeader:
         """Adjust a header whose rows all have one cell too many, if the reason is clear."""
@@ -334,7 +360,7 @@ class HeaderSearch:
                 past = self._top.line_number(below.start) - 1
                 cause = "this line starts with #, but is as wide as the table"
                 remedy = f"Pass skip_rows={past} if it is a comment, or skip_rows={skip} if not."
-                raise self._top.error(line.start, cause, remedy)
+                raise self._top.doubt(line.start, cause, remedy)
         return below.start
 
     def _check_line(self, line: _TopRow) -> None:
@@ -362,7 +388,7 @@ class HeaderSearch:
             fitting.remove(",")
         if len(fitting) > 1:
             cause = f"cells could be separated by {' or '.join(map(repr, fitting))}"
-            raise self._top.error(line.start, cause, "Pass delimiter=.")
+            raise self._top.doubt(line.start, cause, "Pass delimiter=.")
         if fitting:
             return fitting[0]
         if not widths or (self._names and len(self._names) == 1):
@@ -378,7 +404,7 @@ class HeaderSearch:
         if len(cells) > 1 and sparse and unguided:
             cause = "the header has empty names, as a title or a row of groups would"
             remedy = "Pass skip_rows= to pass over a title, or header=True."
-            raise self._top.error(first.start, cause, remedy)
+            raise self._top.doubt(first.start, cause, remedy)
         if len(cells) > 1 or self._delimiter or self._options.skip_rows is not None:
             return
         rows = self._peek(first.end, first.dialect, _TITLE_ROWS, wait=not self._eager)
@@ -389,7 +415,7 @@ class HeaderSearch:
                 skip = self._top.line_number(wide[0].start) - 1
                 cause = f"this line has one cell, above rows of {widths[-1]} separated by {mark!r}"
                 remedy = f"Pass skip_rows={skip} if it is a title, or else delimiter=."
-                raise self._top.error(first.start, cause, remedy)
+                raise self._top.doubt(first.start, cause, remedy)
 
     def _names_of(self, first: _TopRow) -> tuple[str, ...]:
         if self._names:
@@ -404,9 +430,12 @@ class HeaderSearch:
             raise self._top.error(first.start, cause, "Pass the file's encoding=.") from None
         if self._options.header is None and (value := self._value_among(cells)):
             cause = f'the first row holds "{value.decode()[:80]}", so it may not be a header'
-            remedy = "Pass column_names= or header=False if it is data, or header=True if not."
-            raise self._top.error(first.start, cause, remedy)
-        return names
+            raise self._top.doubt(first.start, cause, HEADER_REMEDY)
+        if self._options.skip_spaces is not False:
+            names = tuple(name.strip(" ") for name in names)
+        # A name that the user asked for may be written in another letter case here.
+        asked = {name.strip().casefold(): name for name in self._asked if name not in names}
+        return tuple(n if n in self._asked else asked.get(n.casefold(), n) for n in names)
 
     def _value_among(self, cells: list[bytes]) -> bytes | None:
         """Find a cell that looks like data: a number, or any cell if none is an ordinary word."""
@@ -418,16 +447,23 @@ class HeaderSearch:
 
 
 class CsvCut:
-    """The `Cut` of one CSV stream. It scans a long record again only when that may have ended."""
+    """The `Cut` of one CSV stream. It scans a long record again only when that may have ended.
 
-    def __init__(self, dialect: Dialect, max_record_bytes: int) -> None:
-        self._dialect = dialect
+    If it `trims`, the last rows of delimiters alone are a frame apart, which `is_trailing`.
+    """
+
+    def __init__(self, dialect: Dialect, max_record_bytes: int, *, trims: bool = False) -> None:
+        self._dialect, self._trims = dialect, trims
         self._limit = min(max_record_bytes, _csv.MAX_FRAME_BYTES // 2)
         self._searched, self._awaited = 0, LF
-        self.lost = False
+        self.lost = self.is_trailing = False
 
     def __call__(self, data: Bytes, target: int, final: bool) -> int:
-        size = len(data)
+        size = _csv.rows_end(data, self._dialect.delimiter) if self._trims else len(data)
+        if final and not size:
+            self.is_trailing = True
+            return len(data)
+        data = data[:size]
         waiting = self._searched and not final and size <= self._limit
         if waiting and _lines.find(data, self._awaited, self._searched) == size:
             self._searched = size

@@ -348,8 +348,7 @@ class _RowGroupRun:
         except pa.ArrowInvalid:
             file, source, stored = self._footer.file, self._source, parts[0].schema
         settled = pa.schema(field for field in schema or stored if field.name in stored.names)
-        selected = source.columns is not None
-        parts = [conform(x, settled, file, selected=selected, named=source.types) for x in parts]
+        parts = [conform(x, settled, file, source) for x in parts]
         try:
             return join(parts)
         except pa.ArrowInvalid as error:

@@ -8,7 +8,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from helpers.ordinary import quietly, with_warning, write
+from helpers.ordinary import quietly, write
+from helpers.remedies import advised
 from ringfeed_readers import ReadError
 
 INTS = pa.list_(pa.int64())
@@ -88,7 +89,7 @@ def test_the_row_labels_of_r_get_the_name_that_it_gives_them_elsewhere(file, tex
         ("a,b\n" + "1,2,\n" * 20 + "1,2,3\n", {}, "line 22: .*3 cells, not 2"),
         ("1::20::5\n", {"column_names": ["a", "b", "c"]}, 'delimiter="::"'),
         ("1  20  5\n", {"column_names": ["a", "b", "c"]}, 'delimiter="whitespace"'),
-        ("a,b\n[1],1\n['x'],2\n", {"schema": {"a": INTS}}, "line 3: .*holds \"\\['x'\\]\""),
+        ("a,b\n[1],1\n['x'],2\n", {"schema": {"a": INTS}}, "line 3: .*holds \"\\['x'\\]\".*JSON"),
     ],
 )
 def test_a_refusal_names_the_option(file, text, options, words):
@@ -96,23 +97,82 @@ def test_a_refusal_names_the_option(file, text, options, words):
         quietly(file(text), **options)
 
 
+SPEECH = [["a-1", "It rained."], ["a-2", "We left early."]]
+FEW = [[1], [2], [3]]
+
+
 @pytest.mark.parametrize(
-    ("text", "words", "rows"),
+    ("text", "options", "words", "readings"),
     [
-        ("ham\tSoon\nspam\tWin\nham\tLate\n", ["header=", '"ham"'], 2),
-        ('t\n"one\ntwo"\nthree\n', ["quote="], 3),
-        ('id, kind\n1, "oak"\n', ["skip_spaces=True"], 1),
-        ("a,b,c\n1,2,3\n,,\n,,\n", ["skip_empty_rows=True"], 3),
-        ("a\n1.5\n2\n?\n3\n", ['"a"', '"?"', "null_values="], 4),
-        ("a,b\nkg,m\n1,2\n3,#DIV/0!\n" + "5,6\n" * 6, ["null_values=['kg', 'm', '#DIV/0!']"], 9),
-        ("a;b\n1\xa0200,5;x\n3,25;y\n", ["thousands='\\xa0'"], 2),
-        ("1::20::5\n1::21::3\n", ['delimiter="::"'], 1),
-        ("x y\n1 2.5\n3 4\n", ['delimiter="whitespace"'], 2),
+        ("ham,a\nham,b\n", {}, "header=", [[["ham", "a"], ["ham", "b"]], [["ham", "b"]]]),
+        ("a-1|It rained.\na-2|We left early.\n", {}, "header=", [SPEECH, SPEECH[1:]]),
+        ("x,It rained.\ny,We left.\n", {}, "header=", [[["x", "It rained."], ["y", "We left."]]]),
+        ("1,2\n3,4\n", {}, "header=", [[[1, 2], [3, 4]], [[3, 4]]]),
+        ("Age\n31\n", {"column_names": ["a"]}, "a header", [[[31]], [["Age"], ["31"]]]),
+        ("A,B\nx,y\n", {"column_names": ["a", "b"]}, "a header", [[["x", "y"]]]),
+        ("Sales\n\na,b\n1,2\n3,4\n", {}, "title", [[[1, 2], [3, 4]]]),
+        ("a,b\n,\n1,2\n", {}, "line 2: .*skip_empty_rows=", [[[1, 2]]]),
+        (
+            "a,b\n1,2\n, \n3,4",
+            {"sample_bytes": 1, "skip_spaces": True},
+            "line 3",
+            [[[1, 2], [3, 4]]],
+        ),
+        ("a\n1\n2\n3\nNA\n-\n", {}, '"-" among', [[*FEW, [None], [None]]]),
+        ("a\n" + "1\n" * 100 + "1..5\n", {}, "null_values=", [[[1]] * 100 + [[None]]]),
+        ("a\n$1234.5\n$-2\n", {}, r'"\$1234.5"', [[["$1234.5"], ["$-2"]]]),
+        ("a\n1\n(4.5)\n", {}, "no plain number", [[["1"], ["(4.5)"]]]),
+        ("a\n1 kg\n", {}, "no plain number", [[["1 kg"]]]),
+        ("a;b\n1,500;x\n", {}, "commas", [[[1.5, "x"]], [[1500, "x"]], [["1,500", "x"]]]),
+        ("a,b\nx,1\nTotal,1\n", {}, "totals", [[["x", 1], ["Total", 1]]]),
+        ("1::20\n2::21\n", {"header": False}, "::", [[[1, 20], [2, 21]], [["1::20"], ["2::21"]]]),
+        ("x y\n1 2.5\n", {}, "whitespace", [[[1, 2.5]], [["1 2.5"]]]),
+        ('t\n"a\nb"\n', {"delimiter": "\t"}, "quote=", [[["a\nb"]], [['"a'], ['b"']]]),
     ],
+    ids=lambda value: repr(value)[:24],
 )
-def test_a_doubt_is_one_warning_and_changes_no_row(file, text, words, rows):
-    name = "a.tsv" if text.startswith(("ham", "t\n")) else "a.csv"
-    assert len(with_warning(words, file(text, name))) == rows
+def test_a_doubt_is_an_error_whose_advice_gives_the_rows(file, text, options, words, readings):
+    found = [[list(row.values()) for row in rows] for rows in advised(file(text), words, **options)]
+    assert found[: len(readings)] == readings
+
+
+def test_spaces_between_digits_name_their_mark(file):
+    path = file("a;b\n1\xa0200,5;x\n")
+    with pytest.raises(ReadError, match=r"thousands='\\xa0'.*decimal="):
+        quietly(path)
+    assert quietly(path, thousands="\xa0", decimal=",") == [{"a": 1200.5, "b": "x"}]
+
+
+def test_files_that_write_a_name_in_two_cases_give_one_column(tmp_path):
+    write(tmp_path, {"a.csv": "id,label\n1,0\n", "b.csv": "id,Label\n2,1\n"})
+    assert advised(tmp_path, '"Label"') == [[{"id": 1, "label": 0}, {"id": 2, "label": 1}]]
+
+
+@pytest.mark.parametrize("delimiter", ["|", "::"])
+def test_a_cell_that_starts_with_a_quoted_word_is_as_written(file, delimiter):
+    cells = ['"Stop" was all she said.', '"A ""b"""c', "plain"]
+    text = "".join(f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells))
+    assert [row["f1"] for row in quietly(file(text), header=False, delimiter=delimiter)] == cells
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_spaces_after_delimiters_equal_pythons(file, seed):
+    rng = random.Random(seed)
+    cells = ["x", "a b ", '"c, d"', '"e\n""f"""', '" g"', 'h"i', "j" * 70]
+    text = "a, b, c\n" + "".join(", ".join(rng.choices(cells, k=3)) + "\n" for _ in range(200))
+    expected = list(csv.DictReader(io.StringIO(text), skipinitialspace=True))
+    assert quietly(file(text), chunk_bytes=300) == expected
+
+
+def test_a_completion_keeps_its_first_space(file):
+    assert quietly(file("prompt,end\nHi, there\n")) == [{"prompt": "Hi", "end": " there"}]
+
+
+def test_a_cell_may_be_declared_as_json(file):
+    assert quietly(file('a,b\n"[1, {}]",1\n,2\n'), schema={"a": "json"}) == [
+        {"a": [1, {}], "b": 1},
+        {"a": None, "b": 2},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +187,11 @@ def test_a_doubt_is_one_warning_and_changes_no_row(file, text, words, rows):
         "rooms\n1\n2\n3\n4+\n",
         "a\n1\n2\nx\ny\n",
         "full name\nAda King\nAlan Turing\n",
+        "Name,How did you like the course?\nAda,It was very good.\n",
+        "when,Tell us what you thought of it.\n2024-01-02,It was very good.\n",
+        "sentence1,sentence2\nIt rained.,We left early.\n",
+        "sex,n\nTotal,3\nmale,1\nTotal,4\n",
+        "code\n12A\n5G\n7\n",
         "path\nstd::vector\nstd::map\n",
     ],
 )
@@ -146,6 +211,8 @@ def test_escapes_equal_pythons(file, seed):
     assert [list(row.values()) for row in read] == rows
 
 
-def test_text_with_cr_alone_keeps_its_row_and_names_the_delimiter(file):
-    assert with_warning(['delimiter="\\r"'], file("a\rb\r", "a.txt")) == [{"text": "a\rb\r"}]
+def test_text_with_cr_alone_gives_its_lines(file):
+    assert quietly(file("\ufeffa\r\rb\r", "a.txt")) == [{"text": line} for line in ("a", "", "b")]
+    found = quietly(file("a\rb", "a.txt"), chunk_bytes=1, columns=["text", "__offset__"])
+    assert found == [{"text": "a", "__offset__": 0}, {"text": "b", "__offset__": 2}]
     assert len(quietly(file("a\rb\nc\n", "a.txt"))) == 2

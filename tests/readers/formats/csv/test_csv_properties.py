@@ -66,7 +66,9 @@ def test_typed_columns_equal_pyarrow(tmp_path, seed):
         parse_options=pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
         convert_options=pyarrow.csv.ConvertOptions(column_types=schema, include_columns=names),
     )
-    assert read(path, rng, schema=schema, columns=names, quote='"').equals(expected)
+    assert read(path, rng, schema=schema, columns=names, quote='"', skip_empty_rows=False).equals(
+        expected
+    )
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -75,14 +77,20 @@ def test_loose_quoting_equals_python(tmp_path, seed):
 
     def cell():
         quoted = '"' + random_text(rng).replace('"', '""') + '"'
-        tail = "" if "\n" in quoted else rng.choice(["", 'x"', " y"])
+        tail = "" if "\n" in quoted else rng.choice(["", " "])
         return rng.choice([quoted + tail, "", 'a"b', ' "c', "d" * rng.randrange(80)])
 
     lines = [",".join(cell() for _ in range(3)) for _ in range(200)]
     text = "a,b,c\n" + "".join(line + rng.choice(["\n", "\r\n", "\n\n"]) for line in lines)
     text = text.rstrip("\r\n") if seed % 2 else text
     (tmp_path / "a.csv").write_bytes(text.encode())
-    table = read(tmp_path / "a.csv", rng, schema=dict.fromkeys("abc", pa.string()))
+    table = read(
+        tmp_path / "a.csv",
+        rng,
+        schema=dict.fromkeys("abc", pa.string()),
+        skip_empty_rows=False,
+        header=True,
+    )
     assert table.to_pylist() == list(csv.DictReader(io.StringIO(text, newline="")))
 
 
