@@ -245,9 +245,9 @@ def _search_disk(pattern: str) -> FolderSearch | None:
             root, name = os.path.split(absolute(pattern))
             return FolderSearch(root, [_FileGroup("", os.fsencode(name), [])], [], named=True)
         fixed, rest = split_pattern(pattern, os.path.isdir)
-        if not rest:
-            return None
         root = absolute(fixed)
+        if not rest or not os.path.isdir(root):
+            return None
         return _sorted_search(root, _matches(root, rest), [])
     except OSError as error:
         raise read_error(error, error.filename or pattern, "can't be read") from error

@@ -20,15 +20,17 @@ Takes = Callable[[Iterable[str]], bool]
 URI_SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
 WILDCARD = re.compile(r"[*?[]")
 CACHE_FOLDER = re.compile(r"ringfeed-[0-9a-f]{32}")  # as `Records.cache` names it
-# What writers leave beside their data. A name such as _day=3 is a partition, not a marker.
+# What writers are known to leave beside their data. Any other name may be data, such as _2023.
 _NOT_DATA = re.compile(
-    r"\..*|_[^=]*|.*(\.(crc|idx|index|lock|md|md5|sha256)|_\$folder\$)|(readme|licen[cs]e)(\.\w+)?"
-    r"|(state|dataset_info|dataset_infos|dataset_dict)\.json"
+    r"\..*|.*(\.(crc|idx|index|lock|md|md5|sha256|_COPYING_)|_\$folder\$)"
+    r"|_(success|started|committed|(common_)?metadata|manifest|temporary|tmp)([-_.][^=]*)?"
+    r"|_(change_data|delta_index|delta_log|logs|spark_metadata|symlink_format_manifest)"
+    r"|_impala_insert_staging|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini"
+    r"|(dataset_info|dataset_infos|dataset_dict)\.json"
     rf"|{CACHE_FOLDER.pattern}"
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # Hugging Face's mapped copies of the rows
     re.IGNORECASE,
 )
-_UNDERSCORED = re.compile(r"_(?!(manifest|metadata|success|committed|started)\b).*\.\w+", re.I)
 # The names of a pipe that the process has inherited.
 _INHERITED = re.compile(r"-|/dev/stdin|/(?:dev|proc/self)/fd/(\d+)")
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES)
@@ -43,6 +45,7 @@ class Found(NamedTuple):
     store: Any = None
     version: LocalVersion | ObjectVersion | None = None
     member: ZipMember | None = None  # set if the file is in a zip archive
+    pattern: str | None = None  # the one of the user's paths that led to it
 
     @property
     def parts(self) -> list[str]:
@@ -76,18 +79,6 @@ def is_data(parts: Iterable[str]) -> bool:
     (True, False)
     """
     return not any(map(_NOT_DATA.fullmatch, parts))
-
-
-def may_be_data(parts: Iterable[str]) -> bool:
-    """Like `is_data`, but a file's name may start with an underscore if it is no known marker.
-
-    >>> may_be_data(["_DSC0001.txt"]), may_be_data(["_SUCCESS"]), may_be_data(["_SUCCESS.crc"])
-    (True, False, False)
-    """
-    names = list(parts)
-    if names and _UNDERSCORED.fullmatch(names[-1]):
-        names[-1] = names[-1].lstrip("_")
-    return is_data(names)
 
 
 def split_pattern(pattern: str, is_folder: Callable[[str], bool]) -> tuple[str, str]:

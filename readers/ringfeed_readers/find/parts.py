@@ -59,16 +59,18 @@ def refuse_held_out(root: str, names: Collection[str]) -> None:
         families[part.before.lower()].append(part)
     is_most = 2 * len(marked) > len(names)
     for train in (part for part in places if part.kind == "train"):
-        family = [p for p in families[train.before.lower()] if is_most or train.goes_with(p)]
+        # Among many other names, train and test_tube are only words.
+        family = [p for p in families[train.before.lower()] if is_most or p.after == train.after]
         if any(part.kind != "train" for part in family):
             paths = dict.fromkeys(_pattern(part, places[part]) for part in (train, *family))
-            raise several_parts(root, list(paths))
+            raise several_parts(root, list(paths), is_all=len(marked) == len(set(names)))
 
 
-def several_parts(root: str, names: list[str]) -> Doubt:
+def several_parts(root: str, names: list[str], *, is_all: bool = True) -> Doubt:
     """The error for a folder in which each of these names is a part of a data set."""
     paths = [root.removesuffix("/") + "/" + name if root else name for name in names]
-    remedy = f"Read one by itself, as read({paths[0]!r}). For all of them, write read({paths})."
+    remedy = f"Read one by itself, as read({paths[0]!r}). For all of them, write read({paths})"
+    remedy += "." if is_all else ", and add the files that belong to no part if you want those too."
     return Doubt(root, "holds several parts of a data set, some of them held out", remedy=remedy)
 
 

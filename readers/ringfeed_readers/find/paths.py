@@ -18,15 +18,7 @@ from ..io.versions import LocalVersion
 from ..places import keys_of
 from ..reader import REMOTE_THREADS
 from ..registry import registry
-from .choosing import (
-    FILES,
-    Suffixes,
-    refuse_lfs_pointers,
-    refuse_stale_tables,
-    settle_format,
-    warn_of_held_out,
-    without_underscored,
-)
+from .choosing import FILES, Suffixes, refuse_lfs_pointers, settle_format, unzipped
 from .folders import Listing, match_any, pack, sample_of
 from .listing import (
     URI_SCHEME,
@@ -35,9 +27,10 @@ from .listing import (
     Found,
     absolute,
     descriptor_of,
+    is_data,
     match_on_disk,
-    may_be_data,
 )
+from .tables import current_files
 
 _PARTITIONED = ("parquet", "arrow")  # these also take Hive keys from above the searched folder
 _ENDS_WITH_FOOTER = ("parquet", "arrow")  # so nothing can be appended to their files
@@ -77,16 +70,17 @@ def find_files(
             for key, own in paths.items()
         ]
         return FILES, _checked_listings(listings, compression)
-    located = locate(paths)
+    names = list(_names(paths))
+    located = locate(names)
     if format is None and (listing := _find_media(located)):
         return FILES, _checked_listings([listing], compression)
     if format is not None and format.lower() == FILES:
         listing = pack(_find(located, creation_timeout, match_any))
         return FILES, _checked_listings([listing], compression)
-    found = _find(located, creation_timeout, partial(_match_data, format))
+    found = _find(located, creation_timeout, _match_data)
+    # A finder remembers its listings, so another search needs new ones.
+    found = current_files(found, lambda: _find(locate(names), creation_timeout, _match_data))
     refuse_lfs_pointers(found)
-    if format is None or format.lower() == "parquet":
-        refuse_stale_tables(found)
     format, found = settle_format(found, format and format.lower(), compression)
     if format == "parquet" and compression == "infer":
         compression = None  # in a.parquet.gzip, the suffix tells how the pages are compressed
@@ -131,7 +125,7 @@ def _names(paths: Any) -> Iterator[str]:
 def _find_media(located: list[_Located]) -> Listing | None:
     """All that the paths name, if images, audio or video are among it."""
     suffixes, searches = Suffixes(), []
-    if any(suffixes.format_of(name) for _, name in located):
+    if any(suffixes.format_of(name) or _archives(name, finder) for finder, name in located):
         return None
     try:
         searches = _find(located, 0, match_any)
@@ -202,11 +196,22 @@ def _not_found(pattern: str, finder: Finder | None, timeout: float) -> ReadError
     return ReadError(pattern if finder else absolute(pattern), cause, remedy=remedy)
 
 
-def _match_data(format: str | None, pattern: str, finder: Finder | None) -> list[Found]:
-    found = finder.match(pattern, may_be_data) if finder else match_on_disk(pattern, may_be_data)
-    found = without_underscored(found, format)
-    warn_of_held_out(found)
-    return found
+def _match_data(pattern: str, finder: Finder | None) -> list[Found]:
+    """The data files that a path names. It may go on into an archive, as a.zip/train.csv does."""
+    if archives := _archives(pattern, finder):
+        inside = pattern.partition(".zip/")[2].rstrip("/") or "*"
+        found = [member for archive in archives for member in unzipped(archive, inside)]
+    else:
+        found = finder.match(pattern, is_data) if finder else match_on_disk(pattern, is_data)
+    return [item._replace(pattern=pattern) for item in found]
+
+
+def _archives(pattern: str, finder: Finder | None) -> list[Found]:
+    """The zip files that a path leads into. A folder may have such a name too."""
+    start, is_inside, _ = pattern.partition(".zip/")
+    match = finder.match if finder else match_on_disk
+    found = match(start + ".zip", is_data) if is_inside else []
+    return [item for item in found if ".zip/" not in item.path]
 
 
 def _file_of(item: Found, format: str, compression: str | None, timeout: float) -> File:

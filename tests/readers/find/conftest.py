@@ -1,5 +1,6 @@
 import os
 
+import fsspec
 import pytest
 from pyarrow import fs
 
@@ -21,10 +22,15 @@ def read(request, tmp_path):
         if request.param == "pyarrow":
             options["filesystem"] = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
         if request.param == "fsspec":
-            options["filesystem"] = pytest.importorskip("fsspec").filesystem("file")
+            options["filesystem"] = fsspec.filesystem("file")
         return ringfeed.read(placed(names), *arguments, **options)
 
     return read
+
+
+@pytest.fixture(params=["disk", "store"])
+def place(request):
+    return {} if request.param == "disk" else {"filesystem": fsspec.filesystem("file")}
 
 
 @pytest.fixture

@@ -6,17 +6,16 @@ import json
 import lzma
 import zipfile
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import ringfeed
-from helpers.ordinary import quietly, with_warning, write
+from helpers.advice import doubt, paths_in
+from helpers.ordinary import quietly, write
 from ringfeed_readers import ReadError
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
-OLD, NEW = (f"{n * 8}-0000-0000-0000-{n * 12}-0_0-1-2_2024.parquet" for n in "ab")
 
 
 def parquet(**columns):
@@ -37,66 +36,29 @@ def texts(rows):
     return [row["text"] for row in rows]
 
 
-@pytest.fixture(params=["disk", "store"])
-def place(request):
-    return {} if request.param == "disk" else {"filesystem": fsspec.filesystem("file")}
-
-
-def delta(*actions):
-    lines = [json.dumps({action: {"path": path}}) for action, path in actions]
-    return {f"_delta_log/{version:020}.json": line for version, line in enumerate(lines)}
-
-
-def iceberg(*operations):
-    snapshots = [{"summary": {"operation": operation}} for operation in operations]
-    return {"metadata/v10.metadata.json": json.dumps({"snapshots": snapshots})}
-
-
-BOTH = [("add", f"data/{OLD}"), ("add", f"data/{NEW}")]
-CHECKPOINT = {"_delta_log/01.checkpoint.parquet": parquet(add=[{"path": f"data/{NEW}"}])}
-
-
 @pytest.mark.parametrize(
-    ("log", "name"),
+    ("train", "held"),
     [
-        (delta(*BOTH, ("remove", f"data/{OLD}")), "Delta"),
-        (CHECKPOINT, "Delta"),
-        (iceberg("append", "overwrite"), "Iceberg"),
-        ({".hoodie/1.replacecommit": ""}, "Hudi"),
-        (delta(*BOTH), None),
-        (CHECKPOINT | {"_delta_log/02.json": json.dumps({"add": {"path": f"data/{OLD}"}})}, None),
-        (iceberg("append", "append"), None),
-        ({".hoodie/1.commit": ""}, None),
+        (["train.txt"], ["test.txt"]),
+        (["train/data-0.txt"], ["test/data-0.txt", "Validation/data-0.txt"]),
+        (["d/train-0-a9f.txt", "d/train-1-b3c.txt"], ["d/validation-0-c4e.txt"]),
+        (["trainData/a.txt"], ["testData/a.txt"]),
+        (["de/myTrain.txt", "en/myTrain.txt"], ["de/myDev.txt", "en/myDev.txt"]),
+        (["train_big_0.txt", "train_big_1.txt"], ["test_small.txt"]),
     ],
 )
-def test_a_table_with_dead_files_is_refused_and_one_of_appends_is_read(tmp_path, place, log, name):
-    write(tmp_path, log | {f"data/{OLD}": parquet(x=[1]), f"data/{NEW}": parquet(x=[2])})
-    for paths in ("data", "**/*.parquet"):
-        if name:
-            with pytest.raises(ReadError, match=f"{name} table.*live files"):
-                quietly(tmp_path / paths, **place)
-        else:
-            assert quietly(tmp_path / paths, **place) == [{"x": 1}, {"x": 2}]
-    assert quietly([tmp_path / "data" / NEW], **place) == [{"x": 2}]
-
-
-@pytest.mark.parametrize(
-    ("names", "train"),
-    [
-        (["train/data-0.txt", "test/data-0.txt"], "train"),
-        (["d/train-0.txt", "d/validation-0.txt"], "d/train*"),
-    ],
-)
-def test_held_out_files_among_the_training_files_are_one_warning(tmp_path, place, names, train):
-    write(tmp_path, {name: name for name in names})
-    words = [*(name.replace("d/", "")[:4] for name in names), repr(f"{tmp_path}/{train}")]
-    assert len(with_warning(words, tmp_path, **place)) == 2
-    assert texts(quietly(tmp_path / train, **place)) == names[:1]
-    assert texts(quietly([tmp_path / name for name in names], **place)) == names
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_held_out_files_are_never_read_with_training_files(tmp_path, place, train, held, is_zipped):
+    files = {name: name for name in train + held}
+    path = write(tmp_path, {"a.zip": zipped(files)} if is_zipped else files)
+    remedy = doubt("several parts", ringfeed.read, path if is_zipped else tmp_path, **place)
+    assert texts(quietly(paths_in(remedy), **place)) == train
+    assert sorted(texts(quietly(paths_in(remedy, 1), **place))) == sorted(files)
 
 
 def test_names_that_only_resemble_splits_stay_quiet(tmp_path):
     names = ["train-0.txt", "latest.txt", "device.txt", "train_test.txt", "value.txt"]
+    names += ["TESTAMENT.txt", "turing-test.txt", "test_tube.txt", "contest/a.txt"]
     write(tmp_path / "test", dict.fromkeys(names, "a"))
     assert len(quietly(tmp_path / "test")) == len(names)
 
@@ -114,13 +76,18 @@ def test_text_about_git_lfs_is_text(tmp_path):
     assert len(quietly(write(tmp_path, {"a.txt": "A " + POINTER}))) == 3
 
 
-def test_a_name_with_an_underscore_counts_where_no_other_does(tmp_path, place):
-    write(
-        tmp_path, {"_DSC1.txt": "a", "_SUCCESS": "", "_temporary/b.txt": "b", "_manifest.json": ""}
-    )
-    assert texts(quietly(tmp_path, **place)) == ["a"]
-    write(tmp_path, {"c.txt": "c"})
-    assert texts(with_warning(["_DSC1.txt", "underscore"], tmp_path, **place)) == ["c"]
+def test_only_known_markers_are_passed_over(tmp_path, place):
+    data = ["_2023/a.jsonl", "_DSC1.jsonl", "license/a.jsonl", "readme.jsonl", "state.json"]
+    markers = ["_SUCCESS", "_temporary/b.jsonl", "_manifest.json", "_committed_12", "LICENSE"]
+    markers += ["README.txt", "dataset_info.json", "load.py", "paper.pdf", "SHA256SUMS"]
+    write(tmp_path, {"DONE": ""})
+    write(tmp_path, {name: json.dumps({"text": name}) + "\n" for name in data + markers})
+    assert texts(quietly(tmp_path, **place)) == texts(quietly(tmp_path, "jsonl", **place)) == data
+
+
+def test_code_is_data_when_its_lines_are_asked_for(tmp_path):
+    write(tmp_path, {name: name for name in ("a.py", "b.txt", "c.png")})
+    assert texts(quietly(tmp_path, "lines")) == ["a.py", "b.txt"]
 
 
 @pytest.mark.parametrize("folder", ["[v2] set", "{a,b}", "what?"])
@@ -139,8 +106,17 @@ def test_a_zips_members_are_read_as_a_folders_files(tmp_path, place):
     }
     path = write(tmp_path, {"data.zip": zipped(members | {"README.md": "?"})})
     assert texts(quietly(path, **place)) == texts(quietly(tmp_path, **place)) == ["a", "b"]
-    write(tmp_path, {"c.txt": "c"})
-    assert texts(with_warning(["data.zip"], tmp_path, **place)) == ["c"]
+    write(tmp_path, {"c.txt": "c", "e.txt.bgz": gzip.compress(b"e")})
+    assert texts(quietly(tmp_path, **place)) == ["c", "a", "b", "e"]
+    with pytest.raises(ReadError, match=r"holds no data file at 'x\.txt'"):
+        quietly(path / "x.txt", **place)
+
+
+def test_a_member_that_was_written_twice_is_read_as_last_written(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive, pytest.warns(match="Duplicate"):
+        for name, text in [("a.txt", "old"), ("b.txt", "b"), ("a.txt", "new")]:
+            archive.writestr(name, text)
+    assert texts(quietly(tmp_path)) == ["new", "b"]
 
 
 def test_a_zip_reaches_workers(tmp_path):
@@ -150,28 +126,72 @@ def test_a_zip_reaches_workers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
-    [("a.txt.zip", zipped({"a.txt": "a"})), ("a.txt.xz", lzma.compress(b"a"))],
-    ids=["zip", "xz"],
+    "packed",
+    [
+        {"a.zip": zipped({"a.txt": "old"})},
+        {"a.txt.xz": lzma.compress(b"old")},
+        {"a.txt.gz": gzip.compress(b"old")},
+    ],
+    ids=["zip", "xz", "gz"],
 )
-def test_a_file_beside_its_own_archive_is_read_once(tmp_path, name, data):
-    write(tmp_path, {name: data, "b.txt": "b"})
-    assert texts(quietly(tmp_path)) == ["a", "b"]
+def test_a_file_beside_its_packed_namesake_asks_which_to_read(tmp_path, place, packed):
+    write(tmp_path, packed | {"d/b.txt": "b"})
+    assert texts(quietly(tmp_path, **place)) == ["old", "b"]
     write(tmp_path, {"a.txt": "a"})
-    assert texts(with_warning([name], tmp_path)) == ["a", "b"]
+    remedy = doubt("another form", ringfeed.read, tmp_path, **place)
+    globs = [paths_in(remedy), paths_in(remedy, 1)]
+    assert [texts(quietly(glob, **place)) for glob in globs] == [["a", "b"], ["old"]]
+    assert texts(quietly(globs, **place)) == ["a", "b", "old"]
 
 
-def test_side_files_are_left_out_beside_other_data(tmp_path):
-    write(tmp_path, {"a.txt": "a", "b.txt.bgz": gzip.compress(b"b"), "c.npz": zipped({})})
-    assert texts(with_warning(["Left out 2"], tmp_path)) == ["a"]
+def test_archives_may_have_members_of_one_name(tmp_path):
+    write(tmp_path, {f"{month}.zip": zipped({"a.txt": month}) for month in ("feb", "jan")})
+    assert texts(quietly(tmp_path)) == ["feb", "jan"]
 
 
-def test_a_json_file_beside_another_format_is_refused_unless_it_is_known_metadata(tmp_path):
-    write(tmp_path, {"a.csv": "x\n1\n", "dataset_info.json": '{"x": 2}'})
-    assert quietly(tmp_path) == [{"x": 1}]
-    write(tmp_path, {"more.json": '{"x": 3}'})
-    with pytest.raises(ValueError, match=r"several formats.*more\.json"):
-        quietly(tmp_path)
+@pytest.mark.parametrize(
+    ("other", "format"), [("c.txt", "csv"), ("c.txt", None), ("c.json", None), ("part-7", None)]
+)
+def test_files_of_two_formats_ask_for_a_glob(tmp_path, place, other, format):
+    write(tmp_path, {"a.csv": "x\n1\n", "d/b.csv.gz": gzip.compress(b"x\n2\n"), other: "x\n3\n"})
+    remedy = doubt(f"several formats.*{other}", ringfeed.read, tmp_path, format, **place)
+    assert quietly(paths_in(remedy), format, **place) == [{"x": 1}, {"x": 2}]
+    assert sorted(row["x"] for row in quietly(paths_in(remedy, 1), "csv", **place)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["", "a.zip"])
+@pytest.mark.parametrize(("other", "words"), [("b.txt", "formats"), ("a.csv.gz", "another form")])
+def test_the_glob_that_is_advised_may_lead_into_an_archive(tmp_path, place, name, other, words):
+    write(tmp_path, {"a.zip": zipped({"d/a.csv": "x\n1\n", f"d/{other}": gzip.compress(b"")})})
+    remedy = doubt(words, ringfeed.read, tmp_path / name, **place)
+    assert quietly(paths_in(remedy), **place) == [{"x": 1}]
+
+
+@pytest.mark.parametrize(
+    ("search", "names", "is_glob"),
+    [
+        ("b*", ["b1.csv", "b2.csv", "b3.txt"], True),
+        ("b*", ["b1/d/1.csv", "b2/2.csv", "b2/3.txt"], True),
+        ("b", ["b/part-1.csv", "b/part-2.csv", "b/part-3"], False),
+        ("b*v", ["b1.csv", "b2.csv", "b3.v"], False),
+    ],
+)
+def test_the_advice_reads_each_file_of_the_search_once(tmp_path, search, names, is_glob):
+    write(tmp_path, {name: f"x\n{number}\n" for number, name in enumerate([*names, "a.csv"])})
+    remedy = doubt("several formats", ringfeed.read, tmp_path / search)
+    assert quietly(paths_in(remedy)) == [{"x": 0}, {"x": 1}]
+    assert quietly(paths_in(remedy, 1), "csv") == [{"x": 0}, {"x": 1}, {"x": 2}]
+    assert isinstance(paths_in(remedy, 1), str) == is_glob
+
+
+def test_a_folder_may_be_named_like_an_archive(tmp_path, place):
+    write(tmp_path, {"a.zip/b.txt": "b", "a.zip/c.zip": zipped({"b.txt.0": "c"})})
+    assert texts(quietly(tmp_path / "a.zip/*.txt", **place)) == ["b"]
+
+
+def test_a_name_that_tells_no_format_is_of_the_one_asked_for(tmp_path):
+    write(tmp_path, {"a.csv": "x\n1\n", "b.dat": "x\n2\n"})
+    assert quietly(tmp_path, "csv") == [{"x": 1}, {"x": 2}]
 
 
 def test_a_users_format_may_claim_npz_and_zip(tmp_path):

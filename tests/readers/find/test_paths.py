@@ -93,16 +93,10 @@ def test_the_name_tells_the_format(name, format):
 
 def test_names_that_settle_nothing_ask_for_the_format():
     make("a.bin", "b.txt", "c.arrow", "live_stream")
-    for paths in ("a.bin", "live_stream", ["b.txt", "a.bin"], ["b.txt", "c.arrow"], "."):
+    for paths in ("a.bin", "live_stream", ["b.txt", "a.bin"], ["b.txt", "c.arrow"]):
         with pytest.raises(ValueError, match="format="):
             find_files(paths)
     assert found(["c.arrow", "a.bin"], "lines") == ["c.arrow", "a.bin"]
-
-
-def test_a_file_of_another_kind_is_left_out_with_a_warning():
-    make("a.parquet", "notes.txt", "b.dat")
-    with pytest.warns(UserWarning, match=r"notes\.txt"):
-        assert found(".", "parquet") == ["a.parquet", "b.dat"]
 
 
 def test_nothing_to_read_fails_at_once():

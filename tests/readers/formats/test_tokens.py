@@ -101,7 +101,7 @@ def test_what_would_be_misread_as_ids_is_refused(tmp_path):
         (tmp_path / "wide.npy", "holds uint32"),
         (cut, "Copy it again"),
         (tmp_path / "a.bin.gz", "is compressed"),
-        (tmp_path, "end differently"),
+        (tmp_path / "[ao]*", "end differently"),
     ]:
         with pytest.raises((ReadError, ValueError), match=message):
             read(path, "tokens", dtype="uint16", length=2)
