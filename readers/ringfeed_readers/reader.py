@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -122,6 +122,15 @@ class Frame:
     bookmark: Bookmark = ()  # from which the split's next frame can be read, if it can
 
 
+class ChunkIndex(Protocol):
+    """Gives any one of the chunks of a split that is otherwise read from its start."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, number: int, schema: pa.Schema | None) -> Iterator[pa.RecordBatch | Frame]:
+        """Yield that chunk, as `Reader.chunks` does, unless it is all damaged."""
+
+
 class Reader(ABC):
     """A format. Its options are keyword arguments of `__init__`, and it must be picklable.
 
@@ -165,6 +174,13 @@ class Reader(ABC):
 
     def count(self, split: Split) -> list[int] | None:
         """The rows in each of the split's chunks, if metadata tells."""
+        return None
+
+    def chunk_index(self, split: Split) -> ChunkIndex | None:
+        """Find where the split's chunks are. None if reading one alone would be slow.
+
+        Without this optional method, a shuffle copies the rows of a few large splits to a disk.
+        """
         return None
 
     def max_open(self) -> int:

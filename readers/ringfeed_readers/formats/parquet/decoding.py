@@ -73,11 +73,11 @@ def decode(
         return
     if group.least_size > _LARGE_BYTES and group.must_hold_a_long_row(limit):
         raise _too_long(footer, group, limit)
-    with _open_row_group(footer, group) as opened:
+    with open_row_group(footer, group) as opened:
         pages = _PageCheck(footer, group, opened.peek, limit)
         pages.check_rows(step)
         done = 0
-        for batch in _RowGroupDecoder(footer, group, step, opened).batches():
+        for batch in RowGroupDecoder(footer, group, step, opened).batches():
             yield batch
             done += len(batch)
             pages.check_rows(done + step)
@@ -116,22 +116,19 @@ def held_bytes(footer: ParquetFooter, group: RowGroup, *, fetching: bool) -> int
     return held
 
 
-class _RowGroupDecoder:
+class RowGroupDecoder:
     def __init__(
-        self, footer: ParquetFooter, group: RowGroup, step: int, opened: "_OpenRowGroup"
+        self, footer: ParquetFooter, group: RowGroup, step: int, opened: "OpenRowGroup"
     ) -> None:
         self._footer, self._group, self._step, self._opened = footer, group, step, opened
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        leaves, storage = self._footer.leaves, self._footer.storage[self._group.index].tolist()
-        own = {leaf.column for leaf in leaves} & self._footer.shapes.keys()
-        for leaf in leaves:
-            codec, encodings = storage[leaf.index]
-            if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
-                own.discard(leaf.column)
-        done = 0
-        if own:
-            for batch in self.with_kernel(own):
+    def batches(
+        self, first: int = 0, starts: Sequence[Sequence[int]] = ()
+    ) -> Iterator[pa.RecordBatch]:
+        """The rows from number `first` on. The kernel gets there by its leaves' page `starts`."""
+        done = first
+        if own := kernel_columns(self._footer, self._group):
+            for batch in self.with_kernel(own, first, starts):
                 if batch is None:
                     break
                 done += len(batch)
@@ -139,26 +136,30 @@ class _RowGroupDecoder:
             else:
                 return
         # Where the kernel declines, pyarrow either goes on or says what is wrong.
-        yield from without_first(self.with_pyarrow(leaves), done)
+        yield from without_first(self.with_pyarrow(self._footer.leaves), done)
 
-    def with_kernel(self, own: set[str]) -> Iterator[pa.RecordBatch | None]:
+    def with_kernel(
+        self, own: set[str], first: int, starts: Sequence[Sequence[int]]
+    ) -> Iterator[pa.RecordBatch | None]:
         """Decode the columns in `own` with the kernel, and yield None once the kernel declines."""
         footer, rows = self._footer, self._group.rows
-        kernel, schema = _kernel_for(footer, self._group, own)
+        kernel, schema = kernel_for(footer, self._group, own)
+        if starts:
+            kernel.enter(first, starts, self._opened.read, decompress)
 
         def imported(address: int) -> pa.RecordBatch:
             return pa.RecordBatch._import_from_c(address, schema)
 
         def take(count: int) -> pa.RecordBatch | None:
-            return kernel.take(count, self._opened.read, _decompress, imported)
+            return kernel.take(count, self._opened.read, decompress, imported)
 
         others = [leaf for leaf in footer.leaves if leaf.column not in own]
         if not others:
-            yield from (take(min(self._step, rows - at)) for at in range(0, rows, self._step))
+            yield from (take(min(self._step, rows - at)) for at in range(first, rows, self._step))
             return
         names = dict.fromkeys(leaf.column for leaf in footer.leaves)
         places = [place for place, name in enumerate(names) if name not in own]
-        for rest in self.with_pyarrow(others):
+        for rest in without_first(self.with_pyarrow(others), first):
             if (batch := take(len(rest))) is not None:
                 for place, field, column in zip(places, rest.schema, rest.columns, strict=True):
                     batch = batch.add_column(place, field, column)
@@ -166,9 +167,10 @@ class _RowGroupDecoder:
 
     def with_pyarrow(self, leaves: list[LeafColumn]) -> Iterator[pa.RecordBatch]:
         timed = {leaf.column for leaf in leaves if leaf.is_int96}
-        seconds = self._batches([leaf for leaf in leaves if leaf.column in timed], "s")
+        buffer_size = self._buffer_size(leaves)
+        seconds = self._batches([leaf for leaf in leaves if leaf.column in timed], "s", buffer_size)
         unchecked = {leaf.column for leaf in leaves if leaf.width is None}
-        for batch in self._batches(leaves, "ns"):
+        for batch in self._batches(leaves, "ns", buffer_size):
             names = batch.schema.names if unchecked or timed else ()
             for index, name in enumerate(names):
                 if name in unchecked:  # pyarrow takes any bytes for UTF-8.
@@ -181,13 +183,27 @@ class _RowGroupDecoder:
                     batch = batch.set_column(index, timestamps, column)
             yield batch
 
-    def _batches(self, leaves: list[LeafColumn], int96_unit: str) -> Iterator[pa.RecordBatch]:
+    def _buffer_size(self, leaves: list[LeafColumn]) -> int:
+        """With a buffer, pyarrow fills as much memory as a page claims, so claims are checked."""
+        ranges = self._footer.ranges[self._group.index, [leaf.index for leaf in leaves]].tolist()
+        if all(stop - start <= _SMALL_COLUMN_BYTES for start, stop in ranges):
+            return 0
+        if not self._footer.file.is_remote:  # From a store, each header would take a request.
+            for start, stop in ranges:
+                most = max(stop - start, _LARGE_BYTES)
+                if any(page.stored > most for page in pages_in(self._opened.peek, start, stop)):
+                    raise pa.ArrowInvalid("a page claims more bytes than its column has")
+        return self._opened.buffer_size
+
+    def _batches(
+        self, leaves: list[LeafColumn], int96_unit: str, buffer_size: int
+    ) -> Iterator[pa.RecordBatch]:
         reader = ParquetReader()
         reader.open(
             self._opened.stream,
             metadata=self._footer.metadata,
             pre_buffer=False,
-            buffer_size=self._opened.buffer_size,
+            buffer_size=buffer_size,
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
             arrow_extensions_enabled=True,
@@ -196,7 +212,18 @@ class _RowGroupDecoder:
         yield from reader.iter_batches(self._step, [self._group.index], indices, use_threads=False)
 
 
-def _kernel_for(
+def kernel_columns(footer: ParquetFooter, group: RowGroup) -> set[str]:
+    """The selected columns whose types, codecs and encodings the kernel knows."""
+    storage = footer.storage[group.index].tolist()
+    own = {leaf.column for leaf in footer.leaves} & footer.shapes.keys()
+    for leaf in footer.leaves:
+        codec, encodings = storage[leaf.index]
+        if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
+            own.discard(leaf.column)
+    return own
+
+
+def kernel_for(
     footer: ParquetFooter, group: RowGroup, own: set[str]
 ) -> tuple[_parquet.Columns, pa.Schema]:
     shapes = [shape for name, shape in footer.shapes.items() if name in own]
@@ -209,11 +236,11 @@ def _kernel_for(
     return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
 
 
-def _decompress(codec: int, data: memoryview, size: int) -> Any:
+def decompress(codec: int, data: memoryview, size: int) -> Any:
     return _CODECS[codec](data, size)
 
 
-class _OpenRowGroup(NamedTuple):
+class OpenRowGroup(NamedTuple):
     """The stored bytes of a row group's selected columns."""
 
     stream: pa.NativeFile
@@ -228,11 +255,11 @@ class _OpenRowGroup(NamedTuple):
 
 
 @contextmanager
-def _open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[_OpenRowGroup]:
+def open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[OpenRowGroup]:
     file = footer.file
     if not file.is_remote:
         with file.open_random() as stream:
-            yield _OpenRowGroup(stream, _BUFFER_BYTES, stream.read_at)
+            yield OpenRowGroup(stream, _BUFFER_BYTES, stream.read_at)
         return
     ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
     with ExitStack() as stack:
@@ -247,10 +274,10 @@ def _open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[_OpenRow
                 columns.append(stack.enter_context(closing(column)))
         rest = stack.enter_context(file.open_random(whole))
         if not columns:
-            yield _OpenRowGroup(rest, 0, rest.read_at)
+            yield OpenRowGroup(rest, 0, rest.read_at)
             return
         pieces = _FetchedFile(file, columns, rest)
-        yield _OpenRowGroup(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
+        yield OpenRowGroup(pa.PythonFile(pieces, "r"), _BUFFER_BYTES, pieces.peek)
 
 
 def _is_fetched_whole(leaf: LeafColumn, stored: int) -> bool:

@@ -7,8 +7,8 @@ No offset in the footer takes part, so whatever a file holds, a row group is in 
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import groupby, pairwise
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice, pairwise, repeat
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -16,7 +16,7 @@ import pyarrow as pa
 from ...errors import ReadError, Unavailable, ignoring_damage
 from ...io.file import File
 from ...places import counted
-from ...reader import SAMPLE_FILES, Reader, Source, Split
+from ...reader import SAMPLE_FILES, ChunkIndex, Reader, Source, Split
 from ...schemas import conform
 from ..common import (
     FileCache,
@@ -30,8 +30,10 @@ from ..common import (
 )
 from .decoding import DECODE_BYTES, decode, held_bytes, without_first, without_long_rows
 from .metadata import ParquetFooter, RowGroup, load_footer
+from .pages import PageIndex, page_index
 
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
+_MOST_WASTED_CHUNKS = 8  # Where one chunk costs this many more, a copy of the rows is better.
 
 # Saved states depend on these numbers. To change one, make it a field of `Splitting`.
 _EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
@@ -104,6 +106,20 @@ class ParquetFormat(Reader):
         for run in self._runs(split):
             yield from run.chunks(schema, first)
             first = max(0, first - len(run.counts))
+
+    def chunk_index(self, split: Split) -> ChunkIndex | None:
+        """Return None for damage too, so that reading from the start is what reports it."""
+        if (counts := self.count(split)) is None:
+            return None
+        footer, pages = self._footer(split.file), {}
+        for group in (group for run in self._runs(split) for group in run.groups if group.rows):
+            index = None
+            with ignoring_damage(), reading(split.file, "its pages"):
+                index = page_index(footer, group, _MOST_WASTED_CHUNKS * split.chunk_bytes)
+            if index is None:
+                return None
+            pages[group.index] = index
+        return _PagedChunks(self, split, len(counts), pages)
 
     def count(self, split: Split) -> list[int] | None:
         """Return None where the footer foretells an error, so that reading is what reports it."""
@@ -194,6 +210,27 @@ class ParquetFormat(Reader):
                     if share <= 0:
                         return types
         return types
+
+
+@dataclass
+class _PagedChunks:
+    """The `ChunkIndex` of a split whose row groups can be entered at their pages."""
+
+    reader: ParquetFormat
+    split: Split
+    chunks: int
+    pages: dict[int, PageIndex]  # by row group
+
+    def __len__(self) -> int:
+        return self.chunks
+
+    def read(self, number: int, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
+        for run in self.reader._runs(self.split):
+            if number < len(run.counts):
+                run.use_pages(self.pages)
+                return islice(run.chunks(schema, number), 1)
+            number -= len(run.counts)
+        raise changed(self.split.file)
 
 
 def _whole(file: File) -> Split:
@@ -299,6 +336,11 @@ class _RowGroupRun:
             chunk_bytes = max(chunk_bytes, size * each // rows)
         chunks_at_once = max(1, DECODE_BYTES // chunk_bytes)
         self._step = self.counts[0] * chunks_at_once if rows else 0  # the rows decoded in one call
+        self._pages: dict[int, PageIndex] = {}
+
+    def use_pages(self, pages: dict[int, PageIndex]) -> None:
+        """From now on, decode one chunk at a time, and only the pages that it needs."""
+        self._pages, self._step = pages, self.counts[0]
 
     def chunks(self, schema: pa.Schema | None, first: int) -> Iterator[pa.RecordBatch]:
         """Yield the chunks from number `first` on. Row groups that end before it aren't read."""
@@ -322,23 +364,28 @@ class _RowGroupRun:
         self, row: int, counts: list[int], schema: pa.Schema | None
     ) -> Iterator[pa.RecordBatch]:
         if len(self.groups) == 1:
-            yield from without_first(self._decode(self.groups[0], self.counts), row)
+            yield from self._decode(self.groups[0], row, counts)
             return
         groups = list(self.groups)
         while groups[0].rows <= row:
             row -= groups.pop(0).rows
         batches = (
             batch
-            for group in groups
-            for batch in self._decode(group, equal_counts(group.rows, self._step))
+            for group, first in zip(groups, chain([row], repeat(0)), strict=False)
+            for batch in self._decode(group, first, equal_counts(group.rows - first, self._step))
         )
-        for parts in _gathered(without_first(batches, row), counts):
+        for parts in _gathered(batches, counts):
             yield self._joined(parts, schema)
 
-    def _decode(self, group: RowGroup, counts: list[int]) -> Iterator[pa.RecordBatch]:
+    def _decode(self, group: RowGroup, first: int, counts: list[int]) -> Iterator[pa.RecordBatch]:
+        """A row group's rows from number `first` on, in batches of these lengths."""
+        footer, limit = self._footer, self._source.max_record_bytes
         if group.rows:
-            with reading(self._footer.file, f"row group {group.index}", group.offset):
-                batches = decode(self._footer, group, self._step, self._source.max_record_bytes)
+            with reading(footer.file, f"row group {group.index}", group.offset):
+                if self._pages:
+                    batches = self._pages[group.index].decode(footer, group, first, self._step)
+                else:
+                    batches = without_first(decode(footer, group, self._step, limit), first)
                 yield from map(join, _gathered(batches, counts))
 
     def _joined(self, parts: list[pa.RecordBatch], schema: pa.Schema | None) -> pa.RecordBatch:

@@ -1,5 +1,7 @@
 """The kernel for Parquet's usual columns, held equal to pyarrow."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,7 +9,7 @@ import pytest
 
 from helpers.columnar_files import batches_of, read_table
 from ringfeed_readers.errors import ReadError
-from ringfeed_readers.formats.parquet import decoding
+from ringfeed_readers.formats.parquet import decoding, reader
 from ringfeed_readers.scan import open_scan
 
 TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
@@ -17,13 +19,13 @@ TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
 @pytest.fixture
 def left_to_pyarrow(monkeypatch):
     """The names of the columns that pyarrow was asked for."""
-    names, real = set(), decoding._RowGroupDecoder.with_pyarrow
+    names, real = set(), decoding.RowGroupDecoder.with_pyarrow
 
     def spy(self, leaves):
         names.update(leaf.column for leaf in leaves)
         return real(self, leaves)
 
-    monkeypatch.setattr(decoding._RowGroupDecoder, "with_pyarrow", spy)
+    monkeypatch.setattr(decoding.RowGroupDecoder, "with_pyarrow", spy)
     return names
 
 
@@ -83,8 +85,17 @@ def bits(table):
     ]
 
 
+def chunks_alone(scan, chunk_bytes):
+    """Each row group's chunks, read by the index of its pages, from the last to the first."""
+    for split in scan.splits():
+        index = scan.reader.chunk_index(replace(split, chunk_bytes=chunk_bytes))
+        backwards = [next(index.read(n, scan.schema)) for n in reversed(range(len(index)))]
+        yield from (scan.decode(chunk, split) for chunk in reversed(backwards))
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarrow):
+def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, left_to_pyarrow):
+    monkeypatch.setattr(reader, "_MOST_WASTED_CHUNKS", 1 << 30)
     rng, path = np.random.default_rng(seed), tmp_path / "a.parquet"
     rows = int(rng.choice([1, 7, 1025, 4_001, 12_000]))
     columns = {type: numbers(rng, rows, type) for type in TYPES}
@@ -110,7 +121,8 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, seed, left_to_pyarro
         batches_of(scan, chunk_bytes=int(rng.choice([rows * 4 + 1000, 1 << 20])))
     )
     table.validate(full=True)
-    assert bits(table) == bits(pq.read_table(path))
+    entered = pa.Table.from_batches(chunks_alone(scan, max(1, table.nbytes // 9)))
+    assert bits(table) == bits(entered) == bits(pq.read_table(path))
     assert left_to_pyarrow == set(others)
 
 
@@ -129,7 +141,8 @@ def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to
         library.from_arrow(table).write_parquet(path)
     else:
         library.from_arrow(table).write_parquet(path, compression="zstd")
-    assert bits(read_table(path)) == bits(pq.read_table(path))
+    entered = pa.Table.from_batches(chunks_alone(open_scan(path), 1 << 20))
+    assert bits(read_table(path)) == bits(entered) == bits(pq.read_table(path))
     assert not left_to_pyarrow
 
 
@@ -151,11 +164,27 @@ def test_pyarrow_goes_on_from_where_the_kernel_declines(tmp_path, monkeypatch, l
     """The third page is one that the kernel can't use, as it seems to inflate to nothing."""
     table = pa.table({"x": np.arange(900_000)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, max_rows_per_page=140_000)
-    pages, real = iter(range(99)), decoding._decompress
+    pages, real = iter(range(99)), decoding.decompress
     monkeypatch.setattr(
-        decoding, "_decompress", lambda *args: b"" if next(pages) == 2 else real(*args)
+        decoding, "decompress", lambda *args: b"" if next(pages) == 2 else real(*args)
     )
     assert read_table(tmp_path / "a.parquet") == table and left_to_pyarrow == {"x"}
+
+
+@pytest.mark.parametrize("rows", [300, 100_000])
+@pytest.mark.parametrize("encoding", ["PLAIN", "BYTE_STREAM_SPLIT"])
+def test_a_false_page_size_takes_no_memory(tmp_path, rows, encoding):
+    path, pool = tmp_path / "a.parquet", pa.default_memory_pool()
+    options = {"use_dictionary": False, "column_encoding": encoding, "compression": "none"}
+    table = pa.table({"x": np.arange(float(rows))})
+    pq.write_table(table, path, max_rows_per_page=300, data_page_version="1.0", **options)
+    data = path.read_bytes()
+    assert data[4:7] == b"\x15\x00\x15" and data[6:9] == data[9:12]  # its type, and its two sizes
+    path.write_bytes(data[:10] + b"\x80\x80\x80\x80\x08" + data[12:200] + data[203:])  # 1 GiB
+    before = pool.total_bytes_allocated()
+    with pytest.raises(ReadError, match="row group 0"):
+        read_table(path)
+    assert pool.total_bytes_allocated() - before < 8 << 20
 
 
 @pytest.mark.parametrize("cut", [[0, 1, 3], [0, 2, 3]])

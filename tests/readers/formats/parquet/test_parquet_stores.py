@@ -88,9 +88,9 @@ def test_pieces_give_a_disks_chunks_and_none_is_fetched_twice(tmp_path, store, o
 def test_pyarrow_starts_over_on_pieces_where_the_kernel_declines(tmp_path, store, monkeypatch):
     values, path = np.arange(400_000), tmp_path / "a.parquet"
     pq.write_table(pa.table({"x": values}), path, data_page_size=50_000, use_dictionary=False)
-    calls, decompress = count(), decoding._decompress
+    calls, decompress = count(), decoding.decompress
     monkeypatch.setattr(
-        decoding, "_decompress", lambda *page: decompress(*page) if next(calls) < 50 else b""
+        decoding, "decompress", lambda *page: decompress(*page) if next(calls) < 50 else b""
     )
     chunks = chunks_of(from_store(path, store))
     assert next(calls) == 51
@@ -122,7 +122,7 @@ def test_a_shortage_in_the_kernels_calls_is_never_skipped(tmp_path, monkeypatch,
 
     pq.write_table(pa.table({"x": range(100)}), tmp_path / "a.parquet")
     scan = open_scan(tmp_path, skip_errors=True)
-    monkeypatch.setattr(decoding, "_decompress", fail)
+    monkeypatch.setattr(decoding, "decompress", fail)
     with pytest.raises(Unavailable), skipping(enabled=True):
         chunks_of(scan)
 
