@@ -54,7 +54,8 @@ class Suffixes:
         if wanted:
             names.append(wanted)  # the last format to claim a suffix has it
         self._formats = {suffix: name for name in names for suffix in registry.suffixes(name)}
-        self.endings = tuple(sorted(self._formats, key=len, reverse=True))
+        self.endings = tuple(self._formats)
+        self._longest_ending = re.compile(f"({'|'.join(map(re.escape, self.endings))})$").search
         self._media = registry.suffixes(FILES)
 
     def is_media(self, path: str) -> bool:
@@ -71,7 +72,8 @@ class Suffixes:
             name, numbered = _SHARD_NUMBER.subn("", name)
             if numbered and not name.endswith(endings):
                 name = _LAST_WORD.sub(r".\1", name)
-        return next((self._formats[ending] for ending in endings if name.endswith(ending)), None)
+        ending = self._longest_ending(name)
+        return self._formats[ending[0]] if ending else None
 
 
 def settle_format(

@@ -13,10 +13,10 @@ from ..errors import Doubt, Unavailable
 from .folders import AT_THE_TOP, Folder, Listing, entries_of
 from .parts import part_of, refuse_held_out
 
-_INPUTS = re.compile(r".*(images?|imgs?|photos?|inputs?|rgb)", re.IGNORECASE)
+_INPUTS = re.compile(r".*(images?|imgs?|img8bit|photos?|inputs?|rgb)", re.IGNORECASE)
 _TARGETS = re.compile(
     r"(.*[-_ ])?(masks?|labels?|annotations?|targets?|trimaps|depth|gt|ground.?truth)"
-    r"|segmentation.*",
+    r"|segmentation.*|gt(fine|coarse)",
     re.IGNORECASE,
 )
 _NAMES_SHOWN = 20
@@ -38,11 +38,11 @@ class Tree:
         self._filled, self._walked = _children(self._folders), _children(listing.walked)
 
     def refuse_held_out(self, classes: Iterable[str]) -> None:
-        """Raise if one search found both training and held-out folders that aren't `classes`."""
+        """Raise if one search found both training and held-out parts that aren't `classes`."""
         below: dict[str, list[str]] = defaultdict(list)
         searches, known = Counter(self._listing.roots), set(classes)
-        for folder in self._folders:
-            steps = folder.split("/")
+        for path in self._names_of_parts() or self._folders:
+            steps = path.split("/")
             for depth in range(len(steps)):
                 if searches[root := "/".join(steps[:depth])] == 1:
                     below[root].append("/".join(s for s in steps[depth:] if s not in known))
@@ -64,22 +64,29 @@ class Tree:
         parents = self._parents()
         filled = set().union(*(self._filled[parent] for parent in parents))
         walked = filled.union(*(self._walked[parent] for parent in parents))
-        self._refuse_pairs(parents[0], sorted(walked))
-        for parent in parents:
-            if parent in self._direct:
-                raise self._loose_files(parent)
-        elsewhere = set().union(*map(self._classes_of_siblings, parents))
+        self._refuse_pairs(min(parents), [*sorted(filled), *sorted(walked - filled)])
+        if loose := parents & self._direct:
+            raise self._loose_files(min(loose))
+        elsewhere = set().union(*map(self._classes_of_siblings, sorted(parents)))
         if empty := sorted(walked - filled - elsewhere):
             cause = f"the subfolder {empty[0]!r} gives no row, so it may be no class"
             remedy = f"Pass {_option(filled)}, or {_option(walked)} to keep a label for it."
-            raise Doubt(self._path(parents[0]), cause, remedy=remedy)
+            raise Doubt(self._path(min(parents)), cause, remedy=remedy)
         classes = sorted(filled | elsewhere)
         numbers = {name: number for number, name in enumerate(classes)}
         return self._with_labels(classes, [numbers[_class_of(f, parents)] for f in self._folders])
 
-    def _parents(self) -> list[str]:
+    def _names_of_parts(self) -> list[str]:
+        """The rows' paths, if most files' own names may tell parts, as `Test_0.jpg` does."""
+        rows = self._rows
+        train = 0 if self._listing.is_list else rows.matching("train[^/]*$").true_count
+        held_out = rows.matching("(test|val|dev)[^/]*$").true_count if train else 0
+        are_parts = held_out and 2 * (train + held_out) > rows.count
+        return list(map(os.fsdecode, rows.names(range(rows.count)))) if are_parts else []
+
+    def _parents(self) -> set[str]:
         """The folders whose subfolders are the classes: one, or one for each folder of a list."""
-        parents = [self._unwrapped(root) for root in dict.fromkeys(self._listing.roots)]
+        parents = set(map(self._unwrapped, self._listing.roots))
         shares = Counter(name for parent in parents for name in self._filled[parent])
         are_below = all(f in parents or _class_of(f, parents) for f in self._folders)
         if len(parents) > 1 and len(shares) > 1 and are_below:
@@ -97,7 +104,7 @@ class Tree:
             cause = "the labels would tell the parts of a data set, and not its classes"
             remedy = 'Pass classes= with their names, or for no label, columns=["path", "bytes"].'
             raise Doubt(self._path(parent), cause, remedy=remedy)
-        return [parent]
+        return {parent}
 
     def _unwrapped(self, root: str) -> str:
         """The first folder, from this one down, that holds more than a lone subfolder."""
@@ -171,7 +178,7 @@ def _children(folders: Iterable[str]) -> dict[str, set[str]]:
     return children
 
 
-def _class_of(folder: str, parents: list[str]) -> str:
+def _class_of(folder: str, parents: set[str]) -> str:
     """The name that follows the nearest of the parents on a folder's path, or an empty one."""
     while folder:
         folder, _, name = folder.rpartition("/")

@@ -104,6 +104,12 @@ class Folder(File):
             raise vanished(path)
         return File(path, status.st_size, version=LocalVersion.of(status))
 
+    def matching(self, pattern: str) -> pa.Array:
+        """A mask of the files whose names hold a regular expression, in any letter case."""
+        import pyarrow.compute as pc  # workers are sent a folder, and needn't load this
+
+        return pc.match_substring_regex(self.entries.column("name"), pattern, ignore_case=True)
+
     def only(self, rows: Any) -> "Folder":
         """The files at some indices, or where a mask is true."""
         is_mask = pa.types.is_boolean((rows := pa.array(rows)).type)
@@ -146,6 +152,7 @@ class Listing(Folder):
 
     roots: tuple[str, ...] = ()  # where each search began. Files that the user named have none
     walked: tuple[str, ...] = ()  # the folders that were searched whole, even the empty ones
+    is_list: bool = False  # several paths or patterns were searched
     is_guessed: bool = False  # the user named no format
     column: str | None = None  # its key in the dict that the user passed
 
@@ -382,6 +389,7 @@ def pack(searches: Sequence[FolderSearch]) -> Listing:
         stores=stores,
         roots=tuple(roots),
         walked=tuple(walked),
+        is_list=len(searches) > 1,
     )
 
 

@@ -83,7 +83,7 @@ def find_samples(source: Source, choices: Choices) -> Samples:
     (listing,) = listings
     rows, others = _chosen(listing, choices.suffixes)
     sidecars, others = _sidecars(rows, others, source, listing.is_guessed)
-    found = [others.file(n) for n in np.flatnonzero(_matches(others, metadata.NAMES)).tolist()]
+    found = [others.file(n) for n in np.flatnonzero(others.matching(metadata.NAMES)).tolist()]
     table = metadata.read_metadata(found, listing.prefix, source.types)
     if choices.suffixes is None:
         _refuse_other_data(listing, rows, others, table.files if table else ())
@@ -107,7 +107,7 @@ def find_samples(source: Source, choices: Choices) -> Samples:
 
 
 def ends_with(folder: Folder, endings: Sequence[str]) -> pa.Array:
-    return _matches(folder, f"({'|'.join(map(re.escape, endings))})$")
+    return folder.matching(f"({'|'.join(map(re.escape, endings))})$")
 
 
 def _chosen(listing: Listing, suffixes: tuple[str, ...] | None) -> tuple[Folder, Folder]:
@@ -120,7 +120,7 @@ def _chosen(listing: Listing, suffixes: tuple[str, ...] | None) -> tuple[Folder,
         return found, found.only(np.zeros(found.count, bool))
     kept = ends_with(found, suffixes or MEDIA)
     if suffixes is None and not kept.true_count:
-        kept = pc.invert(_matches(found, _PAPERWORK))
+        kept = pc.invert(found.matching(_PAPERWORK))
     if not kept.true_count:
         wanted = f"whose name ends with {' or '.join(suffixes)}" if suffixes else "with data"
         raise ValueError(
@@ -128,7 +128,7 @@ def _chosen(listing: Listing, suffixes: tuple[str, ...] | None) -> tuple[Folder,
             f"{os.fsdecode(*found.names([0]))!r}. Check the path, and suffixes=."
         )
     others = found.only(pc.invert(kept))
-    return found.only(kept), others.only(pc.invert(_matches(others, _PAPERWORK)))
+    return found.only(kept), others.only(pc.invert(others.matching(_PAPERWORK)))
 
 
 def _refuse_other_data(
@@ -267,12 +267,6 @@ def _some(rows: Folder) -> Folder:
             f"No file of {rows.path!r} is matched. Leave skip_unmatched= out to see why."
         )
     return rows
-
-
-def _matches(folder: Folder, pattern: str) -> pa.Array:
-    import pyarrow.compute as pc
-
-    return pc.match_substring_regex(folder.entries.column("name"), pattern, ignore_case=True)
 
 
 def _stems(folder: Folder, endings: Sequence[str] | None = None) -> pa.Array:

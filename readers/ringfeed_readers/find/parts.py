@@ -69,7 +69,8 @@ def refuse_held_out(root: str, names: Collection[str]) -> None:
 def several_parts(root: str, names: list[str], *, is_all: bool = True) -> Doubt:
     """The error for a folder in which each of these names is a part of a data set."""
     paths = [root.removesuffix("/") + "/" + name if root else name for name in names]
-    remedy = f"Read one by itself, as read({paths[0]!r}). For all of them, write read({paths})"
+    every = sorted(paths)  # in the order of the search, on which a state may have been saved
+    remedy = f"Read one by itself, as read({paths[0]!r}). For all of them, write read({every})"
     remedy += "." if is_all else ", and add the files that belong to no part if you want those too."
     return Doubt(root, "holds several parts of a data set, some of them held out", remedy=remedy)
 

@@ -150,3 +150,20 @@ def test_classes_give_the_order_and_every_file_needs_one(read, root):
     for wrong in ("cat", [], ["cat", "cat"], {"cat"}, [1]):
         with pytest.raises(ValueError, match="classes must be"):
             read("root", classes=wrong)
+
+
+def test_photos_may_tell_their_parts_by_their_own_names(read, root):
+    train, test = ["Train_0.jpg", "Train_1.jpg"], ["Test_0.jpg"]
+    write_files(root, train + test)
+    remedy = doubt("several parts", read, "root")
+    assert column(read(paths_in(remedy)), "path") == train
+    assert column(read(paths_in(remedy, 1)), "path") == test + train
+    write_files(root, ["bus.jpg", "car.jpg", "van.jpg"])
+    assert read("root").count() == 6
+
+
+def test_the_pairs_that_are_advised_are_folders_of_media(read, root):
+    write_files(root, ["JPEGImages/1.jpg", "SegmentationClass/1.png"])
+    (root / "Annotations").mkdir()
+    records = read(paths_in(doubt("look like pairs", read, "root")))
+    assert column(records, "segmentationclass") == [b"SegmentationClass/1.png"]

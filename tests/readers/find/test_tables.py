@@ -185,4 +185,4 @@ def test_the_splits_of_a_dataset_dict_are_read_apart_whatever_their_names(root, 
     write(root, {"dataset_dict.json": '{"splits": ["train", "holdout"]}'})
     remedy = doubt("several parts", ringfeed.read, root, **place)
     assert quietly(paths_in(remedy), **place) == [{"id": 2}]
-    assert quietly(paths_in(remedy, 1), **place) == [{"id": 2}, {"id": 1}]
+    assert quietly(paths_in(remedy, 1), **place) == [{"id": 1}, {"id": 2}]
