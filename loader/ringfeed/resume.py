@@ -15,10 +15,13 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from ringfeed_readers.find.folders import common_folder
 
 from .arguments import Settings
 from .job import Job
@@ -27,6 +30,7 @@ from .order.cursors import FINISHED, SplitTable
 from .order.rules import OrderSettings, Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
+    CONTENTS,
     GIVEN_WEIGHTS,
     VERSION,
     RankProgress,
@@ -39,6 +43,7 @@ from .order.state import (
     version_of,
     well_formed,
 )
+from .records.contents import contents_of
 from .records.plan import Plan
 from .records.steps import Align
 from .runtime.ranks import RankInfo
@@ -46,6 +51,15 @@ from .source import Source
 
 _NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
 _BUFFER_OPTIONS = ("buffer_capacity", "read_size")  # which change no row
+
+# These read a file as was the default when formats 1 and 2 were saved, and an error may name them.
+_FORMER_DEFAULTS = (
+    ("drop_short", True),
+    ("end_marker", False),
+    ("header", True),
+    ("key", "prefix"),
+    ("skip_links", True),
+)
 
 
 def read_states(
@@ -58,15 +72,16 @@ def read_states(
         raise ValueError(_NOT_ONE_RUN)
     first = states[0]
     version, new_job, job = version_of(first), job, _job_of(first, job)
-    facts, change = fingerprint(plan, job, settings, version), None
     with well_formed():
-        is_changed = bool(differences(facts, first["fingerprint"], "", ""))
+        then = dict(first["fingerprint"])
+    facts, change = fingerprint(plan, job, settings, version, then), None
+    is_changed = bool(differences(facts, then, "", ""))
     if is_changed and not strict:
         change = _Change(first, plan, new_job, settings)
-        job, facts = change.job, first["fingerprint"]
+        job, facts = change.job, then
     for state in states:
         if version_of(state) == version:
-            check_facts(state, facts)
+            check_facts(state, facts, _advice(job, then) if is_changed and version < 3 else "")
         if (state["version"], state.get("rules")) != (version, first.get("rules")):
             raise ValueError(_NOT_ONE_RUN)
     shares = Shares(job, RankInfo(0, 1))
@@ -74,6 +89,19 @@ def read_states(
     if is_list:
         saved = check_complete(saved)
     return list(map(change.applied, saved)) if change else saved, job
+
+
+def _advice(job: Job, then: Mapping[str, Any]) -> str:
+    """The options that give the rows which a state of format 1 or 2 was saved for."""
+    lines = []
+    for number, source in enumerate(job.sources):
+        suffix = _suffix_of(number, len(job.sources))
+        if source.scan.format == "cache" and source.identity != then.get("files" + suffix):
+            lines.append("If it is of a cache that was built again, pass version=1 to cache().")
+        if any(name.startswith("split(") and ", in " in name for name in source.narrowed_by):
+            root = common_folder(source.files)
+            lines.append(f"For the parts that it was saved on, pass root={root!r} to split().")
+    return " ".join(dict.fromkeys(lines))
 
 
 def with_seed(job: Job, seed: int) -> Job:
@@ -161,11 +189,12 @@ class _Change:
             progress = replace(progress, positions=tuple(positions))
         elif progress.limit is not None and not self.job.batcher.counts_rows:
             progress = replace(progress, limit=None, resized=True)  # it counted other batches
+            return replace(saved, progress=progress, needs_recount=True)
         return replace(saved, progress=progress)
 
     def _match(self, source: Source, schema: pa.Schema | None) -> _Match | None:
         count, taken = len(self._old.weights), {match.number for match in self._matches if match}
-        files = _source_facts(source, SplitTable([], 1), schema, self._version)["files"]
+        files = _source_facts(source, SplitTable([], 1), schema, min(self._version, 2))["files"]
         for number in range(count):
             suffix = _suffix_of(number, count)
             if number in taken or self._then["files" + suffix] != files:
@@ -173,10 +202,11 @@ class _Change:
             match = self._as_it_was(source, number)
             steps = self._then["steps" + suffix]
             table = SplitTable(match.source.splits, match.rules.chunk_bytes)
-            facts = _source_facts(_aligned_as(match.source, steps), table, schema, self._version)
+            aligned = _aligned_as(match.source, steps)
+            facts = _source_facts(aligned, table, schema, self._version, suffix, self._then)
             if Align.name in (*steps, *(step.name for step in source.steps)):
-                facts.pop("types", None)  # the other sources have a say in those
-            if all(self._then.get(name + suffix) == fact for name, fact in facts.items()):
+                facts.pop("types" + suffix, None)  # the other sources have a say in those
+            if all(self._then.get(name) == fact for name, fact in facts.items()):
                 return match
         return None
 
@@ -234,8 +264,17 @@ def _aligned_as(source: Source, names: Sequence[str]) -> Source:
     return replace(source, steps=tuple(steps))
 
 
-def fingerprint(plan: Plan, job: Job, settings: Settings, version: int = VERSION) -> dict[str, Any]:
-    """All that decides which rows make which batch, as a state of that format has it."""
+def fingerprint(
+    plan: Plan,
+    job: Job,
+    settings: Settings,
+    version: int = VERSION,
+    then: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """All that decides which rows make which batch, as a state of that format has it.
+
+    `then` is a saved fingerprint to compare it with, whose options count if they read the same.
+    """
     order = job.rules.settings
     facts: dict[str, Any] = {
         "batch_size": order.batch_size,
@@ -246,8 +285,8 @@ def fingerprint(plan: Plan, job: Job, settings: Settings, version: int = VERSION
         facts["weights"] = list(order.weights)
         facts[GIVEN_WEIGHTS] = list(plan.given_weights)
     for number, (source, table) in enumerate(zip(job.sources, job.tables, strict=True)):
-        own = _source_facts(source, table, plan.settled[number].schema, version)
-        facts |= {name + _suffix_of(number, len(job.sources)): value for name, value in own.items()}
+        suffix = _suffix_of(number, len(job.sources))
+        facts |= _source_facts(source, table, plan.settled[number].schema, version, suffix, then)
     return facts
 
 
@@ -266,14 +305,22 @@ def _order_facts(order: OrderSettings, settings: Settings) -> dict[str, Any]:
 
 
 def _source_facts(
-    source: Source, table: SplitTable, schema: pa.Schema | None, version: int
+    source: Source,
+    table: SplitTable,
+    schema: pa.Schema | None,
+    version: int,
+    suffix: str = "",
+    then: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     facts = _format1_facts(source, table)
     if version >= 2:
         facts |= _format2_facts(source, schema)
     if version >= 3:
         facts |= _format3_facts(source)
-    return facts
+    options = _options_digests(source, version)
+    saved = then.get("options" + suffix) if then else None
+    facts["options"] = saved if saved in options else options[0]
+    return {name + suffix: fact for name, fact in facts.items()}
 
 
 def _suffix_of(number: int, sources: int) -> str:
@@ -287,7 +334,6 @@ def _format1_facts(source: Source, table: SplitTable) -> dict[str, Any]:
     return {
         "format": scan.format,
         "files": f"{len(files)} of {sum(f.size or 0 for f in files)} bytes, {digest(names)}",
-        "options": digest([(name, _outline(value)) for name, value in _options(source)]),
         "columns": None if scan.schema is None else digest(scan.schema.names),
         "steps": source.step_names,
         "splits": [len(table), table.chunk_bytes],
@@ -298,7 +344,6 @@ def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
     identity = source.identity
     return {
         **({} if identity is None else {"files": identity}),
-        "options": digest([(name, _described(value)) for name, value in _options(source)]),
         "types": digest(_described([source.scan.schema, schema])),
         "filter values": digest(_described([step.values for step in source.steps])),
         "split sizes": digest([(split.start, split.stop, split.size) for split in source.splits]),
@@ -306,12 +351,18 @@ def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
 
 
 def _format3_facts(source: Source) -> dict[str, Any]:
-    return {}
+    return {CONTENTS: contents_of(source)}
 
 
-def _options(source: Source) -> list[tuple[str, Any]]:
-    options = source.scan.options
-    return [(name, options[name]) for name in sorted(options) if name not in _BUFFER_OPTIONS]
+def _options_digests(source: Source, version: int) -> list[str]:
+    """The options' digest, and then any that an older state may have for the same rows."""
+    describe, options = _outline if version == 1 else _described, source.scan.options
+    given = [
+        (name, describe(options[name])) for name in sorted(options) if name not in _BUFFER_OPTIONS
+    ]
+    former = [(name, describe(value)) for name, value in _FORMER_DEFAULTS if version < 3]
+    choices = ((option, None) if option in former else (option,) for option in given)
+    return [digest(list(filter(None, chosen))) for chosen in product(*choices)]
 
 
 def _outline(value: Any) -> Any:

@@ -34,6 +34,7 @@ from ringfeed_readers.scan import Scan
 from .batch.specs import Provenance
 from .order.rules import RowSizes, SourceTraits, StepFacts, derive
 from .order.samplers import AllRows, First, Sampler, Sampling, Subset
+from .runtime.functions import UserFunction
 from .runtime.ranks import Scope
 
 _LISTED_SPLITS = 4096  # the most whose metadata is read to tell a source's length
@@ -160,6 +161,12 @@ class Source:
     def counts_vary(self, *, permuted: bool) -> bool:
         """Whether the number of rows that a chunk gives may differ by seed and epoch."""
         return any(step.random for step in self.steps) or (permuted and not self.keeps_rows)
+
+    @property
+    def functions(self) -> list[UserFunction]:
+        """The users' functions among its steps."""
+        held = (getattr(step, "function", None) for step in self.steps)
+        return [function for function in held if isinstance(function, UserFunction)]
 
     def count(self, split: Split) -> list[int] | None:
         """The rows that each of a split's chunks delivers, if metadata tells."""

@@ -6,6 +6,8 @@ import json
 import pyarrow as pa
 import pytest
 
+import ringfeed
+from golden import indexed
 from golden.caches import cached, files_in, held_out, loader_of, table
 from golden.digests import digests
 from golden.inputs import HERE
@@ -29,6 +31,23 @@ def test_a_stored_cache_opens_whole_and_a_state_on_it_resumes(then, tmp_path):
         assert digests(loader) == then["batches"]
     assert files_in(tmp_path) == then["files"]
     assert not list(tmp_path.glob(".*.lock")), "It was built again."
+
+
+def test_a_state_on_format_1_names_the_option_that_builds_its_cache_again(golden_inputs, tmp_path):
+    pin = json.loads((HERE / "states_v2_indexed.json").read_text())["states"][
+        "part of cache, middle"
+    ]
+    case, (stored,) = indexed.CASES["part of cache"], golden_inputs.root.glob("stored-cache/r*")
+    rows = ringfeed.read(pa.table(ringfeed.read(stored)))
+
+    def resumed(**options):
+        loader = case.loader(indexed.larger(rows.cache(tmp_path, **options)), 0, 1)
+        loader.load_state_dict(pin["saved"])
+        return loader
+
+    with pytest.raises(ValueError, match="pass version=1"):
+        resumed()
+    assert digests(resumed(version=1)) == pin["batches"][0][0]
 
 
 @fixtures("splits")

@@ -89,7 +89,7 @@ class Run:
             tensors=[column] if leg.tensors and column not in TEXT_COLUMNS else None,
         )
         if not before:
-            loader.set_epoch(case.epoch)
+            loader.set_epoch(0 if case.is_endless else case.epoch)
         elif leg.loads_own_state and len(before) == leg.ranks and not before[rank].ended:
             loader.load_state_dict(before[rank].state)
         else:

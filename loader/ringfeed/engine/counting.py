@@ -16,6 +16,7 @@ from ..job import Job
 from ..order.cursors import Position
 from ..order.shares import Counts, Shares
 from ..report.progress import ShowProgress, progress_bar
+from ..runtime.functions import checking_draws
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.processes import open_pool
 from ..workers.tasks import READ, ChunkOrigin, Failure, TaskContext
@@ -43,10 +44,13 @@ class RowCounts:
     ) -> Counts:
         """The rows in a job's chunks. If they aren't known, `count` is called with an epoch."""
         (rules,) = job.rules.sources
-        seed, epoch = (job.rules.settings.seed, epoch) if job.counts_vary else (0, 0)
-        key = rules.splitting, rules.chunk_bytes, rules.permutes_rows, eager, seed, epoch
+        varies = job.counts_vary
+        seed, counted = (job.rules.settings.seed, epoch) if varies else (0, 0)
+        key = rules.splitting, rules.chunk_bytes, rules.permutes_rows, eager, seed, counted
         if key not in self._known:
-            counts = count(epoch)
+            counts = count(counted)
+            if job.counts_vary != varies:  # counting has shown that a step draws
+                return self.of(job, epoch, count, eager=eager)
             if job.counts_vary:
                 self._known.clear()
             self._known[key] = counts
@@ -107,6 +111,7 @@ class Surveyed(NamedTuple):
     rows: dict[int, int]  # by chunk
     skipped: list[tuple[int, ReadError]]  # each with its chunk
     rest: _SplitPart | None
+    draws: tuple[bool, ...] = ()  # what is known by now of each of the source's functions
 
 
 @dataclass
@@ -122,7 +127,10 @@ class _SurveyTask:
         deadline, done = time.monotonic() + _TASK_SECONDS, []
         try:
             for part in self.parts:
-                done.append(self._listed(context, part) or self._read(context, part, deadline))
+                with checking_draws():
+                    found = self._listed(context, part) or self._read(context, part, deadline)
+                draws = tuple(function.draws for function in context.job.source.functions)
+                done.append(found._replace(draws=draws))
                 if time.monotonic() > deadline:
                     break
         except Exception as error:
@@ -183,6 +191,8 @@ def survey(
     job, size, rows = scheduler.pool.job, 0.0, 0
     task = partial(_SurveyTask, epoch=epoch, checking=checking, eager=eager)
     for surveyed in scheduler.results(_Survey(scheduler.pool, task)):
+        for function, draws in zip(job.source.functions, surveyed.draws, strict=True):
+            function.draws |= draws
         size += _bytes_done(job, surveyed)
         rows += sum(surveyed.rows.values())
         yield surveyed

@@ -148,13 +148,15 @@ class _SplitReads:
 
 
 class ReadAhead(ChunkStream):
-    """For files, which any worker can open."""
+    """For files, which any worker can open. The streams of one pass may share their `skips`."""
 
-    def __init__(self, source_pass: SourcePass, cursor: Cursor) -> None:
+    def __init__(
+        self, source_pass: SourcePass, cursor: Cursor, skips: SkipBudget | None = None
+    ) -> None:
         super().__init__(source_pass, cursor)
         self._epoch, self._eager = cursor.epoch, cursor.eager
         self._is_remote = self._source.traits.is_remote
-        self._skips = SkipBudget(self._source.max_errors)
+        self._skips = skips or SkipBudget(self._source.max_errors)
         self._splits: dict[tuple[int, int], _SplitReads] = {}
         self._undecoded: deque[tuple[_SplitReads, Chunk]] = deque()
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes

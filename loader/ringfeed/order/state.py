@@ -28,6 +28,7 @@ from .shares import Shares
 
 VERSION = 3
 GIVEN_WEIGHTS = "given weights"  # a fact that messages show, and that is never compared
+CONTENTS = "files' contents"  # a fact that is compared only where both sides could read it
 _NUMBERS = ("epoch", "batches", "rows", "epoch_start", "limit", "resized")
 
 
@@ -52,6 +53,7 @@ class RankProgress:
     rank: int
     world_size: int
     progress: Progress
+    needs_recount: bool = False  # its limit is void, and only all ranks' states tell another
 
 
 class WindowMark(NamedTuple):
@@ -173,7 +175,8 @@ class Tracker:
         if states is None:
             return self.progress, None
         for saved in states:
-            if (saved.rank, saved.world_size) == (rank.rank, rank.world_size):
+            is_own = (saved.rank, saved.world_size) == (rank.rank, rank.world_size)
+            if is_own and not (saved.needs_recount and len(states) == saved.world_size):
                 return self._own(saved.progress), None
         if len(states) < states[0].world_size:
             raise ValueError(
@@ -217,6 +220,23 @@ class Tracker:
 
 class EndlessTracker(Tracker):
     """Where an endless stream stands. A new epoch changes its name, and not its position."""
+
+    _has_state = False
+
+    def load(self, states: list[RankProgress]) -> None:
+        super().load(states)
+        self._has_state = True
+
+    def set_epoch(self, epoch: int) -> None:
+        is_placed = self._has_state or self._begun or self._base.positions
+        if epoch > self._base.epoch and not is_placed:
+            raise ValueError(
+                f"With steps_per_epoch, epoch {epoch} goes on from where the one before it ended, "
+                "but this loader is at its start, so it would give the first epoch's rows. To "
+                "resume, call load_state_dict before set_epoch. To begin anew, count epochs from "
+                "0, or first call loader.load_state_dict(loader.state_dict())."
+            )
+        super().set_epoch(epoch)
 
     def _move_to(self, epoch: int) -> None:
         progress = self.progress
@@ -309,14 +329,15 @@ def saved_rules(state: Mapping[str, Any], settings: OrderSettings) -> Rules | No
         return Rules(**{**encoded, "settings": settings, "sources": sources})
 
 
-def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any], advice: str = "") -> None:
     with well_formed():
         found = differences(facts, state["fingerprint"], "now", "in the state")
     if found:
-        raise ValueError(
-            f"The state is from another loader: {found}. Only weights, sources, batch_size and "
-            "steps_per_epoch may change, with load_state_dict(state, strict=False)."
+        advice = advice or (
+            "Only weights, sources, batch_size and steps_per_epoch may change, with "
+            "load_state_dict(state, strict=False)."
         )
+        raise ValueError(f"The state is from another loader: {found}. {advice}")
 
 
 def window_digest(chunks: list[tuple[int, int, int, int]]) -> str:
@@ -340,6 +361,7 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, t
         f"{name} is {_shown(ours, name)} {here}, but {_shown(theirs, name)} {there}"
         for name in names
         if name != GIVEN_WEIGHTS
+        and not (name.startswith(CONTENTS) and None in (ours.get(name), theirs.get(name)))
     )
 
 

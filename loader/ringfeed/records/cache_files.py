@@ -1,23 +1,28 @@
-"""A cache's files, in format 1: building them safely, and reading them as a source.
+"""A cache's files: building them safely, and reading them as a source.
 
     FOLDER/ringfeed-KEY/part-00000.arrow, ...   Arrow IPC files, each of one record batch
-    FOLDER/ringfeed-KEY/_manifest.json          the version, and each part's rows, bytes and CRC-32
-    FOLDER/.ringfeed-KEY.partial/               the same while it is built, with a journal
-    FOLDER/.ringfeed-KEY.lock                   held by the process that builds
+    FOLDER/ringfeed-KEY/_manifest.json          each part's rows, bytes and CRC-32, and the inputs
+    FOLDER/.ringfeed-KEY.partial/               the parts, journals and logs of an unfinished build
+    FOLDER/.ringfeed-KEY.lock                   held by the processes that build
+    FOLDER/.ringfeed-KEY.checked/               an empty file for each part that had its CRC-32
 
 One rename makes a cache whole, and it never changes afterwards. Only the files of an unfinished
-build are ever deleted.
+build are ever deleted. Format 1 has no inputs.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import shutil
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
+from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import ReadError
 from ringfeed_readers.io.file import File
@@ -26,16 +31,24 @@ from ringfeed_readers.memory import Indices, view_file
 from ringfeed_readers.places import Places
 from ringfeed_readers.reader import Source
 
+from .cache_inputs import Input
 from .sources import PieceReader
 
-_VERSION = 1
-_MANIFEST, _JOURNAL = "_manifest.json", "_journal.jsonl"
+VERSION = 2
+_MANIFEST = "_manifest.json"
+_CHECK_SECONDS = 24 * 3600  # after which a part is checked again, as a disk may decay unnoticed
 
 
 class PartFile(NamedTuple):
     rows: int
     size: int
     crc: int
+
+
+class Manifest(NamedTuple):
+    version: int
+    parts: list[PartFile]
+    inputs: list[Input]
 
 
 def part_name(number: int) -> str:
@@ -49,6 +62,10 @@ class CacheFolder:
         self.key, self.path = key, folder / f"ringfeed-{key}"
         self.partial = folder / f".ringfeed-{key}.partial"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers get no manifest, whose inputs may be a file for each row."""
+        return CacheFolder, (self.path.parent, self.key)
+
     @property
     def is_whole(self) -> bool:
         return self.path.is_dir()
@@ -56,68 +73,117 @@ class CacheFolder:
     def damaged(self, path: Path, cause: str) -> ReadError:
         return ReadError(str(path), cause, remedy=f"Delete {self.path} to build the cache again.")
 
-    def parts(self) -> list[PartFile]:
+    @cached_property
+    def manifest(self) -> Manifest:
         path = self.path / _MANIFEST
         try:
-            manifest = json.loads(path.read_bytes())
-            if (version := manifest["version"]) > _VERSION:
-                cause = f"has format version {version}, and this ringfeed reads up to {_VERSION}"
+            stored = json.loads(path.read_bytes())
+            if (version := stored["version"]) > VERSION:
+                cause = f"has format version {version}, and this ringfeed reads up to {VERSION}"
                 raise ReadError(str(path), cause, remedy="Upgrade ringfeed.")
-            return [PartFile(*map(int, part)) for part in manifest["parts"]]
+            inputs = [Input(*one) for one in stored["inputs"]] if version > 1 else []
+            return Manifest(version, [PartFile(*map(int, one)) for one in stored["parts"]], inputs)
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise self.damaged(path, f"the cache's manifest can't be read: {error}") from error
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Wait for any other process that builds this cache. A process's death frees the lock."""
+    def locked(self, *, alone: bool) -> Iterator[None]:
+        """Join the builders, or wait until no other is left. A process's death frees its lock."""
         import fcntl
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.partial.with_suffix(".lock"), "a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with open(self.partial.with_suffix(".lock"), "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             try:
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing alone would leave it with any fork
 
-    def resume(self, rules: Any) -> tuple[list[PartFile], Any]:
-        """Return the parts that a build under these rules finished, and its place after them."""
-        self.partial.mkdir(exist_ok=True)
-        parts: list[PartFile] = []
-        entries, place = [rules], None
-        with suppress(FileNotFoundError, ValueError), open(self.partial / _JOURNAL) as journal:
-            if json.loads(journal.readline()) == rules:
-                for numbers, after in map(json.loads, journal):
-                    part = PartFile(*numbers)
-                    if (self.partial / part_name(len(parts))).stat().st_size != part.size:
-                        break
-                    parts.append(part)
-                    entries.append([part, after])
-                    place = after
-        self._replace(_JOURNAL, "".join(json.dumps(entry) + "\n" for entry in entries))
-        self._remove_all_but({_JOURNAL, *map(part_name, range(len(parts)))})
-        return parts, place
+    def finish(self, parts: dict[Path, PartFile], inputs: list[Input]) -> None:
+        """Make the cache whole from these parts. No other builder may be left."""
+        shutil.rmtree(whole := self.partial / "whole", ignore_errors=True)
+        whole.mkdir()
+        for number, path in enumerate(parts):
+            path.rename(whole / part_name(number))
+        manifest = Manifest(VERSION, list(parts.values()), inputs)
+        with written(whole / _MANIFEST) as file:
+            file.write(json.dumps(manifest._asdict()).encode() + b"\n")
+        whole.rename(self.path)
+        shutil.rmtree(self.partial, ignore_errors=True)
 
-    def note(self, part: PartFile, place: Any) -> None:
-        """Record that the next part is on the disk, and that the build goes on from `place`."""
-        with open(self.partial / _JOURNAL, "a") as journal:
-            journal.write(json.dumps([part, place]) + "\n")
+    def check(self, number: int, pages: pa.Buffer, crc: int) -> None:
+        """Raise unless a part has its CRC-32. One check serves all processes, until a write."""
+        path = self.path / part_name(number)
+        status = path.stat()
+        mark = self.partial.with_suffix(".checked") / f"{number}-{status.st_ctime_ns}"
+        with suppress(OSError):
+            marked = mark.stat().st_mtime  # a write in the same tick would leave the ctime as it is
+            if status.st_ctime < marked and time.time() < marked + _CHECK_SECONDS:
+                return
+        if crc32(pages) != crc:
+            raise self.damaged(path, "is damaged: its checksum is not the manifest's")
+        with suppress(OSError):  # the folder may be read-only
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
 
-    def finish(self, parts: list[PartFile]) -> None:
-        self._replace(_MANIFEST, json.dumps({"version": _VERSION, "parts": parts}) + "\n")
-        self._remove_all_but({*map(part_name, range(len(parts)))})
-        self.partial.rename(self.path)
-        (self.path / _JOURNAL).unlink()
 
-    def _replace(self, name: str, text: str) -> None:
-        with written(self.partial / name) as file:
-            file.write(text.encode())
+class Entry(NamedTuple):
+    """A line of a journal."""
 
-    def _remove_all_but(self, kept: set[str]) -> None:
-        for pattern in ("part-*.arrow", ".*.writing"):
-            for path in self.partial.glob(pattern):
-                if path.name not in kept:
-                    path.unlink()
+    part: PartFile | None  # None if the stretch's last chunks had no rows
+    place: Any  # from which the stretch goes on, or None at its end
+    log: str  # the name of the log that holds its builder's inputs
+
+
+class Journal:
+    """The finished parts of one stretch of a build. Whoever holds its lock may add to them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: IO[str] | None = None
+        self.entries: list[Entry] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.entries) and self.entries[-1].place is None
+
+    def part_path(self, number: int) -> Path:
+        return self._path.with_name(f"{self._path.stem}-{part_name(number)}")
+
+    def claim(self, is_current: Callable[[str], bool]) -> bool:
+        """Take the lock, unless another builder has it, and keep the entries that still hold."""
+        import fcntl
+
+        self._file, self.entries, end = open(self._path, "a+"), [], 0  # noqa: SIM115
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        self._file.seek(0)
+        with suppress(FileNotFoundError, ValueError):  # as a killed builder leaves them
+            for line in self._file:
+                numbers, place, log = json.loads(line)
+                part = numbers and PartFile(*numbers)
+                is_whole = not part or self.part_path(len(self.entries)).stat().st_size == part.size
+                if not (line.endswith("\n") and is_whole and is_current(log)):
+                    break
+                self.entries.append(Entry(part, place, log))
+                end += len(line)
+        self._file.seek(end)
+        self._file.truncate()
+        return True
+
+    def add(self, entry: Entry) -> None:
+        print(json.dumps(entry), file=self._file, flush=True)
+        self.entries.append(entry)
+
+    def close(self) -> None:
+        import fcntl
+
+        file, self._file = self._file, None
+        if file is not None:
+            fcntl.flock(file, fcntl.LOCK_UN)
+            file.close()
 
 
 @contextmanager
@@ -141,7 +207,7 @@ class CacheReader(PieceReader):
     """Reads a whole cache by mapping its parts."""
 
     def __init__(self, folder: CacheFolder) -> None:
-        self._folder, self._parts = folder, folder.parts()
+        self._folder, self._parts = folder, folder.manifest.parts
         files = tuple(self._file(number, part) for number, part in enumerate(self._parts))
         super().__init__(Source(files), [part.rows for part in self._parts])
 
@@ -159,6 +225,7 @@ class CacheReader(PieceReader):
     def open_piece(self, number: int) -> pa.RecordBatch:
         with self.source.files[number].open_random() as stream:
             pages = view_file(stream)
+        self._folder.check(number, pages, self._parts[number].crc)
         try:
             batch = pa.ipc.open_file(pages).get_batch(0)
             batch.validate()

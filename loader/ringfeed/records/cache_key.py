@@ -28,6 +28,7 @@ from ringfeed_readers.scan import Scan
 from ..runtime.blocks import joined
 from ..runtime.captures import (
     WRAPPERS,
+    imports_of,
     instructions,
     is_installed,
     is_library,
@@ -99,6 +100,30 @@ class _Digester:
             dense = value.detach().to_dense().cpu().contiguous().reshape(-1)
             return ["tensor", str(value.dtype), tuple(value.shape), dense.view(torch.uint8).numpy()]
         return _of_arrow(value) or _of_code(value) or _of_object(value)
+
+
+class Mentions(_Digester):
+    """The texts that some functions can reach, and the packages that they import as they run."""
+
+    def __init__(self, functions: list[Any]) -> None:
+        super().__init__()
+        self.texts: set[str] = set()
+        self.imported: set[str] = set()
+        self._named: list[tuple[Any, str]] = []
+        self.of(functions)
+        # Of a program's settings, only those count whose names the code has.
+        self.texts |= {text for name, text in self._named if name in self.texts}
+
+    def _parts(self, value: Any) -> list[Any]:
+        if type(value) is dict:
+            self._named += [(k, str(v)) for k, v in value.items() if isinstance(v, str | PurePath)]
+            return [part for part in value.values() if not isinstance(part, str | PurePath)]
+        if isinstance(value, types.FunctionType):
+            self.imported.update(name.partition(".")[0] for name in imports_of(value))
+        is_code = isinstance(value, types.CodeType)  # whose local variables name no setting
+        parts = [*value.co_consts, *value.co_names] if is_code else super()._parts(value)
+        self.texts.update(part for part in parts if type(part) is str)
+        return [part for part in parts if not isinstance(part, (*_PLAIN, memoryview))]
 
 
 def _of_arrow(value: Any) -> list[Any] | None:

@@ -20,13 +20,14 @@ from ..engine.read import chunks_in_order, chunks_of
 from ..job import Job
 from ..order.rules import SPLITTING, RowSizes
 from ..runtime.blocks import joined, plan_copy, wire_schema
-from ..runtime.functions import generators_kept
+from ..runtime.functions import UserFunction, generators_kept
 from ..runtime.ranks import Scope
 from ..source import Source, Step, source_of
 from ..workers.tasks import TaskContext
+from .cache_inputs import Input
 from .cache_key import files_recipe
 from .sources import TakenSource, no_random_access, with_random_access
-from .split import ByIdentity, HashRange
+from .split import ByIdentity, HashRange, lead_of
 from .steps import Filter, Map, widest
 
 _SAMPLE_ROWS = 1024
@@ -65,13 +66,16 @@ class KeepPart:
     """Keeps one part of a split. It chooses among the rows as they are read, before any step."""
 
     part: HashRange
+    root: str | None = None  # from `root=`
+    lead: str = ""  # the folders below the root that all the files are in, once an origin has it
 
     @property
     def recipe(self) -> str:
-        return f"split({self.part})"
+        """It shows no empty `lead`, as states of formats 1 and 2 always had that one."""
+        return f"split({self.part}, in {self.lead})" if self.lead else f"split({self.part})"
 
     def __call__(self, source: Source) -> Source:
-        choice = ByIdentity(self.part, common_folder(source.files))
+        choice = ByIdentity(self.part, common_folder(source.files).removesuffix(self.lead))
         kept = source.only(choice, keeps_few=self.part.share < 0.5)
         return replace(kept, narrowed_by=(*kept.narrowed_by, self.recipe))
 
@@ -79,6 +83,13 @@ class KeepPart:
 # What a method of `Records` does to each source, once its rows are first needed. Its `recipe` is
 # all that decides what it does. Caches are found by that, so its form never changes.
 Operation: TypeAlias = AddStep | Take | KeepPart
+
+
+class Arranged(NamedTuple):
+    """An origin and its operations as they are carried out, which a split may change."""
+
+    origin: "Origin"
+    operations: tuple[Operation, ...]
 
 
 class Origin(ABC):
@@ -90,6 +101,14 @@ class Origin(ABC):
     @abstractmethod
     def recipe(self) -> Any:
         """All that decides its rows, for a cache's key."""
+
+    def split(self, earlier: tuple[Operation, ...], keep: KeepPart) -> Arranged:
+        """How to keep one part of the rows that some operations make of these sources."""
+        return Arranged(self, (*earlier, keep))
+
+    def inputs(self) -> list[Input]:
+        """What else decides its rows, but was found only as they were made."""
+        return []
 
     def unbuilt_cache(self) -> str | None:
         """The folder of a cache that `sources` would have to build."""
@@ -109,6 +128,9 @@ class _Given(Origin):
 
     def recipe(self) -> Any:
         return self.recipe_of(self.source.scan)
+
+    def split(self, earlier: tuple[Operation, ...], keep: KeepPart) -> Arranged:
+        return super().split(earlier, replace(keep, lead=lead_of(self.source.files, keep.root)))
 
     def with_random_access(self) -> Origin:
         source = with_random_access(self.source)
@@ -147,23 +169,50 @@ class Plan:
         return cls(_Given(source, recipe_of), hidden, piped, scope)
 
     @cached_property
+    def arranged(self) -> Arranged:
+        if self.parent is None:
+            return Arranged(self.origin, self.operations)
+        (origin, earlier), last = self.parent.arranged, self.operations[-1]
+        if isinstance(last, KeepPart):
+            return origin.split(earlier, last)
+        return Arranged(origin, (*earlier, last))
+
+    @cached_property
     def sources(self) -> tuple[Source, ...]:
         """The sources as they were described, whose maps may not have their schemas yet."""
-        if (parent := self.parent) is None:
-            sources, operations = self.origin.sources(), self.operations
+        (origin, operations), parent = self.arranged, self.parent
+        if parent is None or parent.arranged.origin is not origin:
+            sources = origin.sources()
         else:
             sources = parent.ready if "settled" in vars(parent) else parent.sources
-            operations = self.operations[-1:]
+            operations = operations[-1:]
         for operation in operations:
             sources = tuple(map(operation, sources))
         return sources
 
     def recipe(self) -> Any:
         """All that decides the rows. Caches are found by it, so its form never changes."""
-        recipe = self.origin.recipe()
-        for operation in self.operations:
+        recipe = self.arranged.origin.recipe()
+        for operation in self.arranged.operations:
             recipe = recipe, operation.recipe
         return recipe
+
+    @property
+    def functions(self) -> list[Any]:
+        """The users' functions in its steps."""
+        steps = (one.step for one in self.arranged.operations if isinstance(one, AddStep))
+        return [step.function.function for step in steps if isinstance(step, Map | Filter)]
+
+    def with_functions(self, change: Callable[[UserFunction], UserFunction]) -> "Plan":
+        """The same plan, none of which has been carried out, with each function replaced."""
+        origin, operations = self.arranged
+        changed = tuple(
+            replace(one, step=replace(one.step, function=change(one.step.function)))
+            if isinstance(one, AddStep) and isinstance(one.step, Map | Filter)
+            else one
+            for one in operations
+        )
+        return replace(self, origin=origin, operations=changed, parent=None)
 
     @property
     def weights(self) -> tuple[int, ...]:
@@ -203,18 +252,22 @@ class Plan:
     def after(self, operation: Operation, **changes: Any) -> "Plan":
         """The plan in which one more thing is done to every source."""
         operations = (*self.operations, operation)
+        if isinstance(operation, AddStep):
+            changes["hidden"] = operation.hidden
         return replace(self, operations=operations, parent=self, counts=RowCounts(), **changes)
 
     def then(self, step: Step, hidden: frozenset[str] | None = None) -> "Plan":
         hidden = self.hidden if hidden is None else hidden
         random_step = step.name if step.random else self.random_step
-        return self.after(AddStep(step, hidden), hidden=hidden, random_step=random_step)
+        return self.after(AddStep(step, hidden), random_step=random_step)
 
     def with_random_access(self) -> "Plan":
         """A plan of the same rows, whose sources are all indexed."""
-        plan = self
-        if (origin := self.origin.with_random_access()) is not self.origin:
-            plan = replace(self, origin=origin, parent=None, counts=RowCounts())
+        plan, (own, operations) = self, self.arranged
+        if (origin := own.with_random_access()) is not own:
+            plan = replace(
+                self, origin=origin, operations=operations, parent=None, counts=RowCounts()
+            )
             plan.counts.total = self.counts.total
         if not all(source.traits.is_indexed for source in plan.sources):
             raise no_random_access("take comes after a step that may change the number of rows")

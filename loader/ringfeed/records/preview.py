@@ -103,7 +103,7 @@ class _ImageBytes(NamedTuple):
 
 def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview:
     """Read the first rows in this process. An error is kept in the preview, and not raised."""
-    if folder := plan.origin.unbuilt_cache():
+    if folder := plan.arranged.origin.unbuilt_cache():
         return Preview(printable(f"a cache in {folder}, which is built at its first use"), [])
     try:
         sources, weights = plan.sources, plan.weights

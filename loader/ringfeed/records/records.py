@@ -26,7 +26,7 @@ from ..source import Source
 from .cache import cached
 from .cache_key import table_recipe
 from .pack import Pack, packed_columns
-from .plan import AddStep, KeepPart, Origin, Plan, Take
+from .plan import AddStep, Arranged, KeepPart, Operation, Origin, Plan, Take
 from .probe import AddProbe, Probe
 from .sources import TableReader
 from .split import ByValue, parts_of
@@ -189,12 +189,18 @@ class Records:
         return Records(self._plan.after(Take(require_int("n", n, 0))))
 
     def split(
-        self, fractions: Sequence[float], *, seed: int = 0, by: str | None = None
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        by: str | None = None,
+        root: str | os.PathLike[str] | None = None,
     ) -> tuple["Records", ...]:
         """Disjoint parts of about these sizes, which together hold every row.
 
         A row's part depends only on the seed and on where the row was read: its file's path below
-        the files' common folder, and its offset. With `by`, it depends on that column's value.
+        `root`, and its offset. `root` defaults to the folder that `read` was given, or to the one
+        that a list has in common. With `by`, a row's part depends on that column's value.
 
         >>> from ringfeed import read
         >>> train, check = read(pa.table({"a": range(1000)})).split([0.9, 0.1])
@@ -207,21 +213,27 @@ class Records:
         if by is None and plan.has_pipe:
             raise TypeError("A pipe's rows may come elsewhere in each pass. Split it with by=.")
         parts = parts_of(fractions, kind[0], plan.splits.count(kind))
-        kept = (KeepPart(p) if by is None else AddStep(ByValue(p, by), plan.hidden) for p in parts)
+        top = None if root is None else os.fspath(root)
+        kept = (
+            KeepPart(p, top) if by is None else AddStep(ByValue(p, by), plan.hidden) for p in parts
+        )
         return tuple(Records(plan.after(keep, splits=(*plan.splits, kind))) for keep in kept)
 
-    def cache(self, folder: str | os.PathLike[str], *, key: Any = None) -> "Records":
+    def cache(
+        self, folder: str | os.PathLike[str], *, key: Any = None, version: int = 2
+    ) -> "Records":
         """The same rows, from Arrow files in `folder` that are written once, at the first use.
 
-        Other files, options, code or captured values get another cache. `key` stands for what
-        can't be seen, such as a file that a step opens.
+        Other files, options, code or captured values get another cache, and so does a change in
+        a file or an environment variable that a step reads. `key` stands for what can't be seen,
+        such as a service that a step calls. `version=1` is for states saved on that format.
 
         >>> from ringfeed import read
         >>> read(pa.table({"a": [1, 2]})).cache(tmp_path).head().to_pydict()
         {'a': [1, 2]}
         """
         self._refuse_pipes("cache()")
-        return Records(cached(self._plan, folder, key))
+        return Records(cached(self._plan, folder, key, version))
 
     @printable_errors()
     def head(self, n: int = 5) -> pa.Table:
@@ -421,6 +433,9 @@ class _Mixed(Origin):
 
     def recipe(self) -> NoReturn:
         raise TypeError("A mix is endless. Cache its sources.")
+
+    def split(self, earlier: tuple[Operation, ...], keep: KeepPart) -> Arranged:
+        return Arranged(_Mixed(tuple(plan.after(keep) for plan in self.plans)), earlier)
 
     def with_random_access(self) -> Origin:
         return _Mixed(tuple(plan.with_random_access() for plan in self.plans))

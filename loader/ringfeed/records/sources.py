@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import ReadError, damaged, skipping
 from ringfeed_readers.io.file import File
@@ -25,6 +26,7 @@ from ringfeed_readers.scan import Scan
 
 from .._gather import CArray, Gather, Rows
 from ..job import Job
+from ..order.rules import digest
 from ..runtime.blocks import copied, export, joined, plan_copy, wire_schema
 from ..runtime.functions import generators_kept
 from ..runtime.pickling import MemoryFile
@@ -266,12 +268,14 @@ class _MappedFiles(PieceReader):
         return self._scan.decode(rows, Split.whole(file))
 
 
-class _Indices(IndexedReader):
+class DatasetIndices(IndexedReader):
     """A map-style Dataset. Its rows are its indices, and the batch builder fetches the samples."""
 
-    def __init__(self, name: str, length: int) -> None:
-        super().__init__(ReaderSource((File(name, 8 * length),)))
-        self._length = length
+    def __init__(self, dataset: Any) -> None:
+        name, self._length = f"the Dataset {type(dataset).__name__}", len(dataset)
+        super().__init__(ReaderSource((File(name, 8 * self._length),)))
+        subsets = [crc32(_as_bytes(indices)) for indices in _subset_indices(dataset)]
+        self.chosen = digest(subsets) if subsets else None  # which samples its `Subset`s have
 
     def schema(self) -> pa.Schema:
         return _INDEX_SCHEMA
@@ -296,8 +300,23 @@ def scan_of_dataset(dataset: Any) -> Scan:
             "Expected what ringfeed.read() gives, or a Dataset with __len__ and __getitem__, "
             f"not {kind.__name__}."
         )
-    reader = _Indices(f"the Dataset {kind.__name__}", len(dataset))
-    return Scan("dataset", reader, {}, _INDEX_SCHEMA)
+    return Scan("dataset", DatasetIndices(dataset), {}, _INDEX_SCHEMA)
+
+
+def _as_bytes(indices: Any) -> bytes:
+    """A `Subset` takes a list, an array or a tensor, and keys of any kind that its Dataset does."""
+    values = np.asarray(indices.tolist() if hasattr(indices, "tolist") else indices)
+    return b"" if values.dtype.hasobject else values.tobytes()
+
+
+def _subset_indices(dataset: Any) -> Iterator[Any]:
+    from torch.utils.data import ConcatDataset, Subset
+
+    if isinstance(dataset, Subset):
+        yield dataset.indices
+        yield from _subset_indices(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        yield from (indices for one in dataset.datasets for indices in _subset_indices(one))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -324,7 +343,7 @@ class TakenSource(Source):
     def only(self, choice: Choice, *, keeps_few: bool) -> Source:
         taken, inner = self.taken, self.taken.inner
         if isinstance(inner, TakenSource):
-            raise ValueError("split can't follow two takes. Pass by=, or put a cache before it.")
+            raise ValueError("split can't follow two takes. Pass by=, or split before them.")
         inner = inner.with_scan(inner.scan.telling_places())
         reader = _TakenReader(inner, taken.schema(), taken.wanted, both(taken.later, choice))
         return replace(self, taken=reader).with_scan(replace(self.scan, reader=reader))

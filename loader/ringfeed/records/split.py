@@ -7,7 +7,7 @@ rests on these hashes, so they never change.
 import hashlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import TypeAlias
@@ -17,6 +17,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from ringfeed_readers.find.folders import Folder, common_folder
+from ringfeed_readers.find.listing import absolute
+from ringfeed_readers.io.file import File
 from ringfeed_readers.memory import Mask
 from ringfeed_readers.places import Places
 
@@ -89,6 +92,24 @@ class ByIdentity(GatheringChoice):
     def _name(self, path: str | None) -> bytes:
         name = (path or "").removeprefix(self.folder)
         return os.fsencode(unquote(name) if self.folder.startswith(("http:", "https:")) else name)
+
+
+def lead_of(files: Sequence[File], root: str | None) -> str:
+    """The folders that all the files are in, below `root` or else below what the user named.
+
+    >>> lead_of([File("/data/2024/a.csv", 1, root="/data")], None)
+    '2024/'
+    """
+    common = common_folder(files)
+    if root is None:
+        named = {file.path if isinstance(file, Folder) else file.root for file in files}
+        starts = [common, *(one and one.rstrip("/") + "/" for one in named if one is not None)]
+        return common[os.path.commonprefix(starts).rfind("/") + 1 :]  # noqa: RUF071  (URIs too)
+    if not files[0].is_remote:
+        root = absolute(os.path.expanduser(root))
+    if not common.startswith(root := root and root.rstrip("/") + "/"):
+        raise ValueError(f"root must be a folder that holds all the files, such as {common!r}.")
+    return common.removeprefix(root)
 
 
 @dataclass(frozen=True)

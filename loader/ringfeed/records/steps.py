@@ -45,7 +45,7 @@ class Map:
 
     @property
     def random(self) -> bool:
-        return self.function.takes_rng
+        return self.function.takes_rng or self.function.draws
 
     def schema_after(self, given: pa.Schema | None) -> pa.Schema | None:
         if not self.keep or self.schema is None:
@@ -158,7 +158,7 @@ class Filter:
 
     @property
     def random(self) -> bool:
-        return self.function.takes_rng
+        return self.function.takes_rng or self.function.draws
 
     @property
     def contents(self) -> Any:

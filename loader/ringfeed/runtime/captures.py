@@ -115,6 +115,11 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     }
 
 
+def imports_of(function: FunctionType) -> list[str]:
+    """The modules that a user's function imports as it runs."""
+    return _names_in(function.__code__).imported if _is_users(function) else []
+
+
 def _closure_of(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it isn't assigned yet

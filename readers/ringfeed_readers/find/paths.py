@@ -217,13 +217,23 @@ def _archives(pattern: str, finder: Finder | None) -> list[Found]:
 def _file_of(item: Found, format: str, compression: str | None, timeout: float) -> File:
     keys = keys_of(item.path, item.root, above=format in _PARTITIONED)
     if item.member:
-        return replace(item.member, keys=keys, inner_codec=codec_of(item.path, "infer"))
+        return replace(
+            item.member, keys=keys, inner_codec=codec_of(item.path, "infer"), root=item.root
+        )
     codec = codec_of(item.path, compression)
     if codec == "zip" and item.size is not None:
         codec = None  # a user's own format reads this archive
     descriptor = descriptor_of(item.path) if item.size is None else None
     return File(
-        item.path, item.size, codec, item.store, timeout, descriptor, keys, version=item.version
+        item.path,
+        item.size,
+        codec,
+        item.store,
+        timeout,
+        descriptor,
+        keys,
+        version=item.version,
+        root=item.root,
     )
 
 

@@ -51,6 +51,8 @@ class File:
     version: LocalVersion | ObjectVersion | None = field(
         default=None, compare=False, repr=False, kw_only=True
     )
+    # The folder in which a search found it, or None if it was named.
+    root: str | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def is_pipe(self) -> bool:

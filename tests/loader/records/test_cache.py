@@ -6,31 +6,40 @@ import random
 import subprocess
 import sys
 import time
+import zlib
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 import pytest
+import torch
 
 from helpers.numbered_files import numbers_in, write_numbered
 from ringfeed import Loader, ReadError, read
-from ringfeed.records import cache
+from ringfeed.records import cache_build, cache_files
 
-# It notes each call. With an argument, it is killed or fills its disk part-way.
+# It notes each call. With an argument, it is killed, fills its disk or pauses part-way.
 SCRIPT = """
 import os, resource, signal, sys, time
 import ringfeed
-from ringfeed.records import cache
+from ringfeed.records import cache_build
 
-cache.all_workers = lambda: 0
+cache_build.all_workers = lambda: 0
 
 def noted(batch):
     with open("calls", "a") as calls:
         calls.write(f"{batch['id'][0]}\\n")
-    if batch["id"][0].as_py() > 12_000 and (trouble := os.environ["TROUBLE"]):
-        if trouble == "kill":
+    if batch["id"][0].as_py() > 12_000 and (trouble := sys.argv[1]):
+        if trouble == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        elif trouble == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        else:
+            print("paused", flush=True)
+            sys.stdin.read()
+    if batch["id"][0].as_py() > 19_000 and not sys.argv[1]:
+        print("near the end", file=sys.stderr, flush=True)
     return batch
 
 print(ringfeed.read("a").map_batches(noted).cache("cache").count())
@@ -39,7 +48,7 @@ print(ringfeed.read("a").map_batches(noted).cache("cache").count())
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(cache, "all_workers", lambda: 0)
+    monkeypatch.setattr(cache_build, "all_workers", lambda: 0)
 
 
 def write(folder, format="jsonl", codec=""):
@@ -52,9 +61,14 @@ def caches(folder):
 
 
 def start(folder, trouble=""):
-    environment = {**os.environ, "TROUBLE": trouble}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-c", SCRIPT], cwd=folder, env=environment, **pipes)
+    command = [sys.executable, "-c", SCRIPT, trouble]
+    return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, **pipes)
+
+
+def files_of(folder):
+    (built,) = caches(folder)
+    return {path.name: path.read_bytes() for path in built.iterdir()}
 
 
 @pytest.mark.parametrize(("format", "codec", "most"), [("csv", ".gz", 2), ("arrow", "", 1)])
@@ -65,14 +79,14 @@ def test_its_files_are_plain_arrow_in_order_for_any_workers(
     records = records.map_batches(lambda batch: {"twice": pc.add(batch[0], batch[0])}, keep=True)
     contents = []
     for workers in (0, most):
-        monkeypatch.setattr(cache, "all_workers", lambda workers=workers: workers)
+        monkeypatch.setattr(cache_build, "all_workers", lambda workers=workers: workers)
         cached = records.cache(folder := tmp_path / str(workers))
         assert "first use" in repr(cached)
         assert not folder.exists()
         assert pa.table(cached) == pa.table(records)
-        (built,) = caches(folder)
-        contents.append({path.name: path.read_bytes() for path in built.iterdir()})
+        contents.append(files_of(folder))
     assert contents[0] == contents[1]
+    (built,) = caches(folder)
     stored = pyarrow.dataset.dataset(built, format="arrow").to_table()
     assert stored["id"].to_pylist() == list(range(20_000))
     is_empty = pc.field("fill") == ""
@@ -118,20 +132,103 @@ def test_a_broken_build_passes_for_nothing_and_goes_on_from_its_parts(tmp_path, 
     assert trouble == "kill" or "The cache can't be written" in errors
     assert caches(tmp_path / "cache") == []
     (tmp_path / "calls").unlink()
-    assert start(tmp_path).communicate() == ("20000\n", "")
+    assert start(tmp_path).communicate()[0] == "20000\n"
     sample, *calls = map(int, (tmp_path / "calls").read_text().split())
     assert (sample, min(calls) > 5000) == (0, True)
     (built,) = caches(tmp_path / "cache")
     assert pa.table(read(built))["id"].to_pylist() == list(range(20_000))
 
 
-def test_processes_that_ask_at_once_build_it_once_and_later_ones_run_no_step(tmp_path):
-    write(tmp_path)
-    for processes in (2, 1):
-        started = [start(tmp_path) for _ in range(processes)]
-        assert [process.communicate() for process in started] == [("20000\n", "")] * processes
-        _, *calls = (tmp_path / "calls").read_text().split()
-        assert len(calls) == len(set(calls))
+def test_processes_share_a_build_and_finish_what_a_dead_one_left(tmp_path):
+    """One builder pauses in its stretch, so that the other must do the later ones."""
+    data, files = write(tmp_path), []
+    for name in ("alone", "shared", "death"):
+        (folder := tmp_path / name).mkdir()
+        (folder / "a").symlink_to(data)
+        if name != "alone":
+            paused = start(folder, "pause")
+            assert paused.stdout.readline() == "paused\n"
+        other = start(folder)
+        assert other.stderr.readline() == "near the end\n"
+        if name != "alone":
+            assert caches(folder / "cache") == []
+            if name == "death":
+                paused.kill()
+            assert paused.communicate()[0].endswith("20000\n") == (name == "shared")
+        assert other.communicate()[0] == "20000\n"
+        files.append(files_of(folder / "cache"))
+        assert not list(folder.glob("cache/*.partial"))
+    assert files[1] == files[2] == files[0]
+    calls = (tmp_path / "shared" / "calls").read_text()
+    assert sorted(calls.split()) == sorted(
+        ["0", *(tmp_path / "alone" / "calls").read_text().split()]
+    )
+    assert start(tmp_path / "shared").communicate() == ("20000\n", "")
+    assert (tmp_path / "shared" / "calls").read_text() == calls
+
+
+def test_max_errors_holds_for_a_whole_build(tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.jsonl").write_text('{"id": 1}\n{"id": oops}\n')
+    with pytest.warns(UserWarning, match="Skipped") as caught:
+        assert read(tmp_path, on_error="skip").cache(tmp_path / ".a").count() == 20
+        with pytest.raises(ReadError, match="max_errors=15"):
+            read(tmp_path, on_error="skip", max_errors=15).cache(tmp_path / ".b").count()
+    assert len(caught) <= 20
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda: random.random(), lambda: np.random.random(), lambda: torch.rand(()).item()],
+)
+def test_a_step_that_draws_from_a_global_generator_is_refused(tmp_path, in_process, draw):
+    def noisy(batch):
+        return {"x": [draw() if n > 9000 else 0.0 for n in batch["id"].to_pylist()[-1:]]}
+
+    with pytest.raises(ValueError, match=r"noisy draws .* after cache"):
+        read(pa.table({"id": range(10_000)})).map_batches(noisy).cache(tmp_path).count()
+    assert caches(tmp_path) == []
+
+
+def test_draws_that_decide_no_row_and_a_generator_of_its_own_are_cached(tmp_path, in_process):
+    def step(batch):
+        torch.nn.Linear(2, 2)  # whose random weights a checkpoint would replace
+        random.seed(3)
+        return {"x": [random.random(), np.random.default_rng(0).random()]}
+
+    cached = read(pa.table({"id": [1]})).map_batches(step).cache(tmp_path)
+    assert cached.head()["x"].to_pylist() == [
+        random.Random(3).random(),
+        np.random.default_rng(0).random(),
+    ]
+
+
+@pytest.mark.parametrize("shuffle", [False, "global"])
+def test_a_flipped_bit_is_an_error_even_in_a_part_that_was_checked(tmp_path, shuffle):
+    records, r = read(pa.table({"text": [f"row {n}" for n in range(500)]})), random.Random(0)
+    assert len(pa.table(records.cache(tmp_path))) == 500
+    for _ in range(10):
+        part = r.choice(sorted(tmp_path.glob("ringfeed-*/part-*")))
+        sound, status = part.read_bytes(), part.stat()
+        flipped = bytearray(sound)
+        flipped[r.randrange(len(sound))] ^= 1 << r.randrange(8)
+        part.write_bytes(flipped)
+        os.utime(part, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with pytest.raises(ReadError, match=rf"{part.name}: is damaged.*Delete"):
+            list(Loader(records.cache(tmp_path), 100, shuffle=shuffle, num_workers=0))
+        part.write_bytes(sound)
+
+
+def test_a_check_serves_later_readers_for_a_day(tmp_path, monkeypatch):
+    records, checked = read(pa.table({"id": [1]})), []
+    records.cache(tmp_path).count()
+    (mark,) = tmp_path.glob(".*.checked/*")
+    os.utime(mark, (now := time.time() + 1, now))
+    monkeypatch.setattr(cache_files, "crc32", lambda data: checked.append(1) or zlib.crc32(data))
+    for hours, checks in ((23, 0), (25, 1)):
+        monkeypatch.setattr(time, "time", lambda hours=hours: now + 3600 * hours)
+        records.cache(tmp_path).head()
+        assert len(checked) == checks
 
 
 def test_no_rows_a_failing_step_and_refusals(tmp_path, in_process):
@@ -157,6 +254,6 @@ def test_damage_and_a_newer_format_are_named(tmp_path):
     (built / "part-00000.arrow").write_bytes(b"cut")
     with pytest.raises(ReadError, match=r"has 3 bytes.*Delete .*ringfeed-"):
         records.cache(tmp_path).count()
-    (built / "_manifest.json").write_text(json.dumps({"version": 2}))
+    (built / "_manifest.json").write_text(json.dumps({"version": 99}))
     with pytest.raises(ReadError, match="Upgrade"):
         records.cache(tmp_path).count()

@@ -1,6 +1,7 @@
 """`split` and `take`."""
 
 import random
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from helpers.numbered_files import FORMATS, STEPS, numbers_in, write_numbered
 from ringfeed import Loader, mix, read
+from ringfeed.records import cache_build
 
 MIN_CHUNK = "ringfeed.order.rules.MIN_CHUNK_BYTES"  # hundreds of tiny chunks would only cost time
 
@@ -67,6 +69,100 @@ def test_all_that_steps_make_of_a_row_stays_together(tmp_path):
         strict=True,
     ):
         assert numbers(made) == [n for row in numbers(rows) for n in step.outputs(row)]
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(cache_build, "all_workers", lambda: 0)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_row_keeps_its_part_with_a_cache_and_as_files_and_folders_are_added(
+    tmp_path, in_process, step
+):
+    r, add, outputs = random.Random(step), STEPS[step].add, STEPS[step].outputs
+    format, data, part_of = r.choice(["jsonl", "csv", "parquet"]), tmp_path / "data", {}
+    paths = r.choice([data, f"{data}/**/*{FORMATS[format].suffix}"])
+    for turn, folder in enumerate(["2024/may", "2024/june", "2025"]):
+        sizes = [r.randrange(20, 60) for _ in range(r.randint(1, 2))]
+        write_numbered(data / folder, format, "", sizes, len(part_of), 9, r)
+        rows = [numbers(part) for part in read(paths).split([0.6, 0.4], seed=7)]
+        known, part_of = part_of, {n: part for part in (0, 1) for n in rows[part]}
+        assert len(part_of) == len(known) + sum(sizes)
+        assert known.items() <= part_of.items()
+        if turn == 1:
+            cached = add(read(paths).cache(tmp_path), "id", None)
+        else:
+            cached = add(read(paths), "id", None).cache(tmp_path)
+        for own, part in zip(rows, cached.split([0.6, 0.4], seed=7), strict=True):
+            found = numbers(part)
+            if step == "pack":
+                found = [n for row in found for n in row if n]
+            assert found == [n for row in own for n in outputs(row)]
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda rows, cache: cache(cache(rows).select(["id"])),
+        lambda rows, cache: cache(rows).take(70).select(["id"]),
+        lambda rows, cache: cache(rows.take(70)),
+        lambda rows, cache: cache(rows.split([0.7, 0.3])[0]),
+        lambda rows, cache: cache(rows).split([0.7, 0.3])[0],
+        lambda rows, cache: mix([cache(rows), rows.take(9)], [3, 1]),
+    ],
+)
+def test_caches_anywhere_among_takes_splits_and_mixes_change_no_part(tmp_path, in_process, chain):
+    write_numbered(tmp_path / "a" / "b", "jsonl", "", [60, 30], 0, 9, random.Random(0))
+    rows = STEPS["multiply"].add(read(tmp_path / "a"), "id", None)
+    plain, cached = (
+        [part.head(999) for part in chain(rows, cache).split([0.5, 0.5])]
+        for cache in (lambda records: records, lambda records: records.cache(tmp_path))
+    )
+    assert cached == plain
+    assert all(plain)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_root_holds_the_parts_of_a_list_that_grows(tmp_path, store):
+    for number, year in enumerate(["2024", "2025"]):
+        write_numbered(tmp_path / "a" / year, "jsonl", "", [80], 80 * number, 9, random.Random(0))
+    options, top = {}, tmp_path / "a"
+    if store:
+        files = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
+        options, top = {"filesystem": files}, "a"
+    held_out = numbers(read(top, **options).split([0.7, 0.3])[1])
+    first = read([f"{top}/2024"], **options)
+    assert numbers(first.split([0.7, 0.3], root=top)[1]) == [n for n in held_out if n < 80]
+    with pytest.raises(ValueError, match="holds all the files"):
+        first.split([0.7, 0.3], root=f"{top}/2025")[1].count()
+
+
+def test_a_folder_of_photos_keeps_its_parts_when_a_class_is_added(tmp_path):
+    found = []
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        for number in range(40):
+            (tmp_path / name / f"{number}.jpg").write_bytes(b"x")
+        found.append(read(tmp_path).split([0.5, 0.5])[0].head(99)["path"].to_pylist())
+    assert found[0] == [path for path in found[1] if path.startswith("cat")]
+
+
+def test_a_state_on_the_files_common_folder_names_the_root_that_resumes_it(tmp_path):
+    """Format 2 knew rows by their paths below that folder, whichever one the user named."""
+    write_numbered(common := tmp_path / "2024", "jsonl", "", [90], 0, 9, random.Random(0))
+
+    def loader(paths, **options):
+        return Loader(read(paths).split([0.7, 0.3], **options)[0], 8, num_workers=0)
+
+    batches = iter(saving := loader(common))
+    next(batches)
+    state = saving.state_dict() | {"version": 2}
+    with pytest.raises(ValueError, match="pass root=") as refusal:
+        loader(tmp_path).load_state_dict(state)
+    resumed = loader(tmp_path, root=re.search("root='(.*)'", str(refusal.value))[1])
+    resumed.load_state_dict(state)
+    assert list(resumed) == list(batches)
 
 
 @pytest.mark.parametrize("by", [None, "id"])

@@ -1,0 +1,100 @@
+"""A digest of what a source holds, by which a state knows data that was rewritten at its size.
+
+It is the same for a copy, on a disk or in a store. Saved states hold it, so it never changes.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import pyarrow as pa
+from isal.isal_zlib import crc32
+
+from ringfeed_readers.errors import ReadError
+from ringfeed_readers.find.folders import Folder
+from ringfeed_readers.io.file import File, ZipMember
+from ringfeed_readers.reader import REMOTE_THREADS, Split
+
+from ..order.rules import digest
+from ..runtime.blocks import joined
+from ..source import Source
+from .cache_files import CacheReader
+from .sources import DatasetIndices, TableReader, TakenSource
+
+_SAMPLED_FILES = 128
+_BLOCKS = 16  # that a few files share. Each of many files gives one
+_BLOCK_BYTES = 16 << 10
+_CODEC_HEADER_BYTES = 16  # gzip's holds the time at which it was written
+_TABLE_RUNS = 256
+_FEWEST_RUN_ROWS = 4096
+
+
+def contents_of(source: Source) -> str | None:
+    """Returns None if there is nothing to add to the source's other facts, or it can't be read."""
+    reader = source.scan.reader
+    if isinstance(source, TakenSource):
+        return contents_of(source.taken.inner)
+    if isinstance(reader, TableReader):
+        return _of_table(reader)
+    if isinstance(reader, DatasetIndices):
+        return reader.chosen
+    # A host with files of its own may be given the states of other hosts.
+    if (
+        isinstance(reader, CacheReader)
+        or not source.traits.is_replayable
+        or source.scope != "world"
+    ):
+        return None
+    try:
+        return _of_files(source.files)
+    except (ReadError, OSError):  # a checkpoint must be saved, whatever became of the files
+        return None
+
+
+def _of_table(table: TableReader) -> str:
+    """All its values, in runs that don't depend on how the table was cut into batches."""
+    rows, crc = max(len(table) // _TABLE_RUNS, _FEWEST_RUN_ROWS), 0
+    for start in range(0, len(table), rows):
+        run = Split(table.source.files[0], start, min(start + rows, len(table)), 0)
+        batches = list(table.read(run, table.schema()))
+        columns = [
+            column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            for column in joined(batches, batches[0].schema).columns
+        ]
+        crc = crc32(pa.record_batch(columns, batches[0].schema.names).serialize(), crc)
+    return f"{crc:08x}"
+
+
+def _of_files(files: tuple[File, ...]) -> str:
+    sample: list[File] = []
+    for file in _spread(files):
+        sample += map(file.file, _spread(range(file.count))) if isinstance(file, Folder) else [file]
+    blocks = max(1, _BLOCKS // len(sample))
+    with ThreadPoolExecutor(REMOTE_THREADS) as threads:
+        each = threads.map if any(file.is_remote for file in sample) else map
+        return digest(list(each(lambda file: _of_file(file, blocks), sample)))
+
+
+def _spread(items: Sequence[Any]) -> list[Any]:
+    count = min(len(items), _SAMPLED_FILES)
+    return [items[number * (len(items) - 1) // max(count - 1, 1)] for number in range(count)]
+
+
+def _of_file(file: File, blocks: int) -> str:
+    """A hash of the middle of each of that many equal parts of a file's stored bytes.
+
+    A CRC-32 would not do, as it is the same for all data that is followed by its own CRC-32.
+    """
+    if isinstance(file, ZipMember):
+        return str(file.entry.CRC)
+    first, size, ranges = _CODEC_HEADER_BYTES if file.compression else 0, file.size or 0, []
+    if size <= first:
+        return ""
+    for start, stop in pairwise(first + (size - first) * n // blocks for n in range(blocks + 1)):
+        margin = max(stop - start - _BLOCK_BYTES, 0) // 2
+        ranges.append((start + margin, stop - margin))
+    with file.open_random(ranges, gap=0) as stored:
+        data = b"".join(stored.read_at(stop - start, start) for start, stop in ranges)
+    return hashlib.sha256(data).hexdigest()
