@@ -297,14 +297,16 @@ def _option(text: str) -> tuple[str, Any]:
 def _typed_column(text: str) -> tuple[str, Any]:
     """Parse COLUMN=TYPE. The type is a name, or a pyarrow call as error messages spell it.
 
-    >>> [str(_typed_column(text)[1]) for text in ("a=float32", "a=pa.int8()", "a=list_(bool, 2)")]
-    ['float', 'int8', 'fixed_size_list<item: bool>[2]']
+    >>> [str(_typed_column(text)[1]) for text in ("a=json", "a=pa.int8()", "a=list_(bool, 2)")]
+    ['json', 'int8', 'fixed_size_list<item: bool>[2]']
     """
     import pyarrow as pa
 
     name, equals, spelled = text.rpartition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected COLUMN=TYPE, such as id=int64, not {text!r}")
+    if spelled.strip('"') == "json":
+        return name, "json"
     with suppress(SyntaxError, ValueError, TypeError, OverflowError):
         kind = _evaluate(ast.parse(spelled.strip(), mode="eval").body)
         if isinstance(kind, pa.DataType):

@@ -173,18 +173,20 @@ class JsonlFormat(FramedReader):
             for field, column in zip(schema, batch.columns, strict=True):
                 if pa.types.is_list(field.type):
                     lengths[field.name] += len(column.values)
-        names = []
+        names, columns = [], f"columns={json.dumps(schema.names, ensure_ascii=False)}"
         for name, length in lengths.most_common():
-            item = schema.field(name).type.value_type
-            holds_objects = pa.types.is_struct(item) or item == JSON_VALUE
+            holds_objects = _is_object(schema.field(name).type.value_type)
             is_long = length >= _MANY_ITEMS * len(frames)
             if (holds_objects and (is_alone or is_long)) or (is_alone and is_long and not bare):
                 names.append(json.dumps(name, ensure_ascii=False))
         if names:
             options = 'format="json"' if bare else " or ".join(f"field={name}" for name in names)
-            columns = json.dumps(schema.names, ensure_ascii=False)
-            remedy = f"Pass {options} if the rows are in that list, or columns={columns} if not."
+            remedy = f"Pass {options} if the rows are in that list, or {columns} if not."
             raise Doubt(file.path, "the whole file is one row, which holds a list", remedy=remedy)
+        is_keyed = bool(schema) and all(map(_is_object, schema.types))  # as pandas writes a table
+        if is_alone and not bare and (is_keyed or any(map(_holds_rows, schema.types))):
+            remedy = f"Write its rows as an array or as JSON Lines, or pass {columns} for one row."
+            raise Doubt(file.path, "the whole file is one row of nested objects", remedy=remedy)
 
     def _is_divisible(self, file: File) -> bool:
         return file.is_seekable and not self._transcodes
@@ -358,6 +360,17 @@ def holds_documents(source: Source, encoding: str) -> bool:
     files = [file for file in source.sample_files() if _is_named_json(file)]
     files = files[:1] + [file for file in files[1:] if not file.is_remote]
     return any(_starts_document(_head(file, encoding)) for file in files)
+
+
+def _is_object(type: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(type) or type == JSON_VALUE)
+
+
+def _holds_rows(type: pa.DataType) -> bool:
+    """Whether there is a list of objects at any depth."""
+    if pa.types.is_list(type):
+        return _is_object(type.value_type)
+    return pa.types.is_struct(type) and any(_holds_rows(field.type) for field in type)
 
 
 def _is_named_json(file: File) -> bool:

@@ -77,6 +77,11 @@ def test_wrapped_rows_need_their_field(file, indent):
     assert advised(path, 'field="data" or field="licences"', sample_bytes=9) == expected
 
 
+@pytest.mark.parametrize("whole", [{"a": {"0": 1, "1": 2}}, {"ok": True, "result": {"rows": ROWS}}])
+def test_rows_that_no_field_reaches_are_not_taken_for_one(file, whole):
+    assert advised(file(json.dumps(whole)), "one row of nested objects") == [[whole]]
+
+
 def test_shards_that_wrap_many_rows_need_their_field(tmp_path):
     write(tmp_path, dict.fromkeys(["a.json", "b.json"], json.dumps({"data": ROWS * 50})))
     assert advised(tmp_path, "field=")[0] == ROWS * 100

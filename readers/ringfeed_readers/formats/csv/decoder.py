@@ -164,6 +164,8 @@ class CsvDecoder:
         remedy = f"Pass {spell_schema({field.name: _wider_type(field.type, seen)})}"
         if is_json(field.type):
             remedy += ", and parse it in map_batches. Only JSON, with double quotes, is parsed here"
+        elif types.is_temporal(field.type):
+            remedy += ", and parse it in map_batches. Only ISO 8601, as in 2024-01-31, is read here"
         elif is_comma_numbers(seen):
             remedy += ', or decimal="," if that comma is a decimal mark, or thousands="," if not'
         elif seen == _csv.OTHER and not any(byte in cell for byte in b"0123456789"):

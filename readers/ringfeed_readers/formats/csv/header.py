@@ -281,18 +281,18 @@ class HeaderSearch:
         return self._fitted(CsvHeader(dialect, names), start), start
 
     def _is_spaced(self, at: int, dialect: Dialect) -> bool:
-        """Whether a space follows every delimiter of the first rows."""
+        """Whether a space follows each delimiter of the first rows, unless a quote does."""
         mark = dialect.delimiter.encode()
         wait = not self._eager or self._top.file.is_pipe
         rows = self._peek(at, dialect, 2, wait)
-        if len(mark) != 1 or mark == b" " or not rows or mark + b" " not in rows[-1].text:
+        if len(mark) != 1 or mark == b" " or not rows or mark + b" " not in _outline(rows[-1].text):
             return False
         rows = self._peek(at, dialect._replace(skip_spaces=True), _TITLE_ROWS, not self._eager)
         # Beside one other column, text may start with a space on purpose, as a completion does.
         if self._headed and len(rows) > 1 and len(rows[0].cells) > 2:
             del rows[0]
-        bare = re.compile(b"%b[^ %b]" % (re.escape(mark), re.escape(mark)))
-        return not any(bare.search(re.sub(rb'"[^"]*"', b"x", row.text)) for row in rows)
+        bare = re.compile(b'%b[^ "%b]' % (re.escape(mark), re.escape(mark)))
+        return not any(bare.search(_outline(row.text)) for row in rows)
 
     def _fitted(self, header: CsvHeader, start: int) -> CsvHeader:
         """Adjust a header whose rows all have one cell too many, if the reason is clear."""
@@ -367,7 +367,7 @@ class HeaderSearch:
         if b"\0" in line.text and self._headed:
             cause = "the header has a zero byte, as UTF-16 and binary files do"
             raise self._top.error(line.start, cause, "Pass the file's encoding= or format=.")
-        if b"\r" in re.sub(rb'"[^"]*"', b"", line.text) and not self._peek(line.end, _LINES, 1):
+        if b"\r" in _outline(line.text) and not self._peek(line.end, _LINES, 1):
             cause = "lines end with CR alone"
             raise self._top.error(line.start, cause, "Convert the line ends to LF or CRLF.")
 
@@ -444,6 +444,11 @@ class HeaderSearch:
             if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
                 return cell
         return None if _csv.OTHER in seen else max(cells)
+
+
+def _outline(text: bytes) -> bytes:
+    """Leave out what quotes enclose."""
+    return re.sub(rb'"[^"]*"', b'""', text)
 
 
 class CsvCut:

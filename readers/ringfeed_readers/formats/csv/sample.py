@@ -20,6 +20,7 @@ from .header import HEADER_REMEDY, CsvHeader, CsvOptions, Dialect
 _GLANCES = 4  # the files whose first rows are searched for signs of a missing option
 _GLANCE_BYTES, _GLANCE_ROWS = 64 << 10, 64
 _DIGITS = re.compile(rb"\d+")
+_FILE_SUFFIX = re.compile(rb"\.[A-Za-z]\w{2,3}$")
 _TOTAL = re.compile(rb'^"?(?:grand )?totals?:?"?[,;\t|].*\s*', re.IGNORECASE | re.MULTILINE)
 
 
@@ -54,9 +55,8 @@ class CsvSample:
         if len(self._tops) < _GLANCES:
             self._tops.setdefault(path, frame)
         if _ends_with_totals(frame) and header.names[0] not in source.types:
-            remedy = (
-                f"Delete it, or pass {spell_schema({header.names[0]: pa.string()})} to keep it."
-            )
+            as_text = spell_schema({header.names[0]: pa.string()})
+            remedy = f"Delete it, or pass {as_text} to keep it."
             raise Doubt(path, "the last row holds totals", remedy=remedy)
 
     def columns(self) -> pa.Schema:
@@ -76,11 +76,11 @@ class CsvSample:
                     cause, remedy = found
                     raise Doubt(path, cause, remedy=remedy)
         self._check_letter_case()
-        for (name, use), path in self._odd.items():
-            if found := self._nearly_numbers(self._tallies[name, use]):
-                cause, advice = found
-                remedy = f"{advice}, or pass {spell_schema({name: pa.string()})} to get text."
-                raise Doubt(path, f'column "{name}" {cause}', remedy=remedy)
+        odd = {key: found for key in self._odd if (found := self._nearly_numbers(key))}
+        for key, (cause, advice) in odd.items():
+            as_text = spell_schema({name: pa.string() for name, _ in odd})
+            remedy = f"{advice}, or pass {as_text} to get text."
+            raise Doubt(self._odd[key], f'column "{key[0]}" {cause}', remedy=remedy)
         if self._tallies:
             check_names(self._source.types, [name for name, _ in self._tallies], self._source)
         return self.columns()
@@ -97,8 +97,9 @@ class CsvSample:
                     remedy = f"Pass {spell_schema({first: type})} to read them as one."
                     raise Doubt(path, cause, remedy=remedy)
 
-    def _nearly_numbers(self, tally: _csv.Tally) -> tuple[str, str] | None:
+    def _nearly_numbers(self, key: ColumnKey) -> tuple[str, str] | None:
         """Say what keeps a column of numbers from being read as that, and what would mend it."""
+        tally = self._tallies[key]
         if self._options.decimal is None and is_comma_numbers(tally.seen):
             advice = 'Pass decimal="," for decimal marks or thousands="," for groups of digits'
             return "holds numbers that are written with commas", advice
@@ -141,9 +142,7 @@ class CsvSample:
             return None
         for name, cells in columns:
             if name and (name in cells or _is_like(name, cells[:_GLANCE_ROWS])):
-                cause = (
-                    f'the first row may be data, as "{name.decode()[:80]}" is like what is below'
-                )
+                cause = f'the first row may be data: "{name.decode()[:80]}" is like the cells below'
                 return cause, HEADER_REMEDY
         return None
 
@@ -206,12 +205,14 @@ def _ends_with_totals(frame: Frame) -> bool:
 
 
 def _is_like(name: bytes, cells: Sequence[bytes]) -> bool:
-    """Whether a name is a code of the same form as its cells, or a sentence above sentences.
+    """Whether a name and its cells are codes of one form, files of one kind, or sentences.
 
     >>> _is_like(b"a-01.wav", [b"a-02.wav"]), _is_like(b"It rained.", [b"We left early."])
     (True, True)
     """
     if _DIGITS.search(name) and len({_DIGITS.sub(b"0", cell) for cell in (name, *cells)}) == 1:
+        return True
+    if (suffix := _FILE_SUFFIX.search(name)) and all(cell.endswith(suffix[0]) for cell in cells):
         return True
     is_question = name.endswith((b"?", b":"))  # as a survey names its columns
     return (

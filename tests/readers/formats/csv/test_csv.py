@@ -49,6 +49,7 @@ def read(tmp_path):
         ('name,n,x\r\r\nann,1,1.5\r\r\nbob,2,"2.25"\r\r\n', {}),
         ('name, n, x\n"ann", 1, 1.5\nbob, 2, "2.25"\n', {}),
         ('n,name,x\n1, "ann", 1.5\n2, bob, 2.25\n', {}),
+        ('n, name, x\n1,"ann", 1.5\n2, bob, 2.25\n', {}),
         ("name ,n ,x \nann,1,1.5\nbob,2,2.25\n", {}),
         ("Name,N,x\nann,1,1.5\nbob,2,2.25\n", {"columns": list(CLEAN)}),
         ("name,n,x,,\nann,1,1.5,,\nbob,2,2.25,,\n", {}),
