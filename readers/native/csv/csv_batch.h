@@ -93,8 +93,8 @@ class Decoder {
   // Rows with a fault are found by a first try, and the tile is then written again without them.
   void add_tile() {
     tile_is_utf8_ = -1;
-    for (size_t row = 0; plan_.refuses_empty_rows && row < tile_.rows; ++row) {
-      if (tile_.is_empty(row)) refuse(Fault::kEmptyRow, row, {});
+    for (size_t row = 0; tile_.may_have_empty && row < tile_.rows; ++row) {
+      if (plan_.refuses_empty_rows && tile_.is_empty(row)) refuse(Fault::kEmptyRow, row, {});
     }
     fill();
     if (!dropped_.empty()) {

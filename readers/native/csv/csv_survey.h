@@ -83,7 +83,9 @@ inline size_t survey(const Plan& plan, Text data, const std::vector<Tally*>& tal
         tally.add(tile.cell(row, plan.columns[i].cell), plan.spelling);
       }
     }
-    for (size_t row = 0; row < tile.rows; ++row) empty_rows += tile.is_empty(row);
+    for (size_t row = 0; tile.may_have_empty && row < tile.rows; ++row) {
+      empty_rows += tile.is_empty(row);
+    }
   }
   return empty_rows;
 }

@@ -29,6 +29,7 @@ class Tile {
   // Moves on to the next rows. Blank ones are left out, as are those that it adds to `faults`.
   bool next(std::vector<Fault>& faults) {
     const size_t first = at_;
+    size_t shortest = SIZE_MAX;
     for (rows = 0; rows < capacity_ && at_ < data.size();) {
       uint32_t* const row = &bounds_[rows * stride];
       const size_t start = at_;
@@ -49,12 +50,14 @@ class Tile {
         faults.push_back({Fault::kEscapedQuote, start, cells, {}});
       } else if (cells == stride - 1) {
         row[cells] = static_cast<uint32_t>(end);
+        shortest = std::min(shortest, end - start);
         ++rows;
       } else if (data.substr(start, end - start).find_first_not_of(" \t\r") != Text::npos) {
         faults.push_back({Fault::kCellCount, start, cells, {}});
       }
     }
     text = data.substr(first, at_ - first);
+    may_have_empty = shortest + 2 == stride || dialect_.skip_spaces;
     return at_ > first;
   }
 
@@ -93,6 +96,7 @@ class Tile {
   const size_t stride;
   Text text;  // of these rows
   size_t rows = 0;
+  bool may_have_empty = false;  // if not, no row `is_empty`, which is dear to ask of each
 
  private:
   static constexpr size_t kBounds = 2560;
