@@ -320,5 +320,6 @@ def test_a_json_member_is_parsed_as_the_struct_that_is_asked_for(shard):
     data = member("a.json", b'{\n"w": 3, "other": []}') + members("b.cls")
     options = {"schema": {"json": pa.struct({"w": pa.int32()})}, "columns": ["json"]}
     assert quietly(shard(data + END), **options) == [{"json": {"w": 3}}, {"json": None}]
+    assert quietly(shard(data + END), schema={"json": "json"})[0]["json"] == {"w": 3, "other": []}
     with pytest.raises(ReadError, match="field 'json' of sample 'c'"):
         quietly(shard(data + member("c.json", b'{"w": "x"}') + END), **options)

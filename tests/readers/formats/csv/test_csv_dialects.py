@@ -11,6 +11,9 @@ import pytest
 from helpers.ordinary import quietly, write
 from helpers.remedies import advised
 from ringfeed_readers import ReadError
+from ringfeed_readers.errors import skipping
+from ringfeed_readers.reader import Splitting
+from ringfeed_readers.scan import open_scan
 
 INTS = pa.list_(pa.int64())
 
@@ -219,3 +222,13 @@ def test_text_with_cr_alone_gives_its_lines(file):
     found = quietly(file("a\rb", "a.txt"), chunk_bytes=1, columns=["text", "__offset__"])
     assert found == [{"text": "a", "__offset__": 0}, {"text": "b", "__offset__": 2}]
     assert len(quietly(file("a\rb\nc\n", "a.txt"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [("a.csv", "a,b\n1,2\n,\n", 2), ("a.csv", "a\n1\n2\n?\n", 2), ("a.txt", "a\rb", 1)],
+)
+def test_the_rules_of_an_older_state_keep_its_rows(file, name, text, rows):
+    scan = open_scan(file(text, name), skip_errors=True).with_splitting(Splitting())
+    with skipping(True):
+        assert sum(len(batch) for split in scan.splits() for batch in scan.read(split)) == rows
