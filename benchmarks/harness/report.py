@@ -18,7 +18,7 @@ PACKAGES = [
     *("ringfeed", "torch", "pyarrow", "numpy", "datasets", "polars"),
     *("tensorflow", "tensorflow-cpu", "tfrecord", "webdataset", "pillow", "s3fs", "zstandard"),
     *("spdl", "grain", "simplejpeg", "cykooz.resizer", "opencv-python-headless", "litdata"),
-    *("daft", "pylance", "isal"),
+    *("daft", "pylance", "isal", "pyspng-seunglab", "torchvision"),
 ]
 
 

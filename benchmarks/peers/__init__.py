@@ -26,6 +26,9 @@ class Peer:
         return module.build(workload, files, **self.options)
 
 
+_LIBRARIES = {"pillow": "Pillow", "wheels": "the best wheels", "spng": "libspng"}
+
+
 def _for_photos(
     name: str, title: str, module: str, workloads: list[str], library: str, *needs: str
 ) -> Peer:
@@ -34,7 +37,7 @@ def _for_photos(
         needs += ("simplejpeg", "cykooz_resizer", "cv2")
     return Peer(
         f"{name}_{library}",
-        f"{title} with {'Pillow' if library == 'pillow' else 'the best wheels'}",
+        f"{title} with {_LIBRARIES[library]}",
         dict.fromkeys(workloads, needs),
         module=f"photos.{module}",
         options={"library": library},
@@ -60,6 +63,7 @@ _DATASETS = dict.fromkeys([*_TABLES, *_VARIED], ("datasets",))
 del _DATASETS["docs_fifo"]  # it takes only regular files
 _TENSORFLOW = ["lines", "lines_gzip", "lines_shuffled", "clicks_csv", "messy_csv", *_EXAMPLES]
 _TARS = ["photos_tar", "photos_large", "photos_centre"]
+_FOLDERS = ["photos_folders", "photos_augment", "photos_webp"]
 
 PEERS = {
     peer.name: peer
@@ -139,7 +143,9 @@ PEERS = {
         _for_photos("webdataset", "WebDataset", "torch_loaders", _TARS, "wheels", "webdataset"),
         _for_photos("spdl", "SPDL", "spdl_threads", _TARS, "wheels", "spdl"),
         _for_photos("grain", "Grain", "grain_threads", _TARS, "wheels", "grain", "array_record"),
-        _for_photos("folders", "DataLoader", "torch_loaders", ["photos_folders"], "pillow"),
+        _for_photos("folders", "DataLoader", "torch_loaders", _FOLDERS, "pillow"),
         _for_photos("folders", "DataLoader", "torch_loaders", ["photos_folders"], "wheels"),
+        _for_photos("table", "DataLoader", "torch_loaders", ["pngs_parquet"], "pillow"),
+        _for_photos("table", "DataLoader", "torch_loaders", ["pngs_parquet"], "spng"),
     ]
 }

@@ -109,6 +109,18 @@ _DOCS = Workload("docs_jsonl", "jsonl", ".jsonl", "text", 256)
 _PARQUET = _table("clicks_parquet", "parquet")
 _MESSY = _table("messy_csv", "csv")
 _PHOTOS = _photos("photos_tar", "tar", ".tar", baseline="webdataset_pillow")
+_FOLDERS = _photos("photos_folders", "files", "", shards=1, baseline="folders_pillow")
+_PNGS = Workload(
+    "pngs_parquet",
+    "parquet",
+    ".parquet",
+    "whole_png",
+    256,
+    shuffled=True,
+    baseline="table_pillow",
+    check="whole_pngs",
+    checks_peers=True,
+)
 _TOKENS = Workload(
     "tokens_bin",
     "tokens",
@@ -160,9 +172,14 @@ WORKLOADS = {
         _PARQUET.variant("clicks_s3", job="clicks_s3", via="s3"),
         _PARQUET.variant("clicks_cache", job="clicks_cache"),
         _PHOTOS,
-        _photos("photos_folders", "files", "", shards=1, baseline="folders_pillow"),
+        _FOLDERS,
         _photos("photos_large", "tar", ".tar", batch_size=16),
         _PHOTOS.variant("photos_centre", job="centre_crop", check="centre_crops"),
+        _FOLDERS.variant(
+            "photos_augment", job="augmented_crop", check="augmented_crops", needs=("torchvision",)
+        ),
+        _photos("photos_webp", "files", "", shards=1),
+        _PNGS,
         _dataset("dataset_small"),
         _dataset("dataset_large"),
         _TOKENS,

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .common import IGNORED, RESIZED, SIDE
+from .common import IGNORED, RESIZED, SIDE, SMALL_SIDE
 
 MOST_MEAN_ERROR = 2  # of 255, in any one image
 _LEAST_DISTINCT = 0.9  # two random crops of one photo are seldom the same
@@ -23,13 +23,15 @@ class Mismatch(Exception):
     """An epoch is not what its job asks for."""
 
 
-def random_crops(batches: Iterable[Any], photos: Iterable[dict[str, Any]]) -> int:
+def random_crops(
+    batches: Iterable[Any], photos: Iterable[dict[str, Any]], may_be_blank: bool = False
+) -> int:
     """Each label comes as often as the files have it, and a photo is cropped anew each time."""
     due = Counter(photo["label"] for photo in photos)
     delivered: Counter[int] = Counter()
     crops = set()
     for pixels, label in _images(batches):
-        if np.ptp(pixels) == 0:
+        if np.ptp(pixels) == 0 and not may_be_blank:
             raise Mismatch(f"An image of label {label} is blank.")
         delivered[label] += 1
         crops.add(zlib.crc32(pixels))
@@ -38,6 +40,22 @@ def random_crops(batches: Iterable[Any], photos: Iterable[dict[str, Any]]) -> in
         raise Mismatch(f"The epoch lacks {lost:,} labels, and has {extra:,} too many.")
     if len(crops) < _LEAST_DISTINCT * due.total():
         raise Mismatch(f"Only {len(crops):,} of {due.total():,} random crops differ.")
+    return due.total()
+
+
+augmented_crops = functools.partial(random_crops, may_be_blank=True)  # contrast can go to nothing
+
+
+def whole_pngs(batches: Iterable[Any], pngs: Iterable[dict[str, Any]]) -> int:
+    """Each image comes once with its label, and has exactly Pillow's pixels."""
+    from PIL import Image
+
+    decoded = functools.cache(lambda png: zlib.crc32(Image.open(io.BytesIO(png)).tobytes()))
+    due = Counter((decoded(row["png"]), row["label"]) for row in pngs)
+    delivered = Counter((zlib.crc32(one), label) for one, label in _images(batches, SMALL_SIDE))
+    if delivered != due:
+        lost, extra = (due - delivered).total(), (delivered - due).total()
+        raise Mismatch(f"The epoch lacks {lost:,} images, and has {extra:,} too many.")
     return due.total()
 
 
@@ -81,14 +99,14 @@ def padded_chats(batches: Iterable[Any], chats: Iterable[dict[str, Any]]) -> int
     return due.total()
 
 
-def _images(batches: Iterable[Any]) -> Iterator[tuple[np.ndarray, int]]:
+def _images(batches: Iterable[Any], side: int = SIDE) -> Iterator[tuple[np.ndarray, int]]:
     """`[B, 3, H, W]` in channels-last memory and `[B, H, W, 3]` are the same bytes. Both pass."""
     for batch in batches:
         images, labels = np.asarray(batch["image"]), np.asarray(batch["label"])
         if images.ndim == 4 and not images.flags.c_contiguous:
             images = images.transpose(0, 2, 3, 1)
         found = images.shape, images.dtype.name, labels.dtype.name
-        if found != (due := ((len(labels), SIDE, SIDE, 3), "uint8", "int64")):
+        if found != (due := ((len(labels), side, side, 3), "uint8", "int64")):
             raise Mismatch(f"A batch's shape and types are {found}, not {due}.")
         yield from zip(images, labels.tolist(), strict=True)
 

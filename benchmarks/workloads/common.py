@@ -15,6 +15,7 @@ SPARSE = [f"C{n + 1}" for n in range(26)]
 MOST_TAGS = 16
 BUCKETS = 1_000_000  # of a hashed id
 SIDE = 224  # of a cropped photo
+SMALL_SIDE = 32  # of a PNG, as CIFAR's
 RESIZED = 256  # a photo's shorter side, before a centre crop
 VOCABULARY = 50_257
 WINDOW = 1024  # of a token file's ids, in a row

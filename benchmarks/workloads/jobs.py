@@ -15,6 +15,7 @@ from .common import (
     MOST_TAGS,
     RESIZED,
     SIDE,
+    SMALL_SIDE,
     SPARSE,
     WINDOW,
     copy_folder,
@@ -95,6 +96,17 @@ def random_crop(files: list[str]) -> Job:
 
 def centre_crop(files: list[str]) -> Job:
     return _photos(files, crop="center", resize=RESIZED)
+
+
+def augmented_crop(files: list[str]) -> Job:
+    from torchvision.transforms import v2
+
+    return _photos(files, crop="random", flip=True, augment=v2.TrivialAugmentWide())
+
+
+def whole_png(files: list[str]) -> Job:
+    image = ringfeed.Image("img", SMALL_SIDE)
+    return ringfeed.read(files), {"tensors": {"image": image, "label": "label"}}
 
 
 def samples(files: list[str]) -> Job:

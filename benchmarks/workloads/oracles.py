@@ -144,8 +144,13 @@ def photos_tar(path: str) -> Batches:
 
 
 def photos_folders(path: str) -> Batches:
-    for photo in Path(path).glob("*/*.jpg"):
+    for photo in Path(path).glob("*/*"):
         yield {"jpeg": photo.read_bytes(), "label": int(photo.parent.name)}
+
+
+def pngs_parquet(path: str) -> Batches:
+    for row in pyarrow.parquet.read_table(path).to_pylist():
+        yield {"png": row["img"]["bytes"], "label": row["label"]}
 
 
 def dataset_small(path: str) -> Batches:
@@ -165,6 +170,7 @@ def chats_parquet(path: str) -> Batches:
 
 
 photos_large = photos_tar
+photos_webp = photos_folders
 dataset_large = dataset_small
 
 

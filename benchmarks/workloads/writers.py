@@ -194,6 +194,21 @@ def photos_folders(path: Path, rng: Generator, scale: float) -> None:
             (folder / f"{shard}-{number:06}.jpg").write_bytes(jpeg)
 
 
+def photos_webp(path: Path, rng: Generator, scale: float) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    for number, (jpeg, label) in enumerate(_usual_photos(rng, 4 * scale)):
+        (folder := path / f"{label:03}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{number:06}.webp").write_bytes(photos.as_webp(jpeg))
+
+
+def pngs_parquet(path: Path, rng: Generator, scale: float) -> None:
+    """As the Hugging Face Hub stores CIFAR."""
+    numbers = range(_count(6250, scale))
+    run = [{"bytes": photos.small_png(rng), "path": ""} for _ in numbers[:100]]
+    columns = {"img": [run[n % 100] for n in numbers], "label": [n % 10 for n in numbers]}
+    pyarrow.parquet.write_table(pa.table(columns), path, row_group_size=100, use_dictionary=False)
+
+
 def photos_large(path: Path, rng: Generator, scale: float) -> None:
     _write_tar(path, photos.labelled(rng, _count(128, scale), distinct=4, shapes=photos.LARGE))
 

@@ -36,6 +36,8 @@ def trial():
         ("photos_tar", 16),
         ("photos_folders", 16),
         ("photos_centre", 16),
+        ("photos_webp", 8),
+        ("pngs_parquet", 96),
         ("dataset_small", 1048),
         ("dataset_large", 16),
     ],

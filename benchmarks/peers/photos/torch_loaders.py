@@ -1,9 +1,10 @@
-"""DataLoader, on WebDataset's shards or on class folders. It stacks straight into shared memory."""
+"""DataLoader, on tar shards, class folders or a table. It stacks straight into shared memory."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet
 from torch.utils.data import Dataset
 
 from ...workloads import Workload
@@ -16,6 +17,8 @@ def build(workload: Workload, files: list[str], library: str) -> Epoch:
     crop = crop_of(workload, library)
     if workload.format == "files":
         return over_dataset(_ClassFolders(*files, crop), workload.batch_size, shuffle=True)
+    if workload.format == "parquet":
+        return over_dataset(_InMemory(files, crop), workload.batch_size, shuffle=True)
     from webdataset import WebDataset
 
     samples = WebDataset(files, shardshuffle=len(files)).shuffle(1000, initial=100)
@@ -40,3 +43,17 @@ class _ClassFolders(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         path, label = self.photos[index]
         return {"image": self.crop(path.read_bytes()), "label": label}
+
+
+class _InMemory(Dataset):
+    """A table's encoded images as Python's bytes, whose reading isn't timed."""
+
+    def __init__(self, files: list[str], crop: Crop) -> None:
+        self.rows, self.crop = pyarrow.parquet.read_table(files).to_pylist(), crop
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self.rows[index]
+        return {"image": self.crop(row["img"]["bytes"]), "label": row["label"]}
