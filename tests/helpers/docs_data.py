@@ -72,6 +72,7 @@ def _files():
     clicks = {"label": [i % 2 for i in ROWS], "I1": [None, *ROWS[1:]], "I2": list(ROWS)}
     clicks |= {"tags": lists, "title_ids": lists, "tokens": lists}
     jpeg = _written(lambda out: Image.new("RGB", (8, 8)).save(out, "JPEG"))
+    mask = _written(lambda out: Image.new("P", (8, 8)).save(out, "PNG"))
     texts = _jsonl({"text": f"document {i}", "score": i / 7} for i in ROWS)
     example = {"label": 1, "image": jpeg, "box": [0.0, 0.0, 1.0, 1.0], "tags": [1, 2]}
     examples = tfrecords.record(tfrecords.example(example)) * len(ROWS)
@@ -87,6 +88,10 @@ def _files():
         "photos.csv": "path,label\nphoto.jpg,1\n",
         "photo.jpg": jpeg,
         **{f"pets/{name}/{i}.jpg": jpeg for name in ("cat", "dog") for i in range(4)},
+        **{f"voc/JPEGImages/{i}.jpg": jpeg for i in range(3)},
+        **{f"voc/SegmentationClass/{i}.png": mask for i in range(2)},
+        **{f"captioned/{i}.jpg": jpeg for i in range(2)},
+        **{f"captioned/{i}.txt": "a document" for i in range(2)},
         **{f"speech/{i}.wav": sound(signal(0.5 + i / 8, 8000), 8000) for i in range(2)},
         "speech/metadata.csv": "file_name,transcription\n0.wav,to be\n1.wav,or not\n",
         **{f"videos/{name}/0.mp4": movie(range(4)) for name in ("run", "sit")},

@@ -31,7 +31,7 @@ _SUFFIXES = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", 
 
 
 @dataclass(frozen=True, init=False)
-class Image(PixelSpec):
+class Image(PixelSpec, pictures.WithPlugins):
     """Encoded images, cropped and resized, as one `[B, C, H, W]` tensor in channels-last memory.
 
     >>> image = Image("bytes", 224, crop="random", flip=True, mean=0.5, std=0.25)
@@ -95,15 +95,6 @@ class Image(PixelSpec):
         super().__init__(column, size, **options)
         if mode == "index":
             vars(self)["dtype"] = "int64"
-
-    def __getstate__(self) -> dict[str, Any]:
-        openers = pictures.plugins()
-        return {**vars(self), "openers": openers} if openers else vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if openers := vars(self).pop("openers", None):
-            pictures.register(openers)
 
     @property
     def channels(self) -> int:
@@ -292,7 +283,8 @@ def _check_one_suffix(chunk: pa.RecordBatch, name: str, other: str, file: str) -
             f'a sample has no "{name}", but has a "{other}"',
             remedy=f'To decode either, add .map_batches(lambda b: {{"{name}": '
             f'pc.coalesce(b["{name}"], b["{other}"])}}, keep=True). To leave such samples out, '
-            f'add .filter(pc.field("{name}").is_valid()).',
+            f'add .filter(pc.field("{name}").is_valid()). A saved run that skipped them goes '
+            f'on with transform=lambda b: b.drop_columns("{other}").',
         )
 
 

@@ -50,6 +50,23 @@ class UnknownFormat(BadMedia):
     """Nothing says that the file is an image."""
 
 
+class WithPlugins:
+    """Takes to a worker the openers that the program has registered with Pillow."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        known = getattr(sys.modules.get("PIL.Image"), "OPEN", {})
+        openers = {name: pair for name, pair in known.items() if pair[0].__module__[:4] != "PIL."}
+        return {**vars(self), "openers": openers} if openers else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name, (factory, accepts) in vars(self).pop("openers", {}).items():
+            import PIL.Image
+
+            PIL.Image.init()  # so that none of Pillow's own replaces it later
+            PIL.Image.register_open(name, factory, accepts)
+
+
 def upright_shape(file: BinaryIO) -> tuple[int, int]:
     """The height and width after EXIF rotation, from the header alone."""
     with _decoding():
@@ -153,20 +170,6 @@ def cropped(picture: Picture, box: tuple[int, int, int, int]) -> Picture:
         return picture
     with _decoding():  # Pillow warns of a large crop too
         return picture.crop(box)
-
-
-def plugins() -> dict[str, Any]:
-    """The openers that the program has registered with Pillow, which a worker would lack."""
-    openers = getattr(sys.modules.get("PIL.Image"), "OPEN", {})
-    return {name: pair for name, pair in openers.items() if pair[0].__module__[:4] != "PIL."}
-
-
-def register(openers: dict[str, Any]) -> None:
-    import PIL.Image
-
-    PIL.Image.init()  # so that none of Pillow's own replaces them later
-    for name, (factory, accepts) in openers.items():
-        PIL.Image.register_open(name, factory, accepts)
 
 
 @contextmanager

@@ -136,9 +136,7 @@ class OrderSettings(NamedTuple):
     endless: bool = False
     bucket_by: str | None = None
     max_tokens: float | None = None
-    aspect_edges: tuple[
-        float, ...
-    ] = ()  # of `bucket_by`, where one size of image gives way to another
+    aspect_edges: tuple[float, ...] = ()  # where one size of image gives way to another
     is_global: bool = False  # the shuffle permutes all rows, even where windows would be faster
 
     @property

@@ -13,7 +13,7 @@ from ringfeed_readers.errors import ReadError
 from ..batch.audio import open_sound
 from ..batch.columns import SchemaColumns
 from ..batch.encoded import EncodedColumn, EncodedRows
-from ..batch.pictures import upright_shape
+from ..batch.pictures import WithPlugins, upright_shape
 from ..batch.signatures import OF_SOUND, format_of
 from ..batch.specs import Provenance
 from ..batch.tracks import NoTrack, open_track
@@ -31,7 +31,7 @@ _SAMPLE_ROWS = 8  # of each chunk
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(WithPlugins):
     """Adds the columns that `added` names. One is null in a row that it doesn't apply to."""
 
     column: str

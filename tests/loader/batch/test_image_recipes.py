@@ -201,12 +201,16 @@ def test_a_tar_of_jpegs_and_pngs_says_how_to_decode_both(tmp_path):
     records = read(tmp_path, on_error="skip")
     with pytest.raises(ReadError, match='no "jpg", but has a "png"') as caught:
         only_batch(records, x=Image("jpg", 1))
-    lines = [
-        part.partition("add ")[2].removesuffix(".") for part in caught.value.remedy.split(". ")
-    ]
-    for line, levels in zip(lines, ([10, 200], [10]), strict=True):
-        advised = eval(f"records{line}", {"records": records, "pc": pc})
+    *steps, transform = caught.value.remedy.removesuffix(".").split(". ")
+    for step, levels in zip(steps, ([10, 200], [10]), strict=True):
+        advised = eval(f"records{step.partition('add ')[2]}", {"records": records, "pc": pc})
         assert only_batch(advised, x=Image("jpg", 1))["x"][:, 0].flatten().tolist() == levels
+
+    options = {"tensors": {"x": Image("jpg", 1)}, "num_workers": 0}
+    loader = Loader(records, 2, transform=eval(transform.partition("transform=")[2]), **options)
+    loader.load_state_dict(Loader(records, 2, **options).state_dict())
+    with pytest.warns(UserWarning, match="Skipped"):
+        assert next(iter(loader))["x"][:, 0].flatten().tolist() == [10]
 
 
 def test_a_bad_image_below_a_root_is_the_errors_file(tmp_path):
@@ -214,3 +218,15 @@ def test_a_bad_image_below_a_root_is_the_errors_file(tmp_path):
     with pytest.raises(ReadError) as caught:
         only_batch(read(pa.table({"name": ["a.png"]})), x=Image("name", 8, root=tmp_path))
     assert caught.value.file == str(tmp_path / "a.png")
+
+
+def test_a_structs_absolute_path_needs_no_root_but_keeps_to_one(tmp_path):
+    (tmp_path / "a.png").write_bytes(file_of(IDS))
+    image = Image("bytes", IDS.shape, mode="L")
+    assert np.array_equal(only_batch(read(tmp_path, load=False), x=image)["x"][0, 0], IDS)
+    with pytest.raises(ReadError, match="not below root"):
+        only_batch(read(tmp_path, load=False), x=Image("bytes", 8, root=tmp_path / "other"))
+    gone = str(tmp_path / "gone.png")
+    with pytest.raises(ReadError, match="does not exist") as caught:
+        only_batch(read(pa.table({"bytes": [{"bytes": None, "path": gone}]})), x=image)
+    assert caught.value.file == gone

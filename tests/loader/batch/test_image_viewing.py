@@ -314,6 +314,8 @@ def test_a_plug_in_that_the_program_registered_works_in_workers(monkeypatch):
     monkeypatch.setattr(PIL.Image, "ID", [*PIL.Image.ID])
     monkeypatch.setattr(PIL.Image, "OPEN", {**PIL.Image.OPEN})
     PIL.Image.register_open("SQUARE", Square, lambda start: start.startswith(b"square"))
-    records, tensors = read(pa.table({"x": [b"square\1\2\3\4"]})), {"x": Image("x", 2, mode="L")}
-    with Loader(records, 1, tensors=tensors, num_workers=1) as loader:
+    records = read(pa.table({"x": [b"square\1\2\3\4"]}))
+    with Loader(records, 1, tensors={"x": Image("x", 2, mode="L")}, num_workers=1) as loader:
         assert next(iter(loader))["x"].tolist() == [[[[1, 2], [3, 4]]]]
+    with Loader(records.probe("x"), 1, num_workers=1) as loader:
+        assert next(iter(loader))["width"].to_pylist() == [2]

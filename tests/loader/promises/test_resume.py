@@ -29,6 +29,7 @@ ON_A_REAL_WORKER = [
     *FORMATS,
     *("Dataset", "token files", "cache", "pack whole", "part of a take", "mix"),
     *("tensors of a table", "transform of files", "audio in duration buckets", "video"),
+    "images in aspect buckets",
 ]
 
 
