@@ -17,6 +17,7 @@ WITH_TORCH = (
     "ringfeed.feeder",
     "ringfeed.resume",
     "ringfeed.seeds",
+    "ringfeed.showing",
     "ringfeed.frameworks.dataloader",
     "ringfeed.batch.delivery",
 )

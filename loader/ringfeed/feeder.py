@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -148,13 +149,23 @@ class Feeder:
             self._retired.add(workers)
             workers.retire()
 
-    def begin_in_process(self, rank: RankInfo, epoch: int) -> Batches:
-        """Begin an epoch in a DataLoader's worker, where batches must own their memory."""
+    def begin_alone(self, rank: RankInfo, epoch: int, workers: int | None = 0) -> Batches:
+        """Begin an epoch without equal steps, whose batches own their memory."""
         self._check_sharing(rank)
-        shares, scheduler = Shares(self.job, rank), self._open(0, epoch).scheduler
+        shares, scheduler = Shares(self.job, rank), self._open(workers, epoch, rank.rank).scheduler
         progress = Progress(epoch, positions=shares.start(epoch))
         unload = Unloader(scheduler.pool.ledger, self.job.builder, always_copy=True)
         return self._watched(self._start(shares, progress, Alone(), unload))
+
+    def first_batch(self, rank: RankInfo, epoch: int) -> Any:
+        """An epoch's first batch on the CPU, or None. Making it counts nothing, and asks no rank.
+
+        It has workers of its own, as a Dataset that was used in this process might open a file,
+        which later workers would share.
+        """
+        own = Feeder(self.plan, self.job, self.settings)
+        with closing(own), closing(own.begin_alone(rank, epoch, self.settings.num_workers)) as made:
+            return (delivery := made.next()) and delivery[0]
 
     def inherit(self, rank: RankInfo, progress: Progress, old: list[RankProgress]) -> Progress:
         shares = self._shares(rank, old)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from . import showing
 from .arguments import (
     Settings,
     aspect_edges,
@@ -64,7 +65,7 @@ class Loader(IterableDataset[Any]):
         transform: Runs in a worker on each batch, and returns a RecordBatch, or anything picklable.
             If it has a parameter `rng`, it gets a NumPy generator.
         tensors: True for every column, a list of tensor ids, or a dict of name to tensor id,
-            `Stack`, `Pad`, `Hash` or `Image`.
+            `Stack`, `Pad`, `Hash`, `Image`, `Audio` or `Video`.
         device: Deliver the tensors there.
         rank, world_size: Default from `torch.distributed`, else its environment variables.
         uneven: Give ranks equal steps by repeating rows ("pad") or leaving some out ("drop"),
@@ -182,6 +183,7 @@ class Loader(IterableDataset[Any]):
             builder=builder,
             pins_batches=device is not None and device.type == "cuda",
         )
+        self._specs = dict(tensors) if isinstance(tensors, Mapping) else {}
         self._dataset = None if isinstance(records, Records) else records
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
         self._position = self._epochs.new_tracker()
@@ -272,7 +274,7 @@ class Loader(IterableDataset[Any]):
                 self._position.is_mid_epoch,
             )
             check_copy(job, settings, rank, self._shared, has_state=has_state)
-            return self._feeder.begin_in_process(rank, copy_epoch), math.inf, None
+            return self._feeder.begin_alone(rank, copy_epoch), math.inf, None
         self._follow(host)
         self._settle_seed(rank, begins_pass=True)
         if self._feeder.needs_new_workers():
@@ -431,6 +433,25 @@ class Loader(IterableDataset[Any]):
     def stats(self) -> Stats:
         """What this loader has done so far. Print it to see what limits it."""
         return self._feeder.stats()
+
+    def show(self) -> None:
+        """Display the current epoch's first batch as the model gets it. The position stays.
+
+        A notebook shows pictures and players. Anywhere else, shapes and values are printed.
+        """
+        if not self._feeder.job.is_replayable:
+            raise TypeError("show would use up the pipe's rows. Iterate over the loader.")
+        self._check_dataset()
+        self._settle_seed(rank := self._rank())
+        epoch = 0 if self._feeder.settings.steps_per_epoch else self._position.progress.epoch
+        with printable_errors():
+            showing.show(self._feeder.first_batch(rank, epoch), repr(self), self._specs)
+
+    def __repr__(self) -> str:
+        rank = None
+        with suppress(RuntimeError, ValueError):  # the launcher's variables may be incomplete
+            rank = self._rank()
+        return showing.summary(self._feeder, self._dataset, rank)
 
     def close(self) -> None:
         """Stop the workers. Delivered batches stay valid, and another pass starts new workers."""

@@ -5,6 +5,7 @@ module asks which kind of reader a source has. Everything else goes by `Source.t
 """
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -202,8 +203,12 @@ class Source:
         skipped: list[ReadError],
         *,
         shuffle: bool,
+        seconds: dict[str, float] | None = None,
     ) -> pa.RecordBatch:
-        """Put rows of the split with this path through the steps, which may add to `skipped`."""
+        """Put rows of the split with this path through the steps, which may add to `skipped`.
+
+        Each step's time is added to `seconds`, under its number and name.
+        """
         facts, context = self.step_facts, StepContext(self.provenance(path), skipped)
         for number, step in enumerate(self.steps):
             # A later step could make the number of rows depend on how this one shuffled.
@@ -211,7 +216,11 @@ class Source:
             is_seeded = may_shuffle or not facts[number].shuffles
             if len(batch):
                 step_context.set(context)
+                began = time.monotonic()
                 batch = step(batch, derive(seed, number) if is_seeded else 0)
+                if seconds is not None:
+                    name = f"step {number + 1}, {step.name}"
+                    seconds[name] = seconds.get(name, 0) + time.monotonic() - began
         return batch
 
     def provenance(self, path: str) -> Provenance:

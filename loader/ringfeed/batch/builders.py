@@ -99,6 +99,7 @@ class WorkerId(NamedTuple):
 
 class BatchBuilder(ABC):
     calls_user = False  # whether `build` runs a user's code
+    user_stage = "transform"  # what stats call the time in that code
     function: Any = None  # the user's, which workers are sent again when it has changed
     delivers_rows = False  # whether a batch is only a slice of prepared rows
     drops_others = False  # whether only the values that were named are delivered
@@ -240,6 +241,7 @@ class CollateBuilder(BatchBuilder):
         in_place: bool = True,
     ) -> None:
         self.function = collate_fn
+        self.user_stage = "transform" if dataset is None else "dataset"
         self._collate = DefaultCollate(in_place=in_place) if collate_fn is None else collate_fn
         self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
         self._generators: list[Any] | None = None

@@ -16,7 +16,7 @@ _SIGNATURE = re.compile(
     rb"|(?P<MPEG>\xff[\xe2-\xfd]|\0\0\x01\xba|(.{4})?G.{187}(.{4})?G.{187}(.{4})?G)",
     re.DOTALL,
 )
-_START_BYTES = 400
+START_BYTES = 400
 
 OF_LIBSNDFILE = ("WAV", "AIFF", "CAF", "AU", "SPHERE", "MP3", "FLAC", "Ogg")
 OF_SOUND = (*OF_LIBSNDFILE, "streamed FLAC", "AAC", "AMR")  # the others may hold video too
@@ -29,11 +29,11 @@ def format_of(file: BinaryIO) -> str | None:
     >>> format_of(BytesIO(b"RIFF\\0\\0\\0\\0WAVEfmt ")), format_of(BytesIO(b"#EXTM3U"))
     ('WAV', None)
     """
-    start = file.read(_START_BYTES)
+    start = file.read(START_BYTES)
     has_tag = start.startswith(b"ID3")
     if has_tag:  # its size has seven bits in a byte
         file.seek(10 + sum(byte << 7 * place for place, byte in enumerate(start[9:5:-1])))
-        start = file.read(_START_BYTES)
+        start = file.read(START_BYTES)
     file.seek(0)
     if found := _SIGNATURE.match(start):
         return str(found.lastgroup).replace("_", " ")

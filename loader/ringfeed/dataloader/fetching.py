@@ -15,7 +15,7 @@ from ..batch.results import pack
 from ..batch.samples import become_dataset_worker, note_index
 from ..order.rules import derive
 from ..runtime.allocator import BlockWriter
-from ..workers.tasks import COLLATE, TRANSFORM, ChunkOrigin, Failure, TaskContext
+from ..workers.tasks import COLLATE, DATASET, ChunkOrigin, Failure, TaskContext
 from .resuming import WorkerPosition, load_states, states_of
 
 SKELETON = "skeleton"  # the name of the array that holds a skeleton too large for a message
@@ -132,7 +132,7 @@ class BeginTask:
     def run(self, context: TaskContext) -> None:
         fetcher = context.job.builder
         assert isinstance(fetcher, Fetcher)
-        context.enter(TRANSFORM, ChunkOrigin(0, 0))
+        context.enter(DATASET, ChunkOrigin(0, 0))
         try:
             fetcher.begin_epoch(self.shared_seed, self.position)
             if self.position is not None:
@@ -160,7 +160,7 @@ class FetchTask(NamedTuple):
             "writer", lambda: BlockWriter(context.batches, widest_first=context.job.pins_batches)
         )
         try:
-            context.enter(TRANSFORM, origin)
+            context.enter(DATASET, origin)
             batch = fetcher.fetch(self.item)
             context.enter(COLLATE, origin)
             built = fetcher.build_batch(batch, writer)

@@ -34,7 +34,7 @@ from ..runtime.blocks import Ledger
 from ..workers.pool import Assignment, Counters
 from ..workers.processes import ProcessPool, Supervision
 from ..workers.starting import uninterrupted
-from ..workers.tasks import TRANSFORM, Failure
+from ..workers.tasks import DATASET, Failure
 from .fetching import SKELETON, BeginTask, Exhausted, Fetched, Fetcher, FetchTask
 from .resuming import Position, Recorder, SamplerPosition, WorkerPosition
 
@@ -143,7 +143,7 @@ class InProcessIterator(BaseIterator):
             except Exhausted:
                 raise StopIteration from None
             finally:
-                self._counters.stage_seconds[TRANSFORM] += time.perf_counter() - began
+                self._counters.stage_seconds[DATASET] += time.perf_counter() - began
                 self._record()
         if self._device is not None:
             arrays, skeleton = pack(batch)

@@ -11,6 +11,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleP
 
 from ..frameworks.detect import Host, detect
 from ..frameworks.lightning import unloaded_state
+from ..report import batches_text, loader_text
 from ..report.stats import Setup, Stats, stats_of
 from ..runtime import system
 from ..runtime.ranks import process_group, rank_cores
@@ -102,6 +103,15 @@ class DataLoader(torch.utils.data.DataLoader[_Batch]):
         """What this loader has done so far. Print it to see what limits it."""
         return stats_of(*_account_of(self))
 
+    def __repr__(self) -> str:
+        length = None
+        if not isinstance(self.dataset, torch.utils.data.IterableDataset):
+            with suppress(Exception):  # a sampler may have no length
+                length = batches_text(len(self))
+        size = getattr(self.batch_sampler, "batch_size", None)
+        names = type(self).__name__, type(self.dataset).__name__
+        return loader_text(*names, size, self.num_workers, length, _rank())
+
 
 def patch_torch() -> None:
     """Give every torch DataLoader in this process ringfeed's workers and rings.
@@ -129,8 +139,7 @@ def print_verdicts() -> None:
     found = [(name, stats_of(*account)) for name, account in (watched or {}).items()]
     found.sort(key=lambda pair: -pair[1].waited_seconds)
     lines = [
-        f"ringfeed: {name} gave {stats.batches:,} batch{'es' * (stats.batches != 1)}. "
-        f"{stats.verdict}\n"
+        f"ringfeed: {name} gave {batches_text(stats.batches)}. {stats.verdict}\n"
         for name, stats in found
         if stats.batches
     ]

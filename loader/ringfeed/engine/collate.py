@@ -25,7 +25,7 @@ from ..runtime import blocks
 from ..runtime.allocator import BlockWriter
 from ..runtime.ring import Allocator, Block, Heap, RingBlock
 from ..source import IndexedSource
-from ..workers.tasks import COLLATE, READ, TRANSFORM, ChunkOrigin, Failure, TaskContext
+from ..workers.tasks import COLLATE, READ, STAGES, ChunkOrigin, Failure, TaskContext
 
 
 class WindowSpec(NamedTuple):
@@ -338,7 +338,7 @@ class _BatchRows:
 
     @contextmanager
     def calling_user(self) -> Iterator[None]:
-        self._group.context.enter(TRANSFORM, self.window.origin)
+        self._group.context.enter(STAGES.index(self._job.builder.user_stage), self.window.origin)
         yield
         self._group.context.enter(COLLATE, self.window.origin)
 

@@ -140,7 +140,9 @@ def decoded_rows(
     seed = job.rules.chunk_seed(origin.source, epoch, origin.split, origin.chunk)
     try:
         path, shuffle = table.path(origin.split), job.rules.settings.shuffle
-        batch = source.apply_steps(batch, seed, path, chunk.skipped, shuffle=shuffle)
+        batch = source.apply_steps(
+            batch, seed, path, chunk.skipped, shuffle=shuffle, seconds=context.step_seconds
+        )
     except Exception as error:
         add_note(error, f"It was raised on {origin.describe(job, epoch)}.")
         raise

@@ -1,22 +1,18 @@
 """A preview of some records: reading their first rows, and showing them as text or HTML.
 
 Nothing from the data may steer a terminal or a page. All of its text goes through `printable`, and
-in HTML through `escape` too. Images are encoded afresh, so the data's own bytes never reach a page.
+in HTML through `escape` too.
 """
 
-import base64
-import io
 import os
 import re
 import textwrap
 import time
-import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from html import escape
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +21,13 @@ from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import count_files, is_size_estimated
 from ringfeed_readers.memory import TEXT_TYPES
 
-from ..engine.read import chunks_in_order
 from ..order.interleave import apportion
 from ..report import counted, size_text
+from ..report.media import MediaFile
 from ..source import Source
+from .first_rows import first_rows
 from .plan import Plan
+from .steps import Map
 
 _SEARCH_SECONDS = 1.0  # how long to look for rows, as a filter may let few through
 _NAME_WIDTH = 60  # this and all other widths are in terminal columns
@@ -41,15 +39,7 @@ _NARROWEST_CUT = 32
 # In HTML.
 _VALUE_WIDTH = 100
 _WRAPPED_WIDTH = 32
-_MAX_THUMBNAILS = 8  # in one row
-_THUMBNAIL_SIDE = 80
-_MAX_PIXELS = 1 << 25  # that are decoded for a thumbnail; a small file can claim far more
-
-_IMAGE_SIGNATURE = re.compile(
-    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
-    rb"|(?P<WEBP>RIFF....WEBP)|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)",
-    re.DOTALL,
-)
+_MAX_MEDIA = 8  # files that are shown in one row
 
 # Text has the page's own colour, and the rest is grey, so that any theme suits.
 _STYLE = """
@@ -63,6 +53,7 @@ white-space:pre;max-width:none;font-size:13px;border-bottom:1px solid #8884}
 .ringfeed .rows .number{text-align:right;font-variant-numeric:tabular-nums}
 .ringfeed .rows .long{white-space:pre-wrap;overflow-wrap:anywhere;min-width:16em;max-width:30em}
 .ringfeed img{display:inline;vertical-align:middle;margin:0;max-width:none;background:#ccc}
+.ringfeed audio{vertical-align:middle;height:36px}
 .ringfeed .problem{border-left:3px solid #e5534b;padding-left:.6em}
 """
 
@@ -91,16 +82,6 @@ class Preview:
         return printable(f"Can't be read: {kind}{self.error}"[:1000])
 
 
-class _ImageBytes(NamedTuple):
-    """Bytes that begin as an image file does."""
-
-    format: str
-    data: pa.Buffer
-
-    def __str__(self) -> str:
-        return f"<{self.format}, {size_text(len(self.data))}>"
-
-
 def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview:
     """Read the first rows in this process. An error is kept in the preview, and not raised."""
     if folder := plan.arranged.origin.unbuilt_cache():
@@ -109,24 +90,24 @@ def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview
         sources, weights = plan.sources, plan.weights
     except Exception as error:  # a take has read some rows
         return Preview("rows that can't be found", [], error=error)
-    if not plan.mix:
-        (source,) = sources
-        total = plan.total
-        length = "" if total is None else f", {counted(total, 'row')}"
-        preview = Preview(_title(source) + length, _details(source), total)
-    else:
+    total, details = plan.total, _details(sources[0])
+    if plan.mix:
         details = [
             f"{weight / sum(weights):.0%} {_title(source)}: {'; '.join(_details(source))}"
             for source, weight in zip(sources, weights, strict=True)
         ]
-        preview = Preview(f"an endless mix of {counted(len(sources), 'source')}", details)
+    preview = Preview(_plan_title(plan), details, total)
     try:
-        preview.schema = plan.delivered_schema
         if plan.has_pipe and not use_pipes:
+            preview.schema = plan.delivered_schema
             preview.notes.append("No rows are shown, as reading a pipe would use them up.")
-        else:
-            for source, share in zip(plan.ready, apportion(rows, weights), strict=True):
-                _add_rows(preview, source, share)
+            return preview
+        # Finding a map's schema would run it on far more rows than are shown.
+        steps = (step for source in sources for step in source.steps)
+        if not any(isinstance(step, Map) and step.schema is None for step in steps):
+            preview.schema = plan.delivered_schema
+        for source, share in zip(sources, apportion(rows, weights), strict=True):
+            _add_rows(preview, source, share)
     except Exception as error:
         preview.error = error
     return preview
@@ -136,24 +117,37 @@ def _add_rows(preview: Preview, source: Source, wanted: int) -> None:
     if not wanted:
         return
     deadline, skipped = time.monotonic() + _SEARCH_SECONDS, False
-    with closing(chunks_in_order(source)) as chunks:
-        for batches, errors in chunks:
+    with closing(first_rows(source, wanted, deadline)) as chunks:
+        for batch, errors in chunks:
             if errors and not skipped:
                 skipped = True
                 preview.notes.append(f"Skipped {errors[0]}")
-            for batch in batches:
-                if source.scan.schema is None:
+            if batch is not None:
+                batch = batch.drop_columns(list(source.hidden & set(batch.schema.names)))
+                if not preview.rows:
                     preview.schema = batch.schema
-                count, columns = min(wanted, len(batch)), batch.columns
-                preview.rows += ([column[row] for column in columns] for row in range(count))
-                wanted -= count
-            if not wanted:
-                return
-            if source.steps and time.monotonic() > deadline:
+                if batch.schema.names != preview.schema.names:
+                    batch = batch.select(preview.schema.names)
+                preview.rows += map(list, zip(*batch.columns, strict=True))
+                wanted -= len(batch)
+            if wanted and source.steps and time.monotonic() > deadline:
                 preview.notes.append("No more rows came within a second. head() searches on.")
                 return
     if not preview.rows:
         preview.notes.append("There are no rows.")
+
+
+def source_text(plan: Plan) -> str:
+    """A plan's files, format and rows, in a few printable words."""
+    title = _plan_title(plan)
+    return title if plan.mix else f"{_details(plan.sources[0])[0]} ({title})"
+
+
+def _plan_title(plan: Plan) -> str:
+    if plan.mix:
+        return f"an endless mix of {counted(len(plan.sources), 'source')}"
+    length = "" if plan.total is None else f", {counted(plan.total, 'row')}"
+    return _title(plan.sources[0]) + length
 
 
 def _title(source: Source) -> str:
@@ -178,9 +172,9 @@ def _details(source: Source) -> list[str]:
     many = len(files) > 3
     paths = [file.path for file in ((files[0], files[-1]) if many else files)]
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (they may be URIs)
-    names = [_cut(printable(path[start:]), _NAME_WIDTH) for path in paths]
-    steps = [_cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in source.step_names]
-    details = [(" … " if many else ", ").join(names)]
+    names = [cut(printable(path[start:]), _NAME_WIDTH) for path in paths]
+    steps = [cut(printable(" ".join(name.split())), _NAME_WIDTH) for name in source.step_names]
+    details = [(" … " if many else ", ").join(dict.fromkeys(names))]
     if steps:
         details.append(f"then {' → '.join(steps)}")
     return details
@@ -200,7 +194,7 @@ def as_text(preview: Preview, width: int, max_columns: int | None = None) -> str
         f"{name}: {kind}" for name, kind in headings if max(_width(name), _width(kind)) > limit
     ]
     if max_columns is not None:
-        notes = [_cut(note, 4 * width) for note in notes]
+        notes = [cut(note, 4 * width) for note in notes]
     notes += _notes(preview, len(fields))
     if preview.problem:
         notes.append(preview.problem)
@@ -215,7 +209,7 @@ def as_text(preview: Preview, width: int, max_columns: int | None = None) -> str
 def _text_column(preview: Preview, index: int, limit: int) -> list[str]:
     """A column's name, its type, a rule and its values, as lines of one width up to `limit`."""
     field = preview.schema.field(index)
-    lines = [_cut(printable(field.name), limit), _cut(type_text(field.type), limit)]
+    lines = [cut(printable(field.name), limit), cut(type_text(field.type), limit)]
     lines += ("".join(map(str, _cell(row[index], limit))) for row in preview.rows)
     width = max(map(_width, lines))
     lines.insert(2, "-" * width)
@@ -246,27 +240,44 @@ def _tables(columns: list[list[str]], width: int) -> list[list[str]]:
     return tables
 
 
-def as_html(preview: Preview, max_columns: int) -> str:
+def as_html(preview: Preview, max_columns: int, lead: str = "Records: ") -> str:
     fields = list(preview.schema)[:max_columns]
-    parts = [f"<p><b>Records</b>: {escape(preview.title)}</p>"]
-    parts += (f'<p class="dim">{escape(detail)}</p>' for detail in preview.details)
-    if fields:
-        head = "".join(map(_html_heading, fields))
-        body = "".join(_html_row(row[: len(fields)]) for row in preview.rows)
-        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    head = list(map(_html_field, fields))
+    body = [_html_row(row[: len(fields)]) for row in preview.rows]
+    notes = _notes(preview, len(fields))
+    return html_page(lead + preview.title, preview.details, head, body, notes, preview.problem)
+
+
+def html_page(
+    title: str,
+    details: list[str],
+    head: list[str],
+    body: list[str],
+    notes: list[str],
+    problem: str | None = None,
+) -> str:
+    """`head` holds the HTML of each heading, and `body` that of each row. The others are text."""
+    parts = [f"<p><b>{escape(title)}</b></p>"]
+    parts += (f'<p class="dim">{escape(detail)}</p>' for detail in details)
+    if head:
+        rows = "".join(f"<tr>{row}</tr>" for row in body)
+        table = f"<table><thead><tr>{''.join(head)}</tr></thead><tbody>{rows}</tbody></table>"
         parts.append(f'<div class="rows">{table}</div>')
-    parts += (f'<p class="dim">{escape(note)}</p>' for note in _notes(preview, len(fields)))
-    if preview.problem:
-        parts.append(f'<p class="problem">{escape(preview.problem)}</p>')
+    parts += (f'<p class="dim">{escape(note)}</p>' for note in notes)
+    if problem:
+        parts.append(f'<p class="problem">{escape(problem)}</p>')
     # Without the `_ignore` classes, a notebook would set text between dollar signs as a formula.
     classes = "ringfeed tex2jax_ignore mathjax_ignore"
     return f'<div class="{classes}"><style>{_STYLE}</style>{"".join(parts)}</div>'
 
 
-def _html_heading(field: pa.Field) -> str:
-    name, kind = _cut(printable(field.name), _NAME_WIDTH), _cut(type_text(field.type), _VALUE_WIDTH)
-    look = _class_attribute(field.type, max(len(name), len(kind)))
+def html_heading(name: str, kind: str, look: str = "") -> str:
     return f'<th{look}>{escape(name)}<br><span class="dim">{escape(kind)}</span></th>'
+
+
+def _html_field(field: pa.Field) -> str:
+    name, kind = cut(printable(field.name), _NAME_WIDTH), cut(type_text(field.type), _VALUE_WIDTH)
+    return html_heading(name, kind, _class_attribute(field.type, max(len(name), len(kind))))
 
 
 def _class_attribute(kind: pa.DataType, width: int) -> str:
@@ -276,47 +287,20 @@ def _class_attribute(kind: pa.DataType, width: int) -> str:
 
 
 def _html_row(values: list[pa.Scalar]) -> str:
-    cells, images = [], 0
+    cells, files = [], 0
     for value in values:
         parts = _cell(value, _VALUE_WIDTH)
         shown = []
         for part in parts:
-            html = escape(str(part))
-            if isinstance(part, _ImageBytes) and images < _MAX_THUMBNAILS:
-                images += 1
-                # Pillow's decoders raise errors of many kinds.
-                with suppress(Exception), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    html = _html_thumbnail(part)
-            shown.append(html)
+            if isinstance(part, MediaFile) and files < _MAX_MEDIA:
+                files += 1
+                shown.append(part.html())
+            else:
+                shown.append(escape(str(part)))
         content = "".join(shown) if plain(value).is_valid else '<i class="dim">null</i>'
         look = _class_attribute(value.type, sum(len(str(part)) for part in parts))
         cells.append(f"<td{look}>{content}</td>")
-    return f"<tr>{''.join(cells)}</tr>"
-
-
-def _html_thumbnail(image: _ImageBytes) -> str:
-    import PIL.Image
-
-    with PIL.Image.open(io.BytesIO(image.data), formats=[image.format]) as opened:
-        width, height = opened.size
-        opened.draft("RGB", (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
-        if opened.width * opened.height > _MAX_PIXELS:
-            return escape(str(image))
-        # Converting would clip 16-bit values.
-        source = opened.point(lambda value: value / 257) if opened.mode == "I;16" else opened
-        has_alpha = "A" in opened.getbands() or "transparency" in opened.info
-        small = source.convert("RGBA" if has_alpha else "RGB")
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    small.info.clear()  # a colour profile can outweigh the pixels
-    kind = "png" if has_alpha or max(width, height) <= _THUMBNAIL_SIDE else "jpeg"
-    encoded = io.BytesIO()
-    small.save(encoded, kind)
-    uri = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    zoom = max(1, min(2, _THUMBNAIL_SIDE // max(small.size)))
-    size = f'width="{small.width * zoom}" height="{small.height * zoom}"'
-    label = escape(f"{str(image)[1:-1]}, {width} x {height}")
-    return f'<img src="{uri}" {size} alt="{label}" title="{label}">'
+    return "".join(cells)
 
 
 def _notes(preview: Preview, shown_columns: int) -> list[str]:
@@ -329,8 +313,8 @@ def _is_number(kind: pa.DataType) -> bool:
     return any(f(kind) for f in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
 
 
-def _cell(value: pa.Scalar, limit: int) -> list[str | _ImageBytes]:
-    """Show a value in at most `limit` terminal columns. Each image in it is a part of its own.
+def _cell(value: pa.Scalar, limit: int) -> list[str | MediaFile]:
+    """Show a value in at most `limit` terminal columns. Each media file in it is a part of its own.
 
     Only what is shown gets converted, so a huge value costs no more than a small one.
 
@@ -350,9 +334,9 @@ def _cell(value: pa.Scalar, limit: int) -> list[str | _ImageBytes]:
     return [*parts, ending]
 
 
-def _fitting(parts: Iterable[str | _ImageBytes], room: int) -> tuple[list[str | _ImageBytes], bool]:
+def _fitting(parts: Iterable[str | MediaFile], room: int) -> tuple[list[str | MediaFile], bool]:
     """As much of `parts` as fits in `room` terminal columns, and whether that is all of them."""
-    kept: list[str | _ImageBytes] = []
+    kept: list[str | MediaFile] = []
     for part in parts:
         if _width(str(part)) > room:
             if isinstance(part, str):
@@ -363,12 +347,14 @@ def _fitting(parts: Iterable[str | _ImageBytes], room: int) -> tuple[list[str | 
     return kept, True
 
 
-def _parts(value: pa.Scalar, limit: int) -> Iterator[str | _ImageBytes]:
+def _parts(value: pa.Scalar, limit: int) -> Iterator[str | MediaFile]:
     value = plain(value)
     if not value.is_valid:
         yield "null"
     elif isinstance(value, pa.BinaryScalar):
         yield _bytes_part(value, limit)
+    elif file := _named_file(value):
+        yield file
     elif isinstance(value, pa.StructScalar):
         yield "{"
         for index, member in enumerate(value.type):
@@ -392,7 +378,7 @@ def _parts(value: pa.Scalar, limit: int) -> Iterator[str | _ImageBytes]:
         yield printable(leaf_text(value))
 
 
-def _bytes_part(value: pa.BinaryScalar, limit: int) -> str | _ImageBytes:
+def _bytes_part(value: pa.BinaryScalar, limit: int) -> str | MediaFile:
     data = value.as_buffer()
     start = data[: min(len(data), 4 * limit + 16)].to_pybytes()  # a character has up to 4 bytes
     if value.type in TEXT_TYPES:
@@ -400,9 +386,15 @@ def _bytes_part(value: pa.BinaryScalar, limit: int) -> str | _ImageBytes:
         more = "…" * limit if len(start) < len(data) else ""
         text = start.decode(errors="replace").replace("\\", "\\\\").replace('"', '\\"')
         return f'"{printable(text)}{more}"'
-    if image := _IMAGE_SIGNATURE.match(start):
-        return _ImageBytes(str(image.lastgroup), data)
-    return repr(start)
+    return MediaFile.of(data) or repr(start)
+
+
+def _named_file(value: pa.Scalar) -> MediaFile | None:
+    """The file of a `struct<bytes, path>` that has only a path, as in a folder of videos."""
+    if not (isinstance(value, pa.StructScalar) and value.type.names == ["bytes", "path"]):
+        return None
+    has_path = value["path"].is_valid and value["path"].type in TEXT_TYPES
+    return MediaFile.of(value["path"].as_py()) if has_path and not value["bytes"].is_valid else None
 
 
 def plain(value: pa.Scalar) -> pa.Scalar:
@@ -465,7 +457,7 @@ def _width(text: str) -> int:
     return wcswidth(text)
 
 
-def _cut(text: str, limit: int) -> str:
+def cut(text: str, limit: int) -> str:
     """Shorten text to `limit` terminal columns, and mark the cut with an ellipsis."""
     return text if _width(text[: 4 * limit + 1]) <= limit else f"{_start(text, limit - 1)}…"
 

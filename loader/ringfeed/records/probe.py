@@ -18,16 +18,16 @@ from ..batch.signatures import OF_SOUND, format_of
 from ..batch.specs import Provenance
 from ..batch.tracks import NoTrack, open_track
 from ..batch.video import upright_frame
-from ..engine.read import chunks_in_order
 from ..order.rules import StepFacts
 from ..runtime.blocks import rows_at
 from ..source import Source, step_context
+from .first_rows import first_rows
 from .plan import AddStep
 from .steps import merged
 
 _TYPES = {"width": "int64", "height": "int64", "aspect": "float64", "seconds": "float64"}
 _SAMPLE_CHUNKS = 4
-_SAMPLE_ROWS = 8  # of each chunk
+_SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ class AddProbe(AddStep):
     def __call__(self, source: Source) -> Source:
         found: list[dict[str, float]] = []
         if source.traits.is_replayable:
-            with closing(chunks_in_order(replace(source, hidden=frozenset()))) as chunks:
-                for batches, _ in islice(chunks, _SAMPLE_CHUNKS):
-                    for batch in batches[:1]:
-                        found += self.step.measure(batch[:_SAMPLE_ROWS], Provenance(skips=True))[0]
+            with closing(first_rows(source, _SAMPLE_ROWS)) as chunks:
+                for batch, _ in islice(chunks, _SAMPLE_CHUNKS):
+                    if batch is not None:
+                        found += self.step.measure(batch, Provenance(skips=True))[0]
         added = tuple(name for name in _TYPES if not found or any(name in row for row in found))
         return AddStep(replace(self.step, added=added), self.hidden)(source)
 

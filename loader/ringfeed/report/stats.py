@@ -11,10 +11,12 @@ from itertools import count
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+from ringfeed_readers.errors import printable
+
 from ..runtime.ranks import spare_cores
 from ..workers.pool import Counters
 from ..workers.tasks import STAGES
-from . import counted, size_text
+from . import batches_text, counted, size_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +35,7 @@ _CHEAPER = {
     "map": "make the steps cheaper, or run them once and store the result",
     "collate": "ask for fewer or narrower columns, or for larger batches",
     "transform": "make the transform cheaper, or move some of it to the GPU",
+    "dataset": "make the Dataset's samples cheaper, or move some of their work to the GPU",
 }
 
 # Mid-tones, which show on light and dark pages, and differ for colour-blind readers too.
@@ -43,9 +46,11 @@ COLOURS = {
     "map": "#009e73",
     "collate": "#cc79a7",
     "transform": "#e69f00",
+    "dataset": "#e69f00",  # no loader has both
     "idle": "#88888855",
 }
 _BAR_CELLS = 24
+_NAME_WIDTH = 100
 _LABELLED_SHARE = 0.07  # a narrower part of a plotted bar has no room for its percentage
 
 
@@ -76,7 +81,10 @@ class Stats:
     waited_share: float
     num_workers: int
     busy_share: float  # the part of the workers' time that was spent in tasks
-    stage_seconds: dict[str, float]  # all workers' time in read, map, collate and transform
+    stage_seconds: dict[
+        str, float
+    ]  # all workers' time in read, map, collate, transform and dataset
+    step_seconds: dict[str, float]  # the time in map, by each step's number and name
     ring_bytes: int
     peak_ring_bytes: int
     restarts: int
@@ -108,7 +116,7 @@ class Stats:
         """Every number, for a logger. A loader's keys never vary, and start with `prefix`."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
         stages = {f"{stage}_seconds": time for stage, time in values.pop("stage_seconds").items()}
-        del values["source_rows"], values["source_passes"]
+        del values["source_rows"], values["source_passes"], values["step_seconds"]
         sources: dict[str, int] = {}
         if len(self.source_rows) > 1:
             sources |= {f"source_{n}_rows": rows for n, rows in enumerate(self.source_rows)}
@@ -135,7 +143,9 @@ class Stats:
         ax.set(xlim=(0, 1), xticks=[], ylim=(max(len(titles), 1) - 0.5, -0.5))
         ax.tick_params(length=0)
         ax.spines[:].set_visible(False)
-        ax.set_title(textwrap.fill(self.verdict, 84), loc="left", fontsize="medium")
+        ax.set_title(
+            textwrap.fill(self.verdict, 84), loc="left", fontsize="medium", parse_math=False
+        )
         if titles:
             ax.legend(
                 loc="upper left",
@@ -167,7 +177,8 @@ class Stats:
             return verdict
         rows = "".join(_html_row(*row) for row in _time_spent(self))
         return (
-            f'<div style="max-width:44em;line-height:1.45"><div>{_headline(self)}</div>'
+            '<div class="tex2jax_ignore mathjax_ignore" style="max-width:44em;line-height:1.45">'
+            f"<div>{_headline(self)}</div>"
             f'<table style="border:0;border-collapse:collapse;margin:.4em 0;color:inherit">{rows}'
             f'</table><div style="opacity:.75">{_footnote(self)}</div>{verdict}</div>'
         )
@@ -202,6 +213,7 @@ class Period:
     for_ranks: float = 0
     on_core: float = 0
     queued: float = 0
+    step_seconds: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def work(self) -> float:
@@ -248,6 +260,7 @@ def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) 
         for_ranks=now.for_ranks - start.for_ranks,
         on_core=now.on_core - start.on_core,
         queued=now.queued - start.queued,
+        step_seconds={name: s - start.step_seconds[name] for name, s in now.step_seconds.items()},
     )
     rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
     delivered = now.bytes * now.rows // max(now.made_rows, 1)
@@ -264,6 +277,7 @@ def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) 
         num_workers=now.workers,
         busy_share=period.busy_share,
         stage_seconds=dict(zip(STAGES, now.stage_seconds, strict=True)),
+        step_seconds=dict(now.step_seconds),
         ring_bytes=now.ring_bytes,
         peak_ring_bytes=now.peak_ring_bytes,
         restarts=now.restarts,
@@ -307,7 +321,11 @@ def judge(period: Period, setup: Setup) -> Verdict:
     stage, advice = _on_work(period, setup)
     if period.first_waits > period.for_work / 2 and period.workers and not setup.piped:
         advice += _on_first_waits(period, setup)
-    return Verdict(stage, f"{stage} is the limit", advice)
+    if stage == "map" and len(steps := period.step_seconds) > 1:
+        name = max(steps, key=steps.__getitem__)
+        share = steps[name] / (sum(steps.values()) or 1)
+        advice = f"{share:.0%} of it is {printable(name[:_NAME_WIDTH])}. {advice}"
+    return Verdict(stage, f"{'the Dataset' if stage == 'dataset' else stage} is the limit", advice)
 
 
 def _on_work(period: Period, setup: Setup) -> tuple[str, str]:
@@ -420,8 +438,7 @@ def _html_row(title: str, name: str, seconds: float, share: float) -> str:
 
 
 def _headline(stats: Stats) -> str:
-    batches = "1 batch" if stats.batches == 1 else f"{stats.batches:,} batches"
-    done = f"{counted(stats.rows, 'row')} in {batches}"
+    done = f"{counted(stats.rows, 'row')} in {batches_text(stats.batches)}"
     if stats.batches < 2:
         return done
     return f"{done}: {stats.rows_per_second:,.0f} rows/s, {size_text(stats.bytes_per_second)}/s"

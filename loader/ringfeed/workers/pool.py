@@ -13,7 +13,7 @@ from ..job import Job
 from ..runtime import system
 from ..runtime.blocks import Ledger
 from ..runtime.functions import generators_kept
-from .tasks import STAGES, Task, TaskContext
+from .tasks import STAGES, Spent, Task, TaskContext
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Counters:
     for_ranks: float = 0  # the part of `blocked` with nothing to do but wait for another rank
     workers: int = 0
     stage_seconds: list[float] = field(default_factory=lambda: [0.0] * len(STAGES))
+    step_seconds: Counter[str] = field(default_factory=Counter)
     ring_bytes: int = 0
     peak_ring_bytes: int = 0
     restarts: int = 0
@@ -49,8 +50,10 @@ class Counters:
         for name, amount in amounts.items():
             setattr(self, name, getattr(self, name) + amount)
 
-    def add_task(self, seconds: list[float]) -> None:
-        self.stage_seconds = [a + b for a, b in zip(self.stage_seconds, seconds, strict=True)]
+    def add_task(self, spent: Spent) -> None:
+        self.stage_seconds = [a + b for a, b in zip(self.stage_seconds, spent.stages, strict=True)]
+        if spent.steps:  # a new Counter, as snapshots share the old one
+            self.step_seconds = self.step_seconds + Counter(spent.steps)
 
     def add_first_wait(self, seconds: float) -> None:
         """Call this for a pass's first batch, once that batch is counted."""
@@ -92,8 +95,8 @@ class Reports:
         """Add to the counters of those names."""
         self._waiting.append(partial(self._counters.add, amounts))
 
-    def count_task(self, seconds: list[float]) -> None:
-        self._waiting.append(partial(self._counters.add_task, seconds))
+    def count_task(self, spent: Spent) -> None:
+        self._waiting.append(partial(self._counters.add_task, spent))
 
     def warn(self, text: str, category: type[Warning] = UserWarning, once: str = "") -> None:
         """A loader gives one warning at most with the topic `once`."""
@@ -209,7 +212,7 @@ class InlinePool:
         with generators_kept() if self.job.calls_user else nullcontext():
             result, spent = self._context.run(0, assignment.task)
         assignment.reports.count_task(spent)
-        assignment.done(result, sum(spent))
+        assignment.done(result, sum(spent.stages))
         return True
 
     def wait(self, seconds: float) -> None:

@@ -386,14 +386,14 @@ class ProcessPool:
             if isinstance(message, Exit):
                 worker.exit = message
                 return False
-            result, seconds, noticed, surplus = message
+            result, spent, noticed, surplus = message
             worker.pages.note_result(surplus)
             worker.failed_starts = 0
             assignment = worker.sent.popleft().assignment
-            assignment.reports.count_task(seconds)
+            assignment.reports.count_task(spent)
             for category, text in noticed:
                 assignment.reports.warn(text, category, once=text)
-            assignment.done(result, sum(seconds))
+            assignment.done(result, sum(spent.stages))
         return messages is not None
 
     def _replace(self, index: int) -> None:

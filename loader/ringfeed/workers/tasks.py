@@ -25,8 +25,8 @@ from ..runtime.blocks import WireSchema, joined, schema_from_key, wire_schema
 from ..runtime.pickling import Shared
 from ..runtime.ring import Allocator, Heap, RingBlock
 
-STAGES = ("read", "map", "collate", "transform")
-READ, MAP, COLLATE, TRANSFORM = range(4)
+STAGES = ("read", "map", "collate", "transform", "dataset")
+READ, MAP, COLLATE, TRANSFORM, DATASET = range(len(STAGES))
 NO_OFFSET = -1
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 1 << 16
@@ -66,6 +66,13 @@ class Activity(NamedTuple):
 ACTIVITY = struct.Struct("qqdqqqq")
 
 
+class Spent(NamedTuple):
+    """A task's seconds in each of the `STAGES`, and its seconds of "map" by step."""
+
+    stages: list[float]
+    steps: dict[str, float]
+
+
 class Task(Protocol):
     """A task names all that it needs, so any worker can run it, and run it again."""
 
@@ -92,14 +99,15 @@ class TaskContext:
         self._task = self._stage = 0
         self._since = 0.0
         self._seconds = [0.0] * len(STAGES)
+        self.step_seconds: dict[str, float] = {}
 
-    def run(self, number: int, task: Task) -> tuple[Any, list[float]]:
-        """Run a task, and return its result and its seconds by stage."""
+    def run(self, number: int, task: Task) -> tuple[Any, Spent]:
+        """Run a task, and return its result and where its time went."""
         self._task, self._since = number, time.monotonic()
-        self._seconds = [0.0] * len(STAGES)
+        self._seconds, self.step_seconds = [0.0] * len(STAGES), {}
         result = task.run(self)
         self._seconds[self._stage] += time.monotonic() - self._since
-        return result, self._seconds
+        return result, Spent(self._seconds, self.step_seconds)
 
     def enter(self, stage: int, origin: ChunkOrigin) -> None:
         """Say what the task does from now on, for the stats and for the report of a death."""

@@ -87,9 +87,9 @@ def _serve(channel: Channel, job: Job | None, files: list[int] | None) -> None:
             spare.give_back(told.owed_bytes)
         if told.task is None:
             continue
-        result, seconds = context.run(told.number, told.task)
+        result, spent = context.run(told.number, told.task)
         _flush_output()
-        channel.send((result, seconds, noticed, spare.surplus))
+        channel.send((result, spent, noticed, spare.surplus))
         noticed.clear()
         if channel.is_broken:
             return

@@ -254,3 +254,20 @@ def test_showing_a_fifo_leaves_its_bytes_in_it(tmp_path):
             with pytest.raises(TypeError, match="pipe"):
                 use_up()
         assert pipe.read(99) == b"x\n1\n"
+
+
+def test_a_step_runs_on_a_few_rows_only(tmp_path):
+    sizes = []
+
+    def slow(batch):
+        sizes.append(len(batch))
+        return {"ids": [[n] * 3 for n in batch["n"].to_pylist()]}
+
+    records = stored(tmp_path, {"n": range(5000)})
+    assert Page(records.map_batches(slow)).rows[1:] == [[f"[{n}, {n}, {n}]"] for n in range(5)]
+    assert sizes == [6]
+    packed = records.map_batches(slow).pack("ids", 9)
+    found = [row[0] for row in Page(packed).rows[1:]]
+    assert max(sizes) < 30 and found == list(map(str, packed.head()["ids"].to_pylist()))
+    late = records.filter(lambda batch: batch["n"].to_numpy() % 1000 == 7)
+    assert Page(late).rows[1:] == [[str(n)] for n in range(7, 5000, 1000)]

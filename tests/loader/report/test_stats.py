@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from helpers.writers import write_lines, write_parquet
-from ringfeed import Loader, read
+from ringfeed import DataLoader, Loader, read
 
 
 def run(loader, step=0.0):
@@ -86,6 +86,34 @@ def test_a_slow_map_in_process_gets_workers_advised(tmp_path):
         list(loader)
     assert stats.limit == "map"
     assert "Try num_workers=" in stats.verdict
+
+
+def test_the_slowest_of_several_steps_is_named(tmp_path):
+    def slow(batch):
+        time.sleep(0.06)
+        return batch
+
+    slow.__name__ = "<b>$\x1b"
+    lines = read(write_lines(tmp_path, [40])).select("text").map_batches(slow, batch_size=20)
+    loader = Loader(lines.select("text"), 10, num_workers=0)
+    while (stats := loader.stats()).limit is None:
+        list(loader)
+    assert r"% of it is step 2, map_batches(<b>$\x1b, 20)." in stats.verdict
+    assert "<b>$" not in stats._repr_html_() and len(stats.step_seconds) == 3
+    assert 0 < sum(stats.step_seconds.values()) <= stats.stage_seconds["map"]
+
+
+@pytest.mark.parametrize(("kind", "workers"), [(Loader, 0), (DataLoader, 0), (DataLoader, 1)])
+def test_a_datasets_work_has_that_name(kind, workers):
+    class Slow(list):
+        def __getitem__(self, index):
+            time.sleep(0.06)
+            return index
+
+    loader = kind(Slow(range(1000)), 1, num_workers=workers)
+    stats = next(loader.stats() for _ in loader if loader.stats().limit)
+    assert stats.limit == "dataset" and "the Dataset is the limit" in stats.verdict
+    assert stats.as_dict()["dataset_seconds"] > stats.stage_seconds["transform"] == 0
 
 
 def test_the_kernels_account_of_a_worker_outlives_it(records):
