@@ -1,8 +1,9 @@
-"""How much of a batch of chats is padding, and how fast `tokenize` is beside its library."""
+"""How much of a batch of chats is padding, and how fast `tokenize` and `tokenize_chat` are."""
 
 import argparse
 from pathlib import Path
 
+from .chats import chat_tables
 from .padding import padding_table
 from .tokenizing import tokenize_table
 
@@ -16,9 +17,15 @@ def main(arguments: list[str] | None = None) -> None:
     tokenize.add_argument("tokenizer", type=Path, help="a tokenizer.json")
     tokenize.add_argument("text", type=Path, help="a UTF-8 file, which is repeated")
     tokenize.add_argument("--megabytes", type=float, default=200)
+    chats = sections.add_parser("chats")
+    chats.add_argument("tokenizer", help="a folder or a name on the Hub, with ChatML's tokens")
+    chats.add_argument("--chats", type=int, default=10_000)
+    chats.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(arguments)
     if options.section == "padding":
         print(padding_table(options.chats))
+    elif options.section == "chats":
+        print(chat_tables(options.tokenizer, options.chats, options.rounds))
     else:
         text = options.text.read_text(encoding="utf-8")
         print(tokenize_table(options.tokenizer, text, options.megabytes))

@@ -12,7 +12,7 @@ import ringfeed
 def make_loader(web, books, tokenizer_file, eos, length=1024, batch_size=8, steps=100, **options):
     sources = [ringfeed.read(paths, columns=["text"]) for paths in (web, books)]
     documents = [source.tokenize("text", tokenizer_file) for source in sources]
-    packed = [d.pack("input_ids", length, eos=eos, attention_mask=False) for d in documents]
+    packed = [d.pack("input_ids", length, eos=eos) for d in documents]
     mixed = ringfeed.mix(packed, weights=[3, 1])
     return ringfeed.Loader(
         mixed, batch_size, shuffle=True, steps_per_epoch=steps, tensors=True, **options

@@ -36,6 +36,7 @@ from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
 from .order.rules import OrderSettings, make_rules
 from .order.state import RankProgress, encode
+from .records.pack import has_packed_rows
 from .records.records import Records
 from .records.weights import drawn
 from .report.stats import Stats
@@ -344,6 +345,11 @@ class Loader(IterableDataset[Any]):
             can_resume=self._why_no_resume() is None,
             rank=rank.rank,
         )
+
+    @property
+    def _ringfeed_has_packed_rows(self) -> bool:
+        """For `TrainerMixin`."""
+        return has_packed_rows(self._feeder.plan.schema, self._feeder.plan.sources[0].steps)
 
     def _ringfeed_last_rows(self) -> BatchRows:
         """For `TrainerMixin`: what is known of the rows of the batch that was just delivered."""

@@ -101,6 +101,10 @@ def _advice(job: Job, then: Mapping[str, Any]) -> str:
         if any(name.startswith("split(") and ", in " in name for name in source.narrowed_by):
             root = common_folder(source.files)
             lines.append(f"For the parts that it was saved on, pass root={root!r} to split().")
+        for name in set(then.get("steps" + suffix, ())) - set(source.step_names):
+            if name.startswith("pack("):
+                options = f"attention_mask={'attention_mask=False' not in name}, labels=None"
+                lines.append(f"For the columns that it was saved with, pass {options} to pack().")
     return " ".join(dict.fromkeys(lines))
 
 

@@ -35,6 +35,7 @@ from ringfeed_readers.scan import Scan
 from .batch.specs import Provenance
 from .order.rules import RowSizes, SourceTraits, StepFacts, derive
 from .order.samplers import AllRows, First, Sampler, Sampling, Subset
+from .runtime.bad_rows import Reread, Trail
 from .runtime.functions import UserFunction
 from .runtime.ranks import Scope
 
@@ -48,6 +49,7 @@ class StepContext(NamedTuple):
 
     provenance: Provenance
     skipped: list[ReadError]  # the step adds the error of each row that it leaves out
+    trail: Trail  # or it tells this of the row, if it doesn't know the row's file
 
 
 step_context: ContextVar[StepContext] = ContextVar("step_context")  # of the step that is given rows
@@ -91,7 +93,7 @@ class Source:
     splits: Sequence[Split] = ()
     steps: tuple[Step, ...] = ()
     hidden: frozenset[str] = frozenset()  # the ^control columns
-    max_errors: int = 0
+    max_errors: int = 0  # it is 0 unless the rows were read with on_error="skip"
     scope: Scope = "world"
     row_sizes: RowSizes | None = None  # sampled where steps need them
     narrowed_by: tuple[str, ...] = ()  # the names of the takes and splits that chose its rows
@@ -201,6 +203,7 @@ class Source:
         seed: int,
         path: str,
         skipped: list[ReadError],
+        reread: Reread,
         *,
         shuffle: bool,
         seconds: dict[str, float] | None = None,
@@ -209,7 +212,8 @@ class Source:
 
         Each step's time is added to `seconds`, under its number and name.
         """
-        facts, context = self.step_facts, StepContext(self.provenance(path), skipped)
+        facts, trail = self.step_facts, Trail()
+        context = StepContext(self.provenance(path), skipped, trail)
         for number, step in enumerate(self.steps):
             # A later step could make the number of rows depend on how this one shuffled.
             may_shuffle = shuffle and all(later.keeps_rows for later in facts[number + 1 :])
@@ -217,10 +221,15 @@ class Source:
             if len(batch):
                 step_context.set(context)
                 began = time.monotonic()
-                batch = step(batch, derive(seed, number) if is_seeded else 0)
+                batch = trail.apply(step, batch, derive(seed, number) if is_seeded else 0)
                 if seconds is not None:
                     name = f"step {number + 1}, {step.name}"
                     seconds[name] = seconds.get(name, 0) + time.monotonic() - began
+        step_context.set(context._replace(skipped=[], trail=Trail()))  # tracing runs steps again
+        for error in trail.errors(self.scan, path, reread, skips=self.max_errors > 0):
+            if not self.max_errors:
+                raise error
+            skipped.append(error)
         return batch
 
     def provenance(self, path: str) -> Provenance:

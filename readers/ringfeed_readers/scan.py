@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from .errors import Doubt, ReadError, ignoring_damage, skipping
 from .find.paths import find_files
-from .framing import takes_bookmarks
+from .framing import line_at, takes_bookmarks
 from .io.compression import HEAD_BYTES, recognize, remedy_for
 from .io.file import File
 from .io.streams import read_fully
@@ -116,6 +116,29 @@ class Scan:
         if self.reader.can_number_rows:
             return self._with_source(replace(self.source, numbers_rows=True))
         return replace(self, reader=_Renumbered(self.reader))
+
+    def with_places(self) -> "Scan":
+        """The same rows and chunks, with the columns that tell where each row is."""
+        scan = self.telling_places()
+        if scan.schema is None or isinstance(scan.reader, _Renumbered):
+            raise ValueError("This reader can't tell where the rows of its own chunks are.")
+        added = [field for field in pa.schema(PLACE_TYPES) if field.name not in self.placed]
+        schema = pa.schema([*scan.schema, *added], scan.schema.metadata)
+        return replace(scan, schema=schema, placed=(*self.placed, *(f.name for f in added)))
+
+    def line_at(self, path: str, offset: int) -> int | None:
+        """The line at a row's place, if the files have lines and reading up to it is quick."""
+        file = next((file for file in self.source.files if file.path == path), None)
+        return line_at(file, offset) if file and self.format in _TEXT_FORMATS else None
+
+    def with_types(self, types: Mapping[str, pa.DataType]) -> "Scan":
+        """The same rows of a text format, as if these columns' types had been declared."""
+        schema, stored = (
+            one and pa.schema([f.with_type(types.get(f.name, f.type)) for f in one], one.metadata)
+            for one in (self.schema, self.stored)
+        )
+        scan = self._with_source(replace(self.source, types={**self.source.types, **types}))
+        return replace(scan, schema=schema, stored=stored)
 
     def without_places(self) -> "Scan":
         """All the rows, and only what the files and their folders hold."""

@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 import ringfeed
 from helpers import docs_data
+from helpers.chats import chat_tokenizer
+from helpers.sequences import tiny_llama
 from ringfeed.records.records import plan_of
 from ringfeed.workers import processes
 
@@ -68,6 +70,9 @@ def namespace(files, page, monkeypatch):
             return read_channel(*arguments, **agent.folders, **options)
 
         monkeypatch.setattr(ringfeed, "read_channel", read_here)
+    if page.name == "sequences.md":
+        names["tokenizer"] = chat_tokenizer()
+        names["model"] = tiny_llama(len(names["tokenizer"]))
     if page.name == "frameworks.md":
         names["Accelerator"] = partial(pytest.importorskip("accelerate").Accelerator, cpu=True)
         stateful = pytest.importorskip("torchdata.stateful_dataloader")

@@ -20,7 +20,8 @@ from helpers.vocabularies import vocabulary_of, write_tokenizer
 
 DOCS = Path(__file__).parents[2] / "docs"
 NAMES = ["clicks", "language", "images"]
-NEEDS = {"clicks": "pyarrow", "language": "tokenizers", "images": "PIL", "finetune": "transformers"}
+NEEDS = {"clicks": "pyarrow", "language": "tokenizers", "images": "PIL"}
+NEEDS |= {"finetune": "transformers", "preferences": "transformers"}
 CYCLES = {"web": "one two three four five six seven", "books": "spring summer autumn winter"}
 WORDS = " ".join(CYCLES.values()).split()
 
@@ -161,7 +162,11 @@ def finetune(tmp_path_factory):
             words = rng.choice(WORDS, size).tolist()
             turns = {"user": " ".join(words), "assistant": words[-1]}
             messages = [{"role": role, "content": text} for role, text in turns.items()]
-            print(json.dumps({"messages": messages}), file=file)
+            rejected = [messages[0], {"role": "assistant", "content": "user"}]
+            print(
+                json.dumps({"messages": messages, "chosen": messages, "rejected": rejected}),
+                file=file,
+            )
     saved = write_tokenizer(folder / "words.json", [*WORDS, "user", "assistant"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(saved))
     tokenizer.chat_template = (
@@ -175,7 +180,7 @@ def finetune(tmp_path_factory):
 
 def test_fine_tuning_lowers_the_validation_loss(finetune, monkeypatch, capsys):
     folder, _ = finetune
-    options = ["--out", folder / "out", "--max-tokens", 512, "--steps", 60, "--learning-rate", 0.01]
+    options = ["--out", folder / "out", "--length", 128, "--steps", 60, "--learning-rate", 0.01]
     arguments = [folder / "chats.jsonl", folder / "model", *options]
     monkeypatch.setattr(sys, "argv", ["finetune", *map(str, arguments)])
     runpy.run_path(script("finetune").__file__, run_name="__main__")
@@ -186,18 +191,42 @@ def test_fine_tuning_lowers_the_validation_loss(finetune, monkeypatch, capsys):
 def test_fine_tuning_holds_chats_out_and_trains_on_replies_alone(finetune):
     folder, tokenizer = finetune
     make_loaders, found = script("finetune").make_loaders, []
-    for loader in make_loaders(folder / "chats.jsonl", tokenizer, folder, 512, num_workers=0):
+    for loader in make_loaders(folder / "chats.jsonl", tokenizer, 128, num_workers=0):
         found.append([])
         for batch in loader:
-            for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
-                words = tokenizer.decode(ids).replace("<|endoftext|>", "").split()
-                assert tokenizer.decode(labels[labels >= 0]) == f"{words[-1]} <|endoftext|>"
-                found[-1].append(tuple(words))
+            text = tokenizer.decode(batch["input_ids"].flatten())
+            chats = re.findall(r"user (.*?) <.endoftext.> assistant (\w+ <.endoftext.>)", text)
+            labels = batch["labels"][batch["labels"] >= 0]
+            assert tokenizer.decode(labels) == " ".join(reply for _, reply in chats)
+            found[-1] += [question for question, _ in chats]
     train, check = found
     chats = map(json.loads, (folder / "chats.jsonl").read_text().splitlines())
-    questions = [chat["messages"][0]["content"] for chat in chats]
-    assert sorted(" ".join(words[1:-2]) for words in train + check) == sorted(questions)
+    assert sorted(train + check) == sorted(chat["messages"][0]["content"] for chat in chats)
     assert 10 < len(check) < 60
-    source = inspect.getsource(make_loaders)
-    assert len([line for line in source.splitlines() if line]) <= 15
-    assert source in (DOCS / "guides/jobs.md").read_text()
+    assert inspect.getsource(make_loaders) in (DOCS / "guides/jobs.md").read_text()
+
+
+def test_tuning_on_pairs_makes_the_chosen_replies_likelier(finetune, monkeypatch, capsys):
+    folder, tokenizer = finetune
+    options = [
+        "--out",
+        folder / "tuned",
+        "--batch-size",
+        50,
+        "--epochs",
+        2,
+        "--learning-rate",
+        0.01,
+    ]
+    arguments = [folder / "chats.jsonl", folder / "model", *options]
+    monkeypatch.setattr(sys, "argv", ["preferences", *map(str, arguments)])
+    runpy.run_path(script("preferences").__file__, run_name="__main__")
+    first, last = map(float, re.findall(r"epoch .: loss (\S+)", capsys.readouterr().out))
+    assert last < first < np.log(2)
+    model = sys.modules["transformers"].AutoModelForCausalLM.from_pretrained(folder / "tuned")
+    prompt = tokenizer("user one <|endoftext|> assistant", return_tensors="pt").input_ids
+    assert model(prompt).logits[0, -1].argmin() == tokenizer.convert_tokens_to_ids("user")
+    assert (
+        inspect.getsource(script("preferences").make_loader)
+        in (DOCS / "guides/jobs.md").read_text()
+    )

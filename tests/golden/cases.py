@@ -167,7 +167,7 @@ ALLOW = {"uneven": "allow", "batch_size": 23}
 ENDLESS = {"steps_per_epoch": 7}
 SKIP = {"on_error": "skip"}
 LOPSIDED = then("parquet", lambda records: records.filter(pc.field("id") >= 130))
-PACKED = then("jsonl-20", lambda records: records.pack("tokens", 8, eos=1))
+PACKED = then("jsonl-20", lambda records: records.pack("tokens", 8, eos=1, attention_mask=True))
 TENSORS = {"id": "id", "tokens": "tokens", "offsets": "tokens:1"}
 
 CASES |= {

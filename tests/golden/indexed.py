@@ -220,16 +220,22 @@ CASES |= {
     "long table map rng windows": case(
         table(lambda r: r.map_batches(with_noise), 3501), batch_size=401, **SHUFFLED
     ),
-    "long table pack": case(table(lambda r: r.pack("tokens", 16), 3501), batch_size=301, **GLOBAL),
+    "long table pack": case(
+        table(lambda r: r.pack("tokens", 16, attention_mask=True), 3501), batch_size=301, **GLOBAL
+    ),
     "table repeats rows 2": case(table(), (MIDDLE, LAST), (2, 2), batch_size=50, **GLOBAL),
     "table filter 2": case(table(lambda r: r.filter(pc.field("id") > 99)), ranks=(2, 2), **GLOBAL),
     "table select": case(table(lambda r: r.select(["seconds", "id"])), **GLOBAL),
     "table offsets": case(
         lambda root: ringfeed.read(rows(401), columns=["id", "__offset__"]), **GLOBAL
     ),
-    "table pack": case(table(lambda r: r.pack("tokens", 16, eos=1)), batch_size=19, **GLOBAL),
+    "table pack": case(
+        table(lambda r: r.pack("tokens", 16, eos=1, attention_mask=True)), batch_size=19, **GLOBAL
+    ),
     "table pack whole": case(
-        table(lambda r: r.pack("tokens", 32, split=False)), batch_size=11, **RANDOM
+        table(lambda r: r.pack("tokens", 32, split=False, attention_mask=True)),
+        batch_size=11,
+        **RANDOM,
     ),
     "table padded": case(table(), tensors={"tokens": ringfeed.Pad("tokens", fill=0)}, **GLOBAL),
     "csv collate_fn shuffled": case("csv", collate_fn=noisy_ids_of, **SHUFFLED),

@@ -44,8 +44,10 @@ WITHOUT_CODE = {
     "split twice": table(lambda r: r.split([0.7, 0.3])[0].split([0.5, 0.5], seed=1)[1]),
     "split by": table(lambda r: r.split([0.7, 0.3], by="id")[0]),
     "take": table(lambda r: r.take(9)),
-    "pack": table(lambda r: r.pack("tokens", 16, eos=1)),
-    "pack whole": table(lambda r: r.pack(["tokens"], 32, pad={"tokens": -1}, split=False)),
+    "pack": table(lambda r: r.pack("tokens", 16, eos=1, attention_mask=True)),
+    "pack whole": table(
+        lambda r: r.pack(["tokens"], 32, pad={"tokens": -1}, split=False, attention_mask=True)
+    ),
     "cache of a cache": table(over_cache),
     "csv": disk("csv"),
     "csv options": disk("csv", columns=["id", "^x"], schema={"id": pa.int32()}, delimiter=","),

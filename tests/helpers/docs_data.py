@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import ringfeed
 import ringfeed_readers
 from helpers import recordios, tfrecords
+from helpers.chats import talk
 from helpers.recordings import movie, signal, sound
 from helpers.sagemaker_agent import Agent
 from helpers.vocabularies import write_tokenizer
@@ -104,6 +105,7 @@ def _files():
         "web/0.jsonl.zst": pa.compress(texts, "zstd", asbytes=True),
         "tokens.jsonl": _jsonl({"ids": ids} for ids in lists),
         "chats.parquet": _parquet({"input_ids": lists, "labels": lists}),
+        "chats.jsonl": _jsonl({"messages": talk("Hello", "yes")} for _ in ROWS),
         "train.bin": np.arange(9000, dtype=np.uint16).tobytes(),
         "reviews.jsonl": _jsonl({"ids": ids, "stars": 5} for ids in lists),
         "images.arrow": _written(_arrow, pa.table({"image": [jpeg], "label": [1]})),

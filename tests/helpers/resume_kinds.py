@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import ringfeed
+from helpers.chats import chat_tokenizer, talk, write_rows
 from helpers.recordings import movie, signal, sound
 from helpers.sequences import write_sequences
 from helpers.writers import WRITERS, flat, ids_of, write_arrow, write_gzip, write_lines
@@ -213,6 +214,13 @@ def _packed(**options):
     )
 
 
+def _chats(folder):
+    """Every tenth chat has no reply."""
+    rows = ({"id": i, "chat": talk("Hello", "yes")[: 1 + (i % 10 != 7)]} for i in range(60))
+    records = read(write_rows(folder / "a.jsonl", rows), on_error="skip")
+    return records.tokenize_chat("chat", chat_tokenizer())
+
+
 def _part(kind):
     """Which rows a part holds is pinned elsewhere, so `None` asks for those that pyarrow reads."""
     return kind.then(lambda records: records.split([0.8, 0.2])[0], numbers=None)
@@ -253,6 +261,7 @@ STEPS = {
     ),
     "pack": _packed(),
     "pack whole": _packed(split=False),
+    "chats": Kind(_chats, {"batch_size": 8}, [i for i in range(60) if i % 10 != 7]),
     "take": SEQUENCES.then(lambda r: r.take(500), numbers=range(500)),
     "indexed take": TABLE.then(lambda r: r.take(500), numbers=range(500)),
     "part": _part(FORMATS["gzip"]),

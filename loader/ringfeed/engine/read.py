@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
 from ringfeed_readers.reader import Bookmark, Frame
+from ringfeed_readers.scan import Scan
 
 from .._gather import Gather
 from ..errors import add_note
@@ -140,14 +142,31 @@ def decoded_rows(
     seed = job.rules.chunk_seed(origin.source, epoch, origin.split, origin.chunk)
     try:
         path, shuffle = table.path(origin.split), job.rules.settings.shuffle
+        reread = partial(read_again, job, epoch, chunk)
         batch = source.apply_steps(
-            batch, seed, path, chunk.skipped, shuffle=shuffle, seconds=context.step_seconds
+            batch, seed, path, chunk.skipped, reread, shuffle=shuffle, seconds=context.step_seconds
         )
     except Exception as error:
         add_note(error, f"It was raised on {origin.describe(job, epoch)}.")
         raise
     context.enter(READ, origin)
     return [batch] if len(batch) else []
+
+
+def read_again(
+    job: Job, epoch: int, chunk: RawChunk, scan: Scan, first: int = 0
+) -> list[pa.RecordBatch]:
+    """A chunk's batches from the `first` on, before the steps, as another scan gives them."""
+    number, content = chunk.origin.source, chunk.content
+    source, split = replace(job.sources[number], scan=scan), job.tables[number][chunk.origin.split]
+    with skipping(True):  # its damage has been reported
+        if split.divisible:
+            return list(filter(len, source.read(split, job.rules.sampling(number, epoch))))[first:]
+        if isinstance(content, Frame):
+            return [scan.decode(content, split)]
+        if not split.file.is_pipe:
+            return [scan.decode(next(scan.chunks(split, chunk.origin.chunk)), split)]
+    return []
 
 
 def chunks_of(context: TaskContext, split: int) -> Iterator[tuple[RawChunk, list[pa.RecordBatch]]]:

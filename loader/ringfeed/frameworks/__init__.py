@@ -1,5 +1,6 @@
-"""Lightning, Accelerate and the Hugging Face Trainer. None of them is imported here."""
+"""Lightning, Accelerate and Hugging Face's Trainer and models. None of them is imported here."""
 
+from .causal_lm import for_causal_lm
 from .trainer import TrainerMixin
 
-__all__ = ["TrainerMixin"]
+__all__ = ["TrainerMixin", "for_causal_lm"]

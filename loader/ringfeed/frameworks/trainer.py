@@ -7,16 +7,18 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from ..records.pack import IGNORED
+from .causal_lm import CausalBatches, for_causal_lm, is_causal_lm, is_packed
 from .detect import check_version, gather
 
 _STATE_FILE = "ringfeed_state.json"
-_IGNORED_LABEL = -100
 
 
 class BatchRows(NamedTuple):
@@ -80,6 +82,25 @@ class TrainerMixin:
                 "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
             )
         return _WithoutLength(dataset)
+
+    def get_batch_samples(self, batches: Iterator[Any], *args: Any, **options: Any) -> Any:
+        """The Trainer counts labels here, so packed rows must have theirs by then."""
+        if _is_loader(self.train_dataset):
+            batches = map(self._ringfeed_layout(self.train_dataset), batches)
+        return super().get_batch_samples(batches, *args, **options)  # type: ignore[misc]
+
+    def _ringfeed_layout(self, loader: Any) -> Callable[[Any], Any]:
+        """What makes a loader's batch into the model's arguments."""
+        model = self.model  # type: ignore[attr-defined]
+        applies = is_causal_lm(model) and loader._ringfeed_has_packed_rows
+        return lambda batch: (
+            self._ringfeed_causal.tensors(batch) if applies and is_packed(batch) else batch
+        )
+
+    @cached_property
+    def _ringfeed_causal(self) -> CausalBatches:
+        """It is made at the first batch, when a sharded model is ready to run."""
+        return for_causal_lm(self.model)  # type: ignore[attr-defined]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         loop = super().evaluation_loop  # type: ignore[misc]
@@ -181,7 +202,8 @@ class _Evaluation:
     def __iter__(self) -> Iterator[Any]:
         steps = ((batch, self._loader._ringfeed_last_rows()) for batch in self._loader)
         step = next(steps, None)
-        is_copy = step is not None and self._is_copy(step[0])
+        lay_out = self._trainer._ringfeed_layout(self._loader)
+        is_copy = step is not None and self._is_copy(lay_out(step[0]))
         while step is not None:
             (batch, rows), step = step, next(steps, None)
             self._step = rows._replace(own=0) if is_copy else rows
@@ -190,7 +212,7 @@ class _Evaluation:
             for count, theirs in _from_all((own, None if places is None else places[:own])):
                 self._rows += count
                 self._places.append(theirs)
-            yield _without_repeats(batch, self._step)
+            yield lay_out(_without_repeats(batch, self._step))
 
     def _is_copy(self, first_batch: Any) -> bool:
         """Whether an earlier process reads the same rows, as under tensor parallelism."""
@@ -223,7 +245,7 @@ class _Evaluation:
             return float(torch.as_tensor(count).sum())
         labels = inputs.get("labels")
         if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
-            return float((labels != _IGNORED_LABEL).sum())
+            return float((labels != IGNORED).sum())
         return self._step.own
 
     def _mean_loss(self) -> float | None:
@@ -286,6 +308,8 @@ def _without_repeats(batch: Any, step: BatchRows) -> Any:
     """Cut off a batch's repeats. A batch of nothing else still runs, as other ranks may wait."""
     if step.own in (0, step.rows):
         return batch
+    if isinstance(batch, pa.RecordBatch):
+        return batch[: step.own]
     if isinstance(batch, Mapping):
         lengths = {len(value) for value in batch.values() if _has_rows(value)}
         if lengths == {step.rows}:

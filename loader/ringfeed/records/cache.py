@@ -33,7 +33,9 @@ def cached(plan: Plan, folder: str | os.PathLike[str], key: Any, version: int) -
     if version not in (1, VERSION):
         raise ValueError(f"version must be 1 or {VERSION}, not {version!r}.")
     origin = _Cached(plan, Path(folder).expanduser().absolute(), key, version)
-    return Plan(origin, plan.hidden, scope=plan.scope, splits=plan.splits)
+    return Plan(
+        origin, plan.hidden, scope=plan.scope, max_errors=plan.max_errors, splits=plan.splits
+    )
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class _Cached(Origin):
 
     def sources(self) -> tuple[Source, ...]:
         scan = scan_of("cache", CacheReader(self._built))
-        return Plan.of(scan, self.parent.hidden, scope=self.parent.scope).sources
+        (source,) = Plan.of(scan, self.parent.hidden, scope=self.parent.scope).sources
+        return (replace(source, max_errors=self.parent.max_errors),)
 
     def recipe(self) -> str:
         return self._first.key

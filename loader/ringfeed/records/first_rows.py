@@ -8,12 +8,13 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
 
-from ..engine.read import chunks_of
+from ..engine.read import chunks_of, read_again
 from ..job import Job
 from ..runtime.functions import generators_kept
 from ..source import Source
@@ -36,12 +37,13 @@ def first_rows(
             seed = job.rules.chunk_seed(0, 0, split, chunk.origin.chunk)
             if chunk.skipped or not batches:
                 yield None, chunk.skipped
-            for batch in batches:
+            for number, batch in enumerate(batches):
+                reread = partial(read_again, job, 0, chunk, first=number)
                 given = wanted + 1  # a further row shows that the last one is whole, as in a pack
                 while True:
                     start, path, skipped = batch[:given], job.table.path(split), list[ReadError]()
                     with generators_kept():
-                        rows = source.apply_steps(start, seed, path, skipped, shuffle=False)
+                        rows = source.apply_steps(start, seed, path, skipped, reread, shuffle=False)
                     if len(rows) > wanted or given >= len(batch) or time.monotonic() > deadline:
                         break
                     given *= _GROWTH

@@ -14,7 +14,9 @@ from .. import _pack
 from ..batch.columns import SchemaColumns, bits_of, take_apart, view, wrap
 from ..order.rules import StepFacts
 from ..runtime.dtypes import BOOL, NUMBERS, Array, Number, number_of, plain_number
+from ..source import step_context
 
+IGNORED = -100  # a label that PyTorch's losses leave out
 _ADDED = ("position_ids", "attention_mask")
 _TOKEN_BYTES = 8
 _INT64 = NUMBERS["int64"]
@@ -42,6 +44,7 @@ class Pack:
     split: bool
     truncate: bool
     attention_mask: bool
+    labels: str | None  # the one of the columns that a causal language model is trained on
 
     rowwise = random = False
     values = contents = ()
@@ -54,6 +57,8 @@ class Pack:
             words.append(f"split=False, truncate={self.truncate}")
         if not self.attention_mask:
             words.append("attention_mask=False")
+        if self.labels is not None:
+            words.append(f"labels={self.labels}")
         return f"pack({'; '.join(words)})"
 
     @property
@@ -62,7 +67,7 @@ class Pack:
         return StepFacts(packed_row_bytes=size, shuffles=not self.split, uses=(), drops_others=True)
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        lists = [_lists_of(batch, column.name) for column in self.columns]
+        lists = [_lists_of(batch, name, name == self.labels) for name, _, _ in self.columns]
         documents, sizes = self._documents(lists)
         places, used = self._end_to_end(sizes) if self.split else self._whole(sizes, seed)
         writer, slots = _pack.Writer(places, sizes, used, self.length), len(used) * self.length
@@ -72,6 +77,8 @@ class Pack:
             pad = _encoded("pad", column.pad, number, column.name)
             out = allocate(slots * number.dtype.itemsize)
             writer.values(offsets[documents], offsets[documents + 1], values, eos, pad, out)
+            if column.name == self.labels:  # nothing of its own document predicts a first token
+                out.view(np.int64)[places] = IGNORED
             packed[column.name] = self._rows(out, number)
         added = {"position_ids": writer.positions}
         if self.attention_mask:
@@ -97,9 +104,21 @@ class Pack:
         if self.columns[0].eos is not None:
             sizes += ~first.nulls
         if self.truncate:
+            for column, own in zip(self.columns, lists, strict=True):
+                if column.name == self.labels:
+                    self._drop_unlabelled(own, sizes)
             sizes = np.minimum(sizes, self.length)
         documents = np.flatnonzero(sizes)
         return documents, sizes[documents]
+
+    def _drop_unlabelled(self, labels: _Lists, sizes: Array) -> None:
+        """Refuse each document that truncating leaves with no label, and zero its size."""
+        for row in np.flatnonzero(sizes > self.length).tolist():
+            kept = labels.values.view(np.int64)[labels.offsets[row] :][1 : self.length]
+            if (kept == IGNORED).all():
+                cause = f"a document of {sizes[row]} tokens has no label in its first {self.length}"
+                step_context.get().trail.refuse(row, cause, "Raise pack's length")
+                sizes[row] = 0
 
     def _end_to_end(self, sizes: Array) -> tuple[Array, Array]:
         """Return where each document starts, and the tokens in each row, if rows may cut them."""
@@ -125,7 +144,14 @@ class Pack:
         return pa.FixedSizeListArray.from_arrays(flat, self.length)
 
 
-def _lists_of(batch: pa.RecordBatch, name: str) -> _Lists:
+def has_packed_rows(schema: pa.Schema | None, steps: Iterable[object]) -> bool:
+    """A cache hides the steps before it, so the columns must tell, unless they are a pipe's."""
+    if schema is None:
+        return any(isinstance(step, Pack) for step in steps)
+    return any(f.name == "position_ids" and pa.types.is_fixed_size_list(f.type) for f in schema)
+
+
+def _lists_of(batch: pa.RecordBatch, name: str, is_labels: bool) -> _Lists:
     if name not in batch.schema.names:
         raise ValueError(f'pack finds no column "{name}" among {batch.schema.names}.')
     column, _ = SchemaColumns(batch.schema, frozenset()).find(name, as_list=True)
@@ -138,6 +164,13 @@ def _lists_of(batch: pa.RecordBatch, name: str) -> _Lists:
     if parts.null_leaves is not None:
         raise ValueError(f'A token in "{name}" is null. Remove it with map_batches.')
     values = bits_of(parts.leaf, 1) if number is BOOL else view(parts.leaf, number.dtype)
+    if is_labels:
+        if not pa.types.is_integer(column.leaf):
+            raise TypeError(
+                f'pack takes "{name}" for the ids of tokens, but it is {column.type}. To pack it '
+                "as any other column, pass labels=None."
+            )
+        number, values = _INT64, values.astype(np.int64, copy=False)
     nulls = np.zeros(len(batch), bool) if parts.null_rows is None else parts.null_rows
     return _Lists(number, values.view(np.uint8), parts.offsets[0], nulls)
 
@@ -155,14 +188,22 @@ def _encoded(option: str, value: float, number: Number, column: str) -> bytes:
     return bits
 
 
-def packed_columns(column: str | Iterable[str], eos: Any, pad: Any) -> tuple[_PackedColumn, ...]:
-    """Check those arguments of `Records.pack`, and give each column its own values."""
+def packed_columns(
+    column: str | Iterable[str], eos: Any, pad: Any, labels: str | None
+) -> tuple[tuple[_PackedColumn, ...], str | None]:
+    """Give each column of `Records.pack` its own values, and tell which holds labels, if any."""
     names = _checked_names(column)
     pads = _by_column("pad", pad, names)
+    if labels not in (*names, "labels", None):
+        raise ValueError(f"pack's labels names {labels!r}, but its columns are {names}.")
+    if labels not in names:
+        labels = None
+    elif not (isinstance(pad, Mapping) and labels in pad):
+        pads[labels] = IGNORED
     ends = {} if eos is None else _by_column("eos", eos, names)
     if eos is not None and (missing := [name for name in names if name not in ends]):
         raise ValueError(f"pack keeps its columns aligned, so eos needs a value for {missing} too.")
-    return tuple(_PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names)
+    return tuple(_PackedColumn(name, ends.get(name), pads.get(name, 0)) for name in names), labels
 
 
 def _checked_names(column: str | Iterable[str]) -> list[str]:

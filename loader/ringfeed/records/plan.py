@@ -145,6 +145,7 @@ class Plan:
     hidden: frozenset[str]  # the control columns, which are the same for all sources
     has_pipe: bool = False
     scope: Scope = "world"  # of a plan that isn't a mix
+    max_errors: int = 0  # the bad rows that steps may leave out, even after a cache
     random_step: str | None = None  # the name of one that takes `rng`
     splits: tuple[tuple[int, bool], ...] = ()  # each one's seed, and whether it was by a column
     mix: tuple[int, ...] | None = None  # the sources' weights, if they are mixed
@@ -165,8 +166,9 @@ class Plan:
         piped = any(file.is_pipe for file in scan.source.files)
         scope = scope or ("rank" if piped else "world")
         scan = scan.with_splitting(SPLITTING)
+        max_errors = max_errors if scan.source.skip_errors else 0
         source = source_of(scan, hidden=hidden, max_errors=max_errors, scope=scope)
-        return cls(_Given(source, recipe_of), hidden, piped, scope)
+        return cls(_Given(source, recipe_of), hidden, piped, scope, max_errors)
 
     @cached_property
     def arranged(self) -> Arranged:

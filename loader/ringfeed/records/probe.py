@@ -51,7 +51,7 @@ class Probe(WithPlugins):
         return self.root
 
     def __call__(self, batch: pa.RecordBatch, seed: int) -> pa.RecordBatch:
-        provenance, skipped = step_context.get() if len(batch) else (Provenance(), [])
+        provenance, skipped = step_context.get()[:2] if len(batch) else (Provenance(), [])
         found, bad = self.measure(batch, provenance)
         if bad:
             skipped += bad.values()

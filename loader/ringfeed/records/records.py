@@ -114,6 +114,31 @@ class Records:
         step = Tokenize(column, into, tokenizer_of(tokenizer, bool(add_special_tokens)))
         return Records(self._plan.then(step, hidden=self._plan.hidden - {column}))
 
+    def tokenize_chat(
+        self,
+        column: str,
+        tokenizer: Any,
+        *,
+        tools: str | None = None,
+        train_on: Literal["assistant", "last"] = "assistant",
+        prefix: str = "",
+    ) -> "Records":
+        """Replace a column of messages by `input_ids`, and `labels` on the assistant's turns.
+
+        The ids are those of the `transformers` tokenizer's `apply_chat_template`, and the labels
+        are -100 elsewhere. `tools` names a column, and `prefix` starts the new columns' names.
+        A chat with nothing to train on, or whose turns can't be proved, is a bad row.
+        """
+        from .chats import AddChats, TokenizeChat, chat_format_of  # Jinja is slow to import
+
+        if not all(isinstance(name, str) for name in (column, prefix, tools or "")):
+            raise TypeError("tokenize_chat's column, tools and prefix must each be one name.")
+        if train_on not in ("assistant", "last"):
+            raise ValueError(f'train_on must be "assistant" or "last", not {train_on!r}.')
+        step = TokenizeChat(column, chat_format_of(tokenizer), tools, train_on, prefix)
+        hidden = self._plan.hidden - {column}
+        return Records(self._plan.after(AddChats(step, hidden), hidden=hidden))
+
     def pack(
         self,
         column: str | Sequence[str],
@@ -123,31 +148,31 @@ class Records:
         pad: float | Mapping[str, float] = 0,
         split: bool = True,
         truncate: bool = False,
-        attention_mask: bool = True,
+        attention_mask: bool = False,
+        labels: str | None = "labels",
     ) -> "Records":
         """Pack token lists into rows of `length`, with `eos` after each if given.
 
         `column` may be a list of aligned columns, and `eos` and `pad` dicts by column. The rows
-        have those columns, `position_ids` and `attention_mask`, and no others. With `split=False`
+        have those columns, `position_ids`, and `attention_mask` if asked. With `split=False`
         each document stays in one row, and a longer one is an error unless `truncate` is set.
-
-        Given a mask, Hugging Face models attend across documents: pass `attention_mask=False`.
+        The column that `labels` names is int64, with -100 as padding and at each document's start.
 
         >>> from ringfeed import read
         >>> _ = (tmp_path / "a.jsonl").write_text('{"ids": [5, 6]}\\n{"ids": [7, 8, 9]}\\n')
         >>> rows = read(tmp_path).pack("ids", 4, eos=1).head().to_pydict()
         >>> rows["ids"], rows["position_ids"]
         ([[5, 6, 1, 7], [8, 9, 1, 0]], [[0, 1, 2, 0], [0, 1, 2, 0]])
-        >>> read(tmp_path).pack("ids", 4, split=False, attention_mask=False).head().to_pydict()
+        >>> read(tmp_path).pack("ids", 4, split=False).head().to_pydict()
         {'ids': [[5, 6, 0, 0], [7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0], [0, 1, 2, 0]]}
         """
         if truncate and split:
             raise ValueError(
                 "pack loses no token unless split=False, so truncate=True needs that too."
             )
-        columns = packed_columns(column, eos, pad)
+        columns, labels = packed_columns(column, eos, pad, labels)
         length = require_int("length", length, 1)
-        step = Pack(columns, length, bool(split), bool(truncate), bool(attention_mask))
+        step = Pack(columns, length, bool(split), bool(truncate), bool(attention_mask), labels)
         return Records(self._plan.then(step, hidden=frozenset()))
 
     def probe(self, column: str, *, root: str | os.PathLike[str] | None = None) -> "Records":

@@ -425,7 +425,8 @@ class _TakenReader(Reader):
                 self._job.rules.chunk_seed(0, 0, index, number),
                 self._job.table.path(index),
             )
-            if len(rows := self.inner.apply_steps(rows, seed, path, skipped, shuffle=False)):
+            inner = replace(self.inner, scan=scan)
+            if len(rows := inner.apply_steps(rows, seed, path, skipped, chunk, shuffle=False)):
                 batch = rows
         for error in skipped:
             damaged(error)

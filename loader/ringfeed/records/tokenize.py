@@ -18,7 +18,6 @@ from ringfeed_readers.memory import TEXT_TYPES
 from ..order.rules import StepFacts
 from ..runtime.dtypes import Array
 
-_IDS = pa.list_(pa.int32())
 # This text's ids show what a vocabulary doesn't: normalising, splitting, and added tokens.
 _PROBE = (
     " The Caf\u00e9's  cafe\u0301 costs $1234.50,\r\n\tisn't\u00a0\ufb01ne \u4f60\u597d\U0001f600 "
@@ -52,7 +51,7 @@ class Tokenize:
         ids = _loaded(self.tokenizer)(present) if present else []
         is_present = np.array([text is not None for text in texts], bool)
         place = batch.schema.get_field_index(self.column)
-        return batch.set_column(place, pa.field(self.into, _IDS), _lists(ids, is_present))
+        return batch.set_column(place, self.into, lists_of(ids, pa.int32(), is_present))
 
     def _check(self, schema: pa.Schema) -> None:
         if self.column not in schema.names:
@@ -70,15 +69,18 @@ class Tokenize:
             )
 
 
-def _lists(ids: list[Array], is_present: Array) -> pa.Array:
+def lists_of(ids: list[Array], kind: pa.DataType, is_present: Array | None = None) -> pa.Array:
     """Build the lists from buffers, as `pa.array` would make each worker import pandas."""
+    is_present = np.ones(len(ids), bool) if is_present is None else is_present
     sizes = np.zeros(len(is_present) + 1, np.int32)
     sizes[1:][is_present] = np.fromiter(map(len, ids), np.int32, len(ids))
-    flat = np.concatenate(ids, dtype=np.int32) if ids else np.zeros(0, np.int32)
-    values = pa.Array.from_buffers(pa.int32(), len(flat), [None, pa.py_buffer(flat)])
+    flat = np.concatenate(ids or [np.zeros(0, np.int32)], dtype=str(kind))
+    values = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)])
     valid = None if is_present.all() else pa.py_buffer(np.packbits(is_present, bitorder="little"))
     offsets = pa.py_buffer(np.cumsum(sizes, dtype=np.int32))
-    return pa.Array.from_buffers(_IDS, len(is_present), [valid, offsets], children=[values])
+    return pa.Array.from_buffers(
+        pa.list_(kind), len(is_present), [valid, offsets], children=[values]
+    )
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ringfeed import Loader, read
+from ringfeed import Loader, ReadError, read
 
 EOS, PAD = {"ids": 1, "labels": -1, "weights": 0.5}, {"labels": -100}
 
@@ -50,7 +50,8 @@ def test_aligned_columns_keep_every_token_and_whole_documents_stay_whole(tmp_pat
     documents = [[r.randrange(2, 999) for _ in range(size)] for size in [1, *sizes]]
     documents.insert(r.randrange(9), None)
     due = [ids + [1] * bool(eos) for ids in documents if ids is not None]
-    records, options = records_of(tmp_path, documents), {"eos": eos, "pad": PAD}
+    records = records_of(tmp_path, documents)
+    options = {"eos": eos, "pad": PAD, "attention_mask": True, "labels": None}
 
     joined = records.pack(list(EOS), length, **options)
     pieces = pieces_of(Loader(joined, 5, num_workers=0))
@@ -65,7 +66,7 @@ def test_aligned_columns_keep_every_token_and_whole_documents_stay_whole(tmp_pat
 def test_whole_documents_fill_their_rows_and_get_other_neighbours_each_epoch(tmp_path):
     sizes = np.random.default_rng(0).lognormal(np.log(30), 0.8, 2000).astype(int).clip(1, 400)
     records = records_of(tmp_path, [[number + 2] * size for number, size in enumerate(sizes)])
-    packed = records.pack("ids", 400, split=False, attention_mask=False)
+    packed = records.pack("ids", 400, split=False)
     assert packed.schema.names == ["ids", "position_ids"]
 
     def rows(batches):
@@ -78,6 +79,38 @@ def test_whole_documents_fill_their_rows_and_get_other_neighbours_each_epoch(tmp
     assert len(set(first) & set(second)) < len(first) / 5
 
 
+@pytest.mark.parametrize(("name", "options"), [("labels", {}), ("y", {"labels": "y"})])
+def test_labels_are_int64_and_neither_padding_nor_a_first_token_is_trained_on(name, options):
+    ids = pa.array([[5, 6], [7, 8, 9]], pa.list_(pa.uint8()))
+    packed = read(pa.table({"ids": ids, name: ids})).pack(["ids", name], 4, eos=1, pad=2, **options)
+    assert packed.schema.field(name).type.value_type == pa.int64()
+    assert pa.table(packed).to_pydict() == {
+        "ids": [[5, 6, 1, 7], [8, 9, 1, 2]],
+        name: [[-100, 6, 1, -100], [8, 9, 1, -100]],
+        "position_ids": [[0, 1, 2, 0], [0, 1, 2, 0]],
+    }
+    with pytest.raises(TypeError, match="pass labels=None"):
+        read(pa.table({name: [[0.5]]})).pack(name, 4, **options).head()
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_document_that_truncation_leaves_no_label_is_a_bad_row(tmp_path, is_cached):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"labels": [1, 2, 3, 4]}\n{"labels": [5, -100, -100, 6]}\n')
+
+    def packed(**options):
+        records = read(path, **options).cache(tmp_path) if is_cached else read(path, **options)
+        return records.pack("labels", 3, split=False, truncate=True)
+
+    place = "" if is_cached else r"a\.jsonl, line 2: "
+    with pytest.raises(ReadError, match=f"{place}a document of 4 tokens has no label"):
+        packed().head()
+    loader = Loader(packed(on_error="skip"), 2, num_workers=0)
+    with pytest.warns(UserWarning, match="Skipped"):
+        assert [batch["labels"].to_pylist() for batch in loader] == [[[-100, 2, 3]]]
+    assert loader.stats().skipped == 1
+
+
 @pytest.mark.parametrize(
     ("column", "options", "message"),
     [
@@ -87,6 +120,7 @@ def test_whole_documents_fill_their_rows_and_get_other_neighbours_each_epoch(tmp
         (["ids", "labels"], {"pad": {"label": 1}}, r"names \['label'\]"),
         (["ids", "ids"], {}, "twice"),
         (["ids", "position_ids"], {}, "can't pack"),
+        ("ids", {"labels": "targets"}, "labels names 'targets'"),
         ("ids", {"pad": 0.5}, "does not fit"),
     ],
 )

@@ -131,7 +131,7 @@ def test_pack_keeps_every_token_in_order(tmp_path, length, eos):
     documents = [rng.integers(2, 999, rng.integers(0, 90)).tolist() for _ in range(200)]
     ids = pa.array([*documents, None], pa.list_(pa.int32()))
     pq.write_table(pa.table({"ids": ids, "other": np.arange(201)}), tmp_path / "a.parquet")
-    packed = read(tmp_path).pack("ids", length, eos=eos, pad=-5)
+    packed = read(tmp_path).pack("ids", length, eos=eos, pad=-5, attention_mask=True)
     assert packed.schema.names == ["ids", "position_ids", "attention_mask"]
     tokens = [(token, at == 0) for d in documents for at, token in enumerate(d + [eos] * bool(eos))]
     for batch in Loader(packed, 16, tensors=True, num_workers=0):
@@ -156,7 +156,7 @@ def test_packing_text_pads_under_one_percent_at_length_4096(tmp_path):
         ends = np.cumsum(np.r_[0, pc.binary_length(batch["text"]).to_numpy() // 5])
         return {"ids": pa.LargeListArray.from_arrays(ends, np.ones(ends[-1], np.int32))}
 
-    packed = read(tmp_path).map_batches(tokenise).pack("ids", 4096)
+    packed = read(tmp_path).map_batches(tokenise).pack("ids", 4096, attention_mask=True)
     masks = [batch["attention_mask"] for batch in Loader(packed, 64, tensors=True, num_workers=0)]
     assert sum(int(mask.sum()) for mask in masks) == sizes.sum()
     assert sizes.sum() > 0.99 * sum(mask.numel() for mask in masks)
