@@ -77,7 +77,7 @@ def messy_csv(path: Path, rng: Generator, scale: float) -> None:
     run = io.StringIO()
     writer = csv.writer(run, lineterminator="\n")
     clicks = _with_nulls(rng, _clicks(rng, rows)).to_pylist()
-    for row, text in zip(clicks, _texts(rng, rows, typical_words=5), strict=True):
+    for row, text in zip(clicks, texts(rng, rows, typical_words=5), strict=True):
         counts = [None if row[name] is None else int(row[name]) for name in DENSE]
         ids = [None if row[name] is None else f"{row[name]:08x}" for name in SPARSE]
         title = ("{}", "{}, new", 'The "{}"')[rng.integers(3)].format(text)
@@ -107,15 +107,7 @@ def mixed_parquet(path: Path, rng: Generator, scale: float) -> None:
     import duckdb
     import polars
 
-    rows = _count(1_000_000, scale)
-    words = pa.array(_texts(rng, 20_000, typical_words=2))
-    columns = {"id": np.arange(rows)}
-    columns |= {f"float{n}": rng.normal(size=rows).astype(np.float32) for n in range(4)}
-    columns |= {f"price{n}": rng.lognormal(3, 1, rows).round(2) for n in range(2)}
-    columns |= {f"count{n}": rng.zipf(1.2, rows) % 10 ** (n + 2) for n in range(6)}
-    columns |= {f"word{n}": words.take(rng.zipf(1.1, rows) % (20 * 10**n)) for n in range(4)}
-    columns["key"] = pa.array(rng.integers(1 << 40, size=rows)).cast(pa.string())
-    table = _with_nulls(rng, pa.table(columns))
+    table = mixed_table(rng, _count(1_000_000, scale))
     shard = int(path.stem.partition("-")[2])
     group = (65_536, 122_880, 262_144, 1 << 20)[shard % 4]
     if shard % 3 == 0:
@@ -124,6 +116,17 @@ def mixed_parquet(path: Path, rng: Generator, scale: float) -> None:
         polars.from_arrow(table).write_parquet(path, row_group_size=group)
     else:
         duckdb.from_arrow(table).write_parquet(str(path), compression="zstd", row_group_size=group)
+
+
+def mixed_table(rng: Generator, rows: int) -> pa.Table:
+    words = pa.array(texts(rng, 20_000, typical_words=2))
+    columns = {"id": np.arange(rows)}
+    columns |= {f"float{n}": rng.normal(size=rows).astype(np.float32) for n in range(4)}
+    columns |= {f"price{n}": rng.lognormal(3, 1, rows).round(2) for n in range(2)}
+    columns |= {f"count{n}": rng.zipf(1.2, rows) % 10 ** (n + 2) for n in range(6)}
+    columns |= {f"word{n}": words.take(rng.zipf(1.1, rows) % (20 * 10**n)) for n in range(4)}
+    columns["key"] = pa.array(rng.integers(1 << 40, size=rows)).cast(pa.string())
+    return _with_nulls(rng, pa.table(columns))
 
 
 def vectors_parquet(path: Path, rng: Generator, scale: float) -> None:
@@ -136,7 +139,7 @@ def vectors_parquet(path: Path, rng: Generator, scale: float) -> None:
 
 def docs_parquet(path: Path, rng: Generator, scale: float) -> None:
     rows, repeats = _size(4_000, 12, scale)
-    table = pa.table({"score": rng.random(rows), "text": _texts(rng, rows, typical_words=300)})
+    table = pa.table({"score": rng.random(rows), "text": texts(rng, rows, typical_words=300)})
     _write_parquet(path, rng, pa.concat_tables([table] * repeats), 1_000)
 
 
@@ -263,18 +266,18 @@ def _size(rows: int, repeats: int, scale: float) -> tuple[int, int]:
 
 
 def _lines(rng: Generator, rows: int) -> bytes:
-    return "".join(f"{text}\n" for text in _texts(rng, rows, typical_words=16)).encode()
+    return "".join(f"{text}\n" for text in texts(rng, rows, typical_words=16)).encode()
 
 
 def _documents(rng: Generator, rows: int) -> bytes:
     run = io.StringIO()
-    for number, text in enumerate(_texts(rng, rows, typical_words=300)):
+    for number, text in enumerate(texts(rng, rows, typical_words=300)):
         document = {"id": number, "score": number / 7, "text": f"{text}\n"}
         print(json.dumps(document, ensure_ascii=False), file=run)
     return run.getvalue().encode()
 
 
-def _texts(rng: Generator, count: int, typical_words: int) -> list[str]:
+def texts(rng: Generator, count: int, typical_words: int) -> list[str]:
     """Zipf-distributed words. The accented letter keeps ASCII-only shortcuts out."""
     alphabet = np.array([*map(chr, range(ord("a"), ord("z") + 1)), "é"])
     spellings = [rng.choice(alphabet, size) for size in rng.integers(2, 10, size=20_000)]
