@@ -42,7 +42,6 @@ _OVER_THE_WINDOW = ("too much memory", "memory usage limit")  # as zstd and xz p
 _BLOCK_BYTES = 256 << 10
 _INPUT_BYTES = 64 << 10
 
-_SNAPPY = pa.Codec("snappy")
 _per_thread = threading.local()
 
 
@@ -236,12 +235,33 @@ def _decompressor_for(codec: str, first_byte: int) -> Any:
 
 
 def from_snappy(data: memoryview, size: int) -> pa.Buffer:
-    """Decompress a block of a known size into Arrow's pool, which reuses its pages."""
-    return _SNAPPY.decompress(data, size)
+    """Decompress a block of a known size. A damaged block gives a buffer of another size.
+
+    On text, cramjam is twice as fast as the Snappy in pyarrow's wheels.
+    """
+    import cramjam
+
+    out = pa.allocate_buffer(size)  # Arrow's pool reuses its pages
+    try:
+        return out.slice(0, cramjam.snappy.decompress_raw_into(data, out))
+    except cramjam.DecompressionError:
+        return out.slice(0, 0)
+
+
+def from_gzip(data: memoryview, size: int) -> bytes:
+    """As `from_snappy`. A block of several members counts as damaged."""
+    from isal import isal_zlib
+
+    decompressor = isal_zlib.decompressobj(zlib.MAX_WBITS | 16)
+    try:
+        out = decompressor.decompress(data, size + 1)
+    except isal_zlib.error:  # type: ignore[misc]  # its stub gives an instance
+        return b""
+    return out if decompressor.eof and not decompressor.unused_data else b""
 
 
 def from_zstd(data: memoryview, size: int) -> pa.Buffer:
-    """Decompress a block of a known size. A damaged block gives a buffer of another size.
+    """As `from_snappy`.
 
     Only `zstandard` can keep its context from block to block, which saves 40% on small blocks.
     It can't read streams for us: it either doesn't bound its output, or doesn't notice a cut.

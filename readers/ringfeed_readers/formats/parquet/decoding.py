@@ -35,7 +35,8 @@ _SMALL_COLUMN_BYTES = 512 << 10  # Such a column is taken to be held whole.
 _MOST_LOOKS = 64  # the columns whose page headers are read, as each may take two requests
 
 # Codecs, by their numbers in parquet.thrift. Others don't tell when a page inflates to too little.
-_UNCOMPRESSED, _CODECS = 0, {1: compression.from_snappy, 6: compression.from_zstd}
+_UNCOMPRESSED = 0
+_CODECS = {1: compression.from_snappy, 2: compression.from_gzip, 6: compression.from_zstd}
 # PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
 _ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
 
