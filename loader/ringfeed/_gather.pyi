@@ -18,6 +18,12 @@ class Layout:
     def __init__(self, schema_capsule: object, /) -> None: ...
     @property
     def has_dictionary(self) -> bool: ...
+    @property
+    def header_size(self) -> int:
+        """The bytes that `write_around` needs before a block's first buffer."""
+
+def write_around(layout: Layout, batch: CArray, block: npt.NDArray[np.uint8], /) -> int:
+    """Write the header of a batch whose buffers lie in the block. Returns the bytes used, or 0."""
 
 class Rows:
     """An ordered choice of rows from numbered sources."""

@@ -178,9 +178,10 @@ class Loader(IterableDataset[Any]):
             tensors=tensors,
             device=device,
         )
+        ready = [s if order.reorders else s.for_batches_in_order(batch_size) for s in plan.ready]
         job = Job(
-            sources=tuple(s.narrowed(drops_others=builder.drops_others) for s in plan.ready),
-            rules=make_rules(plan.ready, order),
+            sources=tuple(s.narrowed(drops_others=builder.drops_others) for s in ready),
+            rules=make_rules(ready, order),
             builder=builder,
             pins_batches=device is not None and device.type == "cuda",
         )

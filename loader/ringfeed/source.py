@@ -40,6 +40,7 @@ from .runtime.functions import UserFunction
 from .runtime.ranks import Scope
 
 _LISTED_SPLITS = 4096  # the most whose metadata is read to tell a source's length
+_JOINED_CHUNKS, _LEAST_JOINED_BYTES = 16, 2 << 20  # the fewest that are left, and the smallest
 _CHOSEN_AT_ONCE = 1 << 16
 _NAMED_ROWS = 256  # the most files, or runs of rows, that an error's note lists
 
@@ -113,14 +114,17 @@ class Source:
 
     def _find_traits(self) -> SourceTraits:
         reader, files = self.scan.reader, self.files
+        is_remote = any(file.is_remote for file in files)
         return SourceTraits(
             files=len(files),
             splitting=self.scan.source.splitting,
             is_replayable=not any(file.is_pipe for file in files),
-            is_remote=any(file.is_remote for file in files),
+            is_remote=is_remote,
             is_seekable=all(file.is_seekable for file in files),
             is_framed=isinstance(reader, FramedReader),
             is_zero_copy=not self.steps and any(split.mapped for split in self.splits),
+            # A step might keep its rows, and a store's splits are read on many threads at once.
+            uses_room="uses_room" in vars(type(reader)) and not (self.steps or is_remote),
             skips_damage=self.scan.source.skip_errors,
             max_open=reader.max_open() if overrides(reader, "max_open") else None,
         )
@@ -275,6 +279,15 @@ class Source:
 
     def with_splitting(self, splitting: Splitting) -> "Source":
         return self.with_scan(self.scan.with_splitting(splitting))
+
+    def for_batches_in_order(self, batch_rows: int) -> "Source":
+        """The same rows, in larger chunks if the format gains by that."""
+        if self.steps or self.traits.skips_damage:  # damage would take more rows with it
+            return self
+        size = min(self.scan.reader.bytes_in_order(batch_rows), self.size // _JOINED_CHUNKS)
+        if size <= _LEAST_JOINED_BYTES:
+            return self
+        return self.with_splitting(replace(self.traits.splitting, joined_bytes=size))
 
     def first_rows(self, rows: int) -> "Source | None":
         """A source of only the first rows, or None if it takes reading to find them."""

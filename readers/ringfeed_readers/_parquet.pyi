@@ -17,14 +17,24 @@ class Kind(Enum):
     LARGE_LIST = 3
     FIXED_LIST = 4
 
+class Content(Enum):
+    NUMBERS = 0
+    BOOLEANS = 1
+    BYTES = 2
+    TEXT = 3
+
 class Columns:
     def __init__(
         self,
         nodes: Sequence[tuple[Kind, int, int]],
-        leaves: Sequence[tuple[tuple[int, int, int, int], tuple[int, bool, bool, int, int]]],
-        rows: int,
+        leaves: Sequence[tuple[int, Content, int, int]],
+        stored: npt.NDArray[np.int64],
+        rows: Sequence[int],
     ) -> None:
-        """A leaf is its start, stop, levels and codec, and then its `metadata.LeafShape`."""
+        """Read row groups of these `rows` as one.
+
+        `stored[group, leaf]` is a column's start, stop, levels and codec.
+        """
 
     def take(
         self,
@@ -32,8 +42,12 @@ class Columns:
         read_at: Callable[[int, int], Any],
         decompress: Callable[[int, memoryview, int], Any],
         importer: Callable[[int], _T],
+        room: npt.NDArray[np.uint8] | None = None,
     ) -> _T | None:
-        """The next rows, imported from an ArrowArray's address. None if the kernel declines."""
+        """The next rows, imported from an ArrowArray's address. None if the kernel declines.
+
+        Their buffers lie in `room`, as far as they fit. Nothing keeps that memory alive.
+        """
 
     def find_starts(
         self,

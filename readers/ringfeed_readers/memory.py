@@ -4,7 +4,7 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
@@ -16,6 +16,7 @@ import pyarrow as pa
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 Indices: TypeAlias = npt.NDArray[np.int64]
 Mask: TypeAlias = npt.NDArray[np.bool_]
+Room: TypeAlias = Callable[[int], Bytes | None]  # lends that many bytes, if it can
 _V = TypeVar("_V")
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from .errors import Unavailable, skipping
 from .io.file import File
-from .memory import Bytes, Indices
+from .memory import Bytes, Indices, Room
 from .places import Places
 
 CHUNK_BYTES = 2 << 20
@@ -44,6 +44,7 @@ class Splitting:
     cuts_unlisted: bool = False  # such files are still cut into splits, and not each taken whole
     same_everywhere: bool = False  # a store's files get the splits and chunks of a disk's
     row_multiple: int = 1  # a chunk's rows are a multiple of this, where the format can choose
+    joined_bytes: int = 0  # a chunk's size, for which small parts of a file are joined
     first_release: bool = False  # it is resuming a state of format 1
     cleans_text: bool = False  # text formats mend what they can, which changes the number of rows
 
@@ -101,6 +102,8 @@ class Split:
     chunk_bytes: int = CHUNK_BYTES
     eager: bool = False
     viewable: bool = False  # it is `mapped`, or would be if its file were on a disk
+    # Memory for the next chunk's buffers, which is the caller's again once that chunk is yielded.
+    room: Room | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def whole(cls, file: File, *, divisible: bool = False) -> "Split":
@@ -148,6 +151,7 @@ class Reader(ABC):
     # Whether each batch is `places.numbered` when `source.numbers_rows` is set. The files of any
     # other reader are read from their start, to count their rows.
     can_number_rows: ClassVar[bool] = False
+    uses_room: ClassVar[bool] = False  # it may be given `Split.room`. No subclass inherits this
     tail_ids = 0  # the ids at the ends of its files that fill no row, which `stats()` reports
 
     def __init__(self, source: Source) -> None:
@@ -182,6 +186,10 @@ class Reader(ABC):
         Without this optional method, a shuffle copies the rows of a few large splits to a disk.
         """
         return None
+
+    def bytes_in_order(self, batch_rows: int) -> int:
+        """The best `Splitting.joined_bytes` for unshuffled batches of that many rows, or 0."""
+        return 0
 
     def max_open(self) -> int:
         """Override it to limit how many splits a shuffle holds open at once."""

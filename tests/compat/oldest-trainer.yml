@@ -11,6 +11,7 @@ dependencies:
       - urllib3
       - wcwidth
       - backports.zstd==1.0.0
+      - cramjam==2.8.0
       - isal==1.7.0
       - zstandard==0.23.0
       - lz4==4.3.3

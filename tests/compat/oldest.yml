@@ -8,6 +8,7 @@ dependencies:
   - pip:
       - accelerate==1.1.0
       - backports.zstd==1.0.0
+      - cramjam==2.8.0
       - isal==1.7.0
       - zstandard==0.23.0
       - lz4==4.3.3

@@ -49,33 +49,42 @@ size_t offset_at(const ArrowArray& array, size_t index, size_t width) {
 
 void add_value(const ArrowArray& leaf, size_t index, const LeafSpec& spec, std::string& out) {
   out += is_valid(leaf, index) ? '+' : '-';
-  if (!spec.has_bytes) {
+  if (spec.content == Content::kBooleans) {
+    out += '0' + (static_cast<const uint8_t*>(leaf.buffers[1])[index / 8] >> index % 8 & 1);
+    return;
+  }
+  if (!spec.has_bytes()) {
     out.append(static_cast<const char*>(leaf.buffers[1]) + index * spec.width, spec.width);
     return;
   }
   const size_t start = offset_at(leaf, index, spec.width),
                stop = offset_at(leaf, index + 1, spec.width);
   const auto* const text = static_cast<const uint8_t*>(leaf.buffers[2]) + start;
-  CHECK(start <= stop && (!spec.is_text || ringfeed::utf8::is_valid(text, stop - start)));
+  CHECK(start <= stop &&
+        (spec.content != Content::kText || ringfeed::utf8::is_valid(text, stop - start)));
   out.append(text, text + stop - start);
 }
 
-Columns columns_of(const LeafSpec& spec, size_t rows) {
+Columns columns_of(const LeafSpec& spec, const std::vector<ColumnChunk>& chunks) {
   std::vector<Node> nodes{{Kind::kStruct, 0, 1}};
   if (spec.in_list) nodes.push_back({Kind::kList, 1, 0});
   nodes.push_back({Kind::kLeaf, spec.present > spec.in_list ? spec.present : uint8_t{0}, 0});
-  return Columns(nodes, {spec}, rows);
+  return Columns(nodes, {Leaf(spec, chunks)}, chunks[0].rows * chunks.size());
 }
 
 // Each row's validity and bytes, or nothing if the kernel declines.
-std::string decode(Memory& io, const LeafSpec& spec, size_t rows, size_t step, size_t first = 0,
+std::string decode(Memory& io, const LeafSpec& spec, const std::vector<ColumnChunk>& chunks,
+                   size_t step, size_t lent = 0, size_t first = 0,
                    const PageStart* start = nullptr) {
-  Columns columns = columns_of(spec, rows);
+  const size_t rows = chunks[0].rows * chunks.size();
+  Columns columns = columns_of(spec, chunks);
   if (start) columns.enter(io, first, {*start});
   std::string found;
   for (size_t at = first; at < rows; at += step) {
+    const std::unique_ptr<uint8_t[]> memory(new uint8_t[lent]);
+    ringfeed::Room room(memory.get(), lent);
     ringfeed::Exported batch;
-    if (!columns.take(io, std::min(step, rows - at), batch.array)) return {};
+    if (!columns.take(io, std::min(step, rows - at), room, batch.array)) return {};
     const ArrowArray& column = *batch.array.children[0];
     int64_t nulls = 0;
     for (size_t row = 0; row < size_t(column.length); ++row) {
@@ -106,23 +115,26 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   io.data = pages.get();
   io.length = size;
   const int flags = input[0];
-  LeafSpec spec{};
-  spec.stop = size;
-  spec.levels = ringfeed::load<uint16_t>(input + 3) % 4096;
-  spec.width = flags & 1 ? 8 : 4;
-  spec.codec = flags >> 2 & 3;
-  spec.has_bytes = flags & 16;
-  spec.is_text = spec.has_bytes && flags & 32;
+  const int64_t levels = ringfeed::load<uint16_t>(input + 3) % 4096;
+  const ColumnChunk chunk{0, static_cast<int64_t>(size), levels, flags >> 2 & 3, rows};
+  LeafSpec spec{flags & 1 ? 8u : 4u, Content::kNumbers, 0, 0};
+  if (flags & 16) {
+    spec.content = flags & 32 ? Content::kText : Content::kBytes;
+  } else if (flags & 128) {
+    spec.content = flags & 32 ? Content::kBooleans : Content::kNumbers;
+    spec.width = flags & 32 ? 1 : spec.width / 4;
+  }
   spec.in_list = flags & 64 ? 2 : 0;
   spec.present = spec.in_list + (flags >> 1 & 1);
-  const std::string whole = decode(io, spec, rows, rows);
-  CHECK(whole == decode(io, spec, rows, step));
+  const std::string whole = decode(io, spec, {chunk}, rows);
+  CHECK(whole == decode(io, spec, {chunk}, step));
+  CHECK(whole + whole == decode(io, spec, {chunk, chunk}, step, 64 * (step % 16)));
   std::vector<std::vector<PageStart>> starts;
-  const bool has_starts = columns_of(spec, rows).find_starts(io, INT64_MAX, starts);
+  const bool has_starts = columns_of(spec, {chunk}).find_starts(io, INT64_MAX, starts);
   CHECK(has_starts || whole.empty());
   if (!has_starts) return 0;
   const PageStart& start = starts[0][step % starts[0].size()];
-  const std::string rest = decode(io, spec, rows, step, start.rows + step % 3, &start);
+  const std::string rest = decode(io, spec, {chunk}, step, 0, start.rows + step % 3, &start);
   CHECK(whole.empty() || whole.ends_with(rest));
   return 0;
 }

@@ -5,6 +5,7 @@
 // them, and each buffer's place (-1 for none). Buffers are aligned to 64 bytes.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -55,6 +56,72 @@ class BlockWriter {
   std::vector<int64_t> header_{0};
   std::vector<std::pair<int64_t, Fill>> fills_;
   int64_t body_ = 0, weight_ = 0;
+};
+
+// Makes a block of memory in which a batch's buffers already lie, by writing only the header.
+class BlockAround {
+ public:
+  // The room to leave before the first buffer.
+  static int64_t header_size(const Layout& layout) { return aligned(8 + 8 * most_words(layout)); }
+
+  // False, with nothing written, unless the block holds every buffer as a gather would lay it.
+  static bool write(const Layout& layout, const ArrowArray& batch, uint8_t* block, int64_t& size) {
+    BlockAround around(block + header_size(layout), block + size);
+    if (!around.add(layout, batch)) return false;
+    around.header_[0] = header_size(layout);
+    std::memcpy(block, around.header_.data(), around.header_.size() * 8);
+    size = header_size(layout) + aligned(around.used_);
+    return true;
+  }
+
+ private:
+  BlockAround(const uint8_t* body, const uint8_t* end) : body_(body), room_(end - body) {}
+
+  static int64_t most_words(const Layout& layout) {
+    int64_t words = 8;
+    for (const Layout& child : layout.children) words += most_words(child);
+    return words;
+  }
+
+  bool add(const Layout& layout, const ArrowArray& array) {
+    const int64_t rows = array.length;
+    const Kind kind = layout.kind;
+    const bool has_offsets = kind == Kind::Binary || kind == Kind::List;
+    const bool has_values = kind == Kind::Fixed || kind == Kind::Bool;
+    if (!has_offsets && !has_values && kind != Kind::Struct && kind != Kind::FixedList)
+      return false;
+    if (array.offset || array.null_count < 0) return false;
+    if (array.n_buffers != 1 + has_offsets + has_values + (kind == Kind::Binary)) return false;
+    if (array.n_children != int64_t(layout.children.size())) return false;
+    header_.insert(header_.end(), {rows, array.null_count, array.n_buffers, array.n_children, 0});
+    if (!array.null_count) header_.push_back(-1);
+    if (array.null_count && !add(array.buffers[0], (rows + 7) / 8)) return false;
+    const int64_t size = kind == Kind::Bool ? (rows + 7) / 8 : (rows + has_offsets) * layout.width;
+    if ((has_offsets || has_values) && !add(array.buffers[1], size)) return false;
+    if (kind == Kind::Binary) {
+      int64_t end = 0;  // little-endian
+      std::memcpy(&end, static_cast<const uint8_t*>(array.buffers[1]) + rows * layout.width,
+                  layout.width);
+      if (!add(array.buffers[2], end)) return false;
+    }
+    for (int64_t i = 0; i < array.n_children; ++i) {
+      if (!add(layout.children[i], *array.children[i])) return false;
+    }
+    return true;
+  }
+
+  bool add(const void* buffer, int64_t size) {
+    const int64_t place =
+        size ? reinterpret_cast<intptr_t>(buffer) - reinterpret_cast<intptr_t>(body_) : 0;
+    if (size < 0 || place < 0 || place % 64 || place > room_ - size) return false;
+    header_.push_back(place);
+    used_ = std::max(used_, place + size);
+    return true;
+  }
+
+  const uint8_t* body_;
+  int64_t room_, used_ = 0;
+  std::vector<int64_t> header_{0};
 };
 
 // The arrays of a block that BlockWriter wrote. They live as long as this object and the block.

@@ -64,7 +64,15 @@ NB_MODULE(_gather, m) {
            [](Layout* self, nb::capsule schema) {
              new (self) Layout(*static_cast<ArrowSchema*>(schema.data("arrow_schema")));
            })
-      .def_prop_ro("has_dictionary", &Layout::has_dictionary);
+      .def_prop_ro("has_dictionary", &Layout::has_dictionary)
+      .def_prop_ro("header_size", &BlockAround::header_size);
+
+  m.def("write_around", [](const Layout& layout, const CArray& batch, Block block) {
+    if (!batch.array.release) throw std::invalid_argument("an array was released");
+    int64_t size = block.size();
+    if (size < BlockAround::header_size(layout)) return int64_t{0};
+    return BlockAround::write(layout, batch.array, block.data(), size) ? size : 0;
+  });
 
   nb::class_<Rows>(m, "Rows")
       .def(nb::init<>())

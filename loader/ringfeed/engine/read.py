@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, skipping
+from ringfeed_readers.memory import Room
 from ringfeed_readers.reader import Bookmark, Frame
 from ringfeed_readers.scan import Scan
 
@@ -25,7 +26,7 @@ from ..job import Job
 from ..order.batching import Sizes
 from ..order.cursors import WHOLE, Portion, kept
 from ..runtime import blocks
-from ..runtime.blocks import Lease, joined, schema_from_key, wire_schema
+from ..runtime.blocks import ChunkRoom, Lease, joined, schema_from_key, wire_schema
 from ..runtime.functions import generators_kept
 from ..runtime.ring import Block
 from ..source import Source
@@ -58,11 +59,13 @@ class SplitReader:
         epoch: int = 0,
         bookmark: Bookmark = (),
         eager: bool = False,
+        room: Room | None = None,
     ) -> None:
         number = start.source
         self._source, self._rules = job.sources[number], job.rules.sources[number]
         self._sampling = job.rules.sampling(number, epoch)
-        self._split, self._portion = replace(job.tables[number][start.split], eager=eager), portion
+        self._split = replace(job.tables[number][start.split], eager=eager, room=room)
+        self._portion = portion
         if self._source.traits.is_framed and not start.chunk:
             start = start._replace(offset=self._split.start)
         self.next = start
@@ -282,6 +285,8 @@ class ReadTask:
         else:
             fetched = (self._fetch(context, request, watched=True) for request in self.requests)
         results = [self._result(context, chunks) for chunks in fetched]
+        if room := _room(context, self.source):
+            room.take_back()
         if len(context.open_splits) > _MOST_OPEN:  # as in a mix of very many sources
             for request in self.requests:
                 if split := context.open_splits.get(request.number):
@@ -298,6 +303,7 @@ class ReadTask:
             yield from threads.map(fetch, self.requests)
 
     def _fetch(self, context: TaskContext, request: Request, *, watched: bool) -> _Fetched:
+        room = _room(context, self.source)
         try:
             split = context.open_splits.get(request.number) or SplitReader(
                 context.job,
@@ -306,12 +312,15 @@ class ReadTask:
                 epoch=self.epoch,
                 bookmark=request.bookmark,
                 eager=self.eager,
+                room=room,
             )
             if not context.job.tables[self.source].shape(request.split).is_one_chunk:
                 context.open_splits[request.number] = split
             while not split.ended and split.next.chunk < request.stop:
                 if watched:
                     context.enter(READ, split.next)
+                if room:
+                    room.take_back()
                 if chunk := split.read():
                     yield chunk
         except Exception as error:
@@ -377,6 +386,20 @@ class DecodeTask:
             return Failure(error)
 
 
+def _room(context: TaskContext, number: int) -> ChunkRoom | None:
+    """Where a source's reader may decode, if its chunks are delivered just as they are read."""
+
+    def make() -> ChunkRoom | None:
+        job, source = context.job, context.job.sources[number]
+        if not (source.traits.uses_room and job.builder.delivers_rows):
+            return None
+        if job.rules.settings.reorders:
+            return None
+        return ChunkRoom(context.chunks, wire_schema(source.scan.schema).layout)
+
+    return context.once(("room", number), make)
+
+
 def _store_undecoded(context: TaskContext, raw: RawChunk) -> Chunk:
     chunk, content, frame = Chunk(raw.origin, raw.skipped, raw.bookmark), raw.content, None
     if isinstance(content, Frame):
@@ -412,6 +435,12 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
 
     prepared = [context.prepare(batch, origin) for batch in batches]
     sources = [blocks.export(batch) for batch in prepared]
+    layout, room = context.prepared_schema(wire.key).layout, _room(context, origin.source)
+    if room and is_as_read and len(sources) == 1:
+        chunk.block = room.keep(layout, sources[0])
+        if chunk.block is not None:
+            chunk.weight = max(chunk.block.size, total)
+            return chunk
     rows = blocks.all_rows(sources)
     if (sizes := job.batcher.sizes(batches, table.path(origin.split))) is not None:
         chunk.sizes = sizes[ours.start : ours.stop]  # their window will say which row comes when
@@ -419,7 +448,7 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
         rows.shuffle(job.rules.row_order_seed(origin.source, epoch, origin.split, origin.chunk), 0)
     if is_cut:
         rows.keep(ours.start, ours.stop)
-    gather = Gather(context.prepared_schema(wire.key).layout, sources, rows)
+    gather = Gather(layout, sources, rows)
     weight = gather.weight
     if settings.reorders and (prepared[0] is not batches[0] or is_cut):
         # Windows are cut by weight, and their order must not depend on the tensors asked for.

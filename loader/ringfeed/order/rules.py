@@ -92,6 +92,7 @@ class SourceTraits:
     is_seekable: bool = True  # no file is compressed or piped
     is_framed: bool = False  # one worker can find its records, and another decode them
     is_zero_copy: bool = False  # reading a run of its rows only makes a view of a mapped file
+    uses_room: bool = False  # its chunks can be decoded straight into a block
     skips_damage: bool = False
     max_open: int | None = None  # its reader's own limit on the splits that a shuffle holds open
     is_indexed: bool = False  # it gives any rows by their numbers. The traits below need this one
@@ -263,6 +264,8 @@ def _has_large_chunks(source: SourceFacts) -> bool:
 
 def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) -> int:
     """Small data gets small chunks, and so does a small window, to draw from many places."""
+    if source.traits.splitting.joined_bytes:
+        return source.traits.splitting.joined_bytes
     size = _CHUNK_BYTES
     if _has_large_chunks(source):
         size = min(_LARGE_CHUNK_BYTES, source.size // _CHUNKS_OF_LARGE_DATA)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ringfeed_readers.memory import Bytes, Indices
 
-from .._gather import CArray, Gather, Layout, Rows, unpack
+from .._gather import CArray, Gather, Layout, Rows, unpack, write_around
 from . import system
 from .ring import Allocator, Arena, Block, Heap, RingBlock, Segment
 
@@ -107,6 +107,35 @@ def rows_at(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
 def joined(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
     """Copy batches of any Arrow types into one compact batch, in private memory."""
     return copied(plan_copy(batches, wire_schema(schema)), schema)
+
+
+class ChunkRoom:
+    """Lends a reader a block to decode a chunk into, which then needs no copy."""
+
+    def __init__(self, allocator: Allocator, layout: Layout) -> None:
+        self._allocator, self._header_size = allocator, layout.header_size
+        self._lent: Block | None = None
+
+    def __call__(self, size: int) -> Bytes | None:
+        if self._lent is not None:
+            return None
+        self._lent, data = self._allocator.take(self._header_size + size)
+        return data[self._header_size :]
+
+    def keep(self, layout: Layout, batch: CArray) -> Block | None:
+        """Take the block for good, if all of the batch lies in it."""
+        if self._lent is None:
+            return None
+        if not (size := write_around(layout, batch, self._allocator.view(self._lent))):
+            return None
+        block, self._lent = self._allocator.trim(self._lent, 0, size), None
+        return block
+
+    def take_back(self) -> None:
+        """Call this once the chunk is no longer used."""
+        if self._lent is not None:
+            self._allocator.free(self._lent)
+        self._lent = None
 
 
 _ledgers: WeakSet["Ledger"] = WeakSet()

@@ -52,13 +52,24 @@ class Buffer {
  public:
   uint8_t* data = nullptr;
   size_t size = 0, capacity = 0;
+  bool is_borrowed = false;
 
   Buffer() = default;
   Buffer(Buffer&& other) noexcept
       : data(std::exchange(other.data, nullptr)),
         size(std::exchange(other.size, 0)),
-        capacity(std::exchange(other.capacity, 0)) {}
-  ~Buffer() { Spares::give(data, capacity); }
+        capacity(std::exchange(other.capacity, 0)),
+        is_borrowed(std::exchange(other.is_borrowed, false)) {}
+  ~Buffer() {
+    if (!is_borrowed) Spares::give(data, capacity);
+  }
+
+  // A new buffer uses another's memory, until it outgrows that.
+  void borrow(uint8_t* memory, size_t bytes) {
+    data = memory;
+    capacity = bytes;
+    is_borrowed = true;
+  }
 
   __attribute__((noinline)) void reserve(size_t total) {
     if (total <= capacity) return;
@@ -66,7 +77,7 @@ class Buffer {
     if (!grown) grown = static_cast<uint8_t*>(std::malloc(total));
     if (!grown) throw std::bad_alloc();
     if (size) std::memcpy(grown, data, size);
-    Spares::give(data, capacity);
+    if (!std::exchange(is_borrowed, false)) Spares::give(data, capacity);
     data = grown;
     capacity = total;
   }

@@ -1,4 +1,4 @@
-// A row group's columns as Arrow arrays: numbers and strings, in structs and in one level of lists.
+// Row groups' columns as Arrow arrays: flat values, in structs and in one level of lists.
 // Whatever else it meets, damage included, it declines, and the caller turns to pyarrow.
 #pragma once
 
@@ -25,16 +25,16 @@ class Arrays : ArrayOwner {
  public:
   // False if the leaves don't agree on the structs and lists that they share.
   static bool build(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows,
-                    ArrowArray& out) {
-    auto* const self = new Arrays(nodes, std::move(leaves), rows);
+                    Room& room, ArrowArray& out) {
+    auto* const self = new Arrays(nodes, std::move(leaves), rows, room);
     const bool agree = self->agree_;
     out = self->arrays_.front();
     return agree;
   }
 
  private:
-  Arrays(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows)
-      : leaves_(std::move(leaves)), rows_(rows), next_node_(nodes.data()) {
+  Arrays(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows, Room& room)
+      : leaves_(std::move(leaves)), rows_(rows), room_(room), next_node_(nodes.data()) {
     add(false);
   }
 
@@ -48,12 +48,13 @@ class Arrays : ArrayOwner {
     auto& buffers = buffers_.emplace_back();
     auto& children = children_.emplace_back();
     const Buffer& levels = in_list || !leaf.row_starts.size ? leaf.slot_levels : leaf.row_levels;
-    const size_t nulls = add_validity(levels, node.defined, buffers[0]);
+    const size_t nulls = node.defined ? add_validity(levels, node.defined, buffers[0]) : 0;
     size_t n_buffers = 1;
     if (node.kind == Kind::kLeaf) {
       ++next_leaf_;
-      buffers[n_buffers++] = leaf.values.data;
-      if (leaf.text.data) buffers[n_buffers++] = leaf.text.data;
+      if (leaf.are_booleans) pack(leaf.values, 1, made_.emplace_back());
+      buffers[n_buffers++] = room_.place(leaf.are_booleans ? made_.back() : leaf.values);
+      if (leaf.text.data) buffers[n_buffers++] = room_.place(leaf.text);
     } else if (node.kind == Kind::kStruct) {
       for (size_t i = 0; i < node.count; ++i) children.push_back(add(in_list));
     } else {
@@ -70,21 +71,29 @@ class Arrays : ArrayOwner {
 
   const void* offsets_of(const Node& list, const Taken& leaf) {
     const auto* const starts = reinterpret_cast<const int32_t*>(leaf.row_starts.data);
-    if (list.kind == Kind::kList) return starts;
+    if (list.kind == Kind::kList) return room_.place(leaf.row_starts);
     if (list.kind == Kind::kLargeList) {
       int64_t* const wide = made_.emplace_back().extend<int64_t>(rows_ + 1);
       std::copy_n(starts, rows_ + 1, wide);
-      return wide;
+      return room_.place(made_.back());
     }
     for (size_t row = 0; row <= rows_; ++row) agree_ &= size_t(starts[row]) == row * list.count;
     return nullptr;
   }
 
-  // It counts the nulls. Levels are under 128, so adding to eight at once carries nothing over.
+  // It counts the nulls.
   size_t add_validity(const Buffer& levels, uint8_t defined, const void*& validity) {
-    if (!defined || !levels.size) return 0;
+    if (!levels.size) return 0;
+    const size_t nulls = levels.size - pack(levels, defined, made_.emplace_back());
+    if (nulls) validity = room_.place(made_.back());
+    return nulls;
+  }
+
+  // Sets a bit for each level that reaches `defined`, and counts those. Levels are under 128, so
+  // adding to eight at once carries nothing over.
+  static size_t pack(const Buffer& levels, uint8_t defined, Buffer& out) {
     constexpr uint64_t kOnes = 0x0101010101010101u, kGather = 0x0102040810204080u;
-    uint8_t* const bits = made_.emplace_back().extend<uint8_t>(levels.size / 8 + 1);
+    uint8_t* const bits = out.extend<uint8_t>(levels.size / 8 + 1);
     size_t valid = 0;
     for (size_t at = 0; at < levels.size; at += 8) {
       uint64_t word = 0;
@@ -97,12 +106,12 @@ class Arrays : ArrayOwner {
       bits[at / 8] = static_cast<uint8_t>(flags * kGather >> 56);
       valid += flags * kOnes >> 56;
     }
-    if (valid < levels.size) validity = bits;
-    return levels.size - valid;
+    return valid;
   }
 
   std::vector<Taken> leaves_;
   size_t rows_;
+  Room& room_;  // for as long as the constructor runs
   const Node* next_node_;
   size_t next_leaf_ = 0;
   bool agree_ = true;
@@ -115,8 +124,8 @@ class Arrays : ArrayOwner {
 class Columns {
  public:
   // The first node is the struct of all the columns.
-  Columns(std::vector<Node> nodes, const std::vector<LeafSpec>& leaves, size_t rows)
-      : nodes_(std::move(nodes)), leaves_(leaves.begin(), leaves.end()), rows_(rows) {
+  Columns(std::vector<Node> nodes, std::vector<Leaf> leaves, size_t rows)
+      : nodes_(std::move(nodes)), leaves_(std::move(leaves)), rows_(rows) {
     size_t node = 0, leaf = 0;
     if (!fits(node, leaf, false) || node != nodes_.size() || leaf != leaves_.size()) {
       throw std::invalid_argument("the nodes don't describe these leaves");
@@ -124,15 +133,16 @@ class Columns {
   }
 
   // The next rows, for the caller to release in any case. Once it has declined, it always does.
-  bool take(Io& io, size_t rows, ArrowArray& out) {
+  bool take(Io& io, size_t rows, Room& room, ArrowArray& out) {
     if (std::exchange(declined_, true) || !rows || rows > rows_)
       return false;  // also if `io` throws
     rows_ -= rows;
     std::vector<Taken> taken(leaves_.size());
     for (size_t i = 0; i < leaves_.size(); ++i) {
-      if (!leaves_[i].take(io, rows, taken[i]) || (!rows_ && !leaves_[i].has_ended())) return false;
+      if (!leaves_[i].take(io, rows, taken[i], room)) return false;
+      if (!rows_ && !leaves_[i].has_ended()) return false;
     }
-    declined_ = !Arrays::build(nodes_, std::move(taken), rows, out);
+    declined_ = !Arrays::build(nodes_, std::move(taken), rows, room, out);
     return !declined_;
   }
 
@@ -164,7 +174,7 @@ class Columns {
     if (node.defined > spec.present || spec.present >= 128) return false;
     if (node.kind == Kind::kLeaf) {
       ++leaf;
-      return (spec.width == 4 || spec.width == 8) && in_list == (spec.in_list > 0) &&
+      return spec.has_known_width() && in_list == (spec.in_list > 0) &&
              spec.in_list <= spec.present;
     }
     if (node.kind != Kind::kStruct) return !in_list && fits(next, leaf, true);

@@ -2,24 +2,37 @@
 // A *slot* is a place in its Arrow array: a value or a null, but no list that is empty or absent.
 #pragma once
 
+#include "common/room.h"
 #include "parquet/parquet_nulls.h"
 #include "parquet/parquet_values.h"
 
 namespace ringfeed::parquet {
 
 struct LeafSpec {
+  size_t width;  // of a number as Arrow has it, or of an offset into the text. A boolean's is 1
+  Content content;
+  uint8_t present;  // the definition level of a value that isn't null
+  uint8_t in_list;  // and the least of an item of its list, or 0 if it lies in none
+
+  bool has_bytes() const { return content == Content::kBytes || content == Content::kText; }
+  bool has_known_width() const {
+    if (content == Content::kBooleans) return width == 1;
+    return width == 4 || width == 8 || (content == Content::kNumbers && (width == 1 || width == 2));
+  }
+};
+
+// Where one row group keeps a leaf.
+struct ColumnChunk {
   int64_t start, stop;
   int64_t levels;  // that its pages hold in all
   int codec;
-  size_t width;  // of a number, or of an offset into the text
-  bool has_bytes, is_text;
-  uint8_t present;  // the definition level of a value that isn't null
-  uint8_t in_list;  // and the least of an item of its list, or 0 if it lies in none
+  size_t rows;
 };
 
 // Some rows of a leaf. An array of levels is left empty for as long as all would be `present`.
 struct Taken {
   size_t slots = 0;
+  bool are_booleans = false;  // a byte for each
   Buffer values, text;
   Buffer slot_levels;
   Buffer row_starts, row_levels;  // in a list: each row's first slot as int32, and its first level
@@ -33,23 +46,31 @@ struct PageStart {
 
 class Leaf {
  public:
-  explicit Leaf(const LeafSpec& spec)
-      : spec_(spec),
-        pages_(spec.start, spec.stop, spec.codec),
-        values_(spec.has_bytes ? 0 : spec.width, spec.is_text),
-        unread_(spec.levels) {}
+  // It reads one or more row groups as if they were one.
+  Leaf(const LeafSpec& spec, std::vector<ColumnChunk> chunks)
+      : spec_(spec), chunks_(std::move(chunks)), pages_(0, 0, 0), values_(spec.content, 0) {
+    open_next();
+  }
 
   const LeafSpec& spec() const { return spec_; }
-  bool has_ended() const { return !unread_ && !left_; }
+  bool has_ended() const { return !unread_ && !left_ && opened_ == chunks_.size(); }
 
-  bool take(Io& io, size_t rows, Taken& out) {
+  bool take(Io& io, size_t rows, Taken& out, Room& room) {
+    out.are_booleans = spec_.content == Content::kBooleans;
     // The last rows tell how large the buffers will get, which spares copying them as they grow.
-    out.values.room(spec_.in_list ? last_values_ + last_values_ / 8 : (rows + 1) * spec_.width);
-    if (spec_.has_bytes) {
-      out.text.room(last_text_ + last_text_ / 8);
+    const size_t known = (rows + 1) * spec_.width;
+    const size_t values = spec_.in_list ? last_values_ + last_values_ / 8 : known;
+    if (spec_.has_bytes()) {
+      if (spec_.in_list || !room.lend(out.values, known)) out.values.room(values);
+      if (!room.lend(out.text)) out.text.room(last_text_ + last_text_ / 8);
       std::memset(out.values.extend<uint8_t>(spec_.width), 0, spec_.width);
+    } else if (out.are_booleans || !room.lend(out.values)) {
+      out.values.room(values);
     }
     if (!(spec_.in_list ? take_lists(io, rows, out) : take_flat(io, rows, out))) return false;
+    room.keep(spec_.has_bytes() ? out.text : out.values);
+    taken_ += rows;
+    if (taken_ > opened_rows_ || (taken_ == opened_rows_ && (unread_ || left_))) return false;
     if (out.slot_levels.size) fill_present(out.slot_levels, out.slots);
     if (out.row_levels.size) fill_present(out.row_levels, rows);
     last_values_ = out.values.size;
@@ -63,7 +84,7 @@ class Leaf {
     pages_.limit(largest);
     int64_t found = 0;
     while (unread_) {
-      const int64_t levels = spec_.levels - unread_, before = found;
+      const int64_t levels = chunks_[0].levels - unread_, before = found;
       bool starts_row = true;
       if (!(spec_.in_list ? pass_lists(io, found, starts_row) : pass_flat(io, found))) return false;
       const int64_t encoding = page_.header.encoding;
@@ -77,6 +98,7 @@ class Leaf {
   // Moves a new leaf to a row, by way of a page that starts at or before it.
   bool enter(Io& io, const PageStart& start, int64_t row) {
     if (start.levels < 0 || start.levels >= unread_ || start.rows < 0) return false;
+    pages_.read_page_by_page();
     if (start.uses_dictionary) {
       if (!pages_.next(io, page_) || page_.header.type != PageHeader::kDictionary) return false;
       if (page_.header.values < 0 || !values_.set_dictionary(std::move(page_))) return false;
@@ -84,14 +106,33 @@ class Leaf {
     is_first_ = false;
     pages_.jump(start.offset);
     unread_ -= start.levels;
+    taken_ = start.rows;
     for (int64_t at = start.rows; at < row; at += kStride) {
       Taken passed;
-      if (!take(io, std::min<int64_t>(row - at, kStride), passed)) return false;
+      Room none;
+      if (!take(io, std::min<int64_t>(row - at, kStride), passed, none)) return false;
     }
     return start.rows <= row;
   }
 
  private:
+  void open_next() {
+    const ColumnChunk& chunk = chunks_.at(opened_++);
+    pages_ = {chunk.start, chunk.stop, chunk.codec};
+    values_ = {spec_.content, std::max<size_t>(spec_.width, 4)};
+    unread_ = chunk.levels;
+    opened_rows_ += chunk.rows;
+    is_first_ = true;
+  }
+
+  // Goes on to the next row group if this one has ended, which it must do after just its own rows.
+  bool has_levels(Io& io, size_t rows_begun) {
+    if (unread_ || left_) return has_page(io);
+    if (opened_ == chunks_.size() || taken_ + rows_begun != opened_rows_) return false;
+    open_next();
+    return has_page(io) && (!spec_.in_list || (has_repetitions() && !repeated_[0]));
+  }
+
   bool pass_flat(Io& io, int64_t& rows) {
     const PageHeader& header = page_.header;
     do {
@@ -117,7 +158,7 @@ class Leaf {
 
   bool take_flat(Io& io, size_t rows, Taken& out) {
     while (out.slots < rows) {
-      if (!has_page(io)) return false;
+      if (!has_levels(io, out.slots)) return false;
       const size_t count = std::min({rows - out.slots, left_, kStride});
       left_ -= count;
       if (!spec_.present || definitions_.skip_repeats(spec_.present, count)) {
@@ -135,8 +176,8 @@ class Leaf {
   bool take_lists(Io& io, size_t rows, Taken& out) {
     int32_t* const starts = out.row_starts.extend<int32_t>(rows + 1);
     size_t row = 0;
-    while (!has_ended()) {
-      if (!has_page(io) || !has_repetitions()) return false;
+    while (!has_ended() && (row < rows || unread_ || left_)) {
+      if (!has_levels(io, row) || !has_repetitions()) return false;
       const size_t before = row, count = find_rows(starts, row, rows);
       if (!row || (!before && starts[0])) return false;
       if (!count) break;
@@ -209,15 +250,26 @@ class Leaf {
   }
 
   bool add_present(size_t count, Taken& out) {
+    return add_values(count, out, [&](auto* to) { return take_values(to, count, out); });
+  }
+
+  // Has `fill` write some slots in their stored width, and cuts them down to Arrow's.
+  template <class Fill>
+  bool add_values(size_t count, Taken& out, Fill&& fill) {
     out.slots += count;
-    return spec_.width == 8 ? take_values(out.values.extend<uint64_t>(count), count, out)
-                            : take_values(out.values.extend<uint32_t>(count), count, out);
+    if (spec_.width == 8) return fill(out.values.extend<uint64_t>(count));
+    if (spec_.width == 4) return fill(out.values.extend<uint32_t>(count));
+    uint32_t wide[kStride];
+    if (!fill(wide)) return false;
+    if (spec_.width == 2) std::copy_n(wide, count, out.values.extend<uint16_t>(count));
+    if (spec_.width == 1) std::copy_n(wide, count, out.values.extend<uint8_t>(count));
+    return true;
   }
 
   template <class T>
   bool take_values(T* to, size_t count, Taken& out) {
-    return spec_.has_bytes ? values_.take_strings(to, count, out.text)
-                           : values_.take_numbers(to, count);
+    return spec_.has_bytes() ? values_.take_strings(to, count, out.text)
+                             : values_.take_numbers(to, count);
   }
 
   bool add_slots(const uint8_t* levels, size_t count, Taken& out) {
@@ -230,20 +282,18 @@ class Leaf {
     }
     if (highest > present) return false;
     if (values == count) return add_present(count, out);
-    out.slots += count;
-    return spec_.width == 8 ? spread<uint64_t>(levels, count, values, out)
-                            : spread<uint32_t>(levels, count, values, out);
+    return add_values(count, out, [&](auto* to) { return spread(levels, count, values, to, out); });
   }
 
   template <class T>
-  bool spread(const uint8_t* levels, size_t count, size_t values, Taken& out) {
+  bool spread(const uint8_t* levels, size_t count, size_t values, T* to, Taken& out) {
     constexpr size_t kSlack = Spread<T, false>::kSlack;
     T dense[1 + kStride + kSlack / sizeof(T)];
     dense[0] = static_cast<T>(out.text.size);
     std::memset(dense + 1 + values, 0, kSlack);
     if (!take_values(dense + 1, values, out)) return false;
-    const auto run = spec_.has_bytes ? Spread<T, true>::run : Spread<T, false>::run;
-    run(levels, spec_.present, count, dense, out.values.extend<T>(count));
+    const auto run = spec_.has_bytes() ? Spread<T, true>::run : Spread<T, false>::run;
+    run(levels, spec_.present, count, dense, to);
     return true;
   }
 
@@ -285,12 +335,15 @@ class Leaf {
   }
 
   LeafSpec spec_;
+  std::vector<ColumnChunk> chunks_;
+  size_t opened_ = 0, opened_rows_ = 0;  // the chunks that were begun, and all their rows
+  size_t taken_ = 0;                     // rows
   Pages pages_;
   Page page_;
   Values values_;
   bool is_first_ = true;
-  int64_t unread_;   // levels, in the pages to come
-  size_t left_ = 0;  // and in this one
+  int64_t unread_ = 0;  // levels, in this row group's pages to come
+  size_t left_ = 0;     // and in this page
   Runs<uint8_t, 1> repetitions_;
   Runs<uint8_t, 8> definitions_;
   uint8_t repeated_[kStride + 8];  // repetition levels, decoded ahead

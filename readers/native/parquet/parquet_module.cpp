@@ -1,7 +1,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <numeric>
 
 #include "parquet/parquet_columns.h"
 
@@ -11,6 +14,7 @@ using namespace ringfeed::parquet;
 namespace {
 
 using Facts = nb::ndarray<int64_t, nb::shape<-1, -1, kFacts>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // A Python object's bytes. The last to hold them may be a kernel that has released the GIL.
 Held held(const nb::object& object) {
@@ -57,13 +61,15 @@ struct Callbacks : Io {
 };
 
 nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::callable decompress,
-                nb::callable importer) {
+                nb::callable importer, std::optional<Bytes> lent) {
   Callbacks io(read_at, decompress);
   ringfeed::Exported exported;
+  ringfeed::Room room;
+  if (lent) room = {lent->data(), lent->size()};
   bool took;
   {
     nb::gil_scoped_release released;
-    took = columns.take(io, rows, exported.array);
+    took = columns.take(io, rows, room, exported.array);
   }
   if (!took) return nb::none();
   return importer(reinterpret_cast<uintptr_t>(&exported.array));
@@ -99,20 +105,28 @@ void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::ca
 }
 
 using NodeSpec = std::tuple<Kind, uint8_t, size_t>;
-using Stored = std::tuple<int64_t, int64_t, int64_t, int>;
-using Shape = std::tuple<size_t, bool, bool, uint8_t, uint8_t>;
+using Shape = std::tuple<size_t, Content, uint8_t, uint8_t>;
+using Stored = nb::ndarray<const int64_t, nb::shape<-1, -1, 4>, nb::c_contig, nb::device::cpu>;
 
-void make_columns(Columns* self, const std::vector<NodeSpec>& tree,
-                  const std::vector<std::tuple<Stored, Shape>>& specs, size_t rows) {
+void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::vector<Shape>& specs,
+                  Stored stored, const std::vector<size_t>& rows) {
+  if (rows.empty() || stored.shape(0) != rows.size() || stored.shape(1) != specs.size()) {
+    throw std::invalid_argument("each row group must have each leaf");
+  }
   std::vector<Node> nodes;
   for (const auto& [kind, defined, count] : tree) nodes.push_back({kind, defined, count});
-  std::vector<LeafSpec> leaves;
-  for (const auto& [stored, shape] : specs) {
-    const auto& [start, stop, levels, codec] = stored;
-    const auto& [width, has_bytes, is_text, present, in_list] = shape;
-    leaves.push_back({start, stop, levels, codec, width, has_bytes, is_text, present, in_list});
+  std::vector<Leaf> leaves;
+  leaves.reserve(specs.size());
+  for (const auto& [width, content, present, in_list] : specs) {
+    std::vector<ColumnChunk> chunks;
+    for (size_t group = 0; group < rows.size(); ++group) {
+      const int64_t* const own = &stored(group, leaves.size(), 0);
+      chunks.push_back({own[0], own[1], own[2], static_cast<int>(own[3]), rows[group]});
+    }
+    leaves.emplace_back(LeafSpec{width, content, present, in_list}, std::move(chunks));
   }
-  new (self) Columns(std::move(nodes), leaves, rows);
+  const size_t total = std::accumulate(rows.begin(), rows.end(), size_t{0});
+  new (self) Columns(std::move(nodes), std::move(leaves), total);
 }
 
 }  // namespace
@@ -133,9 +147,15 @@ NB_MODULE(_parquet, m) {
       .value("LIST", Kind::kList)
       .value("LARGE_LIST", Kind::kLargeList)
       .value("FIXED_LIST", Kind::kFixedList);
+  nb::enum_<Content>(m, "Content")
+      .value("NUMBERS", Content::kNumbers)
+      .value("BOOLEANS", Content::kBooleans)
+      .value("BYTES", Content::kBytes)
+      .value("TEXT", Content::kText);
   nb::class_<Columns>(m, "Columns")
       .def("__init__", make_columns)
-      .def("take", take)
+      .def("take", take, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg("room").noconvert().none() = nb::none())
       .def("find_starts", find_starts)
       .def("enter", enter);
 }

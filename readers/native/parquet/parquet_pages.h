@@ -91,7 +91,15 @@ class Pages {
  public:
   static constexpr int kUncompressed = 0, kSnappy = 1;
 
-  Pages(int64_t start, int64_t stop, int codec) : at_(start), stop_(stop), codec_(codec) {}
+  Pages(int64_t start, int64_t stop, int codec)
+      : start_(start),
+        at_(start),
+        stop_(stop),
+        codec_(codec),
+        is_read_whole_(start >= 0 && stop >= start && stop - start <= kSmall) {}
+
+  // A small column is read at once, unless only some of its pages are wanted.
+  void read_page_by_page() { is_read_whole_ = false; }
 
   // Pages of more bytes than this are declined.
   void limit(int64_t largest) { largest_ = std::min(largest, kLargest); }
@@ -132,6 +140,14 @@ class Pages {
 
  private:
   static constexpr int64_t kHeaderBytes = 256, kLongHeaderBytes = 16 << 10, kLargest = 512 << 20;
+  static constexpr int64_t kSmall = 256 << 10;
+
+  Held read_here(Io& io, size_t size) {
+    if (!is_read_whole_) return io.read(at_, size);
+    if (!whole_.owner) whole_ = io.read(start_, stop_ - start_);
+    const size_t held = whole_.bytes.size(), from = at_ - start_;
+    return whole_.part(std::min(from, held), std::min(from + size, held));
+  }
 
   // A page is read with the next one's header, which saves a read.
   bool read_stored(Io& io, Page& page, Held& stored) {
@@ -139,19 +155,20 @@ class Pages {
     page.offset = at_;
     PageHeader& header = page.header;
     if (at_ < 0 || at_ >= stop_) return false;
-    if (head_.empty()) keep_head(io.read(at_, std::min(kHeaderBytes, stop_ - at_)).bytes);
+    if (head_.empty()) keep_head(read_here(io, std::min(kHeaderBytes, stop_ - at_)).bytes);
     if (!read_header(header)) {  // its statistics may hold long strings
-      keep_head(io.read(at_, std::min(kLongHeaderBytes, stop_ - at_)).bytes);
+      keep_head(read_here(io, std::min(kLongHeaderBytes, stop_ - at_)).bytes);
       if (!read_header(header)) return false;
     }
     if (std::min(header.size, header.stored) < 0 || header.stored > stop_ - at_) return false;
     if (std::max(header.size, header.stored) > largest_) return false;
     const size_t size = std::min(header.stored + kHeaderBytes, stop_ - at_);
-    const Held read = io.read(at_, size);
+    const Held read = read_here(io, size);
     if (read.bytes.size() != size) return false;
     at_ += header.stored;
     keep_head(read.part(header.stored, size).bytes);
     stored = read.part(0, header.stored);
+    if (at_ == stop_) whole_ = {};
     return !header.has_crc || io.has_crc(stored, static_cast<uint32_t>(header.crc));
   }
 
@@ -175,9 +192,11 @@ class Pages {
     return -1;
   }
 
-  int64_t at_, stop_;
+  int64_t start_, at_, stop_;
   int64_t largest_ = kLargest;
   int codec_;
+  bool is_read_whole_;
+  Held whole_;
   std::vector<uint8_t> head_;  // the bytes from `at_` on
 };
 

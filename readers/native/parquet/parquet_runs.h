@@ -39,6 +39,13 @@ class Runs {
   Runs(const uint8_t* data, size_t size, size_t bits)
       : at_(data), end_(bits <= kMostBits ? data + size : data), bits_(bits) {}
 
+  // Bits that are all packed, with no header.
+  static Runs of_bits(Span bytes) {
+    Runs runs(bytes.begin, bytes.size(), 1);
+    runs.groups_ = bytes.size();
+    return runs;
+  }
+
   // Passes over `count` items, if one run says that they are all `value`.
   bool skip_repeats(T value, size_t count) {
     if (!spare_ && !repeats_ && !groups_ && !next_run()) return false;

@@ -1,4 +1,4 @@
-// The values of a column's pages: numbers of 4 and 8 bytes, and strings, plain or in a dictionary.
+// The values of a column's pages: booleans, numbers and strings, plain or in a dictionary.
 #pragma once
 
 #include "common/buffer.h"
@@ -19,14 +19,20 @@ inline bool take_sized(Span& rest, Span& taken) {
   return true;
 }
 
+enum class Content { kNumbers, kBooleans, kBytes, kText };
+
 class Values {
  public:
-  // A `width` of 0 is for strings and bytes.
-  Values(size_t width, bool is_text) : width_(width), is_text_(is_text) {}
+  // `width` is that of a stored number.
+  Values(Content content, size_t width)
+      : width_(content == Content::kNumbers ? width : 0),
+        is_text_(content == Content::kText),
+        are_booleans_(content == Content::kBooleans) {}
 
   bool set_dictionary(Page page) {
     const PageHeader& header = page.header;
     if (header.encoding != kPlain && header.encoding != kPlainDictionary) return false;
+    if (are_booleans_) return false;
     dictionary_ = std::move(page.body);
     entries_ = header.values;
     const Span bytes = dictionary_.bytes;
@@ -34,14 +40,20 @@ class Values {
     if (width_) return true;
     strings_.resize(entries_);
     Span rest = bytes;
+    uint32_t sizes = 0;
     for (Entry& entry : strings_) {
       Span string;
       if (!take_sized(rest, string)) return false;
-      if (is_text_ && !utf8::is_valid(string.begin, string.size())) return false;
       entry = {static_cast<uint32_t>(string.begin - bytes.begin),
                static_cast<uint32_t>(string.size())};
+      sizes |= entry.size;
     }
-    return true;
+    if (!is_text_) return true;
+    // Lengths under 128 are ASCII themselves, so short strings are checked all at once.
+    if (sizes < 128) return utf8::is_valid(bytes.begin, rest.begin - bytes.begin);
+    return std::all_of(strings_.begin(), strings_.end(), [&](Entry entry) {
+      return utf8::is_valid(bytes.begin + entry.start, entry.size);
+    });
   }
 
   // The values of a data page, whose bytes must stay until the next one.
@@ -49,6 +61,7 @@ class Values {
     plain_ = encoding == kPlain;
     rest_ = bytes;
     indices_ = {};
+    if (are_booleans_) return start_booleans(encoding, bytes);
     if (plain_) {  // a writer gives up its dictionary for good, and a later index is declined
       dictionary_ = {};
       strings_ = std::vector<Entry>();
@@ -62,6 +75,9 @@ class Values {
   // Up to `kStride` of them.
   template <class T>
   bool take_numbers(T* __restrict out, size_t count) {
+    if constexpr (sizeof(T) == 4) {
+      if (are_booleans_) return indices_.take(out, count);
+    }
     if (plain_) {
       if (count * sizeof(T) > rest_.size()) return false;
       if (count) std::memcpy(out, rest_.begin, count * sizeof(T));
@@ -96,6 +112,13 @@ class Values {
     } else {
       std::memcpy(to, from, size);
     }
+  }
+
+  bool start_booleans(int64_t encoding, Span bytes) {
+    Span runs;
+    if (plain_) indices_ = decltype(indices_)::of_bits(bytes);
+    if (encoding == kRle && take_sized(bytes, runs)) indices_ = {runs.begin, runs.size(), 1};
+    return plain_ || encoding == kRle;
   }
 
   bool take_indices(uint32_t* indices, size_t count) {
@@ -151,7 +174,7 @@ class Values {
   }
 
   size_t width_;
-  bool is_text_, plain_ = true;
+  bool is_text_, are_booleans_, plain_ = true;
   Span rest_;
   Runs<uint32_t, 32> indices_;
   Held dictionary_;

@@ -11,7 +11,7 @@ memory, and the footer or a page's header proves it, its row group is refused in
 import os
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -25,9 +25,17 @@ from ...errors import ReadError, damaged
 from ...io import compression
 from ...io.file import File
 from ...io.streams import in_each_fork
-from ...memory import Indices
+from ...memory import Indices, Mask, Room
 from ..common import BYTES_TYPES, VIEW_TYPES, ReadAt, join, no_columns, offsets_of, row_too_long
-from .metadata import LeafColumn, PageHeader, ParquetFooter, RowGroup, first_pages, pages_in
+from .metadata import (
+    KernelPlan,
+    LeafColumn,
+    PageHeader,
+    ParquetFooter,
+    RowGroup,
+    first_pages,
+    pages_in,
+)
 
 DECODE_BYTES = 2 << 20  # about what is decoded in one call
 _USUAL_PAGE_BYTES = 1 << 20
@@ -45,6 +53,8 @@ _SMALLEST_PIECE_BYTES = 256 << 10
 _LARGEST_PIECE_BYTES = 2 << 20
 _REREAD_BYTES = 1 << 10  # The kernel reads on into the next header, and later goes back to it.
 _BUFFER_BYTES = 64 << 10
+
+_ROOM_FACTOR, _ROOM_PER_LEAF = 1.25, 512  # beyond the footer's estimate, and for alignment
 
 _LARGE_BYTES = 32 << 20  # Anything smaller is decoded, which spares a long row's neighbours.
 # No encoding adds more to a page's strings, for their lengths and their levels.
@@ -74,7 +84,7 @@ def decode(
         return
     if group.least_size > _LARGE_BYTES and group.must_hold_a_long_row(limit):
         raise _too_long(footer, group, limit)
-    with open_row_group(footer, group) as opened:
+    with open_row_groups(footer, [group]) as opened:
         pages = _PageCheck(footer, group, opened.peek, limit)
         pages.check_rows(step)
         done = 0
@@ -82,6 +92,35 @@ def decode(
             yield batch
             done += len(batch)
             pages.check_rows(done + step)
+
+
+def decode_together(
+    footer: ParquetFooter, groups: Sequence[RowGroup], counts: list[int], room: Room | None
+) -> Iterator[pa.RecordBatch]:
+    """The usual case: the kernel decodes row groups as one, in batches of these lengths.
+
+    It stops at the first batch that is unusual in any way, and leaves the rest to `decode`.
+    """
+    plan, numbers = footer.whole_plan, [group.index for group in groups]
+    if plan is None or not _is_known(footer.storage[np.ix_(numbers, plan.indices)]).all():
+        return
+    if len(groups) > 1 and footer.file.is_remote and sum(g.stored for g in groups) > _share():
+        return
+    kernel, rows = kernel_for(footer, groups, plan), sum(group.rows for group in groups)
+    size = sum(group.size for group in groups) * _ROOM_FACTOR
+    with open_row_groups(footer, groups) as opened:
+        for count in counts:
+            lent = room and room(int(size * count / rows) + _ROOM_PER_LEAF * len(plan.leaves))
+            batch = kernel.take(count, opened.read, decompress, _importer(plan.schema), lent)
+            if batch is None:
+                return
+            yield batch
+
+
+def may_hold_long_rows(footer: ParquetFooter, group: RowGroup, limit: int) -> bool:
+    """Whether `decode` looks for a row of over `limit` bytes before it decodes the row group."""
+    largest = footer.contents[group.index, :, 1].max(initial=0)
+    return bool(max(group.least_size, largest) > max(limit, _LARGE_BYTES))
 
 
 def without_first(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
@@ -144,12 +183,10 @@ class RowGroupDecoder:
     ) -> Iterator[pa.RecordBatch | None]:
         """Decode the columns in `own` with the kernel, and yield None once the kernel declines."""
         footer, rows = self._footer, self._group.rows
-        kernel, schema = kernel_for(footer, self._group, own)
+        plan = footer.plan(own)
+        kernel, imported = kernel_for(footer, [self._group], plan), _importer(plan.schema)
         if starts:
             kernel.enter(first, starts, self._opened.read, decompress)
-
-        def imported(address: int) -> pa.RecordBatch:
-            return pa.RecordBatch._import_from_c(address, schema)
 
         def take(count: int) -> pa.RecordBatch | None:
             return kernel.take(count, self._opened.read, decompress, imported)
@@ -215,26 +252,28 @@ class RowGroupDecoder:
 
 def kernel_columns(footer: ParquetFooter, group: RowGroup) -> set[str]:
     """The selected columns whose types, codecs and encodings the kernel knows."""
-    storage = footer.storage[group.index].tolist()
-    own = {leaf.column for leaf in footer.leaves} & footer.shapes.keys()
-    for leaf in footer.leaves:
-        codec, encodings = storage[leaf.index]
-        if codec not in (_UNCOMPRESSED, *_CODECS) or encodings & ~_ENCODINGS:
-            own.discard(leaf.column)
-    return own
+    is_known = _is_known(footer.storage[group.index]).tolist()
+    unknown = {leaf.column for leaf in footer.leaves if not is_known[leaf.index]}
+    return ({leaf.column for leaf in footer.leaves} & footer.shapes.keys()) - unknown
+
+
+def _is_known(storage: npt.NDArray[np.int64]) -> Mask:
+    has_known_codec = (storage[..., :1] == (_UNCOMPRESSED, *_CODECS)).any(axis=-1)
+    is_known: Mask = has_known_codec & (storage[..., 1] & ~_ENCODINGS == 0)
+    return is_known
 
 
 def kernel_for(
-    footer: ParquetFooter, group: RowGroup, own: set[str]
-) -> tuple[_parquet.Columns, pa.Schema]:
-    shapes = [shape for name, shape in footer.shapes.items() if name in own]
-    ranges, contents = footer.ranges[group.index].tolist(), footer.contents[group.index].tolist()
-    codecs = footer.storage[group.index, :, 0].tolist()
-    indices = [leaf.index for leaf in footer.leaves if leaf.column in own]
-    stored = [(*ranges[index], contents[index][0], codecs[index]) for index in indices]
-    leaves = list(zip(stored, (leaf for shape in shapes for leaf in shape.leaves), strict=True))
-    nodes = [(_parquet.Kind.STRUCT, 0, len(shapes)), *(n for shape in shapes for n in shape.nodes)]
-    return _parquet.Columns(nodes, leaves, group.rows), pa.schema(s.column for s in shapes)
+    footer: ParquetFooter, groups: Sequence[RowGroup], plan: KernelPlan
+) -> _parquet.Columns:
+    own = np.ix_([group.index for group in groups], plan.indices)
+    facts = footer.ranges[own], footer.contents[own][..., :1], footer.storage[own][..., :1]
+    stored = np.concatenate(facts, axis=2)
+    return _parquet.Columns(plan.nodes, plan.leaves, stored, [group.rows for group in groups])
+
+
+def _importer(schema: pa.Schema) -> Callable[[int], pa.RecordBatch]:
+    return lambda address: pa.RecordBatch._import_from_c(address, schema)
 
 
 def decompress(codec: int, data: memoryview, size: int) -> Any:
@@ -256,22 +295,23 @@ class OpenRowGroup(NamedTuple):
 
 
 @contextmanager
-def open_row_group(footer: ParquetFooter, group: RowGroup) -> Iterator[OpenRowGroup]:
+def open_row_groups(footer: ParquetFooter, groups: Sequence[RowGroup]) -> Iterator[OpenRowGroup]:
     file = footer.file
     if not file.is_remote:
         with file.open_random() as stream:
             yield OpenRowGroup(stream, _BUFFER_BYTES, stream.read_at)
         return
-    ranges = footer.ranges[group.index, [leaf.index for leaf in footer.leaves]].tolist()
+    own = np.ix_([group.index for group in groups], [leaf.index for leaf in footer.leaves])
+    ranges, stored = footer.ranges[own].reshape(-1, 2).tolist(), sum(g.stored for g in groups)
     with ExitStack() as stack:
         _open_groups.add(stack)
         stack.callback(_open_groups.discard, stack)
-        fits, whole, columns = group.stored <= _share(), [], []
-        for leaf, (start, stop) in zip(footer.leaves, ranges, strict=True):
+        fits, whole, columns = stored <= _share(), [], []
+        for leaf, (start, stop) in zip(footer.leaves * len(groups), ranges, strict=True):
             if fits or _is_fetched_whole(leaf, stop - start):
                 whole.append((start, stop))
             else:
-                column = _FetchedColumn(file, start, stop, (stop - start) / group.stored)
+                column = _FetchedColumn(file, start, stop, (stop - start) / stored)
                 columns.append(stack.enter_context(closing(column)))
         rest = stack.enter_context(file.open_random(whole))
         if not columns:
@@ -415,7 +455,7 @@ def without_long_rows(
     chunk: pa.RecordBatch, footer: ParquetFooter, groups: Sequence[RowGroup], first: int, limit: int
 ) -> pa.RecordBatch:
     """Report a chunk's long rows, and leave them out. It starts at row `first` of `groups`."""
-    if chunk.get_total_buffer_size() <= limit:
+    if footer.longest_row <= limit or chunk.get_total_buffer_size() <= limit:
         return chunk
     lengths = sum(map(_lengths, chunk.columns))
     start, kept = 0, []

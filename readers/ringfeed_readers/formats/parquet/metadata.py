@@ -3,9 +3,11 @@
 A kernel reads the footer's sizes. pyarrow's accessors for them abort the process on damage.
 """
 
+import math
 import struct
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,12 +20,13 @@ from pyarrow import types
 from pyarrow._parquet import FileMetaData, ParquetReader
 
 from ... import _parquet
-from ..._parquet import Kind
+from ..._parquet import Content, Kind
 from ...io.file import File
+from ...memory import TEXT_TYPES, Indices
 from ..common import ReadAt, reading
 
-_NUMBERS = {  # the types whose values are stored bit for bit
-    "INT32": (types.is_int32, types.is_uint32, types.is_date32),
+_NUMBERS = {  # the types whose values are the low bytes of the stored ones
+    "INT32": (lambda kind: types.is_integer(kind) and kind.bit_width <= 32, types.is_date32),
     "INT64": (types.is_int64, types.is_uint64, types.is_timestamp, types.is_duration),
     "FLOAT": (types.is_float32,),
     "DOUBLE": (types.is_float64,),
@@ -43,6 +46,7 @@ _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay inside int64.
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
+_WIDEST_NUMBER_BYTES = 32
 _LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
 
 _HEADER_BYTES = 16 << 10  # enough for a header with the longest statistics that writers store
@@ -90,11 +94,10 @@ class PageHeader(NamedTuple):
 
 
 class LeafShape(NamedTuple):
-    """The last fields of parquet_leaf.h's `LeafSpec`."""
+    """parquet_leaf.h's `LeafSpec`."""
 
     width: int
-    has_bytes: bool
-    is_text: bool
+    content: Content
     present: int
     in_list: int
 
@@ -106,6 +109,15 @@ class ColumnShape:
     column: pa.Field
     nodes: list[tuple[Kind, int, int]] = field(default_factory=list)
     leaves: list[LeafShape] = field(default_factory=list)
+
+
+class KernelPlan(NamedTuple):
+    """All that the kernel needs to know of some columns, whichever row group they are in."""
+
+    schema: pa.Schema
+    nodes: list[tuple[Kind, int, int]]
+    leaves: list[LeafShape]
+    indices: Indices  # of the stored columns
 
 
 @dataclass(frozen=True)
@@ -122,6 +134,28 @@ class ParquetFooter:
     ranges: npt.NDArray[np.int64]  # the first byte and the end
     storage: npt.NDArray[np.int64]  # the codec, and a bit for each encoding
     contents: npt.NDArray[np.int64]  # the values, the decompressed bytes, and the first data page
+
+    @cached_property
+    def whole_plan(self) -> KernelPlan | None:
+        """The plan for all the selected columns, if the kernel knows all their types."""
+        names = {leaf.column for leaf in self.leaves}
+        return self.plan(names) if names and names <= self.shapes.keys() else None
+
+    @cached_property
+    def longest_row(self) -> float:
+        """The most bytes that a row's values can have, with room for any Arrow type of them."""
+        if any(leaf.width is None or leaf.repeated for leaf in self.leaves):
+            return math.inf
+        return sum(max(leaf.width or 0, _WIDEST_NUMBER_BYTES) for leaf in self.leaves)
+
+    def plan(self, names: Collection[str]) -> KernelPlan:
+        shapes = [shape for name, shape in self.shapes.items() if name in names]
+        return KernelPlan(
+            pa.schema(shape.column for shape in shapes),
+            [(Kind.STRUCT, 0, len(shapes)), *(node for shape in shapes for node in shape.nodes)],
+            [leaf for shape in shapes for leaf in shape.leaves],
+            np.array([leaf.index for leaf in self.leaves if leaf.column in names], np.int64),
+        )
 
 
 def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
@@ -190,10 +224,12 @@ def _add_node(
         return False
     shape.nodes.append((Kind.LEAF, defined, 0))
     if leaf.physical_type == "BYTE_ARRAY" and kind in _OFFSET_BYTES:
-        is_text = kind in (pa.string(), pa.large_string())
-        shape.leaves.append(LeafShape(_OFFSET_BYTES[kind], True, is_text, level, in_list))
+        content = Content.TEXT if kind in TEXT_TYPES else Content.BYTES
+        shape.leaves.append(LeafShape(_OFFSET_BYTES[kind], content, level, in_list))
+    elif leaf.physical_type == "BOOLEAN" and types.is_boolean(kind):
+        shape.leaves.append(LeafShape(1, Content.BOOLEANS, level, in_list))
     elif any(is_kind(kind) for is_kind in _NUMBERS.get(leaf.physical_type, ())):
-        shape.leaves.append(LeafShape(kind.byte_width, False, False, level, in_list))
+        shape.leaves.append(LeafShape(kind.byte_width, Content.NUMBERS, level, in_list))
     else:
         return False
     return True

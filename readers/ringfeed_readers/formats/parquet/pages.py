@@ -17,7 +17,7 @@ from .decoding import (
     decompress,
     kernel_columns,
     kernel_for,
-    open_row_group,
+    open_row_groups,
 )
 from .metadata import LeafColumn, ParquetFooter, RowGroup
 
@@ -62,8 +62,8 @@ def page_index(footer: ParquetFooter, group: RowGroup, most_waste: int) -> PageI
     waste = sum(_size(footer, group, leaf) for leaf in footer.leaves if leaf.column not in own)
     if not leaves or waste > most_waste:
         return None
-    with open_row_group(footer, group) as opened:
-        kernel, _ = kernel_for(footer, group, own)
+    with open_row_groups(footer, [group]) as opened:
+        kernel = kernel_for(footer, [group], footer.plan(own))
         found = kernel.find_starts(_LARGEST_PAGE_BYTES, opened.read, decompress)
     if not found:
         return None

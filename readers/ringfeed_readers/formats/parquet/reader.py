@@ -15,8 +15,9 @@ import pyarrow as pa
 
 from ...errors import ReadError, Unavailable, ignoring_damage
 from ...io.file import File
+from ...memory import Room
 from ...places import counted
-from ...reader import SAMPLE_FILES, ChunkIndex, Reader, Source, Split
+from ...reader import SAMPLE_FILES, ChunkIndex, Reader, Source, Split, Splitting
 from ...schemas import conform
 from ..common import (
     FileCache,
@@ -28,12 +29,22 @@ from ..common import (
     reading,
     sampled_schema,
 )
-from .decoding import DECODE_BYTES, decode, held_bytes, without_first, without_long_rows
+from .decoding import (
+    DECODE_BYTES,
+    decode,
+    decode_together,
+    held_bytes,
+    may_hold_long_rows,
+    without_first,
+    without_long_rows,
+)
 from .metadata import ParquetFooter, RowGroup, load_footer
 from .pages import PageIndex, page_index
 
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 _MOST_WASTED_CHUNKS = 8  # Where one chunk costs this many more, a copy of the rows is better.
+_LEAST_IN_ORDER_BYTES, _MOST_IN_ORDER_BYTES = 8 << 20, 24 << 20
+_BATCHES_IN_A_CHUNK, _BYTES_PER_COLUMN = 4, 16 << 10
 
 # Saved states depend on these numbers. To change one, make it a field of `Splitting`.
 _EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
@@ -55,6 +66,7 @@ class ParquetFormat(Reader):
 
     suffixes = (".parquet", ".parq", ".pq")
     can_number_rows = True
+    uses_room = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -80,12 +92,12 @@ class ParquetFormat(Reader):
 
     def splits(self) -> list[Split]:
         files = [file for file in self.source.files if file.size]
-        multiple = self.source.splitting.row_multiple
+        splitting = self.source.splitting
         if self._is_cut_by_bytes:
             sample = self.source.sample_files()  # Their footers were read to settle the schema.
-            found = for_each(sample, lambda file: _FileSizes.of(self._footer(file), multiple))
+            found = for_each(sample, lambda file: _FileSizes.of(self._footer(file), splitting))
             return _cut_unlisted(files, [own for own in found if not isinstance(own, ReadError)])
-        if len(files) > self.source.splitting.listed_files:
+        if len(files) > splitting.listed_files:
             return [_whole(file) for file in files]
         splits = []
         listed = for_each(files, lambda file: self._footer(file).groups)
@@ -93,7 +105,7 @@ class ParquetFormat(Reader):
             if isinstance(groups, ReadError):  # It is raised, or skipped, when its turn comes.
                 splits.append(_whole(file))
                 continue
-            runs = _runs(groups, multiple)
+            runs = _runs(groups, splitting)
             splits += [Split(file, run[0].index, run[-1].index + 1, _size(run)) for run in runs]
         return splits
 
@@ -104,7 +116,7 @@ class ParquetFormat(Reader):
         self, split: Split, schema: pa.Schema | None, first: int
     ) -> Iterator[pa.RecordBatch]:
         for run in self._runs(split):
-            yield from run.chunks(schema, first)
+            yield from run.chunks(schema, first, split.room)
             first = max(0, first - len(run.counts))
 
     def chunk_index(self, split: Split) -> ChunkIndex | None:
@@ -130,6 +142,16 @@ class ParquetFormat(Reader):
             if all(g.consistent and not g.must_hold_a_long_row(limit) for g in groups):
                 return [rows for run in runs for rows in run.counts]
         return None
+
+    def bytes_in_order(self, batch_rows: int) -> int:
+        """A chunk costs time for each column, and a batch across two chunks costs a copy."""
+        with ignoring_damage():
+            for footer in map(self._footer, self.source.sample_files()[:1]):
+                rows = sum(group.rows for group in footer.groups)
+                for_batches = _BATCHES_IN_A_CHUNK * batch_rows * _size(footer.groups) // (rows or 1)
+                wanted = max(for_batches, _BYTES_PER_COLUMN * len(footer.leaves))
+                return min(max(wanted, _LEAST_IN_ORDER_BYTES), _MOST_IN_ORDER_BYTES)
+        return 0
 
     def open_bytes(self, *, fetching: bool) -> int:
         """Judge by one row group: the largest one in the largest sampled file."""
@@ -165,20 +187,20 @@ class ParquetFormat(Reader):
         if not split.file.size:
             return
         try:
-            footer, multiple = self._footer(split.file), self.source.splitting.row_multiple
+            footer, splitting = self._footer(split.file), self.source.splitting
         except ReadError as error:
             is_skipped = self.source.skip_errors and not isinstance(error, Unavailable)
             if is_skipped and self._is_cut_by_bytes and split.start:
                 return  # An unlisted file's damaged footer is skipped once, by its first split.
             raise
         if self._is_cut_by_bytes:
-            groups = _groups_in_range(split, footer.groups, multiple)
+            groups = _groups_in_range(split, footer.groups, splitting)
         elif len(footer.groups) < split.stop < _EVERY_GROUP:
             raise changed(split.file)
         else:
             groups = footer.groups[split.start : split.stop]
         for consistent, neighbours in groupby(groups, lambda group: group.consistent):
-            if consistent and multiple > 1:
+            if consistent and (splitting.row_multiple > 1 or splitting.joined_bytes):
                 yield _RowGroupRun(self.source, footer, list(neighbours), split.chunk_bytes)
             else:
                 for group in neighbours:
@@ -247,8 +269,8 @@ class _FileSizes(NamedTuple):
     footer_bytes: int
 
     @classmethod
-    def of(cls, footer: ParquetFooter, row_multiple: int) -> "_FileSizes":
-        sizes = [_size(run) for run in _runs(footer.groups, row_multiple)]
+    def of(cls, footer: ParquetFooter, splitting: Splitting) -> "_FileSizes":
+        sizes = [_size(run) for run in _runs(footer.groups, splitting)]
         decoded = sum(sizes)
         run_bytes = sum(size * size for size in sizes) // max(1, decoded)
         return cls(footer.file.size or 1, decoded, run_bytes, footer.metadata.serialized_size)
@@ -278,9 +300,11 @@ def _cut_unlisted(files: Sequence[File], sampled: Sequence[_FileSizes]) -> list[
     return splits
 
 
-def _groups_in_range(split: Split, groups: Sequence[RowGroup], row_multiple: int) -> list[RowGroup]:
+def _groups_in_range(
+    split: Split, groups: Sequence[RowGroup], splitting: Splitting
+) -> list[RowGroup]:
     """The row groups of an unlisted file's split: the runs whose middles lie in its range."""
-    runs = _runs(groups, row_multiple)
+    runs = _runs(groups, splitting)
     sizes = [_size(run) for run in runs]
     total, before, found = sum(sizes), 0, []
     for run, size in zip(runs, sizes, strict=True):
@@ -291,11 +315,15 @@ def _groups_in_range(split: Split, groups: Sequence[RowGroup], row_multiple: int
     return found
 
 
-def _runs(groups: Sequence[RowGroup], row_multiple: int) -> list[list[RowGroup]]:
+def _runs(groups: Sequence[RowGroup], splitting: Splitting) -> list[list[RowGroup]]:
     """Join neighbouring row groups until their rows are a multiple of `row_multiple`, or many.
 
-    A damaged row group stays alone, so that it takes no other with it.
+    With `joined_bytes`, join them for as long as they make about one chunk instead. A damaged row
+    group stays alone, so that it takes no other with it.
     """
+    if splitting.joined_bytes:
+        return _runs_by_size(groups, splitting.joined_bytes)
+    row_multiple = splitting.row_multiple
     runs: list[list[RowGroup]] = []
     run: list[RowGroup] = []
     rows = 0
@@ -313,6 +341,19 @@ def _runs(groups: Sequence[RowGroup], row_multiple: int) -> list[list[RowGroup]]
         runs[-1] += run
     elif run:
         runs.append(run)
+    return runs
+
+
+def _runs_by_size(groups: Sequence[RowGroup], wanted: int) -> list[list[RowGroup]]:
+    runs: list[list[RowGroup]] = []
+    size = 0
+    for group in (group for group in groups if group.rows or not group.consistent):
+        size += group.size
+        if runs and runs[-1][-1].consistent and group.consistent and size <= wanted * 5 // 4:
+            runs[-1].append(group)
+        else:
+            runs.append([group])
+            size = group.size
     return runs
 
 
@@ -342,7 +383,9 @@ class _RowGroupRun:
         """From now on, decode one chunk at a time, and only the pages that it needs."""
         self._pages, self._step = pages, self.counts[0]
 
-    def chunks(self, schema: pa.Schema | None, first: int) -> Iterator[pa.RecordBatch]:
+    def chunks(
+        self, schema: pa.Schema | None, first: int, room: Room | None = None
+    ) -> Iterator[pa.RecordBatch]:
         """Yield the chunks from number `first` on. Row groups that end before it aren't read."""
         for group in self.groups:
             if not group.consistent:
@@ -352,7 +395,7 @@ class _RowGroupRun:
         if not counts:
             return
         row, limit = first * self.counts[0], self._source.max_record_bytes
-        chunks = self._chunks_from(row, counts, schema)
+        chunks = self._chunks_from(row, counts, schema, room)
         if self._source.numbers_rows:
             earlier = self._footer.groups[: self.groups[0].index]
             chunks = counted(chunks, sum(group.rows for group in earlier) + row)
@@ -361,8 +404,13 @@ class _RowGroupRun:
             row += len(chunk)
 
     def _chunks_from(
-        self, row: int, counts: list[int], schema: pa.Schema | None
+        self, row: int, counts: list[int], schema: pa.Schema | None, room: Room | None
     ) -> Iterator[pa.RecordBatch]:
+        for chunk in () if row else self._usual_chunks(room):
+            row, counts = row + len(chunk), counts[1:]
+            yield chunk
+        if not counts:
+            return
         if len(self.groups) == 1:
             yield from self._decode(self.groups[0], row, counts)
             return
@@ -376,6 +424,16 @@ class _RowGroupRun:
         )
         for parts in _gathered(batches, counts):
             yield self._joined(parts, schema)
+
+    def _usual_chunks(self, room: Room | None) -> Iterator[pa.RecordBatch]:
+        """The first chunks, for as long as one call of the kernel makes each."""
+        footer, limit = self._footer, self._source.max_record_bytes
+        groups = [group for group in self.groups if group.rows]
+        if self._pages or self._step != self.counts[0]:
+            return
+        if not any(may_hold_long_rows(footer, group, limit) for group in groups):
+            with ignoring_damage(), reading(footer.file, "its pages"):
+                yield from decode_together(footer, groups, self.counts, room)
 
     def _decode(self, group: RowGroup, first: int, counts: list[int]) -> Iterator[pa.RecordBatch]:
         """A row group's rows from number `first` on, in batches of these lengths."""

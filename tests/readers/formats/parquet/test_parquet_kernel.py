@@ -12,7 +12,7 @@ from ringfeed_readers.errors import ReadError
 from ringfeed_readers.formats.parquet import decoding, reader
 from ringfeed_readers.scan import open_scan
 
-TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
+TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64", "int8", "uint16"]
 TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
 
 
@@ -46,6 +46,10 @@ def strings(rng, rows, type):
     return pa.array(pool).cast(type).take(picks)
 
 
+def booleans(rng, rows):
+    return pa.array(rng.random(rows) < rng.choice([0.001, 0.5]), mask=nulls(rng, rows))
+
+
 def nulls(rng, rows):
     return rng.random(rows) < rng.choice([0, 0, 0.001, 0.3, 1])
 
@@ -57,6 +61,8 @@ def field_for(rng, name, array):
 def nested(rng, rows, depth=0, in_list=False):
     """Structs and one level of lists, each nullable or not, over numbers and strings."""
     kind = rng.integers(2 if depth == 3 else 6)
+    if kind == 0 and rng.random() < 0.3:
+        return booleans(rng, rows)
     if kind == 0:
         return numbers(rng, rows, "int64").cast(rng.choice([pa.int64(), pa.timestamp("us", "UTC")]))
     if kind == 1:
@@ -93,6 +99,20 @@ def chunks_alone(scan, chunk_bytes):
         yield from (scan.decode(chunk, split) for chunk in reversed(backwards))
 
 
+def chunks_in_rooms(scan, size):
+    """Chunks of several row groups, in memory of which there may be too little."""
+    rooms = []
+
+    def room(_):
+        rooms.append(np.full(size, 0xA5, np.uint8))
+        return rooms[-1]
+
+    scan = scan.with_splitting(replace(scan.source.splitting, joined_bytes=1 << 24))
+    (split,) = scan.splits()
+    chunks = list(scan.read(replace(split, chunk_bytes=2 << 20, room=room)))
+    return [pa.ipc.read_record_batch(chunk.serialize(), chunk.schema) for chunk in chunks]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, left_to_pyarrow):
     monkeypatch.setattr(reader, "_MOST_WASTED_CHUNKS", 1 << 30)
@@ -100,14 +120,15 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     rows = int(rng.choice([1, 7, 1025, 4_001, 12_000]))
     columns = {type: numbers(rng, rows, type) for type in TYPES}
     columns |= {f"nested{n}": nested(rng, rows) for n in range(4)}
-    others = {"flag": pa.array(rng.random(rows) < 0.5), "small": numbers(rng, rows, "int16")}
+    columns["flag"] = booleans(rng, rows)
+    others = {"id": pa.repeat(pa.scalar(b"ab", pa.binary(2)), rows), "none": pa.nulls(rows)}
     others = dict(list(others.items())[: seed % 3])
     columns |= others
     fields = [field_for(rng, name, columns[name]) for name in rng.permutation(list(columns))]
     pq.write_table(
         pa.table(columns, pa.schema(fields)),
         path,
-        compression=rng.choice(["none", "snappy", "zstd"]),
+        compression=rng.choice(["none", "snappy", "zstd", "gzip"]),
         use_dictionary=bool(rng.integers(4)),
         dictionary_pagesize_limit=rng.choice([512, 1 << 20]),  # past it, pages turn plain
         data_page_version=rng.choice(["1.0", "2.0"]),
@@ -122,15 +143,17 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     )
     table.validate(full=True)
     entered = pa.Table.from_batches(chunks_alone(scan, max(1, table.nbytes // 9)))
-    assert bits(table) == bits(entered) == bits(pq.read_table(path))
+    joined = pa.Table.from_batches(chunks_in_rooms(scan, int(rng.choice([2_000, 1 << 24]))))
+    assert bits(table) == bits(entered) == bits(joined) == bits(pq.read_table(path))
     assert left_to_pyarrow == set(others)
 
 
 @pytest.mark.parametrize("writer", ["duckdb", "polars"])
 def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to_pyarrow):
     rng, path = np.random.default_rng(1), str(tmp_path / "a.parquet")
-    table = pa.table({f"x{n}": numbers(rng, 30_000, TYPES[n % 6]) for n in range(24)})
+    table = pa.table({f"x{n}": numbers(rng, 30_000, TYPES[n % 8]) for n in range(24)})
     table = table.append_column("text", strings(rng, 30_000, pa.string()))
+    table = table.append_column("flag", booleans(rng, 30_000))
     offsets = np.append(0, rng.integers(3, size=30_000).cumsum())
     items = pa.StructArray.from_arrays(
         [strings(rng, 60_000, pa.string()), numbers(rng, 60_000, "int32")], ["a", "b"]
@@ -149,7 +172,7 @@ def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to
 @pytest.mark.parametrize(
     "options",
     [
-        {"compression": {"b": "gzip"}},
+        {"compression": {"b": "brotli"}},
         {"use_dictionary": False, "column_encoding": {"b": "BYTE_STREAM_SPLIT"}},
         {"use_dictionary": False, "column_encoding": {"b": "DELTA_BINARY_PACKED"}},
     ],
@@ -164,10 +187,13 @@ def test_pyarrow_goes_on_from_where_the_kernel_declines(tmp_path, monkeypatch, l
     """The third page is one that the kernel can't use, as it seems to inflate to nothing."""
     table = pa.table({"x": np.arange(900_000)})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, max_rows_per_page=140_000)
-    pages, real = iter(range(99)), decoding.decompress
-    monkeypatch.setattr(
-        decoding, "decompress", lambda *args: b"" if next(pages) == 2 else real(*args)
-    )
+    real = decoding.decompress
+
+    def decompress(*arguments):
+        page = real(*arguments)
+        return b"" if np.int64(300_000).tobytes() in bytes(page) else page
+
+    monkeypatch.setattr(decoding, "decompress", decompress)
     assert read_table(tmp_path / "a.parquet") == table and left_to_pyarrow == {"x"}
 
 
@@ -225,3 +251,12 @@ def test_a_damaged_page_gives_an_error_or_what_pyarrow_reads(tmp_path, compressi
         if found != table:  # damaged levels can make more rows than the footer has
             assert found == pq.ParquetFile(path).read(use_threads=False)[: len(table)], place
     assert refused > 50
+
+
+def test_the_length_of_a_dictionarys_next_entry_completes_no_character(tmp_path):
+    data = "é".encode()[:1] + b"x" * "é".encode()[1]
+    buffers = [None, pa.py_buffer(np.array([0, 1, len(data)], np.int32)), pa.py_buffer(data)]
+    table = pa.table({"x": pa.Array.from_buffers(pa.string(), 2, buffers)})
+    pq.write_table(table, tmp_path / "a.parquet", write_statistics=False)
+    with pytest.raises(ReadError, match="UTF"):
+        read_table(tmp_path / "a.parquet")

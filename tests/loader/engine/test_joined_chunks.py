@@ -1,0 +1,84 @@
+"""Unshuffled Parquet, whose chunks span row groups and are decoded straight into the ring."""
+
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ringfeed
+from ringfeed import source
+from ringfeed.runtime import blocks
+
+ROWS = 60_000
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    words = pa.array([f"{n}" * (n % 40) for n in range(5000)])
+    offsets = np.append(0, rng.integers(4, size=ROWS).cumsum())
+    turns = pa.StructArray.from_arrays([words.take(rng.integers(5000, size=offsets[-1]))], ["text"])
+    return pa.table(
+        {
+            "id": np.arange(ROWS),
+            "flag": pa.array(rng.random(ROWS) < 0.5, mask=rng.random(ROWS) < 0.1),
+            "turns": pa.ListArray.from_arrays(offsets, turns),
+            "wide": pa.FixedSizeListArray.from_arrays(rng.random(ROWS * 64), 64),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def path(table, tmp_path_factory):
+    path = tmp_path_factory.mktemp("joined") / "a.parquet"
+    pq.write_table(table, path, row_group_size=700)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def small_data_is_joined(monkeypatch):
+    monkeypatch.setattr(source, "_LEAST_JOINED_BYTES", 0)
+
+
+def rows(batches, table):
+    return pa.Table.from_batches(list(batches)).cast(table.schema)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_kept_batches_hold_every_row_in_order_and_resume(table, path, workers):
+    with ringfeed.Loader(ringfeed.read(path), 256, num_workers=workers) as loader:
+        first = list(islice(loader, 101))
+        state = loader.state_dict()
+        loader.load_state_dict(state)
+        rest = list(loader)
+        again = list(loader)
+    assert rows(first + rest, table) == rows(again, table) == table
+
+
+def test_only_the_batches_across_two_chunks_are_copied(table, path, monkeypatch):
+    copied, write = [], blocks.write
+    monkeypatch.setattr(blocks, "write", lambda *a: copied.append(a[0].size) or write(*a))
+    assert rows(ringfeed.Loader(ringfeed.read(path), 256, num_workers=0), table) == table
+    assert 0 < sum(copied) < table.nbytes / 8
+
+
+def test_ranks_share_the_rows(path):
+    options = {"world_size": 3, "uneven": "allow", "num_workers": 0}
+    shares = [ringfeed.Loader(ringfeed.read(path), 256, rank=n, **options) for n in range(3)]
+    ids = [np.concatenate([batch["id"] for batch in share]) for share in shares]
+    assert sorted(np.concatenate(ids)) == list(range(ROWS))
+    assert max(map(len, ids)) < 1.05 * ROWS / 3
+
+
+def test_damage_names_its_own_row_group_and_a_skip_loses_no_other(table, path, tmp_path):
+    data, at = bytearray(path.read_bytes()), pq.read_metadata(path).row_group(41).column(0)
+    data[at.dictionary_page_offset : at.dictionary_page_offset + 16] = b"\xff" * 16
+    damaged = tmp_path / "a.parquet"
+    damaged.write_bytes(data)
+    with pytest.raises(ringfeed.ReadError, match="row group 41 "):
+        list(ringfeed.Loader(ringfeed.read(damaged), 256, num_workers=0))
+    with pytest.warns(UserWarning, match="row group 41 "):
+        left = list(ringfeed.Loader(ringfeed.read(damaged, on_error="skip"), 256, num_workers=0))
+    assert rows(left, table) == pa.concat_tables([table[: 41 * 700], table[42 * 700 :]])
