@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 import ringfeed
 
 from .harness import process_usage, report
@@ -19,8 +21,10 @@ from .harness.report import table
 from .harness.trial import OFFLINE
 from .workloads import WORKLOADS
 from .workloads.common import WORKERS
+from .workloads.costly_rows import SLEEP_PER_ROW, SleepyDataset, sleep_for_rows
 
 MOST_WORKERS = 14
+SLEEPING_WORKERS = 32
 WINDOW_BYTES = 256 << 20  # the default shuffle buffer
 SETTLING_SECONDS = 1.0
 
@@ -156,7 +160,29 @@ def scaling(bench: Bench) -> str:
     return table(["Workers", *names], zip(map(str, counts), *columns, strict=True))
 
 
-SECTIONS = {f.__name__: f for f in (idle, first_batch, boundary, small_batches, ceiling, scaling)}
+def many_workers(bench: Bench) -> str:
+    """32 workers whose work is a sleep, so that two cores can show how the engine scales."""
+    clicks = ringfeed.read(bench.files("clicks_parquet"), columns=["label", "I1", "I2"])
+    cases = {
+        "`transform`": (clicks, {"transform": sleep_for_rows}),
+        "`map_batches`": (clicks.map_batches(sleep_for_rows), {}),
+        "A Dataset": (SleepyDataset(clicks.count()), {"collate_fn": np.array}),
+    }
+    rows = []
+    for name, (source, options) in cases.items():
+        rows.append([name])
+        for shuffle in (False, True):
+            options |= {"shuffle": shuffle, "num_workers": SLEEPING_WORKERS}
+            with ringfeed.Loader(source, 4096, **options) as loader:
+                lap = measure(loader.__iter__, bench.seconds, memory=False, whole_epochs=True)
+            rows[-1].append(f"{lap.rows_per_second * SLEEP_PER_ROW / SLEEPING_WORKERS:.0%}")
+    return table(["The sleep is in", "Of the linear rate, in order", "Shuffled"], rows)
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (idle, first_batch, boundary, small_batches, ceiling, scaling, many_workers)
+}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Numbered rows of tokens that cost a set CPU time each, for `benchmarks.waiting`.
+"""Rows that cost a set time each, for `benchmarks.waiting` and `benchmarks.overheads`.
 
 Workers import this, so it must not import torch.
 """
@@ -14,6 +14,7 @@ from . import SHARDS
 
 TOKENS = 62
 ROW_BYTES = 512  # about, both as JSON and decoded
+SLEEP_PER_ROW = 25e-6  # seconds
 SCHEMA = pa.schema({"id": pa.int64(), "tokens": pa.list_(pa.int64())})
 
 
@@ -44,3 +45,23 @@ def spend(cpu_seconds: float) -> None:
 def prepare(batch: pa.RecordBatch, *, cpu_seconds_per_row: float) -> pa.RecordBatch:
     spend(batch.num_rows * cpu_seconds_per_row)
     return batch
+
+
+def sleep_for_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    time.sleep(len(batch) * SLEEP_PER_ROW)
+    return batch
+
+
+class SleepyDataset:
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: int) -> int:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[int]:
+        time.sleep(len(indices) * SLEEP_PER_ROW)
+        return indices
