@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+
 from .batch.builders import ArrowBuilder, BatchBuilder
 from .order.batching import Batcher, batcher_of
 from .order.cursors import SplitTable
@@ -26,6 +28,18 @@ class Job:
         if chunk_bytes is not None:
             rules = replace(rules, sources=(replace(rules.sources[0], chunk_bytes=chunk_bytes),))
         return cls(sources=(source,), rules=rules, builder=ArrowBuilder(source.hidden))
+
+    def narrowed(self) -> "Job":
+        """The same batches, from readers that know which columns go nowhere."""
+        settings = self.rules.settings
+
+        def needed_of(schema: pa.Schema) -> set[str | None] | None:
+            needed = self.builder.needed_of(schema)
+            return None if needed is None else {*needed, settings.bucket_by}
+
+        sources = (one.narrowed(drops_others=self.builder.drops_others) for one in self.sources)
+        only = tuple(one.reading_only(needed_of, is_weighed=settings.reorders) for one in sources)
+        return replace(self, sources=only)
 
     @property
     def source(self) -> Source:

@@ -180,11 +180,11 @@ class Loader(IterableDataset[Any]):
         )
         ready = [s if order.reorders else s.for_batches_in_order(batch_size) for s in plan.ready]
         job = Job(
-            sources=tuple(s.narrowed(drops_others=builder.drops_others) for s in ready),
+            sources=tuple(ready),
             rules=make_rules(ready, order),
             builder=builder,
             pins_batches=device is not None and device.type == "cuda",
-        )
+        ).narrowed()
         self._specs = dict(tensors) if isinstance(tensors, Mapping) else {}
         self._dataset = None if isinstance(records, Records) else records
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)

@@ -7,7 +7,7 @@ module asks which kind of reader a source has. Everything else goes by `Source.t
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
@@ -277,6 +277,33 @@ class Source:
                 return replace(self, scan=self.scan.with_used(frozenset(used)))
         return self
 
+    def reading_only(
+        self, needed_of: Callable[[pa.Schema], Collection[str | None] | None], *, is_weighed: bool
+    ) -> "Source":
+        """The same chunks, without the columns that neither a step nor a batch needs.
+
+        Windows are cut by the weight of rows after their steps, whichever tensors are asked for.
+        So if the rows are weighed as they are read, only columns of a known weight can go.
+        """
+        schema = self.scan.schema
+        if not self.scan.reader.can_leave_unread or self.traits.skips_damage or schema is None:
+            return self
+        needed = self.step_facts[0].needs if self.steps else needed_of(schema)
+        if needed is None:
+            return self
+        unread = set(schema.names).difference(needed)
+        if is_weighed and not self.steps:
+            unread -= {field.name for field in schema if not _known_width(field.type)}
+        return replace(self, scan=self.scan.leaving_unread(unread)) if unread else self
+
+    @cached_property
+    def unread_row_bytes(self) -> int:
+        """What the columns that `reading_only` left out would add to a delivered row's weight."""
+        unread = self.scan.source.unread
+        if self.steps or not unread:
+            return 0
+        return sum(_known_width(field.type) for field in self.scan.schema if field.name in unread)
+
     def with_splitting(self, splitting: Splitting) -> "Source":
         return self.with_scan(self.scan.with_splitting(splitting))
 
@@ -398,3 +425,9 @@ def source_of(scan: Scan, **settings: Any) -> Source:
         return Source(scan=scan, splits=splits, **settings)
     sampler = AllRows(len(reader))
     return IndexedSource(scan=scan, splits=splits, reader=reader, sampler=sampler, **settings)
+
+
+def _known_width(type: pa.DataType) -> int:
+    """The bytes of each value, for a number or a time. Any other type gives 0."""
+    is_number = pa.types.is_integer(type) or pa.types.is_floating(type)
+    return type.byte_width if is_number or pa.types.is_temporal(type) else 0

@@ -62,6 +62,7 @@ class Source:
     splitting: Splitting = Splitting(cleans_text=True)
     numbers_rows: bool = False  # see `Reader.can_number_rows`
     used: frozenset[str] | None = None  # the columns that are delivered whole, if only some are
+    unread: frozenset[str] = frozenset()  # columns that count in splits' sizes, but go nowhere
 
     @property
     def takes_new_columns(self) -> bool:
@@ -151,6 +152,7 @@ class Reader(ABC):
     # Whether each batch is `places.numbered` when `source.numbers_rows` is set. The files of any
     # other reader are read from their start, to count their rows.
     can_number_rows: ClassVar[bool] = False
+    can_leave_unread: ClassVar[bool] = False  # it gains by leaving `source.unread` out
     uses_room: ClassVar[bool] = False  # it may be given `Split.room`. No subclass inherits this
     tail_ids = 0  # the ids at the ends of its files that fill no row, which `stats()` reports
 

@@ -87,6 +87,13 @@ class Scan:
         fields = [field for field in self.schema if field.name not in self.placed]
         return pa.schema(fields, self.schema.metadata)
 
+    @cached_property
+    def _delivered_schema(self) -> pa.Schema | None:
+        if self.schema is None or not self.source.unread:
+            return self.schema
+        fields = [field for field in self.schema if field.name not in self.source.unread]
+        return pa.schema(fields, self.schema.metadata)
+
     @property
     def _reader_schema(self) -> pa.Schema | None:
         return self.stored if self.keys else self._unplaced_schema
@@ -103,6 +110,10 @@ class Scan:
 
     def with_used(self, used: frozenset[str]) -> "Scan":
         return self._with_source(replace(self.source, used=used))
+
+    def leaving_unread(self, names: Iterable[str]) -> "Scan":
+        """The same chunks, whose batches lack these columns."""
+        return self._with_source(replace(self.source, unread=frozenset(names)))
 
     def with_choice(self, choice: Choice) -> "Scan":
         """The same files, of whose rows only those that the choice keeps are read."""
@@ -240,7 +251,7 @@ class Scan:
         for name in self.placed:
             assert places is not None
             batch = batch.append_column(name, places.column(name))
-        return conform(batch, self.schema, file, self.source)
+        return conform(batch, self._delivered_schema, file, self.source)
 
 
 class _Renumbered(Reader):

@@ -5,7 +5,7 @@ batch in a worker, and `finish` runs in the training process. The engine knows n
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -111,6 +111,10 @@ class BatchBuilder(ABC):
         """
         return chunk
 
+    def needed_of(self, schema: pa.Schema) -> Collection[str] | None:
+        """The only columns that `prepare` looks at, or None if it may look at any."""
+        return None
+
     def builds_together(self, schema: pa.Schema) -> bool:
         """Whether building several batches as one, and slicing that, gives the same batches."""
         return False
@@ -154,6 +158,9 @@ class TensorsBuilder(BatchBuilder):
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         return self._tensors.prepare(chunk, provenance)
+
+    def needed_of(self, schema: pa.Schema) -> Collection[str] | None:
+        return self._tensors.needed_of(schema)
 
     def builds_together(self, schema: pa.Schema) -> bool:
         return self._tensors.is_rowwise(schema)

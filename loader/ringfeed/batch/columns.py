@@ -125,6 +125,7 @@ class SchemaColumns:
         self, schema: pa.Schema, hidden: frozenset[str], asked: Iterable[str | TensorId] = ()
     ) -> None:
         self.schema, self._hidden = schema, hidden
+        self.found: set[str] = set()  # the columns that have been looked up, or a member of which
         self._paths: dict[str, list[tuple[int, ...]]] = {}
         self._leaves: list[tuple[str, tuple[int, ...]]] = []
         parents = tuple(f"{name}." for name in hidden)
@@ -178,6 +179,7 @@ class SchemaColumns:
 
     def _describe(self, name: str, path: tuple[int, ...], as_list: bool) -> SchemaColumn:
         field = self.schema.field(path[0])
+        self.found.add(field.name)
         is_ragged = as_list or self._asked.get(path, set()) - {VALUES, MASK}
         read_as = None if is_ragged else _with_declared_sizes(field)
         whole = field.type

@@ -58,6 +58,12 @@ class TensorPlan:
         """Raise whatever the schema alone shows to be wrong."""
         self._binding(schema)
 
+    def needed_of(self, schema: pa.Schema) -> set[str] | None:
+        """The columns that the specs name. One that decodes also names a bad row by others."""
+        if self.decodes or not self.are_named:
+            return None
+        return self._binding(schema).needed
+
     def is_rowwise(self, schema: pa.Schema) -> bool:
         """Whether slicing the outputs gives what building a slice of the rows would."""
         return self._binding(schema).is_rowwise and not self.decodes
@@ -113,7 +119,7 @@ class TensorPlan:
             bound = {key: spec.bind(key, columns) for key, spec in self._specs.items()}
         elif not (bound := bind_every_column(columns)):
             raise ValueError("tensors=True, but there is no column to deliver. Read one.")
-        binding = _Binding(bound)
+        binding = _Binding(bound, columns.found)
         self._bindings = [(schema, binding), *self._bindings[: _SCHEMAS_KEPT - 1]]
         return binding
 
@@ -121,7 +127,8 @@ class TensorPlan:
 class _Binding:
     """The specs as bound to one schema, and which column of the prepared rows each one reads."""
 
-    def __init__(self, specs: dict[str, BoundSpec]) -> None:
+    def __init__(self, specs: dict[str, BoundSpec], needed: set[str]) -> None:
+        self.needed = needed
         sharers: dict[Hashable, str] = {}
         preparer_of = {
             key: key if bound.shares is None else sharers.setdefault(bound.shares, key)

@@ -284,7 +284,7 @@ class ReadAhead(ChunkStream):
     def _share_above(self) -> int | None:
         """Where too few splits are open to keep all workers busy, they share the decoding."""
         workers, table = self._pool.size, self._order.table
-        if workers < 2:
+        if workers < 2 or not (self._source.traits.is_framed or self._source.steps):
             return None
         are_few = max(self._splits_in_turn.open, len(table)) < 2 * workers
         parts = (part for _, part in self._splits_in_turn.upcoming())

@@ -417,7 +417,8 @@ def _store_undecoded(context: TaskContext, raw: RawChunk) -> Chunk:
 def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None) -> Chunk:
     """Decode and prepare a chunk, and gather this rank's rows of it into a block."""
     job, origin = context.job, raw.origin
-    table, settings = job.tables[origin.source], job.rules.settings
+    source, table = job.sources[origin.source], job.tables[origin.source]
+    settings = job.rules.settings
     batches = decoded_rows(context, epoch, raw, schema)
     total = sum(map(len, batches))
     ours = raw.portion.rows_of(total, origin.chunk, job.rules.sources[origin.source])
@@ -427,7 +428,7 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     wire, is_cut = wire_schema(batches[0].schema), len(ours) < total
     chunk.rows, chunk.first_row, chunk.schema = len(ours), ours.start, wire.key
     is_as_read = not (settings.reorders or raw.skipped or is_cut)
-    if is_as_read and job.sources[origin.source].traits.is_zero_copy:
+    if is_as_read and source.traits.is_zero_copy:
         split = table[origin.split]
         if split.mapped:  # reading it again for its batches costs nothing
             chunk.weight = split.size
@@ -452,7 +453,8 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     weight = gather.weight
     if settings.reorders and (prepared[0] is not batches[0] or is_cut):
         # Windows are cut by weight, and their order must not depend on the tensors asked for.
-        weight = blocks.plan_copy(batches, wire).weight * len(ours) // total
+        weight = blocks.plan_copy(batches, wire).weight + source.unread_row_bytes * total
+        weight = weight * len(ours) // total
     chunk.block, _ = blocks.write(gather, context.chunks)
     chunk.weight = max(weight, len(ours))
     return chunk

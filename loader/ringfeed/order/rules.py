@@ -71,6 +71,7 @@ class StepFacts(NamedTuple):
     shuffles: bool = False  # any seed but 0 changes what its rows hold, and never their number
     keeps_rows: bool = False  # it gives one row for each, whatever they hold
     uses: tuple[str, ...] | None = None  # the columns whose every member counts. None if any may
+    needs: tuple[str, ...] | None = None  # the only columns that it looks at or passes on
     drops_others: bool = False  # no column that it doesn't name comes out of it
 
 

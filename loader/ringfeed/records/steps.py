@@ -235,7 +235,8 @@ class _Select:
     @property
     def facts(self) -> StepFacts:
         uses = tuple(old for _, old in self.columns)
-        return StepFacts(keeps_rows=True, uses=uses, drops_others=True)
+        needs = (*uses, *self.passed_on)
+        return StepFacts(keeps_rows=True, uses=uses, needs=needs, drops_others=True)
 
     @property
     def name(self) -> str:

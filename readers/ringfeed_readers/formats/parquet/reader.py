@@ -65,8 +65,7 @@ class ParquetFormat(Reader):
     """
 
     suffixes = (".parquet", ".parq", ".pq")
-    can_number_rows = True
-    uses_room = True
+    can_number_rows = can_leave_unread = uses_room = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -367,6 +366,9 @@ class _RowGroupRun:
     def __init__(
         self, source: Source, footer: ParquetFooter, groups: Sequence[RowGroup], chunk_bytes: int
     ) -> None:
+        if source.unread:
+            leaves = [leaf for leaf in footer.leaves if leaf.column not in source.unread]
+            footer = replace(footer, leaves=leaves)
         self._source, self._footer, self.groups = source, footer, groups
         rows, size = sum(group.rows for group in groups), _size(groups)
         self.counts = chunk_rows(rows, size, chunk_bytes)
