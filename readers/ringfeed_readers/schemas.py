@@ -69,6 +69,7 @@ def unify_files(schemas: Mapping[str, pa.Schema], source: Source) -> pa.Schema:
             distinct[path] = last = schema
     known = [name for schema in distinct.values() for name in schema.names]
     check_names([*(source.columns or ()), *source.types], known, source)
+    refuse_unrelated({path: schema.names for path, schema in distinct.items()}, source)
     selected = None if source.columns is None else set(source.columns)
     unified = None
     for path, schema in distinct.items():
@@ -87,6 +88,25 @@ def unify_files(schemas: Mapping[str, pa.Schema], source: Source) -> pa.Schema:
         if is_index and any(field.name not in schema.names for schema in distinct.values()):
             unified = unified.set(index, field.with_metadata(_IN_SOME_FILES))
     return unified
+
+
+def refuse_unrelated(columns: Mapping[str, Sequence[str]], source: Source) -> None:
+    """Refuse files, given by path, whose columns have no link, unless some of each are named."""
+    tables = {
+        path: own
+        for path, names in columns.items()
+        if (own := {name for name in names if name and not _PANDAS_INDEX.fullmatch(name)})
+    }
+    first = next(iter(tables), "")
+    linked = tables.get(first, set())
+    while more := [own for own in tables.values() if own & linked and own - linked]:
+        linked = linked.union(*more)
+    named = {*(source.columns or ()), *source.types}
+    for path, own in tables.items():
+        if not own & linked and not (own & named and linked & named):
+            every = [*dict.fromkeys(name for names in columns.values() for name in names if name)]
+            remedy = f"Read each table by itself, or pass columns={every} to fill in nulls."
+            raise Doubt(path, f"has no column in common with {first!r}", remedy=remedy)
 
 
 def leftover_indexes(schema: pa.Schema) -> list[str]:

@@ -32,10 +32,11 @@ from ..io.streams import Leftover, read_fully
 from ..json_value import JSON_VALUE
 from ..memory import Indices
 from ..reader import CHUNK_BYTES, Frame, FramedReader, Source, Split
-from ..schemas import refuse_new_columns, refuse_new_member, spell_schema
+from ..schemas import refuse_new_columns, refuse_new_member, refuse_unrelated, spell_schema
 from .common import DecoderCache, refused_rows
 from .json_types import JsonMember, JsonPlan, has_untyped_member, infer_columns, infer_field
 
+_GLANCE_BYTES = 16 << 10
 _BARE = {b"ringfeed.rows": b"values"}  # marks a schema whose one column holds each line's value
 _PROBES, _PROBE_BYTES = 32, 256 << 10
 _SHOWN_BYTES = 60
@@ -102,8 +103,11 @@ class JsonlFormat(FramedReader):
         source, survey = self.source, _json.Survey(self.source.columns)
         path, rows, files = "", 0, len(source.sample_files())
         firsts: list[Frame] = []  # the frames with rows, while there may be only one in each file
+        keys: dict[str, list[str]] = {}  # of each file's first rows
         for frame in map(without_bom, frames):
             path = frame.file.path
+            if path not in keys:
+                keys[path] = infer_columns(frame.data[:_GLANCE_BYTES]).names
             if not rows:  # the lines are bare values if the first frame of rows has no object
                 starts = self.record_starts(frame)
                 survey.bare = len(starts) > 0 and ord("{") not in frame.data[starts]
@@ -122,6 +126,7 @@ class JsonlFormat(FramedReader):
         schema = pa.schema(fields.values(), _BARE if survey.bare else None)
         if 0 < rows == files and not source.types and source.columns is None and not self.field:
             self._refuse_wrapped_rows(firsts, schema, bare=survey.bare)
+        refuse_unrelated(keys, source)
         return schema
 
     def record_starts(self, frame: Frame) -> Indices:

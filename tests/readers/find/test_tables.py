@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ringfeed
-from helpers.advice import doubt, paths_in
+from helpers.advice import doubt, options_in, paths_in
 from helpers.ordinary import quietly, write
 from ringfeed import ReadError
 from ringfeed_readers.find import tables
@@ -186,3 +186,31 @@ def test_the_splits_of_a_dataset_dict_are_read_apart_whatever_their_names(root, 
     remedy = doubt("several parts", ringfeed.read, root, **place)
     assert quietly(paths_in(remedy), **place) == [{"id": 2}]
     assert quietly(paths_in(remedy, 1), **place) == [{"id": 1}, {"id": 2}]
+
+
+def write_rows(root, format, *rows):
+    """A file for each row."""
+    root.mkdir()
+    for number, row in enumerate(rows):
+        path = root / f"{number}.{format}"
+        if format == "parquet":
+            pq.write_table(pa.Table.from_pylist([row]), path)
+        elif format == "csv":
+            path.write_text(",".join(row) + "\n" + ",".join(map(str, row.values())) + "\n")
+        else:
+            path.write_text(json.dumps([row], indent=1) if format == "json" else json.dumps(row))
+
+
+@pytest.mark.parametrize("format", ["csv", "json", "jsonl", "parquet"])
+def test_tables_with_no_column_in_common_are_not_joined_unasked(root, format):
+    write_rows(root, format, {"user": 1}, {"user": 2}, {"item": 3})
+    remedy = doubt(f"2.{format}: has no column in common", ringfeed.read, root)
+    doubt("no column in common", ringfeed.read, root, columns=["user"])
+    table = pa.Table.from_pylist(quietly(root, **options_in(remedy)))
+    assert table.to_pydict() == {"user": [1, 2, None], "item": [None, None, 3]}
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl", "parquet"])
+def test_columns_may_drift_from_file_to_file(root, format):
+    write_rows(root, format, {"a": 1}, {"c": 2}, {"b": 3, "c": 4}, {"a": 5, "b": 6})
+    assert [row["c"] for row in quietly(root)] == [None, 2, 4, None]

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ... import _csv
 from ...errors import Doubt
 from ...reader import Frame, Source
-from ...schemas import ColumnKey, check_names, positions, spell_schema
+from ...schemas import ColumnKey, check_names, positions, refuse_unrelated, spell_schema
 from .decoder import CsvDecoder, CsvParser, is_comma_numbers, type_of
 from .header import HEADER_REMEDY, CsvHeader, CsvOptions, Dialect
 
@@ -76,6 +76,7 @@ class CsvSample:
                     cause, remedy = found
                     raise Doubt(path, cause, remedy=remedy)
         self._check_letter_case()
+        refuse_unrelated({path: own.names for own, path in self._headers.items()}, self._source)
         odd = {key: found for key in self._odd if (found := self._nearly_numbers(key))}
         for key, (cause, advice) in odd.items():
             as_text = spell_schema({name: pa.string() for name, _ in odd})
