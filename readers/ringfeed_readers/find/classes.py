@@ -190,7 +190,7 @@ def _class_of(folder: str, parents: set[str]) -> str:
 def _siblings(path: str, store: object) -> list[str]:
     """The same place in the data set's other parts, such as `val/images` for `train/images`."""
     steps = path.split("/")
-    for depth in range(max(0, len(steps) - _LEVELS_TO_A_PART), len(steps)):
+    for depth in reversed(range(len(steps))[-_LEVELS_TO_A_PART:]):
         above, own = "/".join(steps[:depth]), steps[depth]
         if (part := part_of(own)) is None or above.endswith(":/"):  # a bucket has no siblings
             continue

@@ -167,3 +167,9 @@ def test_the_pairs_that_are_advised_are_folders_of_media(read, root):
     (root / "Annotations").mkdir()
     records = read(paths_in(doubt("look like pairs", read, "root")))
     assert column(records, "segmentationclass") == [b"SegmentationClass/1.png"]
+
+
+def test_the_nearest_part_on_a_path_has_the_siblings(read, root):
+    write_files(root, ["test_1/train/a/0.jpg", "test_1/train/b/0.jpg", "test_1/val/b/0.jpg"])
+    (root / "test_2").mkdir()
+    assert column(read("root/test_1/val"), "label") == [1]
