@@ -60,6 +60,13 @@ _FORMER_DEFAULTS = (
     ("key", "prefix"),
     ("skip_links", True),
 )
+# These choose a folder's rows and labels, which a state checks by themselves.
+_FOLDER_OPTIONS = ("classes", "skip_unmatched", "suffixes")
+_FORMER_FOLDER = (
+    "If the folder is unchanged, pass what gives its earlier rows: classes= with the sorted names "
+    'of its top subfolders, columns=["path", "bytes", "label"], suffixes= or format=.'
+)
+_FORMER_SEARCH = "If a search finds more files than it did then, pass a list of the earlier ones."
 
 
 def read_states(
@@ -98,6 +105,13 @@ def _advice(job: Job, then: Mapping[str, Any]) -> str:
         suffix = _suffix_of(number, len(job.sources))
         if source.scan.format == "cache" and source.identity != then.get("files" + suffix):
             lines.append("If it is of a cache that was built again, pass version=1 to cache().")
+        facts = _format1_facts(source, SplitTable([], 1))
+        facts["files"] = source.identity or facts["files"]
+        changed = {name for name in ("files", "columns") if facts[name] != then.get(name + suffix)}
+        if source.scan.format == "files" and changed:
+            lines.append(_FORMER_FOLDER)
+        elif source.identity is None and "files" in changed:
+            lines.append(_FORMER_SEARCH)
         if any(name.startswith("split(") and ", in " in name for name in source.narrowed_by):
             root = common_folder(source.files)
             lines.append(f"For the parts that it was saved on, pass root={root!r} to split().")
@@ -365,6 +379,8 @@ def _options_digests(source: Source, version: int) -> list[str]:
         (name, describe(options[name])) for name in sorted(options) if name not in _BUFFER_OPTIONS
     ]
     former = [(name, describe(value)) for name, value in _FORMER_DEFAULTS if version < 3]
+    if version < 3 and source.scan.format == "files":
+        former += [option for option in given if option[0] in _FOLDER_OPTIONS]
     choices = ((option, None) if option in former else (option,) for option in given)
     return [digest(list(filter(None, chosen))) for chosen in product(*choices)]
 

@@ -81,6 +81,13 @@ def _clips(folder, **options):
     return read(folder, **options)
 
 
+def _pairs(folder):
+    for number in range(60):
+        for suffix in ("wav", "txt"):
+            (folder / f"{number:02}.{suffix}").write_text(suffix * number)
+    return read({"sound": folder / "*.wav", "text": folder / "*.txt"})
+
+
 def _numbers_of_clips(batch):
     return [int(path[:2]) for path in batch["path"].to_pylist()]
 
@@ -239,6 +246,7 @@ SOURCES = {
     "skipped lines": Kind(_damaged_lines, numbers=[i for i in range(ROWS) if i % 50 != 7]),
     "Dataset": Kind(_dataset, {"collate_fn": _collate}),
     "folder": CLIPS,
+    "paired files": replace(CLIPS, write=_pairs),
     "skipped files": replace(
         CLIPS,
         write=lambda folder: _clips(folder, max_record_bytes=270, on_error="skip"),
