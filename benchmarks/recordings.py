@@ -216,7 +216,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recordings", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
     parser.add_argument("--scale", type=float, default=1.0, help="size of the data (default: 1)")
-    parser.add_argument("--epochs", type=int, default=3, help="that are timed (default: 3)")
+    parser.add_argument("--epochs", type=int, default=2, help="that are timed (default: 2)")
     options = parser.parse_args(arguments)
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}. Known: {', '.join(CASES)}")

@@ -229,3 +229,24 @@ def test_columns_share_a_clip_and_a_column_named_twice_does_not():
     (batch,) = Loader(read(pa.table({"l": files, "r": files})), 8, tensors=specs, num_workers=0)
     assert torch.equal(batch["left"], batch["right"])
     assert not torch.equal(batch["left"], batch["left again"])
+
+
+def test_a_random_clip_comes_with_its_own_sound():
+    """Each frame's brightness, and each sample's value, tells its time."""
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        video = container.add_stream("ffv1", 24, width=8, height=8, pix_fmt="bgr0")
+        audio = container.add_stream("pcm_f32le", 1000, layout="mono")
+        for number in range(96):
+            frame = av.VideoFrame.from_ndarray(np.full((8, 8, 3), number, np.uint8), "rgb24")
+            container.mux(video.encode(frame))
+        times = np.arange(4000, dtype=np.float32)[None] / 1000
+        frame = av.AudioFrame.from_ndarray(times, "flt", "mono")
+        frame.sample_rate, frame.pts = 1000, 0
+        container.mux([*video.encode(), *audio.encode(frame), *audio.encode()])
+    specs = {
+        "sound": Audio("a", 1000, seconds=1, crop="random"),
+        "clip": Video("a", 8, 8, fps=8, clip="random"),
+    }
+    (batch,) = Loader(read(pa.table({"a": [file.getvalue()] * 9})), 9, tensors=specs, num_workers=0)
+    heard, seen = batch["sound"][:, 0], batch["clip"][:, 0, 0, 0, 0] / 24
+    assert heard.std() > 0.3 and (heard - seen).abs().max() <= 1 / 8
