@@ -25,6 +25,7 @@ from .specs import BoundSpec, BuildContext, Provenance, Spec
 from .tracks import Track, library, open_track, view_seed
 
 _MAX_SAMPLES = 1 << 28  # that one row may decode, or deliver: 1 GiB
+_MAX_UPSAMPLING = 48  # a false rate would stretch a short row, and pad its whole batch to match
 _SAMPLES_PER_BYTE = 1 << 13  # no codec packs even silence more tightly
 _FILTER_REACH = 256  # how far soxr looks to either side, in samples of the lower rate
 _SETTLING_SECONDS = 1  # after a seek, as a lossy codec's frames rest on earlier ones
@@ -153,6 +154,8 @@ def read_wave(audio: Audio, file: BinaryIO, draw: float = 0) -> Array:
         if max(stop - first, count) * sound.channels > _MAX_SAMPLES:
             seconds = count / audio.rate
             raise BadMedia(f"claims {seconds:,.0f} seconds, too many to hold without seconds=")
+        if audio.length is None and audio.rate > _MAX_UPSAMPLING * sound.rate:
+            raise BadMedia(f"claims only {sound.rate} samples a second, so it needs seconds=")
         wave = sound.read(first, stop)
     if audio.mono and len(wave) > 1:
         first_channel, *others = as_floats(wave)  # `mean` is slow across channels

@@ -164,7 +164,8 @@ def test_a_bad_file_is_named_or_skipped(tmp_path):
     whole = [sound(samples, RATE, format) for format in ("WAV", "AIFF", "FLAC", "MP3", "OGG")]
     bad = [data[: len(data) * 3 // 4] for data in [*whole, BY_FFMPEG["ALAC"]()]]
     bad += [b"", b"no sound", movie(range(2))]
-    bad += [_with(flac, 22, b"\xff" * 4), _with(wav, 24, struct.pack("<I", 1))]  # absurdly long
+    bad += [_with(flac, 22, b"\xff" * 4)]  # these are absurdly long
+    bad += [_with(wav, 24, struct.pack("<I", rate)) for rate in (1, 100)]
     for number, data in enumerate(bad):
         (tmp_path / str(number)).write_bytes(data)
         with pytest.raises(ReadError, match=r'the audio .*on_error="skip"') as caught:
