@@ -15,7 +15,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,21 +52,25 @@ from .source import Source
 _NOT_ONE_RUN = "A list of states must hold one from each rank of one run."
 _BUFFER_OPTIONS = ("buffer_capacity", "read_size")  # which change no row
 
-# These read a file as was the default when formats 1 and 2 were saved, and an error may name them.
-_FORMER_DEFAULTS = (
-    ("drop_short", True),
-    ("end_marker", False),
-    ("header", True),
-    ("key", "prefix"),
-    ("skip_links", True),
-)
-# These choose a folder's rows and labels, which a state checks by themselves.
-_FOLDER_OPTIONS = ("classes", "skip_unmatched", "suffixes")
-_FORMER_FOLDER = (
-    "If the folder is unchanged, pass what gives its earlier rows: classes= with the sorted names "
-    'of its top subfolders, columns=["path", "bytes", "label"], suffixes= or format=.'
-)
-_FORMER_SEARCH = "If a search finds more files than it did then, pass a list of the earlier ones."
+# The options that read each format as the defaults did when formats 1 and 2 were saved, so that a
+# loader may have them and its state not. `...` is any value, where other facts prove the rows.
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "arrow": {"end_marker": False},
+    "csv": {"delimiter": ..., "quote": None, "skip_empty_rows": False, "skip_spaces": False},
+    "files": {"classes": ..., "load": True, "skip_unmatched": True, "suffixes": ...},
+    "tar": {"key": "prefix", "skip_links": True},
+    "tokens": {"drop_short": True},
+}
+# What gives a fact the value that it had in those formats, if a new default has changed it.
+_FORMER_FACTS = {
+    "format": "pass its format= to read",
+    "files": (
+        "pass a list of the earlier ones if a search finds more files, and for media suffixes=, or "
+        "classes= with the sorted names of the top subfolders"
+    ),
+    "columns": "name its columns=, and pass skip_spaces=False for CSV",
+    "types": "give its columns' types as schema=",
+}
 
 
 def read_states(
@@ -82,13 +86,12 @@ def read_states(
     with well_formed():
         then = dict(first["fingerprint"])
     facts, change = fingerprint(plan, job, settings, version, then), None
-    is_changed = bool(differences(facts, then, "", ""))
-    if is_changed and not strict:
+    if not strict and differences(facts, then, "", ""):
         change = _Change(first, plan, new_job, settings)
         job, facts = change.job, then
     for state in states:
         if version_of(state) == version:
-            check_facts(state, facts, _advice(job, then) if is_changed and version < 3 else "")
+            check_facts(state, facts, _advice(job, facts, then) if version < 3 else "")
         if (state["version"], state.get("rules")) != (version, first.get("rules")):
             raise ValueError(_NOT_ONE_RUN)
     shares = Shares(job, RankInfo(0, 1))
@@ -98,28 +101,26 @@ def read_states(
     return list(map(change.applied, saved)) if change else saved, job
 
 
-def _advice(job: Job, then: Mapping[str, Any]) -> str:
+def _advice(job: Job, facts: Mapping[str, Any], then: Mapping[str, Any]) -> str:
     """The options that give the rows which a state of format 1 or 2 was saved for."""
-    lines = []
+    remedies = []
     for number, source in enumerate(job.sources):
         suffix = _suffix_of(number, len(job.sources))
-        if source.scan.format == "cache" and source.identity != then.get("files" + suffix):
-            lines.append("If it is of a cache that was built again, pass version=1 to cache().")
-        facts = _format1_facts(source, SplitTable([], 1))
-        facts["files"] = source.identity or facts["files"]
-        changed = {name for name in ("files", "columns") if facts[name] != then.get(name + suffix)}
-        if source.scan.format == "files" and changed:
-            lines.append(_FORMER_FOLDER)
-        elif source.identity is None and "files" in changed:
-            lines.append(_FORMER_SEARCH)
-        if any(name.startswith("split(") and ", in " in name for name in source.narrowed_by):
-            root = common_folder(source.files)
-            lines.append(f"For the parts that it was saved on, pass root={root!r} to split().")
-        for name in set(then.get("steps" + suffix, ())) - set(source.step_names):
+        changed = [n for n in _FORMER_FACTS if facts.get(n + suffix) != then.get(n + suffix)]
+        own = []
+        if source.scan.format == "cache" and "files" in changed:
+            own.append(
+                "pass version=1 to cache, and the files' folder as root= to any split before it"
+            )
+        for name in sorted(set(then.get("steps" + suffix, ())) - set(source.step_names)):
             if name.startswith("pack("):
-                options = f"attention_mask={'attention_mask=False' not in name}, labels=None"
-                lines.append(f"For the columns that it was saved with, pass {options} to pack().")
-    return " ".join(dict.fromkeys(lines))
+                mask = "attention_mask=False" not in name
+                own.append(f"pass attention_mask={mask}, labels=None to pack")
+            elif name.startswith("split(") and any(", in " in now for now in source.narrowed_by):
+                own.append(f"pass root={common_folder(source.files)!r} to split")
+        remedies += own or [_FORMER_FACTS[name] for name in changed]
+    remedy = "; ".join(dict.fromkeys(remedies))
+    return remedy and f" An earlier ringfeed saved it. If nothing else has changed, {remedy}."
 
 
 def with_seed(job: Job, seed: int) -> Job:
@@ -375,14 +376,15 @@ def _format3_facts(source: Source) -> dict[str, Any]:
 def _options_digests(source: Source, version: int) -> list[str]:
     """The options' digest, and then any that an older state may have for the same rows."""
     describe, options = _outline if version == 1 else _described, source.scan.options
-    given = [
-        (name, describe(options[name])) for name in sorted(options) if name not in _BUFFER_OPTIONS
-    ]
-    former = [(name, describe(value)) for name, value in _FORMER_DEFAULTS if version < 3]
-    if version < 3 and source.scan.format == "files":
-        former += [option for option in given if option[0] in _FOLDER_OPTIONS]
-    choices = ((option, None) if option in former else (option,) for option in given)
-    return [digest(list(filter(None, chosen))) for chosen in product(*choices)]
+    former = _FORMER_DEFAULTS.get(source.scan.format, {}) if version < 3 else {}
+    if source.scan.format == "csv" and former:
+        former = former | {"header": options.get("column_names") is None}
+    choices = []
+    for name in sorted(options.keys() - _BUFFER_OPTIONS):
+        given = [(name, describe(options[name]))]
+        is_former = name in former and (former[name] is ... or former[name] == options[name])
+        choices.append([given, []] if is_former else [given])
+    return [digest(list(chain(*chosen))) for chosen in product(*choices)]
 
 
 def _outline(value: Any) -> Any:

@@ -7,36 +7,47 @@ import pyarrow as pa
 import pytest
 
 import ringfeed
-from golden import indexed
+from golden import caches, indexed
 from golden.caches import cached, files_in, held_out, loader_of, table
-from golden.digests import digests
+from golden.digests import digests, through_json
 from golden.inputs import HERE
 
 
-def fixtures(kind):
+def fixtures(kind, *others):
     paths = sorted(HERE.glob(f"{kind}_v*.json"))
     loaded = [pytest.param(json.loads(path.read_text()), id=path.stem) for path in paths]
-    return pytest.mark.parametrize("then", loaded)
+    return pytest.mark.parametrize("then", [*loaded, *others])
 
 
-@fixtures("cache")
-def test_a_stored_cache_opens_whole_and_a_state_on_it_resumes(then, tmp_path):
+def check_stored(then, records_in, folder):
     for name, text in then["files"].items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(base64.b64decode(text))
-    expected = [row for row in table().select(["id", "text"]).to_pylist() if row["id"] != 7]
-    assert pa.table(cached(tmp_path)).to_pylist() == expected
-    with loader_of(cached(tmp_path)) as loader:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(base64.b64decode(text))
+    with loader_of(records_in(folder)) as loader:
         loader.load_state_dict(then["state"])
         assert digests(loader) == then["batches"]
-    assert files_in(tmp_path) == then["files"]
-    assert not list(tmp_path.glob(".*.lock")), "It was built again."
+    assert files_in(folder) == then["files"]
+    assert not list(folder.glob(".*.lock")), "It was built again."
+
+
+@fixtures("cache", pytest.param(None, id="as the writer would pin it"))
+def test_a_stored_cache_opens_whole_and_a_state_on_it_resumes(then, tmp_path, monkeypatch):
+    monkeypatch.setattr("ringfeed.records.cache_build.all_workers", lambda: 0)
+    then = then or through_json(caches.describe_cache())
+    check_stored(then, cached, tmp_path)
+    expected = [row for row in table().select(["id", "text"]).to_pylist() if row["id"] != 7]
+    assert pa.table(cached(tmp_path)).to_pylist() == expected
+    if then.get("python") == caches.PYTHON:
+        with caches.inputs_in(tmp_path):
+            check_stored(then["part"], caches.part_with_inputs, tmp_path / "part")
+        with caches.inputs_in(tmp_path, "other "):
+            changed = caches.part_with_inputs(tmp_path / "part").head(1)
+        assert changed["text"].to_pylist() == ["other b"]
 
 
 def test_a_state_on_format_1_names_the_option_that_builds_its_cache_again(golden_inputs, tmp_path):
-    pin = json.loads((HERE / "states_v2_indexed.json").read_text())["states"][
-        "part of cache, middle"
-    ]
+    states = json.loads((HERE / "states_v2_indexed.json").read_text())["states"]
+    pin = states["part of cache, middle"]
     case, (stored,) = indexed.CASES["part of cache"], golden_inputs.root.glob("stored-cache/r*")
     rows = ringfeed.read(pa.table(ringfeed.read(stored)))
 
@@ -52,4 +63,4 @@ def test_a_state_on_format_1_names_the_option_that_builds_its_cache_again(golden
 
 @fixtures("splits")
 def test_a_split_holds_out_the_same_rows(then, golden_inputs):
-    assert held_out(golden_inputs.root) == then["parts"]
+    assert then["parts"].items() <= held_out(golden_inputs.root).items()

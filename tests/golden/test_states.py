@@ -6,11 +6,11 @@ from itertools import islice
 
 import pytest
 
-from golden import cases, indexed
+from golden import cases, format3, indexed, write
 from golden.digests import digests, through_json
 from golden.inputs import HERE
 
-CASES = cases.CASES | indexed.CASES
+CASES = cases.CASES | indexed.CASES | format3.CASES
 FIXTURES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("states_v*.json"))}
 PINS = [
     pytest.param(name.rpartition(", ")[0], pin, id=f"{stem}: {name}")
@@ -39,10 +39,18 @@ def test_the_inputs_are_the_bytes_that_the_states_were_taken_on(golden_inputs, s
     assert FIXTURES[stem]["inputs"].items() <= golden_inputs.digests.items()
 
 
-def test_every_case_is_pinned():
-    assert not cases.CASES.keys() & indexed.CASES.keys()
+def test_every_case_of_a_released_format_is_pinned():
+    assert len(CASES) == len(cases.CASES) + len(indexed.CASES) + len(format3.CASES)
     pinned = {name for fixture in FIXTURES.values() for name in fixture["states"]}
-    assert pinned == {f"{name}, {when}" for name, case in CASES.items() for when in case.moments}
+    released = CASES if "states_v3" in FIXTURES else cases.CASES | indexed.CASES
+    assert pinned == {f"{name}, {when}" for name in released for when in CASES[name].moments}
+
+
+@pytest.mark.parametrize("name", sorted(format3.CASES.keys() - {p.values[0] for p in PINS}))
+def test_a_case_with_no_fixture_can_be_pinned(golden_inputs, name):
+    """The writer itself compares a resumed run with an unbroken one."""
+    pin = write.pin(CASES[name], records_of(name, golden_inputs.root), cases.MIDDLE)
+    assert all(rest for rest, _ in pin["batches"])
 
 
 @pytest.mark.parametrize(("name", "pin"), PINS)

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import ringfeed
-from golden import cases, indexed
+from golden import cases, format3, indexed
 from golden.digests import columns_of, digests, through_json
 from golden.inputs import HERE, unpack
 
@@ -25,7 +25,7 @@ def states():
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped")
         inputs, pinned = unpack(Path(folder)), {}
-        for name, case in (cases.CASES | indexed.CASES).items():
+        for name, case in (cases.CASES | indexed.CASES | format3.CASES).items():
             if name in done:
                 continue
             records = case.records(Path(folder))
@@ -122,6 +122,8 @@ WRITERS = {
     "cache": lambda: import_module("golden.caches").describe_cache(),
     "keys": lambda: import_module("golden.keys").describe(),
     "splits": lambda: import_module("golden.caches").describe_splits(),
+    "former": lambda: import_module("golden.former").describe(),
+    "dataloader": lambda: import_module("golden.dataloaders").describe(),
     "pipe": lambda: import_module("golden.pipes").describe(),
     "checkpoints": lambda: import_module("golden.checkpoints").describe(),
 }

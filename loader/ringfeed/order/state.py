@@ -333,11 +333,10 @@ def check_facts(state: Mapping[str, Any], facts: Mapping[str, Any], advice: str 
     with well_formed():
         found = differences(facts, state["fingerprint"], "now", "in the state")
     if found:
-        advice = advice or (
-            "Only weights, sources, batch_size and steps_per_epoch may change, with "
-            "load_state_dict(state, strict=False)."
+        raise ValueError(
+            f"The state is from another loader: {found}. Only weights, sources, batch_size and "
+            f"steps_per_epoch may change, with load_state_dict(state, strict=False).{advice}"
         )
-        raise ValueError(f"The state is from another loader: {found}. {advice}")
 
 
 def window_digest(chunks: list[tuple[int, int, int, int]]) -> str:

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
 from isal.isal_zlib import crc32
@@ -169,24 +168,10 @@ class _WriteTask:
 
 
 def _write_part(path: Path, batch: pa.RecordBatch) -> PartFile:
-    with written(path) as file:
-        summing = _Summing(file)
-        with pa.ipc.new_file(summing, batch.schema) as writer:
-            writer.write_batch(batch)
-    return PartFile(len(batch), summing.size, summing.crc)
-
-
-class _Summing:
-    """A file for pyarrow to write to, which keeps the size and CRC-32 of what it is given."""
-
-    closed = False
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.size, self.crc = file, 0, 0
-
-    def write(self, data: bytes) -> None:
-        self.size += self._file.write(data)
-        self.crc = crc32(data, self.crc)
+    with written(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+    with pa.memory_map(str(path)) as stored:
+        return PartFile(len(batch), stored.size(), crc32(stored.read_buffer()))
 
 
 @dataclass

@@ -305,7 +305,12 @@ def scan_of_dataset(dataset: Any) -> Scan:
 
 def _as_bytes(indices: Any) -> bytes:
     """A `Subset` takes a list, an array or a tensor, and keys of any kind that its Dataset does."""
-    values = np.asarray(indices.tolist() if hasattr(indices, "tolist") else indices)
+    if isinstance(indices, range):
+        return repr(indices).encode()
+    try:
+        values = np.asarray(indices.tolist() if hasattr(indices, "tolist") else indices)
+    except ValueError:  # lists of several lengths
+        return b""
     return b"" if values.dtype.hasobject else values.tobytes()
 
 

@@ -55,18 +55,3 @@ def test_the_length_is_true_after_a_filter_that_draws_from_a_global_generator(mo
     told, steps = zip(*((len(loader), sum(1 for _ in loader)) for _ in range(3)), strict=True)
     assert told == steps
     assert len(set(steps)) > 1
-
-
-@pytest.mark.parametrize("saved_with", [{}, {"header": True}])
-def test_an_older_state_loads_with_an_option_that_was_its_default(tmp_path, saved_with):
-    (tmp_path / "a.csv").write_text("id\n1\n2\n3\n")
-
-    def loader(**options):
-        return Loader(read(tmp_path, **options), 1, num_workers=0)
-
-    next(iter(saving := loader(**saved_with)))
-    state = saving.state_dict() | {"version": 2}
-    (resumed := loader(header=True)).load_state_dict(state)
-    assert ids_of(resumed) == [2, 3]
-    with pytest.raises(ValueError, match="options"):
-        loader(header=True, null_values=["2"]).load_state_dict(state)

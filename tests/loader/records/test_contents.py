@@ -96,3 +96,9 @@ def test_a_dataset_is_known_by_the_indices_of_its_subsets(wrapped):
 
     assert resumes(part(0), part(0))
     assert not resumes(part(0), part(1))
+
+
+def test_a_subset_may_have_a_vast_range_or_keys_of_any_kind():
+    assert not resumes(*(Subset(range(10**11), range(n, n + 10**9)) for n in (0, 1)))
+    for keys in (["a", "b"], [[0], [1, 2]], [object()]):
+        assert resumes(Subset({}, keys), Subset({}, keys))

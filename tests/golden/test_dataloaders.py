@@ -1,0 +1,19 @@
+"""A DataLoader's state that any release saved goes on with the same batches."""
+
+import json
+
+import pytest
+
+from golden import dataloaders
+from golden.inputs import HERE
+
+FIXTURES = [json.loads(path.read_text()) for path in sorted(HERE.glob("dataloader_v*.json"))]
+
+
+@pytest.mark.parametrize("name", dataloaders.CASES)
+def test_a_state_resumes_to_the_same_batches(name):
+    """A case that no release has pinned is held to what the writer would pin."""
+    pins = [fixture["pins"][name] for fixture in FIXTURES if name in fixture["pins"]]
+    for pin in pins or [dataloaders.pin(name)]:
+        assert pin["batches"]
+        assert dataloaders.resumed(name, pin["state"]) == pin["batches"]
