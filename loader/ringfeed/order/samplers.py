@@ -36,7 +36,8 @@ class Sampling(NamedTuple):
     permutes: bool  # whether the positions are shuffled before the sampler sees them
 
     def rows_at(self, sampler: Sampler, positions: Indices) -> Indices:
-        if self.permutes:
+        # Draws are in random order already, and permuting would take half of their time.
+        if self.permutes and not isinstance(sampler, Weighted | Balanced):
             positions = positions.copy()
             permute(self.seed, len(sampler), positions)
         return sampler.rows_at(positions, self.seed)
