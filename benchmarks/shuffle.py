@@ -6,6 +6,7 @@ python -m benchmarks.shuffle [--mebibytes 512]
 import argparse
 import json
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,40 +85,43 @@ def quality_of(order: np.ndarray, files: int) -> Quality:
     return Quality(float(classes), np.corrcoef(np.arange(len(order)), places)[0, 1])
 
 
-def epoch_of(folder: Path, rows: int, is_cached: bool) -> tuple[np.ndarray, bool]:
-    """The rows' numbers as they come, and whether the loader warned."""
+def epoch_of(folder: Path, rows: int, is_cached: bool) -> tuple[np.ndarray, bool, float]:
+    """The rows' numbers as they come, whether the loader warned, and the time to make it."""
     options = {"shuffle": True, "shuffle_buffer_bytes": rows * ROW_BYTES // WINDOWS}
     records = ringfeed.read(folder)
     if is_cached:
         records, options["shuffle"] = records.cache(folder), "global"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        began = time.perf_counter()
         with ringfeed.Loader(records, 1 << 14, seed=0, **options) as loader:
+            seconds = time.perf_counter() - began
             order = np.concatenate([batch["id"].to_numpy().copy() for batch in loader])
     if not np.array_equal(np.sort(order), np.arange(rows)):
         raise SystemExit("The epoch lost or repeated a row.")
-    return order, any(warning.category is UserWarning for warning in caught)
+    return order, any(warning.category is UserWarning for warning in caught), seconds
 
 
 def results(rows: int) -> Iterator[list[str]]:
-    def cells(name: str, quality: Quality, warned: bool) -> list[str]:
+    def cells(name: str, quality: Quality, warned: bool, seconds: float) -> list[str]:
         figures = f"{quality.classes:.0f}", f"{abs(quality.correlation):.2f}"
-        return [name, *figures, "Yes" if warned else "No"]
+        return [name, *figures, "Yes" if warned else "No", f"{seconds:.2f}"]
 
     uniform = np.random.default_rng(0).permutation(rows)
-    yield cells("A uniform shuffle", quality_of(uniform, 1), warned=False)
+    yield cells("A uniform shuffle", quality_of(uniform, 1), warned=False, seconds=0)
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder), layout, rows)
-            order, warned = epoch_of(Path(folder), rows, layout.is_cached)
-        yield cells(layout.name, quality_of(order, layout.files), warned)
+            order, warned, seconds = epoch_of(Path(folder), rows, layout.is_cached)
+        yield cells(layout.name, quality_of(order, layout.files), warned, seconds)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mebibytes", type=int, default=512, help="of rows, in each layout")
     rows = (parser.parse_args(arguments).mebibytes << 20) // ROW_BYTES
-    print(table(["Layout", "Classes in a batch", "Correlation", "Warns"], results(rows)))
+    names = ["Layout", "Classes in a batch", "Correlation", "Warns", "Making the loader, s"]
+    print(table(names, results(rows)))
 
 
 if __name__ == "__main__":

@@ -34,8 +34,9 @@ from .frameworks.detect import Host, detect
 from .frameworks.lightning import Follower, Trace
 from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
-from .order.rules import OrderSettings, make_rules
+from .order.rules import OrderSettings
 from .order.state import RankProgress, encode
+from .records.mixing import sources_and_rules
 from .records.pack import has_packed_rows
 from .records.records import Records
 from .records.weights import drawn
@@ -179,9 +180,10 @@ class Loader(IterableDataset[Any]):
             device=device,
         )
         ready = [s if order.reorders else s.for_batches_in_order(batch_size) for s in plan.ready]
+        sources, rules = sources_and_rules(ready, order, may_index=shuffle != "window")
         job = Job(
-            sources=tuple(ready),
-            rules=make_rules(ready, order),
+            sources=sources,
+            rules=rules,
             builder=builder,
             pins_batches=device is not None and device.type == "cuda",
         ).narrowed()

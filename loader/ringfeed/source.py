@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import Folder
+from ringfeed_readers.indexing import IndexedSplit
 from ringfeed_readers.io.file import File
 from ringfeed_readers.memory import Indices
 from ringfeed_readers.places import Choice
@@ -246,6 +247,8 @@ class Source:
     def describe(self, split: Split, chunk: int, offset: int | None, sampling: Sampling) -> str:
         """Words for one chunk's rows, for an error's note."""
         path = printable(split.file.path)
+        if isinstance(split, IndexedSplit):
+            offset, chunk, split = split.offset, split.start, split.within
         if offset is not None:
             return f"the rows of {path} from offset {offset} on"
         if split.divisible or self.traits.is_framed:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from .errors import Unavailable, skipping
+from .errors import Unavailable, ignoring_damage, skipping
+from .io.compression import HEAD_BYTES, window_bytes
 from .io.file import File
 from .memory import Bytes, Indices, Room
 from .places import Places
@@ -45,6 +46,7 @@ class Splitting:
     same_everywhere: bool = False  # a store's files get the splits and chunks of a disk's
     row_multiple: int = 1  # a chunk's rows are a multiple of this, where the format can choose
     joined_bytes: int = 0  # a chunk's size, for which small parts of a file are joined
+    indexed_bytes: int = 0  # long splits are indexed, so that each chunk of this size is read alone
     first_release: bool = False  # it is resuming a state of format 1
     cleans_text: bool = False  # text formats mend what they can, which changes the number of rows
 
@@ -223,6 +225,18 @@ def overrides(reader: Reader, method: str) -> bool:
     return home != __name__
 
 
+def has_shortcut(reader: Reader, method: str) -> bool:
+    """Whether a reader overrides this other way to its chunks.
+
+    An inherited one doesn't count if a subclass has frames or chunks of its own.
+    """
+    if not overrides(reader, method):
+        return False
+    kind = type(reader)
+    home = next(cls for cls in kind.__mro__ if method in vars(cls))
+    return all(getattr(kind, name, 0) is getattr(home, name, 0) for name in ("frames", "chunks"))
+
+
 def _cut(batch: pa.RecordBatch, split: Split) -> Iterator[pa.RecordBatch]:
     parts = max(1, min(len(batch), batch.nbytes // split.chunk_bytes))
     for part in range(parts):
@@ -267,8 +281,8 @@ class FramedReader(Reader):
         return islice(self.frames(split), first, None)
 
     def open_bytes(self, *, fetching: bool) -> int:
-        codecs = {file.compression for file in self.source.files}
-        return max((_FRAMING_MIB[codec] for codec in codecs), default=1) << 20
+        by_codec = {file.compression: file for file in self.source.files}
+        return max(map(_framing_bytes, by_codec.values()), default=1 << 20)
 
     def _sample(self) -> Iterator[Frame]:
         """The start of each sampled file. Small files go first, and leave the rest their share."""
@@ -292,6 +306,19 @@ class FramedReader(Reader):
                 if frame.offset + len(frame.data) >= share:
                     break
         return frames
+
+
+def _framing_bytes(file: File) -> int:
+    """What framing holds of a file. Only zstd and xz let their writer choose a large window."""
+    size = _FRAMING_MIB[file.compression] << 20
+    if file.size and file.compression in ("zstd", "xz"):
+        with (
+            ignoring_damage(),
+            replace(file, compression=None).open_binary(0, HEAD_BYTES) as stream,
+        ):
+            window = window_bytes(file.compression, stream.read(HEAD_BYTES))
+            size = max(size, window + (_FRAMING_MIB[None] << 20))
+    return size
 
 
 class IndexedReader(Reader):

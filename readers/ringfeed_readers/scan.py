@@ -15,6 +15,7 @@ import pyarrow as pa
 from .errors import Doubt, ReadError, ignoring_damage, skipping
 from .find.paths import find_files
 from .framing import line_at, takes_bookmarks
+from .indexing import IndexedSplit, Indexer
 from .io.compression import HEAD_BYTES, recognize, remedy_for
 from .io.file import File
 from .io.streams import read_fully
@@ -41,6 +42,7 @@ from .reader import (
     Source,
     Split,
     Splitting,
+    has_shortcut,
     overrides,
 )
 from .registry import registry
@@ -66,6 +68,7 @@ class Scan:
     placed: tuple[str, ...] = ()  # the columns that tell where a row is
     asked: Source | None = None  # for a pipe with `placed` columns, what is to settle its schema
     choice: Choice | None = None
+    expansion: float = 1  # the bytes of rows for each byte of a split's size, where it was sampled
 
     @property
     def source(self) -> Source:
@@ -159,12 +162,21 @@ class Scan:
     def splits(self) -> list[Split]:
         splits = self.reader.splits()
         if self._needs_places:
-            return [replace(split, mapped=False, viewable=False) for split in splits]
+            splits = [replace(split, mapped=False, viewable=False) for split in splits]
+        if chunk_bytes := self.source.splitting.indexed_bytes:  # as a loaded state may ask
+            return Indexer(self.reader, self.chunks, splits, chunk_bytes).run()
         return splits
+
+    @cached_property
+    def indexed(self) -> dict[int, list[Split]]:
+        """The splits that were indexed for a shuffle, by their chunks' size. Loaders share them."""
+        return {}
 
     def count(self, split: Split) -> list[int] | None:
         """The rows in each of a split's chunks, if metadata tells."""
-        return self.reader.count(split) if self.choice is None else None
+        if self.choice is not None:
+            return None
+        return split.count() if isinstance(split, IndexedSplit) else self.reader.count(split)
 
     def chunks(
         self, split: Split, first: int = 0, bookmark: Bookmark = ()
@@ -174,7 +186,7 @@ class Scan:
         The `bookmark` of the frame before number `first` spares reading up to it.
         """
         reader, schema = self.reader, self._reader_schema
-        if bookmark and takes_bookmarks(split) and _resumes_at_bookmarks(reader):
+        if bookmark and takes_bookmarks(split) and has_shortcut(reader, "chunks_after"):
             assert isinstance(reader, FramedReader)
             return _as_listed(split.file, partial(reader.chunks_after, split, schema, bookmark))
         return _as_listed(split.file, partial(reader.chunks, split, schema, first))
@@ -193,7 +205,9 @@ class Scan:
         reader = self.reader
         if self._needs_places and isinstance(reader, IndexedReader):
             return self.take(np.arange(split.start, split.stop))
-        if self._needs_places and overrides(reader, "record_starts"):
+        if isinstance(split, IndexedSplit):
+            chunks = _as_listed(split.file, partial(split.chunks, self._reader_schema))
+        elif self._needs_places and overrides(reader, "record_starts"):
             chunks = self.chunks(split)
         else:
             chunks = _as_listed(split.file, partial(reader.read, split, self._reader_schema))
@@ -280,14 +294,6 @@ class _Renumbered(Reader):
 
     def open_bytes(self, *, fetching: bool) -> int:
         return self.reader.open_bytes(fetching=fetching)
-
-
-def _resumes_at_bookmarks(reader: Reader) -> bool:
-    """An inherited `chunks_after` knows nothing of a subclass's own frames or chunks."""
-    if not overrides(reader, "chunks_after"):
-        return False
-    home = next(cls for cls in type(reader).__mro__ if "chunks_after" in vars(cls))
-    return all(getattr(type(reader), name) is getattr(home, name) for name in ("frames", "chunks"))
 
 
 def _decode_with_offsets(

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 import ringfeed
 from helpers.chats import chat_tokenizer, talk, write_rows
@@ -66,6 +67,12 @@ def _files(write):
 
 def _json_document(folder):
     (folder / "a.json").write_text(json.dumps([{"id": i} for i in range(ROWS)], indent=1))
+    return read(folder)
+
+
+def _row_group(folder):
+    table = pa.table({"id": np.arange(ROWS), "tokens": [[i] * _length_of(i) for i in range(ROWS)]})
+    pq.write_table(table, folder / "a.parquet", max_rows_per_page=20, use_dictionary=False)
     return read(folder)
 
 
@@ -280,6 +287,11 @@ ORDERS = {
     "buckets": SEQUENCES.given(bucket_by="tokens", shuffle_buffer_bytes=9000),
     "max_tokens": SEQUENCES.given(**BUDGET),
     "indexed max_tokens": TABLE.given(**BUDGET),
+    **{
+        f"{name} from its start": replace(FORMATS[name], shuffle="window")
+        for name in ("csv", "gzip", "parquet", "tar")
+    },
+    "a row group's pages": Kind(_row_group),
     "endless": Kind(
         lambda folder: read(write_lines(folder, [250, 50])), {"steps_per_epoch": 5}, range(300)
     ),

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..order.batching import Arrangement, Cuts
 from ..order.cursors import Cursor, OpenWindow, Position
-from ..order.rules import poor_shuffle
+from ..order.rules import correlation
 from ..order.shares import share
 from ..order.state import WindowMark, WindowPlaces, is_same_window, window_digest
 from ..runtime.blocks import Lease, schema_from_key
@@ -77,7 +77,7 @@ class WindowStream:
         self._taken = 0  # rows of the first window
         self._queued = 0  # all the rows that were ever available
         self._empty_passes = 0
-        self._is_judged = not self._rules.settings.shuffle
+        self._mixing = source_pass.pool.counters.mixing
         self._schema: bytes | None = None
         self._window_bytes = self._rules.sources[self._number].window_bytes
         self._buffer = 2 * self._window_bytes or max(source_pass.pool.size, 1) * TASK_BYTES
@@ -307,7 +307,7 @@ class WindowStream:
             goes_on = not self._reopen and bool(self._cursors) and _is_same(self._cursors[0], rest)
             if goes_on:  # the usual resume: the splits that are open stay open
                 self._cursors.popleft()
-        elif self._window_bytes and not (self._is_judged or self._chunks.ended or self.is_padding):
+        elif self._window_bytes and not (self._chunks.ended or self.is_padding):
             self._judge_shuffle()
         cursors = tuple(self._cursors)
         if goes_on and not self._chunks.ended:
@@ -357,11 +357,15 @@ class WindowStream:
         self._queued += window.mark.window.rows
 
     def _judge_shuffle(self) -> None:
-        self._is_judged = True
-        rules, ranks = self._rules.sources[self._number], self._shares.parts(self._number)
-        chunks, weight = len(self._filling), self._filling_weight
-        if warning := poor_shuffle(self._source.splits, rules, ranks, chunks, weight):
-            self._pass.reports.warn(warning, once="a poor shuffle")
+        """Note for `stats()` how well windows like the one that has just filled will mix."""
+        if self._number in self._mixing or not self._rules.settings.shuffle:
+            return
+        source, ranks = self._source, self._shares.parts(self._number)
+        replay = 1.0  # a pipe's length is unknown, but its rows keep to their window
+        if source.traits.is_replayable:
+            rules = self._rules.sources[self._number]
+            replay = correlation(source.splits, rules, source.scan.expansion, ranks)
+        self._mixing[self._number] = replay, len(self._filling_splits)
 
 
 def _is_same(saved: Cursor, found: Cursor) -> bool:

@@ -7,11 +7,11 @@ and are free to change. The rules depend on the data and the settings, never on 
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ringfeed_readers.memory import ceil_div
 from ringfeed_readers.reader import Split, Splitting
 
 from .samplers import Sampling
@@ -45,10 +45,9 @@ _COUNTED_FILES = 2048
 _CYCLED_CHUNKS = 256
 _NO_SLACK = 1 << 50  # a share of an indexed source loses nothing by ending inside a split
 
-_LARGE_DATA = 64 << 20  # smaller data is never warned of a poor shuffle
+# A shuffle is poor if a window draws from fewer places, or if the correlation is higher.
 _FEW_PLACES = 8
-_HIGH_CORRELATION = 0.5
-_SPLITS_PER_SLOT = 4  # this many bring the correlation to about a quarter
+_HIGH_CORRELATION = 0.15
 
 
 def derive(*parts: int | str) -> int:
@@ -233,7 +232,8 @@ def _source_rules(
     permutes_rows = _permutes_rows(source, settings)
     if permutes_rows and source.rowwise and settings.bucket_by is None:
         window_bytes = 0  # a map still needs one, to part the rows that it makes from one row
-    chunk_bytes = _chunk_bytes(source, window_bytes, permutes_rows)
+    indexed_bytes = source.traits.splitting.indexed_bytes
+    chunk_bytes = indexed_bytes or _chunk_bytes(source, window_bytes, permutes_rows)
     if window_bytes:  # chunks keep their size, as smaller ones would cost time
         window_bytes = max(1, buffer_bytes * weight // weights)
     is_small = source.size <= _COUNTED_BYTES and source.traits.files <= _COUNTED_FILES
@@ -330,44 +330,39 @@ def _opening(number: int, source: SourceFacts, settings: OrderSettings) -> _Open
     return _Opening(splits, splits * each)
 
 
-def poor_shuffle(
-    splits: Sequence[Split], rules: SourceRules, ranks: int, window_chunks: int, window_weight: int
-) -> str | None:
-    """Judge a shuffle from a full window. Returns a warning, or None if it is good enough."""
-    total, window = sum(split.size for split in splits), window_chunks * rules.chunk_bytes
-    long = [split for split in splits if not split.divisible and split.size > 2 * rules.chunk_bytes]
-    if total <= _LARGE_DATA or not long:
-        return None
-    windows, own = total / ranks / window, max(1, len(long) / ranks)
+def mixes_poorly(splits: Sequence[Split], rules: SourceRules, expansion: float) -> bool:
+    """Whether one rank's windows would replay the files' order, or draw from very few places."""
+    if not rules.window_bytes or all(split.divisible or not split.size for split in splits):
+        return False
+    windows = sum(split.size for split in splits) * expansion / rules.window_bytes
+    if windows <= 1:
+        return False
     # A window draws from the splits that are open, and from those that are opened while it fills.
-    places = min(ceil_div(len(splits), ranks), rules.open_splits + window * len(splits) // total)
-    if _correlation(long, total, rules.open_splits / own, windows) > _HIGH_CORRELATION:
-        finding = (
-            "Every epoch reads its files from start to end side by side, so rows that are early in "
-            "a file come early in the epoch."
-        )
-    elif places < _FEW_PLACES and windows > 2:
-        finding = f"A shuffle window draws from only {places} place(s) in the data."
-    else:
-        return None
-    mebibytes = ceil_div(int(windows * window_weight), 1 << 20)
-    count = _SPLITS_PER_SLOT * max(rules.open_splits, _FEW_PLACES) * ranks
-    count = max(count, ceil_div(_FEW_PLACES * total, window))
-    return (
-        f"{finding} Files of this kind can be read only from their start. That is harmless if "
-        "their rows are in random order already. Otherwise add .cache(folder) and pass "
-        'shuffle="global", or write the data as uncompressed Arrow or JSON Lines, or as '
-        f"{count:,} or more files or Parquet row groups, or raise "
-        f"shuffle_buffer_bytes until this source has {mebibytes:,} MiB of it."
-    )
+    places = min(len(splits), rules.open_splits + len(splits) / windows)
+    if places < _FEW_PLACES and windows > 2:
+        return True
+    return correlation(splits, rules, expansion) > _HIGH_CORRELATION
 
 
-def _correlation(long: Sequence[Split], total: int, open_share: float, windows: float) -> float:
-    """Estimate the correlation of a row's step in the epoch with its place in its file."""
-    by_file: dict[str, list[int]] = {}
-    for split in long:
-        by_file.setdefault(split.file.path, []).append(split.size)
-    # A split that is a tenth of its file spreads its rows over a tenth of the file's places.
-    walked = sum(sum(size**2 for size in sizes) / sum(sizes) for sizes in by_file.values()) / total
-    lifetime = min(1, open_share)  # a split's, as a fraction of the epoch
-    return walked * lifetime * max(0, 1 - 1 / (windows * lifetime) ** 2)
+def correlation(
+    splits: Sequence[Split], rules: SourceRules, expansion: float, ranks: int = 1
+) -> float:
+    """Estimate the correlation of a row's step in the epoch with its place in its file.
+
+    A window holds `expansion` bytes of rows for each byte of a split's size.
+    """
+    share = sum(split.size for split in splits) / ranks
+    walked = [split for split in splits if split.size and not split.divisible]
+    if not walked:
+        return 0
+    windows, file_sizes = share * expansion / rules.window_bytes, Counter[str]()
+    for split in walked:
+        file_sizes[split.file.path] += split.size
+    usual_life, total = min(1, rules.open_splits * ranks / len(walked)), 0.0
+    for split in walked:
+        # A split is open for this fraction of the epoch. One that is worth two slots always is.
+        life = 1 if split.size * rules.open_splits > 2 * share else usual_life
+        # A split that is a tenth of its file spreads its rows over a tenth of the file's places.
+        spread = split.size / file_sizes[split.file.path]
+        total += split.size * spread * life * max(0, 1 - 1 / (windows * life) ** 2)
+    return total / (share * ranks)

@@ -92,6 +92,9 @@ class Stats:
     padded: int
     dropped: int
     tail_ids: int  # at the ends of token files, too few for a row. No pass delivers them
+    # Both are of the source that mixes worst, and are 0 unless one is shuffled in several windows.
+    shuffle_correlation: float  # of a row's step with its place in its file: an estimate, up to 1
+    shuffle_places: int  # the places in the data that a window draws from
     source_rows: tuple[int, ...]  # the rows delivered from each source
     source_passes: tuple[int, ...]  # the passes that each source has begun
     _period: "Period" = field(compare=False)
@@ -264,6 +267,7 @@ def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) 
     )
     rate = (now.rows - start.rows) / period.seconds if period.seconds else 0.0
     delivered = now.bytes * now.rows // max(now.made_rows, 1)
+    mixing = list(now.mixing.values())
     return Stats(
         batches=now.batches,
         rows=now.rows,
@@ -285,6 +289,8 @@ def stats_of(counters: Counters, setup: Setup, weights: Sequence[float] = (1,)) 
         padded=now.padded,
         dropped=now.dropped,
         tail_ids=setup.tail_ids,
+        shuffle_correlation=max((replay for replay, _ in mixing), default=0.0),
+        shuffle_places=min((places for _, places in mixing), default=0),
         source_rows=_by_source(now.drawn, weights) if len(weights) > 1 else (now.rows,),
         source_passes=_by_source(now.passes, weights),
         _period=period,
@@ -448,6 +454,9 @@ def _footnote(stats: Stats) -> str:
     notes = [f"start-up {stats.startup_seconds:,.2f} s"]
     if stats.num_workers:
         notes.append(f"rings peaked at {size_text(stats.peak_ring_bytes)}")
+    if stats.shuffle_places:
+        places, replay = counted(stats.shuffle_places, "place"), stats.shuffle_correlation
+        notes.append(f"shuffled from {places} (correlation {replay:.2f})")
     mishaps = ("restarts", "skipped", "padded", "dropped", "tail_ids")
     found = [f"{name} {count:,}" for name in mishaps if (count := getattr(stats, name))]
     text = ", ".join(notes + (found or ["no rows skipped, padded or dropped"]))

@@ -40,6 +40,8 @@ class Counters:
     dropped: int = 0
     drawn: Counter[int] = field(default_factory=Counter)  # rows, by source of an endless stream
     passes: Counter[int] = field(default_factory=Counter)  # that each source has begun
+    # By source that outgrows a window: the correlation of its shuffle, and a window's places.
+    mixing: dict[int, tuple[float, int]] = field(default_factory=dict)
     pids: set[int] = field(default_factory=set)  # of the live workers
     on_core: float = 0  # the seconds for which ended workers ran
     queued: float = 0  # the seconds for which they waited for a free core

@@ -24,7 +24,8 @@ from ..io.filesystems import (
     is_fsspec,
     unwrapped,
 )
-from ..io.http import Spool, UrlClient
+from ..io.http import UrlClient
+from ..io.spool import Spool
 from ..io.stores import (
     ObjectInfo,
     ObjectStore,

@@ -33,8 +33,9 @@ _MAGIC = {
 }
 _GZIP_FIRST_BYTE = 0x1F
 _XZ_PADDING_UNIT = 4
+_XZ_STATE_BYTES = 1 << 20  # its limit on memory counts more than the window
 
-_MAX_WINDOW_LOG = 31
+_MIN_WINDOW_LOG, _MAX_WINDOW_LOG = 20, 31
 _MAX_WINDOW_BYTES = 1 << _MAX_WINDOW_LOG
 _OVER_THE_WINDOW = ("too much memory", "memory usage limit")  # as zstd and xz put it
 
@@ -76,6 +77,22 @@ def recognize(head: bytes) -> str | None:
     except zlib.error:
         return None
     return codec if trial.eof or len(head) >= HEAD_BYTES else None
+
+
+def window_bytes(codec: str, head: bytes) -> int:
+    """About the history that decoding a file keeps: the least limit that lets its `head` pass."""
+    for window_log in range(_MIN_WINDOW_LOG, _MAX_WINDOW_LOG):
+        try:
+            _decompressor_for(codec, head[0], window_log).decompress(head, 1)
+        except Exception as error:  # damage is met again when the file's turn comes
+            if _is_over_the_window(error):
+                continue
+        return 1 << window_log
+    return _MAX_WINDOW_BYTES
+
+
+def _is_over_the_window(error: Exception) -> bool:
+    return any(words in str(error).lower() for words in _OVER_THE_WINDOW)
 
 
 def remedy_for(codec: str) -> str:
@@ -182,7 +199,7 @@ class Decompressed:
             return read_error(error, self._path, "can't be decompressed", self._offset)
         codec, head, detail = self._codec, self._head, str(error)
         may_be_codec = self._offset or self._ended_members or _MAGIC[codec].match(head)
-        if any(words in detail.lower() for words in _OVER_THE_WINDOW):
+        if _is_over_the_window(error):
             cause = f"its {codec} window is over {_MAX_WINDOW_BYTES >> 30} GiB, which is the limit"
             remedy = "Compress it again with a smaller one."
         elif codec == "zip":
@@ -198,7 +215,7 @@ class Decompressed:
         return ReadError(self._path, cause, self._offset, remedy=remedy)
 
 
-def _decompressor_for(codec: str, first_byte: int) -> Any:
+def _decompressor_for(codec: str, first_byte: int, window_log: int = _MAX_WINDOW_LOG) -> Any:
     """A decompressor of one member or frame, with the interface of `bz2.BZ2Decompressor`.
 
     Each library is loaded when it is first needed. gzip and zlib are often mistaken for each other,
@@ -218,7 +235,7 @@ def _decompressor_for(codec: str, first_byte: int) -> Any:
             from backports import zstd
 
         limit = zstd.DecompressionParameter.window_log_max
-        return zstd.ZstdDecompressor(options={limit: _MAX_WINDOW_LOG})
+        return zstd.ZstdDecompressor(options={limit: window_log})
     if codec == "lz4":
         import lz4.frame
 
@@ -230,7 +247,7 @@ def _decompressor_for(codec: str, first_byte: int) -> Any:
     if codec == "xz":
         import lzma
 
-        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=_MAX_WINDOW_BYTES)
+        return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=(1 << window_log) + _XZ_STATE_BYTES)
     raise ValueError(f"A {codec} archive is read from its end, so it can't be a stream.")
 
 

@@ -1,16 +1,11 @@
 """Reading the object at a URL: by ranges if its server has them, and otherwise by one download."""
 
-import errno
 import logging
 import os
 import re
-import tempfile
 import threading
-import time
-import uuid
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
 from functools import cache
@@ -22,14 +17,12 @@ from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
-from ..errors import Unavailable
 from .disk_cache import CachedObject, DiskCache, cached_object
-from .file import POLL_SECONDS
+from .spool import Spool
 from .stores import Client, ListedObject, ObjectInfo, is_refusal
 from .versions import ObjectVersion, resized, vanished
 
 _Response = urllib3.BaseHTTPResponse
-_SpoolAddress = tuple[str, int, int]  # a path that other processes can open, a device and an inode
 
 _TIMEOUT = urllib3.Timeout(connect=20, read=60)
 _CONNECTIONS = 32  # the most that are kept open to one host
@@ -37,9 +30,6 @@ _REDIRECTS = 10
 _DRAINED_BYTES = 4 << 10  # a body this short is read to its end, so that its connection is kept
 _PIECE_BYTES = 2 << 20  # how much of a download is read at a time
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
-_TOKEN_BYTES = 16  # a spool starts with a random token, by which other processes know it
-
-_spools: "weakref.WeakValueDictionary[bytes, Spool]" = weakref.WeakValueDictionary()
 
 # urllib3 logs each URL with its query, so it is silenced during our requests.
 _requesting = ContextVar("requesting", default=False)
@@ -59,7 +49,7 @@ class UrlClient(Client):
     """The client of a store that is one URL. `info` is called once, before any `read`."""
 
     def __init__(
-        self, url: str, path: str, identity: str, spool: "Spool", cache: DiskCache | None
+        self, url: str, path: str, identity: str, spool: Spool, cache: DiskCache | None
     ) -> None:
         self._url, self._path, self._identity = url, path, identity
         self._spool, self._cache = spool, cache
@@ -319,124 +309,3 @@ def _pool(pid: int, proxy: str | None) -> urllib3.PoolManager:
     return urllib3.ProxyManager(
         address, proxy_headers=login, maxsize=_CONNECTIONS, timeout=_TIMEOUT
     )
-
-
-class Spool:
-    """A temporary file for downloads, which the workers share with the process that listed.
-
-    Each object has a region: a byte that tells its state, and then room for its bytes. The file is
-    sparse, and has no name, so nothing is left of it however the processes end. A process that
-    can't reach the file, such as one on another host, makes its own.
-    """
-
-    def __init__(self, token: bytes | None = None, address: _SpoolAddress | None = None) -> None:
-        self._token, self._address = token or uuid.uuid4().bytes, address
-        self._descriptor: int | None = None
-        self._end = _TOKEN_BYTES
-        self._opening, self._growing = threading.Lock(), threading.Lock()
-        _spools[self._token] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _received_spool, (self._token, self._address)
-
-    def reserve(self, size: int) -> int:
-        """Set a region aside, and return its start. Only the listing process may call this."""
-        with self._growing:
-            region, self._end = self._end, self._end + 1 + size
-        return region
-
-    def append(self, pieces: Iterable[bytes]) -> tuple[int, int]:
-        """Store a download of an unknown size in a new region, and return its start and size."""
-        with self._growing:
-            region = self._end
-            self._end += 1
-            for piece in pieces:  # the room that a broken download has soiled is never used again
-                self._end += len(piece)
-                self._write(piece, self._end - len(piece))
-            return region, self._end - region - 1
-
-    def fill(self, region: int, pieces: Iterable[bytes]) -> None:
-        offset = region + 1
-        for piece in pieces:
-            self._write(piece, offset)
-            offset += len(piece)
-
-    def read(self, region: int, start: int, stop: int) -> bytes:
-        return os.pread(self.open(), stop - start, region + 1 + start)
-
-    def state(self, region: int) -> int:
-        return int.from_bytes(os.pread(self.open(), 1, region), "little")
-
-    def set_state(self, region: int, state: int) -> None:
-        self._write(bytes([state]), region)
-
-    @contextmanager
-    def locked(self, region: int) -> Iterator[None]:
-        """Keep other processes, but not other threads, out of a region.
-
-        It polls, because the kernel takes two processes whose threads wait for a deadlock.
-        """
-        import fcntl
-
-        while True:
-            try:
-                fcntl.lockf(self.open(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, region)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    raise
-            time.sleep(POLL_SECONDS)
-        try:
-            yield
-        finally:
-            fcntl.lockf(self.open(), fcntl.LOCK_UN, 1, region)
-
-    def open(self) -> int:
-        """The file's descriptor. Copies that are pickled after the first call share the file."""
-        with self._opening:
-            if self._descriptor is None:
-                shared = self._open_shared()
-                self._descriptor = self._create() if shared is None else shared
-                weakref.finalize(self, os.close, self._descriptor).atexit = False
-            return self._descriptor
-
-    def _open_shared(self) -> int | None:
-        if self._address is None:
-            return None
-        path, device, inode = self._address
-        with suppress(OSError):
-            status = os.stat(path)
-            if (status.st_dev, status.st_ino) == (device, inode):
-                descriptor = os.open(path, os.O_RDWR)
-                if os.pread(descriptor, _TOKEN_BYTES, 0) == self._token:
-                    return descriptor
-                os.close(descriptor)
-        return None
-
-    def _create(self) -> int:
-        with _writing(), tempfile.TemporaryFile(buffering=0) as file:
-            file.write(self._token)
-            descriptor = os.dup(file.fileno())
-        status = os.fstat(descriptor)
-        self._address = f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino
-        return descriptor
-
-    def _write(self, data: bytes, offset: int) -> None:
-        descriptor, done = self.open(), 0
-        with _writing():
-            while done < len(data):
-                done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
-
-
-def _received_spool(token: bytes, address: _SpoolAddress | None) -> Spool:
-    return _spools.get(token) or Spool(token, address)
-
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"can't hold a download from a server without ranges: {error.strerror}"
-        remedy = "Set TMPDIR to a folder with room, or pass cache_dir=."
-        raise Unavailable(tempfile.gettempdir(), cause, remedy=remedy) from None

@@ -15,7 +15,7 @@ from ringfeed.order.rules import (
     SourceTraits,
     StepFacts,
     make_rules,
-    poor_shuffle,
+    mixes_poorly,
 )
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -135,12 +135,10 @@ def test_seeds_are_hashes_of_frozen_paths():
 
 
 def test_only_a_few_long_files_are_a_poor_shuffle():
-    def warning(*arguments, **options):
+    def is_poor(*arguments, expansion=1, **options):
         one = source(*arguments, **options)
-        return poor_shuffle(one.splits, rules_of(one), 1, 128, 256 * MIB)
+        return mixes_poorly(one.splits, rules_of(one), expansion)
 
-    assert "side by side" in warning(64 * GIB, 4)
-    assert "65,536 MiB" in warning(64 * GIB, 4)
-    assert "from only 2 place(s)" in warning(64 * GIB, 64, max_open=2)
-    assert warning(64 * GIB, 1024) is warning(64 * GIB, 4, divisible=True) is None
-    assert warning(64 * MIB) is None
+    assert is_poor(64 * GIB, 4) and is_poor(64 * GIB, 64, max_open=2)
+    assert not is_poor(64 * GIB, 1024) and not is_poor(64 * GIB, 4, divisible=True)
+    assert not is_poor(64 * MIB) and is_poor(64 * MIB, expansion=10)

@@ -87,7 +87,7 @@ def test_a_state_is_small_with_128_files_open(tmp_path):
     loader = Loader(
         read(write_tfrecord(tmp_path, [100] * 200)),
         500,
-        **{**SHUFFLED, "shuffle_buffer_bytes": 9000},
+        **{**SHUFFLED, "shuffle": "window", "shuffle_buffer_bytes": 9000},
     )
     # Two cursors each hold every open file's offset and turn.
     assert 2000 < max(len(json.dumps(state)) for state in unbroken(loader)[1]) < 20_000
