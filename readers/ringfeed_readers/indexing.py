@@ -13,6 +13,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +45,9 @@ class IndexedSplit(Split):
     index: ChunkIndex = field(compare=False, repr=False)
     counts: list[int] | None = field(compare=False, repr=False)  # of all chunks, if metadata tells
 
-    def chunks(self, schema: pa.Schema | None) -> Iterator[pa.RecordBatch | Frame]:
+    def chunks(self, reader: Reader, schema: pa.Schema | None) -> Iterator[pa.RecordBatch | Frame]:
         for number in range(self.start, self.stop):
-            yield from self.index.read(number, schema)
+            yield from self.index.read(reader, number, schema)
 
     def count(self) -> list[int] | None:
         return None if self.counts is None else [sum(self.counts[self.start : self.stop])]
@@ -70,32 +71,37 @@ class _Place(NamedTuple):
 class _Places:
     """The `ChunkIndex` of a split whose reader has none."""
 
-    file: File
+    split: Split
     spool: Spool
+    numbers_rows: bool  # whether the copies of batches have their rows' numbers
     places: list[_Place | None] = field(default_factory=list)  # None where damage ended the split
     skipped: dict[int, list[ReadError]] = field(default_factory=dict)  # by the chunk after it
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def read(self, number: int, schema: pa.Schema | None) -> Iterator[pa.RecordBatch | Frame]:
+    def read(
+        self, reader: Reader, number: int, schema: pa.Schema | None
+    ) -> Iterator[pa.RecordBatch | Frame]:
         for error in self.skipped.get(number, ()):
             damaged(error)
         if (place := self.places[number]) is None:
             return
-        if place.frame is None:
-            yield pa.ipc.open_stream(pa.py_buffer(self._copy(place))).read_next_batch()
-            return
-        offset, line, context = place.frame
-        is_stored = place.region is None
-        data = _stored(self.file, offset, place.size) if is_stored else self._copy(place)
-        yield Frame(self.file, offset, data, line, context)
+        if place.frame is not None:
+            file, (offset, line, context) = self.split.file, place.frame
+            data = _stored(file, offset, place.size) if place.region is None else self._copy(place)
+            yield Frame(file, offset, data, line, context)
+        elif reader.source.numbers_rows != self.numbers_rows:  # an error is tracing a bad row
+            yield from islice(reader.chunks(self.split, schema, number), 1)
+        else:
+            batch = pa.ipc.open_stream(pa.py_buffer(self._copy(place))).read_next_batch()
+            yield batch.drop_columns(reader.source.unread.intersection(batch.schema.names))
 
     def _copy(self, place: _Place) -> Bytes:
         data = allocate(place.size)
         if place.region is None or not self.spool.fills(place.region, data):
             cause = "was unpacked for a shuffle by a process that this one can't reach"
-            raise Unavailable(self.file.path, cause, remedy="Call read() again in this process.")
+            raise Unavailable(self.split.file.path, cause, remedy="Call read() in this process.")
         return data
 
 
@@ -186,7 +192,7 @@ class Indexer:
 
     def _places(self, place: int) -> _Places:
         split = self.long[place]
-        index = _Places(split.file, self._spool)
+        index = _Places(split, self._spool, self._reader.source.numbers_rows)
         with skipping(self._reader.source.skip_errors) as skipped:
             for chunk in self._chunks(split):
                 if self._is_stopped:

@@ -133,8 +133,10 @@ class ChunkIndex(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, number: int, schema: pa.Schema | None) -> Iterator[pa.RecordBatch | Frame]:
-        """Yield that chunk, as `Reader.chunks` does, unless it is all damaged."""
+    def read(
+        self, reader: Any, number: int, schema: pa.Schema | None
+    ) -> Iterator[pa.RecordBatch | Frame]:
+        """Yield that chunk as this reader's `chunks` would. Its `source` may have been narrowed."""
 
 
 class Reader(ABC):

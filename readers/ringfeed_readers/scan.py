@@ -206,7 +206,7 @@ class Scan:
         if self._needs_places and isinstance(reader, IndexedReader):
             return self.take(np.arange(split.start, split.stop))
         if isinstance(split, IndexedSplit):
-            chunks = _as_listed(split.file, partial(split.chunks, self._reader_schema))
+            chunks = _as_listed(split.file, partial(split.chunks, reader, self._reader_schema))
         elif self._needs_places and overrides(reader, "record_starts"):
             chunks = self.chunks(split)
         else:

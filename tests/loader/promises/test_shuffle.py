@@ -199,6 +199,8 @@ def test_a_row_group_is_entered_at_its_pages_or_else_unpacked(tmp_path, request,
     table = pa.Table.from_batches(list(loader))
     assert is_mixed(table["id"].to_pylist()) and len(loader) == -(-ROWS // 256)
     assert table.sort_by("id").to_pydict() == expected.to_pydict()
+    only_ids = loader_of(records, 32 << 10, tensors=["id"])
+    assert flat(batches_of(only_ids)) == table["id"].to_pylist()
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.parquet"])

@@ -130,7 +130,7 @@ class ParquetFormat(Reader):
             if index is None:
                 return None
             pages[group.index] = index
-        return _PagedChunks(self, split, len(counts), pages)
+        return _PagedChunks(split, len(counts), pages)
 
     def count(self, split: Split) -> list[int] | None:
         """Return None where the footer foretells an error, so that reading is what reports it."""
@@ -237,7 +237,6 @@ class ParquetFormat(Reader):
 class _PagedChunks:
     """The `ChunkIndex` of a split whose row groups can be entered at their pages."""
 
-    reader: ParquetFormat
     split: Split
     chunks: int
     pages: dict[int, PageIndex]  # by row group
@@ -245,8 +244,10 @@ class _PagedChunks:
     def __len__(self) -> int:
         return self.chunks
 
-    def read(self, number: int, schema: pa.Schema | None) -> Iterator[pa.RecordBatch]:
-        for run in self.reader._runs(self.split):
+    def read(
+        self, reader: ParquetFormat, number: int, schema: pa.Schema | None
+    ) -> Iterator[pa.RecordBatch]:
+        for run in reader._runs(self.split):
             if number < len(run.counts):
                 run.use_pages(self.pages)
                 return islice(run.chunks(schema, number), 1)
@@ -442,7 +443,7 @@ class _RowGroupRun:
         footer, limit = self._footer, self._source.max_record_bytes
         if group.rows:
             with reading(footer.file, f"row group {group.index}", group.offset):
-                if self._pages:
+                if self._pages and footer.leaves:
                     batches = self._pages[group.index].decode(footer, group, first, self._step)
                 else:
                     batches = without_first(decode(footer, group, self._step, limit), first)

@@ -95,7 +95,8 @@ def chunks_alone(scan, chunk_bytes):
     """Each row group's chunks, read by the index of its pages, from the last to the first."""
     for split in scan.splits():
         index = scan.reader.chunk_index(replace(split, chunk_bytes=chunk_bytes))
-        backwards = [next(index.read(n, scan.schema)) for n in reversed(range(len(index)))]
+        numbers = reversed(range(len(index)))
+        backwards = [next(index.read(scan.reader, n, scan.schema)) for n in numbers]
         yield from (scan.decode(chunk, split) for chunk in reversed(backwards))
 
 
