@@ -19,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
     tokenize.add_argument("--megabytes", type=float, default=200)
     chats = sections.add_parser("chats")
     chats.add_argument("tokenizer", help="a folder or a name on the Hub, with ChatML's tokens")
-    chats.add_argument("--chats", type=int, default=10_000)
+    chats.add_argument("--chats", type=int, default=20_000)
     chats.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(arguments)
     if options.section == "padding":

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 _WORDS = {"user": 30, "assistant": 120}
+_NEW_EVERY = 15  # one word in so many is made up, as repeated text would flatter a cache of words
 _TURNS = (2, 16, 128, 1024)
 _SWITCHES = {
     "TOKENIZERS_PARALLELISM": "false",  # each process keeps to one core
@@ -72,8 +74,11 @@ def _rates(tokenizer: Any, path: Path, chats: int, rounds: int) -> str:
     def theirs() -> Any:
         return rows.map(masked, batched=True, num_proc=WORKERS, remove_columns="messages").data
 
-    _check_equal(ours(), theirs())
-    times = [(_seconds(ours), _seconds(theirs)) for _ in range(rounds)]
+    times = []
+    for _ in range(rounds):
+        seconds, results = zip(_timed(ours), _timed(theirs), strict=True)
+        _check_equal(*results)
+        times.append(seconds)
     own, other = (chats / statistics.median(seconds) for seconds in zip(*times, strict=True))
     header = ["Processes", "`tokenize_chat`, chats/s", "`datasets.map`", "Ratio"]
     return table(header, [[str(WORKERS), f"{own:,.0f}", f"{other:,.0f}", f"{own / other:.1f}x"]])
@@ -89,12 +94,12 @@ def _check_equal(ours: Any, theirs: Any) -> None:
 
 
 def _by_turns(tokenizer: Any, path: Path, rounds: int) -> str:
-    """Each file has as many turns in all, and is read in this process."""
+    """Each file has as many turns in all. It is read in this process, which has met its words."""
     cells = []
     for turns in _TURNS:
         _write(path, 2 * _TURNS[-1] // turns, turns)
         run = partial(pa.table, ringfeed.read(path).tokenize_chat("messages", tokenizer))
-        seconds = min(_seconds(run) for _ in range(rounds))
+        seconds = min(_timed(run)[0] for _ in range(1 + rounds))
         cells.append(f"{seconds / (2 * _TURNS[-1]) * 1e6:.0f}")
     return table(["Turns in a chat", *map(str, _TURNS)], [["Microseconds a turn", *cells]])
 
@@ -105,14 +110,16 @@ def _write(path: Path, chats: int, turns: int) -> list[dict[str, Any]]:
 
     def message(role: str) -> dict[str, str]:
         start = rng.randrange(len(words) - _WORDS[role])
-        return {"role": role, "content": " ".join(words[start : start + _WORDS[role]])}
+        own = words[start : start + _WORDS[role]]
+        own[::_NEW_EVERY] = ["".join(rng.choices(ascii_lowercase, k=7)) for _ in own[::_NEW_EVERY]]
+        return {"role": role, "content": " ".join(own)}
 
     rows = [{"messages": list(map(message, [*_WORDS] * (turns // 2)))} for _ in range(chats)]
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return rows
 
 
-def _seconds(run: Callable[[], Any]) -> float:
+def _timed(run: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    result = run()
+    return time.perf_counter() - start, result

@@ -7,12 +7,12 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import tokenizers
 
 from ringfeed_readers.errors import Doubt, ReadError
 from ringfeed_readers.json_value import JSON_VALUE
@@ -28,6 +28,7 @@ from .sources import TakenSource
 from .steps import Align
 from .tokenize import Tokenizer, lists_of, tokenizer_of
 from .turns import BadChat, Turn, TurnFinder
+from .words import WordEncoder
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
     role: role for role in ("system", "user", "assistant", "tool")
@@ -180,12 +181,8 @@ class _Encoder:
     """A format, loaded."""
 
     def __init__(self, form: ChatFormat) -> None:
-        # A post-processor would add tokens and trim the offsets.
-        changes = dict.fromkeys(("post_processor", "padding", "truncation"))
-        saved = json.dumps(json.loads(form.tokenizer.saved) | changes)
-        self._form, self._backend = form, tokenizers.Tokenizer.from_str(saved)
-        self._backend.encode_special_tokens = form.tokenizer.splits_special_tokens
-        added = self._backend.get_added_tokens_decoder().items()
+        self._form, self._words = form, WordEncoder(form.tokenizer)
+        added = self._words.backend.get_added_tokens_decoder().items()
         self._added = {number: token.content for number, token in added if token.content.strip()}
         self.find = self._finder(form.template, None)
 
@@ -200,12 +197,11 @@ class _Encoder:
         return TurnFinder(render, tools, list(self._added.values()), variables.get("eos_token"))
 
     def labelled(self, text: str, turns: list[Turn]) -> tuple[Array, Array]:
-        """Encode a text whole, and label each token that has any of its characters in a turn."""
-        encoding = self._backend.encode(text)
-        # Each call of `token_to_chars` would take time in proportion to the whole text.
-        ids, offsets = np.array(encoding.ids, np.int32), encoding.offsets
+        """Encode a text, and label each token that has any of its characters in a turn."""
+        stretches = [stretch for turn in turns for stretch in turn]
+        ids, offsets = self._words.encode(text, sorted(chain(*stretches)))
         labels = np.full(len(ids), IGNORED, np.int64)
-        for start, stop in (stretch for turn in turns for stretch in turn):
+        for start, stop in stretches:
             first = bisect_right(offsets, start, key=itemgetter(1))
             last = bisect_left(offsets, stop, first, key=itemgetter(0))
             if first < last and offsets[first][0] < start and ids[first] in self._added:
@@ -214,7 +210,7 @@ class _Encoder:
         return ids, labels
 
     def probe_ids(self, words: str = "") -> list[int]:
-        return list(self._backend.encode(self.find(self.find.probe(words), None)[0]).ids)
+        return list(self.labelled(*self.find(self.find.probe(words), None))[0])
 
 
 _encoder = lru_cache(maxsize=4)(_Encoder)
