@@ -21,6 +21,7 @@ from .batch.builders import (
 from .batch.plan import TensorPlan
 from .batch.specs import Spec
 from .engine.equal_steps import Uneven
+from .errors import require_int
 from .job import Job
 from .order.batching import check_bucket_column
 from .records.plan import Plan
@@ -28,6 +29,7 @@ from .records.records import Records, plan_of
 from .records.sources import scan_of_dataset
 from .records.steps import Filter, Map
 from .runtime.functions import UserFunction
+from .runtime.ranks import Members, find_rank, process_group
 
 _DATALOADER_ARGUMENTS = {
     "dataset": "Pass the Dataset as the first argument, with no name.",
@@ -51,6 +53,7 @@ class Settings:
     device: Any
     rank: int | None
     world_size: int | None
+    members: Members
     uneven: Uneven
     steps_per_epoch: int | None
     in_order: bool
@@ -89,6 +92,40 @@ def checked_context(records: Any, context: Any) -> Any:
     if not isinstance(context, str | BaseContext | None):
         raise TypeError(f"multiprocessing_context must be a context or its name, not {context!r}.")
     return multiprocessing.get_context(context) if isinstance(context, str) else context
+
+
+def place_of(rank: Any, world_size: Any, group: Any) -> tuple[int | None, int | None, Members]:
+    """Check these three arguments, and return the rank, the size and the members that they give."""
+    if group is None:
+        if (rank is None) != (world_size is None):
+            raise ValueError("Give both rank and world_size, or neither.")
+        if rank is not None:
+            given = require_int("rank", rank, 0), require_int("world_size", world_size, 1)
+            rank, world_size, *_ = find_rank(*given)
+        return rank, world_size, None
+    if rank is not None or world_size is not None:
+        raise ValueError("group= tells the rank and world_size, so pass neither with it.")
+    if (dist := process_group()) is None or dist.get_backend() == "mpi":
+        raise ValueError(
+            "group= needs torch.distributed.init_process_group(), with any backend but 'mpi'. "
+            "Without that, pass rank= and world_size=."
+        )
+    if isinstance(group, dist.DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"The mesh has {group.ndim} dimensions, {group.mesh_dim_names or 'unnamed'}, and "
+                'group= takes the one along which the data is shared out, such as mesh["dp"].'
+            )
+        is_member = group.get_coordinate() is not None
+        group = group.get_group() if is_member else dist.GroupMember.NON_GROUP_MEMBER
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            f"Process {dist.get_rank()} isn't in the group. Make the loader only in its members."
+        )
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group or a DeviceMesh, not {group!r}.")
+    members = tuple(dist.get_process_group_ranks(group))
+    return members.index(dist.get_rank()), len(members), members
 
 
 def plan_for(records: Any) -> Plan:

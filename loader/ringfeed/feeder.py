@@ -13,13 +13,20 @@ from ringfeed_readers.memory import ceil_div
 
 from .arguments import Settings
 from .batch.delivery import Sender, Unload, Unloader, open_device
-from .engine.counting import count_batches, count_chunks, count_here
-from .engine.equal_steps import Agreement, Alone, Counted, EqualSteps
+from .engine.counting import (
+    count_chunks,
+    count_here,
+    is_quick_to_count,
+    listed_counts,
+    rehearse,
+)
+from .engine.equal_steps import Agreement, Alone, EqualSteps, Spread
 from .engine.passes import PassPlan
 from .engine.scheduler import Scheduler
 from .engine.timing import BRIEF_TASK_BYTES, LoaderHistory, SourceHistory, TaskSizer
 from .epochs import Batches, CopyingAhead, CountingSources, PassBatches, WithValidColumn
 from .job import Job
+from .order.batching import Left
 from .order.cursors import FINISHED, Position
 from .order.rules import derive, digest
 from .order.shares import Counts, Shares
@@ -29,10 +36,21 @@ from .report.stats import Setup, Stats, stats_of
 from .resume import fingerprint
 from .runtime.blocks import wire_schema
 from .runtime.captures import Snapshot
-from .runtime.ranks import RankInfo, rank_cores, warn_of_unranked_tasks
+from .runtime.ranks import (
+    RankInfo,
+    claim_input,
+    group_store,
+    process_group,
+    rank_cores,
+    refuse_unranked_tasks,
+)
 from .workers.pool import Counters
 from .workers.processes import Supervision, open_pool
 from .workers.starting import uninterrupted
+
+_COUNTED_SPLITS = 1 << 18  # with more, listing each one's rows would delay every epoch
+_USUAL_CHUNKS = 1024  # in a split. One rank needs no count, but may resume as several
+_SLOW_COUNT_BYTES = 1 << 30
 
 
 class _Workers:
@@ -80,7 +98,9 @@ class Feeder:
             self._history.collating = TaskSizer(BRIEF_TASK_BYTES)
         if plan.schema is not None:
             self._history.schema = wire_schema(plan.schema).key
-        self._equal_steps = EqualSteps(settings.uneven)
+        self._equal_steps = EqualSteps(job, settings.uneven, settings.members)
+        # The counts of whole shares, which hold while the users' code stays as it was.
+        self._rehearsed: dict[RankInfo, tuple[Left, Snapshot]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Feeder, (self.plan, self.job, self.settings)
@@ -94,9 +114,17 @@ class Feeder:
         return fingerprint(self.plan, self.job, self.settings)
 
     def begin(
-        self, rank: RankInfo, progress: Progress, inherited: list[RankProgress] | None
+        self,
+        rank: RankInfo,
+        progress: Progress,
+        inherited: list[RankProgress] | None,
+        *,
+        may_pad: bool,
     ) -> tuple[Batches, Progress]:
-        """Begin a pass from `progress`, or from this rank's part of what other ranks had left."""
+        """Begin a pass from `progress`, or from this rank's part of what other ranks had left.
+
+        With `may_pad`, the caller leaves repeats out, so a rank may have fewer rows than steps.
+        """
         self._check_sharing(rank)
         shares = self._shares(rank, inherited)
         if inherited is not None:
@@ -106,10 +134,16 @@ class Feeder:
         workers = self._open(self.settings.num_workers, progress.epoch, rank.rank)
         agreement: Agreement = Alone()
         if rank.world_size > 1:
-            facts = self.facts | {"rules": digest(encode_rules(self.job.rules))}
-            agreement = self._equal_steps.agree(self.job, shares, progress, facts, self._measure)
-        if isinstance(agreement, Counted):  # saved, as one rank's state can't give it again
-            progress = replace(progress, limit=agreement.rows)
+            rules = self.job.rules
+            facts = self.facts | {
+                "counted": bool(rules.sources[0].slots),
+                "rules": digest(encode_rules(rules)),
+            }
+            agreement = self._equal_steps.agree(shares, progress, facts, self._measure)
+        if isinstance(agreement, Spread) and not may_pad:
+            agreement.check(is_resized=progress.resized)
+        if agreement.known_limit is not None:  # saved, as one rank's state can't give it again
+            progress = replace(progress, limit=agreement.known_limit)
         ledger, device = workers.scheduler.pool.ledger, self.settings.device
         batches: Batches
         if self.job.pins_batches:
@@ -133,12 +167,11 @@ class Feeder:
         can_resume = self.job.is_replayable and self.settings.in_order
         if can_resume or self.settings.steps_per_epoch is None:
             return True
-        workers.sent = None
         if workers.scheduler.pool.size:
-            warnings.warn(
-                "What a function refers to has changed, but its workers keep the old values: with "
-                "a pipe or in_order=False, an endless stream can't move to new workers.",
-                stacklevel=2,
+            raise RuntimeError(
+                "What a function refers to has changed, but with a pipe or in_order=False, an "
+                "endless stream can't move to new workers, which would see that. Leave it as it "
+                "was, or make a new Loader."
             )
         return False
 
@@ -174,6 +207,42 @@ class Feeder:
         limit = self._equal_steps.limit_after_resize(shares, progress, left, self._measure)
         return replace(progress, positions=positions, limit=limit, resized=True)
 
+    def with_steady_shares(self, rank: RankInfo) -> Job:
+        """A new run's job. If its rows are known, each shuffled epoch has shares of equal rows."""
+        job, settings = self.job, self.settings
+        rules = job.rules.sources[0]
+        needs_slots = rules.shuffles_splits or (rules.equal_rows and job.rules.settings.shuffle)
+        if settings.uneven == "allow" or not (needs_slots and self._has_steady_rows()):
+            return job
+        # Ranks with no store count all the rows anyway, and couldn't check that all had done so.
+        counts_anyway = rank.world_size > 1 and not group_store(rank.world_size, settings.members)
+        if not (counts_anyway or rules.equal_rows or self.plan.total is not None):
+            return job
+        chunks = _USUAL_CHUNKS
+        if rank.world_size > 1 and (counts := self._counts_unless_damaged()):
+            chunks = max(1, *map(len, counts))
+        if (slots := 1 << (chunks - 1).bit_length()) == rules.slots:
+            return job
+        rules = replace(rules, equal_rows=True, slots=slots)
+        return replace(job, rules=replace(job.rules, sources=(rules,)))
+
+    def has_one_length(self, rank: RankInfo) -> bool:
+        """Whether `steps` gives the same for every epoch."""
+        job = self.job
+        if self.plan.total is None or not job.batcher.counts_rows or job.counts_vary:
+            return False
+        # Unless the splits are shuffled, the ranks only swap their shares.
+        is_steady = bool(job.rules.sources[0].slots) or not job.rules.sources[0].shuffles_splits
+        is_equal = self.settings.uneven != "allow"
+        return rank.world_size == 1 or (is_steady and is_equal and self._has_steady_rows())
+
+    def _has_steady_rows(self) -> bool:
+        """Whether one count of the chunks would tell every rank's steps in every epoch."""
+        job = self.job
+        if job.rules.settings.endless or not job.batcher.counts_rows or job.counts_vary:
+            return False
+        return job.is_seen_by_all and len(job.table) <= _COUNTED_SPLITS
+
     def steps(self, rank: RankInfo, epoch: int) -> int:
         """The batches in a whole epoch, once the records have been counted."""
         rows, size = self.plan.total, self.job.rules.settings.batch_size
@@ -204,20 +273,29 @@ class Feeder:
 
     def _shares(self, rank: RankInfo, inherited: list[RankProgress] | None = None) -> Shares:
         are_several = rank.world_size > 1 or len(inherited or ()) > 1
-        if are_several and any(source.equal_rows for source in self.job.rules.sources):
-            try:
-                counts = self.plan.counts.of(self.job, 0, lambda _: count_here(self.job))
-                return Shares(self.job, rank, counts)
-            except Unavailable:
-                raise
-            except ReadError:
-                pass  # every rank meets that damage here, and one of them again when its turn comes
-        return Shares(self.job, rank)
+        is_by_rows = are_several and any(source.equal_rows for source in self.job.rules.sources)
+        return Shares(self.job, rank, self._counts_unless_damaged() if is_by_rows else None)
+
+    def _counts_unless_damaged(self) -> Counts | None:
+        try:
+            return self._counts(0)
+        except Unavailable:
+            raise
+        except ReadError:
+            return None  # every rank meets that here, and one of them again when its turn comes
 
     def _check_sharing(self, rank: RankInfo) -> None:
         if self.settings.rank is None:
-            warn_of_unranked_tasks()
+            refuse_unranked_tasks()
+        members, dist = self.settings.members, process_group()
         for source in self.job.sources:
+            if source.scope == "host" and members and len(members) < dist.get_world_size():
+                raise ValueError(
+                    "This host has data of its own, which only all of its processes can share "
+                    "out. With group=, give every host the same data."
+                )
+            for descriptor in source.descriptors if dist or rank.world_size > 1 else ():
+                claim_input(descriptor)
             rank.within(source.scope)  # it may wait for the others, or raise, so not in a turn
             if source.scope == "rank" and rank.world_size > 1 and source.scan.source.sample_files():
                 raise ValueError(
@@ -250,7 +328,11 @@ class Feeder:
         settings, workers = self.settings, self._workers
         assert workers is not None
         plan = PassPlan(
-            shares=shares, start=progress, drop_last=settings.drop_last, in_order=settings.in_order
+            shares=shares,
+            start=progress,
+            drop_last=settings.drop_last,
+            in_order=settings.in_order,
+            spread=agreement if isinstance(agreement, Spread) else None,
         )
         running = workers.scheduler.start(plan, agreement, self._history)
         workers.passes += 1
@@ -265,21 +347,54 @@ class Feeder:
         self.counters.passes[0] += 1
         return batches
 
-    def _measure(self, shares: Shares, epoch: int, positions: list[Position]) -> list[int]:
-        if not self.job.batcher.counts_rows:
-            scheduler = self._open(self.settings.num_workers, epoch).scheduler
-            return [count_batches(scheduler, shares, position, epoch) for position in positions]
-        eager = any(cursor.eager for position in positions for cursor in position.cursors)
-        eager = eager and shares.rank.world_size > 1  # one rank's rows are all of them
+    def _measure(self, shares: Shares, epoch: int, positions: list[Position]) -> list[Left]:
+        """What is left at every rank's position, or at this rank's alone."""
+        job, is_own = self.job, len(positions) < shares.rank.world_size
+        if not job.batcher.counts_rows:
+            return [self._rehearse(shares, epoch, position) for position in positions]
+        counts: Counts | dict[int, list[int]] | None
+        counts = listed_counts(job, shares, positions[0]) if is_own else None
+        if counts is None:
+            is_counted = self.plan.total is not None or shares.counts is not None
+            if is_own and (job.counts_vary or not is_counted):
+                return [self._rehearse(shares, epoch, positions[0])]
+            eager = any(cursor.eager for position in positions for cursor in position.cursors)
+            # One rank's rows are all of them, however its chunks end.
+            counts = self._counts(epoch, eager=eager and shares.rank.world_size > 1)
+        rows = [shares.rows_left(position, counts) for position in positions]
+        return [Left(own, own) for own in rows]
+
+    def _counts(self, epoch: int, *, eager: bool = False) -> Counts:
+        job = self.job
 
         def count(epoch: int) -> Counts:
-            if not self.job.needs_read_task(0):  # arithmetic tells the counts
-                return count_here(self.job)
+            is_plain = not (eager or epoch)  # it has the chunks of a first epoch
+            if not job.needs_read_task(0) or (is_plain and is_quick_to_count(job)):
+                return count_here(job)
             scheduler = self._open(self.settings.num_workers, epoch).scheduler
             return count_chunks(scheduler, epoch, eager=eager)
 
-        counts = self.plan.counts.of(self.job, epoch, count, eager=eager)
-        return [shares.rows_left(position, counts) for position in positions]
+        return self.plan.counts.of(job, epoch, count, eager=eager)
+
+    def _rehearse(self, shares: Shares, epoch: int, position: Position) -> Left:
+        job, rank = self.job, shares.rank
+        is_fixed = job.source.rowwise and not (job.rules.settings.shuffle or job.counts_vary)
+        is_kept = is_fixed and (position,) == shares.start(epoch)
+        if is_kept and rank in self._rehearsed:
+            left, code = self._rehearsed[rank]
+            if not code.has_changed():
+                return left
+        if self.settings.uneven is None and job.source.size > rank.world_size * _SLOW_COUNT_BYTES:
+            warnings.warn(
+                "Each rank reads its share twice, as it must count its rows before it can take "
+                "equal steps with none repeated. To start at once, pass uneven='pad'.",
+                stacklevel=2,
+            )
+        scheduler = self._open(self.settings.num_workers, epoch).scheduler
+        left = rehearse(scheduler, shares, position, epoch)
+        if is_kept:
+            self._rehearsed[rank] = left, Snapshot(job.user_code)
+        return left
 
 
 def _positions_of(states: list[RankProgress], shares: Shares) -> list[tuple[Position, ...]]:

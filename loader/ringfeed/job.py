@@ -72,6 +72,11 @@ class Job:
         return all(source.traits.is_replayable for source in self.sources)
 
     @property
+    def is_seen_by_all(self) -> bool:
+        """Whether any rank can read, and so count, any other's share."""
+        return self.is_replayable and all(scope == "world" for scope in self.scopes)
+
+    @property
     def counts_vary(self) -> bool:
         """Whether the number of rows that a chunk gives may differ by seed and epoch."""
         pairs = zip(self.sources, self.rules.sources, strict=True)

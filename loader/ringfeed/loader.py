@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -22,6 +23,7 @@ from .arguments import (
     checked_context,
     draws_randomly,
     for_shuffle,
+    place_of,
     plan_for,
     refuse_unknown,
     without_valid_column,
@@ -30,8 +32,8 @@ from .epochs import Batches, EndlessEpochs, Epochs, places_of, rows_of
 from .errors import escape_controls, printable_errors, require_int
 from .feeder import Feeder
 from .frameworks.dataloader import OUTSIDE, SharedEpoch, check_copy
-from .frameworks.detect import Host, detect
-from .frameworks.lightning import Follower, Trace
+from .frameworks.detect import Host, detect, unpacked
+from .frameworks.lightning import Follower, Trace, is_resized
 from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
 from .order.rules import OrderSettings
@@ -41,7 +43,7 @@ from .records.pack import has_packed_rows
 from .records.records import Records
 from .records.weights import drawn
 from .report.stats import Stats
-from .resume import read_states, with_saved_seed, with_seed
+from .resume import read_states, with_saved_seed, with_saved_uneven, with_seed
 from .runtime.ranks import RankInfo, find_rank, process_group
 from .seeds import Seed, torch_seed
 
@@ -70,8 +72,10 @@ class Loader(IterableDataset[Any]):
             `Stack`, `Pad`, `Hash`, `Image`, `Audio` or `Video`.
         device: Deliver the tensors there.
         rank, world_size: Default from `torch.distributed`, else its environment variables.
+        group: The process group or one-dimensional `DeviceMesh` whose ranks share out the data.
         uneven: Give ranks equal steps by repeating rows ("pad") or leaving some out ("drop"),
-            or "allow" them to differ.
+            or "allow" them to differ. None pads if shuffled, or with `valid_column` or `drop_last`.
+            Otherwise a rank that is short of rows makes smaller batches.
         steps_per_epoch: Make an endless stream, cut into epochs of this many batches.
         in_order: False delivers whatever is ready, so runs differ and can't be resumed.
         timeout: Seconds after which a stalled worker is an error.
@@ -85,6 +89,8 @@ class Loader(IterableDataset[Any]):
         balance: A column's name. Each of its values is then drawn equally often.
         multiprocessing_context: As DataLoader's. It chooses how a Dataset's workers start.
     """
+
+    _ringfeed_may_pad = False  # `TrainerMixin` sets it while it evaluates, and leaves repeats out
 
     @printable_errors()
     def __init__(
@@ -102,7 +108,8 @@ class Loader(IterableDataset[Any]):
         device: Any = None,
         rank: int | None = None,
         world_size: int | None = None,
-        uneven: Literal["pad", "drop", "allow"] = "pad",
+        group: Any = None,
+        uneven: Literal["pad", "drop", "allow"] | None = None,
         steps_per_epoch: int | None = None,
         in_order: bool = True,
         timeout: float | None = None,
@@ -121,16 +128,13 @@ class Loader(IterableDataset[Any]):
         if weights is not None or balance is not None:
             shuffle = "global"
             plan, is_global = for_shuffle(drawn(plan, weights, balance), shuffle)
-        if uneven not in ("pad", "drop", "allow"):
-            raise ValueError(f"uneven must be 'pad', 'drop' or 'allow', not {uneven!r}.")
-        if (rank is None) != (world_size is None):
-            raise ValueError("Give both rank and world_size, or neither.")
-        if rank is not None and world_size is not None:
-            rank, world_size = (
-                require_int("rank", rank, 0),
-                require_int("world_size", world_size, 1),
-            )
-            find_rank(rank, world_size)
+        if uneven not in ("pad", "drop", "allow", None):
+            raise ValueError(f"uneven must be 'pad', 'drop', 'allow' or None, not {uneven!r}.")
+        self._takes_saved_uneven = uneven is None
+        if uneven is None and (shuffle or valid_column or drop_last or steps_per_epoch):
+            uneven = "pad"
+        is_fixed = seed is not None or rank is not None
+        rank, world_size, members = place_of(rank, world_size, group)
         if steps_per_epoch is not None:
             steps_per_epoch = require_int("steps_per_epoch", steps_per_epoch, 1)
         elif plan.mix:
@@ -146,6 +150,7 @@ class Loader(IterableDataset[Any]):
             device=device,
             rank=rank,
             world_size=world_size,
+            members=members,
             uneven=uneven,
             steps_per_epoch=steps_per_epoch,
             in_order=bool(in_order),
@@ -156,7 +161,7 @@ class Loader(IterableDataset[Any]):
             context=checked_context(records, multiprocessing_context),
         )
         self._takes_saved_seed = seed is None
-        is_fixed = seed is not None or rank is not None
+        self._is_new = True  # no pass has begun and no state was loaded, so the rules may change
         if seed is None:
             seed = 0 if is_fixed else torch_seed(is_dataset=not isinstance(records, Records))
         order = OrderSettings(
@@ -192,7 +197,7 @@ class Loader(IterableDataset[Any]):
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
         self._position = self._epochs.new_tracker()
         self._shared = SharedEpoch()
-        self._seed = Seed(job, is_fixed=is_fixed, matters=draws_randomly(job, tensors))
+        self._seed = Seed(job, members, is_fixed=is_fixed, matters=draws_randomly(job, tensors))
         self._follower = Follower(endless=order.endless)
         self._adopt(Feeder(plan, job, settings))
 
@@ -280,11 +285,12 @@ class Loader(IterableDataset[Any]):
             check_copy(job, settings, rank, self._shared, has_state=has_state)
             return self._feeder.begin_alone(rank, copy_epoch), math.inf, None
         self._follow(host)
-        self._settle_seed(rank, begins_pass=True)
+        self._settle(rank, begins_pass=True)
         if self._feeder.needs_new_workers():
             self._epochs.drop_stream()
             self._feeder.retire_workers()
-        batches, steps = self._epochs.begin(self._feeder.begin, self._position, rank)
+        begin = partial(self._feeder.begin, may_pad=self._ringfeed_may_pad)
+        batches, steps = self._epochs.begin(begin, self._position, rank)
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
 
     def _check_dataset(self) -> None:
@@ -298,11 +304,7 @@ class Loader(IterableDataset[Any]):
         """If a fit loop is calling, move to where it would have this pass begin."""
         start = self._follower.start(host.fit_loop, self)
         if start.epoch is not None:
-            if start.state:
-                with suppress(ValueError):  # between epochs, the data and settings may change
-                    _, job = self._read_states(start.state)
-                    self._take_rules(job)
-                    self._seed.loaded(job.rules.settings.seed)
+            self._go_by(start.state)
             self.set_epoch(start.epoch)
         elif start.state is not None:
             self.load_state_dict(start.state)
@@ -310,15 +312,32 @@ class Loader(IterableDataset[Any]):
             self._position = start.position
             self._epochs.moved()
 
+    def _go_by(self, state: Any) -> None:
+        """Take a state's seed and rules, if there is one, but not its position."""
+        if state:
+            with suppress(ValueError):  # between epochs, the data and settings may change
+                self._take_saved(*self._read_states(state)[1:])
+
+    def _settle(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
+        """Settle the seed and the shares, which depend on what happened since `__init__`."""
+        self._settle_seed(rank, begins_pass=begins_pass)
+        if self._is_new:
+            self._take_rules(self._feeder.with_steady_shares(rank), self._feeder.settings)
+        self._is_new &= not begins_pass
+
     def _settle_seed(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
         seed = self._seed.settle(rank, begins_pass=begins_pass)
-        self._take_rules(with_seed(self._feeder.job, seed))
+        self._take_rules(with_seed(self._feeder.job, seed), self._feeder.settings)
 
     def _rank(self) -> RankInfo:
         return find_rank(self._feeder.settings.rank, self._feeder.settings.world_size)
 
     def __len__(self) -> int:
         """The batches in this rank's current epoch."""
+        host = detect(self)
+        if state := self._follower.saved_state(host.fit_loop, self):
+            self._go_by(state)  # Lightning asks for the length before it loads the state
+            self._follower.is_resized = is_resized(state, self._rank())
         feeder = self._feeder
         if feeder.settings.steps_per_epoch is not None:
             return feeder.settings.steps_per_epoch
@@ -332,21 +351,22 @@ class Loader(IterableDataset[Any]):
                 "This loader doesn't know its length. Call records.count() first, or pass "
                 "steps_per_epoch=."
             )
-        if detect(self).keeps_first_length and not self._ringfeed_traits().has_one_length:
+        self._settle(rank := self._rank())
+        has_one_length = self._feeder.has_one_length(rank) and not self._follower.is_resized
+        if host.keeps_first_length and not has_one_length:
             raise TypeError("This loader's length differs by epoch. Pass steps_per_epoch=.")
-        self._settle_seed(rank := self._rank())
         return self._feeder.steps(rank, self._position.progress.epoch)
 
     def _ringfeed_traits(self) -> LoaderTraits:
         """`TrainerMixin` knows a loader by this method."""
-        rank, feeder = self._rank(), self._feeder
-        is_counted = feeder.plan.total is not None and feeder.job.batcher.counts_rows
-        is_constant = is_counted and not feeder.job.counts_vary and rank.world_size == 1
+        self._settle(rank := self._rank())
+        settings = self._feeder.settings
         return LoaderTraits(
-            has_one_length=is_constant or feeder.settings.steps_per_epoch is not None,
-            has_equal_steps=rank.world_size == 1 or self._feeder.settings.uneven != "allow",
+            has_one_length=bool(settings.steps_per_epoch) or self._feeder.has_one_length(rank),
+            has_equal_steps=rank.world_size == 1 or settings.uneven != "allow",
             can_resume=self._why_no_resume() is None,
             rank=rank.rank,
+            members=settings.members,
         )
 
     @property
@@ -368,6 +388,7 @@ class Loader(IterableDataset[Any]):
         """Name the next pass's epoch. A loaded state's own epoch keeps that state's position."""
         if (host := detect(self)).names_epochs_on_all_ranks:
             host.refuse_second_sharding(self._rank().world_size)
+        self._follower.is_named |= host.fit_loop is None
         self._shared.set_epoch(epoch := require_int("epoch", epoch, 0))
         self._position.set_epoch(epoch)
         self._epochs.renamed(self._position)
@@ -378,7 +399,7 @@ class Loader(IterableDataset[Any]):
         if host.fit_loop is not None and self._why_no_resume():
             return {}  # the weights must be saved all the same
         self._check_resumable()
-        self._settle_seed(rank)
+        self._settle(rank)
         feeder = self._feeder
         tracker = self._follower.trained(host.fit_loop) or self._position
         progress, inherited = tracker.resolve(rank)
@@ -387,7 +408,7 @@ class Loader(IterableDataset[Any]):
         state = encode(
             RankProgress(rank.rank, rank.world_size, progress), feeder.facts, feeder.job.rules
         )
-        saved: dict[str, Any] = host.checkpointed(state)
+        saved: dict[str, Any] = host.checkpointed(state, feeder.settings.members)
         return saved
 
     def load_state_dict(
@@ -398,32 +419,41 @@ class Loader(IterableDataset[Any]):
         `strict=False` allows other weights, sources, `batch_size` and `steps_per_epoch`. Each
         source that remains goes on from its place.
         """
-        if detect(self).lacks_position(state):
-            return
+        if state == {} and detect(self).fit_loop is not None:
+            return  # `Follower` has found that the fit can do without a position
         self._check_resumable()
-        states, job = self._read_states(state, strict=strict)
+        states, job, settings = self._read_states(unpacked(state), strict=strict)
         tracker = self._epochs.new_tracker()
         tracker.load(states)
         if self._feeder.settings.rank is not None or process_group():
             tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
-        self._take_rules(job)
-        self._seed.loaded(job.rules.settings.seed)
+        self._take_saved(job, settings)
         self._position = tracker
         self._shared.set_epoch(tracker.progress.epoch)
         self._follower.loaded()
         self._epochs.moved()
 
-    def _read_states(self, state: Any, *, strict: bool = True) -> tuple[list[RankProgress], Job]:
-        feeder = self._feeder
-        job = with_saved_seed(feeder.job, state) if self._takes_saved_seed else feeder.job
-        return read_states(state, feeder.plan, job, feeder.settings, strict=strict)
+    def _read_states(
+        self, state: Any, *, strict: bool = True
+    ) -> tuple[list[RankProgress], Job, Settings]:
+        plan, job, settings = self._feeder.plan, self._feeder.job, self._feeder.settings
+        if self._takes_saved_seed:
+            job = with_saved_seed(job, state)
+        if self._takes_saved_uneven:
+            settings = with_saved_uneven(settings, state)
+        return *read_states(state, plan, job, settings, strict=strict), settings
 
-    def _take_rules(self, job: Job) -> None:
+    def _take_saved(self, job: Job, settings: Settings) -> None:
+        self._take_rules(job, settings)
+        self._seed.loaded(job.rules.settings.seed)
+        self._is_new = False
+
+    def _take_rules(self, job: Job, settings: Settings) -> None:
         """Go on by another seed or a state's rules. Workers know only those they started with."""
         old = self._feeder
-        if job is not old.job:
+        if job is not old.job or settings is not old.settings:
             self.close()
-            self._feeder = Feeder(old.plan, job, old.settings, old.counters)
+            self._feeder = Feeder(old.plan, job, settings, old.counters)
             weakref.finalize(self, self._feeder.close)
 
     def _check_resumable(self) -> None:

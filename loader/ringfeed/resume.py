@@ -139,6 +139,17 @@ def with_saved_seed(job: Job, loaded: Any) -> Job:
         return with_seed(job, operator.index(loaded["fingerprint"]["seed"]))
 
 
+def with_saved_uneven(settings: Settings, loaded: Any) -> Settings:
+    """The settings of a loader that was given no `uneven`, with the default that a state had."""
+    if isinstance(loaded, list | tuple):
+        return with_saved_uneven(settings, loaded[0]) if loaded else settings
+    version_of(loaded)
+    with well_formed():
+        saved = loaded["fingerprint"]["uneven"]
+    is_other_default = saved != settings.uneven and saved in ("pad", None)
+    return replace(settings, uneven=saved) if is_other_default else settings
+
+
 def _job_of(state: Mapping[str, Any], job: Job) -> Job:
     """The job, with the rules and the splits that it had when the state was saved."""
     settings = job.rules.settings
@@ -206,7 +217,9 @@ class _Change:
                         position = progress.positions[number]
                 positions.append(position._replace(next_pass=next_pass if match else 0))
             progress = replace(progress, positions=tuple(positions))
-        elif progress.limit is not None and not self.job.batcher.counts_rows:
+        elif progress.limit is not None and not (
+            self.job.batcher.counts_rows and self._then["uneven"]
+        ):
             progress = replace(progress, limit=None, resized=True)  # it counted other batches
             return replace(saved, progress=progress, needs_recount=True)
         return replace(saved, progress=progress)

@@ -7,6 +7,8 @@ import pytest
 from helpers.writers import write_lines
 from ringfeed import Loader, read
 
+UNEQUAL = {"rank": 0, "world_size": 2, "uneven": "allow", "shuffle": True, "num_workers": 0}
+
 
 def length_under(package, loader):
     return eval("len(loader)", {"__name__": f"{package}.module", "loader": loader})
@@ -44,7 +46,7 @@ def records(tmp_path):
 @pytest.mark.parametrize("kind", [Loader, Overriding, Indirect])
 @pytest.mark.parametrize("package", ["lightning", "transformers"])
 def test_a_subclass_is_seen_through(records, kind, package):
-    loader = kind(records, 10, rank=0, world_size=2, num_workers=0)
+    loader = kind(records, 10, **UNEQUAL)
     assert length_under("mine", loader) == 2
     with pytest.raises(TypeError, match="differs by epoch"):
         length_under(package, loader)
@@ -52,4 +54,4 @@ def test_a_subclass_is_seen_through(records, kind, package):
 
 def test_detection_can_be_switched_off(records, monkeypatch):
     monkeypatch.setenv("RINGFEED_DETECT_FRAMEWORKS", "0")
-    assert length_under("lightning", Loader(records, 10, rank=0, world_size=2, num_workers=0)) == 2
+    assert length_under("lightning", Loader(records, 10, **UNEQUAL)) == 2

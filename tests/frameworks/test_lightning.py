@@ -22,7 +22,7 @@ def test_lightning_trains_and_validates_on_whole_epochs(lightning, kind):
 @pytest.mark.parametrize(
     ("kind", "point"),
     [
-        ("counted", "middle"),
+        *product(["counted"], ["middle", "end"]),
         *product(["plain", "endless", "alone"], ["middle", "last", "validated", "end"]),
     ],
 )
@@ -55,10 +55,17 @@ def test_a_step_that_failed_is_trained_again(lightning):
     assert_resumed(lightning, "failed", "plain")
 
 
-def test_ranks_that_failed_at_different_steps_begin_the_epoch_again(lightning):
+def test_a_checkpoint_with_no_position_is_refused_until_the_epoch_is_named(lightning):
+    assert all("loader.set_epoch(0)" in error for error in flat(lightning["no position"]))
     audit(lightning, "apart", "plain")
-    for warnings in lightning["apart warnings"]:  # the other is for the loader that can't resume
-        assert sum("repeats rows" in warning for warning in warnings) == 2
+
+
+def test_a_loader_inside_a_plain_dataloader_resumes(lightning):
+    assert_resumed(lightning, "wrapped", "plain")
+
+
+def test_lightning_knows_the_steps_of_counted_rows(lightning):
+    assert lightning["counted estimate"] == [3 * ROWS // (2 * 20)] * 2
 
 
 def test_a_loader_that_cannot_resume_does_not_stop_checkpoints(lightning):

@@ -35,6 +35,13 @@ def test_the_trainer_runs_whole_epochs_and_resumes_every_rank(trainer, kind):
         assert_resumed(trainer, f"trainer {kind} {point}", kind)
 
 
+def test_the_trainer_finishes_an_epoch_that_one_rank_began(trainer):
+    (before, first), (_, second) = trainer["from one rank"]
+    assert len(first) == len(second) == 12
+    assert sorted(flat(before + first[:4] + second[:4])) == list(range(ROWS))
+    assert sorted(flat(first[4:9] + second[4:9])) == list(range(ROWS))
+
+
 def test_the_trainer_accumulates_gradients_across_epochs(trainer):
     for rank, epochs in enumerate(trainer["loop plain"]):
         assert trainer["accumulated"][rank] == flat(epochs)[:18]

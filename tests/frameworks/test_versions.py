@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -86,21 +85,6 @@ def test_an_old_transformers_is_refused(pretend, version):
 def test_any_other_transformers_is_taken(pretend, version):
     pretend("transformers", version)
     assert issubclass(type("Trainer", (TrainerMixin,), {}), TrainerMixin)
-
-
-@pytest.mark.parametrize(
-    ("package", "old", "new"),
-    [("accelerate", "0.34.2", "1.1.0"), ("torchdata", "0.9.0+cpu", "0.11.0+cpu")],
-)
-def test_an_untested_version_warns_only_when_it_calls(pretend, loader, package, old, new):
-    pretend(package, old)
-    with pytest.warns(RuntimeWarning, match=f"pip install '{package}>="):
-        assert len(iterate_in(f"{package}.module", loader)) == 10
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        iterate_in("mine", loader)
-        pretend(package, new)
-        iterate_in(f"{package}.module", loader)
 
 
 def test_plots_refuse_an_old_matplotlib(monkeypatch, loader):

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ringfeed_readers.errors import ReadError
 
 from ..job import Job
-from ..order.cursors import Position
+from ..order.batching import Left
+from ..order.cursors import Position, splits_in
 from ..order.shares import Counts, Shares
 from ..report.progress import ShowProgress, progress_bar
 from ..runtime.functions import checking_draws
@@ -24,7 +25,7 @@ from .prefetch import SourcePass
 from .read import REMOTE_READS, SplitReader, chunks_of, decoded_rows
 from .scheduler import Scheduler, Work
 from .timing import SourceHistory, TaskSizer
-from .windows import WindowStream
+from .windows import Before, WindowStream
 
 _MAX_STRIDE = 8  # as each worker that shares a split frames all of it
 _TASK_SECONDS = 0.1  # after which a task reports, even from inside a split
@@ -57,17 +58,21 @@ class RowCounts:
         return self._known[key]
 
 
-def count_all(job: Job) -> Counts:
-    """Count a job's only source, on workers of its own unless that is quick without them."""
+def is_quick_to_count(job: Job) -> bool:
+    """Whether a job's only source is small, or its metadata tells its rows."""
     source = job.source
     is_listed = len(job.table) > 0 and source.count(job.table[0]) is not None
-    is_quick = is_listed or (not source.steps and source.size <= _COUNT_IN_PROCESS_BYTES)
-    with closing(Scheduler(open_pool(job, 0 if is_quick else None))) as scheduler:
+    return is_listed or (not source.steps and source.size <= _COUNT_IN_PROCESS_BYTES)
+
+
+def count_all(job: Job) -> Counts:
+    """Count a job's only source, on workers of its own unless that is quick without them."""
+    with closing(Scheduler(open_pool(job, 0 if is_quick_to_count(job) else None))) as scheduler:
         return count_chunks(scheduler, 0, progress=True)
 
 
 def count_here(job: Job) -> Counts:
-    """Count a small source with no steps in this process. A store's splits wait together."""
+    """Count a source in this process. A store's splits wait together."""
     context = TaskContext(job)
 
     def count(split: int) -> list[int]:
@@ -271,36 +276,49 @@ def _bytes_done(job: Job, surveyed: Surveyed) -> float:
     return (before(surveyed.rest) - before(surveyed.part)) / surveyed.part.stride
 
 
-def count_batches(scheduler: Scheduler, shares: Shares, position: Position, epoch: int) -> int:
-    """Count the batches that any rank has left, padding aside, where only its windows can tell."""
-    if position.padding:
-        return 0
-    return sum(scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch)))
+def listed_counts(job: Job, shares: Shares, position: Position) -> dict[int, list[int]] | None:
+    """The rows in each chunk of the splits that one rank has left, if metadata tells them all."""
+    counts = {}
+    for cursor in position.cursors:
+        order = shares.order(0, cursor.epoch)
+        for left in (*cursor.begun, *splits_in(cursor.spans)):
+            if (listed := job.source.count(job.table[order[left.ordinal]])) is None:
+                return None
+            counts[order[left.ordinal]] = listed
+    return counts
 
 
-class _Rehearsal(Work[int]):
-    """Fills windows, counts their batches, and throws them away."""
+def rehearse(scheduler: Scheduler, shares: Shares, position: Position, epoch: int) -> Left:
+    """Count what any rank has left by reading just that, as a pass would."""
+    rows = amount = 0
+    if not position.padding:
+        for found in scheduler.results(_Rehearsal(scheduler.pool, shares, position, epoch)):
+            rows, amount = rows + found.rows, amount + found.amount
+    return Left(rows, amount)
+
+
+class _Rehearsal(Work[Left]):
+    """Fills windows, counts their rows and batches, and throws them away."""
 
     def __init__(self, pool: Pool, shares: Shares, position: Position, epoch: int) -> None:
         self.reports: Reports = _Errors(pool.counters)
-        self._pool, self._batches = pool, 0
+        self._pool, self._found = pool, deque[Left]()
         source_pass = SourcePass(pool, 0, shares, SourceHistory(), self.reports)
-        self._stream = WindowStream(source_pass, position, epoch)
+        self._stream = WindowStream(source_pass, position, epoch, Before())
 
     def dispatch(self, burst: int) -> None:
         stream = self._stream
         stream.fill(1)
         while stream.available:
-            self._batches += stream.arranged_batches()
+            self._found.append(Left(stream.available, self._pool.job.batcher.ready(stream)))
             stream.take(stream.available)
             stream.fill(1)
         for worker in self._pool.free_workers():
             stream.employ(worker)
         stream.employ_own()
 
-    def pop(self) -> int | None:
-        batches, self._batches = self._batches, 0
-        return batches or None
+    def pop(self) -> Left | None:
+        return self._found.popleft() if self._found else None
 
     def is_over(self) -> bool:
         if self._stream.failure:

@@ -1,34 +1,38 @@
-"""How ranks settle on one number of rows, and check that they read the same data.
+"""How ranks settle on one number of steps.
 
-Ranks talk through the process group's store, never a collective. A rank publishes how many rows
-it has, at least, before it delivers any of them. So whatever another rank needs to know for a
-step is there before this one can block in that step's all-reduce.
+A rank publishes how many rows it has, at least, before it delivers any of them. So whatever another
+rank needs to know for a step is there before this one can block in that step's all-reduce.
 """
 
 import json
 import time
-import warnings
 from collections.abc import Callable, Sequence
-from itertools import count
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ringfeed_readers.memory import ceil_div
+
 from ..job import Job
-from ..order.batching import batcher_of
+from ..order.batching import Batcher, Left
 from ..order.cursors import Position
 from ..order.shares import Shares
-from ..order.state import Progress, differences
-from ..runtime.ranks import RankInfo, group_store, process_group
+from ..order.state import Progress
+from ..runtime.ranks import Members, RankInfo, group_store, process_group
+from .peers import ASK_SECONDS, Meeting, Patience, compare
 
-WARN_SECONDS = 30.0
-_ASK_SECONDS = 0.002
-_ONE_RANK = "If only one rank uses this loader, give it rank=0, world_size=1."
+_CHOOSE = (
+    "To train, pass uneven='pad', which repeats rows. To evaluate, pass valid_column=, which marks "
+    "the repeats, or uneven='allow'."
+)
+RECOUNTED = (
+    "This rank's rows differ from those that were counted. A map or filter must draw its "
+    "randomness from `rng`, or the ranks need uneven='pad' and a process group."
+)
 
-Uneven: TypeAlias = Literal["pad", "drop", "allow"]
-# What is left at some ranks' positions in an epoch, in the batcher's unit. It may read all the
-# data: a last resort.
-Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[int]]
-
-_checked_loaders = count()
+# With None, a rank that is short of rows makes smaller batches.
+Uneven: TypeAlias = Literal["pad", "drop", "allow"] | None
+# What is left at some ranks' positions in an epoch. It may read all the data: a last resort.
+Measure: TypeAlias = Callable[[Shares, int, list[Position]], list[Left]]
 
 
 class Agreement:
@@ -39,6 +43,7 @@ class Agreement:
     """
 
     is_saved = True  # a state must hold the final limit, as the rank's own rows don't tell it
+    known_limit: int | None = None  # if it is settled before the pass begins
 
     def __init__(self, pad: bool = False) -> None:
         self._pad = pad
@@ -78,15 +83,52 @@ class Counted(Agreement):
 
     def __init__(self, rows: int, pad: bool) -> None:
         super().__init__(pad)
-        self.rows = rows
+        self._rows = self.known_limit = rows
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
-        if (own > self.rows) if self._pad else (final and own < self.rows):
-            raise RuntimeError(
-                "This rank's rows differ from those that were counted. A map or filter must "
-                "draw its randomness from `rng`, or the ranks need a process group."
+        if (own > self._rows) if self._pad else (final and own < self._rows):
+            raise RuntimeError(RECOUNTED)
+        return self._rows, not self._pad or final
+
+
+@dataclass(kw_only=True)
+class Spread(Agreement):
+    """All ranks take `steps` more steps, and this one spreads what it has left over them."""
+
+    rows: int
+    batches: int  # that those rows would make, if none were split
+    steps: int
+    known_limit: int  # the steps in the whole epoch
+    fewest: int  # the rows that the shortest rank has
+
+    def unsettled(self) -> Agreement:
+        return self
+
+    def check(self, *, is_resized: bool) -> None:
+        """Raise unless every rank has a row for each step."""
+        if self.fewest < self.steps:
+            resume = "Resume on the number of ranks that saved the state, or call set_epoch."
+            raise ValueError(
+                f"A rank has {self.fewest:,} rows for {self.steps:,} steps, so ranks can't take "
+                f"equal steps with no row repeated. {resume if is_resized else _CHOOSE}"
             )
-        return self.rows, not self._pad or final
+
+    def split(self, rows: int) -> list[int]:
+        """Take the next batch, and return the sizes of the steps that it is delivered in.
+
+        A batch is split only into pieces of about the mean size that is left, or larger. Each piece
+        depends on nothing but what is left, so a resume finds the same ones.
+        """
+        sizes = []
+        while rows:
+            size = rows
+            if self.steps > self.batches:
+                pieces = max(1, rows * self.steps // self.rows)
+                size = max(1, min(ceil_div(rows, pieces), self.rows - self.steps + 1))
+            sizes.append(size)
+            rows, self.rows, self.steps = rows - size, self.rows - size, self.steps - 1
+        self.batches -= 1
+        return sizes
 
 
 class _Rows(NamedTuple):
@@ -95,38 +137,41 @@ class _Rows(NamedTuple):
 
 
 class _ThroughStore(Agreement):
-    """One pass's agreement. As with collectives, all ranks must begin their passes in one order."""
+    """The ranks tell each other their rows as they read them, so nothing is counted first."""
 
-    def __init__(self, store: Any, rank: RankInfo, pad: bool, facts: dict[str, Any]) -> None:
+    def __init__(self, meeting: Meeting, pad: bool, facts: dict[str, Any], steady: int | None):
+        """`steady` is what every epoch delivers, if the shares were cut by counted rows."""
         super().__init__(pad)
-        self._store, self._rank, self._facts = store, rank.rank, facts
-        self._process = process_group().get_rank()
-        self._pass = store.add(f"turn/{self._process}", 1)
-        self._keys = [f"{self._pass}/rows/{other}" for other in range(rank.world_size)]
+        self._meeting, self._store, self._rank = meeting, meeting.store, meeting.rank.rank
+        self._keys, self._steady = meeting.keys("rows"), steady
+        self._known = [_Rows(0, False)] * len(self._keys)
         self._published = _Rows(0, False)
-        self._known: list[_Rows] = []  # empty until every rank has begun
-        self._ask_after, self._warned, self._settled = 0.0, False, False
-        store.set(f"{self._pass}/facts/{self._rank}", json.dumps(facts))
-        store.compare_set(self._keys[self._rank], "", json.dumps(self._published))
+        self._ask_after, self._settled = 0.0, False
+        self._patience = Patience(self._store, self._late, "iterate")
+        # Another process may be the same rank, and may have published more already.
+        self._store.compare_set(self._keys[self._rank], "", json.dumps(self._published))
+        meeting.exchange(facts)
 
     def limit(self, own: int, final: bool, wanted: int) -> tuple[int, bool]:
+        if self._steady is not None and self._pad:
+            own = max(own, self._steady)
+        elif self._steady is not None and own >= self._steady:
+            own, final = self._steady, True
         rows, ended = self._published
         if final != ended or rows < min(own, wanted):
             self._published = _Rows(own, final)
             self._store.set(self._keys[self._rank], json.dumps(self._published))
         limit, settled = self._decide()
-        may_ask = not self._known or final or not self._pad
+        may_ask = final or not self._pad
         if limit < wanted and not settled and may_ask and time.monotonic() >= self._ask_after:
             self._ask()
             limit, settled = self._decide()
         if settled and not self._settled:
             self._settled = True
-            self._store.add(f"{self._pass}/settled", 1)
+            self._meeting.reach("settled")
         return limit, settled
 
     def _decide(self) -> tuple[int, bool]:
-        if not self._known:
-            return 0, False
         self._known[self._rank] = self._published
         if self._pad:
             return max(self._known).rows, all(final for _, final in self._known)
@@ -135,84 +180,61 @@ class _ThroughStore(Agreement):
 
     def _ask(self) -> None:
         began = time.monotonic()
-        if not self._known and self._store.check(self._keys):
-            keys = [key.replace("/rows/", "/facts/") for key in self._keys]
-            for other, facts in enumerate(self._store.multi_get(keys)):
-                _compare(self._facts, json.loads(facts), f"rank {other}")
-            self._known = [_Rows(0, False)] * len(keys)
-        if self._known:
-            self._known = [_Rows(*json.loads(value)) for value in self._store.multi_get(self._keys)]
-        self._ask_after = time.monotonic() + max(_ASK_SECONDS, 4 * (time.monotonic() - began))
+        self._known = [_Rows(*json.loads(value)) for value in self._store.multi_get(self._keys)]
+        self._ask_after = time.monotonic() + max(ASK_SECONDS, 4 * (time.monotonic() - began))
+
+    def _late(self) -> list[int]:
+        known = zip(self._meeting.processes, self._known, strict=True)
+        return [
+            process for process, told in known if not told.final and told is not self._published
+        ]
 
     def waited(self, seconds: float) -> None:
-        timeout = self._store.timeout.total_seconds()
-        if seconds > timeout or (seconds > WARN_SECONDS and not self._warned):
-            if self._known:
-                late = [r for r, (rows, final) in enumerate(self._known) if not final]
-            else:
-                late = [r for r, key in enumerate(self._keys) if not self._store.check([key])]
-            others = [rank for rank in late if rank != self._rank][:8]
-            what = f"Rank {self._rank} has waited {seconds:.0f} s for ranks {others} to iterate."
-            if seconds > timeout:
-                raise TimeoutError(f"{what} {_ONE_RANK}")
-            self._warned = True
-            warnings.warn(f"{what} {_ONE_RANK}", RuntimeWarning, stacklevel=2)
+        self._patience.waited(seconds)
 
     def leave(self) -> None:
-        """The store may live in the first process, which must not exit while others need it."""
-        deadline = time.monotonic() + WARN_SECONDS
-        while self._process == 0 and time.monotonic() < deadline:
-            if self._store.add(f"{self._pass}/settled", 0) >= len(self._keys):
-                return
-            time.sleep(_ASK_SECONDS)
-
-
-def _compare(ours: dict[str, Any], theirs: dict[str, Any], who: str) -> None:
-    if found := differences(ours, theirs, "here", f"on {who}"):
-        raise RuntimeError(
-            f"The ranks disagree, so they would repeat and lose rows: {found}. Give every rank the "
-            f"same files, seed and epoch, and begin their loaders in the same order. {_ONE_RANK}"
-        )
+        self._meeting.outstay("settled")
 
 
 class EqualSteps:
     """Chooses each pass's agreement, and counts a rank's steps ahead of time."""
 
-    def __init__(self, uneven: Uneven) -> None:
-        self._uneven = uneven
+    def __init__(self, job: Job, uneven: Uneven, members: Members) -> None:
+        self._job, self._uneven, self._members = job, uneven, members
         self._loader: int | None = None  # its number among those that compare themselves
         self._comparison, self._compared_epoch = 0, 0
 
     def agree(
-        self,
-        job: Job,
-        shares: Shares,
-        progress: Progress,
-        facts: dict[str, Any],
-        measure: Measure,
+        self, shares: Shares, progress: Progress, facts: dict[str, Any], measure: Measure
     ) -> Agreement:
         """Choose the agreement for a pass that begins at `progress`."""
-        rank, pad = shares.rank, self._uneven == "pad"
-        store = group_store(rank)
+        job, rank, pad = self._job, shares.rank, self._uneven == "pad"
+        store = group_store(rank.world_size, self._members)
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
-        sees_all = job.is_replayable and all(scope == "world" for scope in job.scopes)
-        if not sees_all:  # each host or rank has files of its own
+        if not job.is_seen_by_all:  # each host or rank has files of its own
             own = ("files", "split", "columns", "types", "rules")
             facts = {name: fact for name, fact in facts.items() if not name.startswith(own)}
         if self._uneven == "allow" or shares.repeats:
             if store is not None:
                 self._compare_with_first(store, facts, shares)
             return Alone()
+        if self._uneven is None and not job.is_replayable:
+            raise ValueError(f"A pipe's rows can't be counted, for equal steps. {_CHOOSE}")
+        is_countable = job.is_seen_by_all and not progress.resized
+        if store is None and progress.limit is None and not is_countable:
+            raise RuntimeError(
+                "Equal steps need the other ranks' row counts, which can't be counted here. Call "
+                "torch.distributed.init_process_group() first, with any backend but 'mpi', or "
+                "pass steps_per_epoch=, or uneven='allow'."
+            )
+        facts["step"] = progress.batches
+        if self._uneven is None:
+            return self._spread(shares, progress, facts, measure)
         if store is not None:
-            return _ThroughStore(store, rank, pad, {**facts, "step": progress.batches})
+            steady = None if progress.resized else shares.steady_rows(fewest=not pad)
+            return _ThroughStore(Meeting(rank, self._members), pad, facts, steady)
         if progress.limit is not None:
             return Counted(progress.limit, pad)
-        if not sees_all or progress.resized:
-            raise RuntimeError(
-                f"Equal steps (uneven={self._uneven!r}) need the other ranks' row counts, "
-                "which can't be counted here. Call torch.distributed.init_process_group() first, "
-                "with any backend but 'mpi', or pass steps_per_epoch=, or uneven='allow'."
-            )
         return Counted(self.amount(shares, progress.epoch, measure), pad)
 
     def limit_after_resize(
@@ -223,36 +245,70 @@ class EqualSteps:
         measure: Measure,
     ) -> int | None:
         """Where ranks can't ask each other, count the limit while the old states are at hand."""
-        rank = shares.rank
+        rank, batcher = shares.rank, self._job.batcher
         is_alone = rank.world_size == 1 or self._uneven == "allow" or shares.repeats
-        if is_alone or group_store(rank) is not None:
+        if is_alone or group_store(rank.world_size, self._members) is not None:
             return None
-        done = batcher_of(shares.sources.rules.settings).amount(progress.rows, progress.batches)
         starts = [shares.inherit(old, other)[0] for other in range(rank.world_size)]
-        return done + self._agreed(measure(shares, progress.epoch, starts))
+        lefts = measure(shares, progress.epoch, starts)
+        if self._uneven is None:
+            return progress.batches + max(_batches(batcher, progress, left) for left in lefts)
+        return batcher.amount(progress.rows, progress.batches) + self._agreed(lefts)
 
     def amount(self, shares: Shares, epoch: int, measure: Measure) -> int:
         """How much this rank delivers in a whole epoch, in the batcher's unit."""
-        world = shares.rank.world_size
-        ranks = [shares.rank.rank] if self._uneven == "allow" else range(world)
-        starts = [shares.start(epoch, RankInfo(rank, world))[0] for rank in ranks]
-        return self._agreed(measure(shares, epoch, starts))
+        if self._uneven == "allow":
+            return self._agreed(measure(shares, epoch, list(shares.start(epoch))))
+        steady = shares.steady_rows(fewest=self._uneven == "drop")
+        if steady is not None:
+            return steady
+        return self._agreed(measure(shares, epoch, _starts(shares, epoch)))
 
-    def _agreed(self, amounts: list[int]) -> int:
-        return min(amounts) if self._uneven == "drop" else max(amounts)
+    def _agreed(self, lefts: list[Left]) -> int:
+        return (min if self._uneven == "drop" else max)(left.amount for left in lefts)
+
+    def _spread(
+        self, shares: Shares, progress: Progress, facts: dict[str, Any], measure: Measure
+    ) -> Spread:
+        """A rank must hold rows back before it runs short, so all count their rows first."""
+        rank, batcher, epoch = shares.rank, self._job.batcher, progress.epoch
+        store = group_store(rank.world_size, self._members)
+        counts_all = store is None and progress.limit is None
+        positions = _starts(shares, epoch) if counts_all else list(progress.positions or ())
+        told = [
+            (left.rows, _batches(batcher, progress, left))
+            for left in measure(shares, epoch, positions)
+        ]
+        rows, batches = told[rank.rank if counts_all else 0]
+        if store is not None:
+            told = Meeting(rank, self._members).exchange(facts, (rows, batches))
+        steps = max(theirs for _, theirs in told)
+        if store is None and progress.limit is not None:
+            steps = progress.limit - progress.batches
+        limit, fewest = progress.batches + steps, min(told)[0]
+        return Spread(rows=rows, batches=batches, steps=steps, known_limit=limit, fewest=fewest)
 
     def _compare_with_first(self, store: Any, facts: dict[str, Any], shares: Shares) -> None:
         """Check this rank against whichever came first, which takes no waiting."""
         if shares.repeats or not shares.sources.rules.settings.shuffle:
             facts["epoch"] = 0  # it doesn't decide the shares
-        if self._loader is None:
-            self._loader = next(_checked_loaders)
-        elif facts["epoch"] != self._compared_epoch:
+        if self._loader is not None and facts["epoch"] != self._compared_epoch:
             self._comparison += 1
         self._compared_epoch = facts["epoch"]
-        key = f"first/{self._loader}/{self._comparison}"
         try:
+            self._loader = self._loader or store.add(f"loaders/{process_group().get_rank()}", 1)
+            key = f"first/{self._loader}/{self._comparison}"
             first = store.compare_set(key, "", json.dumps(facts))
         except RuntimeError:  # the store went with a rank that has finished
             return
-        _compare(facts, json.loads(first), "another rank")
+        compare(facts, json.loads(first), "another rank")
+
+
+def _starts(shares: Shares, epoch: int) -> list[Position]:
+    world = shares.rank.world_size
+    return [shares.start(epoch, RankInfo(rank, world))[0] for rank in range(world)]
+
+
+def _batches(batcher: Batcher, progress: Progress, left: Left) -> int:
+    """How many batches are left, if the first is what remains of one that was split."""
+    return left.amount and ceil_div(batcher.past_cut(progress.rows) + left.amount, batcher.step)

@@ -8,8 +8,10 @@ other's insides, and `Pass` alone calls one after another.
 import time
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate
 
 from ringfeed_readers.errors import ReadError
 
@@ -21,11 +23,11 @@ from ..order.state import BatchOrigins, MarkedRows, Progress
 from ..workers.pool import Assignment, Pool, Reports
 from ..workers.tasks import Failure, prepared_schema
 from .collate import CollateTask
-from .equal_steps import Agreement
+from .equal_steps import RECOUNTED, Agreement, Spread
 from .prefetch import SourcePass
 from .read import SkipBudget
 from .timing import TASK_BYTES, WAIT_SECONDS, LoaderHistory
-from .windows import PipeWindowStream, WindowRows, WindowStream
+from .windows import Before, PipeWindowStream, WindowRows, WindowStream
 
 _WAIT_FOR_RANKS_SECONDS = 0.002
 
@@ -38,10 +40,11 @@ class PassPlan:
     start: Progress
     drop_last: bool = False
     in_order: bool = True
+    spread: Spread | None = None  # a guess at the next epoch takes it to have the same counts
 
     def is_same(self, other: "PassPlan") -> bool:
-        starts = [replace(plan.start, limit=None) for plan in (self, other)]
-        return self.shares.rank == other.shares.rank and starts[0] == starts[1]
+        ours, theirs = ((replace(p.start, limit=None), p.spread) for p in (self, other))
+        return self.shares.rank == other.shares.rank and ours == theirs
 
 
 class Pass:
@@ -61,7 +64,7 @@ class Pass:
             kind = (
                 WindowStream if pool.job.sources[number].traits.is_replayable else PipeWindowStream
             )
-            self._streams.append(kind(source_pass, position, start.epoch))
+            self._streams.append(kind(source_pass, position, start.epoch, self._before(number)))
         self._cutter = self._new_cutter()
         seed = rules.batches_seed(start.epoch, plan.shares.rank)
         self._queue = _BatchQueue(pool, history, self.reports, seed, in_order=plan.in_order)
@@ -129,9 +132,20 @@ class Pass:
             stream.close()
         self._queue.close()
 
+    def _before(self, number: int) -> Before:
+        start, batcher = self.plan.start, self._pool.job.batcher
+        is_split, is_mix = self.plan.spread is not None, len(self._pool.job.sources) > 1
+        if not batcher.counts_rows:  # a state counts steps, and not each source's whole batches
+            is_whole = self._pool.job.rules.settings.shuffle and not is_mix
+            return Before(0, start.batches if is_whole else None)
+        rows = start.drawn[number] if start.drawn else start.rows * (not is_mix)
+        return Before(batcher.past_cut(rows) if is_split else 0, rows)
+
     def _new_cutter(self) -> "_Cutter":
         settings, streams, plan = self._pool.job.rules.settings, self._streams, self.plan
         batcher, agreement = self._pool.job.batcher, self._agreement
+        if plan.spread:
+            return _SpreadCutter(streams[0], batcher, plan.start, copy(plan.spread), self.reports)
         if len(streams) == 1:
             return _ShareCutter(
                 streams[0], batcher, plan.start, agreement, self.reports, drop_last=plan.drop_last
@@ -388,6 +402,55 @@ class _ShareCutter(_Cutter):
         if not self._all_counted:
             rows, self._all_counted = self._source.discard_rest()
             self._dropped += rows
+
+
+class _SpreadCutter(_Cutter):
+    """Cuts one source's counted rows into the steps that all ranks take."""
+
+    def __init__(
+        self, source: WindowStream, batcher: Batcher, at: Progress, left: Spread, reports: Reports
+    ) -> None:
+        super().__init__([source], [1], batcher, at)
+        self._source, self._left, self._reports = source, left, reports
+
+    def cut(self, most: int) -> Group | None:
+        source, left, step = self._source, self._left, self._batcher.step
+        if source.available > left.rows and not source.is_padding:
+            raise RuntimeError(RECOUNTED)
+        if not left.rows:
+            return self._repeat()
+        past = self._batcher.past_cut(self._planned.rows)
+        amount = min(step - past if past else most * step, self._batcher.ready(source))
+        if source.available < left.rows:  # a short batch must be the last
+            amount -= (past + amount) % step
+        if amount <= 0:
+            return None
+        whole = self._batcher.cut(source, amount).bounds()
+        *starts, rows = accumulate(
+            (size for a, b in whole for size in left.split(b - a)), initial=0
+        )
+        return self._group(source.take(rows), Cuts(starts, rows))
+
+    def is_over(self) -> bool:
+        source, left = self._source, self._left
+        if source.failure:
+            return super().is_over()
+        if not source.is_padding and source.ended and source.available < left.rows:
+            raise RuntimeError(RECOUNTED)
+        return not left.steps and (source.is_padding or (source.ended and not source.available))
+
+    def _repeat(self) -> Group | None:
+        """Where the caller leaves repeats out, a rank with no row left fills a step with one."""
+        source = self._source
+        if not self._left.steps:
+            return None
+        source.is_padding |= source.ended and not source.available
+        source.fill(1)
+        if not (source.is_padding and source.available):
+            return None
+        self._left.steps -= 1
+        self._reports.count(padded=1)
+        return self._group(source.take(1), Cuts([0], 1), repeats=1)
 
 
 class _BatchQueue:

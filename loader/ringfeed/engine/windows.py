@@ -62,10 +62,19 @@ class WindowRows(NamedTuple):
         return window.spec._replace(arranged=(start, window.arrangement.rows[start:stop]))
 
 
+class Before(NamedTuple):
+    """What a source had given when a stream begins. It tells where a window's batches will fall."""
+
+    rows: int = 0  # since the end of a batch
+    amount: int | None = None  # in the batcher's unit, unless a resume couldn't know it
+
+
 class WindowStream:
     """The windows of a source that can be read again."""
 
-    def __init__(self, source_pass: SourcePass, position: Position, epoch: int) -> None:
+    def __init__(
+        self, source_pass: SourcePass, position: Position, epoch: int, before: Before
+    ) -> None:
         self._pass, self._job, self._epoch = source_pass, source_pass.pool.job, epoch
         self._number, self._shares = source_pass.number, source_pass.shares
         self._source, self._rules = self._job.sources[self._number], self._job.rules
@@ -75,7 +84,7 @@ class WindowStream:
         self._begin_window(Cursor(0, (), ()))
         self._windows: deque[Window] = deque()
         self._taken = 0  # rows of the first window
-        self._queued = 0  # all the rows that were ever available
+        self._queued, self._amount = before  # each grows by all that was ever available
         self._empty_passes = 0
         self._mixing = source_pass.pool.counters.mixing
         self._schema: bytes | None = None
@@ -299,6 +308,8 @@ class WindowStream:
         digest = window_digest([(*chunk.origin[1:], chunk.rows) for chunk in chunks])
         window = OpenWindow(self._start, len(chunks), 0, sum(one.rows for one in chunks), digest)
         window = self._job.batcher.planned(window, self._queued)
+        if self._rules.buckets_in_step and self._shares.rank.world_size > 1:
+            window = self._job.batcher.in_step(window, self._amount or 0)
         if self._reopen:
             saved = self._reopen.popleft()
             if not is_same_window(saved, window, rest):
@@ -355,6 +366,9 @@ class WindowStream:
         self._windows.append(window)
         self.available += window.mark.window.rows
         self._queued += window.mark.window.rows
+        if self._amount is not None and window.arrangement:
+            batches = len(window.batch_ends(window.mark.window.start))
+            self._amount += self._job.batcher.amount(window.mark.window.rows, batches)
 
     def _judge_shuffle(self) -> None:
         """Note for `stats()` how well windows like the one that has just filled will mix."""
@@ -376,8 +390,10 @@ def _is_same(saved: Cursor, found: Cursor) -> bool:
 class PipeWindowStream(WindowStream):
     """Reading uses a pipe up, so this reads no row that may be unwanted, and pads from memory."""
 
-    def __init__(self, source_pass: SourcePass, position: Position, epoch: int) -> None:
-        super().__init__(source_pass, position, epoch)
+    def __init__(
+        self, source_pass: SourcePass, position: Position, epoch: int, before: Before
+    ) -> None:
+        super().__init__(source_pass, position, epoch, before)
         self._recent: deque[Window] = deque()
 
     def discard_rest(self) -> tuple[int, bool]:

@@ -10,8 +10,6 @@ import inspect
 import json
 import os
 import sys
-import time
-import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -19,21 +17,19 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from ..runtime.ranks import RankInfo, group_store, is_first_on_host, process_group, wait_for_keys
+from ..engine.peers import wait_for_ranks
+from ..runtime.ranks import Members, group_store, is_first_on_host, process_group, wait_for_keys
 
-# The oldest versions that loaders work with. pip holds to these only if an extra is named.
+# Older versions lack what a loader relies on. pip holds to these only if an extra is named.
 FLOORS = {
-    "accelerate": "1.1",
     "lightning": "2.5.3",
     "pytorch_lightning": "2.5.3",
-    "torchdata": "0.11",
     "transformers": "4.57.1",
 }
-# Older versions of these are only untested. The others' lack something that a loader relies on.
-_MAY_BE_OLDER = {"accelerate", "torchdata"}
 
 _GO_BETWEENS = ("ringfeed", "torch", "torchdata")  # their frames lie between a loader and its host
 _PATIENCE_SECONDS = 30.0
+_ALL_STATES = "states"
 _KEPT_SAVES = 16  # no process that reads is this many checkpoints behind
 
 
@@ -41,8 +37,9 @@ def detect(loader: object) -> "Host":
     """The host that is calling one of `loader`'s methods on this thread."""
     if os.environ.get("RINGFEED_DETECT_FRAMEWORKS") == "0":
         return Host()
-    for package in _MAY_BE_OLDER & {module.partition(".")[0] for module, _ in _stack()}:
-        check_version(package)
+    modules = {module for module, _ in _stack()}
+    if any(module.startswith("torch.distributed.checkpoint.") for module in modules):
+        return _DistributedCheckpoint("torch.distributed.checkpoint.state_dict_loader" in modules)
     host = _HOSTS.get(_caller(type(loader)), Host)()
     frames = (frame for module, frame in _stack() if module == "accelerate.data_loader")
     wrappers = {type(frame.f_locals.get("self")).__name__ for frame in frames}
@@ -58,13 +55,9 @@ class Host:
     shares_out_again = False  # it reads on rank 0 alone, or keeps a part of what each rank reads
     fit_loop: Any = None  # Lightning's fit loop, if it is calling for training data
 
-    def checkpointed(self, state: dict[str, Any]) -> Any:
+    def checkpointed(self, state: dict[str, Any], members: Members = None) -> Any:
         """What the host must save, given this rank's state."""
         return state
-
-    def lacks_position(self, state: Any) -> bool:
-        """Whether `state` is the placeholder that was saved when the position was unknown."""
-        return False
 
     def refuse_second_sharding(self, world_size: int) -> None:
         if world_size > 1 and self.shares_out_again:
@@ -83,9 +76,34 @@ class _Trainer(Host):
 class _Accelerate(Host):
     names_epochs_on_all_ranks = True
 
-    def checkpointed(self, state: dict[str, Any]) -> Any:
+    def checkpointed(self, state: dict[str, Any], members: Members = None) -> Any:
         is_saving = any(module == "accelerate.checkpointing" for module, _ in _stack())
-        return gather(state) if is_saving else state
+        return gather(state, members) if is_saving else state
+
+
+class _DistributedCheckpoint(Host):
+    """It flattens a state, loads only the keys that a new loader's has, and keeps one rank's value.
+
+    So every rank gives it one key, whose text holds the states of all.
+    """
+
+    def __init__(self, is_loading: bool) -> None:
+        self._is_loading = is_loading
+
+    def checkpointed(self, state: dict[str, Any], members: Members = None) -> Any:
+        if self._is_loading:  # it stays as it is if the checkpoint has no loader
+            return {_ALL_STATES: json.dumps(state)}
+        states = gather(state, members, everywhere=True)
+        if states is state and state["world_size"] > 1 and process_group():
+            raise ValueError("The other ranks' states can't be found from rank=. Pass group=.")
+        return {_ALL_STATES: json.dumps(states)}
+
+
+def unpacked(state: Any) -> Any:
+    """The states in what `torch.distributed.checkpoint` was given. Any other stays as it is."""
+    first = state[0] if isinstance(state, list | tuple) and state else state
+    is_packed = isinstance(first, dict) and isinstance(first.get(_ALL_STATES), str)
+    return json.loads(first[_ALL_STATES]) if is_packed else state
 
 
 class _Lightning(Host):
@@ -100,29 +118,18 @@ class _Lightning(Host):
                 check_version(module.partition(".")[0])
                 break
 
-    def checkpointed(self, state: dict[str, Any]) -> Any:
+    def checkpointed(self, state: dict[str, Any], members: Members = None) -> Any:
         """What rank 0's checkpoint must hold. An empty dict says that the position is unknown."""
         if self.fit_loop is None:
             return state
         if not any(frame.f_code.co_name == "on_exception" for _, frame in _stack()):
-            return gather(state)
+            return gather(state, members)
         try:  # the other ranks may be anywhere, and the weights must be saved all the same
-            states = gather(state, patient=False)
+            states = gather(state, members, patient=False)
         except (TimeoutError, RuntimeError):
             return {}
         apart = isinstance(states, list) and len({(s["epoch"], s["batches"]) for s in states}) > 1
         return {} if apart else states
-
-    def lacks_position(self, state: Any) -> bool:
-        if state != {}:
-            return False
-        warnings.warn(
-            "This checkpoint has no position in the data, so the epoch, or an endless stream, "
-            "begins again and repeats rows. An exact resume needs files rather than a pipe, "
-            "in_order=True, and a checkpoint that all ranks saved at the same step.",
-            stacklevel=2,
-        )
-        return True
 
 
 _HOSTS: dict[str, type[Host]] = {
@@ -134,21 +141,23 @@ _HOSTS: dict[str, type[Host]] = {
 }
 
 
-def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
+def gather(
+    state: dict[str, Any],
+    members: Members = None,
+    *,
+    patient: bool = True,
+    everywhere: bool = False,
+) -> Any:
     """Return the list of every rank's state on each host's first process, and `state` elsewhere.
 
-    This is for frameworks that save one process's checkpoint and load it on all. The states travel
-    through the process group's store: if only some ranks were saving, a collective would meet the
-    others' all-reduce, and hang or crash with no word of why.
-
-    With `patient=False`, the wait for the other ranks is short, and no collective is used.
+    This is for frameworks that save one process's checkpoint and load it on all. With `everywhere`,
+    all get the list. With `patient=False`, the wait is short, and no collective is used.
     """
-    rank = RankInfo(state["rank"], state["world_size"])
-    if rank.world_size == 1 or (dist := process_group()) is None:
+    if (world_size := state["world_size"]) == 1 or (dist := process_group()) is None:
         return state
     process, processes = dist.get_rank(), dist.get_world_size()
-    if (store := group_store(rank)) is None:
-        if not patient or processes % rank.world_size:
+    if (store := group_store(world_size, members)) is None:
+        if not patient or processes % world_size:
             return state
         states: list[Any] = [None] * processes  # MPI's group has no store
         dist.all_gather_object(states, state)
@@ -156,16 +165,14 @@ def gather(state: dict[str, Any], *, patient: bool = True) -> Any:
     save = store.add(f"saves/{process}", 1)
     store.set(f"state/{save}/{process}", json.dumps(state))
     store.delete_key(f"state/{save - _KEPT_SAVES}/{process}")
-    if process and not is_first_on_host():
+    if process and not (everywhere or is_first_on_host()):
         return state
-    keys = [f"state/{save}/{other}" for other in range(processes)]
-    began = time.monotonic()
-    limit = store.timeout.total_seconds() if patient else _PATIENCE_SECONDS
-    if limit > _PATIENCE_SECONDS and not wait_for_keys(store, keys, _PATIENCE_SECONDS):
-        warnings.warn(_who_is_late(store, keys, _PATIENCE_SECONDS), RuntimeWarning, stacklevel=2)
-    if not wait_for_keys(store, keys, began + limit - time.monotonic()):
-        raise TimeoutError(_who_is_late(store, keys, limit))
-    return _one_for_each_rank([json.loads(text) for text in store.multi_get(keys)])
+    keys = {other: f"state/{save}/{other}" for other in members or range(processes)}
+    if not (patient or wait_for_keys(store, list(keys.values()), _PATIENCE_SECONDS)):
+        raise TimeoutError("Some ranks have saved no state.")
+    what = "save. Each rank has a position of its own, so save checkpoints on every rank"
+    wait_for_ranks(members, keys, what)
+    return _one_for_each_rank([json.loads(text) for text in store.multi_get(list(keys.values()))])
 
 
 def _one_for_each_rank(states: list[Any]) -> list[Any]:
@@ -173,16 +180,8 @@ def _one_for_each_rank(states: list[Any]) -> list[Any]:
     return list({state["rank"]: state for state in states}.values())
 
 
-def _who_is_late(store: Any, keys: list[str], waited: float) -> str:
-    late = [number for number, key in enumerate(keys) if not store.check([key])]
-    return (
-        f"A checkpoint has waited {waited:.0f} s for the loaders of ranks {late[:8]}. "
-        "Each rank has a position of its own, so save checkpoints on every rank."
-    )
-
-
 def check_version(package: str) -> None:
-    """Raise or warn if the imported package states a version below its floor."""
+    """Raise if the imported package states a version below its floor."""
     version = str(getattr(sys.modules.get(package), "__version__", ""))
     floor = FLOORS.get(package, "0")
     try:
@@ -190,13 +189,10 @@ def check_version(package: str) -> None:
             return
     except InvalidVersion:
         return
-    message = (
+    raise ImportError(
         f"ringfeed supports {package} {floor} and later, but this is {version}. "
         f"Run: pip install '{package}>={floor}'"
     )
-    if package not in _MAY_BE_OLDER:
-        raise ImportError(message)
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _stack() -> Iterator[tuple[str, FrameType]]:

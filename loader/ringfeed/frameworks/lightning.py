@@ -11,6 +11,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from ..order.state import BatchOrigins, Tracker
+from ..runtime.ranks import RankInfo
 
 _HELD_BATCHES = 2  # Lightning may hold one batch in its step, and one that it has read ahead
 
@@ -68,21 +69,49 @@ class Follower:
         self._endless = endless
         self._trace: Trace | None = None  # follows the last pass that was trained on
         self._just_loaded = False
+        self.is_named = False  # the user has called `set_epoch`, and so needs no saved position
+        self.is_resized = False  # the run was saved on other ranks, so an epoch has an odd length
 
     def loaded(self) -> None:
         """Note that a state was loaded, which then decides where the next pass begins."""
         self._trace, self._just_loaded = None, True
 
+    def saved_state(self, fit: Any, loader: Any) -> Any:
+        """The state that a fit is about to resume from, if any. Raises if it needs one, in vain."""
+        if fit is None or fit._combined_loader is None:
+            return None
+        for one in fit._combined_loader.flattened:  # a plain DataLoader has no state of its own
+            is_around = getattr(one, "dataset", None) is loader
+            if is_around and not hasattr(one, "load_state_dict"):
+                one.state_dict, one.load_state_dict = loader.state_dict, loader.load_state_dict
+        if self._just_loaded or (self._trace is not None and self._trace.fit_id == id(fit)):
+            return None
+        state, batches = (
+            unloaded_state(loader, fit),
+            _unrestored(fit).get("epoch_loop.batch_progress"),
+        )
+        if fit.is_resuming:
+            batches = fit.epoch_loop.batch_progress.state_dict()
+        is_underway = batches and batches["current"]["processed"] and not batches["is_last_batch"]
+        if not (state or self.is_named) and (is_underway or (batches and self._endless)):
+            raise RuntimeError(
+                "This checkpoint has no position in the data, so resuming would repeat rows. An "
+                "exact resume needs files rather than a pipe, in_order=True, no workers in a "
+                "DataLoader around the loader, and ranks that saved at the same step. To begin "
+                "the epoch or the endless stream again, call loader.set_epoch(0) before fit."
+            )
+        return state or None
+
     def start(self, fit: Any, loader: object) -> Start:
         """Where the next pass must begin. `fit` is None unless a fit loop is calling."""
-        just_loaded, self._just_loaded = self._just_loaded, False
+        state = self.saved_state(fit, loader)
+        just_loaded, self._just_loaded, self.is_named = self._just_loaded, False, False
         if fit is None or just_loaded:
             return Start()
         if self._trace is not None and self._trace.fit_id == id(fit):
             return Start(position=self._trace.unfinished())
         # A fit begins at the checkpoint's state if there is one, or else at Lightning's epoch.
-        state = unloaded_state(loader, fit)
-        if state is None or not (state or self._endless):
+        if state is None:
             return Start(epoch=fit.epoch_progress.current.processed)
         states = state if isinstance(state, list) else [state]
         if self._endless or any(one["sources"] for one in states):
@@ -101,14 +130,25 @@ class Follower:
         return None if fit is None or self._trace is None else self._trace.trained(fit)
 
 
+def is_resized(state: Any, rank: RankInfo) -> bool:
+    """Whether several ranks resume an epoch that wasn't theirs from its start."""
+    first = state[0] if isinstance(state, list) else state
+    return rank.world_size > 1 and (first["resized"] or first["world_size"] != rank.world_size)
+
+
 def unloaded_state(loader: object, fit: Any) -> Any:
     """This loader's state in the checkpoint being resumed, which Lightning has yet to load."""
     if fit.is_resuming:
         states = fit._combined_loader_states_to_load
-    else:  # `estimated_stepping_batches` starts the loader before the loops are restored
-        loops = fit.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
-        states = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    else:
+        states = _unrestored(fit).get("state_dict", {}).get("combined_loader", [])
     stateful = [one for one in fit._combined_loader.flattened if hasattr(one, "load_state_dict")]
     if len(states) != len(stateful):
         return None
-    return next((state for one, state in zip(stateful, states, strict=True) if one is loader), None)
+    owners = (getattr(one.load_state_dict, "__self__", None) for one in stateful)
+    return next((state for one, state in zip(owners, states, strict=True) if one is loader), None)
+
+
+def _unrestored(fit: Any) -> Any:
+    """The fit loop's checkpoint. `estimated_stepping_batches` starts a loader before it is read."""
+    return fit.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})

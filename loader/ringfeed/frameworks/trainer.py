@@ -3,11 +3,11 @@
 import inspect
 import json
 import sys
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..records.pack import IGNORED
+from ..runtime.ranks import Members
 from .causal_lm import CausalBatches, for_causal_lm, is_causal_lm, is_packed
 from .detect import check_version, gather
 
@@ -36,6 +37,7 @@ class LoaderTraits(NamedTuple):
     has_equal_steps: bool
     can_resume: bool
     rank: int
+    members: Members
 
 
 class TrainerMixin:
@@ -49,10 +51,10 @@ class TrainerMixin:
 
     args: Any
     train_dataset: Any
+    _ringfeed_epochs: "_EpochAfterEpoch | None" = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         check_version("transformers")
-        check_version("accelerate")
         super().__init_subclass__(**options)
 
     def train(self, *args: Any, **options: Any) -> Any:
@@ -64,7 +66,7 @@ class TrainerMixin:
 
         def skip_unless_loader(dataloader: Any, *args: Any, **options: Any) -> Any:
             if _is_loader(dataloader) or isinstance(dataloader, _EpochAfterEpoch):
-                return dataloader
+                return self.get_resumed_dataloader(dataloader, *args, **options)
             return skip(dataloader, *args, **options)
 
         with _replaced(module, skip_first_batches=skip_unless_loader):
@@ -75,11 +77,13 @@ class TrainerMixin:
             return super()._get_dataloader(dataset, *args, **options)  # type: ignore[misc]
         traits: LoaderTraits = dataset._ringfeed_traits()
         if options.get("is_training"):
-            return dataset if traits.has_one_length else _EpochAfterEpoch(dataset)
+            kind = _EqualEpochs if traits.has_one_length else _EpochAfterEpoch
+            self._ringfeed_epochs = kind(dataset)
+            return self._ringfeed_epochs
         if not traits.has_equal_steps:
             raise ValueError(
                 "The Trainer gathers every rank's results at each step of an evaluation, so "
-                "uneven='allow' would hang. Use 'pad', whose repeats are left out of the results."
+                "uneven='allow' would hang. Leave it out, and every row still counts once."
             )
         return _WithoutLength(dataset)
 
@@ -113,6 +117,8 @@ class TrainerMixin:
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """A loader has no batches to skip: its state has been loaded."""
+        if isinstance(dataloader, _EpochAfterEpoch):
+            dataloader.trained = num_batches
         if _is_loader(self.train_dataset):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
@@ -120,8 +126,9 @@ class TrainerMixin:
     def _save_rng_state(self, output_dir: str) -> None:
         """Save the loader's state. Unlike the Trainer's other savers, this runs on every rank."""
         super()._save_rng_state(output_dir)  # type: ignore[misc]
-        if _is_loader(self.train_dataset) and self.train_dataset._ringfeed_traits().can_resume:
-            states = gather(self.train_dataset.state_dict())
+        loader = self.train_dataset
+        if _is_loader(loader) and (traits := loader._ringfeed_traits()).can_resume:
+            states = gather(loader.state_dict(), traits.members)
             if self.args.should_save:
                 Path(output_dir, _STATE_FILE).write_text(json.dumps(states))
 
@@ -135,6 +142,8 @@ class TrainerMixin:
                     "again, set ignore_data_skip=True."
                 )
             self.train_dataset.load_state_dict(json.loads(path.read_text()))
+            if self._ringfeed_epochs is not None:
+                self._ringfeed_epochs.is_resumed = True
 
 
 def _is_loader(dataset: Any) -> bool:
@@ -144,15 +153,18 @@ def _is_loader(dataset: Any) -> bool:
 class _WithoutLength:
     """Hides a loader's length, from which the Trainer would guess a number of rows."""
 
-    def __init__(self, loader: Iterable[Any]) -> None:
+    def __init__(self, loader: Any) -> None:
         self.loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        yield from self.loader
 
 
 class _EpochAfterEpoch(_WithoutLength):
     """Chains a loader's epochs: given no length, the Trainer resumes as if there were just one."""
+
+    is_resumed = False
+    trained = 0  # the batches that the Trainer takes its resumed epoch to have had
 
     def __iter__(self) -> Iterator[Any]:
         empty = 0
@@ -163,12 +175,36 @@ class _EpochAfterEpoch(_WithoutLength):
                 yield batch
 
 
+class _EqualEpochs(_EpochAfterEpoch):
+    """Cuts the chained epochs into the Trainer's, which it works out from its count of steps.
+
+    They are the loader's own, unless the run was saved with epochs of another length.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.dataset, self._length = getattr(loader, "dataset", None), len(loader)
+        self._batches = super().__iter__()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self.is_resumed:
+            self.loader.set_epoch(epoch)
+            self._batches = super().__iter__()
+
+    def __iter__(self) -> Iterator[Any]:
+        trained, self.trained = self.trained, 0
+        return islice(self._batches, self._length - trained)
+
+
 class _Evaluation:
     """One run of `Trainer.evaluation_loop`, which iterates over this object as its data loader.
 
-    It sees each row once, and in the data's order. The Trainer gathers equally many rows from every
-    process at each step, so ranks pad their shares with repeats. The repeats are cut off before the
-    model sees them, and only the rest is gathered.
+    It sees each row once, and in the data's order. The Trainer gathers from every process at each
+    step, so a rank may have to pad its share with repeats. The repeats are cut off before the model
+    sees them, and only the rest is gathered.
     """
 
     def __init__(self, trainer: Any, loader: Any) -> None:
@@ -191,6 +227,7 @@ class _Evaluation:
             changes["compute_metrics"] = partial(self._metrics, trainer.compute_metrics)
         with (
             _replaced(trainer, **changes),
+            _replaced(self._loader, _ringfeed_may_pad=True),
             _replaced(trainer.args, average_tokens_across_devices=False),
         ):
             output = loop(self)
@@ -314,14 +351,11 @@ def _without_repeats(batch: Any, step: BatchRows) -> Any:
         lengths = {len(value) for value in batch.values() if _has_rows(value)}
         if lengths == {step.rows}:
             return {k: v[: step.own] if _has_rows(v) else v for k, v in batch.items()}
-    warnings.warn(
+    raise ValueError(
         f"A batch of {step.rows} rows holds values of another length, so its "
-        f"{step.rows - step.own} repeated rows can't be cut off, and count in the loss. Change "
-        "the number of rows in map_batches or filter, and not in a transform or collate_fn.",
-        RuntimeWarning,
-        stacklevel=2,
+        f"{step.rows - step.own} repeated rows can't be cut off, and would count in the loss. Give "
+        "this loader no shuffle=, uneven=, drop_last= or valid_column=, so that it repeats none."
     )
-    return batch
 
 
 def _has_rows(value: Any) -> bool:

@@ -15,12 +15,19 @@ import pyarrow as pa
 from ringfeed_readers.memory import LIST_CLASSES, Indices
 
 from .._gather import permute
-from .cursors import OpenWindow
+from .cursors import GOLDEN, UNIT, OpenWindow
 from .rules import OrderSettings, derive
 
 Sizes: TypeAlias = npt.NDArray[np.float64]
 
 _JITTER = 0.02  # sizes within this share of each other come in any order, so neighbours change
+
+
+class Left(NamedTuple):
+    """What a rank has left of an epoch, padding aside."""
+
+    rows: int
+    amount: int  # in its batcher's unit
 
 
 class Arrangement(NamedTuple):
@@ -79,6 +86,14 @@ class Batcher:
         """The size of each of a chunk's rows, if `arrange` needs them. It runs in a worker."""
         return None
 
+    def in_step(self, window: OpenWindow, amount_before: int) -> OpenWindow:
+        """Have a planned window's batches follow an order of sizes that all ranks share."""
+        return window
+
+    def past_cut(self, rows: int) -> int:
+        """The amount by which the first `rows` rows reach past the end of a batch."""
+        return self.amount(rows, 0) % self.step
+
     def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
         """Add to a new window what a state must save, to arrange it in the same way again."""
         return window
@@ -107,7 +122,7 @@ class _Buckets(Batcher):
 
     def __init__(self, settings: OrderSettings, column: str) -> None:
         super().__init__(settings)
-        self._column = column
+        self._column, self._settings = column, settings
 
     def sizes(self, chunk: list[pa.RecordBatch], path: str) -> Sizes:
         """A list's size is its number of items, and a null list has none."""
@@ -129,6 +144,12 @@ class _Buckets(Batcher):
     def planned(self, window: OpenWindow, rows_before: int) -> OpenWindow:
         return window._replace(batch_size=self.batch_size, lead=-rows_before % self.batch_size)
 
+    def in_step(self, window: OpenWindow, amount_before: int) -> OpenWindow:
+        settings = self._settings  # an endless stream's ranks may be in different passes
+        epoch = window.cursor.epoch if settings.shuffle and not settings.endless else 0
+        start = derive(settings.seed, "steps", epoch) % UNIT if settings.shuffle else 0
+        return window._replace(step=start + (amount_before + window.lead) // self.step)
+
     def arrange(self, sizes: Sizes, seed: int, window: OpenWindow) -> Arrangement:
         """Make full batches, between the window's lead and a tail that the next window completes.
 
@@ -138,6 +159,8 @@ class _Buckets(Batcher):
         full, tail = divmod(len(sizes) - lead, window.batch_size)
         runs = np.array([lead, *[window.batch_size] * full, tail], np.int64)
         places = _permutation(derive(seed, "batches"), len(runs))
+        if window.step is not None:  # the lead ends the step before
+            places = _by_size(window.step - 1, len(runs))
         rows = _reordered(_largest_first(sizes, seed), runs[places], np.argsort(places))
         return Arrangement(rows, [])
 
@@ -169,6 +192,8 @@ class _TokenBudget(_Buckets):
         rows = _largest_first(sizes, seed)
         runs = self._batch_lengths(sizes[rows], seed, window.batch_size)
         order = _permutation(derive(seed, "batches"), len(runs))
+        if window.step is not None:
+            order = np.argsort(_by_size(window.step, len(runs)))
         ends: list[int] = []
         for start, stop in pairwise([0, *np.cumsum(runs[order]).tolist()]):
             # A resumed loader's batch size may be smaller than the window's.
@@ -241,6 +266,15 @@ def _largest_first(sizes: Sizes, seed: int) -> Indices:
     shuffled = _permutation(derive(seed, "rows"), len(sizes))
     factors = 1 + np.arange(len(sizes)) * (_JITTER / len(sizes))
     return shuffled[np.argsort(-sizes[shuffled] * factors, kind="stable")]
+
+
+def _by_size(first: int, steps: int) -> Indices:
+    """Number the steps from `first` on, and sort them from the one of the largest rows down.
+
+    Any run of the golden ratio's multiples is spread evenly. So a step gets about the same quantile
+    of every rank's window, wherever those windows begin and end.
+    """
+    return np.argsort(np.arange(first, first + steps) % UNIT * GOLDEN % UNIT, kind="stable")
 
 
 def _permutation(seed: int, size: int) -> Indices:

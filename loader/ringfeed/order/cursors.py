@@ -94,6 +94,7 @@ class OpenWindow(NamedTuple):
     digest: str = ""  # which a rebuilt window must match, unless it is empty
     batch_size: int = 0  # with `bucket_by`, the size that its rows are arranged for
     lead: int = 0  # with `bucket_by`, how many of its rows complete an earlier window's batch
+    step: int | None = None  # of its first whole batch, in an order of sizes that ranks share
 
     @property
     def rows(self) -> int:
@@ -125,16 +126,24 @@ def kept(chunk: int, portion: Portion, size: int | None, rules: SourceRules) -> 
     """The portion of a chunk that a rank keeps, if it has `portion` of a split of `size` bytes.
 
     A small split is shared by rows. A large one, or one of unknown size, is dealt out in whole
-    chunks, so that a rank decodes only its own.
+    chunks, so that a rank decodes only its own. With `slots`, each chunk lies in a narrow slot, and
+    a portion that ends there takes some of that chunk's rows.
     """
+    if slots := rules.slots:  # with an odd stride, the chunks take every slot in turn
+        return _in_slot(portion, chunk * (GOLDEN * slots // UNIT | 1) % slots, slots)
     if size is not None and size <= rules.small_split_bytes:
         return portion
     if size is not None and (chunks := size // rules.chunk_bytes) < rules.cycled_chunks:
         # Whole chunks would be too coarse. Each run of `cycle` chunks is shared as one instead.
         cycle = max(1, chunks // _CYCLES)
-        low, high = (min(max(end * cycle - chunk % cycle * UNIT, 0), UNIT) for end in portion)
-        return Portion(low, high) if low < high else None
+        return _in_slot(portion, chunk % cycle, cycle)
     return WHOLE if portion.low <= chunk * GOLDEN % UNIT < portion.high else None
+
+
+def _in_slot(portion: Portion, slot: int, slots: int) -> Portion | None:
+    """What a portion holds of one of a split's equal slots."""
+    low, high = (min(max(end * slots - slot * UNIT, 0), UNIT) for end in portion)
+    return Portion(low, high) if low < high else None
 
 
 class SplitShape(NamedTuple):

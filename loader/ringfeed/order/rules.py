@@ -9,7 +9,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from ringfeed_readers.reader import Split, Splitting
@@ -162,6 +162,7 @@ class SourceRules:
     cycled_chunks: int = 0  # ranks share a split of fewer chunks than this in runs of chunks
     dithers: bool = False  # chunks that ranks share by rows don't all round the same way
     equal_rows: bool = False  # shares are equal in counted rows, and not in bytes
+    slots: int = 0  # a power of two, by which a share may end at any row of any split
     permutes_rows: bool = False  # its splits are ranges of positions in a permutation of all rows
 
 
@@ -171,6 +172,7 @@ class Rules:
 
     settings: OrderSettings
     sources: tuple[SourceRules, ...]
+    buckets_in_step: bool = False  # ranks take rows of like size in the same step
     window_splits: int = 2048  # at most, so that the first batch of many tiny files comes soon
     padding_divisor: int = 8  # padding needs few rows, and soon, so its windows are smaller
     pipe_padding_bytes: int = 32 << 20  # a pipe keeps this much of its last rows, to pad with
@@ -219,9 +221,9 @@ def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules
         _source_rules(number, source, settings, openings[number].splits, buffer_bytes)
         for number, source in enumerate(sources)
     )
-    if all(source.traits.is_indexed for source in sources):
-        return Rules(settings, tuple(made), slack_divisor=_NO_SLACK, shares_draws=True)
-    return Rules(settings, tuple(made), shares_draws=True)
+    rules = Rules(settings, tuple(made), shares_draws=True, buckets_in_step=True)
+    is_indexed = all(source.traits.is_indexed for source in sources)
+    return replace(rules, slack_divisor=_NO_SLACK) if is_indexed else rules
 
 
 def _source_rules(

@@ -8,9 +8,11 @@ import json
 import os
 import re
 import socket
+import stat
+import struct
 import sys
 import time
-import warnings
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,6 +40,8 @@ _places_by_group: WeakKeyDictionary[Any, "_OnHost"] = WeakKeyDictionary()
 
 # Who sees the same data, and so must share it out: all ranks, a host's, or (a pipe) just this one.
 Scope: TypeAlias = Literal["world", "host", "rank"]
+# The processes in a loader's `group=`, by their ranks in the default group. None if it has none.
+Members: TypeAlias = tuple[int, ...] | None
 
 
 class RankInfo(NamedTuple):
@@ -81,16 +85,32 @@ def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
     return RankInfo(rank, world_size)
 
 
-def warn_of_unranked_tasks() -> None:
-    """Warn if a launcher's tasks have no ranks. They may be separate jobs, so it's no error."""
+def refuse_unranked_tasks() -> None:
+    """Raise if a launcher's tasks have no ranks. They may be one job, or separate ones."""
     if process_group() or "WORLD_SIZE" in os.environ:
         return
     if launch := next((launch for launch in _launches() if launch.tasks > 1), None):
-        warnings.warn(
-            f"{launch.variable} is {launch.tasks}, but no rank is set, so every task reads all the "
-            "rows. Call torch.distributed.init_process_group() first, or pass rank= and "
-            "world_size=. If the tasks are separate jobs, pass rank=0, world_size=1.",
-            stacklevel=2,
+        raise RuntimeError(
+            f"{launch.variable} is {launch.tasks}, but no rank is set, so every task would read "
+            "all the rows. Call torch.distributed.init_process_group() first, or pass rank= and "
+            "world_size=. If the tasks are separate jobs, pass rank=0, world_size=1."
+        )
+
+
+def claim_input(descriptor: int) -> None:
+    """Raise if another process has claimed an inherited pipe or file, which ranks can't share."""
+    import fcntl
+
+    # A record lock is the process's own, whereas `flock` holds for all who inherited a descriptor.
+    # One that is open for reading takes only a shared lock, so this asks what would bar another.
+    fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    barring = fcntl.fcntl(descriptor, fcntl.F_GETLK, struct.pack("h30x", fcntl.F_WRLCK))
+    is_device = stat.S_ISCHR(os.fstat(descriptor).st_mode)  # mpirun gives most ranks /dev/null
+    if struct.unpack_from("h", barring) != (fcntl.F_UNLCK,) and not is_device:
+        raise RuntimeError(
+            "Another rank reads the same standard input or inherited pipe, so each would get "
+            "pieces of its rows. Give each rank a pipe or a FIFO of its own, or write the rows "
+            "to a file and read that."
         )
 
 
@@ -100,16 +120,19 @@ def process_group() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
-def group_store(rank: RankInfo) -> Any:
-    """The default group's store under ringfeed's prefix, if that group holds every rank.
+def group_store(world_size: int = 1, members: Members = None) -> Any:
+    """The default group's store, under a prefix for these members, if it holds that many ranks.
 
     None with no group, and MPI's group has no store.
     """
     dist = process_group()
-    if dist is None or dist.get_world_size() % rank.world_size or dist.get_backend() == "mpi":
+    if dist is None or dist.get_backend() == "mpi":
         return None
+    if members is None and dist.get_world_size() % world_size:
+        return None
+    name = "" if members is None else f"/group {members[0]} {zlib.crc32(repr(members).encode())}"
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive a restart
-    return dist.PrefixStore(f"ringfeed/{attempt}", dist.distributed_c10d._get_default_store())
+    return dist.PrefixStore(f"ringfeed/{attempt}{name}", dist.distributed_c10d._get_default_store())
 
 
 def wait_for_keys(store: Any, keys: list[str], seconds: float) -> bool:
@@ -162,7 +185,7 @@ def _ask_group(dist: Any, patience: float | None) -> _OnHost | None:
         return _places_by_group[dist.group.WORLD]
     me, host = RankInfo(dist.get_rank(), dist.get_world_size()), socket.gethostname().encode()
     is_fork = sys.modules["torch.utils.data"].get_worker_info() is not None
-    if is_fork or (store := group_store(me)) is None:  # a fork shares its parent's connection
+    if is_fork or (store := group_store()) is None:  # a fork shares its parent's connection
         return None
     keys = [f"host/{rank}" for rank in range(me.world_size)]
     store.set(keys[me.rank], host)

@@ -13,14 +13,14 @@ ringfeed.order.rules._COUNTED_BYTES = 0  # so that shares are uneven in rows, as
 TIMEOUT = timedelta(seconds=120)
 KINDS = {
     "plain": {},
-    "counted": {"count": True, "size": 20},  # `run` adds a seed
+    "counted": {"count": True, "size": 20},
     "endless": {"steps_per_epoch": 5},
     "alone": {"count": True, "rank": 0, "world_size": 1, "size": 40},
 }
 
 
 def make(count=False, size=16, **options):
-    records = ringfeed.read("data")
+    records = ringfeed.read("data", on_error="skip")  # so that no metadata tells its rows
     if count:
         records.count()
     defaults = {"shuffle": True, "seed": 1, "num_workers": 0, "tensors": ["id", "x"]}
@@ -43,18 +43,9 @@ def error_of(action):
         return str(error)
 
 
-def _grows(seed):
-    """Whether epoch 1 is the longer, so that a framework that kept epoch 0's length loses rows."""
-    loader = make(**KINDS["counted"], seed=seed)
-    first = len(loader)
-    loader.set_epoch(1)
-    return len(loader) > first
-
-
 def run(*scenarios):
     """Each scenario adds its results to one dict, which starts with those of a plain loop."""
     dist.init_process_group("gloo", timeout=TIMEOUT)
-    KINDS["counted"]["seed"] = next(filter(_grows, range(100)))
     found = {}
     for kind, options in KINDS.items():
         loader = make(**options)

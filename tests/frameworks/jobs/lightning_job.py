@@ -10,6 +10,7 @@ import torch.distributed as dist
 from common import KINDS, error_of, ids, make, run, workers_for
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
+POINTS = ("middle", "last", "validated", "end")
 steps = {}  # by checkpoint: the step at which it was saved
 
 
@@ -91,7 +92,8 @@ def save_and_resume(found):
     for kind, options in KINDS.items():
         model = fit(Model(saves=kind), make(**options, num_workers=workers_for(kind)))
         found[kind], found[f"{kind} checked"] = list(model.epochs.values()), model.checked
-        for point in ("middle",) if kind == "counted" else ("middle", "last", "validated", "end"):
+        found[f"{kind} estimate"] = model.trainer.estimated_stepping_batches
+        for point in ("middle", "end") if kind == "counted" else POINTS:
             name = f"{kind} {point}"
             found[name] = steps[name], fit(Model(), make(**options), name).batches()
 
@@ -135,12 +137,27 @@ def fail_in_a_step(found):
 def lose_the_position(found):
     options = saving_on_failure("apart")
     assert error_of(lambda: fit(Apart(), make(), **options)) == "apart"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        found["apart"] = list(fit(Model(), make(), "apart").epochs.values())
-        fit(Model(saves="unordered"), make(in_order=False), max_epochs=2)
-        found["unordered"] = fit(Model(), make(in_order=False), "unordered middle").batches()
-    found["apart warnings"] = [str(warning.message) for warning in caught]
+    fit(Model(saves="unordered"), make(in_order=False), max_epochs=2)
+    found["no position"] = [
+        error_of(lambda: fit(Model(), make(), "apart")),
+        error_of(lambda: fit(Model(), make(in_order=False), "unordered middle")),
+    ]
+    found["apart"] = list(fit(Model(), named(make()), "apart").epochs.values())
+    found["unordered"] = fit(Model(), named(make(in_order=False)), "unordered middle").batches()
+
+
+def named(loader):
+    loader.set_epoch(0)
+    return loader
+
+
+def resume_inside_a_dataloader(found):
+    def wrapped():
+        return torch.utils.data.DataLoader(make(), batch_size=None)
+
+    fit(Model(saves="wrapped"), wrapped(), validate=False, max_epochs=2)
+    model = fit(Model(), wrapped(), "wrapped middle", validate=False)
+    found["wrapped"] = steps["wrapped middle"], model.batches()
 
 
 if __name__ == "__main__":
@@ -154,5 +171,6 @@ if __name__ == "__main__":
         stop_early,
         fail_in_a_step,
         lose_the_position,
+        resume_inside_a_dataloader,
         measure_exactly,
     )

@@ -42,7 +42,7 @@ def trained(made, checkpoint=None):
 def save_and_resume(found):
     for kind, options in KINDS.items():
         sizes = [len(epoch) for epoch in found[f"loop {kind}"]]
-        length = {"max_steps": sum(sizes)} if kind in ("plain", "counted") else {}
+        length = {"max_steps": sum(sizes)} if kind == "plain" else {}
         folder, points = f"trainer {kind}", {"middle": sizes[0] + 2, "end": sizes[0] + sizes[1]}
         made = trainer(folder, make(**options), **length)
         made.add_callback(Saver(list(points.values())))
@@ -52,6 +52,14 @@ def save_and_resume(found):
         for point, step in points.items():
             made = trainer(folder, make(**options), **length)
             found[f"{folder} {point}"] = step, trained(made, f"{folder}/checkpoint-{step}")
+
+
+def resume_from_one_rank(found):
+    """The rest of the saved epoch is shorter than the Trainer works out from its steps."""
+    alone = make(**KINDS["counted"], rank=0, world_size=1)
+    before = trained(trainer("one", alone, max_steps=3, **SAVING))
+    made = trainer("one", make(**KINDS["counted"]), num_train_epochs=3)
+    found["from one rank"] = before, trained(made, "one/checkpoint-3")
 
 
 def accumulate(found):
@@ -83,4 +91,10 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     # On CPU ranks, transformers 4 loads its optimizer to "cpu:0", which torch doesn't know.
     torch.serialization.register_package(99, lambda _: None, lambda storage, _: storage)
-    run(save_and_resume, accumulate, resume_a_plain_dataset, refuse_and_predict)
+    run(
+        save_and_resume,
+        resume_from_one_rank,
+        accumulate,
+        resume_a_plain_dataset,
+        refuse_and_predict,
+    )

@@ -146,7 +146,7 @@ def test_ranks_have_equal_steps_and_resize_exactly(shuffle, before, after):
     dataset = [(index,) for index in range(1001)]
 
     def loaders(world_size):
-        options = {"shuffle": shuffle, "world_size": world_size, "num_workers": 0}
+        options = {"shuffle": shuffle, "world_size": world_size, "uneven": "pad", "num_workers": 0}
         return [Loader(dataset, 16, rank=rank, **options) for rank in range(world_size)]
 
     whole = [ids(loader) for loader in loaders(before)]

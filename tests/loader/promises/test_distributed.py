@@ -14,15 +14,15 @@ from helpers.writers import flat, write_lines
 SCENARIOS = """
     import datetime, json, os, threading, warnings
     import torch, torch.distributed as dist
-    import ringfeed, ringfeed.engine.equal_steps, ringfeed.feeder
+    import ringfeed, ringfeed.engine.peers, ringfeed.feeder
     from helpers.writers import ids_of
 
     dist.init_process_group("gloo")
     rank, found = dist.get_rank(), {}
     records = ringfeed.read("data")
 
-    def train(records=records, epoch=0, **options):
-        loader = ringfeed.Loader(records, 7, **{"num_workers": 0, **options})
+    def train(records=records, epoch=0, size=7, **options):
+        loader = ringfeed.Loader(records, size, **{"num_workers": 0, **options})
         loader.set_epoch(epoch)
         batches = []
         for batch in loader:
@@ -34,7 +34,7 @@ SCENARIOS = """
     def error_of(**options):
         try:
             train(**options)
-        except (RuntimeError, TimeoutError) as error:
+        except (RuntimeError, ValueError) as error:
             return str(error)
         finally:
             dist.barrier()
@@ -46,22 +46,24 @@ SCENARIOS = """
         workers = int(uneven == "pad" and rank in (0, 3))
         small = {"shuffle_buffer_bytes": 2000, "num_workers": workers}
         found[f"{uneven} shuffled"] = train(uneven=uneven, shuffle=True, **small)
-    found["peers"] = train(rank=rank // 2, world_size=2)
+    found["spread"] = train(size=32, num_workers=int(rank == 1))
+    found["peers"] = train(size=32, rank=rank // 2, world_size=2)
 
     os.mkfifo(f"pipe{rank}")
     def produce():
         with open(f"pipe{rank}", "w") as pipe:
             pipe.writelines(f"{100 * rank + i} x\\n" for i in range(10 + 20 * rank))
     threading.Thread(target=produce).start()
-    found["pipe"] = train(ringfeed.read(f"pipe{rank}", "lines"))
+    found["pipe"] = train(ringfeed.read(f"pipe{rank}", "lines"), uneven="pad")
 
+    found["too few"] = error_of()
     found["seed"] = error_of(shuffle=True, seed=rank)
     found["epoch"] = error_of(shuffle=True, epoch=rank)
     found["files"] = error_of(records=ringfeed.read("data/z.txt") if rank else records)
     found["seed allowed"] = error_of(shuffle=True, seed=rank, uneven="allow")
 
     if rank == 0:
-        ringfeed.engine.equal_steps.WARN_SECONDS = 0.1
+        ringfeed.engine.peers.WARN_SECONDS = 0.1
         store = dist.distributed_c10d._get_default_store()
         store.set_timeout(datetime.timedelta(seconds=1))
         with warnings.catch_warnings(record=True) as caught:
@@ -118,7 +120,13 @@ def test_ranks_agree_on_their_steps_with_no_scan(found, suffix):
 def test_tensor_parallel_peers_get_the_same_batches(found):
     a, b, c, d = found["peers"]
     assert a == b and c == d and len(a) == len(c)
-    assert set(flat(a) + flat(c)) == set(range(950))
+    assert flat(a) + flat(c) == list(range(950))
+
+
+def test_unshuffled_ranks_take_equal_steps_and_repeat_nothing(found):
+    assert len(set(map(len, found["spread"]))) == 1
+    assert list(map(flat, found["spread"])) == list(map(flat, found["allow"]))
+    assert all("21 rows for 80 steps" in error for error in found["too few"])
 
 
 def test_ranks_with_a_pipe_each_pad_from_memory(found):

@@ -13,7 +13,7 @@ from ringfeed import Loader, read
 RANKS = """
     import datetime, json, os, warnings
     import pyarrow as pa, torch, torch.distributed as dist
-    import ringfeed, ringfeed.engine.equal_steps
+    import ringfeed, ringfeed.engine.peers
 
     rank, found = int(os.environ["RANK"]), {}
     records = ringfeed.read(pa.table({"id": range(40)}))
@@ -51,7 +51,7 @@ RANKS = """
 
     dist.barrier()
     if rank:
-        ringfeed.engine.equal_steps.WARN_SECONDS = 0.05
+        ringfeed.engine.peers.WARN_SECONDS = 0.05
         dist.distributed_c10d._get_default_store().set_timeout(datetime.timedelta(seconds=0.5))
         found["plain"] = len(list(make(size=5, shuffle=False, uneven="allow")))
         with warnings.catch_warnings(record=True) as caught:
@@ -145,4 +145,4 @@ def test_ranks_with_other_settings_are_told_what_differs(ranks):
 
 def test_only_a_loader_that_needs_the_seed_waits_for_rank_0_and_not_forever(ranks):
     error, warning = ranks[1]["alone"]
-    assert ranks[1]["plain"] == 4 and "for rank 0" in error and "for rank 0" in warning
+    assert ranks[1]["plain"] == 4 and all("for ranks [0]" in text for text in (error, warning))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 from importlib.util import find_spec
 
 import pytest
@@ -75,10 +74,10 @@ def test_a_hosts_ranks_are_never_guessed(channel, environment, variables):
 
 
 @pytest.mark.parametrize("launcher", [open_mpi, mpich, srun])
-def test_several_tasks_with_no_rank_get_a_warning(channel, environment, launcher):
+def test_several_tasks_with_no_rank_are_refused(channel, environment, launcher):
     environment(launcher(0))
-    with pytest.warns(UserWarning, match="is 5, but no rank is set"):
-        assert rows_of(read(channel.data / "train")) == ROWS
+    with pytest.raises(RuntimeError, match="is 5, but no rank is set"):
+        rows_of(read(channel.data / "train"))
 
 
 @pytest.mark.parametrize(
@@ -91,11 +90,9 @@ def test_several_tasks_with_no_rank_get_a_warning(channel, environment, launcher
     ],
     ids=["separate jobs", "ranked by variables", "a batch script", "a step of one task"],
 )
-def test_one_task_or_a_stated_rank_gets_none(channel, environment, variables, place):
+def test_one_task_or_a_stated_rank_reads_all(channel, environment, variables, place):
     environment(variables)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert rows_of(read(channel.data / "train"), **place) == ROWS
+    assert rows_of(read(channel.data / "train"), **place) == ROWS
 
 
 JOB = """
