@@ -305,7 +305,8 @@ class Source:
         unread = self.scan.source.unread
         if self.steps or not unread:
             return 0
-        return sum(_known_width(field.type) for field in self.scan.schema if field.name in unread)
+        fields = [field for field in self.scan.schema or () if field.name in unread]
+        return sum(_known_width(field.type) for field in fields)
 
     def with_splitting(self, splitting: Splitting) -> "Source":
         return self.with_scan(self.scan.with_splitting(splitting))
