@@ -93,8 +93,9 @@ def epoch_of(folder: Path, rows: int, is_cached: bool) -> tuple[np.ndarray, bool
         records, options["shuffle"] = records.cache(folder), "global"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        make = ringfeed.Loader  # which imports torch
         began = time.perf_counter()
-        with ringfeed.Loader(records, 1 << 14, seed=0, **options) as loader:
+        with make(records, 1 << 14, seed=0, **options) as loader:
             seconds = time.perf_counter() - began
             order = np.concatenate([batch["id"].to_numpy().copy() for batch in loader])
     if not np.array_equal(np.sort(order), np.arange(rows)):
