@@ -249,7 +249,7 @@ def test_eight_ranks_take_buckets_of_like_length_in_one_step(tmp_path, max_token
     options = {"bucket_by": "length", "max_tokens": max_tokens, "shuffle_buffer_bytes": buffer}
     loaders = ranks(read(tmp_path), 8, 64 if max_tokens else 32, shuffle=True, **options)
     longest = np.array([[batch["length"].to_numpy().max() for batch in x] for x in loaders])
-    assert longest.max(axis=0).sum() < 1.15 * longest.mean(axis=0).sum()
+    assert np.mean(longest.max(axis=0) / longest.mean(axis=0)) < 1.15
     steps = longest.shape[1]
     assert abs(np.corrcoef(np.arange(steps), np.log(longest[0]))[0, 1]) < 3 / steps**0.5
 
