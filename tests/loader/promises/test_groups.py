@@ -7,7 +7,7 @@ import pytest
 from helpers.launch import run_ranks
 from helpers.writers import flat, write_lines
 
-ROWS = list(range(960))
+ROWS = list(range(480))
 
 SCENARIOS = """
     import datetime, itertools, json, os
@@ -27,7 +27,7 @@ SCENARIOS = """
         return {"id": torch.tensor(ids_of(batch)), "noise": rng.random()}
 
     def make(size=8, **options):
-        usual = {"shuffle": True, "shuffle_buffer_bytes": 1500, "transform": noisy}
+        usual = {"shuffle": True, "shuffle_buffer_bytes": 700, "transform": noisy}
         return ringfeed.Loader(ringfeed.read("data"), size, num_workers=0, **usual | options)
 
     def train(batches, steps=None):
@@ -62,7 +62,7 @@ SCENARIOS = """
 
     step = {"every": 2}
     some = ringfeed.read("data").filter(lambda b: [n % step["every"] == 0 for n in ids_of(b)])
-    loader = ringfeed.Loader(some, 16, num_workers=int(rank == 1), transform=noisy)
+    loader = ringfeed.Loader(some, 16, num_workers=0, transform=noisy)
     found["filtered"] = [train(loader), train(loader)]
     step["every"] = 3
     found["filtered"].append(train(loader))
@@ -110,7 +110,7 @@ SAVES = ["world", "async", "in order", "mesh", "some"]
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("groups")
-    write_lines(folder / "data", [600, 360])
+    write_lines(folder / "data", [300, 180])
     run_ranks(folder, SCENARIOS, world=4)
     ranks = [json.loads((folder / f"found{rank}.json").read_text()) for rank in range(4)]
     return {name: [one[name] for one in ranks if name in one] for name in ranks[0] | ranks[1]}

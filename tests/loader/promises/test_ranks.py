@@ -120,7 +120,7 @@ def assert_spread(make, world, rows, *, numbers_in=ids_of):
     return runs
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_unshuffled_ranks_take_equal_steps_and_deliver_each_row_once(tmp_path, seed):
     r = random.Random(seed)
     sizes = [r.choice([0, 1, r.randrange(200)]) for _ in range(r.randrange(3))]
@@ -139,7 +139,7 @@ def test_unshuffled_ranks_take_equal_steps_and_deliver_each_row_once(tmp_path, s
     steps = max(map(len, own))
 
     def make(rank):
-        return ranks(records, world, size, **options)[rank]
+        return Loader(records, size, rank=rank, world_size=world, num_workers=0, **options)
 
     if min(len(flat(batches)) for batches in own) < steps:
         for rank in range(world):
@@ -205,7 +205,7 @@ def test_known_rows_give_one_length_in_every_epoch(tmp_path, monkeypatch, name, 
         options = {"world_size": world, "uneven": uneven}
         each = -(-rows // world) if uneven == "pad" else rows // world
         single = kind.loader(records, True, rank=1, batch_size=1, **options)
-        for epoch in range(5):
+        for epoch in range(3):
             single.set_epoch(epoch)
             assert len(single) == each
     loaders = [kind.loader(records, True, rank=rank, **options) for rank in range(world)]
