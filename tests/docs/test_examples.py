@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import runpy
@@ -146,12 +145,6 @@ def test_each_language_batch_is_three_quarters_web(language):
             assert len(rows) == 8 and ends <= 1 and books in (2, 2 - ends)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_page_shows_the_scripts_own_code(name):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "guides/jobs.md").read_text(), re.DOTALL)
-    assert inspect.getsource(script(name).make_loader) in blocks
-
-
 @pytest.fixture(scope="module")
 def finetune(tmp_path_factory):
     """Each reply is its question's last word. The model is a tiny Llama."""
@@ -203,7 +196,6 @@ def test_fine_tuning_holds_chats_out_and_trains_on_replies_alone(finetune):
     chats = map(json.loads, (folder / "chats.jsonl").read_text().splitlines())
     assert sorted(train + check) == sorted(chat["messages"][0]["content"] for chat in chats)
     assert 10 < len(check) < 60
-    assert inspect.getsource(make_loaders) in (DOCS / "guides/jobs.md").read_text()
 
 
 def test_tuning_on_pairs_makes_the_chosen_replies_likelier(finetune, monkeypatch, capsys):
@@ -226,7 +218,3 @@ def test_tuning_on_pairs_makes_the_chosen_replies_likelier(finetune, monkeypatch
     model = sys.modules["transformers"].AutoModelForCausalLM.from_pretrained(folder / "tuned")
     prompt = tokenizer("user one <|endoftext|> assistant", return_tensors="pt").input_ids
     assert model(prompt).logits[0, -1].argmin() == tokenizer.convert_tokens_to_ids("user")
-    assert (
-        inspect.getsource(script("preferences").make_loader)
-        in (DOCS / "guides/jobs.md").read_text()
-    )

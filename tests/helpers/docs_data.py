@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from PIL import Image
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
 
 import ringfeed
 import ringfeed_readers
@@ -40,31 +38,25 @@ def write_files(root):
 def names():
     """What a page may use without defining it."""
 
-    class Model(torch.nn.Linear):
-        def forward(self, batch):
-            return super().forward(batch["I1"].float()[:, None])
+    def train_step(batch):
+        torch.nn.functional.mse_loss(model(batch["x"]), batch["y"]).backward()
 
-    model = Model(1, 1)
+    model = torch.nn.Linear(2, 1)
+    x = pa.array([[i, 1] for i in ROWS], pa.list_(pa.float32(), 2))
+    y = pa.array([[2 * i] for i in ROWS], pa.list_(pa.float32(), 1))
     clicks = ringfeed.read("clicks/*.parquet")
     books = ringfeed.read("corpus/*.txt").tokenize("text", "tokenizer.json")
     modules = {"np": np, "pa": pa, "Image": Image}
     modules |= {m.__name__: m for m in (io, json, os, torch, ringfeed, ringfeed_readers)}
     return modules | {
-        "DataLoader": DataLoader,
-        "pad_sequence": pad_sequence,
         "clicks": clicks,
         "dataset": torch.utils.data.TensorDataset(torch.arange(8)),
-        "records": ringfeed.read("clicks/*.parquet", columns=["label", "tags", "title_ids"]),
+        "records": ringfeed.read(pa.table({"x": x, "y": y})),
         "books": books,
         "path": "train/0.tfrecord",
-        "augment": lambda batch: batch,
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters()),
-        "train_step": len,
-        "log": json.dumps,
-        "epochs": 2,
-        "world_size": 1,
-        "resume": False,
+        "train_step": train_step,
     }
 
 
@@ -83,6 +75,7 @@ def _files():
         "clicks/0.parquet": _parquet(clicks),
         "clicks/0.csv": "label,I1\n0,3\n1,\n",
         "events/year=2024/city=S%C3%A3o%20Paulo/part-0.parquet": _parquet({"clicks": [3]}),
+        "sales.csv": _sales(),
         "train.tsv": "1\tgood\n0\tbad\n",
         "umsatz.csv": "Bericht\nMärz\nOrt;Betrag\nKöln;1,5\n".encode("cp1252"),
         "trips.csv.gz": gzip.compress(b"day,fare\n2024-03-01,9.5\n"),
@@ -106,6 +99,7 @@ def _files():
         "tokens.jsonl": _jsonl({"ids": ids} for ids in lists),
         "chats.parquet": _parquet({"input_ids": lists, "labels": lists}),
         "chats.jsonl": _jsonl({"messages": talk("Hello", "yes")} for _ in ROWS),
+        "pairs.jsonl": _jsonl([{"chosen": talk("Hello", "yes"), "rejected": talk("Hello", "no")}]),
         "train.bin": np.arange(9000, dtype=np.uint16).tobytes(),
         "reviews.jsonl": _jsonl({"ids": ids, "stars": 5} for ids in lists),
         "images.arrow": _written(_arrow, pa.table({"image": [jpeg], "label": [1]})),
@@ -118,6 +112,16 @@ def _files():
         "sagemaker/data/train0/0": examples,
         **{f"train-{n:03}.tar": _written(_tar, n, jpeg) for n in range(128)},
     }
+
+
+def _sales():
+    """Three shops sell for 70 days, and a fourth opens in March. Some prices are missing."""
+    rng, lines = np.random.default_rng(0), ["day,shop,price,units,sold_out"]
+    for day in np.arange("2024-01-01", "2024-03-11", dtype="datetime64[D]"):
+        for shop in ["Oslo", "Lima", "Pune", "Kiel"][: 3 + (str(day) >= "2024-03")]:
+            price, units = f"{rng.uniform(1, 9):.2f}" * (rng.random() > 0.1), rng.integers(100)
+            lines.append(f"{day},{shop},{price},{units},{int(units >= 90)}")
+    return "\n".join(lines)
 
 
 def _written(write, *arguments):
