@@ -101,7 +101,7 @@ def decode_together(
 
     It stops at the first batch that is unusual in any way, and leaves the rest to `decode`.
     """
-    plan, numbers = footer.whole_plan, [group.index for group in groups]
+    plan, numbers = footer.whole_plan, np.array([group.index for group in groups])
     if plan is None or not _is_known(footer.storage[np.ix_(numbers, plan.indices)]).all():
         return
     if len(groups) > 1 and footer.file.is_remote and sum(g.stored for g in groups) > _share():
@@ -266,7 +266,7 @@ def _is_known(storage: npt.NDArray[np.int64]) -> Mask:
 def kernel_for(
     footer: ParquetFooter, groups: Sequence[RowGroup], plan: KernelPlan
 ) -> _parquet.Columns:
-    own = np.ix_([group.index for group in groups], plan.indices)
+    own = np.ix_(np.array([group.index for group in groups]), plan.indices)
     facts = footer.ranges[own], footer.contents[own][..., :1], footer.storage[own][..., :1]
     stored = np.concatenate(facts, axis=2)
     return _parquet.Columns(plan.nodes, plan.leaves, stored, [group.rows for group in groups])
