@@ -1,5 +1,7 @@
 """A shape is (height, width)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import numpy.typing as npt
 
@@ -22,8 +24,8 @@ class Cropping:
     def random(
         shape: _Shape,
         flip: bool,
-        scale: tuple[float, ...],
-        ratio: tuple[float, ...],
+        scale: Sequence[float],
+        ratio: Sequence[float],
         interpolation: str,
     ) -> Cropping: ...
     @staticmethod

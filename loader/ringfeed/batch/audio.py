@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -20,8 +20,8 @@ from ..order.rules import derive
 from ..runtime.dtypes import Array, Output, Unwritten
 from .columns import SchemaColumns
 from .encoded import BadMedia, EncodedColumn, EncodedRows, checked_root
-from .signatures import OF_LIBSNDFILE, format_of
-from .specs import BoundSpec, BuildContext, Provenance, Spec
+from .signatures import OF_IMAGES, OF_LIBSNDFILE, format_of
+from .specs import BoundSpec, BuildContext, Spec, require_choice
 from .tracks import Track, library, open_track, view_seed
 
 _MAX_SAMPLES = 1 << 28  # that one row may decode, or deliver: 1 GiB
@@ -38,7 +38,7 @@ _CUT = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audio(Spec):
     """Recordings at `rate` samples a second, as float32 `[B, T]`, or `[B, C, T]` unless `mono`.
 
@@ -63,10 +63,7 @@ class Audio(Spec):
     def __post_init__(self) -> None:
         if not isinstance(self.column, str):
             raise TypeError(f"Audio takes a column's name, not {self.column!r}.")
-        if self.crop not in ("start", "center", "random"):
-            raise ValueError(
-                f'Audio\'s crop must be "start", "center" or "random", not {self.crop!r}.'
-            )
+        require_choice("Audio's crop", self.crop, "start", "center", "random")
         if self.seconds is not None:
             vars(self).update(seconds=require_positive("Audio's seconds", self.seconds))
         elif self.crop != "start":
@@ -83,22 +80,18 @@ class Audio(Spec):
         return _BoundAudio(self, columns)
 
 
-class _BoundAudio(BoundSpec):
+class _BoundAudio(EncodedColumn, BoundSpec):
     """A batch is decoded before it is laid out, as not every header tells the exact length."""
 
     def __init__(self, audio: Audio, columns: SchemaColumns) -> None:
+        super().__init__("Audio", audio.column, audio.root, columns)
         self._audio = audio
-        self._column = EncodedColumn("Audio", "audio", audio.column, audio.root, columns)
-        self.shares = self._column.shares
-
-    def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
-        return self._column.prepare(chunk, provenance)
 
     def build(self, prepared: pa.Array, context: BuildContext) -> Output:
         audio = self._audio
         seed = view_seed(context, "audio", audio.column, begins_view=not audio.mask)
         if (key := (replace(audio, mask=False), seed)) not in context.shared:
-            context.shared[key] = self._waves(EncodedRows(self._column, prepared), seed, context)
+            context.shared[key] = self._waves(EncodedRows(self, prepared), seed, context)
         waves: list[Array] = context.shared[key]
         length = audio.length or max((wave.shape[1] for wave in waves), default=0)
         channels = 1 if audio.mask else max(map(len, waves), default=1)
@@ -173,20 +166,29 @@ def as_floats(samples: Array, out: Array | None = None) -> Array:
 def open_sound(file: BinaryIO, purpose: str) -> AbstractContextManager[Sound]:
     """Within the context, what is wrong with the file is raised as `BadMedia`."""
     format = format_of(file)
-    if format is None or format in OF_LIBSNDFILE:
+    if format in (*OF_LIBSNDFILE, *OF_IMAGES, None):
         return _with_soundfile(file, library("soundfile", purpose))
     return _with_pyav(file, f"{purpose} of {format}")
 
 
+class _Bytes(io.BytesIO):
+    """A false size may make libsndfile seek to nowhere. An error in its callback is printed."""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with suppress(ValueError, OverflowError):
+            super().seek(offset, whence)
+        return self.tell()
+
+
 @contextmanager
 def _with_soundfile(file: BinaryIO, soundfile: Any) -> Iterator[Sound]:
-    source: BinaryIO | int = file
     size = file.seek(0, os.SEEK_END)
-    file.seek(0)
+    if isinstance(file, io.BytesIO):
+        source: _Bytes | int = _Bytes(file.getvalue())
+    else:  # a failed read in a callback would pass for the end
+        os.lseek(file.fileno(), 0, os.SEEK_SET)
+        source = os.dup(file.fileno())  # libsndfile closes it, even if it can't read it
     try:
-        if not isinstance(file, io.BytesIO):  # a failed read in a callback would pass for the end
-            os.lseek(file.fileno(), 0, os.SEEK_SET)
-            source = os.dup(file.fileno())  # libsndfile closes it, even if it can't read it
         with soundfile.SoundFile(source) as opened:
             if opened.frames > size * _SAMPLES_PER_BYTE:
                 raise BadMedia(f"claims {opened.frames:,} samples in only {size:,} bytes")

@@ -9,7 +9,7 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -38,12 +38,10 @@ class BadMedia(Exception):
 
 
 class EncodedColumn:
-    """The column as found in one schema. `owner` is who asks for it, and `noun` what it holds."""
+    """The column as `owner` finds it in one schema. It is the shared part of each bound spec."""
 
-    def __init__(
-        self, owner: str, noun: str, name: str, root: str | None, columns: SchemaColumns
-    ) -> None:
-        self.owner, self.noun, self.name, self.root = owner, noun, name, root
+    def __init__(self, owner: str, name: str, root: str | None, columns: SchemaColumns) -> None:
+        self.owner, self.name, self.root = owner, name, root
         column, _ = columns.find(name)
         self._path, kind = column.path, column.type
         for index in column.path[1:]:
@@ -52,7 +50,7 @@ class EncodedColumn:
         self._check_type(plain_type(kind))
         texts = [field.name for field in columns.schema if field.type in TEXT_TYPES]
         self.naming = next((name for name in _NAMING_COLUMNS if name in texts), None)
-        self.shares = EncodedColumn, column.path  # for `BoundSpec.shares`
+        self.shares: Hashable = EncodedColumn, column.path
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
         """Return the array that `EncodedRows` takes, in any selection of its rows."""
@@ -113,22 +111,17 @@ class EncodedRows:
                 raise BadMedia("does not exist") from None
             raise read_error(error, path, "can't be read") from error
 
-    def read(self, row: int) -> bytes:
-        """Return all of the row's file, or raise `BadMedia`."""
-        with self.open(row) as file:
-            try:
-                return file.read()
-            except OSError as error:
-                raise read_error(error, file.name, "can't be read") from error
-
     def read_all(self, skipped: dict[int, ReadError]) -> pa.Array:
         """Return every row's bytes. A row is null if it has none, or has been skipped."""
         if not self.data.null_count or self._paths.null_count == len(self):
             return self.data
         files: list[bytes | None] = [None] * len(self)
         for row in range(len(self)):
-            with self.blaming(row, skipped):
-                files[row] = self.read(row)
+            with self.blaming(row, skipped), self.open(row) as file:
+                try:
+                    files[row] = file.read()
+                except OSError as error:
+                    raise read_error(error, file.name, "can't be read") from error
         return pa.array(files, pa.large_binary())
 
     @contextmanager
@@ -139,7 +132,8 @@ class EncodedRows:
         except BadMedia as bad:
             members = self._prepared[row].as_py()
             file, where = self._place(row, members)
-            cause = f'in column "{self._column.name}" of {where}, the {self._column.noun} {bad}'
+            noun = "file" if self._column.owner == "probe" else self._column.owner.lower()
+            cause = f'in column "{self._column.name}" of {where}, the {noun} {bad}'
             if bad.remedy is not None:
                 raise Doubt(file, cause, remedy=bad.remedy) from None
             if not members["skips"]:

@@ -1,8 +1,8 @@
 """The spec `Image`: encoded images, decoded straight into their batch's block."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +18,16 @@ from ..runtime.functions import UserFunction
 from . import pictures
 from .columns import SchemaColumns, offsets_of
 from .encoded import BadMedia, EncodedColumn, EncodedRows
-from .image_rows import ImageWriter, Reading
-from .pixels import PixelOptions, PixelSpec, Shape
-from .specs import BoundSpec, BuildContext, Provenance, Spec
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from .image_rows import ImageWriter
+from .pixels import Shape
+from .specs import BoundSpec, BuildContext, Provenance, Spec, require_choice
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "index": 1}
-_WHITE = (255, 255, 255)
 _SUFFIXES = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "ppm"}
 
 
-@dataclass(frozen=True, init=False)
-class Image(PixelSpec, pictures.WithPlugins):
+@dataclass(frozen=True, repr=False)
+class Image(pictures.PictureSpec):
     """Encoded images, cropped and resized, as one `[B, C, H, W]` tensor in channels-last memory.
 
     >>> image = Image("bytes", 224, crop="random", flip=True, mean=0.5, std=0.25)
@@ -59,42 +55,23 @@ class Image(PixelSpec, pictures.WithPlugins):
 
     takes_sizes = True
 
-    mode: str = "RGB"
+    size: int | Sequence[int] | Sequence[Sequence[int]]
+    _: KW_ONLY
     augment: Callable[..., Any] | None = None
-    exif: bool = True
-    background: tuple[int, ...] | None = _WHITE
-    page: int | None = None
 
-    def __init__(
-        self,
-        column: str,
-        size: int | Sequence[int] | Sequence[Sequence[int]],
-        *,
-        mode: Literal["RGB", "L", "RGBA", "index"] = "RGB",
-        augment: Callable[..., Any] | None = None,
-        exif: bool = True,
-        background: str | int | Sequence[int] | None = _WHITE,
-        page: int | None = None,
-        **options: "Unpack[PixelOptions]",
-    ) -> None:
-        if mode not in _CHANNELS:
-            raise ValueError(f'Image\'s mode must be "RGB", "L", "RGBA" or "index", not {mode!r}.')
-        if not (augment is None or callable(augment)):
-            raise TypeError(f"Image's augment must be a function of a PIL image, not {augment!r}.")
-        if not isinstance(exif, (bool, np.bool_)):
-            raise TypeError(f"Image's exif must be True or False, not {exif!r}.")
-        self._set_changed(
-            mode=mode,
-            augment=augment,
-            exif=bool(exif),
-            background=None if background is None else _colour(background),
-            page=None if page is None else require_int("Image's page", page, 0),
-        )
-        if mode == "index":
-            options = _mask_options(options)
-        super().__init__(column, size, **options)
-        if mode == "index":
-            vars(self)["dtype"] = "int64"
+    def __post_init__(self) -> None:
+        require_choice("Image's mode", self.mode, *_CHANNELS)
+        if not (self.augment is None or callable(self.augment)):
+            raise TypeError(f"augment must be a function of a PIL image, not {self.augment!r}.")
+        if self.page is not None:
+            require_int("Image's page", self.page, 0)
+        if self.background is not None:
+            vars(self).update(background=_colour(self.background))
+        if self.mode == "index":
+            if self.mean is not None or not (self.dtype is None or "int64" in str(self.dtype)):
+                raise ValueError('mode="index" gives int64 ids. Leave out mean, std and dtype.')
+            vars(self).update(interpolation="nearest", dtype=None)
+        super().__post_init__()
 
     @property
     def channels(self) -> int:
@@ -108,12 +85,11 @@ class Image(PixelSpec, pictures.WithPlugins):
         """Refuse a mask whose options would keep it from following any photo."""
         others = [spec for spec in specs if isinstance(spec, Image) and spec.column != self.column]
         photos = [other for other in others if other.mode != "index"]
-        if self.mode != "index" or not photos or any(_draw_alike(self, p) for p in photos):
-            return
-        if any(image.flip or image.crop in ("random", "slide") for image in (self, photos[0])):
+        if self.mode == "index" and photos and _framing(self) not in map(_framing, photos):
             raise ValueError(
                 f"The mask in column {self.column!r} wouldn't line up with {photos[0].column!r}. "
-                "Give both Images the same crop, flip, scale and ratio."
+                "Give both Images the same crop, flip, scale and ratio, and a size and a resize in "
+                "the same proportions."
             )
 
     def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
@@ -157,11 +133,10 @@ class _View:
             raise BadMedia(cause)
 
 
-class _BoundImage(BoundSpec):
+class _BoundImage(EncodedColumn, BoundSpec):
     def __init__(self, image: Image, key: str, columns: SchemaColumns) -> None:
+        super().__init__("Image", image.column, image.root, columns)
         self._image, self._key = image, key
-        self._reading = Reading(image.mode, image.exif, image.background, image.page)
-        self._column = EncodedColumn("Image", "image", image.column, image.root, columns)
         self._augment = None if image.augment is None else UserFunction(image.augment)
         self._has_sizes = len(image.shapes) > 1
         if self._has_sizes and "aspect" not in columns.schema.names:
@@ -169,7 +144,7 @@ class _BoundImage(BoundSpec):
                 'An Image with several sizes chooses by the column "aspect", which these rows '
                 f"lack. Add it with records.probe({image.column!r}), and keep it in any transform."
             )
-        self.shares = self._column.shares, self._has_sizes
+        self.shares = self.shares, self._has_sizes
         binary = {field.name for field in columns.schema if field.type in BINARY_TYPES}
         is_suffix = image.column in binary & _SUFFIXES
         self._other_suffixes = sorted(binary & _SUFFIXES - {image.column}) if is_suffix else []
@@ -177,7 +152,7 @@ class _BoundImage(BoundSpec):
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
         for other in self._other_suffixes:
             _check_one_suffix(chunk, self._image.column, other, provenance.file)
-        prepared = self._column.prepare(chunk, provenance)
+        prepared = super().prepare(chunk, provenance)
         if not self._has_sizes:
             return prepared
         return pa.StructArray.from_arrays(
@@ -185,7 +160,7 @@ class _BoundImage(BoundSpec):
         )
 
     def build(self, prepared: pa.Array, context: BuildContext) -> Output:
-        image, rows = self._image, EncodedRows(self._column, prepared)
+        image, rows = self._image, EncodedRows(self, prepared)
         data, view = rows.read_all(context.skipped), self._view(context, len(rows))
         shape = image.shapes[0]
         if self._has_sizes and len(rows):
@@ -194,7 +169,12 @@ class _BoundImage(BoundSpec):
         def fill(out: Array) -> None:
             augments = self._augment is not None and image.mode != "index"
             pixels = np.zeros(out.shape, np.uint8) if augments else out
-            self._decode(rows, data, view, context, pixels)
+            writer = ImageWriter(image, view.seed, pixels, view.leaders)
+            for row, file in writer.write_common(data).items():
+                with rows.blaming(row, context.skipped):
+                    found = writer.write(row, file)
+                    if image.mode == "index":
+                        view.check_mask(row, found, is_stretched=image.crop is None)
             if self._augment is not None:
                 with context.calling_user():
                     for row in range(len(rows)):
@@ -207,9 +187,10 @@ class _BoundImage(BoundSpec):
             view.write(image, lambda: fill(out))
 
         if image.mode == "index":
-            return Unwritten(image.dtype, (len(rows), *shape), write)
+            return Unwritten("int64", (len(rows), *shape), write)
         as_bytes = context.goes_to_device and (image.augment is not None or not _may_be_deep(data))
-        return Unwritten(image.block_dtype(as_bytes), (len(rows), *shape, image.channels), write)
+        dtype = "uint8" if as_bytes else image.dtype  # `finish` normalises them on the device
+        return Unwritten(dtype, (len(rows), *shape, image.channels), write)
 
     def _view(self, context: BuildContext, rows: int) -> _View:
         """Join the batch's first view that lacks this column, or begin one."""
@@ -230,19 +211,6 @@ class _BoundImage(BoundSpec):
             views.append(view)
         view.images.append(image)
         return view
-
-    def _decode(
-        self, rows: EncodedRows, data: pa.Array, view: _View, context: BuildContext, out: Array
-    ) -> None:
-        image = self._image
-        writer = ImageWriter(image, self._reading, view.seed, out, view.leaders)
-        for row in writer.write_jpegs(data):
-            with rows.blaming(row, context.skipped):
-                if (file := data[row].as_py()) is None:
-                    raise BadMedia("is null")
-                shape = writer.write(row, file)
-                if image.mode == "index":
-                    view.check_mask(row, shape, is_stretched=image.crop is None)
 
     def _augmented(self, pixels: Array, seed: int) -> Array:
         """Each row has its own seed, so that a mask's augmentation draws what its photo's does."""
@@ -267,6 +235,13 @@ def _draw_alike(a: Image, b: Image) -> bool:
     return (a.crop, a.flip, a.scale, a.ratio) == (b.crop, b.flip, b.scale, b.ratio)
 
 
+def _framing(image: Image) -> list[Any]:
+    """What decides the part of a picture that is shown, whatever its resolution."""
+    sizes = (image.size, image.resize or image.size) if image.crop in ("center", "slide") else ()
+    proportions = [np.divide(size, image.shapes[0][0]).tolist() for size in sizes]
+    return [image.crop, image.flip, image.scale, image.ratio, proportions]
+
+
 def _may_be_deep(data: pa.Array) -> bool:
     files = memoryview(data.buffers()[2] or b"")
     return any(pictures.may_be_deep(bytes(files[at : at + 25])) for at in offsets_of(data)[:-1])
@@ -286,17 +261,6 @@ def _check_one_suffix(chunk: pa.RecordBatch, name: str, other: str, file: str) -
             f'add .filter(pc.field("{name}").is_valid()). A saved run that skipped them goes '
             f'on with transform=lambda b: b.drop_columns("{other}").',
         )
-
-
-def _mask_options(options: PixelOptions) -> PixelOptions:
-    is_nearest = options.get("interpolation", "nearest") == "nearest"
-    is_int64 = str(options.get("dtype")).endswith(("None", "int64", "int64'>"))
-    if not (is_nearest and is_int64 and options.get("mean") is None):
-        raise ValueError(
-            'Image(mode="index") gives int64 ids, resized by nearest. Leave out mean, std, dtype '
-            "and interpolation."
-        )
-    return {**options, "interpolation": "nearest", "dtype": None}
 
 
 def _colour(given: Any) -> tuple[int, ...]:

@@ -4,8 +4,6 @@ The kernel decodes common JPEGs, and resizes all 8-bit RGB and grey. Pillow resi
 16-bit samples. Every path asks the kernel for the crop, so that all of them agree.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 
@@ -13,18 +11,10 @@ from .. import _image
 from ..runtime.dtypes import Array, bytes_of
 from . import pictures
 from .columns import offsets_of
-from .pixels import PixelSpec, Shape
+from .encoded import BadMedia
+from .pixels import Shape
 
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow's
-
-
-class Reading(NamedTuple):
-    """The options of `Image` that say what a file's pixels are."""
-
-    mode: str
-    exif: bool
-    background: tuple[int, ...] | None
-    page: int | None
 
 
 class ImageWriter:
@@ -33,38 +23,36 @@ class ImageWriter:
     A row's crop and flip depend only on `seed`, its index, and its shape in `leaders`.
     """
 
-    def __init__(
-        self, spec: PixelSpec, reading: Reading, seed: int, out: Array, leaders: Array | None = None
-    ) -> None:
-        self._spec, self._reading, self._out = spec, reading, out
-        self._is_plain = reading.mode in ("RGB", "L")
+    def __init__(self, spec: pictures.PictureSpec, seed: int, out: Array, leaders: Array) -> None:
+        self._spec, self._out = spec, out
+        self._is_plain = spec.mode in ("RGB", "L")
         cropping = spec.cropping((out.shape[1], out.shape[2]))
-        self._levels = None if reading.mode == "index" else spec.levels_for(out)
+        self._levels = None if spec.mode == "index" else spec.levels_for(out)
         if self._is_plain:
             target, levels, channels = bytes_of(out), self._levels, spec.channels
         else:
             target, levels, channels = np.empty(0, np.uint8), None, 3
         self._batch = _image.Batch(cropping, seed, target, levels, False, channels, leaders)
 
-    def write_jpegs(self, data: pa.Array) -> list[int]:
-        """Write the rows of a large binary array that the kernel decodes, and list the others."""
-        if not self._is_plain or self._reading.page or not len(data):
-            return list(range(len(data)))
+    def write_common(self, data: pa.Array) -> dict[int, bytes | None]:
+        """Write the rows of a large binary array that a fast path takes, and return the others."""
+        if not self._is_plain or self._spec.page or not len(data):
+            return dict(enumerate(data.to_pylist()))
         files = np.frombuffer(data.buffers()[2] or b"", np.uint8)
-        left = set(self._batch.decode(offsets_of(data), files, self._reading.exif))
+        left = set(self._batch.decode(offsets_of(data), files, bool(self._spec.exif)))
         if data.null_count:  # a null may lie over the bytes of a sound image
             left.update(np.flatnonzero(data.is_null()).tolist())
-        return sorted(left)
+        others = ((row, data[row].as_py()) for row in sorted(left))
+        return {row: file for row, file in others if not (file and self._write_plain(row, file))}
 
-    def write(self, row: int, data: bytes) -> Shape:
+    def write(self, row: int, data: bytes | None) -> Shape:
         """Write any row, and return its image's shape, or raise `BadMedia`."""
-        batch, reading = self._batch, self._reading
-        if self._is_plain and not reading.page and (shape := self._write_plain(row, data)):
-            return shape
-        picture = pictures.load(data, **reading._asdict(), deep=self._levels is not None)
+        if data is None:
+            raise BadMedia("is null")
+        batch, picture = self._batch, pictures.load(data, self._spec, deep=self._levels is not None)
         if isinstance(picture, np.ndarray):
             shape = picture.shape[0], picture.shape[1]
-            if reading.mode == "index":
+            if self._spec.mode == "index":
                 self._out[row] = self._picked(row, picture)
             else:
                 self._out[row] = self._spec.normalised(self._deep(row, picture))
@@ -76,17 +64,17 @@ class ImageWriter:
             self._spec.store(self._resized(row, picture), self._levels, self._out[row])
         return shape
 
-    def _write_plain(self, row: int, data: bytes) -> Shape | None:
-        """Write a PNG or a WebP that holds nothing but opaque pixels. Any other gives None."""
+    def _write_plain(self, row: int, data: bytes) -> bool:
+        """Write a PNG or a WebP that holds nothing but opaque pixels, and decline any other."""
         pixels = pictures.plain_png(data)
         shape = pictures.lossy_webp_shape(data) if pixels is None else pixels.shape[:2]
         if shape is None:
-            return None
+            return False
         left, top, right, bottom = self._batch.box(row, shape)
-        if pixels is None:
-            pixels = pictures.lossy_webp_rows(data, shape, bottom)
+        if pixels is None and (pixels := pictures.lossy_webp_rows(data, shape, bottom)) is None:
+            return False
         self._batch.resize(row, shape, pixels[top:bottom, left:right])
-        return shape
+        return True
 
     def _picked(self, row: int, pixels: Array) -> Array:
         """Crop, resize by nearest, and flip."""
@@ -114,7 +102,7 @@ class ImageWriter:
         def resized(plane: Array) -> Array:
             return self._resized(row, PIL.Image.fromarray(plane)).clip(0, 1)[:, :, None]
 
-        mode, background = self._reading.mode, self._reading.background
+        mode, background = self._spec.mode, self._spec.background
         planes = [samples[:, :, band] / np.float32(0xFFFF) for band in range(samples.shape[2])]
         stored = planes.pop() if len(planes) % 2 == 0 else None
         alpha = np.ones((*self._out.shape[1:3], 1), np.float32)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -40,7 +40,7 @@ from .columns import (
 from .specs import BoundSpec, BuildContext, Provenance, Spec, checked_id
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Pad(Spec):
     """A ragged column as `[B, longest, ...]` or `[B, length, ...]`, with `fill` on one `side`.
 
@@ -103,10 +103,6 @@ class Pad(Spec):
             raise ValueError(
                 "Pad(truncate=True) needs a length to cut the rows to. Pass length= or max_length=."
             )
-
-    def __repr__(self) -> str:
-        given = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"Pad({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
 class _BoundPad(BoundSpec):

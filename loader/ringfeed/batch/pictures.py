@@ -10,9 +10,10 @@ import struct
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -22,6 +23,7 @@ from ringfeed_readers.errors import is_shortage, printable
 from .. import _image
 from ..runtime.dtypes import Array
 from .encoded import BadMedia
+from .pixels import PixelSpec
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -35,6 +37,7 @@ _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PLAIN_CHUNKS = {b"IHDR", b"IDAT", b"bKGD", b"cHRM", b"gAMA", b"iCCP", b"pHYs", b"sRGB", b"tIME"}
 _TURNING = re.compile(b"exif|xmp")  # in a PNG's text, which may then hold an orientation
 _MOST_TEXT_BYTES = 64 << 20  # in a PNG, once inflated
+_BY_A_TRANSFORM = "Decode it in a transform, with tifffile. One that is made null is skipped."
 _TOO_LARGE = f"claims more than the limit of {_image.MAX_PIXELS:,} pixels"
 
 _pillow_settings = threading.RLock()
@@ -44,10 +47,6 @@ os.register_at_fork(
     after_in_parent=_pillow_settings.release,
     after_in_child=_pillow_settings.release,
 )
-
-
-class UnknownFormat(BadMedia):
-    """Nothing says that the file is an image."""
 
 
 class WithPlugins:
@@ -67,6 +66,16 @@ class WithPlugins:
             PIL.Image.register_open(name, factory, accepts)
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PictureSpec(PixelSpec, WithPlugins):
+    """The options of `Image` that say what a file's pixels are."""
+
+    mode: Literal["RGB", "L", "RGBA", "index"] = "RGB"
+    exif: bool = True
+    background: str | int | Sequence[int] | None = (255, 255, 255)
+    page: int | None = None
+
+
 def upright_shape(file: BinaryIO) -> tuple[int, int]:
     """The height and width after EXIF rotation, from the header alone."""
     with _decoding():
@@ -77,9 +86,7 @@ def upright_shape(file: BinaryIO) -> tuple[int, int]:
         return (width, height) if 5 <= _orientation(picture) <= 8 else (height, width)
 
 
-def load(
-    data: bytes, mode: str, *, exif: bool, background: Any, page: int | None, deep: bool
-) -> "Picture | Array":
+def load(data: bytes, spec: PictureSpec, *, deep: bool) -> "Picture | Array":
     """Return an RGB or RGBA picture, or an array of a mask's ids, or raise `BadMedia`.
 
     If `deep`, 16-bit samples come as an array too: uint16 grey or RGB, and then any alpha.
@@ -87,20 +94,21 @@ def load(
     import PIL.Image
 
     with _decoding():
-        picture = _open_page(data, page)
+        picture = _open_page(data, spec.page)
         raw_mode = _raw_mode(picture)
-        picture = _loaded(picture, exif)
+        is_16_bit = picture.mode == "I" and picture.format in ("PNG", "PPM")  # they have no more
+        picture = _loaded(picture, spec.exif)
         key = picture.info.get("transparency")
-        if mode == "index":
+        if spec.mode == "index":
             return _ids(picture, raw_mode)
-        if picture.mode.startswith("I;16") or (picture.mode == "I" and _holds_16_bits(data)):
+        if picture.mode.startswith("I;16") or is_16_bit:
             samples = np.asarray(picture).astype(np.uint16)[:, :, None]
         elif _DEEP_COLOUR.fullmatch(raw_mode) and (deep or key is not None):
-            samples = np.asarray(picture).astype(np.uint16) << 8 | _low_bytes(data, page, exif)
+            samples = np.asarray(picture).astype(np.uint16) << 8 | _low_bytes(data, spec)
         elif picture.mode in ("I", "F"):
-            raise BadMedia("has signed, 32-bit or float samples, which only a transform can scale")
+            raise BadMedia("has signed, 32-bit or float samples", _BY_A_TRANSFORM)
         else:
-            return _in_colour(picture, mode, background)
+            return _in_colour(picture, spec)
         if key is not None:
             is_opaque = (samples != key).any(axis=2)
             samples = np.dstack([samples, is_opaque * np.uint16(0xFFFF)])
@@ -108,7 +116,7 @@ def load(
             return samples
         levels = (samples >> 8).astype(np.uint8)  # `convert` would clip deep grey to white
         picture = PIL.Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels)
-        return _in_colour(picture, mode, background)
+        return _in_colour(picture, spec)
 
 
 def may_be_deep(start: bytes) -> bool:
@@ -151,18 +159,19 @@ def lossy_webp_shape(data: bytes) -> tuple[int, int] | None:
     return (height, width) if is_plain and 0 < width * height <= _image.MAX_PIXELS else None
 
 
-def lossy_webp_rows(data: bytes, shape: tuple[int, int], rows: int) -> Array:
-    """Decode at least the first `rows` rows, as RGBX.
+def lossy_webp_rows(data: bytes, shape: tuple[int, int], rows: int) -> "Array | None":
+    """Decode at least the first `rows` rows, as RGBX. After any failure, `load` must judge.
 
     Rows are coded from the top, so libwebp stops early if the header claims fewer. Its filters
-    reach 8 rows up. Pillow's plug-in would copy the pixels three more times.
+    reach 8 rows up. This decoder is private to Pillow, whose plug-in copies the pixels three times.
     """
-    from PIL._webp import WebPAnimDecoder
-
     height = min(shape[0], rows + 8)
-    with _decoding():
+    with suppress(Exception):
+        from PIL._webp import WebPAnimDecoder
+
         pixels, _ = WebPAnimDecoder(data[:28] + struct.pack("<H", height) + data[30:]).get_next()
-    return np.frombuffer(pixels, np.uint8).reshape(height, shape[1], 4)
+        return np.frombuffer(pixels, np.uint8).reshape(height, shape[1], 4)
+    return None
 
 
 def cropped(picture: Picture, box: tuple[int, int, int, int]) -> Picture:
@@ -241,13 +250,10 @@ def _why_unknown(file: BinaryIO) -> BadMedia:
         file.seek(tags.next)
         tags.load(file)
         bands, bits = tags.get(_BANDS, 1), tags[TiffImagePlugin.BITSPERSAMPLE][0]
-        if TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags:
-            return _odd_tiff(f"{bands} band(s) of {bits} bits")
-    return UnknownFormat(f"is damaged, or in no known format: it starts with {start[:12]!r}")
-
-
-def _odd_tiff(holding: str) -> BadMedia:
-    return BadMedia(f"is a TIFF with {holding}, which only a transform can decode, with tifffile")
+        has_pixels = TiffImagePlugin.STRIPOFFSETS in tags or TiffImagePlugin.TILEOFFSETS in tags
+        if has_pixels and (bands, bits) not in ((1, 8), (3, 8)):
+            return BadMedia(f"is a TIFF with {bands} band(s) of {bits} bits", _BY_A_TRANSFORM)
+    return BadMedia(f"is damaged, or in no known format: it starts with {start[:12]!r}")
 
 
 def _open_page(data: bytes, page: int | None) -> Any:
@@ -259,7 +265,7 @@ def _open_page(data: bytes, page: int | None) -> Any:
     if picture.format != "TIFF":
         return picture
     if (bands := picture.tag_v2.get(_BANDS, 1)) > 1 and len(picture.getbands()) == 1:
-        raise _odd_tiff(f"{bands} bands")
+        raise BadMedia(f"is a TIFF with {bands} bands", _BY_A_TRANSFORM)
     if page is None and picture.is_animated and _has_second_page(data):
         remedy = "Pass page=0 to Image for the first, or decode them all in a transform."
         raise BadMedia(f"is a TIFF of {picture.n_frames} pages", remedy)
@@ -308,30 +314,26 @@ def _raw_mode(picture: Any) -> str:
     return str(arguments if picture.format == "PNG" else arguments[0])
 
 
-def _holds_16_bits(data: bytes) -> bool:
-    """Whether a picture of mode "I" is a PNG or a PGM, whose samples have no more."""
-    return data.startswith((b"\x89PNG", b"P2", b"P5"))
-
-
-def _low_bytes(data: bytes, page: int | None, exif: bool) -> Array:
+def _low_bytes(data: bytes, spec: PictureSpec) -> Array:
     """Pillow keeps the high bytes of deep colour. Told the other byte order, it keeps the low."""
-    picture = _open_page(data, page)
+    picture = _open_page(data, spec.page)
     raw_mode = _raw_mode(picture)
     is_grey = raw_mode == "LA;16B"  # which has no other order, so its four bytes are read as RGBA
     other = "RGBA" if is_grey else raw_mode[:-1] + ("L" if raw_mode[-1] == "B" else "B")
     for number, tile in enumerate(picture.tile):
         arguments = other if picture.format == "PNG" else (other, *tile[3][1:])
         picture.tile[number] = getattr(tile, "_make", tuple)([*tile[:3], arguments])
-    low = np.asarray(_loaded(picture, exif))
+    low = np.asarray(_loaded(picture, spec.exif))
     return low[:, :, [1, 1, 1, 3]] if is_grey else low
 
 
-def _in_colour(picture: Picture, mode: str, background: Any) -> Picture:
+def _in_colour(picture: Picture, spec: PictureSpec) -> Picture:
     import PIL.Image
 
+    background: Any = spec.background
     palette = picture.palette.mode if picture.palette else ""
     has_alpha = "transparency" in picture.info or {picture.mode, palette} & {"RGBA", "LA", "PA"}
-    if mode == "RGBA":
+    if spec.mode == "RGBA":
         return picture.convert("RGBA")
     if not has_alpha or background is None:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
@@ -343,7 +345,7 @@ def _in_colour(picture: Picture, mode: str, background: Any) -> Picture:
 def _ids(picture: Picture, raw_mode: str) -> Array:
     """Pillow stretches grey of under 8 bits to 255, which is undone here."""
     if picture.mode == "F":
-        raise BadMedia("has float samples, which are no ids")
+        raise BadMedia("has float samples, which are no ids", _BY_A_TRANSFORM)
     ids = np.asarray(picture.convert("L") if picture.mode == "1" else picture)
     if picture.mode in ("LA", "PA"):
         return ids[:, :, 0]

@@ -4,11 +4,10 @@ import bisect
 import functools
 import math
 import numbers
-import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import Any, ClassVar, Literal, TypedDict, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +16,8 @@ from .. import _image
 from ..errors import require_int
 from ..runtime.dtypes import NUMBERS, Array, bytes_of
 from .encoded import checked_root
-from .specs import Spec
+from .specs import Spec, require_choice
 
-Crop = Literal["center", "random", "slide"] | None
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 Shape = tuple[int, int]  # a height and a width
 
@@ -28,84 +26,58 @@ _SCALE = (0.08, 1.0)
 _RATIO = (3 / 4, 4 / 3)
 
 
-class PixelOptions(TypedDict, total=False):
-    """The keyword arguments of `PixelSpec`, for a subclass that passes them on."""
-
-    crop: Crop
-    resize: int | Sequence[int] | None
-    scale: Sequence[float]
-    ratio: Sequence[float]
-    flip: bool
-    interpolation: Interpolation
-    mean: float | Iterable[float] | None
-    std: float | Iterable[float] | None
-    dtype: Any
-    root: str | os.PathLike[str] | None
+class _Sized(Spec):
+    size: Any  # each subclass makes this a field, as its place among the arguments differs
 
 
-@dataclass(frozen=True, init=False)
-class PixelSpec(Spec):
+@dataclass(frozen=True, repr=False)
+class PixelSpec(_Sized):
     """A spec whose output is `[..., H, W, C]` in its block, and `[..., C, H, W]` in the loop."""
 
     decodes = True
     takes_sizes: ClassVar[bool] = False  # whether `size` may be a list of shapes
 
     column: str
-    size: int | Shape | tuple[Shape, ...]
-    crop: Crop
-    resize: int | Shape | None
-    scale: tuple[float, ...]
-    ratio: tuple[float, ...]
-    flip: bool
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
-    dtype: str
-    root: str | None
+    _: KW_ONLY
+    crop: Literal["center", "random", "slide"] | None = "center"
+    resize: int | Sequence[int] | None = None
+    scale: Sequence[float] = _SCALE
+    ratio: Sequence[float] = _RATIO
+    flip: bool = False
     interpolation: Interpolation = "bilinear"
+    mean: Any = None
+    std: Any = None
+    dtype: Any = None
+    root: Any = None
 
-    def __init__(
-        self,
-        column: str,
-        size: int | Sequence[int] | Sequence[Sequence[int]],
-        *,
-        crop: Crop = "center",
-        resize: int | Sequence[int] | None = None,
-        scale: Sequence[float] = _SCALE,
-        ratio: Sequence[float] = _RATIO,
-        flip: bool = False,
-        interpolation: Interpolation = "bilinear",
-        mean: float | Iterable[float] | None = None,
-        std: float | Iterable[float] | None = None,
-        dtype: Any = None,
-        root: str | os.PathLike[str] | None = None,
-    ) -> None:
-        owner = type(self).__name__
-        if not isinstance(column, str):
-            raise TypeError(f"{owner} takes a column's name, not {column!r}.")
-        if crop not in ("center", "random", "slide", None):
-            raise ValueError(
-                f'{owner}\'s crop must be "slide", "center", "random" or None, not {crop!r}.'
-            )
-        if interpolation not in (known := get_args(Interpolation)):
-            raise ValueError(f"{owner}'s interpolation must be in {known}, not {interpolation!r}.")
-        if not isinstance(flip, (bool, np.bool_)):
-            raise TypeError(f"{owner}'s flip must be True or False, not {flip!r}.")
-        if dtype is None:
-            dtype = "uint8" if mean is None else "float32"
-        vars(self).update(
-            column=column,
-            size=(_sizes if self.takes_sizes else _size)(f"{owner}'s size", size),
-            crop=crop,
-            resize=None if resize is None else _size(f"{owner}'s resize", resize),
-            scale=_bounds(f"{owner}'s scale", scale),
-            ratio=_bounds(f"{owner}'s ratio", ratio),
-            flip=bool(flip),
-            mean=None if mean is None else _channels(f"{owner}'s mean", mean, self.channels),
-            std=None if std is None else _channels(f"{owner}'s std", std, self.channels),
-            dtype=_dtype_name(owner, dtype),
-            root=checked_root(owner, root),
-        )
-        self._set_changed(interpolation=interpolation)
+    def __post_init__(self) -> None:
+        owner, mean, std, channels = type(self).__name__, self.mean, self.std, self.channels
+        if not isinstance(self.column, str):
+            raise TypeError(f"{owner} takes a column's name, not {self.column!r}.")
+        require_choice(f"{owner}'s crop", self.crop, "slide", "center", "random", None)
+        require_choice(f"{owner}'s interpolation", self.interpolation, *get_args(Interpolation))
+        if not isinstance(self.flip, (bool, np.bool_)):
+            raise TypeError(f"{owner}'s flip must be True or False, not {self.flip!r}.")
+        usual_dtype = "uint8" if mean is None else "float32"
+        checked = {
+            "column": self.column,
+            "size": (_sizes if self.takes_sizes else _size)(f"{owner}'s size", self.size),
+            "crop": self.crop,
+            "resize": None if self.resize is None else _size(f"{owner}'s resize", self.resize),
+            "scale": _bounds(f"{owner}'s scale", self.scale),
+            "ratio": _bounds(f"{owner}'s ratio", self.ratio),
+            "flip": bool(self.flip),
+            "mean": None if mean is None else _channels(f"{owner}'s mean", mean, channels),
+            "std": None if std is None else _channels(f"{owner}'s std", std, channels),
+            "dtype": _dtype_name(owner, usual_dtype if self.dtype is None else self.dtype),
+            "root": checked_root(owner, self.root),
+        }
+        # Stored cache keys hold just those attributes, in that order, of an `Image` that a step
+        # refers to. So any other is set only if it differs from its default.
+        for name, value in vars(self).items():
+            if name not in checked and value != getattr(type(self), name, None):
+                checked[name] = value
+        object.__setattr__(self, "__dict__", checked)
         self._check_crop(owner)
         self._check_normalisation(owner)
 
@@ -116,8 +88,7 @@ class PixelSpec(Spec):
     @property
     def shapes(self) -> tuple[Shape, ...]:
         """Each height and width that a batch may have, from tall to wide."""
-        size: Any = self.size
-        return tuple(size) if self._has_sizes else (_pair(size),)
+        return tuple(self.size) if self._has_sizes else (_pair(self.size),)
 
     @property
     def shape(self) -> Shape:
@@ -133,19 +104,6 @@ class PixelSpec(Spec):
     def shape_for(self, aspect: float) -> Shape:
         return self.shapes[bisect.bisect_left(self.aspect_edges, aspect)]
 
-    def block_dtype(self, goes_to_device: bool) -> str:
-        """The output's type in its block. Pixels travel to a device as uint8."""
-        return "uint8" if goes_to_device else self.dtype
-
-    def write_frames(self, frames: Iterable[Array], seed: int, out: Array) -> None:
-        """Fill `out`, a C-contiguous `[F, H, W, 3]`, from RGB frames with one crop and flip."""
-        cropping, levels = self.cropping(self.shape), self.levels_for(out)
-        for frame, target in zip(frames, out, strict=True):
-            batch = _image.Batch(cropping, seed, bytes_of(target), levels)
-            shape = frame.shape[0], frame.shape[1]
-            left, top, right, bottom = batch.box(0, shape)
-            batch.resize(0, shape, np.ascontiguousarray(frame)[top:bottom, left:right])
-
     def finish(self, tensor: Any) -> Any:
         """Normalise pixels that travelled to a device as uint8, and put the channels first."""
         import torch
@@ -159,7 +117,7 @@ class PixelSpec(Spec):
         """The crop to one of the `shapes`. Among several, `ratio` is relative to each one's own."""
         if self.crop == "random":
             aspect = shape[1] / shape[0] if self._has_sizes else 1
-            ratio = tuple(aspect * bound for bound in self.ratio)
+            ratio = [aspect * bound for bound in self.ratio]
             return _image.Cropping.random(shape, self.flip, self.scale, ratio, self.interpolation)
         slides = self.crop == "slide"
         if self.resize is not None:
@@ -196,14 +154,6 @@ class PixelSpec(Spec):
     @property
     def _has_sizes(self) -> bool:
         return isinstance(self.size, tuple) and isinstance(self.size[0], tuple)
-
-    def _set_changed(self, **values: Any) -> None:
-        """Set the options that differ from their defaults.
-
-        A cache's key holds the attributes of any spec that a step refers to, so an option that is
-        added must leave those as they were.
-        """
-        vars(self).update({k: v for k, v in values.items() if v != getattr(type(self), k)})
 
     def _mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """A float pixel is `(level / 255 - mean) / std` of its channel, in float32."""
@@ -251,8 +201,8 @@ def _factors(mean: tuple[float, ...], std: tuple[float, ...], device: Any) -> An
         return torch.from_numpy(factors).to(device).unbind()
 
 
-def _pair(size: int | Shape) -> Shape:
-    return (size, size) if isinstance(size, int) else size
+def _pair(size: int | Sequence[int]) -> Shape:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def _size(name: str, size: Any) -> int | Shape:

@@ -1,29 +1,33 @@
-"""Telling a file of sound or video by its first bytes, which decide the library that reads it."""
+"""Telling a media file's format by its first bytes, which decide the library that reads it."""
 
 import re
 from typing import BinaryIO
 
-# An MP3 file's length is known only if its first frame holds a tag. Without one, libsndfile guesses
-# and stops at its guess, so such a file counts as "MPEG", as does a FLAC file of unknown length.
+# The first that matches counts. libsndfile stops at the length that it is told, or guesses. So a
+# file that states none goes to FFmpeg: MP3 that has no tag or lies in a WAV, and streamed ones.
 _SIGNATURE = re.compile(
-    rb"(?P<WAV>(RIF[FX]|RF64)....WAVE|riff\.\x91)|(?P<AIFF>FORM....AIF)|(?P<CAF>caff)"
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)|(?P<WEBP>RIFF....WEBP)"
+    rb"|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)|(?P<AVIF>....ftypavi[fs])"
+    rb"|(?P<streamed_WAV>RIFF[\0$]\0\0\0WAVE.{64})|(?P<MP3_in_WAV>RIFF....WAVEfmt ....U\0)"
+    rb"|(?P<WAV>(RIF[FX]|RF64)....WAVE|riff\.\x91)|(?P<AIFF>FORM....AIF)|(?P<CAF>caff)"
     rb"|(?P<AU>\.snd\0)|(?P<SPHERE>NIST_1A)|(?P<MP3>\xff[\xe2-\xfb].{11,36}(Xing|Info))"
     rb"|(?P<streamed_FLAC>fLaC.{18}\0{4})|(?P<FLAC>fLaC)"
     rb"|(?P<Ogg>OggS.{24}(\x01vorbis|OpusHead))|(?P<OGV>OggS\0)"
-    rb"|(?P<MP4>....(ftyp(?!avi[fs]|hei[cxms]|hev[cx]|m[is]f1)|moov|mdat|wide))"
+    rb"|(?P<MP4>....(ftyp(?!hei[cxms]|hev[cx]|m[is]f1)|moov|mdat|wide))"
     rb"|(?P<Matroska>\x1aE\xdf\xa3)|(?P<AVI>RIFF....AVI )|(?P<ASF>0&\xb2u)|(?P<FLV>FLV\x01)"
     rb"|(?P<AMR>#!AMR)|(?P<AAC>\xff[\xf0\xf1\xf8\xf9])"
-    rb"|(?P<MPEG>\xff[\xe2-\xfd]|\0\0\x01\xba|(.{4})?G.{187}(.{4})?G.{187}(.{4})?G)",
+    rb"|(?P<MPEG>\0*\xff[\xe2-\xfd]|\0\0\x01\xba|(G.{187}){2}G|(....G.{187}){2}....G)",
     re.DOTALL,
 )
 START_BYTES = 400
 
+OF_IMAGES = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # by Pillow's names
 OF_LIBSNDFILE = ("WAV", "AIFF", "CAF", "AU", "SPHERE", "MP3", "FLAC", "Ogg")
-OF_SOUND = (*OF_LIBSNDFILE, "streamed FLAC", "AAC", "AMR")  # the others may hold video too
+OF_VIDEO = ("OGV", "MP4", "Matroska", "AVI", "ASF", "FLV", "MPEG")  # which may hold only sound
 
 
 def format_of(file: BinaryIO) -> str | None:
-    """The name of the file's format, or None if it is not one of sound or video. It rewinds.
+    """The name of the file's format, or None if it is none of these. It rewinds.
 
     >>> from io import BytesIO
     >>> format_of(BytesIO(b"RIFF\\0\\0\\0\\0WAVEfmt ")), format_of(BytesIO(b"#EXTM3U"))

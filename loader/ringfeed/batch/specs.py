@@ -14,6 +14,7 @@ of a transform's result.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -98,6 +99,18 @@ class Spec(ABC):
     def finish(self, tensor: Any) -> Any:
         """Return what the training loop gets, given the tensor that `build`'s array has become."""
         return tensor
+
+    def __repr__(self: Any) -> str:
+        """A spec is a dataclass. This leaves out the options that have their defaults."""
+        given = (f for f in fields(self) if getattr(self, f.name) != f.default)
+        names = (f.name for f in sorted(given, key=lambda f: bool(f.kw_only)))
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
+
+
+def require_choice(name: str, value: object, *choices: str | None) -> None:
+    if value not in choices:
+        *others, last = (f'"{choice}"' if choice else "None" for choice in choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
 
 
 def checked_id(wanted: object) -> str | TensorId:

@@ -3,30 +3,28 @@
 import heapq
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import pyarrow as pa
 
+from .. import _image
 from ..errors import require_int, require_positive
 from ..order.rules import derive
-from ..runtime.dtypes import Array, Output, Unwritten
+from ..runtime.dtypes import Array, Output, Unwritten, bytes_of
 from .columns import SchemaColumns
 from .encoded import BadMedia, EncodedColumn, EncodedRows
-from .pixels import PixelOptions, PixelSpec
-from .specs import BoundSpec, BuildContext, Provenance
+from .pixels import PixelSpec
+from .specs import BoundSpec, BuildContext, require_choice
 from .tracks import Track, open_track, view_seed
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _MOST_REORDERED = 32  # no codec stores more frames ahead of one that is shown before them
 _ROUNDING_SECONDS = 0.001  # Matroska rounds times to this
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, repr=False)
 class Video(PixelSpec):
     """A clip of each video, upright, as one `[B, frames, 3, H, W]` tensor.
 
@@ -39,46 +37,32 @@ class Video(PixelSpec):
     (16, (224, 224))
     """
 
-    frames: int = 1
+    frames: int
+    size: int | Sequence[int]
+    _: KW_ONLY
     fps: float | None = None
-    clip: str = "center"
+    clip: Literal["center", "random", "even"] = "center"
 
-    def __init__(
-        self,
-        column: str,
-        frames: int,
-        size: int | Sequence[int],
-        *,
-        fps: float | None = None,
-        clip: Literal["center", "random", "even"] = "center",
-        **options: "Unpack[PixelOptions]",
-    ) -> None:
-        super().__init__(column, size, **options)
-        if clip not in ("center", "random", "even"):
-            raise ValueError(f'Video\'s clip must be "center", "random" or "even", not {clip!r}.')
-        if clip == "even" and fps is not None:
-            raise ValueError('With clip="even", the video\'s length sets the rate. Leave out fps=.')
-        vars(self).update(
-            frames=require_int("Video's frames", frames, 1),
-            fps=None if fps is None else require_positive("Video's fps", fps),
-            clip=clip,
-        )
+    def __post_init__(self) -> None:
+        require_int("Video's frames", self.frames, 1)
+        require_choice("Video's clip", self.clip, "center", "random", "even")
+        if self.fps is not None:
+            vars(self).update(fps=require_positive("Video's fps", self.fps))
+            if self.clip == "even":
+                raise ValueError('With clip="even", the length sets the rate. Leave out fps=.')
+        super().__post_init__()
 
     def bind(self, key: str, columns: SchemaColumns) -> BoundSpec:
         return _BoundVideo(self, columns)
 
 
-class _BoundVideo(BoundSpec):
+class _BoundVideo(EncodedColumn, BoundSpec):
     def __init__(self, video: Video, columns: SchemaColumns) -> None:
+        super().__init__("Video", video.column, video.root, columns)
         self._video = video
-        self._column = EncodedColumn("Video", "video", video.column, video.root, columns)
-        self.shares = self._column.shares
-
-    def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.Array:
-        return self._column.prepare(chunk, provenance)
 
     def build(self, prepared: pa.Array, context: BuildContext) -> Output:
-        video, rows = self._video, EncodedRows(self._column, prepared)
+        video, rows = self._video, EncodedRows(self, prepared)
         seed = view_seed(context, "video", video.column)
 
         def write(out: Array) -> None:
@@ -86,16 +70,20 @@ class _BoundVideo(BoundSpec):
                 with rows.blaming(row, context.skipped), rows.open(row) as file:
                     write_clip(video, file, derive(seed, row), out[row])
 
-        shape = len(rows), video.frames, *video.shape, 3
-        return Unwritten(video.block_dtype(context.goes_to_device), shape, write)
+        dtype = "uint8" if context.goes_to_device else video.dtype  # `finish` normalises those
+        return Unwritten(dtype, (len(rows), video.frames, *video.shape, 3), write)
 
 
 def write_clip(video: Video, file: BinaryIO, seed: int, out: Array) -> None:
     """Fill `out`, a C-contiguous `[frames, H, W, 3]`, or raise `BadMedia`."""
+    cropping, levels = video.cropping(video.shape), video.levels_for(out)
 
     def write(timeline: _Timeline) -> None:
-        wanted = _chosen(video, timeline, seed / 2**64)
-        video.write_frames(_pixels(timeline.frames(wanted)), seed, out)
+        frames = timeline.frames(_chosen(video, timeline, seed / 2**64))
+        for pixels, target in zip(_pixels(frames), out, strict=True):
+            batch = _image.Batch(cropping, seed, bytes_of(target), levels)  # with the same draws
+            left, top, right, bottom = batch.box(0, shape := pixels.shape[:2])
+            batch.resize(0, shape, np.ascontiguousarray(pixels)[top:bottom, left:right])
 
     with open_track(file, "video", "Video") as track:
         try:

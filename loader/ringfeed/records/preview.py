@@ -11,7 +11,7 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 
 import numpy as np
@@ -26,7 +26,7 @@ from ..report import counted, size_text
 from ..report.media import MediaFile
 from ..source import Source
 from .first_rows import first_rows
-from .plan import Plan
+from .plan import Plan, Take
 from .steps import Map
 
 _SEARCH_SECONDS = 1.0  # how long to look for rows, as a filter may let few through
@@ -86,7 +86,12 @@ def preview_of(plan: Plan, rows: int = 5, *, use_pipes: bool = False) -> Preview
     """Read the first rows in this process. An error is kept in the preview, and not raised."""
     if folder := plan.arranged.origin.unbuilt_cache():
         return Preview(printable(f"a cache in {folder}, which is built at its first use"), [])
+    parent, last = plan.parent, plan.operations and plan.operations[-1]
     try:
+        # Finding where a take ends would run the user's functions on whole chunks.
+        if isinstance(last, Take) and parent and parent.functions and parent.total is None:
+            preview = preview_of(parent, min(rows, last.rows), use_pipes=use_pipes)
+            return replace(preview, details=[*preview.details, f"then {last.recipe}"])
         sources, weights = plan.sources, plan.weights
     except Exception as error:  # a take has read some rows
         return Preview("rows that can't be found", [], error=error)

@@ -14,7 +14,7 @@ from ..batch.audio import open_sound
 from ..batch.columns import SchemaColumns
 from ..batch.encoded import EncodedColumn, EncodedRows
 from ..batch.pictures import WithPlugins, upright_shape
-from ..batch.signatures import OF_SOUND, format_of
+from ..batch.signatures import OF_IMAGES, OF_VIDEO, format_of
 from ..batch.specs import Provenance
 from ..batch.tracks import NoTrack, open_track
 from ..batch.video import upright_frame
@@ -64,7 +64,7 @@ class Probe(WithPlugins):
     ) -> tuple[list[dict[str, float]], dict[int, ReadError]]:
         """What each sound row's header says, and the errors of the rows that are skipped."""
         columns = SchemaColumns(batch.schema, frozenset())
-        column = EncodedColumn("probe", "file", self.column, self.root, columns)
+        column = EncodedColumn("probe", self.column, self.root, columns)
         rows = EncodedRows(column, column.prepare(batch, provenance))
         found, bad = [], dict[int, ReadError]()
         for row in range(len(rows)):
@@ -91,9 +91,9 @@ class AddProbe(AddStep):
 
 
 def _header_of(file: BinaryIO) -> dict[str, float]:
-    if (format := format_of(file)) is None:
+    if (format := format_of(file)) in (*OF_IMAGES, None):
         return _of_shape(*upright_shape(file))
-    if format not in OF_SOUND:
+    if format in OF_VIDEO:
         with suppress(NoTrack), open_track(file, "video", f"probe of {format}") as track:
             seconds = (track.end() - track.start) / track.second
             return _of_shape(*upright_frame(track).shape[:2]) | {"seconds": seconds}

@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-import re
 import warnings
 import wave
 from contextlib import suppress
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..batch.audio import Audio, as_floats, read_wave
-from ..batch.signatures import OF_SOUND, START_BYTES, format_of
+from ..batch.signatures import OF_IMAGES, OF_VIDEO, START_BYTES, format_of
 from ..batch.tracks import NoTrack, open_track
 from ..batch.video import upright_frame
 from ..runtime.dtypes import Array
@@ -24,12 +23,6 @@ _THUMBNAIL_SIDE = 80
 _MAX_PIXELS = 1 << 25  # that are decoded for a thumbnail; a small file can claim far more
 _PLAYED_SECONDS = 10
 _PLAYED_RATE = 16_000
-
-_IMAGE_SIGNATURE = re.compile(
-    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
-    rb"|(?P<WEBP>RIFF....WEBP)|(?P<BMP>BM....\0\0\0\0)|(?P<TIFF>II\*\0|MM\0\*)",
-    re.DOTALL,
-)
 
 
 class MediaFile(NamedTuple):
@@ -44,14 +37,11 @@ class MediaFile(NamedTuple):
         if isinstance(source, str) and not (os.path.isabs(source) and os.path.isfile(source)):
             return None
         with suppress(OSError), pa.input_stream(source, compression=None) as file:
-            size, start = file.size(), file.read(START_BYTES)
-            if image := _IMAGE_SIGNATURE.match(start):
-                return cls(str(image.lastgroup), size, source)
+            size, format, start = file.size(), format_of(file), file.read(START_BYTES)
             # MPEG's signatures are so short that a digest or some text may begin with one.
-            if size >= START_BYTES and not (start.isascii() and b"\0" not in start):
-                file.seek(0)
-                format = format_of(file)
-                return cls(format, size, source) if format else None
+            is_text = start.isascii() and b"\0" not in start
+            if format and (format in OF_IMAGES or (size >= START_BYTES and not is_text)):
+                return cls(format, size, source)
         return None
 
     def __str__(self) -> str:
@@ -62,9 +52,9 @@ class MediaFile(NamedTuple):
         # Decoders raise errors of many kinds, and may not be installed.
         with suppress(Exception), warnings.catch_warnings(), self._opened() as file:
             warnings.simplefilter("ignore")
-            if self.format in _IMAGE_SIGNATURE.groupindex:
+            if self.format in OF_IMAGES:
                 return self._thumbnail(file)
-            if self.format not in OF_SOUND:
+            if self.format in OF_VIDEO:
                 with suppress(NoTrack), open_track(file, "video", "A preview") as track:
                     return html_picture(upright_frame(track), str(self)[1:-1])
                 file.seek(0)

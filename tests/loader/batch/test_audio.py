@@ -33,6 +33,11 @@ BY_FFMPEG = {
     "AAC": lambda: sound_by_ffmpeg(signal(5, RATE), RATE, "adts", "aac", aac_pns="0"),
     # Its first frame is loud, so a guess from that frame's size falls short.
     "MP3 with no tag": lambda: sound(signal(5, RATE), RATE, "MP3")[288:],
+    "MP3 after zeros": lambda: bytes(99) + sound(signal(5, RATE), RATE, "MP3")[288:],
+    "MP3 in WAV": lambda: sound_by_ffmpeg(signal(5, RATE), RATE, "wav", "libmp3lame"),
+    "WAV of no length": lambda: _with(
+        _with(sound(signal(5, RATE), RATE), 4, bytes(4)), 40, bytes(4)
+    ),
     "FLAC of no length": lambda: _with(sound(signal(5, RATE), RATE, "FLAC"), 22, bytes(4)),
 }
 
@@ -175,6 +180,16 @@ def test_a_bad_file_is_named_or_skipped(tmp_path):
         specs = {"x": Audio("a", RATE), "mask": Audio("a", RATE, mask=True)}
         batch = batch_of([*bad, None, wav], "skip", **specs)
     assert (batch["x"] == waves([wav])).all() and batch["mask"].shape == (1, 3 * RATE)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_false_size_prints_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (ignored := []).append)
+    data = sound(signal(0.05, RATE), RATE, "AIFF")
+    batch_of(
+        [_with(data, at, b"\xff") for at in range(12, 54)], "skip", x=Audio("a", RATE, seconds=0.1)
+    )
+    assert not ignored
 
 
 def test_a_missing_library_is_named_and_never_skipped(monkeypatch):

@@ -167,9 +167,9 @@ def test_in_a_mix_only_the_source_that_skips_does(tmp_path):
 
 
 def test_pixels_are_delivered_where_they_were_decoded(tmp_path, monkeypatch):
-    def noting(image, reading, seed, out, leaders):
+    def noting(image, seed, out, leaders):
         addresses.append(out.ctypes.data)
-        return ImageWriter(image, reading, seed, out, leaders)
+        return ImageWriter(image, seed, out, leaders)
 
     addresses = []
     monkeypatch.setattr("ringfeed.batch.image.ImageWriter", noting)

@@ -39,7 +39,7 @@ def levels_in(column, **options):
         ({"dtype": "int32"}, TypeError, "one of uint8"),
         ({"mode": "P"}, ValueError, '"RGBA" or "index"'),
         ({"mode": "L", "mean": (0, 0, 0), "std": 1}, ValueError, "each channel"),
-        ({"mode": "index", "interpolation": "bicubic"}, ValueError, "int64 ids"),
+        ({"mode": "index", "mean": 0, "std": 1}, ValueError, "int64 ids"),
         ({"mode": "index", "dtype": "float32"}, ValueError, "int64 ids"),
         ({"interpolation": "lanczos"}, ValueError, "bicubic"),
         ({"augment": "flip"}, TypeError, "function of a PIL image"),

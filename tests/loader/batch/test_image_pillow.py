@@ -12,7 +12,7 @@ import pytest
 
 from helpers import jpegs
 from helpers.pixels import boxes, by_kernel, decoded, errors, opened, png, resized
-from ringfeed import Image
+from ringfeed import Image, ReadError
 
 SHAPE = (37, 52)
 PIXELS = jpegs.picture(np.random.default_rng(1), *SHAPE)
@@ -87,8 +87,8 @@ def test_16_bit_samples_give_their_high_byte():
 
 @pytest.mark.parametrize("dtype", ["int32", "float32"])
 def test_samples_of_no_known_range_are_refused(dtype):
-    _, bad = decoded(WHOLE, [file_of(PIXELS[:, :, 0].astype(dtype), "TIFF")])
-    assert "only a transform can scale" in bad[0]
+    with pytest.raises(ReadError, match="Decode it in a transform"):  # and is never skipped
+        decoded(WHOLE, [file_of(PIXELS[:, :, 0].astype(dtype), "TIFF")])
 
 
 @pytest.mark.parametrize("restart_interval", [0, 2])

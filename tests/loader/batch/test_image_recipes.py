@@ -72,8 +72,10 @@ def test_a_mask_of_another_resolution_shows_the_same_part():
 
 
 def test_a_mask_that_cant_line_up_is_refused():
-    with pytest.raises(ValueError, match="same crop, flip"):
-        only_batch(pairs(), x=photo(**RANDOM), y=mask(crop="random"))
+    for own, masks in (RANDOM, {"crop": "random"}), ({"resize": 10}, {}), ({"crop": None}, {}):
+        with pytest.raises(ValueError, match="same crop, flip"):
+            only_batch(pairs(), x=photo(**own), y=mask(**masks))
+    only_batch(pairs(), x=photo(resize=10), y=Image("mask", 4, resize=5, mode="index"))
     with pytest.raises(ReadError, match="mask of 6x12 pixels, for a photo of 16x12"):
         only_batch(pairs(mask=file_of(IDS[:, :6])), x=photo(), y=mask())
     exif = PIL.Image.Exif()

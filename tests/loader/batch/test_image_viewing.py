@@ -3,6 +3,8 @@
 import io
 import itertools
 import struct
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -190,6 +192,14 @@ def test_a_webp_that_is_decoded_only_down_to_its_crop_is_exact():
         assert np.array_equal(pixels[:rows, :, :3], np.asarray(opened(data))[:rows])
 
 
+@pytest.mark.parametrize("decoder", [None, lambda data: SimpleNamespace(get_next=lambda: (b"", 0))])
+def test_a_webp_needs_no_private_part_of_pillow(decoder, monkeypatch):
+    data = saved(PIXELS, "WEBP")
+    expected = np.asarray(opened(data))  # by now, Pillow's plug-in holds the real module
+    monkeypatch.setitem(sys.modules, "PIL._webp", SimpleNamespace(WebPAnimDecoder=decoder))
+    assert np.array_equal(whole(data), expected)
+
+
 TRANSPARENT = {
     "RGBA": saved(RGBA),
     "LA": saved(RGBA[:, :, 2:].copy()),
@@ -291,8 +301,8 @@ def test_a_tiff_of_several_pages_needs_one_to_be_chosen():
 
 
 def test_a_sound_file_that_pillow_cant_decode_isnt_called_damaged():
-    _, bad = decoded(Image("x", 4), [tiff(np.ones((4, 4, 13), "<u2"), 16, 1)])
-    assert "13 band(s) of 16 bits" in bad[0] and "damaged" not in bad[0]
+    with pytest.raises(ReadError, match=r"13 band\(s\) of 16 bits.*tifffile"):  # and isn't skipped
+        whole(tiff(np.ones((4, 4, 13), "<u2"), 16, 1))
     with pytest.raises(ReadError, match=r"HEIC.*register_heif_opener"):
         whole(b"\0\0\0\x18ftypheic" + bytes(40))
 

@@ -40,6 +40,11 @@ def test_each_kind_of_media_gets_the_columns_that_apply():
     assert list(picture) == NAMES and picture["seconds"] is None and speech["width"] is None
 
 
+def test_an_image_is_not_taken_for_a_transport_stream():
+    PIL.Image.new("P", (6, 4)).save(file := io.BytesIO(), "GIF", comment=b"G" * 250)
+    assert probed([file.getvalue().ljust(400, b"G")]) == [{"width": 6, "height": 4, "aspect": 1.5}]
+
+
 def test_a_bad_file_is_named_or_is_a_counted_skip(tmp_path):
     for name in "ac":
         (tmp_path / f"{name}.wav").write_bytes(sound(signal(0.5, 8000), 8000))

@@ -266,6 +266,7 @@ def test_a_step_runs_on_a_few_rows_only(tmp_path):
     records = stored(tmp_path, {"n": range(5000)})
     assert Page(records.map_batches(slow)).rows[1:] == [[f"[{n}, {n}, {n}]"] for n in range(5)]
     assert sizes == [6]
+    assert len(Page(records.map_batches(slow).take(3)).rows[1:]) == 3 and sizes == [6, 4]
     packed = records.map_batches(slow).pack("ids", 9)
     found = [row[0] for row in Page(packed).rows[1:]]
     assert max(sizes) < 30 and found == list(map(str, packed.head()["ids"].to_pylist()))
