@@ -72,6 +72,8 @@ class Image(pictures.PictureSpec):
                 raise ValueError('mode="index" gives int64 ids. Leave out mean, std and dtype.')
             vars(self).update(interpolation="nearest", dtype=None)
         super().__post_init__()
+        if self.mode == "index":
+            vars(self).update(dtype="int64")
 
     @property
     def channels(self) -> int:
@@ -187,7 +189,7 @@ class _BoundImage(EncodedColumn, BoundSpec):
             view.write(image, lambda: fill(out))
 
         if image.mode == "index":
-            return Unwritten("int64", (len(rows), *shape), write)
+            return Unwritten(image.dtype, (len(rows), *shape), write)
         as_bytes = context.goes_to_device and (image.augment is not None or not _may_be_deep(data))
         dtype = "uint8" if as_bytes else image.dtype  # `finish` normalises them on the device
         return Unwritten(dtype, (len(rows), *shape, image.channels), write)

@@ -42,8 +42,11 @@ class ImageWriter:
         left = set(self._batch.decode(offsets_of(data), files, bool(self._spec.exif)))
         if data.null_count:  # a null may lie over the bytes of a sound image
             left.update(np.flatnonzero(data.is_null()).tolist())
-        others = ((row, data[row].as_py()) for row in sorted(left))
-        return {row: file for row, file in others if not (file and self._write_plain(row, file))}
+        others: dict[int, bytes | None] = {}
+        for row in sorted(left):
+            if not ((file := data[row].as_py()) and self._write_plain(row, file)):
+                others[row] = file
+        return others
 
     def write(self, row: int, data: bytes | None) -> Shape:
         """Write any row, and return its image's shape, or raise `BadMedia`."""
