@@ -176,7 +176,9 @@ def checked_budget(max_tokens: Any, bucket_by: str | None) -> float | None:
     return int(budget) if budget.is_integer() else budget
 
 
-def aspect_edges(tensors: Any, bucket_by: str | None, max_tokens: Any) -> tuple[float, ...]:
+def aspect_edges(
+    tensors: Any, bucket_by: str | None, max_tokens: Any, drop_last: bool
+) -> tuple[float, ...]:
     """The aspects at which any `Image` with a list of sizes changes from one to the next."""
     specs = tensors.values() if isinstance(tensors, Mapping) else ()
     edges = {edge for spec in specs if isinstance(spec, Spec) for edge in spec.aspect_edges}
@@ -184,6 +186,11 @@ def aspect_edges(tensors: Any, bucket_by: str | None, max_tokens: Any) -> tuple[
         raise ValueError(
             "A batch holds images of one size. For an Image with a list of sizes, add "
             '.probe(column) to the records, and pass bucket_by="aspect" with no max_tokens.'
+        )
+    if edges and drop_last:
+        raise ValueError(
+            "With a list of sizes, each window ends a short batch of every size, so dropping those "
+            "would lose many rows. Leave out drop_last."
         )
     return tuple(sorted(edges))
 

@@ -173,7 +173,7 @@ class Loader(IterableDataset[Any]):
             endless=steps_per_epoch is not None,
             bucket_by=bucket_by,
             max_tokens=checked_budget(max_tokens, bucket_by),
-            aspect_edges=aspect_edges(tensors, bucket_by, max_tokens),
+            aspect_edges=aspect_edges(tensors, bucket_by, max_tokens, drop_last),
             is_global=is_global,
         )
         builder = builder_for(

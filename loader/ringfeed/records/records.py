@@ -189,7 +189,8 @@ class Records:
         if not isinstance(column, str):
             raise TypeError(f"probe takes a column's name, not {column!r}.")
         step = Probe(column, checked_root("probe", root))
-        return Records(self._plan.after(AddProbe(step, self._plan.hidden)))
+        add = AddStep if self._plan.mix else AddProbe  # a mix's sources must keep one schema
+        return Records(self._plan.after(add(step, self._plan.hidden)))
 
     def select(self, columns: Sequence[str] | Mapping[str, str]) -> "Records":
         """Keep these columns, in this order. A dict gives each new name with the old one.

@@ -188,6 +188,8 @@ def test_a_list_of_sizes_needs_its_buckets_and_a_state_holds_them():
 
     with pytest.raises(ValueError, match='bucket_by="aspect"'):
         make(SIZES)
+    with pytest.raises(ValueError, match="Leave out drop_last"):
+        make(SIZES, bucket_by="aspect", drop_last=True)
     assert next(iter(make([(4, 6)])))["x"].shape == (1, 3, 4, 6)
     with pytest.raises(ValueError, match="image sizes"):
         state = make(SIZES, bucket_by="aspect").state_dict()

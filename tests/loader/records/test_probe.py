@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from helpers.recordings import movie, signal, sound, sound_by_ffmpeg
-from ringfeed import Audio, Loader, ReadError, Video, read
+from ringfeed import Audio, Loader, ReadError, Video, mix, read
 
 NAMES = ["width", "height", "aspect", "seconds"]
 
@@ -38,6 +38,13 @@ def test_each_kind_of_media_gets_the_columns_that_apply():
     assert turned == {"width": 32, "height": 48, "aspect": 2 / 3, "seconds": 0.5}
     picture, speech = probed([photo(6, 4), sounds[0]])
     assert list(picture) == NAMES and picture["seconds"] is None and speech["width"] is None
+
+
+def test_a_mix_of_videos_and_photos_gets_all_the_columns():
+    sources = [read(pa.table({"file": [data]})) for data in (movie(range(12)), photo(6, 4))]
+    (batch,) = Loader(mix(sources, [1, 1]).probe("file"), 2, steps_per_epoch=1, num_workers=0)
+    found = zip(batch["width"].to_pylist(), batch["seconds"].to_pylist(), strict=True)
+    assert dict(found) == {48: 0.5, 6: None}
 
 
 def test_an_image_is_not_taken_for_a_transport_stream():
