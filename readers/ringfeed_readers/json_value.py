@@ -16,10 +16,15 @@ class JsonValueType(pa.ExtensionType):  # type: ignore[misc]
 
     >>> pa.array(['"a"', '{"b": [2, 2.5]}']).cast(JSON_VALUE).to_pylist()
     ['a', {'b': [2, 2.5]}]
+    >>> print(JSON_VALUE)
+    json
     """
 
     def __init__(self) -> None:
         super().__init__(pa.string(), "ringfeed.json")
+
+    def __str__(self) -> str:
+        return "json"
 
     def __hash__(self) -> int:
         return hash(self.extension_name)

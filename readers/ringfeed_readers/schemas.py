@@ -193,11 +193,11 @@ def spell_schema(columns: Mapping[str, pa.DataType]) -> str:
     >>> spell_schema({"x": pa.int8(), "y": pa.list_(JSON_VALUE)})
     'schema={"x": pa.int8(), "y": "json"}'
     """
-    codes = (
-        (name, '"json"' if JSON_VALUE.extension_name in str(type) else spell(type))
-        for name, type in columns.items()
-    )
-    pairs = (f"{json.dumps(name, ensure_ascii=False)}: {code}" for name, code in codes)
+    pairs = []
+    for name, type in columns.items():
+        has_json = type == JSON_VALUE or JSON_VALUE.extension_name in str(type)
+        code = '"json"' if has_json else spell(type)
+        pairs.append(f"{json.dumps(name, ensure_ascii=False)}: {code}")
     return f"schema={{{', '.join(pairs)}}}"
 
 

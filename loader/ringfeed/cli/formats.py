@@ -12,7 +12,7 @@ from . import show, show_json
 
 _EVERY_FORMAT = (
     "Pass an option as -o NAME=VALUE. Every format also takes compression, on_error, max_errors, "
-    "file_creation_timeout and max_record_bytes."
+    "filesystem, cache_dir, cache_bytes, file_creation_timeout and max_record_bytes."
 )
 
 

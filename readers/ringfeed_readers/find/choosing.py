@@ -27,15 +27,15 @@ _LAST_WORD = re.compile(r"[-_]([a-z]+)$")
 _ENDING = re.compile(r"\.[A-Za-z]\w*$")
 _PACKED_ENDING = re.compile(r"(\.[A-Za-z]\w*){1,2}$")
 _NOTICE = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|makefile|(md5|sha\d+|check)sums?)(\.txt)?",
+    r"(readme|licen[cs]e|copying|notice|changelog|makefile|(md5|sha\d+|check)sums?)(\.txt)?"
+    r"|authors|citation|contributors|dockerfile|licen[cs]e[-_]\w+",
     re.IGNORECASE,
 )
 # Code and documents, which are passed over beside data, unless the user asks for their lines.
-_PAPERS = (
+PAPERS = (
     *(".py", ".ipynb", ".sh", ".r", ".sql", ".cfg", ".toml", ".yaml", ".yml"),
-    *(".bib", ".cff", ".docx", ".html", ".pdf", ".rst"),
+    *(".bib", ".cff", ".docx", ".html", ".names", ".pdf", ".rst", ".svg"),
 )
-
 _PATHS_SHOWN = 3
 
 _POINTER = b"version https://git-lfs"
@@ -65,7 +65,7 @@ class Suffixes:
 
     def format_of(self, path: str) -> str | None:
         """The format of the longest known ending, looking past compression and a shard's number."""
-        name, endings = os.path.basename(path).lower(), self.endings
+        name, endings = path.rpartition("/")[2].lower(), self.endings
         if name.endswith(_COMPRESSED) and not name.endswith(endings):
             name = name.rpartition(".")[0]
         if not name.endswith(endings):
@@ -92,7 +92,7 @@ def settle_format(
         if (root := own[0][0].root) is not None:
             own = _without_papers(own, format, suffixes)
             _refuse_twins(root, [item for item, _ in own])
-            refuse_held_out(root, ["/".join(item.parts) for item, _ in own])
+            refuse_held_out(root, [item.path[len(root) :].lstrip("/") for item, _ in own])
             # This comes last, as its advice may have braces, whose searches are checked apart.
             _refuse_other_formats(root, own, format)
         named += own
@@ -104,11 +104,11 @@ def _without_papers(named: list[_Named], wanted: str | None, suffixes: Suffixes)
     has_arrow = any(kind == "arrow" for _, kind in named)
 
     def is_paper(item: Found, kind: str | None) -> bool:
-        name = item.path.rpartition("/")[2]
+        name = item.path.rpartition("/")[2].lower()
         if _NOTICE.fullmatch(name) or (has_arrow and name == "state.json"):  # Hugging Face's
             return True
-        is_code = wanted != "lines" and name.lower().endswith(_PAPERS)
-        return kind is None and (is_code or item.size == 0 or suffixes.is_media(name))
+        is_code = kind is None and wanted != "lines" and name.endswith(PAPERS)
+        return is_code or (kind is None and (item.size == 0 or suffixes.is_media(name)))
 
     return [pair for pair in named if not is_paper(*pair)] or named
 
@@ -131,6 +131,8 @@ def _refuse_other_formats(root: str, named: list[_Named], wanted: str | None) ->
 
 def _refuse_twins(root: str, found: list[Found]) -> None:
     """Raise if a search found a file both packed and unpacked, or packed in two ways."""
+    if not any(item.member or item.path.lower().endswith(_COMPRESSED) for item in found):
+        return
     firsts = {_without_codec(item.path): item for item in reversed(found)}
     for item in found:
         places = [_without_codec(item.path)]
@@ -185,7 +187,8 @@ def _only_format(named: list[_Named]) -> str:
         if kind:
             examples.setdefault(kind, item.path)
         elif not item.member:
-            raise _unsettled(item.path)
+            cause, known = f"The name {item.path!r} doesn't tell its format", registry.names()
+            raise ValueError(f"{cause}. Pass format=, one of: {', '.join(known)}.")
         else:
             cause = f"The archive {item.member.archive.path!r} holds no table, text or records"
             raise ValueError(f"{cause}. Unpack a folder of images or audio, or pass format=.")
@@ -193,11 +196,6 @@ def _only_format(named: list[_Named]) -> str:
         listing = ", ".join(f"{kind} ({path!r})" for kind, path in examples.items())
         raise ValueError(f"The files are of several formats: {listing}. Pass format=.")
     return next(iter(examples))
-
-
-def _unsettled(path: str) -> ValueError:
-    known = ", ".join(registry.names())
-    return ValueError(f"The name {path!r} doesn't tell its format. Pass format=, one of: {known}.")
 
 
 def _is_zip(item: Found, compression: str | None, suffixes: Suffixes) -> bool:

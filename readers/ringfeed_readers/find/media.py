@@ -14,7 +14,7 @@ from ..io.file import File
 from ..memory import Indices
 from ..reader import Source
 from . import metadata
-from .choosing import Suffixes
+from .choosing import PAPERS, Suffixes
 from .classes import Tree
 from .folders import AT_THE_TOP, Folder, Listing
 from .listing import is_data
@@ -36,6 +36,7 @@ _PAPERWORK = (
     r"(^|/)((readme|licen[cs]e)(\.\w+)?|_SUCCESS|_metadata|_common_metadata)$"
     r"|\.(crc|md5|sha256)$"
 )
+_MOST_FIGURES, _README_BYTES = 64, 1 << 20
 _MOST_DOTS = 3  # in a sidecar's suffix, as 1.normalized.txt has two
 _SIDECAR_FORMATS = (None, "lines", "jsonl", "npy", "npz")  # data.csv beside data.png is a table
 
@@ -106,6 +107,20 @@ def find_samples(source: Source, choices: Choices) -> Samples:
     return Samples(rows, bool(labelled), {"bytes": Column(rows)}, columns, None, entries, tables)
 
 
+def has_only_figures(listing: Listing) -> bool:
+    """Whether all the media are shown in a README, as on the Hub, and the data is a table."""
+    readme = listing.only(listing.matching(r"^readme\.md$"))
+    media = listing.only(ends_with(listing, MEDIA)) if readme.count else listing
+    if not readme.count or media.count > _MOST_FIGURES:
+        return False
+    with readme.file(0).open_binary() as file:
+        text = file.read(_README_BYTES)
+    suffixes, names = Suffixes(), map(os.fsdecode, listing.names(range(listing.count)))
+    tables = (n for n in names if is_data(n.split("/")) and not re.search(metadata.NAMES, n))
+    are_shown = all(os.path.basename(name) in text for name in media.names(range(media.count)))
+    return are_shown and any(suffixes.format_of(name) not in (None, "lines") for name in tables)
+
+
 def ends_with(folder: Folder, endings: Sequence[str]) -> pa.Array:
     return folder.matching(f"({'|'.join(map(re.escape, endings))})$")
 
@@ -152,7 +167,7 @@ def _refuse_other_data(
     used = {file.path.removeprefix(listing.prefix) for file in tables}
     formats = {n: suffixes.format_of(n) for n in names if n not in used and is_data(n.split("/"))}
     option = 'format="files"' + (", load=False" if kind == "videos" else "")
-    if len(formats) >= rows.count:
+    if sum(not name.endswith(PAPERS) for name in formats) >= rows.count:
         doubtful, option = list(formats), f"{option}, suffixes={own}"
     elif listing.is_guessed:
         doubtful = [name for name, format in formats.items() if format not in (None, "lines")]

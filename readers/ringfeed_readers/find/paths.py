@@ -30,6 +30,7 @@ from .listing import (
     is_data,
     match_on_disk,
 )
+from .media import has_only_figures
 from .tables import current_files
 
 _PARTITIONED = ("parquet", "arrow")  # these also take Hive keys from above the searched folder
@@ -123,7 +124,7 @@ def _names(paths: Any) -> Iterator[str]:
 
 
 def _find_media(located: list[_Located]) -> Listing | None:
-    """All that the paths name, if images, audio or video are among it."""
+    """All that the paths name, if images, audio or video are among its data."""
     suffixes, searches = Suffixes(), []
     if any(suffixes.format_of(name) or _archives(name, finder) for finder, name in located):
         return None
@@ -136,7 +137,8 @@ def _find_media(located: list[_Located]) -> Listing | None:
     named = (name for search in searches if search.named for name in search.names())
     found = (name for search in searches for name in search.names())
     if all(map(suffixes.is_media, named)) and any(map(suffixes.is_media, found)):
-        return replace(pack(searches), is_guessed=True)
+        listing = replace(pack(searches), is_guessed=True)
+        return None if listing.roots and has_only_figures(listing) else listing
     return None
 
 

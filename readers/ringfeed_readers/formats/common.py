@@ -230,18 +230,18 @@ def offsets_of(array: pa.Array) -> npt.NDArray[Any]:
 
 
 def refused_rows(
-    array: pa.Array, accepts: Callable[[pa.Array], bool], first: int = 0
+    array: pa.Array, convert: Callable[[pa.Array], pa.Array | None], first: int = 0
 ) -> Iterator[int]:
-    """The rows that a cast refuses, in order. Arrow doesn't say which, so this bisects.
+    """The rows for which `convert` gives None. Arrow doesn't say which, so this bisects.
 
-    >>> list(refused_rows(pa.array([1, None, 3, None]), lambda part: not part.null_count))
+    >>> list(refused_rows(pa.array([1, None, 3, None]), lambda a: None if a.null_count else a))
     [1, 3]
     """
-    if accepts(array):
+    if convert(array) is not None:
         return
     if len(array) <= 1:
         yield first
         return
     half = len(array) // 2
-    yield from refused_rows(array[:half], accepts, first)
-    yield from refused_rows(array[half:], accepts, first + half)
+    yield from refused_rows(array[:half], convert, first)
+    yield from refused_rows(array[half:], convert, first + half)

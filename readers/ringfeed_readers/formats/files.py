@@ -219,7 +219,7 @@ def _converted(values: pa.Array, field: pa.Field, folder: Folder, indices: Indic
     convert, kept = partial(_as_type, field), list(range(len(values)))
     if (result := convert(values)) is not None:
         return result, kept
-    refused = list(refused_rows(values, lambda part: convert(part) is not None))
+    refused = list(refused_rows(values, convert))
     cause = "is not UTF-8" if field.type in TEXT_TYPES else f"doesn't hold exactly one {field.type}"
     for name in folder.names(indices[refused].tolist()):
         remedy = f'Mend it, or change the type of "{field.name}" in schema=.'

@@ -6,7 +6,7 @@ The kernel parses lines. A JSON document is rewritten with a row on each line wh
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -257,7 +257,7 @@ class JsonlFormat(FramedReader):
         except pa.ArrowInvalid:
             refused: dict[int, int] = {}
             for index, type in plan.casts.items():
-                for row in refused_rows(batch.column(index), partial(_casts_to, type)):
+                for row in refused_rows(batch.column(index), partial(_cast_to, type)):
                     refused.setdefault(row, index)
                     if not self.source.skip_errors:
                         break
@@ -407,12 +407,10 @@ def _starts_document(text: str) -> bool:
     return "\n" in text[:end] or text[end:].lstrip(" \t").startswith("{")
 
 
-def _casts_to(type: pa.DataType, array: pa.Array) -> bool:
-    try:
-        pa.concat_arrays([array]).cast(type)  # copied, as a slice's cast could see its neighbours
-    except pa.ArrowInvalid:
-        return False
-    return True
+def _cast_to(type: pa.DataType, array: pa.Array) -> pa.Array | None:
+    with suppress(pa.ArrowInvalid):  # the copy keeps a slice's cast from seeing its neighbours
+        return pa.concat_arrays([array]).cast(type)
+    return None
 
 
 def _bad_line(frame: Frame, fault: _LineFault) -> tuple[str, str]:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _recordio
-from ..errors import ReadError, damaged
+from ..errors import Doubt, ReadError, damaged
 from ..framing import FrameEnd, LostFraming, RecordReader, error_in, marked_frames, too_long
 from ..memory import BINARY_TYPES, LIST_CLASSES, TEXT_TYPES, Bytes, Indices
 from ..reader import MAX_RECORD_BYTES, Bookmark, Frame, FramedReader, Source, Split
@@ -51,6 +51,7 @@ class _Aspect(IntEnum):
 _DIALECTS = (None, "dmlc", "sagemaker")  # in the order of Dialect, in recordio.h
 _DIALECT_OF_PAYLOAD = {"bytes": None, "mxnet": "dmlc", "sagemaker": "sagemaker"}
 _BAD_MAGIC, _BAD_FLAG, _TOO_LONG = 1, 2, 3
+_EITHER_DIALECT = 0  # among the `_FAULTS`
 _MIN_EXPANDED_CELLS = 1 << 16
 _MXNET = pa.schema(
     {
@@ -177,6 +178,10 @@ class RecordIOFormat(FramedReader):
         if self.payload == "bytes":
             is_text = [column.kind == _ValueKind.TEXT for column in self._records]
             table = _recordio.decode_bytes(frame.data, self._dialect, is_text)
+            for code, offset, _, _ in table[2]:
+                if code == _EITHER_DIALECT and self.source.splitting.cleans_text:
+                    cause, remedy = _FAULTS[code]  # an older state goes on skipping such records
+                    raise Doubt(frame.file.path, cause, frame.offset + offset, remedy=remedy)
             return _to_batch(frame, table, self._records)
         if self.payload == "mxnet":
             return self._decode_mxnet(frame, schema)

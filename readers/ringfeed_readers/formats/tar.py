@@ -254,7 +254,7 @@ def _with_json_parsed(
     for field in fields:
         index, type = batch.schema.get_field_index(field.name), field.type
         if (parsed := parse_cells(batch[index], type)) is None:
-            refused = list(refused_rows(batch[index], partial(_parses_as, type)))
+            refused = list(refused_rows(batch[index], partial(parse_cells, type=type)))
             for row in refused:
                 cause = f"field {field.name!r} of sample {keys[row].as_py()!r} is no JSON {type}"
                 remedy = "Mend it, or change its type in schema=."
@@ -264,10 +264,6 @@ def _with_json_parsed(
             parsed = parse_cells(batch[index], type)
         batch = batch.set_column(index, field.name, parsed)
     return batch
-
-
-def _parses_as(type: pa.DataType, cells: pa.Array) -> bool:
-    return parse_cells(cells, type) is not None
 
 
 def _refuse_dotted_keys(frame: Frame, columns: _tar.Columns) -> None:

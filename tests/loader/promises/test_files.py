@@ -110,9 +110,9 @@ def test_a_state_follows_the_folder_but_refuses_other_files(root, tmp_path):
     with pytest.raises(ValueError, match="files"):
         resumed(read(moved), state, 16, **SHUFFLED)
     (moved / "cow" / "5.png").rename(moved / "cow" / "5.jpg")
-    (moved / "ant").mkdir()  # which moves every label
-    with pytest.raises(ValueError, match="files"), pytest.warns(UserWarning, match="'ant'"):
-        resumed(read(moved), state, 16, **SHUFFLED)
+    relabelled = read(moved, classes=["ant", "cat", "cow", "dog"])
+    with pytest.raises(ValueError, match="files"):
+        resumed(relabelled, state, 16, **SHUFFLED)
 
 
 def test_files_that_are_all_empty_are_still_rows(tmp_path):

@@ -80,6 +80,7 @@ def test_only_known_markers_are_passed_over(tmp_path, place):
     data = ["_2023/a.jsonl", "_DSC1.jsonl", "license/a.jsonl", "readme.jsonl", "state.json"]
     markers = ["_SUCCESS", "_temporary/b.jsonl", "_manifest.json", "_committed_12", "LICENSE"]
     markers += ["README.txt", "dataset_info.json", "load.py", "paper.pdf", "SHA256SUMS"]
+    markers += ["AUTHORS", "LICENSE-MIT", "iris.names", "logo.svg"]
     write(tmp_path, {"DONE": ""})
     write(tmp_path, {name: json.dumps({"text": name}) + "\n" for name in data + markers})
     assert texts(quietly(tmp_path, **place)) == texts(quietly(tmp_path, "jsonl", **place)) == data

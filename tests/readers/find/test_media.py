@@ -83,6 +83,15 @@ def test_other_data_beside_photos_asks_for_the_format(read, root, others, expect
     assert rows(read("root", **options_in(remedy, 1))) == expected
 
 
+def test_the_figures_of_a_readme_are_no_data_beside_a_table(read, root):
+    write(root, {"README.md": "![](assets/a.png)", "assets/a.png": "a", "load.py": "a"})
+    assert column(read("root"), "path") == ["assets/a.png"]
+    write(root, {"data/train.jsonl": '{"x": 1}'})
+    assert rows(read("root")) == [{"x": 1}]
+    write(root, {"assets/b.png": "b"})
+    doubt("holds images, and other data", read, "root")
+
+
 def write_metadata(folder, format, entries):
     folder.mkdir(parents=True, exist_ok=True)
     if format == "parquet":

@@ -8,8 +8,9 @@ import pytest
 
 from helpers.recordios import MAGIC, aws, dmlc, mxnet, parse, part, parts
 from ringfeed_readers import ReadError
-from ringfeed_readers.errors import skipping
+from ringfeed_readers.errors import Doubt, skipping
 from ringfeed_readers.formats.recordio import RecordIOReader
+from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
 
 
@@ -60,6 +61,11 @@ def test_parts_that_either_writer_could_have_cut_are_never_guessed(write):
     assert both(path, dialect="sagemaker")[1] == b"AAAABB"
     with pytest.raises(ReadError, match=r'offset 12.*dialect="dmlc".*dialect="sagemaker"'):
         rows(path)
+    with pytest.raises(Doubt, match="dialect="), skipping(True):
+        rows(path, skip_errors=True)
+    older = open_scan(path, skip_errors=True).with_splitting(Splitting())
+    with skipping(True):
+        assert sum(len(batch) for split in older.splits() for batch in older.read(split)) == 2
     with RecordIOReader(path) as reader:
         assert reader.read_record() == b"one"
         with pytest.raises(ReadError, match="dialect="):

@@ -111,7 +111,7 @@ class CsvDecoder:
             if (column := _cast_text(text, to)) is not None:
                 columns[index] = column
                 continue
-            for row in refused_rows(text, partial(_casts_to, to)):
+            for row in refused_rows(text, partial(_cast_text, to=to)):
                 cell = columns[index][row].as_py().encode()
                 bad.setdefault(row, _RowFault(Cause.MISFIT, starts[row].as_py(), index, cell))
         if not bad:
@@ -294,7 +294,3 @@ def _cast_text(text: pa.Array, to: pa.DataType) -> pa.Array | None:
         return text.cast(to)
     except pa.ArrowInvalid:
         return None
-
-
-def _casts_to(type: pa.DataType, text: pa.Array) -> bool:
-    return _cast_text(text, type) is not None

@@ -24,7 +24,7 @@ _DELIMITERS = ",;\t|"
 _BY_SUFFIX = {"tsv": "\t", "tab": "\t", "psv": "|"}
 _MAX_COMMENTS = 10_000
 _TITLE_ROWS = 16
-_NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
+NUMBER = _csv.INTEGER | _csv.REAL | _csv.COMMA_NUMBER
 _QUOTE_REMEDY = (
     r'Mend the quote, or pass quote=None if quotes are plain text here, or escape="\\" if a '
     "backslash protects them."
@@ -441,7 +441,7 @@ class HeaderSearch:
         """Find a cell that looks like data: a number, or any cell if none is an ordinary word."""
         seen = [_csv.classify(cell, self._options.spelling) for cell in cells]
         for cell, kind in zip(cells, seen, strict=True):
-            if kind & _NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
+            if kind & NUMBER or cell.strip(b" +-").replace(b".", b"", 1).isdigit():
                 return cell
         return None if _csv.OTHER in seen else max(cells)
 

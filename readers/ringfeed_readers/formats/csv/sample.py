@@ -15,13 +15,14 @@ from ...errors import Doubt
 from ...reader import Frame, Source
 from ...schemas import ColumnKey, check_names, positions, refuse_unrelated, spell_schema
 from .decoder import CsvDecoder, CsvParser, is_comma_numbers, type_of
-from .header import HEADER_REMEDY, CsvHeader, CsvOptions, Dialect
+from .header import HEADER_REMEDY, NUMBER, CsvHeader, CsvOptions, Dialect
 
 _GLANCES = 4  # the files whose first rows are searched for signs of a missing option
 _GLANCE_BYTES, _GLANCE_ROWS = 64 << 10, 64
 _DIGITS = re.compile(rb"\d+")
+_CODE = re.compile(rb"\d|^[A-Z]{1,2}$")  # such as 3+, C5363 or XL
 _FILE_SUFFIX = re.compile(rb"\.[A-Za-z]\w{2,3}$")
-_TOTAL = re.compile(rb'^"?(?:grand )?totals?:?"?[,;\t|].*\s*', re.IGNORECASE | re.MULTILINE)
+_TOTAL = re.compile(rb'^"?(?:grand )?totals?:?"?[,;\t|].*\d.*\s*', re.IGNORECASE | re.MULTILINE)
 
 
 class CsvSample:
@@ -104,10 +105,12 @@ class CsvSample:
         if self._options.decimal is None and is_comma_numbers(tally.seen):
             advice = 'Pass decimal="," for decimal marks or thousands="," for groups of digits'
             return "holds numbers that are written with commas", advice
-        if tally.grouping and not tally.others:
+        # With no plain number beside them, prices and phone numbers are a column of text.
+        has_plain = tally.seen & NUMBER
+        if tally.grouping and not tally.others and (has_plain or tally.grouping != " "):
             advice = f'Pass thousands={tally.grouping!a}, with decimal="," if they have one'
             return "holds numbers whose digits are parted by spaces", advice
-        if tally.is_text or not self._is_few(tally):
+        if not has_plain or not _are_strays(tally):
             return None
         if tally.dressed:
             return f'holds "{tally.dressed}", which is no plain number', "Write plain numbers"
@@ -115,17 +118,11 @@ class CsvSample:
             return None
         nulls = list(self._options.null_values or ())  # the option replaces the usual words too
         for other in self._tallies.values():
-            if other.numbers and not other.is_text and self._is_few(other):
+            if other.seen & NUMBER and _are_strays(other):
                 nulls += [*(word.decode(errors="replace") for word in other.words()), *other.nulls]
         word = tally.words()[0].decode(errors="replace")
         advice = f"Pass null_values={[*dict.fromkeys(nulls)]!r} if those are missing values"
         return f'holds "{word}" among numbers', advice
-
-    def _is_few(self, tally: _csv.Tally) -> bool:
-        """Whether a column's words are strays. Many, or one such as "4+", may well be meant."""
-        words = tally.words()
-        may_be_meant = len(words) > 4 or any(word[:1].isdigit() for word in words)
-        return tally.others * (100 if may_be_meant else 3) <= tally.numbers
 
     def _first_row(self, frame: Frame, header: CsvHeader) -> tuple[str, str] | None:
         """Look for a header that was taken for data, or for data that was taken for a header."""
@@ -198,8 +195,15 @@ class CsvSample:
         return "quotes enclose line breaks", remedy
 
 
+def _are_strays(tally: _csv.Tally) -> bool:
+    """Whether a column's words are few beside its numbers. Many, or codes, may well be meant."""
+    words = tally.words()
+    may_be_meant = len(words) > 4 or any(map(_CODE.search, words))
+    return not tally.is_text and tally.others * (100 if may_be_meant else 3) <= tally.numbers
+
+
 def _ends_with_totals(frame: Frame) -> bool:
-    """Whether a file's last row starts with "Total", as none just above it does."""
+    """Whether a file's last row is "Total" and numbers, as none just above it does."""
     total = _TOTAL.search(end := frame.data[-4096:].tobytes())
     is_last = frame.offset + len(frame.data) == frame.file.size
     return is_last and total is not None and total.start() > 0 and total.end() == len(end)

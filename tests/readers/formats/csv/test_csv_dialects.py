@@ -112,7 +112,6 @@ FEW = [[1], [2], [3]]
         ("a-1|It rained.\na-2|We left early.\n", {}, "header=", [SPEECH, SPEECH[1:]]),
         ("x,It rained.\ny,We left.\n", {}, "header=", [[["x", "It rained."], ["y", "We left."]]]),
         ("a3.jpg,x\nfb.jpg,y\n", {}, "header=", [[["a3.jpg", "x"], ["fb.jpg", "y"]]]),
-        ("a,b\n$5,3%\n", {}, "no plain number", [[["$5", "3%"]]]),
         ("1,2\n3,4\n", {}, "header=", [[[1, 2], [3, 4]], [[3, 4]]]),
         ("Age\n31\n", {"column_names": ["a"]}, "a header", [[[31]], [["Age"], ["31"]]]),
         ("A,B\nx,y\n", {"column_names": ["a", "b"]}, "a header", [[["x", "y"]]]),
@@ -126,9 +125,8 @@ FEW = [[1], [2], [3]]
         ),
         ("a\n1\n2\n3\nNA\n-\n", {}, '"-" among', [[*FEW, [None], [None]]]),
         ("a\n" + "1\n" * 100 + "1..5\n", {}, "null_values=", [[[1]] * 100 + [[None]]]),
-        ("a\n$1234.5\n$-2\n", {}, r'"\$1234.5"', [[["$1234.5"], ["$-2"]]]),
+        ("a\n$1234.5\n-2\n", {}, r'"\$1234.5"', [[["$1234.5"], ["-2"]]]),
         ("a\n1\n(4.5)\n", {}, "no plain number", [[["1"], ["(4.5)"]]]),
-        ("a\n1 kg\n", {}, "no plain number", [[["1 kg"]]]),
         ("a;b\n1,500;x\n", {}, "commas", [[[1.5, "x"]], [[1500, "x"]], [["1,500", "x"]]]),
         ("a,b\nx,1\nTotal,1\n", {}, "totals", [[["x", 1], ["Total", 1]]]),
         ("1::20\n2::21\n", {"header": False}, "::", [[[1, 20], [2, 21]], [["1::20"], ["2::21"]]]),
@@ -204,6 +202,26 @@ def test_a_cell_may_be_declared_as_json(file):
 def test_a_near_miss_stays_quiet(file, text):
     name = "a.tsv" if text.startswith(("word", "t\n")) else "a.csv"
     assert len(quietly(file(text, name))) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["$12.50", "$3.00"],
+        ["Free", "$2.99", "$4.99", "$1.00"],
+        ["95%", "N/A", "80%"],
+        ["142 min", "175 min"],
+        ["(2019)", "(2020)"],
+        ["555 123 456", "555 987 654"],
+        [*"123456789", "X", "Y", "MT"],
+        ["A/5 21171", "113803", "373450", "330877"],
+        ["Shell", "BP", "Total"],
+    ],
+    ids=lambda cells: cells[0],
+)
+def test_prices_and_codes_are_text_as_written(file, cells):
+    text = "a,b\n" + "".join(f"{cell},x\n" for cell in cells)
+    assert [row["a"] for row in quietly(file(text))] == cells
 
 
 @pytest.mark.parametrize("seed", range(6))
