@@ -10,6 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 from .reader import Reader, Source
 
 ENTRY_POINT_GROUP = "ringfeed.readers"
+COMMON_OPTIONS = (
+    "on_error, max_errors, compression, filesystem, cache_dir, cache_bytes, "
+    "file_creation_timeout and max_record_bytes"
+)
 
 Creator: TypeAlias = Callable[..., Reader]
 _C = TypeVar("_C", bound=Creator)
@@ -95,9 +99,7 @@ class Registry:
             own = dict.fromkeys(option for c in self[name] for option in _options_of(c))
             raise TypeError(
                 f"Format {name!r} can't take these options: {refusal}. Its own are: "
-                f"{', '.join(own) or 'none'}. Every format takes columns, schema, on_error, "
-                "max_errors, compression, filesystem, cache_dir, cache_bytes, "
-                "file_creation_timeout and max_record_bytes."
+                f"{', '.join(own) or 'none'}. Every format takes columns, schema, {COMMON_OPTIONS}."
             )
 
     def _creators(self) -> dict[str, list[Creator]]:

@@ -42,6 +42,7 @@ _TYPE_FACTORIES = (
     *("fixed_shape_tensor", "large_list", "list_", "map_", "struct", "time32", "time64"),
     "timestamp",
 )
+_DEFAULT = "default: %(default)s"
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|[tnr0\\])")
 
 
@@ -138,8 +139,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_bench_arguments(command("bench", "time the loader for several numbers of workers"))
     _add_json_argument(command("formats", "list the formats, with their suffixes and options"))
     demo = command("demo", "train a small click model on generated Parquet files")
-    demo.add_argument("--rows", type=_positive, default=400_000, help="default: %(default)s")
-    demo.add_argument("--epochs", type=_positive, default=4, help="default: %(default)s")
+    demo.add_argument("--rows", type=_positive, default=400_000, help=_DEFAULT)
+    demo.add_argument("--epochs", type=_positive, default=4, help=_DEFAULT)
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] != ["run"] or words[1:2] in (["-h"], ["--help"]):
         return parser.parse_args(words)
@@ -159,58 +160,35 @@ class _EscapingParser(argparse.ArgumentParser):
 
 
 def _add_peek_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-n", "--rows", metavar="N", type=_natural, default=5, help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--full-sample",
-        action="store_true",
-        help="settle types from as much data as read() does, which takes longer",
-    )
+    parser.add_argument("-n", "--rows", metavar="N", type=_natural, default=5, help=_DEFAULT)
+    text = "settle types from as much data as read() does, which takes longer"
+    parser.add_argument("--full-sample", action="store_true", help=text)
     _add_data_arguments(parser)
 
 
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-w",
-        "--workers",
-        metavar="N",
-        type=_natural,
-        help="default: to fit the cores; 0 reads in this process",
-    )
-    parser.add_argument(
-        "--max-places",
-        metavar="N",
-        type=_positive,
-        default=100,
-        help="how many to list for one file; the rest are counted (default: %(default)s)",
-    )
+    text = "default: to fit the cores; 0 reads in this process"
+    parser.add_argument("-w", "--workers", metavar="N", type=_natural, help=text)
+    text = f"how many to list for one file; the rest are counted ({_DEFAULT})"
+    parser.add_argument("--max-places", metavar="N", type=_positive, default=100, help=text)
     _add_data_arguments(parser)
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "-w",
         "--workers",
         metavar="N,M",
         type=lambda text: sorted({_natural(count.strip()) for count in text.split(",")}),
         help="the numbers of workers to try; default: 0, 1, 2, 4, ... up to the loader's default",
     )
-    parser.add_argument(
-        "-b", "--batch-size", metavar="N", type=_positive, default=1024, help="default: %(default)s"
-    )
-    parser.add_argument("--shuffle", action="store_true", help="default: file order")
-    parser.add_argument("--tensors", action="store_true", help="default: Arrow batches")
-    parser.add_argument(
-        "--seconds",
-        metavar="S",
-        type=_seconds,
-        default=3,
-        help="how long to time each number of workers; default: %(default)s",
-    )
-    parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="draw the results in a .png, .svg or .pdf file"
-    )
+    add("-b", "--batch-size", metavar="N", type=_positive, default=1024, help=_DEFAULT)
+    add("--shuffle", action="store_true", help="default: file order")
+    add("--tensors", action="store_true", help="default: Arrow batches")
+    text = f"how long to time each number of workers; {_DEFAULT}"
+    add("--seconds", metavar="S", type=_seconds, default=3, help=text)
+    add("--plot", metavar="FILE", type=Path, help="draw the results in a .png, .svg or .pdf file")
     _add_data_arguments(parser)
 
 

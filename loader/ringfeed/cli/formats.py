@@ -7,13 +7,11 @@ from typing import Any
 
 from ringfeed_readers import registry
 from ringfeed_readers.errors import printable
+from ringfeed_readers.registry import COMMON_OPTIONS
 
 from . import show, show_json
 
-_EVERY_FORMAT = (
-    "Pass an option as -o NAME=VALUE. Every format also takes compression, on_error, max_errors, "
-    "filesystem, cache_dir, cache_bytes, file_creation_timeout and max_record_bytes."
-)
+_EVERY_FORMAT = f"Pass an option as -o NAME=VALUE. Every format also takes {COMMON_OPTIONS}."
 
 
 def run(options: argparse.Namespace) -> int:

@@ -27,22 +27,11 @@ from .listing import CACHE_FOLDER, Finder, Found, absolute, glob_below, split_pa
 AT_THE_TOP = -1  # the subfolder number of a file that is in no subfolder
 
 # What desktops and file servers leave among photos, apart from hidden names.
-_CLUTTER = frozenset(
-    {
-        "$RECYCLE.BIN",
-        "@eaDir",
-        "Desktop.ini",
-        "Icon\r",
-        "System Volume Information",
-        "Thumbs.db",
-        "__MACOSX",
-        "__pycache__",
-        "desktop.ini",
-        "ehthumbs.db",
-        "lost+found",
-        "thumbs.db",
-    }
-)
+_CLUTTER = {
+    *("$RECYCLE.BIN", "System Volume Information", "Desktop.ini", "desktop.ini"),
+    *("Thumbs.db", "thumbs.db", "ehthumbs.db"),
+    *("Icon\r", "__MACOSX", "@eaDir", "__pycache__", "lost+found"),
+}
 _FOLDER_MARKER = "_$folder$"  # ends the empty object that Hadoop writes for each folder
 _FOLDER_CHECKS = 16  # about how many of a `Folder`'s files are checked
 _FRESH_NS = 10**9

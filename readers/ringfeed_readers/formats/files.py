@@ -148,7 +148,7 @@ class FilesFormat(IndexedReader):
         rows = np.flatnonzero(is_sound & (numbers != ABSENT))
         is_sound[rows] = False
         is_reference = self._schema.field(name).type == _REFERENCE
-        read = _references if is_reference else _contents
+        read = _references if is_reference else _from_store if files.is_remote else _from_disk
         values, kept = read(files, numbers[rows].tolist(), self.source.max_record_bytes)
         rows = rows[kept]
         if not is_reference and (type := self.source.types.get(name)) is not None:
@@ -187,10 +187,6 @@ def _checked_suffixes(suffixes: str | Iterable[str]) -> tuple[str, ...]:
     if not endings or not all(isinstance(ending, str) for ending in endings):
         raise ValueError(f'suffixes must be like ".jpg" or [".jpg", ".png"], not {suffixes!r}.')
     return tuple(ending.lower() for ending in endings)
-
-
-def _contents(folder: Folder, indices: list[int], limit: int) -> _Contents:
-    return (_from_store if folder.is_remote else _from_disk)(folder, indices, limit)
 
 
 def _references(folder: Folder, indices: list[int], limit: int) -> _Contents:

@@ -173,13 +173,8 @@ class TarFormat(FramedReader):
             cause, remedy = _FAULTS[fault]
             cause = f"sample {_shown(key)!r} {cause.format(_shown(field))}"
             damaged(error_in(frame, offset, cause, remedy))
-        if not self._skips_links:
-            self._refuse_links(frame, columns)
-        return columns
-
-    def _refuse_links(self, frame: Frame, columns: _tar.Columns) -> None:
-        """A link's bytes are elsewhere: gigabytes back, perhaps, or outside the archive."""
-        for kind, offset, key, field in columns.links():
+        # A link's bytes are elsewhere: gigabytes back, perhaps, or outside the archive.
+        for kind, offset, key, field in () if self._skips_links else columns.links():
             if self.source.columns is None or _shown(field) in self.source.columns:
                 cause = f"the member {_shown(key + b'.' + field)!r} is a {kind} link, with no bytes"
                 remedy = (
@@ -187,6 +182,7 @@ class TarFormat(FramedReader):
                     "skip_links=True to leave such members out."
                 )
                 raise Doubt(frame.file.path, cause, frame.offset + offset, remedy=remedy)
+        return columns
 
     def _keys(self, schema: pa.Schema | None) -> _tar.Keys:
         names = [] if schema is None else [name for name in schema.names if name != _KEY]

@@ -71,11 +71,10 @@ class CsvSample:
         )
 
     def schema(self) -> pa.Schema:
-        for path, frame in self._tops.items():
-            for sign in (self._one_column, self._quoted_breaks, self._first_row):
-                if found := sign(frame, frame.context):
-                    cause, remedy = found
-                    raise Doubt(path, cause, remedy=remedy)
+        for frame in self._tops.values():
+            self._check_one_column(frame)
+            _check_quoted_breaks(frame)
+            self._check_first_row(frame)
         self._check_letter_case()
         refuse_unrelated({path: own.names for own, path in self._headers.items()}, self._source)
         odd = {key: found for key in self._odd if (found := self._nearly_numbers(key))}
@@ -124,25 +123,25 @@ class CsvSample:
         advice = f"Pass null_values={[*dict.fromkeys(nulls)]!r} if those are missing values"
         return f'holds "{word}" among numbers', advice
 
-    def _first_row(self, frame: Frame, header: CsvHeader) -> tuple[str, str] | None:
-        """Look for a header that was taken for data, or for data that was taken for a header."""
+    def _check_first_row(self, frame: Frame) -> None:
+        """Refuse a header that was taken for data, or data that was taken for a header."""
         if self._options.header is not None:
-            return None
+            return
+        path, header = frame.file.path, frame.context
         names = [name.encode() for name in header.names]
         rows = [row for row in _first_rows(frame, header.dialect) if len(row) == len(names)]
         if self._options.column_names:
-            if not rows or not self._is_header(rows[0], rows[1:_GLANCE_ROWS], names):
-                return None
-            remedy = "Pass header=True to replace it by column_names=, or header=False if not."
-            return "the first row looks like a header", remedy
+            if rows and self._is_header(rows[0], rows[1:_GLANCE_ROWS], names):
+                remedy = "Pass header=True to replace it by column_names=, or header=False if not."
+                raise Doubt(path, "the first row looks like a header", remedy=remedy)
+            return
         columns = list(zip(names, zip(*rows, strict=True), strict=False))
         if any(self._is_name(name, cells[:_GLANCE_ROWS]) for name, cells in columns):
-            return None
+            return
         for name, cells in columns:
             if name and (name in cells or _is_like(name, cells[:_GLANCE_ROWS])):
                 cause = f'the first row may be data: "{name.decode()[:80]}" is like the cells below'
-                return cause, HEADER_REMEDY
-        return None
+                raise Doubt(path, cause, remedy=HEADER_REMEDY)
 
     def _is_header(self, row: list[bytes], below: list[list[bytes]], names: list[bytes]) -> bool:
         """Whether a row has no number, and either stands above some or mostly holds the names."""
@@ -165,10 +164,11 @@ class CsvSample:
         kinds = (_csv.classify(cell, self._options.spelling) for cell in cells)
         return bool(type_of(reduce(or_, kinds, 0)) != pa.string())
 
-    def _one_column(self, frame: Frame, header: CsvHeader) -> tuple[str, str] | None:
-        """Look for an unnamed delimiter. Spaces count only if they line up or set off numbers."""
+    def _check_one_column(self, frame: Frame) -> None:
+        """Refuse an unnamed delimiter. Spaces count only if they line up or set off numbers."""
+        header = frame.context
         if len(header.names) > 1 or self._options.delimiter or self._options.column_names:
-            return None
+            return
         lines = [cells[0] for cells in _first_rows(frame, header.dialect)]
         if self._options.header is not False:
             lines.insert(0, header.names[0].encode())
@@ -179,20 +179,19 @@ class CsvSample:
             has_numbers = any(map(self._are_numbers, zip(*rows[1:], strict=True)))
             if mark or has_numbers or all(b"  " in line for line in lines[1:]):
                 usual = header.dialect.delimiter
+                cause = f"each line has {len(rows[0])} parts, which may be cells"
                 remedy = f'Pass delimiter="{delimiter}" if so, or delimiter={usual!r} if not.'
-                return f"each line has {len(rows[0])} parts, which may be cells", remedy
-        return None
+                raise Doubt(frame.file.path, cause, remedy=remedy)
 
-    def _quoted_breaks(self, frame: Frame, header: CsvHeader) -> tuple[str, str] | None:
-        """Look for lines that would make fewer rows, all of them sound, if quotes counted."""
-        if not header.dialect.stray_quotes:
-            return None
-        rows = _first_rows(frame, header.dialect._replace(stray_quotes=False))
-        has_breaks = any(b"\n" in cell for row in rows for cell in row)
-        if not has_breaks or any(len(row) != len(header.names) for row in rows):
-            return None
+
+def _check_quoted_breaks(frame: Frame) -> None:
+    """Refuse lines that would make fewer rows, all of them sound, if quotes counted."""
+    dialect, width = frame.context.dialect, len(frame.context.names)
+    rows = _first_rows(frame, dialect._replace(stray_quotes=False)) if dialect.stray_quotes else []
+    has_breaks = any(b"\n" in cell for row in rows for cell in row)
+    if has_breaks and all(len(row) == width for row in rows):
         remedy = "Pass quote='\"' if they are in cells, or quote=None if quotes are plain text."
-        return "quotes enclose line breaks", remedy
+        raise Doubt(frame.file.path, "quotes enclose line breaks", remedy=remedy)
 
 
 def _are_strays(tally: _csv.Tally) -> bool:
