@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import count_files, is_size_estimated
+from ringfeed_readers.json_value import JSON_VALUE
 from ringfeed_readers.memory import TEXT_TYPES
 
 from ..order.interleave import apportion
@@ -353,9 +354,13 @@ def _fitting(parts: Iterable[str | MediaFile], room: int) -> tuple[list[str | Me
 
 
 def _parts(value: pa.Scalar, limit: int) -> Iterator[str | MediaFile]:
-    value = plain(value)
+    is_json, value = value.type == JSON_VALUE, plain(value)
     if not value.is_valid:
         yield "null"
+    elif is_json:  # a character has at most four bytes
+        yield printable(
+            bytes(memoryview(value.as_buffer())[: 4 * limit + 4]).decode(errors="ignore")
+        )
     elif isinstance(value, pa.BinaryScalar):
         yield _bytes_part(value, limit)
     elif file := _named_file(value):

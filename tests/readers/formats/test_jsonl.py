@@ -333,3 +333,9 @@ def test_a_fifo_gets_its_schema_from_its_first_rows(tmp_path):
     with ringfeed.Loader(ringfeed.read(path), 8, num_workers=0) as loader:
         assert [batch.to_pydict() for batch in loader] == [{"x": ["1", "s"]}]
     writer.join()
+
+
+def test_a_preview_shows_json_values_as_they_were_written(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"v": "a"}\n{"v": {"b": [2]}}\n')
+    lines = repr(ringfeed.read(tmp_path)).splitlines()
+    assert {"json", '"a"', '{"b": [2]}'} <= {line.strip() for line in lines}
