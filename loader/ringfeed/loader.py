@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -40,10 +41,11 @@ from .order.rules import OrderSettings
 from .order.state import RankProgress, encode
 from .records.mixing import sources_and_rules
 from .records.pack import has_packed_rows
+from .records.plan import Plan
 from .records.records import Records
 from .records.weights import drawn
 from .report.stats import Stats
-from .resume import read_states, with_saved_seed, with_saved_uneven, with_seed
+from .resume import read_states, saved_run, with_seed
 from .runtime.ranks import RankInfo, find_rank, process_group
 from .seeds import Seed, torch_seed
 
@@ -176,22 +178,16 @@ class Loader(IterableDataset[Any]):
             aspect_edges=aspect_edges(tensors, bucket_by, max_tokens, drop_last),
             is_global=is_global,
         )
-        builder = builder_for(
+        builder = partial(
+            builder_for,
             records,
-            plan,
             transform=transform,
             collate_fn=collate_fn,
             tensors=tensors,
             device=device,
         )
-        ready = [s if order.reorders else s.for_batches_in_order(batch_size) for s in plan.ready]
-        sources, rules = sources_and_rules(ready, order, may_index=shuffle != "window")
-        job = Job(
-            sources=sources,
-            rules=rules,
-            builder=builder,
-            pins_batches=device is not None and device.type == "cuda",
-        ).narrowed()
+        self._plan, self._job_for = plan, partial(_job_for, builder, order, shuffle, device)
+        job = self._job_for(plan)
         self._specs = dict(tensors) if isinstance(tensors, Mapping) else {}
         self._dataset = None if isinstance(records, Records) else records
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)
@@ -321,6 +317,8 @@ class Loader(IterableDataset[Any]):
     def _settle(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
         """Settle the seed and the shares, which depend on what happened since `__init__`."""
         self._settle_seed(rank, begins_pass=begins_pass)
+        if self._plan.total is not None:
+            self._feeder.plan.count()  # a state may have brought another plan than the counted one
         if self._is_new:
             self._take_rules(self._feeder.with_steady_shares(rank), self._feeder.settings)
         self._is_new &= not begins_pass
@@ -346,7 +344,7 @@ class Loader(IterableDataset[Any]):
                 "With max_tokens or a list of image sizes, the number of batches is known only "
                 "once they are made. For a length, pass steps_per_epoch=."
             )
-        if feeder.plan.total is None:
+        if self._plan.total is None:
             raise TypeError(
                 "This loader doesn't know its length. Call records.count() first, or pass "
                 "steps_per_epoch=."
@@ -422,12 +420,12 @@ class Loader(IterableDataset[Any]):
         if state == {} and detect(self).fit_loop is not None:
             return  # `Follower` has found that the fit can do without a position
         self._check_resumable()
-        states, job, settings = self._read_states(unpacked(state), strict=strict)
+        states, job, settings, plan = self._read_states(unpacked(state), strict=strict)
         tracker = self._epochs.new_tracker()
         tracker.load(states)
         if self._feeder.settings.rank is not None or process_group():
             tracker.resolve(self._rank())  # the rank is settled, so a wrong state fails now
-        self._take_saved(job, settings)
+        self._take_saved(job, settings, plan)
         self._position = tracker
         self._shared.set_epoch(tracker.progress.epoch)
         self._follower.loaded()
@@ -435,25 +433,28 @@ class Loader(IterableDataset[Any]):
 
     def _read_states(
         self, state: Any, *, strict: bool = True
-    ) -> tuple[list[RankProgress], Job, Settings]:
-        plan, job, settings = self._feeder.plan, self._feeder.job, self._feeder.settings
+    ) -> tuple[list[RankProgress], Job, Settings, Plan]:
+        """Read a state with the defaults that it was saved with."""
+        seed, uneven, is_former = saved_run(state)
+        plan, settings = self._plan.former if is_former else self._plan, self._feeder.settings
+        job = self._feeder.job if plan is self._feeder.plan else self._job_for(plan)
         if self._takes_saved_seed:
-            job = with_saved_seed(job, state)
-        if self._takes_saved_uneven:
-            settings = with_saved_uneven(settings, state)
-        return *read_states(state, plan, job, settings, strict=strict), settings
+            job = with_seed(job, seed)
+        if self._takes_saved_uneven and uneven != settings.uneven and uneven in ("pad", None):
+            settings = replace(settings, uneven=uneven)
+        return *read_states(state, plan, job, settings, strict=strict), settings, plan
 
-    def _take_saved(self, job: Job, settings: Settings) -> None:
-        self._take_rules(job, settings)
+    def _take_saved(self, job: Job, settings: Settings, plan: Plan) -> None:
+        self._take_rules(job, settings, plan)
         self._seed.loaded(job.rules.settings.seed)
         self._is_new = False
 
-    def _take_rules(self, job: Job, settings: Settings) -> None:
+    def _take_rules(self, job: Job, settings: Settings, plan: Plan | None = None) -> None:
         """Go on by another seed or a state's rules. Workers know only those they started with."""
         old = self._feeder
         if job is not old.job or settings is not old.settings:
             self.close()
-            self._feeder = Feeder(old.plan, job, settings, old.counters)
+            self._feeder = Feeder(plan or old.plan, job, settings, old.counters)
             weakref.finalize(self, self._feeder.close)
 
     def _check_resumable(self) -> None:
@@ -502,3 +503,11 @@ class Loader(IterableDataset[Any]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _job_for(builder: Any, order: OrderSettings, shuffle: Any, device: Any, plan: Plan) -> Job:
+    made, size = builder(plan), order.batch_size
+    ready = [s if order.reorders else s.for_batches_in_order(size) for s in plan.ready]
+    sources, rules = sources_and_rules(ready, order, may_index=shuffle != "window")
+    pins = device is not None and device.type == "cuda"
+    return Job(sources=sources, rules=rules, builder=made, pins_batches=pins).narrowed()

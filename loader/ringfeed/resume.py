@@ -71,6 +71,7 @@ _FORMER_FACTS = {
     "columns": "name its columns=, and pass skip_spaces=False for CSV",
     "types": "give its columns' types as schema=",
 }
+_FORMER_CACHE = "pass version=1 to cache, and the files' folder as root= to any split before it"
 
 
 def read_states(
@@ -79,8 +80,6 @@ def read_states(
     """Read one rank's state, or a list of every rank's. Raises if they are another loader's."""
     is_list = isinstance(loaded, list | tuple)
     states = list(loaded) if is_list else [loaded]
-    if not states:
-        raise ValueError(_NOT_ONE_RUN)
     first = states[0]
     version, new_job, job = version_of(first), job, _job_of(first, job)
     with well_formed():
@@ -107,18 +106,12 @@ def _advice(job: Job, facts: Mapping[str, Any], then: Mapping[str, Any]) -> str:
     for number, source in enumerate(job.sources):
         suffix = _suffix_of(number, len(job.sources))
         changed = [n for n in _FORMER_FACTS if facts.get(n + suffix) != then.get(n + suffix)]
-        own = []
         if source.scan.format == "cache" and "files" in changed:
-            own.append(
-                "pass version=1 to cache, and the files' folder as root= to any split before it"
-            )
-        for name in sorted(set(then.get("steps" + suffix, ())) - set(source.step_names)):
-            if name.startswith("pack("):
-                mask = "attention_mask=False" not in name
-                own.append(f"pass attention_mask={mask}, labels=None to pack")
-            elif name.startswith("split(") and any(", in " in now for now in source.narrowed_by):
-                own.append(f"pass root={common_folder(source.files)!r} to split")
-        remedies += own or [_FORMER_FACTS[name] for name in changed]
+            remedies.append(_FORMER_CACHE)
+        elif any(", in " in name for name in source.narrowed_by):
+            remedies.append(f"pass root={common_folder(source.files)!r} to split")
+        else:
+            remedies += [_FORMER_FACTS[name] for name in changed]
     remedy = "; ".join(dict.fromkeys(remedies))
     return remedy and f" An earlier ringfeed saved it. If nothing else has changed, {remedy}."
 
@@ -130,24 +123,13 @@ def with_seed(job: Job, seed: int) -> Job:
     return replace(job, rules=replace(job.rules, settings=settings._replace(seed=seed)))
 
 
-def with_saved_seed(job: Job, loaded: Any) -> Job:
-    """The job, with the seed of a state or of the first in a list."""
-    if isinstance(loaded, list | tuple):
-        return with_saved_seed(job, loaded[0]) if loaded else job
-    version_of(loaded)
+def saved_run(loaded: Any) -> tuple[int, Any, bool]:
+    """The seed, `uneven` and `former_defaults` of a state, or of the first in a list."""
+    state = loaded[0] if isinstance(loaded, list | tuple) and loaded else loaded
+    rules = saved_rules(state, OrderSettings())
     with well_formed():
-        return with_seed(job, operator.index(loaded["fingerprint"]["seed"]))
-
-
-def with_saved_uneven(settings: Settings, loaded: Any) -> Settings:
-    """The settings of a loader that was given no `uneven`, with the default that a state had."""
-    if isinstance(loaded, list | tuple):
-        return with_saved_uneven(settings, loaded[0]) if loaded else settings
-    version_of(loaded)
-    with well_formed():
-        saved = loaded["fingerprint"]["uneven"]
-    is_other_default = saved != settings.uneven and saved in ("pad", None)
-    return replace(settings, uneven=saved) if is_other_default else settings
+        facts = state["fingerprint"]
+        return operator.index(facts["seed"]), facts["uneven"], not rules or rules.former_defaults
 
 
 def _job_of(state: Mapping[str, Any], job: Job) -> Job:

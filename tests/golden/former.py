@@ -102,13 +102,7 @@ CASES = {
         {"format": "files"},
     ),
     "root": Former({"2024/a.jsonl": IDS}, {}, {}, part(), part(root="data/2024")),
-    "pack": Former(
-        {"a.jsonl": TOKENS},
-        {},
-        {},
-        lambda records: records.pack(["input_ids", "labels"], 4),
-        lambda records: records.pack(["input_ids", "labels"], 4, labels=None, attention_mask=True),
-    ),
+    "pack": Former({"a.jsonl": TOKENS}, {}, {}, lambda rows: rows.pack(["input_ids", "labels"], 4)),
 }
 
 

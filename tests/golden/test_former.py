@@ -11,7 +11,7 @@ from golden.former import CASES, loader_of, write
 from golden.inputs import HERE
 
 PINS = json.loads((HERE / "former_v2.json").read_text())["pins"]
-STEP_OPTIONS = {"root": "root='.*/data/2024/'", "pack": "attention_mask=True, labels=None"}
+STEP_OPTIONS = {"root": "root='.*/data/2024/'"}
 
 
 def resumed(name, records):
@@ -20,7 +20,20 @@ def resumed(name, records):
         return [digests(loader), digests(loader)]
 
 
-@pytest.mark.parametrize("name", CASES)
+def test_a_state_over_pack_brings_its_defaults_and_hands_them_on(tmp_path):
+    records, pin = CASES["pack"].step(ringfeed.read(write(CASES["pack"], tmp_path))), PINS["pack"]
+    records.count()
+    first, second = loader_of(records), loader_of(records)
+    new_run, new_batches = first.state_dict(), digests(first)
+    first.load_state_dict(pin["state"])
+    second.load_state_dict(first.state_dict())
+    assert len(second) == len(pin["batches"][1].split())
+    assert [digests(second), digests(second)] == pin["batches"]
+    second.load_state_dict(new_run)
+    assert digests(second) == new_batches != pin["batches"][1]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "pack"])
 def test_the_option_that_the_error_names_resumes_the_same_batches(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case = CASES[name]

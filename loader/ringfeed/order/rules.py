@@ -179,6 +179,7 @@ class Rules:
     slack_divisor: int = 400  # a share may be off by 1 part in this, to end where a split does
     weighed_splits: int = 1 << 21  # with more, equal counts of splits are equal in bytes too
     shares_draws: bool = False  # `Image`s of different columns get the same crop and flip
+    former_defaults: bool = True  # the run began with a state of format 1 or 2: see `Plan.former`
 
     def splits_seed(self, source: int, epoch: int) -> int | None:
         if not self.sources[source].shuffles_splits:
@@ -221,7 +222,9 @@ def make_rules(sources: Sequence[SourceFacts], settings: OrderSettings) -> Rules
         _source_rules(number, source, settings, openings[number].splits, buffer_bytes)
         for number, source in enumerate(sources)
     )
-    rules = Rules(settings, tuple(made), shares_draws=True, buckets_in_step=True)
+    rules = Rules(
+        settings, tuple(made), shares_draws=True, buckets_in_step=True, former_defaults=False
+    )
     is_indexed = all(source.traits.is_indexed for source in sources)
     return replace(rules, slack_divisor=_NO_SLACK) if is_indexed else rules
 

@@ -44,6 +44,7 @@ class _Cached(Origin):
     folder: Path
     key: Any
     version: int  # 1 asks for the parts and the splits that states on format 1 were saved for
+    is_part: bool = False  # of a split that came after it, which format 1 made in another way
 
     def sources(self) -> tuple[Source, ...]:
         scan = scan_of("cache", CacheReader(self._built))
@@ -51,7 +52,7 @@ class _Cached(Origin):
         return (replace(source, max_errors=self.parent.max_errors),)
 
     def recipe(self) -> str:
-        return self._first.key
+        return self._key
 
     def inputs(self) -> list[Input]:
         return self._built.manifest.inputs
@@ -67,12 +68,25 @@ class _Cached(Origin):
         # A split divides the rows that a take has chosen, so any take goes below the cache too.
         moved = max((n + 1 for n, one in enumerate(earlier) if isinstance(one, Take)), default=0)
         part = reduce(Plan.after, (*earlier[:moved], keep), self.parent)
-        return Arranged(replace(self, parent=part), earlier[moved:])
+        return Arranged(replace(self, parent=part, is_part=True), earlier[moved:])
+
+    def former(self) -> Origin:
+        if self.is_part or _is_of_format_1(self._first):
+            return self
+        return replace(self, parent=self.parent.former, version=1)
+
+    @cached_property
+    def _key(self) -> str:
+        """It is made when the steps would run, as what they capture may change until then."""
+        own = CacheFolder(self.folder, digest_of((self.parent.recipe(), self.key)))
+        if own.is_whole or self.parent.former is self.parent:
+            return own.key
+        former = CacheFolder(self.folder, digest_of((self.parent.former.recipe(), self.key)))
+        return former.key if _is_of_format_1(former) else own.key
 
     @cached_property
     def _first(self) -> CacheFolder:
-        """The key is made when the steps would run, as what they capture may change until then."""
-        store = CacheFolder(self.folder, digest_of((self.parent.recipe(), self.key)))
+        store = CacheFolder(self.folder, self._key)
         if self.version == 1 and not _is_of_format_1(store):
             return CacheFolder(self.folder, digest_of((store.key, self.version)))
         return store

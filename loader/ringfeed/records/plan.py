@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
+from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -39,6 +40,7 @@ _SAMPLE_BYTES = 64 << 10
 class AddStep:
     step: Step
     hidden: frozenset[str]  # after it
+    former: Step | None = None  # for `Plan.former`, if the same call made another step then
 
     @property
     def recipe(self) -> Any:
@@ -115,6 +117,9 @@ class Origin(ABC):
         return None
 
     def with_random_access(self) -> "Origin":
+        return self
+
+    def former(self) -> "Origin":
         return self
 
 
@@ -215,6 +220,22 @@ class Plan:
             for one in operations
         )
         return replace(self, origin=origin, operations=changed, parent=None)
+
+    @cached_property
+    def former(self) -> "Plan":
+        """What the same program meant to the releases that saved states of formats 1 and 2.
+
+        Splits stay as they are. A state reaches only its own part's loader, and if that part
+        alone went back to other rows, it would share some with the other parts.
+        """
+        origin, operations = self.arranged
+        changed = tuple(
+            AddStep(one.former, one.hidden) if isinstance(one, AddStep) and one.former else one
+            for one in operations
+        )
+        if (earlier := origin.former()) is origin and all(map(is_, changed, operations)):
+            return self
+        return replace(self, origin=earlier, operations=changed, parent=None, counts=RowCounts())
 
     @property
     def weights(self) -> tuple[int, ...]:

@@ -148,7 +148,7 @@ class Records:
         pad: float | Mapping[str, float] = 0,
         split: bool = True,
         truncate: bool = False,
-        attention_mask: bool = False,
+        attention_mask: bool | None = None,
         labels: str | None = "labels",
     ) -> "Records":
         """Pack token lists into rows of `length`, with `eos` after each if given.
@@ -173,7 +173,10 @@ class Records:
         columns, labels = packed_columns(column, eos, pad, labels)
         length = require_int("length", length, 1)
         step = Pack(columns, length, bool(split), bool(truncate), bool(attention_mask), labels)
-        return Records(self._plan.then(step, hidden=frozenset()))
+        plain, _ = packed_columns([one.name for one in columns], eos, pad, None)
+        had_mask = attention_mask is None or step.attention_mask
+        former = replace(step, columns=plain, attention_mask=had_mask, labels=None)
+        return Records(self._plan.after(AddStep(step, frozenset(), former)))
 
     def probe(self, column: str, *, root: str | os.PathLike[str] | None = None) -> "Records":
         """Add `width`, `height`, `aspect` and `seconds`, those that apply, from media's headers.
@@ -465,6 +468,10 @@ class _Mixed(Origin):
 
     def with_random_access(self) -> Origin:
         return _Mixed(tuple(plan.with_random_access() for plan in self.plans))
+
+    def former(self) -> Origin:
+        is_same = all(plan.former is plan for plan in self.plans)
+        return self if is_same else _Mixed(tuple(plan.former for plan in self.plans))
 
 
 def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema:
