@@ -4,8 +4,8 @@ A state holds a *fingerprint* of the data and of the settings that order it. Dat
 keeps its fingerprint. Each fact in it is frozen by the state format that introduced it.
 
 A fact that a state lacks counts as None. So a new setting is a line in `_order_facts`, whose value
-is None for a loader that doesn't use it. A new fact that every source has is a line in
-`_format3_facts`, which older states are not asked for.
+is None for a loader that doesn't use it. A new fact that every source has goes under its
+format in `_source_facts`, so that older states are not asked for it.
 """
 
 import dataclasses
@@ -30,7 +30,6 @@ from .order.cursors import FINISHED, SplitTable
 from .order.rules import OrderSettings, Rules, SourceRules, digest
 from .order.shares import Shares
 from .order.state import (
-    CONTENTS,
     GIVEN_WEIGHTS,
     VERSION,
     RankProgress,
@@ -220,7 +219,7 @@ class _Change:
             facts = _source_facts(aligned, table, schema, self._version, suffix, self._then)
             if Align.name in (*steps, *(step.name for step in source.steps)):
                 facts.pop("types" + suffix, None)  # the other sources have a say in those
-            if all(self._then.get(name) == fact for name, fact in facts.items()):
+            if not differences(facts, {name: self._then.get(name) for name in facts}, "", ""):
                 return match
         return None
 
@@ -330,7 +329,7 @@ def _source_facts(
     if version >= 2:
         facts |= _format2_facts(source, schema)
     if version >= 3:
-        facts |= _format3_facts(source)
+        facts |= contents_of(source)
     options = _options_digests(source, version)
     saved = then.get("options" + suffix) if then else None
     facts["options"] = saved if saved in options else options[0]
@@ -362,10 +361,6 @@ def _format2_facts(source: Source, schema: pa.Schema | None) -> dict[str, Any]:
         "filter values": digest(_described([step.values for step in source.steps])),
         "split sizes": digest([(split.start, split.stop, split.size) for split in source.splits]),
     }
-
-
-def _format3_facts(source: Source) -> dict[str, Any]:
-    return {CONTENTS: contents_of(source)}
 
 
 def _options_digests(source: Source, version: int) -> list[str]:

@@ -143,9 +143,7 @@ class _Builder:
         if not source.steps and source.size <= _IN_PROCESS_BYTES:
             return 0
         ranks = ceil_div(own_cores(), rank_cores(ask_others=False))
-        logs = len(
-            list(self._store.partial.glob(f"inputs-{self._host}-*"))
-        )  # killed ones leave theirs
+        logs = len([*self._store.partial.glob(f"inputs-{self._host}-*")])  # killed ones' too
         return ceil_div(all_workers(), min(ranks, logs, len(self._journals)))
 
 

@@ -36,7 +36,6 @@ from .sources import PieceReader
 
 VERSION = 2
 _MANIFEST = "_manifest.json"
-_CHECK_SECONDS = 24 * 3600  # after which a part is checked again, as a disk may decay unnoticed
 
 
 class PartFile(NamedTuple):
@@ -111,14 +110,15 @@ class CacheFolder:
         whole.rename(self.path)
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def check(self, number: int, pages: pa.Buffer, crc: int) -> None:
-        """Raise unless a part has its CRC-32. One check serves all processes, until a write."""
+    def check(self, number: int, pages: pa.Buffer, crc: int, since: float) -> None:
+        """Raise unless a part has its CRC-32. Any process's check `since` that time will do.
+
+        A disk decays without changing a file's times, so no check serves a later reader.
+        """
         path = self.path / part_name(number)
-        status = path.stat()
-        mark = self.partial.with_suffix(".checked") / f"{number}-{status.st_ctime_ns}"
+        mark = self.partial.with_suffix(".checked") / str(number)
         with suppress(OSError):
-            marked = mark.stat().st_mtime  # a write in the same tick would leave the ctime as it is
-            if status.st_ctime < marked and time.time() < marked + _CHECK_SECONDS:
+            if max(path.stat().st_ctime, since) < mark.stat().st_mtime <= time.time():
                 return
         if crc32(pages) != crc:
             raise self.damaged(path, "is damaged: its checksum is not the manifest's")
@@ -207,7 +207,7 @@ class CacheReader(PieceReader):
     """Reads a whole cache by mapping its parts."""
 
     def __init__(self, folder: CacheFolder) -> None:
-        self._folder, self._parts = folder, folder.manifest.parts
+        self._folder, self._parts, self._opened = folder, folder.manifest.parts, time.time()
         files = tuple(self._file(number, part) for number, part in enumerate(self._parts))
         super().__init__(Source(files), [part.rows for part in self._parts])
 
@@ -225,7 +225,7 @@ class CacheReader(PieceReader):
     def open_piece(self, number: int) -> pa.RecordBatch:
         with self.source.files[number].open_random() as stream:
             pages = view_file(stream)
-        self._folder.check(number, pages, self._parts[number].crc)
+        self._folder.check(number, pages, self._parts[number].crc, self._opened)
         try:
             batch = pa.ipc.open_file(pages).get_batch(0)
             batch.validate()

@@ -190,7 +190,8 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             break
         is_direct &= module.partition(".")[0] in sys.stdlib_module_names
     name = os.fsdecode(path or ".")
-    if event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+    # A file that is opened with "r+", as `numpy.memmap` does by default, is an input.
+    if event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)):
         _active.note("written", os.path.realpath(name))
     elif is_installed(full := os.path.abspath(name)) or _SYSTEM_PATHS.match(full):
         return

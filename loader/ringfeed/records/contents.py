@@ -6,6 +6,7 @@ It is the same for a copy, on a disk or in a store. Saved states hold it, so it 
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -18,12 +19,14 @@ from ringfeed_readers.io.file import File, ZipMember
 from ringfeed_readers.reader import REMOTE_THREADS, Split
 
 from ..order.rules import digest
+from ..order.state import CONTENTS
 from ..runtime.blocks import joined
 from ..source import Source
 from .cache_files import CacheReader
 from .sources import DatasetIndices, TableReader, TakenSource
 
 _SAMPLED_FILES = 128
+_LOCAL_FILES = 2048  # as a disk answers sooner than a store
 _BLOCKS = 16  # that a few files share. Each of many files gives one
 _BLOCK_BYTES = 16 << 10
 _CODEC_HEADER_BYTES = 16  # gzip's holds the time at which it was written
@@ -31,26 +34,24 @@ _TABLE_RUNS = 256
 _FEWEST_RUN_ROWS = 4096
 
 
-def contents_of(source: Source) -> str | None:
-    """Returns None if there is nothing to add to the source's other facts, or it can't be read."""
+def contents_of(source: Source) -> dict[str, str | None]:
+    """Facts for a state. One is None if it adds nothing to the others, or can't be read here."""
     reader = source.scan.reader
     if isinstance(source, TakenSource):
         return contents_of(source.taken.inner)
     if isinstance(reader, TableReader):
-        return _of_table(reader)
+        return {CONTENTS: _of_table(reader)}
     if isinstance(reader, DatasetIndices):
-        return reader.chosen
+        return {CONTENTS: reader.chosen}
+    facts: dict[str, str | None] = {}
     # A host with files of its own may be given the states of other hosts.
-    if (
-        isinstance(reader, CacheReader)
-        or not source.traits.is_replayable
-        or source.scope != "world"
-    ):
-        return None
-    try:
-        return _of_files(source.files)
-    except (ReadError, OSError):  # a checkpoint must be saved, whatever became of the files
-        return None
+    is_shared = source.traits.is_replayable and source.scope == "world"
+    if is_shared and not isinstance(reader, CacheReader):
+        with suppress(ReadError, OSError):  # a checkpoint must be saved, whatever became of them
+            facts[CONTENTS] = _of_files(source.files, _SAMPLED_FILES)
+            if len(source.files) > _SAMPLED_FILES and not source.traits.is_remote:
+                facts[f"{CONTENTS} on a disk"] = _of_files(source.files, _LOCAL_FILES)
+    return facts
 
 
 def _of_table(table: TableReader) -> str:
@@ -67,18 +68,20 @@ def _of_table(table: TableReader) -> str:
     return f"{crc:08x}"
 
 
-def _of_files(files: tuple[File, ...]) -> str:
+def _of_files(files: tuple[File, ...], most: int) -> str:
     sample: list[File] = []
-    for file in _spread(files):
-        sample += map(file.file, _spread(range(file.count))) if isinstance(file, Folder) else [file]
+    for file in _spread(files, most):
+        if isinstance(file, Folder):
+            sample += map(file.file, _spread(range(file.count), max(1, most // len(files))))
+        else:
+            sample.append(file)
     blocks = max(1, _BLOCKS // len(sample))
-    with ThreadPoolExecutor(REMOTE_THREADS) as threads:
-        each = threads.map if any(file.is_remote for file in sample) else map
-        return digest(list(each(lambda file: _of_file(file, blocks), sample)))
+    with ThreadPoolExecutor(REMOTE_THREADS) as threads:  # a mounted folder may be slow too
+        return digest(list(threads.map(lambda file: _of_file(file, blocks), sample)))
 
 
-def _spread(items: Sequence[Any]) -> list[Any]:
-    count = min(len(items), _SAMPLED_FILES)
+def _spread(items: Sequence[Any], most: int) -> list[Any]:
+    count = min(len(items), most)
     return [items[number * (len(items) - 1) // max(count - 1, 1)] for number in range(count)]
 
 

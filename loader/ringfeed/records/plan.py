@@ -100,9 +100,9 @@ class Origin(ABC):
     @abstractmethod
     def sources(self) -> tuple[Source, ...]: ...
 
-    @abstractmethod
     def recipe(self) -> Any:
         """All that decides its rows, for a cache's key."""
+        raise TypeError("These rows differ from epoch to epoch, so they can't be cached.")
 
     def split(self, earlier: tuple[Operation, ...], keep: KeepPart) -> Arranged:
         """How to keep one part of the rows that some operations make of these sources."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -459,9 +459,6 @@ class _Mixed(Origin):
             steps = source.steps if common.equals(schema) else (*source.steps, Align(common))
             aligned.append(replace(source, hidden=hidden, steps=steps))
         return tuple(aligned)
-
-    def recipe(self) -> NoReturn:
-        raise TypeError("A mix is endless. Cache its sources.")
 
     def split(self, earlier: tuple[Operation, ...], keep: KeepPart) -> Arranged:
         return Arranged(_Mixed(tuple(plan.after(keep) for plan in self.plans)), earlier)

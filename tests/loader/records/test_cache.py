@@ -2,11 +2,11 @@
 
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
 import time
-import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ import torch
 from helpers.numbered_files import numbers_in, write_numbered
 from ringfeed import Loader, ReadError, read
 from ringfeed.records import cache_build, cache_files
+from ringfeed.records.records import plan_of
 
 # It notes each call. With an argument, it is killed, fills its disk or pauses part-way.
 SCRIPT = """
@@ -219,16 +220,16 @@ def test_a_flipped_bit_is_an_error_even_in_a_part_that_was_checked(tmp_path, shu
         part.write_bytes(sound)
 
 
-def test_a_check_serves_later_readers_for_a_day(tmp_path, monkeypatch):
-    records, checked = read(pa.table({"id": [1]})), []
-    records.cache(tmp_path).count()
+def test_a_check_serves_a_readers_workers_and_no_later_reader(tmp_path, monkeypatch):
+    records, now = read(pa.table({"id": [1]})), time.time()
+    (checked := records.cache(tmp_path)).head()
     (mark,) = tmp_path.glob(".*.checked/*")
-    os.utime(mark, (now := time.time() + 1, now))
-    monkeypatch.setattr(cache_files, "crc32", lambda data: checked.append(1) or zlib.crc32(data))
-    for hours, checks in ((23, 0), (25, 1)):
-        monkeypatch.setattr(time, "time", lambda hours=hours: now + 3600 * hours)
+    os.utime(mark, (now + 100, now + 100))
+    monkeypatch.setattr(time, "time", lambda: now + 200)
+    monkeypatch.setattr(cache_files, "crc32", lambda data: -1)  # decay, which changes no time
+    assert len(pickle.loads(pickle.dumps(plan_of(checked).sources[0].reader)).piece(0).batch) == 1
+    with pytest.raises(ReadError, match="checksum"):
         records.cache(tmp_path).head()
-        assert len(checked) == checks
 
 
 def test_no_rows_a_failing_step_and_refusals(tmp_path, in_process):

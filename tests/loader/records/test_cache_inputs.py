@@ -8,6 +8,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -55,6 +56,7 @@ READERS = {
     "getenv": lambda: int(os.getenv("AMOUNT")),
     "file": from_a_computed_name,
     "hidden file": lambda: int(Path(".".join(["", "amount"])).read_text()),
+    "memmap": lambda: int(np.memmap(".".join(["amount", "txt"])).tobytes()),
     "thread": from_a_thread,
     "missing file": from_a_file_that_may_be_missing,
     "listing": lambda: 1 + len(os.listdir("listed")),

@@ -55,6 +55,14 @@ def test_files_are_known_by_their_bytes_wherever_they_are(tmp_path, kind):
     assert not resumes(first.take(50), other.take(50))
 
 
+def test_each_of_hundreds_of_local_files_counts(tmp_path):
+    before = read(write(tmp_path / "a", "many", 0))
+    for name in ("1.txt", "10.txt", "100.txt"):
+        folder = shutil.copytree(tmp_path / "a", tmp_path / name[:-4])
+        (folder / name).write_text("rewritten\n")
+        assert not resumes(before, read(folder))
+
+
 def test_a_state_is_saved_even_if_the_files_have_gone(tmp_path):
     records = read(write(tmp_path / "a", "small", 0))
     shutil.rmtree(tmp_path / "a")
