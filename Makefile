@@ -12,7 +12,8 @@ COMPAT := oldest oldest-trainer newest-torch newest-python
 TESTS_each := $(QUICK_TESTS) $(addprefix tests/loader/,dataloader runtime records/test_tokenize.py)
 TESTS_oldest := $(TESTS_each) $(addprefix tests/loader/,report promises/test_datasets.py) \
 	$(addprefix tests/frameworks/test_,accelerate.py lightning.py torchdata.py versions.py)
-TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py packed_llama.py)
+TESTS_oldest-trainer := $(addprefix tests/frameworks/test_,trainer.py evaluation.py causal_lm.py) \
+	tests/readers/find/test_tables.py
 TESTS_newest-torch := $(TESTS_each)
 TESTS_newest-python := $(TESTS_each)
 CONDA ?= micromamba

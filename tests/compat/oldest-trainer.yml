@@ -1,12 +1,14 @@
 # The oldest transformers, which loads no checkpoint's optimizer with a torch before 2.6, and
-# calls on what Accelerate has only since 1.3.
+# calls on what Accelerate has only since 1.3. The oldest deltalake is here too, as it needs
+# Python 3.11.
 channels: [conda-forge, nodefaults]
 dependencies:
-  - python=3.10
+  - python=3.11
   - pytorch=2.6.0=cpu_generic*
   - pip
   - pip:
       - accelerate==1.3.0
+      - deltalake==1.7.0
       - transformers==4.57.1
       - urllib3
       - wcwidth
@@ -17,6 +19,7 @@ dependencies:
       - lz4==4.3.3
       - braceexpand
       - cloudpickle
+      - fsspec
       - pillow
       - pyarrow
       - pyspng-seunglab

@@ -7,6 +7,7 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.1.0
+      - av==17.0.0
       - backports.zstd==1.0.0
       - cramjam==2.8.0
       - isal==1.7.0
@@ -21,6 +22,8 @@ dependencies:
       - pillow==10.0.0
       - pyarrow==25.0.0
       - pyspng-seunglab==1.1.3
+      - soundfile==0.12.1
+      - soxr==0.5.0
       - tokenizers==0.20.0
       - torchdata==0.11.0
       - tqdm==4.60.0
