@@ -54,6 +54,8 @@ KINDS = {
         True,
     ),
     "a pattern that joins words": (None, split_by(r"[\p{L} ]+|."), "<e>", False),
+    "a pattern that joins a phrase": (None, split_by(r"To be| ?\S+|\s+"), "<e>", False),
+    "a pattern that looks back": (None, split_by(r"(?<=!) | ?\S+|\s+"), "<e>", False),
     "a token that takes the spaces after it": (None, BYTES, AddedToken("<e>", rstrip=True), False),
     "a token of two words": (None, BYTES, "<e> a", False),
     "a normalizer": (normalizers.Prepend("_"), BYTES, "<e>", False),
