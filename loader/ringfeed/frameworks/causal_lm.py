@@ -40,8 +40,9 @@ def for_causal_lm(model: Any) -> "CausalBatches":
     is_hybrid = not _ATTENTION_LAYERS.issuperset(layers or ())
     is_flash = "flash" in (config._attn_implementation or "")
     if not is_hybrid:
-        # Any other attention has a mask, whose size is the square of a row's length.
-        return _checked(model, _flat if is_flash else _as_packed, is_flash=is_flash)
+        # Any other attention makes a mask of `position_ids`, whose size is the square of a row's
+        # length. So its rows stay as they are.
+        return _checked(model, _flat if is_flash else dict, is_flash=is_flash)
     with suppress(ValueError):  # which transformers raises too, if it lacks the kernels
         return _checked(model, _flat, is_flash=is_flash, length=_HYBRID_LENGTH)
     warnings.warn(
@@ -118,11 +119,6 @@ class _Plain:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.value), (self.value,)
-
-
-def _as_packed(columns: dict[str, Array]) -> dict[str, Any]:
-    """The model makes its own mask from `position_ids`."""
-    return columns
 
 
 def _unpadded(columns: dict[str, Array]) -> tuple[dict[str, Array], Array]:

@@ -99,9 +99,10 @@ class TokenizeChat:
 
     def _tokenized(self, encoder: "_Encoder", value: Any, tools: Any) -> tuple[Array, Array]:
         try:
-            chat, tools = list(map(_message_of, _parsed(value) or ())), _parsed(tools) or None
+            chat, tools = list(map(_message_of, _parsed(value) or ())), _parsed(tools)
             if any(message["role"] == "assistant" for message in chat):
-                text, turns = (encoder.find_with_tools if tools else encoder.find)(chat, tools)
+                find = encoder.find if tools is None else encoder.find_with_tools
+                text, turns = find(chat, tools)
                 ids, labels = encoder.labelled(
                     text, turns[-1:] if self.train_on == "last" else turns
                 )
@@ -123,19 +124,17 @@ class AddChats(AddStep):
 
     def __call__(self, source: Source) -> Source:
         scan, names = source.scan, self.step.facts.uses or ()
-        if scan.format not in ("json", "jsonl"):
-            return super().__call__(source)
-        inferred = {f.name: f.type for f in scan.schema or () if f.name not in scan.source.types}
-        if not _may_use(source, names):
+        if scan.format in ("json", "jsonl") and not _may_use(source, names):
             scan = scan.with_types({n: JSON_VALUE for n in names if n not in scan.source.types})
-            return super().__call__(replace(source, scan=scan))
-        are_stored = scan.schema is not None and set(names) <= set(scan.schema.names)
-        merged = [name for name, kind in inferred.items() if _MERGED.search(str(kind))]
-        if merged := [name for name in merged if name in names or not are_stored]:
-            cause = "after an earlier step, tools' arguments are not as they were written"
-            remedy = f"Pass read schema={json.dumps(dict.fromkeys(merged, 'json'))}."
-            raise Doubt(source.name, cause, remedy=remedy)
-        return super().__call__(source)
+        elif scan.format in ("json", "jsonl", "cache") and scan.schema is not None:
+            inferred = [field for field in scan.schema if field.name not in scan.source.types]
+            merged = {field.name: "json" for field in inferred if _MERGED.search(str(field.type))}
+            is_renamed = not set(names) <= set(scan.schema.names)
+            if merged and (is_renamed or merged.keys() & names):
+                cause = "after an earlier step, tools' arguments are not as they were written"
+                remedy = f"Pass read schema={json.dumps(merged)}, or call tokenize_chat first."
+                raise Doubt(source.name, cause, remedy=remedy)
+        return super().__call__(replace(source, scan=scan))
 
 
 def _may_use(source: Source, columns: tuple[str, ...]) -> bool:
@@ -163,7 +162,7 @@ def _without_absent(value: Any, kind: pa.DataType) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    return json.loads(value) if value and isinstance(value, str) else value
+    return json.loads(value or "null") if isinstance(value, str) else value
 
 
 def _message_of(given: dict[str, Any]) -> Message:
@@ -171,6 +170,8 @@ def _message_of(given: dict[str, Any]) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
         message["role"], message["content"] = _SPEAKERS[message.pop("from")], message.pop("value")
+    if message.get("tool_responses"):  # a template writes them as if the assistant had
+        raise BadChat("has tool_responses in a reply", 'Give each a message with the role "tool"')
     for key in ("reasoning_content", "thinking", "reasoning"):
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
@@ -204,8 +205,8 @@ class _Encoder:
         for start, stop in stretches:
             first = bisect_right(offsets, start, key=itemgetter(1))
             last = bisect_left(offsets, stop, first, key=itemgetter(0))
-            if first < last and offsets[first][0] < start and ids[first] in self._added:
-                first += 1  # a header's token has swallowed the spaces after it
+            if first < last and text[start : offsets[first][1]].isspace():
+                first += ids[first] in self._added  # a header's token may swallow spaces after it
             labels[first:last] = ids[first:last]
         return ids, labels
 

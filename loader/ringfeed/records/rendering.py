@@ -27,10 +27,7 @@ class Span:
     start: int
     stop: int
     message: Message | None
-
-    @property
-    def role(self) -> Any:
-        return self.message and self.message["role"]
+    role: Any
 
 
 class Renderer:
@@ -47,6 +44,7 @@ class Renderer:
         environment.globals.update(namespace=_Namespace)
         tree = _Marking().visit(environment.parse(template))
         self._template = environment.from_string(tree.set_environment(environment))
+        self._template.globals = dict(environment.globals)  # each call copies them, a chain slowly
 
     def __call__(
         self, messages: list[Message], tools: Any, *, prompts: bool = False
@@ -73,7 +71,7 @@ def _spans_of(pieces: Iterable[str], messages: list[Message]) -> list[Span]:
         elif piece:
             message = open_loops[-1][1] if open_loops else None
             if not spans or spans[-1].message is not message:
-                spans.append(Span(at, at, message))
+                spans.append(Span(at, at, message, message and message["role"]))
             spans[-1].stop = at = at + len(piece)
     return spans
 

@@ -4,9 +4,11 @@ A turn is what the model must write itself: it starts where the template's promp
 and stops with its end token. What a template puts there is learnt by rendering a few small chats.
 """
 
+import json
 import re
 from contextlib import suppress
-from itertools import pairwise
+from functools import lru_cache
+from itertools import groupby, pairwise
 from typing import Any, TypeAlias
 
 from .rendering import Message, Renderer, Span
@@ -14,9 +16,8 @@ from .rendering import Message, Renderer, Span
 Turn: TypeAlias = list[tuple[int, int]]  # its stretches of the text. Tools' results may part them
 
 _PIECES = re.compile(r"<[^<>]*>|[^<\s]+|.", re.DOTALL)  # a prompt is matched by tags and words
-_FORMS = ("text", "a list of one part", "a list of several parts")
-_ROLES = ("system", "user", "assistant")
-_PROBE_ROLES = ("user", "assistant", "user", "assistant")
+_STAND_IN = re.compile(r"Probe(\d+)(text|part|call)(\d+)x")  # for a piece of a numbered message
+_PRINTED_PART = re.compile(r"""text['"]: ['"]Probe""")
 _CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "probe", "arguments": {}}}]}
 
 
@@ -33,22 +34,15 @@ class TurnFinder:
         tokens = sorted(added_tokens, key=len, reverse=True)
         token = "|".join(map(re.escape, tokens)) or "(?!)"
         self._next_token = re.compile(rf"\s*(?:{token})")
-        forms = [form for form in _FORMS if self._shows(_probe(_PROBE_ROLES, form), tools)]
-        if not forms:
+        self._check_shown = lru_cache(maxsize=64)(self._check_stand_ins)
+        self._takes_text = self._shows(_probe(as_text=True), tools)
+        if not (self._takes_text or self._shows(_probe(as_text=False), tools)):
             raise _unproved("it doesn't write each message of a plain chat in a loop over them")
-        self._forms = {
-            (role, form)
-            for role in _ROLES
-            for form in _FORMS
-            if self._shows(_probe(_ROLES[role != "system" :], forms[0], {role: form}), tools)
-        }
-        self._form = forms[0]
         chat = self.probe()
         text, spans = render(chat, tools)
-        (words,) = _words_of(chat[1])[:1]
         replies = [(before, span) for before, span in pairwise(spans) if span.role == "assistant"]
         (_, first), (before, _) = replies[0], replies[-1]
-        opening, _, closing = text[first.start : first.stop].partition(words)
+        opening, _, closing = text[first.start : first.stop].partition("Reply")
         prompt = self._prompt(chat[:-1], tools, text[before.start : before.stop])
         # A template with no prompt of its own leaves it to its user to write the opening.
         self._user_prompt = opening if opening.strip() and not prompt.strip() else prompt
@@ -63,9 +57,11 @@ class TurnFinder:
 
     def __call__(self, chat: list[Message], tools: Any) -> tuple[str, list[Turn]]:
         """A chat's text, and the turns of the assistant in it. Raises `BadChat`."""
-        self._check_forms(chat)
         try:
             text, spans = self._render(chat, tools)
+            self._check_shown(_disguised(chat, tools))
+        except BadChat:
+            raise
         except Exception as error:
             raise BadChat(f"makes its template fail with {error!r}", "Mend it") from error
         turns, prompts, message = list[Turn](), {"user": self._user_prompt}, None
@@ -79,35 +75,36 @@ class TurnFinder:
                 turns.append([])
             calls = number + 1 < len(spans) and spans[number + 1].role == "tool"
             turns[-1].append((start, self._stop(text, start, span.stop, calls=calls)))
-        _check_shown(chat, text, spans, turns)
+        if len(turns) < [role for role, _ in groupby(m["role"] for m in chat)].count("assistant"):
+            raise _unproved("it doesn't write each reply by itself")
         return text, turns
 
     def probe(self, words: str = "") -> list[Message]:
         """A plain chat that this template takes, each of whose messages ends with some words."""
-        return _probe(_PROBE_ROLES, self._form, words=words)
+        return _probe(words, as_text=self._takes_text)
 
     def _shows(self, chat: list[Message], tools: Any) -> bool:
-        """Whether a probe's words all come out, as plain text, and the replies' in their spans."""
         with suppress(Exception):  # a template may raise anything at a form that it doesn't know
-            text, spans = self._render(chat, tools)
-            replies = "".join(text[s.start : s.stop] for s in spans if s.role == "assistant")
-            return not re.search(r"""['"]text['"]""", text) and all(
-                words in text and (words in replies) == (message["role"] == "assistant")
-                for message in chat
-                for words in _words_of(message)
-            )
+            self._check_shown(_disguised(chat, tools))
+            return True
         return False
 
-    def _check_forms(self, chat: list[Message]) -> None:
-        for message in chat:
-            role, content = message["role"], message.get("content")
-            if role in _ROLES and content:
-                form = _FORMS[min(len(content), 2) if isinstance(content, list) else 0]
-                if (role, form) not in self._forms:
-                    raise BadChat(
-                        f"has {form} as the {role}'s content, which its template can't show",
-                        "Change that with map_batches",
-                    )
+    def _check_stand_ins(self, disguised: str) -> None:
+        """Refuse a chat unless each stand-in comes out, and only the assistant's in its spans."""
+        chat, tools = json.loads(disguised)
+        text, spans = self._render(chat, tools)
+        replies = "".join(text[s.start : s.stop] for s in spans if s.role == "assistant")
+        shown, trained = (set(_STAND_IN.findall(_PRINTED_PART.sub("", t))) for t in (text, replies))
+        for stand_in in _STAND_IN.findall(disguised):
+            number, kind, _ = stand_in
+            role = chat[int(number)]["role"]
+            if stand_in not in shown:
+                raise BadChat(
+                    f"has a {kind} in message {number}, the {role}'s, that its template can't show",
+                    "Change that with map_batches, or set tokenizer.chat_template to one that can",
+                )
+            if (stand_in in trained) != (role == "assistant"):
+                raise _unproved(f"it doesn't write the {role}'s message by itself")
 
     def _prompt(self, chat: list[Message], tools: Any, last_span: str) -> str:
         """What the template writes after a chat's last span, to ask for a reply."""
@@ -154,23 +151,32 @@ class TurnFinder:
         return start + len(text[start:stop].rstrip().removesuffix(self._trailer).rstrip())
 
 
-def _check_shown(chat: list[Message], text: str, spans: list[Span], turns: list[Turn]) -> None:
-    """Refuse a chat of which the template drops replies or calls, or hides tools' results."""
-    roles = [message["role"] for message in chat]
-    runs = sum(b == "assistant" != a for a, b in zip([None, *roles], roles, strict=False))
-    if len(turns) < runs:
-        raise _unproved("it doesn't write each reply by itself")
-    if "tool" in roles and not any(span.role == "tool" for span in spans):
-        raise _unproved("it doesn't write a tool's result by itself")
-    replies = "".join(text[start:stop] for turn in turns for start, stop in turn)
-    at = 0
-    for call in (call for message in chat for call in message.get("tool_calls") or ()):
-        name = call.get("function", call).get("name", "")
-        if (at := replies.find(name, at)) < 0:
-            raise BadChat(
-                f"calls {name}, which its template leaves out",
-                "Set tokenizer.chat_template to one that writes calls",
-            )
+def _disguised(chat: list[Message], tools: Any) -> str:
+    """A chat and its tools as JSON, with a stand-in for each text and for each call's name.
+
+    Real words prove nothing by coming out, as another message may hold them too.
+    """
+    messages = [dict(message) for message in chat]
+    for number, message in enumerate(messages):
+        content = message.get("content")
+        if calls := message.get("tool_calls"):  # many templates leave out the text beside calls
+            message["tool_calls"] = [
+                _renamed(call, f"Probe{number}call{n}x") for n, call in enumerate(calls)
+            ]
+        elif isinstance(content, list) and message["role"] != "tool":  # results may be any JSON
+            message["content"] = [
+                {**part, "text": f"Probe{number}part{n}x"} if "text" in part else part
+                for n, part in enumerate(content)
+            ]
+        elif content:
+            message["content"] = f"Probe{number}text0x"
+    return json.dumps([messages, tools], default=str)
+
+
+def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    if "function" in call:
+        return call | {"function": call["function"] | {"name": name}}
+    return call | {"name": name}
 
 
 def _unproved(reason: str) -> BadChat:
@@ -190,18 +196,9 @@ def _shared_start(prompt: str, text: str, start: int) -> str:
     return shared
 
 
-def _probe(
-    roles: tuple[str, ...], form: str, forms: dict[str, str] | None = None, words: str = ""
-) -> list[Message]:
-    """A chat in which no words recur. Its contents have one form, but for the roles in `forms`."""
-    chat: list[Message] = []
-    for number, role in enumerate(roles):
-        count = _FORMS.index((forms or {}).get(role, form))
-        parts = [{"type": "text", "text": f"Probe{number}x{part}{words}"} for part in range(count)]
-        chat.append({"role": role, "content": parts or f"Probe{number}x{words}"})
-    return chat
-
-
-def _words_of(message: Message) -> list[str]:
-    content = message["content"]
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+def _probe(words: str = "", *, as_text: bool) -> list[Message]:
+    texts = (f"{text}{words}" for text in ("Question", "Reply", "Sequel", "Answer"))
+    return [
+        {"role": role, "content": text if as_text else [{"type": "text", "text": text}]}
+        for role, text in zip(("user", "assistant") * 2, texts, strict=True)
+    ]

@@ -156,6 +156,41 @@ def test_tool_calls_keep_their_arguments_as_written(tmp_path):
     assert f"schema={json.dumps(schema)}" in doubt("as they were written", after_a_step)
     assert after_a_step(schema=schema) == due
 
+    def after_a_cache(**options):
+        return replies_of(read(path, **options).cache(tmp_path / "cache"), tokenizer, chats, tools)
+
+    assert f"schema={json.dumps(schema)}" in doubt("as they were written", after_a_cache)
+    assert after_a_cache(schema=schema) == due
+
+
+def test_a_template_that_writes_only_the_first_of_two_calls_is_refused(tmp_path):
+    chat = calling(n=1)
+    tokenizer = chat_tokenizer(AGENT.replace("m.tool_calls", "(m.tool_calls or [])[:1]"))
+    chat[1]["tool_calls"] *= 2
+    with pytest.raises(ReadError, match="a call in message 1"):
+        records_of(tmp_path, [chat]).tokenize_chat("messages", tokenizer).head()
+
+
+def test_an_empty_list_of_tools_is_not_none(tmp_path):
+    chats, tools = [talk("a", "yes")] * 2, [[], None]
+    rows = [{"messages": chat, "tools": own} for chat, own in zip(chats, tools, strict=True)]
+    tokenizer = chat_tokenizer("{% if tools is not none %}Say{% endif %}" + CHATML)
+    found = replies_of(read(write_rows(tmp_path / "a.jsonl", rows)), tokenizer, chats, tools)
+    assert found == [["yes<|end|>"]] * 2
+
+
+@pytest.mark.parametrize("side", ["lstrip", "rstrip"])
+def test_a_token_that_swallows_spaces_is_labelled_by_its_own_text(tmp_path, side):
+    tokenizer = chat_tokenizer(
+        "{% for m in messages %}<|{{ m.role }}|> {{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|> {% endif %}"
+    )
+    added = ["<|assistant|>", "<call>"]
+    tokenizer.add_tokens([sys.modules["tokenizers"].AddedToken(a, **{side: True}) for a in added])
+    chats = [talk("a", "<call>yes", "b", "  no")]
+    (found,) = replies_of(records_of(tmp_path, chats), tokenizer, chats)
+    assert [reply.strip() for reply in found] == ["<call>yes<|end|>", "no<|end|>"]
+
 
 def test_a_tokenizer_may_have_another_template_for_tools(tmp_path):
     chats, tools = [talk("a", "yes"), calling(n=1)], [None, [{"name": "find"}]]
@@ -205,12 +240,15 @@ BAD = {
     "no reply of the assistant": talk("Hello"),
     "has no reply": None,
     "no list of messages": [{"speaker": "a"}],
-    "a list of one part as the assistant's content": talk("a", [{"type": "text", "text": "b"}]),
-    "calls find, which its template leaves out": calling(n=1),
+    "a part in message 1, the assistant's": talk("a", [{"type": "text", "text": "b"}]),
+    "a call in message 1": [*talk("Go"), calling(n=1)[1] | {"content": "I will find it"}],
+    "a text in message 2, the system's": [*talk("a", "yes"), said("system", "yes")],
+    "tool_responses": [*talk("a"), said("assistant", "b", tool_responses=[{"response": 7}])],
     "makes its template fail with .*Not that": talk("raise", "b"),
 }
 PICKY = (
-    "{% if messages[0].content == 'raise' %}{{ raise_exception('Not that') }}{% endif %}" + CHATML
+    "{% if messages[0].content == 'raise' %}{{ raise_exception('Not that') }}{% endif %}"
+    + CHATML.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]")
 )
 
 
