@@ -42,3 +42,5 @@ def test_only_a_cache_of_format_1_is_found_by_the_former_defaults(tmp_path, monk
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": version}))
     assert ("attention_mask" in cached().schema.names) == (version == 1)
     assert "attention_mask" not in cached(attention_mask=False).schema.names
+    both = ringfeed.mix([cached(), cached(attention_mask=False)], [1, 1])
+    assert both.head(2).to_pydict() == {"ids": [[5, 0]] * 2, "position_ids": [[0, 0]] * 2}

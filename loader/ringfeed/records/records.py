@@ -25,7 +25,7 @@ from ..runtime.functions import UserFunction
 from ..source import Source
 from .cache import cached
 from .cache_key import table_recipe
-from .pack import Pack, packed_columns
+from .pack import Pack, has_packed_rows, packed_columns
 from .plan import AddStep, Arranged, KeepPart, Operation, Origin, Plan, Take
 from .probe import AddProbe, Probe
 from .sources import TableReader
@@ -473,7 +473,9 @@ class _Mixed(Origin):
 
 def _common(schemas: list[pa.Schema], hidden: list[frozenset[str]]) -> pa.Schema:
     """The delivered columns, which must match, and the control columns that all sources have."""
-    shown = [sorted(set(s.names) - h) for s, h in zip(schemas, hidden, strict=True)]
+    # Packed rows need no mask, but a cache of format 1 may hold one.
+    spare = {"attention_mask"} if has_packed_rows(schemas[0], ()) else set()
+    shown = [sorted(set(s.names) - h - spare) for s, h in zip(schemas, hidden, strict=True)]
     if any(names != shown[0] for names in shown):
         raise ValueError(f"The sources of a mix must have the same columns, not {shown}.")
     names = [name for name in schemas[0].names if all(name in s.names for s in schemas)]
