@@ -16,7 +16,8 @@ import torch
 from ringfeed_readers.memory import Indices
 
 from .batch.delivery import Sender, Unload
-from .engine.passes import Group, Pass
+from .engine.cutters import Group
+from .engine.passes import Pass
 from .engine.scheduler import Scheduler
 from .order.state import BatchOrigins, EndlessTracker, MarkedRows, Progress, RankProgress, Tracker
 from .runtime.ranks import RankInfo

@@ -13,13 +13,7 @@ from ringfeed_readers.memory import ceil_div
 
 from .arguments import Settings
 from .batch.delivery import Sender, Unload, Unloader, open_device
-from .engine.counting import (
-    count_chunks,
-    count_here,
-    is_quick_to_count,
-    listed_counts,
-    rehearse,
-)
+from .engine.counting import count_chunks, count_here, is_quick_to_count, rehearse
 from .engine.equal_steps import Agreement, Alone, EqualSteps, Spread
 from .engine.passes import PassPlan
 from .engine.scheduler import Scheduler
@@ -123,7 +117,7 @@ class Feeder:
     ) -> tuple[Batches, Progress]:
         """Begin a pass from `progress`, or from this rank's part of what other ranks had left.
 
-        With `may_pad`, the caller leaves repeats out, so a rank may have fewer rows than steps.
+        With `may_pad`, the caller leaves repeats out, so a rank with fewer rows than steps pads.
         """
         self._check_sharing(rank)
         shares = self._shares(rank, inherited)
@@ -139,9 +133,7 @@ class Feeder:
                 "counted": bool(rules.sources[0].slots),
                 "rules": digest(encode_rules(rules)),
             }
-            agreement = self._equal_steps.agree(shares, progress, facts, self._measure)
-        if isinstance(agreement, Spread) and not may_pad:
-            agreement.check(is_resized=progress.resized)
+            agreement = self._equal_steps.agree(shares, progress, facts, self._measure, may_pad)
         if agreement.known_limit is not None:  # saved, as one rank's state can't give it again
             progress = replace(progress, limit=agreement.known_limit)
         ledger, device = workers.scheduler.pool.ledger, self.settings.device
@@ -207,16 +199,19 @@ class Feeder:
         limit = self._equal_steps.limit_after_resize(shares, progress, left, self._measure)
         return replace(progress, positions=positions, limit=limit, resized=True)
 
-    def with_steady_shares(self, rank: RankInfo) -> Job:
-        """A new run's job. If its rows are known, each shuffled epoch has shares of equal rows."""
+    def with_steady_shares(self, rank: RankInfo, *, must_count: bool = False) -> Job:
+        """A new run's job. If its rows are known, each epoch has shares of equal rows."""
         job, settings = self.job, self.settings
         rules = job.rules.sources[0]
-        needs_slots = rules.shuffles_splits or (rules.equal_rows and job.rules.settings.shuffle)
-        if settings.uneven == "allow" or not (needs_slots and self._has_steady_rows()):
+        if job.rules.settings.shuffle:
+            needs_slots = settings.uneven != "allow" and (rules.shuffles_splits or rules.equal_rows)
+        else:
+            needs_slots = settings.uneven is None and rank.world_size > 1
+        if not (needs_slots and self._has_steady_rows()):
             return job
         # Ranks with no store count all the rows anyway, and couldn't check that all had done so.
-        counts_anyway = rank.world_size > 1 and not group_store(rank.world_size, settings.members)
-        if not (counts_anyway or rules.equal_rows or self.plan.total is not None):
+        must_count |= rank.world_size > 1 and not group_store(rank.world_size, settings.members)
+        if not (must_count or rules.equal_rows or self.plan.total is not None):
             return job
         chunks = _USUAL_CHUNKS
         if rank.world_size > 1 and (counts := self._counts_unless_damaged()):
@@ -352,15 +347,12 @@ class Feeder:
         job, is_own = self.job, len(positions) < shares.rank.world_size
         if not job.batcher.counts_rows:
             return [self._rehearse(shares, epoch, position) for position in positions]
-        counts: Counts | dict[int, list[int]] | None
-        counts = listed_counts(job, shares, positions[0]) if is_own else None
-        if counts is None:
-            is_counted = self.plan.total is not None or shares.counts is not None
-            if is_own and (job.counts_vary or not is_counted):
-                return [self._rehearse(shares, epoch, positions[0])]
-            eager = any(cursor.eager for position in positions for cursor in position.cursors)
-            # One rank's rows are all of them, however its chunks end.
-            counts = self._counts(epoch, eager=eager and shares.rank.world_size > 1)
+        is_counted = self.plan.total is not None or shares.counts is not None
+        if is_own and (job.counts_vary or not is_counted):
+            return [self._rehearse(shares, epoch, positions[0])]
+        eager = any(cursor.eager for position in positions for cursor in position.cursors)
+        # One rank's rows are all of them, however its chunks end.
+        counts = self._counts(epoch, eager=eager and shares.rank.world_size > 1)
         rows = [shares.rows_left(position, counts) for position in positions]
         return [Left(own, own) for own in rows]
 

@@ -29,6 +29,7 @@ from .arguments import (
     refuse_unknown,
     without_valid_column,
 )
+from .engine.peers import NeedsCount
 from .epochs import Batches, EndlessEpochs, Epochs, places_of, rows_of
 from .errors import escape_controls, printable_errors, require_int
 from .feeder import Feeder
@@ -38,7 +39,7 @@ from .frameworks.lightning import Follower, Trace, is_resized
 from .frameworks.trainer import BatchRows, LoaderTraits
 from .job import Job
 from .order.rules import OrderSettings
-from .order.state import RankProgress, encode
+from .order.state import Progress, RankProgress, encode
 from .records.mixing import sources_and_rules
 from .records.pack import has_packed_rows
 from .records.plan import Plan
@@ -281,11 +282,21 @@ class Loader(IterableDataset[Any]):
             check_copy(job, settings, rank, self._shared, has_state=has_state)
             return self._feeder.begin_alone(rank, copy_epoch), math.inf, None
         self._follow(host)
-        self._settle(rank, begins_pass=True)
+        self._settle_seed(rank, begins_pass=True)
+        self._settle(rank)
+        is_new, self._is_new = self._is_new, False
         if self._feeder.needs_new_workers():
             self._epochs.drop_stream()
             self._feeder.retire_workers()
-        begin = partial(self._feeder.begin, may_pad=self._ringfeed_may_pad)
+
+        def begin(*start: Any) -> tuple[Batches, Progress]:
+            with suppress(NeedsCount):
+                return self._feeder.begin(*start, may_pad=False)
+            if is_new:
+                job = self._feeder.with_steady_shares(rank, must_count=True)
+                self._take_rules(job, self._feeder.settings)
+            return self._feeder.begin(*start, may_pad=self._ringfeed_may_pad)
+
         batches, steps = self._epochs.begin(begin, self._position, rank)
         return batches, steps, self._follower.trace(host.fit_loop, self._position)
 
@@ -314,14 +325,13 @@ class Loader(IterableDataset[Any]):
             with suppress(ValueError):  # between epochs, the data and settings may change
                 self._take_saved(*self._read_states(state)[1:])
 
-    def _settle(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
+    def _settle(self, rank: RankInfo) -> None:
         """Settle the seed and the shares, which depend on what happened since `__init__`."""
-        self._settle_seed(rank, begins_pass=begins_pass)
+        self._settle_seed(rank)
         if self._plan.total is not None:
             self._feeder.plan.count()  # a state may have brought another plan than the counted one
         if self._is_new:
             self._take_rules(self._feeder.with_steady_shares(rank), self._feeder.settings)
-        self._is_new &= not begins_pass
 
     def _settle_seed(self, rank: RankInfo, *, begins_pass: bool = False) -> None:
         seed = self._seed.settle(rank, begins_pass=begins_pass)
@@ -506,8 +516,7 @@ class Loader(IterableDataset[Any]):
 
 
 def _job_for(builder: Any, order: OrderSettings, shuffle: Any, device: Any, plan: Plan) -> Job:
-    made, size = builder(plan), order.batch_size
-    ready = [s if order.reorders else s.for_batches_in_order(size) for s in plan.ready]
-    sources, rules = sources_and_rules(ready, order, may_index=shuffle != "window")
+    made = builder(plan)  # first, as it checks arguments and indexing may take long
+    sources, rules = sources_and_rules(plan.ready, order, may_index=shuffle != "window")
     pins = device is not None and device.type == "cuda"
     return Job(sources=sources, rules=rules, builder=made, pins_batches=pins).narrowed()

@@ -14,7 +14,7 @@ from ringfeed_readers.errors import ReadError
 
 from ..job import Job
 from ..order.batching import Left
-from ..order.cursors import Position, splits_in
+from ..order.cursors import Position
 from ..order.shares import Counts, Shares
 from ..report.progress import ShowProgress, progress_bar
 from ..runtime.functions import checking_draws
@@ -274,18 +274,6 @@ def _bytes_done(job: Job, surveyed: Surveyed) -> float:
         return size if part is None else min(part.next * job.table.chunk_bytes, 0.95 * size)
 
     return (before(surveyed.rest) - before(surveyed.part)) / surveyed.part.stride
-
-
-def listed_counts(job: Job, shares: Shares, position: Position) -> dict[int, list[int]] | None:
-    """The rows in each chunk of the splits that one rank has left, if metadata tells them all."""
-    counts = {}
-    for cursor in position.cursors:
-        order = shares.order(0, cursor.epoch)
-        for left in (*cursor.begun, *splits_in(cursor.spans)):
-            if (listed := job.source.count(job.table[order[left.ordinal]])) is None:
-                return None
-            counts[order[left.ordinal]] = listed
-    return counts
 
 
 def rehearse(scheduler: Scheduler, shares: Shares, position: Position, epoch: int) -> Left:

@@ -18,7 +18,7 @@ from ..order.cursors import Position
 from ..order.shares import Shares
 from ..order.state import Progress
 from ..runtime.ranks import Members, RankInfo, group_store, process_group
-from .peers import ASK_SECONDS, Meeting, Patience, compare
+from .peers import ASK_SECONDS, Meeting, NeedsCount, Patience, compare
 
 _CHOOSE = (
     "To train, pass uneven='pad', which repeats rows. To evaluate, pass valid_column=, which marks "
@@ -44,6 +44,7 @@ class Agreement:
 
     is_saved = True  # a state must hold the final limit, as the rank's own rows don't tell it
     known_limit: int | None = None  # if it is settled before the pass begins
+    holds_back = False  # a rank that is short keeps its last rows for the limit's steps
 
     def __init__(self, pad: bool = False) -> None:
         self._pad = pad
@@ -99,19 +100,9 @@ class Spread(Agreement):
     batches: int  # that those rows would make, if none were split
     steps: int
     known_limit: int  # the steps in the whole epoch
-    fewest: int  # the rows that the shortest rank has
 
     def unsettled(self) -> Agreement:
         return self
-
-    def check(self, *, is_resized: bool) -> None:
-        """Raise unless every rank has a row for each step."""
-        if self.fewest < self.steps:
-            resume = "Resume on the number of ranks that saved the state, or call set_epoch."
-            raise ValueError(
-                f"A rank has {self.fewest:,} rows for {self.steps:,} steps, so ranks can't take "
-                f"equal steps with no row repeated. {resume if is_resized else _CHOOSE}"
-            )
 
     def split(self, rows: int) -> list[int]:
         """Take the next batch, and return the sizes of the steps that it is delivered in.
@@ -205,10 +196,15 @@ class EqualSteps:
         self._comparison, self._compared_epoch = 0, 0
 
     def agree(
-        self, shares: Shares, progress: Progress, facts: dict[str, Any], measure: Measure
+        self,
+        shares: Shares,
+        progress: Progress,
+        facts: dict[str, Any],
+        measure: Measure,
+        may_pad: bool,
     ) -> Agreement:
         """Choose the agreement for a pass that begins at `progress`."""
-        job, rank, pad = self._job, shares.rank, self._uneven == "pad"
+        job, rank, pad = self._job, shares.rank, self._uneven != "drop"
         store = group_store(rank.world_size, self._members)
         facts = {**facts, "epoch": progress.epoch, "world_size": rank.world_size}
         if not job.is_seen_by_all:  # each host or rank has files of its own
@@ -218,8 +214,6 @@ class EqualSteps:
             if store is not None:
                 self._compare_with_first(store, facts, shares)
             return Alone()
-        if self._uneven is None and not job.is_replayable:
-            raise ValueError(f"A pipe's rows can't be counted, for equal steps. {_CHOOSE}")
         is_countable = job.is_seen_by_all and not progress.resized
         if store is None and progress.limit is None and not is_countable:
             raise RuntimeError(
@@ -228,11 +222,19 @@ class EqualSteps:
                 "pass steps_per_epoch=, or uneven='allow'."
             )
         facts["step"] = progress.batches
-        if self._uneven is None:
-            return self._spread(shares, progress, facts, measure)
+        if self._uneven is None and job.is_replayable:
+            try:
+                return self._spread(shares, progress, facts, measure)
+            except NeedsCount:
+                if not may_pad:
+                    raise
         if store is not None:
             steady = None if progress.resized else shares.steady_rows(fewest=not pad)
-            return _ThroughStore(Meeting(rank, self._members), pad, facts, steady)
+            agreement = _ThroughStore(Meeting(rank, self._members), pad, facts, steady)
+            agreement.holds_back = self._uneven is None and not job.is_replayable
+            if agreement.holds_back and not job.batcher.counts_rows:
+                raise ValueError(f"A pipe's batches can't be counted, for equal steps. {_CHOOSE}")
+            return agreement
         if progress.limit is not None:
             return Counted(progress.limit, pad)
         return Counted(self.amount(shares, progress.epoch, measure), pad)
@@ -285,8 +287,10 @@ class EqualSteps:
         steps = max(theirs for _, theirs in told)
         if store is None and progress.limit is not None:
             steps = progress.limit - progress.batches
-        limit, fewest = progress.batches + steps, min(told)[0]
-        return Spread(rows=rows, batches=batches, steps=steps, known_limit=limit, fewest=fewest)
+        if (fewest := min(told)[0]) < steps:
+            resume = "Resume on the number of ranks that saved the state, or call set_epoch."
+            raise too_few(fewest, steps, resume if progress.resized else _CHOOSE)
+        return Spread(rows=rows, batches=batches, steps=steps, known_limit=progress.batches + steps)
 
     def _compare_with_first(self, store: Any, facts: dict[str, Any], shares: Shares) -> None:
         """Check this rank against whichever came first, which takes no waiting."""
@@ -302,6 +306,13 @@ class EqualSteps:
         except RuntimeError:  # the store went with a rank that has finished
             return
         compare(facts, json.loads(first), "another rank")
+
+
+def too_few(rows: int, steps: int, remedy: str = _CHOOSE) -> NeedsCount:
+    return NeedsCount(
+        f"A rank has {rows:,} rows for {steps:,} steps, so ranks can't take equal steps with no "
+        f"row repeated. {remedy}"
+    )
 
 
 def _starts(shares: Shares, epoch: int) -> list[Position]:

@@ -22,6 +22,10 @@ _LOOK_SECONDS = 1.0  # after which a rank first looks for one that waits in anot
 _NO_WAIT = json.dumps([None, {}])
 
 
+class NeedsCount(ValueError):
+    """Raised on all ranks alike. A new run then has each count all the rows, and begins again."""
+
+
 class Patience:
     """Warns once of a long wait for the `late` ranks to do `what`, and raises at the timeout."""
 
@@ -94,6 +98,11 @@ class Meeting:
         told = [json.loads(text) for text in self.store.multi_get(keys)]
         self.reach("met")
         self.outstay("met")
+        if len({theirs["counted"] for theirs, _ in told}) > 1:
+            raise NeedsCount(
+                "Only some ranks share out the rows by their count. Give every rank the same "
+                "files, and load a state on all or none."
+            )
         for other, (theirs, _) in zip(self.processes, told, strict=True):
             compare(facts, theirs, f"rank {other}")
         return [theirs for _, theirs in told]
@@ -115,6 +124,5 @@ def compare(ours: dict[str, Any], theirs: dict[str, Any], who: str) -> None:
     if found := differences(ours, theirs, "here", f"on {who}"):
         raise RuntimeError(
             f"The ranks disagree, so they would repeat and lose rows: {found}. Give every rank the "
-            "same files, seed and epoch, call records.count() on all or none, and begin their "
-            f"loaders in the same order. {SOME_RANKS}"
+            f"same files, seed and epoch, and begin their loaders in the same order. {SOME_RANKS}"
         )

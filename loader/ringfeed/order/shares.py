@@ -6,7 +6,7 @@ and the start of the next. So every row is in exactly one share.
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -116,7 +116,7 @@ class Shares:
         rows, ranks, error = sum(map(sum, self.counts)), self.rank.world_size, on_a_point - 1
         return max(0, rows // ranks - error) if fewest else ceil_div(rows, ranks) + error
 
-    def rows_left(self, position: Position, counts: Counts | Mapping[int, Sequence[int]]) -> int:
+    def rows_left(self, position: Position, counts: Counts) -> int:
         """How many rows the only source has left at a position, not counting padding."""
         if position.padding:
             return 0

@@ -33,6 +33,8 @@ def sources_and_rules(
     sources: Sequence[Source], settings: OrderSettings, *, may_index: bool
 ) -> tuple[tuple[Source, ...], Rules]:
     """The sources as a new run reads them, and its rules. Indexing takes a pass over the files."""
+    if not settings.reorders:
+        sources = [source.for_batches_in_order(settings.batch_size) for source in sources]
     rules, made, has_indexed = make_rules(sources, settings), [], False
     for source, own in zip(sources, rules.sources, strict=True):
         if own.shuffles_splits and mixes_poorly(source.splits, own, math.inf):

@@ -183,8 +183,8 @@ def with_random_access(source: Source) -> Source:
 
 def no_random_access(reason: str) -> ValueError:
     return ValueError(
-        f'shuffle="global" needs random access, as weights= and balance= do, but {reason}. Put '
-        '.cache("some/folder") after the last step, or pass only shuffle=True.'
+        f"Drawing rows by weights=, balance= or a global shuffle needs random access, but {reason}."
+        ' Put .cache("some/folder") after the last step.'
     )
 
 

@@ -40,6 +40,7 @@ SCENARIOS = """
             dist.barrier()
 
     ringfeed.order.rules._COUNTED_BYTES = 0  # as for large data, which nothing may scan first
+    from ringfeed.feeder import count_chunks, count_here
     del ringfeed.feeder.count_chunks, ringfeed.feeder.count_here
     for uneven in ("pad", "drop", "allow"):
         found[uneven] = train(uneven=uneven)
@@ -49,14 +50,23 @@ SCENARIOS = """
     found["spread"] = train(size=32, num_workers=int(rank == 1))
     found["peers"] = train(size=32, rank=rank // 2, world_size=2)
 
-    os.mkfifo(f"pipe{rank}")
-    def produce():
-        with open(f"pipe{rank}", "w") as pipe:
-            pipe.writelines(f"{100 * rank + i} x\\n" for i in range(10 + 20 * rank))
-    threading.Thread(target=produce).start()
-    found["pipe"] = train(ringfeed.read(f"pipe{rank}", "lines"), uneven="pad")
+    def piped(rows, **options):
+        os.mkfifo(path := f"pipe{rank}-{len(found)}")
+        def produce():
+            with open(path, "w") as pipe:
+                pipe.writelines(f"{1000 * rank + i} x\\n" for i in range(rows[rank]))
+        threading.Thread(target=produce).start()
+        return train(ringfeed.read(path, "lines"), **options)
+    found["pipe"] = piped([10, 30, 50, 70], uneven="pad")
+    found["pipe spread"] = piped([50, 140, 299, 300], num_workers=int(rank == 2))
 
-    found["too few"] = error_of()
+    vars(ringfeed.feeder).update(count_chunks=count_chunks, count_here=count_here)
+    found["lopsided"] = train()
+    found["too few"] = error_of(size=1)
+    counted = ringfeed.read("data")
+    if rank == 0:
+        counted.count()
+    found["one counts"] = train(counted, shuffle=True)
     found["seed"] = error_of(shuffle=True, seed=rank)
     found["epoch"] = error_of(shuffle=True, epoch=rank)
     found["files"] = error_of(records=ringfeed.read("data/z.txt") if rank else records)
@@ -126,13 +136,28 @@ def test_tensor_parallel_peers_get_the_same_batches(found):
 def test_unshuffled_ranks_take_equal_steps_and_repeat_nothing(found):
     assert len(set(map(len, found["spread"]))) == 1
     assert list(map(flat, found["spread"])) == list(map(flat, found["allow"]))
-    assert all("21 rows for 80 steps" in error for error in found["too few"])
+    assert all("237 rows for 238 steps" in error for error in found["too few"])
+
+
+@pytest.mark.parametrize(("name", "rows"), [("lopsided", 950), ("one counts", 952)])
+def test_all_ranks_count_the_rows_if_one_is_too_short_or_has_counted_them(found, name, rows):
+    assert list(map(len, found[name])) == [34] * 4
+    delivered = flat(flat(found[name]))
+    assert len(delivered) == rows and set(delivered) == set(range(950))
+
+
+def test_unshuffled_pipes_take_equal_steps_and_repeat_nothing(found):
+    for rank, rows in enumerate([50, 140, 299, 300]):
+        batches = found["pipe spread"][rank]
+        assert len(batches) == 43 and all(0 < len(batch) <= 7 for batch in batches)
+        assert flat(batches) == list(range(1000 * rank, 1000 * rank + rows))
+    assert set(map(len, batches[:-1])) == {7}
 
 
 def test_ranks_with_a_pipe_each_pad_from_memory(found):
     for rank, batches in enumerate(found["pipe"]):
         assert len(flat(batches)) == 70
-        assert set(flat(batches)) == set(range(100 * rank, 120 * rank + 10))
+        assert set(flat(batches)) == set(range(1000 * rank, 1020 * rank + 10))
 
 
 @pytest.mark.parametrize("name", ["seed", "epoch", "files"])

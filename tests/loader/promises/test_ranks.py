@@ -1,6 +1,5 @@
 """Shares and equal steps, with every rank in this process."""
 
-import os
 import random
 import tracemalloc
 import warnings
@@ -135,22 +134,24 @@ def test_unshuffled_ranks_take_equal_steps_and_deliver_each_row_once(tmp_path, s
         [{}, {}, {"bucket_by": "tokens"}, {"bucket_by": "tokens", "max_tokens": 300}]
     )
     options |= {"shuffle_buffer_bytes": r.choice([4000, 1 << 20])}
-    own = [batches_of(x) for x in ranks(records, world, size, uneven="allow", **options)]
-    steps = max(map(len, own))
+    fewest, steps = len(rows) // world, -(-len(rows) // (world * size))
+    if "max_tokens" in options:  # its shares are equal in bytes, as rows don't tell its batches
+        own = [batches_of(x) for x in ranks(records, world, size, uneven="allow", **options)]
+        fewest, steps = min(len(flat(batches)) for batches in own), max(map(len, own))
 
     def make(rank):
-        return Loader(records, size, rank=rank, world_size=world, num_workers=0, **options)
+        return ranks(records, world, size, **options)[rank]
 
-    if min(len(flat(batches)) for batches in own) < steps:
+    if fewest < steps:
         for rank in range(world):
             with pytest.raises(ValueError, match=f"rows for {steps} steps.*valid_column="):
                 next(iter(make(rank)))
         return
-    for run, whole in zip(assert_spread(make, world, rows), own, strict=True):
-        batches = [batch for batch, _ in run]
-        assert len(batches) == steps and flat(batches) == flat(whole)
-        assert all(any({*batch} <= {*one} for one in whole) and batch for batch in batches)
-    if "max_tokens" not in options:
+    runs = [[batch for batch, _ in run] for run in assert_spread(make, world, rows)]
+    assert len(runs[0]) == steps and all(0 < len(batch) <= size for batch in flat(runs))
+    if "max_tokens" in options:
+        assert all(any({*batch} <= {*one} for one in flat(own)) for batch in flat(runs))
+    else:
         assert records.count() == len(rows) and len(make(0)) == steps
 
 
@@ -180,10 +181,20 @@ def test_unshuffled_ranks_resume_as_fewer_with_equal_steps_and_each_row_once(tmp
     assert sorted(flat(flat([*before, *rest]))) == list(range(150, 950))
 
 
-def test_pipes_cannot_be_counted_so_their_ranks_must_choose(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ValueError, match=r"A pipe's rows can't be counted.*uneven='pad'"):
-        list(ranks(read(tmp_path / "pipe", "lines"), 2)[0])
+def test_joined_parquet_chunks_are_spread_and_resume_on_fewer_ranks(tmp_path):
+    ids = np.arange(400_000)
+    table = pa.table({"id": ids} | {f"x{n}": ids for n in range(15)})
+    options = {"compression": "none", "use_dictionary": False, "row_group_size": 90_000}
+    pq.write_table(table, tmp_path / "a.parquet", **options)
+    before, after = (ranks(read(tmp_path), world, 20_000) for world in (3, 2))
+    assert before[0]._feeder.job.rules.sources[0].splitting.joined_bytes
+    assert [len(loader) for loader in before] == [7] * 3
+    seen = [batch["id"].to_numpy() for loader in before for batch in islice(loader, 2)]
+    for loader in after:
+        loader.load_state_dict(list(map(stored, before)))
+    rests = [[batch["id"].to_numpy() for batch in loader] for loader in after]
+    assert list(map(len, rests)) == [7, 7]
+    assert np.array_equal(np.sort(np.concatenate(seen + flat(rests))), ids)
 
 
 def test_a_state_that_padded_goes_on_so_in_a_loader_with_no_uneven(tmp_path):

@@ -145,8 +145,8 @@ def test_an_endless_stream_that_cannot_move_to_new_workers_says_so():
     with Loader(numbers(4), 2, transform=lambda _: scale[0], **options) as loader:
         assert list(loader) == [1]
         scale[0] = 2
-        with pytest.warns(UserWarning, match="keep the old values"):
-            assert list(loader) == [1]
+        with pytest.raises(RuntimeError, match="make a new Loader"):
+            list(loader)
 
 
 @pytest.mark.parametrize(
