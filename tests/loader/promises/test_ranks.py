@@ -197,6 +197,15 @@ def test_joined_parquet_chunks_are_spread_and_resume_on_fewer_ranks(tmp_path):
     assert np.array_equal(np.sort(np.concatenate(seen + flat(rests))), ids)
 
 
+def test_ranks_with_too_few_rows_pad_for_a_caller_that_leaves_repeats_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(Loader, "_ringfeed_may_pad", True)
+    own = []
+    for loader in ranks(read(write_lines(tmp_path, [3])), 4) * 2:
+        (batch,) = loader
+        own += ids_of(batch)[: len(batch) - (loader.stats().padded > 0)]
+    assert own == [0, 1, 2] * 2
+
+
 def test_a_state_that_padded_goes_on_so_in_a_loader_with_no_uneven(tmp_path):
     records = read(write_lines(tmp_path, [9]))
     _, state, rest = stopped(ranks(records, 4, 2, uneven="pad")[0], 1)
