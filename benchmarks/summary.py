@@ -10,6 +10,17 @@ from .harness.report import Result, compact, table
 from .harness.trial import RINGFEED
 from .workloads import WORKLOADS
 
+# The README's chart has one workload for each kind of data.
+HEADLINE = {
+    "docs_jsonl",
+    "clicks_csv",
+    "clicks_parquet",
+    "clicks_tfrecord",
+    "photos_folders",
+    "tokens_bin",
+    "chats_parquet",
+}
+
 
 def load(paths: list[Path]) -> tuple[list[dict[str, str]], list[Result]]:
     """A later file replaces a workload whole, so that no ratio mixes two runs."""
@@ -101,11 +112,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.summary", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="later ones win")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="also draw the ratios here")
+    parser.add_argument("--headline", type=Path, metavar="SVG", help="draw a few of them here")
     options = parser.parse_args(arguments)
     settings, results = load(options.files)
     print(markdown(settings, results))
     if options.chart:
         options.chart.write_text(chart.svg(results), encoding="utf-8")
+    if options.headline:
+        chosen = [result for result in results if result.workload in HEADLINE]
+        options.headline.write_text(chart.svg(chosen), encoding="utf-8")
 
 
 if __name__ == "__main__":
