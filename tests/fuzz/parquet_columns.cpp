@@ -135,6 +135,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   if (!has_starts) return 0;
   const PageStart& start = starts[0][step % starts[0].size()];
   const std::string rest = decode(io, spec, {chunk}, step, 0, start.rows + step % 3, &start);
-  CHECK(whole.empty() || whole.ends_with(rest));
+  CHECK(whole.empty() ||
+        (rest.size() <= whole.size() && std::equal(rest.rbegin(), rest.rend(), whole.rbegin())));
   return 0;
 }

@@ -41,12 +41,12 @@ _BY_A_TRANSFORM = "Decode it in a transform, with tifffile. One that is made nul
 _TOO_LARGE = f"claims more than the limit of {_image.MAX_PIXELS:,} pixels"
 
 _pillow_settings = threading.RLock()
-# A fork would inherit the lock, and the settings that it guards.
-os.register_at_fork(
-    before=_pillow_settings.acquire,
-    after_in_parent=_pillow_settings.release,
-    after_in_child=_pillow_settings.release,
-)
+if hasattr(os, "register_at_fork"):  # a fork would inherit the lock, and the settings it guards
+    os.register_at_fork(
+        before=_pillow_settings.acquire,
+        after_in_parent=_pillow_settings.release,
+        after_in_child=_pillow_settings.release,
+    )
 
 
 class WithPlugins:

@@ -233,7 +233,7 @@ def test_a_reader_defined_here_reaches_the_workers(tmp_path):
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"num_workers": -1}, "num_workers"),
-        ({"uneven": "even"}, "'pad', 'drop' or 'allow'"),
+        ({"uneven": "even"}, "'pad', 'drop', 'allow' or None"),
         ({"rank": 1}, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, "rank is 2"),
         ({"tensors": ["txt"]}, "text"),

@@ -143,10 +143,12 @@ def test_a_dict_option_counts_by_its_values_and_not_their_order(tmp_path, monkey
 
 
 @pytest.mark.parametrize("options", [HERE, SHUFFLED])
-def test_a_rewrite_at_the_same_size_is_noticed_if_it_changes_a_windows_rows(tmp_path, options):
-    path = tmp_path / "a.txt"
-    path.write_text("".join(f"{i:05} xxxxxxxxx\n" for i in range(4000)))
-    _, state, _ = stopped(Loader(read(tmp_path), 50, **options), 31)
-    path.write_text("".join(f"{i:05} x\n" for i in range(8000)))
+def test_a_filter_that_keeps_other_rows_of_a_window_is_noticed(tmp_path, options):
+    (tmp_path / "a.txt").write_text("".join(f"{i:05} xxxxxxxxx\n" for i in range(4000)))
+
+    def records(every):
+        return read(tmp_path).filter(lambda batch: [n % every > 0 for n in range(len(batch))])
+
+    _, state, _ = stopped(Loader(records(5), 50, **options), 31)
     with pytest.raises(RuntimeError, match=r"a window of .*a\.txt has other rows"):
-        next(iter(resumed(read(tmp_path), state, 50, **options)))
+        next(iter(resumed(records(2), state, 50, **options)))

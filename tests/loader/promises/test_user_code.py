@@ -274,7 +274,7 @@ def test_a_fork_beside_a_thread_that_decodes_has_the_programs_own_pillow(scripts
         import PIL.Image, PIL.ImageFile, pyarrow as pa
         from ringfeed import Image, Loader, read
 
-        PIL.Image.new("RGB", (8, 8)).save(png := io.BytesIO(), "PNG")
+        PIL.Image.new("RGB", (8, 8)).save(bmp := io.BytesIO(), "BMP")  # which Pillow decodes
         PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True
         decoding, forking, open_image = threading.Event(), threading.Event(), PIL.Image.open
 
@@ -284,7 +284,7 @@ def test_a_fork_beside_a_thread_that_decodes_has_the_programs_own_pillow(scripts
             return open_image(*arguments, **options)
 
         def epoch():
-            records = read(pa.table({"image": [png.getvalue()]}))
+            records = read(pa.table({"image": [bmp.getvalue()]}))
             return list(Loader(records, 1, num_workers=0, tensors={"x": Image("image", 4)}))
 
         epoch()

@@ -115,7 +115,7 @@ def test_a_decompressor_without_memory_is_never_skipped(tmp_path, monkeypatch, e
 def test_a_cast_without_memory_is_no_misfit(monkeypatch):
     monkeypatch.setattr(schemas._Caster, "_cast", lambda *_: pa.allocate_buffer(1 << 60))
     with pytest.raises(MemoryError):
-        schemas._Caster([], rounds=False).cast(pa.array([1]), pa.field("x", pa.int8()), "x")
+        schemas._Caster(rounds=False).cast(pa.array([1]), pa.field("x", pa.int8()), "x")
 
 
 def test_what_pyarrow_raises_is_told_apart(tmp_path):
