@@ -43,7 +43,7 @@ from .pages import PageIndex, page_index
 
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 _MOST_WASTED_CHUNKS = 8  # Where one chunk costs this many more, a copy of the rows is better.
-_LEAST_IN_ORDER_BYTES, _MOST_IN_ORDER_BYTES = 8 << 20, 24 << 20
+_LEAST_IN_ORDER_BYTES, _MOST_IN_ORDER_BYTES = 14 << 20, 24 << 20
 _BATCHES_IN_A_CHUNK, _BYTES_PER_COLUMN = 4, 16 << 10
 
 # Saved states depend on these numbers. To change one, make it a field of `Splitting`.
