@@ -7,7 +7,7 @@ dependencies:
   - pip
   - pip:
       - accelerate==1.1.0
-      - av==17.0.0
+      - av==17.1.0
       - backports.zstd==1.0.0
       - cramjam==2.8.0
       - isal==1.7.0
