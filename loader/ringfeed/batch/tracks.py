@@ -34,7 +34,7 @@ def library(name: str, purpose: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
-        wanted = "'av>=17' soxr" if name == "av" else "soundfile soxr"
+        wanted = "'av>=17.1' soxr" if name == "av" else "soundfile soxr"
         raise ImportError(f"{purpose} needs {name}. Run: pip install {wanted}") from error
 
 

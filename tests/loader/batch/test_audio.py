@@ -197,8 +197,8 @@ def test_a_missing_library_is_named_and_never_skipped(monkeypatch):
     for name, data, spec, remedy in [
         ("soundfile", wav, Audio("a", RATE), "soundfile soxr"),
         ("soxr", wav, Audio("a", RATE), "soundfile soxr"),
-        ("av", m4a, Audio("a", RATE), "'av>=17' soxr"),
-        ("av", m4a, Video("a", 1, 8), "'av>=17' soxr"),
+        ("av", m4a, Audio("a", RATE), "'av>=17.1' soxr"),
+        ("av", m4a, Video("a", 1, 8), "'av>=17.1' soxr"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(ImportError, match=f"install {remedy}"):
             patch.setitem(sys.modules, name, None)
