@@ -191,7 +191,8 @@ def test_a_dead_workers_ring_is_unpinned(records, device):
 
 
 def test_writing_to_one_tensor_does_not_spoil_anothers_gradient(records, device):
-    batch = next(iter(Loader(records, 30, num_workers=0, device="cuda", tensors=["id", "x"])))
+    with Loader(records, 30, num_workers=0, device="cuda", tensors=["id", "x"]) as loader:
+        batch = next(iter(loader))  # the stand-in device makes its copy when the loader closes
     weight = torch.ones(30, dtype=torch.float64, requires_grad=True)
     loss = (weight * batch["x"]).sum()
     batch["id"] += 1
