@@ -40,3 +40,14 @@ def _own_registry(monkeypatch):
 
     creators = {name: registry[name] for name in registry.names()}
     monkeypatch.setattr(registry, "_loaded", creators)
+
+
+@pytest.fixture
+def one_thread():
+    """The models are tiny, and torch's idle threads would spin on the workers' cores."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -1,7 +1,7 @@
 """A reader with its schema settled: the way to read a data set in any format."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, replace
@@ -85,16 +85,16 @@ class Scan:
 
     @cached_property
     def _unplaced_schema(self) -> pa.Schema | None:
-        if self.schema is None or not self.placed:
-            return self.schema
-        fields = [field for field in self.schema if field.name not in self.placed]
-        return pa.schema(fields, self.schema.metadata)
+        return self._schema_without(self.placed)
 
     @cached_property
     def _delivered_schema(self) -> pa.Schema | None:
-        if self.schema is None or not self.source.unread:
+        return self._schema_without(self.source.unread)
+
+    def _schema_without(self, names: Collection[str]) -> pa.Schema | None:
+        if self.schema is None or not names:
             return self.schema
-        fields = [field for field in self.schema if field.name not in self.source.unread]
+        fields = [field for field in self.schema if field.name not in names]
         return pa.schema(fields, self.schema.metadata)
 
     @property

@@ -23,20 +23,12 @@ NEEDS = {"clicks": "pyarrow", "language": "tokenizers", "images": "PIL"}
 NEEDS |= {"finetune": "transformers", "preferences": "transformers"}
 CYCLES = {"web": "one two three four five six seven", "books": "spring summer autumn winter"}
 WORDS = " ".join(CYCLES.values()).split()
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 class Job(NamedTuple):
     make_loader: partial
     arguments: list
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The models are tiny, and torch's idle threads would spin on the workers' cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @cache

@@ -11,7 +11,10 @@ from ringfeed import Loader, read
 from ringfeed.frameworks import TrainerMixin, for_causal_lm
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:This model's recurrent layers")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This model's recurrent layers"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 _rng = np.random.default_rng(0)
 DOCUMENTS = [_rng.integers(3, 100, size).tolist() for size in _rng.integers(3, 20, 12)]
@@ -22,14 +25,6 @@ MODELS = {
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # a hybrid
 }
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def tiny(name, **options):

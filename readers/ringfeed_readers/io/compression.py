@@ -266,7 +266,7 @@ def from_snappy(data: memoryview, size: int) -> pa.Buffer:
 
 
 def from_gzip(data: memoryview, size: int) -> bytes:
-    """As `from_snappy`. A block of several members counts as damaged."""
+    """Decompress a block of a known size. Damage or a second member gives another size."""
     from isal import isal_zlib
 
     decompressor = isal_zlib.decompressobj(zlib.MAX_WBITS | 16)
@@ -278,7 +278,7 @@ def from_gzip(data: memoryview, size: int) -> bytes:
 
 
 def from_zstd(data: memoryview, size: int) -> pa.Buffer:
-    """As `from_snappy`.
+    """Decompress a block of a known size. A damaged block gives a buffer of another size.
 
     Only `zstandard` can keep its context from block to block, which saves 40% on small blocks.
     It can't read streams for us: it either doesn't bound its output, or doesn't notice a cut.
