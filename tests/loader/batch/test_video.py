@@ -19,12 +19,14 @@ SHAPE = 32, 48
 STEADY = range(72)
 UNSTEADY = np.cumsum([0, *np.random.default_rng(0).choice([1, 1, 2, 7], 71)])
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
+# x265's cutree writes past its buffers for a frame as narrow as these.
+X265 = {"x265-params": "log-level=none:pools=none:cutree=0"}
 MOVIES = {
     "B-frames": lambda: movie(STEADY, **B_FRAMES),
     "open groups": lambda: movie(STEADY, **{"x264-params": "b-adapt=0:scenecut=0:open-gop=1"}),
     "fragments": lambda: movie(STEADY, muxing={"movflags": "frag_keyframe+empty_moov"}),
     "edit list": lambda: movie(range(-5, 72), **B_FRAMES),
-    "HEVC": lambda: movie(STEADY, codec="libx265", **{"x265-params": "log-level=none:pools=none"}),
+    "HEVC": lambda: movie(STEADY, codec="libx265", **X265),
     "Matroska": lambda: movie(STEADY, "matroska", **B_FRAMES),
     "WebM with no duration": lambda: movie(STEADY, "webm", "libvpx", muxing={"live": "1"}),
     "transport stream": lambda: movie(STEADY, "mpegts", **B_FRAMES),
