@@ -11,7 +11,8 @@ import pickle
 import sys
 from array import ArrayType
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -33,6 +34,7 @@ from .plan import TensorPlan
 
 _SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # NumPy reads these as numbers
 _NUMBERS = (numbers.Number, np.generic, type(None))
+_LIST = b"list"  # the skeleton of a list of tensors, which is no pickle
 
 
 class Packed(NamedTuple):
@@ -46,6 +48,11 @@ def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
     """Take a result apart. Its NumPy arrays will arrive as tensors, unless `keeps_numpy`."""
     if type(result) is dict and not keeps_numpy and all(map(_is_flat, result.items())):
         return Packed(result)
+    if type(result) is list and (arrays := _plain_tensors(result)):
+        return Packed({str(number): array for number, array in enumerate(arrays)}, _LIST)
+    if type(result) is dict and set(map(type, result)) == {str}:
+        if arrays := _plain_tensors(result.values()):
+            return Packed(dict(zip(result, arrays, strict=True)))
     skeleton = io.BytesIO()
     packer = _Packer(skeleton, keeps_numpy)
     try:
@@ -59,6 +66,8 @@ def unpack(skeleton: bytes | None, tensors: Mapping[str, Any]) -> Any:
     """Rebuild a result around the tensors that its arrays have become."""
     if skeleton is None:
         return tensors
+    if skeleton == _LIST:
+        return list(tensors.values())
     unpacker = _Unpacker(io.BytesIO(skeleton))
     unpacker.tensors = tensors
     return unpacker.load()
@@ -70,6 +79,18 @@ def _is_flat(item: tuple[Any, Any]) -> bool:
     if type(value) is list:
         return type(key) is str and set(map(type, value)) <= {str, bytes}
     return type(key) is str and _is_plain_array(value)
+
+
+def _plain_tensors(values: Collection[Any]) -> list[Output]:
+    """The arrays of what torch's default collation usually gives. Empty if pickle must judge."""
+    arrays: list[Output] = []
+    for value in values:
+        if type(value) is Unwritten:
+            arrays.append(value)
+        elif is_tensor(value) and type(value) is sys.modules["torch"].Tensor:
+            with suppress(TypeError, RuntimeError):  # a gradient, a GPU, or a type that NumPy lacks
+                arrays += [array] if (array := value.numpy()).flags.c_contiguous else []
+    return arrays if len(arrays) == len(values) == len(set(map(id, values))) else []
 
 
 def _is_plain_array(value: Any) -> TypeGuard[Array]:

@@ -18,7 +18,6 @@ from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense
 
 _IN_PLACE_BYTES = 64 << 10  # a smaller stack of samples is quicker to copy than to plan for
 _IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
-_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 _SEARCHED_DEPTH = 8  # of attributes and items, in which a Dataset's generators are looked for
 _SEARCHED_ITEMS = 256  # a larger container holds the data, and is not searched
 
@@ -189,7 +188,7 @@ def _stack_tensors(samples: Any) -> Any:
     if len(samples) * first.nbytes < _IN_PLACE_BYTES:
         stacked = torch.stack(samples)
         return stacked if stacked.dtype is first.dtype else None
-    if len(set(map(_DTYPE_AND_SHAPE, samples))) > 1:
+    if len(set(map(attrgetter("dtype"), samples))) > 1:  # `stack` itself refuses other shapes
         return None
     return _unwritten(first, (len(samples), *first.shape), partial(torch.stack, samples))
 
