@@ -15,6 +15,8 @@ os.environ.update(
 # Idle threads of torch and NumPy would spin on the cores that workers and other tests need.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
 
+import numpy  # noqa: F401  (it must come before pyarrow: see `ringfeed.__getattr__`)
+
 
 @pytest.fixture(scope="session")
 def corpus():

@@ -74,6 +74,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ringfeed' has no attribute {name!r}")
+    import_module("numpy")  # under conda, pyarrow would first load too old a libstdc++ for torch
     globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
     return globals()[name]
 

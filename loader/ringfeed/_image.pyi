@@ -16,6 +16,9 @@ LONGEST_SIDE: int  # of an image that is delivered
 def look_up(pixels: _Bytes, levels: _Bytes, channels: int, out: _Bytes) -> None:
     """Write each pixel's entries of the `[channels, 256]` table `levels`."""
 
+def unfilter(stored: bytearray, out: _Bytes) -> bool:
+    """Fill `[H, W, 1 or 3]` from a PNG's inflated rows. False if they don't fit, or are damaged."""
+
 def are_alike(a: _Shape, b: _Shape, /) -> bool:
     """Whether one shape is the other in proportion, but for rounding."""
 

@@ -315,7 +315,7 @@ class Source:
         """The same rows, in larger chunks if the format gains by that."""
         if self.steps or self.traits.skips_damage:  # damage would take more rows with it
             return self
-        size = min(self.scan.reader.bytes_in_order(batch_rows), self.size // _JOINED_CHUNKS)
+        size = self.scan.reader.bytes_in_order(batch_rows, self.size // _JOINED_CHUNKS)
         if size <= _LEAST_JOINED_BYTES:
             return self
         return self.with_splitting(replace(self.traits.splitting, joined_bytes=size))

@@ -6,6 +6,10 @@ import numpy as np
 import numpy.typing as npt
 
 _T = TypeVar("_T")
+_Source = int | Callable[[int, int], Any]  # a descriptor, or what reads a count at an offset
+# It is given a codec, a page, and room for a byte more than the page should inflate to. It returns
+# the page's bytes, which needn't be in that room, and must keep neither view.
+_Decompress = Callable[[int, memoryview, memoryview], Any]
 
 def read_footer(footer: bytes, facts: npt.NDArray[np.int64]) -> bool:
     """Fill `facts[group, column]` in the order of parquet.h's `Fact`. False if it is malformed."""
@@ -39,8 +43,8 @@ class Columns:
     def take(
         self,
         rows: int,
-        read_at: Callable[[int, int], Any],
-        decompress: Callable[[int, memoryview, int], Any],
+        source: _Source,
+        decompress: _Decompress,
         importer: Callable[[int], _T],
         room: npt.NDArray[np.uint8] | None = None,
     ) -> _T | None:
@@ -52,8 +56,8 @@ class Columns:
     def find_starts(
         self,
         largest: int,
-        read_at: Callable[[int, int], Any],
-        decompress: Callable[[int, memoryview, int], Any],
+        source: _Source,
+        decompress: _Decompress,
     ) -> list[list[tuple[int, int, int, int]]]:
         """Each leaf's pages that start a row, as parquet_leaf.h's `PageStart`.
 
@@ -64,7 +68,7 @@ class Columns:
         self,
         row: int,
         starts: Sequence[Sequence[int]],
-        read_at: Callable[[int, int], Any],
-        decompress: Callable[[int, memoryview, int], Any],
+        source: _Source,
+        decompress: _Decompress,
     ) -> None:
         """Move to a row, given each leaf's start at or before it. A failure shows in `take`."""

@@ -193,8 +193,11 @@ class Reader(ABC):
         """
         return None
 
-    def bytes_in_order(self, batch_rows: int) -> int:
-        """The best `Splitting.joined_bytes` for unshuffled batches of that many rows, or 0."""
+    def bytes_in_order(self, batch_rows: int, most: int) -> int:
+        """The best `Splitting.joined_bytes` for unshuffled batches of that many rows, or 0.
+
+        Joining splits into more than `most` bytes would leave too few chunks to share out.
+        """
         return 0
 
     def max_open(self) -> int:

@@ -5,4 +5,4 @@ dependencies:
   - python-gil
   - pytorch=*=cpu_generic*
   - pip
-  - pip: [braceexpand, cloudpickle, crc32c, cramjam, isal, lz4, packaging, pillow, protobuf, pyarrow, pyspng-seunglab, pytest, pytest-timeout, tokenizers, tqdm, urllib3, wcwidth, zstandard]
+  - pip: [braceexpand, cloudpickle, crc32c, cramjam, deflate, isal, lz4, packaging, pillow, protobuf, pyarrow, pytest, pytest-timeout, tokenizers, tqdm, urllib3, wcwidth, zstandard]

@@ -14,6 +14,7 @@ dependencies:
       - wcwidth
       - backports.zstd==1.0.0
       - cramjam==2.8.0
+      - deflate==0.8.0
       - isal==1.7.0
       - zstandard==0.23.0
       - lz4==4.3.3
@@ -22,7 +23,6 @@ dependencies:
       - fsspec
       - pillow
       - pyarrow
-      - pyspng-seunglab
       - crc32c
       - protobuf
       - pytest

@@ -10,6 +10,7 @@ dependencies:
       - av==17.1.0
       - backports.zstd==1.0.0
       - cramjam==2.8.0
+      - deflate==0.8.0
       - isal==1.7.0
       - zstandard==0.23.0
       - lz4==4.3.3
@@ -21,7 +22,6 @@ dependencies:
       - packaging==22.0
       - pillow==10.0.0
       - pyarrow==25.0.0
-      - pyspng-seunglab==1.1.3
       - soundfile==0.12.1
       - soxr==0.5.0
       - tokenizers==0.20.0

@@ -1,9 +1,10 @@
-// Crop boxes and the resize, on an image that repeats the input's bytes.
+// Crop boxes, the resize and a PNG's filters, on an image that repeats the input's bytes.
 #include <cmath>
 #include <vector>
 
 #include "check.h"
 #include "image/cropper.h"
+#include "image/png_filters.h"
 
 using namespace ringfeed::image;
 
@@ -27,6 +28,15 @@ Cropping cropping_of(const uint8_t* setting) {
   cropping.interpolation = Interpolation(setting[11] / 4 % 3);
   cropping.check();
   return cropping;
+}
+
+template <int kChannels>
+void check_filters(const uint8_t* input, size_t size) {
+  const size_t row = kChannels * (1 + input[0] % 5), rows = size / (1 + row);
+  const auto stored = fuzz::exact_copy(input, rows * (1 + row));
+  const auto out = fuzz::exact<uint8_t>(rows * row);
+  for (size_t i = 0; i < rows; ++i) stored[i * (1 + row)] %= 5;
+  CHECK(png::unfilter<kChannels>(stored.get(), rows, row, out.get()));
 }
 
 void check_axis(const Axis& axis, Interpolation interpolation, int64_t length, int64_t outputs) {
@@ -59,6 +69,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
   const Crop crop = cropping.follow({1 + input[9], 1 + input[10]}, image, input[9], input[10]);
   check_axis(crop.x, crop.interpolation, image.width, cropping.out.width);
   check_axis(crop.y, crop.interpolation, image.height, cropping.out.height);
+
+  (input[8] % 2 ? check_filters<1> : check_filters<3>)(input, size);
 
   const int64_t channels = 3 + input[8] % 2;
   const size_t count = channels * image.width * image.height, given = size - kSettings;

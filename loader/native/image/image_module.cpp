@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "image/cropper.h"
+#include "image/png_filters.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::image;
@@ -74,6 +75,15 @@ void look_up(Flat<const uint8_t> pixels, Flat<const uint8_t> levels, int64_t cha
   }
   nb::gil_scoped_release released;
   target.write(pixels.data(), pixels.size() / channels, channels * target.item_size);
+}
+
+bool unfilter(nb::bytearray stored, nb::ndarray<uint8_t, nb::ndim<3>, nb::c_contig> out) {
+  const size_t rows = out.shape(0), channels = out.shape(2), size = out.shape(1) * channels;
+  if (channels != 1 && channels != 3) throw std::invalid_argument("pixels are grey or RGB");
+  if (stored.size() != rows * (1 + size)) return false;
+  const auto* const data = static_cast<const uint8_t*>(stored.data());
+  nb::gil_scoped_release released;
+  return (channels == 1 ? png::unfilter<1> : png::unfilter<3>)(data, rows, size, out.data());
 }
 
 // One batch's output, and how its rows are cropped. It serves one thread at a time.
@@ -188,6 +198,7 @@ NB_MODULE(_image, m) {
   m.attr("MAX_SIDE") = kMaxSide;
   m.attr("LONGEST_SIDE") = Cropping::kLongestSide;
   m.def("look_up", look_up, "pixels"_a, "levels"_a, "channels"_a, "out"_a.noconvert());
+  m.def("unfilter", unfilter, "stored"_a, "out"_a.noconvert());
   m.def("are_alike",
         [](Pair a, Pair b) { return Cropping::are_alike(checked_size(a), checked_size(b)); });
   nb::class_<Cropping>(m, "Cropping")

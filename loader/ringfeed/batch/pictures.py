@@ -1,6 +1,6 @@
 """Decoding whatever the kernel declines, with libraries that load on first use.
 
-libspng takes plain PNGs, and Pillow all else. Pillow alone says that an image is damaged.
+libdeflate inflates plain PNGs, and Pillow takes all else. Pillow alone says that an image is damaged.
 """
 
 import io
@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeAlias
 
+import deflate
 import numpy as np
-from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import is_shortage, printable
 
@@ -34,6 +34,7 @@ _ORIENTATION, _SUBFILE_TYPE, _WIDTH, _HEIGHT, _BANDS = 274, 254, 256, 257, 277  
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # Pillow's method for each orientation
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16[BLN]")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PLAIN_KINDS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # grey and RGB, not interlaced
 _PLAIN_CHUNKS = {b"IHDR", b"IDAT", b"bKGD", b"cHRM", b"gAMA", b"iCCP", b"pHYs", b"sRGB", b"tIME"}
 _TURNING = re.compile(b"exif|xmp")  # in a PNG's text, which may then hold an orientation
 _MOST_TEXT_BYTES = 64 << 20  # in a PNG, once inflated
@@ -128,26 +129,29 @@ def may_be_deep(start: bytes) -> bool:
 
 def plain_png(data: bytes) -> "Array | None":
     """The RGB of a sound PNG of 8-bit grey or RGB, with no transparency or orientation."""
-    if not data.startswith(_PNG_START) or data[24:26] not in (b"\x08\x00", b"\x08\x02"):
+    if not data.startswith(_PNG_START) or (channels := _PLAIN_KINDS.get(data[24:29])) is None:
         return None
-    import pyspng
-
     width, height = struct.unpack_from(">II", data, 16)
-    if width * height > _image.MAX_PIXELS or max(width, height) > _image.MAX_SIDE:
+    if not 0 < width * height <= _image.MAX_PIXELS or max(width, height) > _image.MAX_SIDE:
         return None
-    at = 8
+    at, parts = 8, []
     while (name := data[at + 4 : at + 8]) != b"IEND":
         end = at + 8 + int.from_bytes(data[at : at + 4], "big")
         chunk = data[at + 4 : end]
         is_plain = name in _PLAIN_CHUNKS or (name == b"tEXt" and not _TURNING.search(chunk))
-        # pyspng checks no checksum.
-        if not is_plain or crc32(chunk).to_bytes(4, "big") != data[end : end + 4]:
+        if not is_plain or deflate.crc32(chunk).to_bytes(4, "big") != data[end : end + 4]:
             return None
+        if name == b"IDAT":
+            parts.append(chunk[4:])
         at = end + 4
+    pixels = np.empty((height, width, channels), np.uint8)
     try:
-        return np.asarray(pyspng.load(data, "RGB"))
-    except RuntimeError:
+        rows = deflate.zlib_decompress(b"".join(parts), height + pixels.size)
+    except deflate.DeflateError:
         return None
+    if not _image.unfilter(rows, pixels):
+        return None
+    return pixels if channels == 3 else pixels.repeat(3, axis=2)
 
 
 def lossy_webp_shape(data: bytes) -> tuple[int, int] | None:

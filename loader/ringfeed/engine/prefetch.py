@@ -22,7 +22,7 @@ from .read import REMOTE_READS, Chunk, DecodeTask, ReadResult, ReadTask, Request
 from .timing import TASK_BYTES, SourceHistory
 
 _MOST_LATER_SPLITS = 256
-_LONG_CHUNKS = 4
+_LONG_CHUNKS = 2
 _split_numbers = count()
 
 
@@ -102,8 +102,8 @@ class _SplitReads:
         self.number, self.split = next(_split_numbers), order[left.ordinal]
         self.portion = left.portion
         size, self.is_one_chunk = order.table.shape(self.split)
-        self.expected = 1 if self.is_one_chunk else size // order.table.chunk_bytes + 2
-        self.is_long = self.expected >= _LONG_CHUNKS
+        chunks = 1 if self.is_one_chunk else size / order.table.chunk_bytes
+        self.expected, self.is_long = max(1, int(chunks + 0.5)), chunks >= _LONG_CHUNKS
         self.chunks: deque[Chunk | Failure] = deque()
         self.asked = left.chunk  # the number of the next chunk to ask for
         self.pending = 0  # chunks that were asked for, and have not come
@@ -119,13 +119,14 @@ class _SplitReads:
         return isinstance(self.chunks[0], Failure) or self.chunks[0].undecoded is None
 
     def room(self, allowance: int) -> int:
-        """How many chunks to ask for: not many more than expected, until it has proved longer."""
+        """How many chunks to ask for: no more than expected, until it has proved longer."""
         if self.ended:
             return 0
         room = allowance - len(self.chunks) - self.pending
         if self.asked < self.expected:
             return min(room, self.expected - self.asked)
-        if self.is_one_chunk or self.pending >= max(self.asked // 2, 1):
+        has_proved = self.asked > self.expected + 1
+        if self.is_one_chunk or self.pending >= (self.asked // 2 if has_proved else 1):
             return 0
         return room
 
@@ -138,10 +139,14 @@ class _SplitReads:
         if self.chunks and isinstance(last := self.chunks[-1], Chunk):
             self.bookmark = last.bookmark if last.origin.chunk + 1 == self.asked else ()
 
-    def request(self, chunks: int) -> Request:
-        """Ask for about that many of this rank's chunks, which lie among the other ranks'."""
+    def request(self, chunks: int, *, may_wait: bool) -> Request:
+        """Ask for about that many of this rank's chunks, which lie among the other ranks'.
+
+        A request for the last one looks a chunk further, or it would take a task to find the end.
+        """
         first, width = self.asked, self.portion.high - self.portion.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
+        self.asked += self.asked == self.expected and not (self.is_one_chunk or may_wait)
         self.pending += chunks
         bookmark, self.bookmark = self.bookmark, ()
         return Request(self.number, self.split, first, self.asked, self.portion, bookmark)
@@ -247,7 +252,7 @@ class ReadAhead(ChunkStream):
                 continue
             chunks = min(room, quota)
             asked.append((split, chunks))
-            requests.append(split.request(chunks))
+            requests.append(split.request(chunks, may_wait=not self._source.traits.is_replayable))
             self._outstanding += chunks
             quota -= chunks
             if not quota:
@@ -300,7 +305,8 @@ class ReadAhead(ChunkStream):
         size = max(self._order.table.chunk_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
         room = min(max(self.room, least), self._most_bytes)
-        return max(self._pool.size + 1, int(room / size))
+        workers = self._pool.size  # each needs a task in hand, unless chunks are very large
+        return max(workers + 1, 2 * workers * (size < 2 * TASK_BYTES), int(room / size))
 
     def _wanted(self, ahead: int) -> Iterator[tuple[_SplitReads, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""

@@ -27,7 +27,9 @@ _CHUNKS_OF_LARGE_DATA = 64
 _PLACES_PER_WINDOW = 128  # the fewest chunks in a shuffle window
 _VIEW_BYTES = 32 << 20  # the largest chunk that is only a view of a mapped file
 _VIEWS_OF_SMALL_DATA = 16
-_LEAST_INDEXED_BYTES = 64 << 10  # where chunks are only ranges of positions, small ones gain nothing
+_LEAST_INDEXED_BYTES = (
+    64 << 10
+)  # where chunks are only ranges of positions, small ones gain nothing
 
 _STEP_ROWS = 1024  # a chunk of small data still has this many, so that a call is worth making
 _STEP_CALLS = 32  # a chunk of small data makes this many, as its last call is short

@@ -75,7 +75,7 @@ class MediaFile(NamedTuple):
             if opened.width * opened.height > _MAX_PIXELS:
                 return escape(str(self))
             picture = PIL.ImageOps.exif_transpose(opened)
-        if picture.mode == "I;16":  # converting would clip the values
+        if picture.mode in ("I;16", "I"):  # converting would clip the values
             picture = picture.point(lambda value: value / 257)
         has_alpha = "A" in picture.getbands() or "transparency" in picture.info
         return html_picture(np.asarray(picture.convert("RGBA" if has_alpha else "RGB")), label)

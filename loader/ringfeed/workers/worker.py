@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy  # noqa: F401  (it must come before pyarrow: see `ringfeed.__getattr__`)
 import pyarrow as pa
 
 from ringfeed_readers.io.streams import read_for

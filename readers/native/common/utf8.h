@@ -16,6 +16,7 @@ enum class Simd { kPortable, kAvx2, kAvx512 };
 
 inline Simd usable([[maybe_unused]] Simd widest) {
 #if defined(__x86_64__)
+  __builtin_cpu_init();
   if (widest == Simd::kPortable || !__builtin_cpu_supports("avx2")) return Simd::kPortable;
   if (!__builtin_cpu_supports("bmi") || !__builtin_cpu_supports("popcnt")) return Simd::kPortable;
   return __builtin_cpu_supports("avx512bw") ? widest : Simd::kAvx2;
@@ -23,6 +24,8 @@ inline Simd usable([[maybe_unused]] Simd widest) {
   return Simd::kPortable;
 #endif
 }
+
+inline const bool has_avx2 = usable(Simd::kAvx2) != Simd::kPortable;
 
 // The offset of the first sequence that is ill-formed or cut short, or `size` if there is none.
 inline size_t first_invalid(const uint8_t* data, size_t size) {

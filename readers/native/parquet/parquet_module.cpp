@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <numeric>
 
@@ -29,40 +30,57 @@ Held held(const nb::object& object) {
           })};
 }
 
-nb::object viewed(const Held& part) {
-  const auto* const whole = static_cast<const Py_buffer*>(part.owner.get());
-  const Py_ssize_t start = part.bytes.begin - static_cast<const uint8_t*>(whole->buf);
-  const nb::object view = nb::steal(PyMemoryView_FromObject(whole->obj));
+// A view for one call. It keeps nothing alive.
+nb::object viewed(ringfeed::Span bytes, int access = PyBUF_READ) {
+  char* const data = reinterpret_cast<char*>(const_cast<uint8_t*>(bytes.begin));
+  const nb::object view = nb::steal(PyMemoryView_FromMemory(data, bytes.size(), access));
   if (!view) throw nb::python_error();
-  return view[nb::slice(start, start + static_cast<Py_ssize_t>(part.bytes.size()))];
+  return view;
 }
 
-// Calls back into Python, from a kernel that has released the GIL.
+Held allocated(size_t size) {
+  const auto buffer = std::make_shared<ringfeed::Buffer>();
+  uint8_t* const data = buffer->room(size);
+  return {{data, data + size}, buffer};
+}
+
+// Reads a local file by its descriptor. For all else it takes the GIL back, and calls Python.
 struct Callbacks : Io {
   nb::handle read_at, decompress;
+  int descriptor = -1;
 
-  Callbacks(nb::handle read_at, nb::handle decompress) : read_at(read_at), decompress(decompress) {}
+  Callbacks(nb::handle source, nb::handle decompress) : read_at(source), decompress(decompress) {
+    nb::try_cast(source, descriptor);
+  }
 
+  // After a failed read the kernel declines, and pyarrow reads again and reports it.
   Held read(int64_t offset, size_t size) override {
-    nb::gil_scoped_acquire acquired;
-    return held(read_at(size, offset));
+    if (descriptor < 0) {
+      nb::gil_scoped_acquire acquired;
+      return held(read_at(size, offset));
+    }
+    const Held room = allocated(size);
+    const ssize_t count = pread(descriptor, const_cast<uint8_t*>(room.bytes.begin), size, offset);
+    return room.part(0, std::max<ssize_t>(count, 0));
   }
 
   Held inflate(int codec, const Held& stored, size_t size) override {
+    const Held room = allocated(size + 1);  // so that a page that is too long shows it
     nb::gil_scoped_acquire acquired;
-    return held(decompress(codec, viewed(stored), size));
+    const Held made = held(decompress(codec, viewed(stored.bytes), viewed(room.bytes, PyBUF_WRITE)));
+    return made.bytes.begin == room.bytes.begin ? Held{made.bytes, room.owner} : made;
   }
 
   bool has_crc(const Held& stored, uint32_t crc) override {
     nb::gil_scoped_acquire acquired;
     const nb::object crc32 = nb::module_::import_("isal.isal_zlib").attr("crc32");
-    return nb::cast<uint32_t>(crc32(viewed(stored))) == crc;
+    return nb::cast<uint32_t>(crc32(viewed(stored.bytes))) == crc;
   }
 };
 
-nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::callable decompress,
+nb::object take(Columns& columns, uint32_t rows, nb::object source, nb::callable decompress,
                 nb::callable importer, std::optional<Bytes> lent) {
-  Callbacks io(read_at, decompress);
+  Callbacks io(source, decompress);
   ringfeed::Exported exported;
   ringfeed::Room room;
   if (lent) room = {lent->data(), lent->size()};
@@ -77,9 +95,9 @@ nb::object take(Columns& columns, uint32_t rows, nb::callable read_at, nb::calla
 
 using Start = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 
-std::vector<std::vector<Start>> find_starts(Columns& columns, int64_t largest, nb::callable read_at,
+std::vector<std::vector<Start>> find_starts(Columns& columns, int64_t largest, nb::object source,
                                             nb::callable decompress) {
-  Callbacks io(read_at, decompress);
+  Callbacks io(source, decompress);
   nb::gil_scoped_release released;
   std::vector<std::vector<PageStart>> found;
   std::vector<std::vector<Start>> out;
@@ -93,9 +111,9 @@ std::vector<std::vector<Start>> find_starts(Columns& columns, int64_t largest, n
   return out;
 }
 
-void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::callable read_at,
+void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::object source,
            nb::callable decompress) {
-  Callbacks io(read_at, decompress);
+  Callbacks io(source, decompress);
   std::vector<PageStart> starts;
   for (const auto& [offset, levels, rows, uses_dictionary] : given) {
     starts.push_back({offset, levels, rows, uses_dictionary != 0});

@@ -19,8 +19,7 @@ class Spread {
                   T* __restrict to) {
     size_t i = 0;
 #if defined(__x86_64__)
-    static const bool vectors = utf8::usable(utf8::Simd::kAvx2) != utf8::Simd::kPortable;
-    if (vectors) i = run_avx2(levels, present, count, dense, to);
+    if (utf8::has_avx2) i = run_avx2(levels, present, count, dense, to);
 #endif
     for (; i < count; ++i) {
       const T has_value = levels[i] == present;

@@ -9,14 +9,42 @@
 #include <utility>
 
 #include "common/bytes.h"
+#include "common/utf8.h"
 
 namespace ringfeed::parquet {
 
-// Unpacking loads eight bytes at a time, so this many must be readable past a group's end.
-constexpr size_t kPadding = 8;
+// Unpacking loads sixteen bytes at a time, so this many must be readable past a group's end.
+constexpr size_t kPadding = 16;
+
+#if defined(__x86_64__)
+// A group at a time. Each value, of at most 25 bits, is shifted out of the four bytes that hold it.
+__attribute__((target("avx2"))) inline void unpack_avx2(const uint8_t* in, size_t groups, int bits,
+                                                        uint32_t* out) {
+  const int half = bits / 2, skip = 8 * half;  // the upper lanes are loaded from this byte on
+  const __m256i starts =
+      _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits - skip, 5 * bits - skip,
+                        6 * bits - skip, 7 * bits - skip);
+  const __m256i picks = _mm256_add_epi32(
+      _mm256_mullo_epi32(_mm256_srli_epi32(starts, 3), _mm256_set1_epi32(0x01010101)),
+      _mm256_set1_epi32(0x03020100));
+  const __m256i shifts = _mm256_and_si256(starts, _mm256_set1_epi32(7));
+  const __m256i mask = _mm256_set1_epi32((1 << bits) - 1);
+  for (; groups; --groups, in += bits, out += 8) {
+    const __m256i bytes = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(in + half),
+                                              reinterpret_cast<const __m128i*>(in));
+    const __m256i values = _mm256_srlv_epi32(_mm256_shuffle_epi8(bytes, picks), shifts);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_and_si256(values, mask));
+  }
+}
+#endif
 
 template <class T, size_t kBits>
 void unpack(const uint8_t* __restrict in, size_t groups, T* __restrict out) {
+#if defined(__x86_64__)
+  if constexpr (sizeof(T) == 4 && kBits <= 25) {
+    if (utf8::has_avx2) return unpack_avx2(in, groups, kBits, out);
+  }
+#endif
   for (; groups; --groups, in += kBits, out += 8) {
     if constexpr (kBits == 1 && sizeof(T) == 1) {  // spreads a byte's bits over eight bytes
       const uint64_t picked = (*in * 0x0101010101010101u) & 0x8040201008040201u;

@@ -6,8 +6,6 @@ import threading
 import zlib
 from typing import Any
 
-import pyarrow as pa
-
 from ..errors import ReadError, is_shortage, read_error
 from .streams import Leftover, Stream, read_fully
 
@@ -251,34 +249,28 @@ def _decompressor_for(codec: str, first_byte: int, window_log: int = _MAX_WINDOW
     raise ValueError(f"A {codec} archive is read from its end, so it can't be a stream.")
 
 
-def from_snappy(data: memoryview, size: int) -> pa.Buffer:
-    """Decompress a block of a known size. A damaged block gives a buffer of another size.
-
-    On text, cramjam is twice as fast as the Snappy in pyarrow's wheels.
-    """
+def from_snappy(data: memoryview, room: memoryview) -> memoryview:
+    """Decompress a block, or give nothing for damage. On text, this is twice pyarrow's speed."""
     import cramjam
 
-    out = pa.allocate_buffer(size)  # Arrow's pool reuses its pages
     try:
-        return out.slice(0, cramjam.snappy.decompress_raw_into(data, out))
+        return room[: cramjam.snappy.decompress_raw_into(data, room)]
     except cramjam.DecompressionError:
-        return out.slice(0, 0)
+        return room[:0]
 
 
-def from_gzip(data: memoryview, size: int) -> bytes:
-    """Decompress a block of a known size. Damage or a second member gives another size."""
-    from isal import isal_zlib
+def from_gzip(data: memoryview, room: memoryview) -> bytearray:
+    """Decompress a block's first member, or give nothing if it is damaged or wouldn't fit."""
+    import deflate
 
-    decompressor = isal_zlib.decompressobj(zlib.MAX_WBITS | 16)
     try:
-        out = decompressor.decompress(data, size + 1)
-    except isal_zlib.error:  # type: ignore[misc]  # its stub gives an instance
-        return b""
-    return out if decompressor.eof and not decompressor.unused_data else b""
+        return deflate.gzip_decompress(data, len(room))
+    except (deflate.DeflateError, ValueError):
+        return bytearray()
 
 
-def from_zstd(data: memoryview, size: int) -> pa.Buffer:
-    """Decompress a block of a known size. A damaged block gives a buffer of another size.
+def from_zstd(data: memoryview, room: memoryview) -> memoryview:
+    """Decompress as much of a block as fits, or give nothing for damage.
 
     Only `zstandard` can keep its context from block to block, which saves 40% on small blocks.
     It can't read streams for us: it either doesn't bound its output, or doesn't notice a cut.
@@ -287,9 +279,7 @@ def from_zstd(data: memoryview, size: int) -> pa.Buffer:
 
     if not hasattr(_per_thread, "zstd"):
         _per_thread.zstd = zstandard.ZstdDecompressor()
-    out = pa.allocate_buffer(size + 1)
     try:
-        written = _per_thread.zstd.stream_reader(data).readinto(out)
+        return room[: _per_thread.zstd.stream_reader(data).readinto(room)]
     except zstandard.ZstdError:
-        written = 0
-    return out.slice(0, written)
+        return room[:0]

@@ -111,7 +111,7 @@ def decode_together(
     with open_row_groups(footer, groups) as opened:
         for count in counts:
             lent = room and room(int(size * count / rows) + _ROOM_PER_LEAF * len(plan.leaves))
-            batch = kernel.take(count, opened.read, decompress, _importer(plan.schema), lent)
+            batch = kernel.take(count, opened.source, decompress, _importer(plan.schema), lent)
             if batch is None:
                 return
             yield batch
@@ -186,10 +186,10 @@ class RowGroupDecoder:
         plan = footer.plan(own)
         kernel, imported = kernel_for(footer, [self._group], plan), _importer(plan.schema)
         if starts:
-            kernel.enter(first, starts, self._opened.read, decompress)
+            kernel.enter(first, starts, self._opened.source, decompress)
 
         def take(count: int) -> pa.RecordBatch | None:
-            return kernel.take(count, self._opened.read, decompress, imported)
+            return kernel.take(count, self._opened.source, decompress, imported)
 
         others = [leaf for leaf in footer.leaves if leaf.column not in own]
         if not others:
@@ -276,8 +276,8 @@ def _importer(schema: pa.Schema) -> Callable[[int], pa.RecordBatch]:
     return lambda address: pa.RecordBatch._import_from_c(address, schema)
 
 
-def decompress(codec: int, data: memoryview, size: int) -> Any:
-    return _CODECS[codec](data, size)
+def decompress(codec: int, data: memoryview, room: memoryview) -> Any:
+    return _CODECS[codec](data, room)
 
 
 class OpenRowGroup(NamedTuple):
@@ -287,11 +287,10 @@ class OpenRowGroup(NamedTuple):
     buffer_size: int  # With 0, pyarrow reads each column whole.
     peek: ReadAt  # A peek, unlike a read, doesn't move the read-ahead on.
 
-    def read(self, count: int, start: int) -> Any:
-        """Read for the kernel, into Arrow's pool, which keeps its pages and so spares faults."""
-        if isinstance(self.stream, pa.OSFile):
-            return self.stream.get_stream(start, count).read_buffer(count)
-        return self.stream.read_at(count, start)
+    @property
+    def source(self) -> Any:
+        """What the kernel reads from."""
+        return self.stream.fileno() if isinstance(self.stream, pa.OSFile) else self.stream.read_at
 
 
 @contextmanager

@@ -6,7 +6,7 @@ A kernel reads the footer's sizes. pyarrow's accessors for them abort the proces
 import math
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -134,6 +134,7 @@ class ParquetFooter:
     ranges: npt.NDArray[np.int64]  # the first byte and the end
     storage: npt.NDArray[np.int64]  # the codec, and a bit for each encoding
     contents: npt.NDArray[np.int64]  # the values, the decompressed bytes, and the first data page
+    _narrowed: dict[frozenset[str], "ParquetFooter"] = field(default_factory=dict, init=False)
 
     @cached_property
     def whole_plan(self) -> KernelPlan | None:
@@ -147,6 +148,13 @@ class ParquetFooter:
         if any(leaf.width is None or leaf.repeated for leaf in self.leaves):
             return math.inf
         return sum(max(leaf.width or 0, _WIDEST_NUMBER_BYTES) for leaf in self.leaves)
+
+    def without(self, unread: frozenset[str]) -> "ParquetFooter":
+        """The footer for reading fewer columns. It is kept, and so is its plan."""
+        if unread and unread not in self._narrowed:
+            leaves = [leaf for leaf in self.leaves if leaf.column not in unread]
+            self._narrowed[unread] = replace(self, leaves=leaves)
+        return self._narrowed.get(unread, self)
 
     def plan(self, names: Collection[str]) -> KernelPlan:
         shapes = [shape for name, shape in self.shapes.items() if name in names]

@@ -64,7 +64,7 @@ def page_index(footer: ParquetFooter, group: RowGroup, most_waste: int) -> PageI
         return None
     with open_row_groups(footer, [group]) as opened:
         kernel = kernel_for(footer, [group], footer.plan(own))
-        found = kernel.find_starts(_LARGEST_PAGE_BYTES, opened.read, decompress)
+        found = kernel.find_starts(_LARGEST_PAGE_BYTES, opened.source, decompress)
     if not found:
         return None
     starts = {}

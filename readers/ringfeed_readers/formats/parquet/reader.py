@@ -44,7 +44,8 @@ from .pages import PageIndex, page_index
 _FOOTER_CACHE_BYTES = 16 << 20  # as stored
 _MOST_WASTED_CHUNKS = 8  # Where one chunk costs this many more, a copy of the rows is better.
 _LEAST_IN_ORDER_BYTES, _MOST_IN_ORDER_BYTES = 14 << 20, 24 << 20
-_BATCHES_IN_A_CHUNK, _BYTES_PER_COLUMN = 4, 16 << 10
+_BATCHES_IN_A_CHUNK = 4
+_SHORT_COLUMN_BYTES, _WIDE_BYTES = 64 << 10, 128 << 20
 
 # Saved states depend on these numbers. To change one, make it a field of `Splitting`.
 _EVERY_GROUP = 2**31  # the `stop` of a split that is a whole file
@@ -142,14 +143,17 @@ class ParquetFormat(Reader):
                 return [rows for run in runs for rows in run.counts]
         return None
 
-    def bytes_in_order(self, batch_rows: int) -> int:
+    def bytes_in_order(self, batch_rows: int, most: int) -> int:
         """A chunk costs time for each column, and a batch across two chunks costs a copy."""
         with ignoring_damage():
             for footer in map(self._footer, self.source.sample_files()[:1]):
-                rows = sum(group.rows for group in footer.groups)
-                for_batches = _BATCHES_IN_A_CHUNK * batch_rows * _size(footer.groups) // (rows or 1)
-                wanted = max(for_batches, _BYTES_PER_COLUMN * len(footer.leaves))
-                return min(max(wanted, _LEAST_IN_ORDER_BYTES), _MOST_IN_ORDER_BYTES)
+                rows, size = sum(group.rows for group in footer.groups), _size(footer.groups)
+                for_batches = _BATCHES_IN_A_CHUNK * batch_rows * size // (rows or 1)
+                wanted = min(max(for_batches, _LEAST_IN_ORDER_BYTES), _MOST_IN_ORDER_BYTES, most)
+                # Short columns are held whole, so cutting their row group would save no memory.
+                largest = max((group.size for group in footer.groups), default=0)
+                is_wide = largest <= min(_SHORT_COLUMN_BYTES * len(footer.leaves), _WIDE_BYTES)
+                return max(wanted, largest) if is_wide else wanted
         return 0
 
     def open_bytes(self, *, fetching: bool) -> int:
@@ -367,10 +371,7 @@ class _RowGroupRun:
     def __init__(
         self, source: Source, footer: ParquetFooter, groups: Sequence[RowGroup], chunk_bytes: int
     ) -> None:
-        if source.unread:
-            leaves = [leaf for leaf in footer.leaves if leaf.column not in source.unread]
-            footer = replace(footer, leaves=leaves)
-        self._source, self._footer, self.groups = source, footer, groups
+        self._source, self._footer, self.groups = source, footer.without(source.unread), groups
         rows, size = sum(group.rows for group in groups), _size(groups)
         self.counts = chunk_rows(rows, size, chunk_bytes)
         multiple = source.splitting.row_multiple
@@ -378,7 +379,7 @@ class _RowGroupRun:
             each = max(1, (self.counts[0] + multiple // 2) // multiple) * multiple
             self.counts = equal_counts(rows, each)
             chunk_bytes = max(chunk_bytes, size * each // rows)
-        chunks_at_once = max(1, DECODE_BYTES // chunk_bytes)
+        chunks_at_once = max(1, min(DECODE_BYTES // chunk_bytes, len(self.counts)))
         self._step = self.counts[0] * chunks_at_once if rows else 0  # the rows decoded in one call
         self._pages: dict[int, PageIndex] = {}
 
