@@ -6,7 +6,8 @@ import numpy as np
 import numpy.typing as npt
 
 _T = TypeVar("_T")
-_Source = int | Callable[[int, int], Any]  # a descriptor, or what reads a count at an offset
+# A descriptor and the size of the smallest page to map, or what reads a count at an offset.
+_Source = tuple[int, int] | Callable[[int, int], Any]
 # It is given a codec, a page, and room for a byte more than the page should inflate to. It returns
 # the page's bytes, which needn't be in that room, and must keep neither view.
 _Decompress = Callable[[int, memoryview, memoryview], Any]

@@ -1,6 +1,6 @@
 """Decoding whatever the kernel declines, with libraries that load on first use.
 
-libdeflate inflates plain PNGs, and Pillow takes all else. Pillow alone says that an image is damaged.
+libdeflate inflates plain PNGs. Pillow takes all else, and alone says that an image is damaged.
 """
 
 import io

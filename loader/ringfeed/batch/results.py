@@ -50,9 +50,9 @@ def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
         return Packed(result)
     if type(result) is list and (arrays := _plain_tensors(result)):
         return Packed({str(number): array for number, array in enumerate(arrays)}, _LIST)
-    if type(result) is dict and set(map(type, result)) == {str}:
-        if arrays := _plain_tensors(result.values()):
-            return Packed(dict(zip(result, arrays, strict=True)))
+    has_names = type(result) is dict and set(map(type, result)) == {str}
+    if has_names and (arrays := _plain_tensors(result.values())):
+        return Packed(dict(zip(result, arrays, strict=True)))
     skeleton = io.BytesIO()
     packer = _Packer(skeleton, keeps_numpy)
     try:

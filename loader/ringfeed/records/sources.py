@@ -4,6 +4,7 @@ Most read *pieces*: record batches that view mapped memory, and from which any r
 """
 
 import hashlib
+import os
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -96,7 +97,10 @@ class PieceReader(IndexedReader):
         lengths = np.where(counts > 0, np.diff(self._starts), 0)
         unused_before = self._starts[1:] - np.cumsum(lengths)
         used = np.flatnonzero(counts)
-        pieces, rows = [self.piece(number) for number in used.tolist()], Rows()
+        # Each process opens them in an order of its own, so that workers share a cache's checks.
+        process, numbers = os.getpid(), used.tolist()
+        opened = {n: self.piece(n) for n in sorted(numbers, key=lambda n: hash((process, n)))}
+        pieces, rows = [opened[number] for number in numbers], Rows()
         rows.add_chosen(0, lengths[used].tolist(), indices - unused_before[owners])
         wire = wire_schema(pieces[0].batch.schema)
         return copied(Gather(wire.layout, [piece.exported for piece in pieces], rows), wire.schema)

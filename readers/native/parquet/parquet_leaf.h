@@ -272,15 +272,20 @@ class Leaf {
                              : values_.take_numbers(to, count);
   }
 
-  bool add_slots(const uint8_t* levels, size_t count, Taken& out) {
-    const uint8_t present = spec_.present;
+  // It gives more than `count` for a level that is too high. Apart from its caller, it vectorises.
+  static size_t count_present(const uint8_t* levels, size_t count, uint8_t present) {
     uint16_t values = 0;
     uint8_t highest = 0;
     for (size_t i = 0; i < count; ++i) {
       values += levels[i] == present;
-      highest = std::max(highest, levels[i]);
+      highest = levels[i] > highest ? levels[i] : highest;
     }
-    if (highest > present) return false;
+    return highest > present ? count + 1 : values;
+  }
+
+  bool add_slots(const uint8_t* levels, size_t count, Taken& out) {
+    const size_t values = count_present(levels, count, spec_.present);
+    if (values > count) return false;
     if (values == count) return add_present(count, out);
     return add_values(count, out, [&](auto* to) { return spread(levels, count, values, to, out); });
   }

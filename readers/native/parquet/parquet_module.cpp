@@ -1,8 +1,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <numeric>
@@ -44,21 +46,36 @@ Held allocated(size_t size) {
   return {{data, data + size}, buffer};
 }
 
+// Spares a large page its copy. It is empty unless all of the bytes are there to be mapped.
+Held mapped(int descriptor, int64_t offset, size_t size) {
+  constexpr int kPopulateRead = 22;  // since Linux 5.14. It fails where a read would be fatal
+  const size_t lead = offset % sysconf(_SC_PAGESIZE), length = lead + size;
+  void* const pages = mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor, offset - lead);
+  if (pages == MAP_FAILED) return {};
+  const std::shared_ptr<void> owner(pages, [length](void* done) { munmap(done, length); });
+  if (madvise(pages, length, kPopulateRead)) return {};
+  const auto* const data = static_cast<const uint8_t*>(pages);
+  return {{data + lead, data + length}, owner};
+}
+
 // Reads a local file by its descriptor. For all else it takes the GIL back, and calls Python.
 struct Callbacks : Io {
   nb::handle read_at, decompress;
-  int descriptor = -1;
+  std::pair<int, size_t> local{-1, 0};  // the descriptor, and the least that is mapped
 
   Callbacks(nb::handle source, nb::handle decompress) : read_at(source), decompress(decompress) {
-    nb::try_cast(source, descriptor);
+    nb::try_cast(source, local);
   }
 
   // After a failed read the kernel declines, and pyarrow reads again and reports it.
   Held read(int64_t offset, size_t size) override {
+    const auto [descriptor, least_mapped] = local;
     if (descriptor < 0) {
       nb::gil_scoped_acquire acquired;
       return held(read_at(size, offset));
     }
+    const Held pages = size < least_mapped ? Held{} : mapped(descriptor, offset, size);
+    if (pages.owner) return pages;
     const Held room = allocated(size);
     const ssize_t count = pread(descriptor, const_cast<uint8_t*>(room.bytes.begin), size, offset);
     return room.part(0, std::max<ssize_t>(count, 0));

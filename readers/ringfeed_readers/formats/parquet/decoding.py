@@ -9,6 +9,7 @@ memory, and the footer or a page's header proves it, its row group is refused in
 """
 
 import os
+import sys
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +25,7 @@ from ... import _parquet
 from ...errors import ReadError, damaged
 from ...io import compression
 from ...io.file import File
-from ...io.streams import in_each_fork
+from ...io.streams import in_each_fork, owner
 from ...memory import Indices, Mask, Room
 from ..common import BYTES_TYPES, VIEW_TYPES, ReadAt, join, no_columns, offsets_of, row_too_long
 from .metadata import (
@@ -53,6 +54,7 @@ _SMALLEST_PIECE_BYTES = 256 << 10
 _LARGEST_PIECE_BYTES = 2 << 20
 _REREAD_BYTES = 1 << 10  # The kernel reads on into the next header, and later goes back to it.
 _BUFFER_BYTES = 64 << 10
+_MAPPED_BYTES = 1 << 20  # A smaller page is quicker to copy.
 
 _ROOM_FACTOR, _ROOM_PER_LEAF = 1.25, 512  # beyond the footer's estimate, and for alignment
 
@@ -289,8 +291,10 @@ class OpenRowGroup(NamedTuple):
 
     @property
     def source(self) -> Any:
-        """What the kernel reads from."""
-        return self.stream.fileno() if isinstance(self.stream, pa.OSFile) else self.stream.read_at
+        """What the kernel reads from. Only a worker maps pages, as a file's cut would kill it."""
+        if not isinstance(self.stream, pa.OSFile):
+            return self.stream.read_at
+        return self.stream.fileno(), sys.maxsize if owner() == os.getpid() else _MAPPED_BYTES
 
 
 @contextmanager
