@@ -16,8 +16,9 @@ from .rendering import Message, Renderer, Span
 Turn: TypeAlias = list[tuple[int, int]]  # its stretches of the text. Tools' results may part them
 
 _PIECES = re.compile(r"<[^<>]*>|[^<\s]+|.", re.DOTALL)  # a prompt is matched by tags and words
-_STAND_IN = re.compile(r"Probe(\d+)(text|part|call)(\d+)x")  # for a piece of a numbered message
-_PRINTED_PART = re.compile(r"""text['"]: ['"]Probe""")
+_STAND_IN = re.compile(r"Probe(\d+)(text|part|result|call)(\d+)x")  # for a piece of a message
+# A list of parts, written as its repr or as JSON. JSON is a fair way to write a tool's result.
+_PRINTED = re.compile(r"""text(?:': '|": "(?=Probe\d+part))Probe(\d+)(part|result)(\d+)x""")
 _CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "probe", "arguments": {}}}]}
 
 
@@ -94,11 +95,14 @@ class TurnFinder:
         chat, tools = json.loads(disguised)
         text, spans = self._render(chat, tools)
         replies = "".join(text[s.start : s.stop] for s in spans if s.role == "assistant")
-        shown, trained = (set(_STAND_IN.findall(_PRINTED_PART.sub("", t))) for t in (text, replies))
+        shown, trained = set(_STAND_IN.findall(text)), set(_STAND_IN.findall(replies))
+        printed = set(_PRINTED.findall(text))
         for stand_in in _STAND_IN.findall(disguised):
             number, kind, _ = stand_in
             role = chat[int(number)]["role"]
-            if stand_in not in shown:
+            if stand_in not in shown and kind != "call" and chat[int(number)].get("tool_calls"):
+                continue  # many templates leave out the text beside calls
+            if stand_in not in shown or stand_in in printed:
                 raise BadChat(
                     f"has a {kind} in message {number}, the {role}'s, that its template can't show",
                     "Change that with map_batches, or set tokenizer.chat_template to one that can",
@@ -158,19 +162,30 @@ def _disguised(chat: list[Message], tools: Any) -> str:
     """
     messages = [dict(message) for message in chat]
     for number, message in enumerate(messages):
-        content = message.get("content")
-        if calls := message.get("tool_calls"):  # many templates leave out the text beside calls
+        content, kind = message.get("content"), "result" if message["role"] == "tool" else "part"
+        if calls := message.get("tool_calls"):
             message["tool_calls"] = [
                 _renamed(call, f"Probe{number}call{n}x") for n, call in enumerate(calls)
             ]
-        elif isinstance(content, list) and message["role"] != "tool":  # results may be any JSON
+        if isinstance(content, list) and (kind == "part" or any(map(_is_text_part, content))):
             message["content"] = [
-                {**part, "text": f"Probe{number}part{n}x"} if "text" in part else part
+                {**part, "text": f"Probe{number}{kind}{n}x"} if "text" in part else part
                 for n, part in enumerate(content)
             ]
         elif content:
-            message["content"] = f"Probe{number}text0x"
+            message["content"] = _filled(content, f"Probe{number}text0x")
     return json.dumps([messages, tools], default=str)
+
+
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") == "text" and "text" in item
+
+
+def _filled(value: Any, word: str) -> Any:
+    """A tool's result may be any JSON. Its form is kept, as a template may show only some forms."""
+    if isinstance(value, dict):
+        return {key: item if key == "type" else _filled(item, word) for key, item in value.items()}
+    return [_filled(item, word) for item in value] if isinstance(value, list) else word
 
 
 def _renamed(call: dict[str, Any], name: str) -> dict[str, Any]:

@@ -171,6 +171,38 @@ def test_a_template_that_writes_only_the_first_of_two_calls_is_refused(tmp_path)
         records_of(tmp_path, [chat]).tokenize_chat("messages", tokenizer).head()
 
 
+PARTS = [{"type": "text", "text": "7"}]
+
+
+@pytest.mark.parametrize(
+    ("written", "number", "content", "cause"),
+    [
+        ("m.content if m.content is string", 2, PARTS, "a result in message 2"),
+        ("m.content if m.content is string", 2, {"n": 7}, "a text in message 2"),
+        ("m.content if m.content is string", 2, [7], "a text in message 2"),
+        ("m.content if m.content is string", 1, PARTS, None),
+        ("m.content", 2, PARTS, "a result in message 2"),
+        ("m.content", 1, PARTS, "a part in message 1"),
+        ("m.content", 2, [{"text": "7"}], None),
+        ("m.content | tojson", 2, PARTS, None),
+        ("m.content | tojson", 1, PARTS, "a part in message 1"),
+    ],
+)
+def test_a_result_must_be_shown_and_parts_beside_a_call_must_not_be_printed(
+    tmp_path, written, number, content, cause
+):
+    body = "{{ " + written + " }}{{ m.tool_calls | map(attribute='function.name') | join }}"
+    chat, tokenizer = calling(n=1), chat_tokenizer(CHATML.replace("{{ m.content }}", body))
+    chat[number]["content"] = content
+    records = records_of(tmp_path, [chat])
+    if cause:
+        with pytest.raises(ReadError, match=cause):
+            records.tokenize_chat("messages", tokenizer).head()
+    else:
+        (replies,) = replies_of(records, tokenizer, [chat])
+        assert len(replies) == 2 and not any("7" in reply for reply in replies)
+
+
 def test_an_empty_list_of_tools_is_not_none(tmp_path):
     chats, tools = [talk("a", "yes")] * 2, [[], None]
     rows = [{"messages": chat, "tools": own} for chat, own in zip(chats, tools, strict=True)]
