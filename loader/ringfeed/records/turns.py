@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any, TypeAlias
 
-from .rendering import Message, Renderer, Span
+from .rendering import Message, Renderer
 
 Turn: TypeAlias = list[tuple[int, int]]  # its stretches of the text. Tools' results may part them
 
@@ -44,10 +44,14 @@ class TurnFinder:
         replies = [(before, span) for before, span in pairwise(spans) if span.role == "assistant"]
         (_, first), (before, _) = replies[0], replies[-1]
         opening, _, closing = text[first.start : first.stop].partition("Reply")
-        prompt = self._prompt(chat[:-1], tools, text[before.start : before.stop])
+        question = text[before.start : before.stop]
+        prompt = self._prompt(chat[:-1], tools, question)
         # A template with no prompt of its own leaves it to its user to write the opening.
         self._user_prompt = opening if opening.strip() and not prompt.strip() else prompt
         self._header = _shared_start(self._user_prompt, opening, 0)
+        # A space that the prompt lacks is the model's to write, though it comes with the question.
+        owed = not opening and render(chat[:-1], tools, prompts=True)[0].endswith(question.rstrip())
+        self._space = question[len(question.rstrip()) :] if owed else ""
         self._has_end = bool(closing.strip())
         end = re.search(f"(?:{token})+", closing)
         stop = closing.index(eos) + len(eos) if eos and eos in closing else end and end.end()
@@ -71,8 +75,17 @@ class TurnFinder:
                 continue
             start = span.start
             if span.message is not message:
-                message = span.message
-                start = self._start(chat, tools, text, spans[max(number - 1, 0)], span, prompts)
+                message, before = span.message, spans[number - 1] if number else None
+                has_header = self._header.strip() and text.startswith(self._header, start)
+                role = "user" if has_header else before and before.role
+                if role not in prompts and role in (None, "system", "assistant"):
+                    prompts[role] = self._opening(chat, tools, len(turns))
+                elif before and role not in prompts:
+                    pairs = [(one["role"], other["role"]) for one, other in pairwise(chat)]
+                    place = pairs.index(pair) + 1 if (pair := (role, "assistant")) in pairs else 0
+                    last_span = text[before.start : before.stop]
+                    prompts[role] = self._prompt(chat[:place], tools, last_span)
+                start = self._start(text, start, prompts[role])
                 turns.append([])
             calls = number + 1 < len(spans) and spans[number + 1].role == "tool"
             turns[-1].append((start, self._stop(text, start, span.stop, calls=calls)))
@@ -119,33 +132,27 @@ class TurnFinder:
             return text[text.rindex(last_span) + len(last_span) :]
         raise _unproved("its prompt for a reply isn't how it writes the chat up to that reply")
 
-    def _start(
-        self,
-        chat: list[Message],
-        tools: Any,
-        text: str,
-        before: Span,
-        span: Span,
-        prompts: dict[Any, str],
-    ) -> int:
-        """Where a turn starts. `prompts` keeps the chat's prompt after each role."""
-        start, role = span.start, before.role
-        if span.message is chat[0]:  # a default system prompt may be written with it
-            start = text.find(self._header, start, span.stop)
-            if start < 0 or not self._header.strip():
-                raise _unproved("nothing marks the start of a reply that comes first")
-        if self._header.strip() and text.startswith(self._header, start):
-            role = "user"
-        if role not in prompts:
-            pairs = [(one["role"], other["role"]) for one, other in pairwise(chat)]
-            place = pairs.index((role, "assistant")) + 1 if (role, "assistant") in pairs else 0
-            prompts[role] = self._prompt(chat[:place], tools, text[before.start : before.stop])
-        shared = _shared_start(prompts[role], text, start)
+    def _opening(self, chat: list[Message], tools: Any, number: int) -> str:
+        """The prompt of a reply that answers no one: what precedes a plain reply in its place."""
+        with suppress(Exception):
+            place = [n for n, message in enumerate(chat) if message["role"] == "assistant"][number]
+            text, spans = self._render([*chat[:place], *self.probe()[1:3]], tools)
+            reply = next(span for span in reversed(spans) if span.role == "assistant")
+            opening = text[reply.start : text.rindex("Reply", reply.start, reply.stop)]
+            if self._header.strip() and self._header in opening:  # after a default system prompt
+                return opening[: opening.rindex(self._header)] + self._user_prompt
+            return opening
+        raise _unproved("nothing marks the start of a reply that answers no message")
+
+    def _start(self, text: str, start: int, prompt: str) -> int:
+        """Where a turn starts, given where its span does."""
+        shared = _shared_start(prompt, text, start)
         # A prompt may go on with tags that open or close reasoning, which this turn doesn't have.
-        rest = prompts[role][len(shared) :].strip()
+        rest = prompt[len(shared) :].strip()
         if rest and not (rest[0] in "<[" and (shared.strip() or "think" in rest)):
             raise _unproved("it opens a reply in another way than it prompts for one")
-        return start + len(shared)
+        owed = self._space if text.endswith(self._space, 0, start) else ""
+        return start + len(shared) - len(owed)
 
     def _stop(self, text: str, start: int, stop: int, *, calls: bool) -> int:
         """Where a turn stops. Some templates end it by the first token of the next message."""

@@ -34,6 +34,11 @@ HABITS = {
         "{% else %}<|user|>{{ m.content }}<|bot|>{% endif %}{% endfor %}",
         "{}</s>",
     ),
+    "a space after the prompt, written with the question": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}"
+        "{% else %}<|user|>{{ m.content }}<|bot|>{{ ' ' if not loop.last }}{% endif %}{% endfor %}",
+        " {}</s>",
+    ),
     "a prompt that no chat starts with": (
         CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}"),
         "{}<|end|>",
@@ -120,6 +125,42 @@ def test_a_turn_with_no_end_token_stops_at_the_next_ones_first(tmp_path):
     )
     chats = [talk("a", "yes", "b", "no")]
     assert replies_of(records_of(tmp_path, chats), tokenizer, chats) == [["yes<|user|>", "no"]]
+
+
+@pytest.mark.parametrize(
+    "header", ["{{ '<|bot|>' if loop.previtem and loop.previtem.role == 'user' }}", "<|bot|>"]
+)
+def test_a_reply_that_answers_no_message_starts_at_its_text(tmp_path, header):
+    tokenizer = chat_tokenizer(
+        "{% for m in messages %}{{ 'Reply kindly.' if loop.first and m.role != 'system' }}"
+        "{% if m.role == 'assistant' %}" + header + "{% else %}<|user|>{% endif %}"
+        "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|bot|>{% endif %}"
+    )
+    greeting = [said("assistant", "Hello<|bot|>no"), *talk("a", "yes")]
+    chats = [greeting, [said("system", "b"), *greeting]]
+    due = ["Hello<|bot|>no<|end|>", "yes<|end|>"]
+    assert replies_of(records_of(tmp_path, chats), tokenizer, chats) == [due, due]
+
+
+@pytest.mark.parametrize("again", ["", "<|bot|>"])
+def test_a_turn_goes_on_around_the_results_of_its_calls(tmp_path, again):
+    """The text beside a call comes after the result. A header that is written again is no label."""
+    tokenizer = chat_tokenizer(
+        "{% for m in messages if m.role != 'tool' %}{% if m.role == 'user' %}<|user|>{% else %}"
+        "{{ '<|bot|>' if loop.previtem.role == 'user' else '" + again + "' }}{% endif %}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}"
+        "{% for r in messages if r.id == call.id %}<|result|>{{ r.content }}{% endfor %}"
+        "{% endfor %}{{ m.content }}"
+        "{{ '<|end|>' if loop.last or loop.nextitem.role != m.role }}{% endfor %}"
+        "{% if add_generation_prompt and messages[-1].role == 'user' %}<|bot|>{% endif %}"
+    )
+    chat = talk("Go")
+    for name in "ab":
+        calls = [{"id": name, "function": {"name": name, "arguments": {}}}]
+        chat += [said("assistant", "So ", tool_calls=calls), said("tool", "7", id=name)]
+    chat.append(said("assistant", "yes"))
+    (found,) = replies_of(records_of(tmp_path, [chat]), tokenizer, [chat])
+    assert "".join(found).replace(" ", "") == "aSobSoyes<|end|>"
 
 
 def test_reasoning_is_trained_on_where_the_template_keeps_it_and_parts_are_read(tmp_path):
