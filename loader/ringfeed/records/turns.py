@@ -69,7 +69,8 @@ class TurnFinder:
             raise
         except Exception as error:
             raise BadChat(f"makes its template fail with {error!r}", "Mend it") from error
-        turns, prompts, message = list[Turn](), {"user": self._user_prompt}, None
+        prompts: dict[Any, str] = {"user": self._user_prompt}  # the chat's prompt after each role
+        turns, message = list[Turn](), None
         for number, span in enumerate(spans):
             if span.role != "assistant" or text[span.start : span.stop].isspace():
                 continue
