@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -21,13 +22,20 @@ int64_t id_at(const uint8_t* ids, int64_t index) {  // a header can leave them u
 // Another process reads the rows, and much later. Stores that bypass the cache don't first fetch
 // what they overwrite, which halves the traffic.
 template <class Id>
-void widen_row(const uint8_t* ids, int64_t* row, int64_t length) {
+void widen_row(const uint8_t* ids, [[maybe_unused]] const uint8_t* next, int64_t* row,
+               int64_t length) {
+  static_assert(std::is_same_v<Id, uint16_t> || sizeof(Id) == 4);
   int64_t at = 0;
 #ifdef __SSE2__
   if (reinterpret_cast<uintptr_t>(row) % 16) row[at++] = id_at<Id>(ids, 0);
-  for (; at + 2 <= length; at += 2) {
-    const __m128i pair = _mm_set_epi64x(id_at<Id>(ids, at + 1), id_at<Id>(ids, at));
-    _mm_stream_si128(reinterpret_cast<__m128i*>(row + at), pair);
+  for (const __m128i zeros = _mm_setzero_si128(); at + 4 <= length; at += 4) {
+    __builtin_prefetch(next + at * sizeof(Id));
+    __m128i four = zeros;
+    std::memcpy(&four, ids + at * sizeof(Id), 4 * sizeof(Id));
+    if (sizeof(Id) == 2) four = _mm_unpacklo_epi16(four, zeros);
+    const __m128i high = std::is_signed_v<Id> ? _mm_srai_epi32(four, 31) : zeros;
+    _mm_stream_si128(reinterpret_cast<__m128i*>(row + at), _mm_unpacklo_epi32(four, high));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(row + at + 2), _mm_unpackhi_epi32(four, high));
   }
 #endif
   for (; at < length; ++at) row[at] = id_at<Id>(ids, at);
@@ -50,8 +58,8 @@ void widen(const uint8_t* ids, int64_t size, const Windows& windows, int64_t* ou
     }
   }
   for (int64_t i = 0; i < count; ++i) {
-    if (i + 1 < count) __builtin_prefetch(ids + starts[i + 1] * sizeof(Id));
-    widen_row<Id>(ids + starts[i] * sizeof(Id), out + places[i] * length, length);
+    const uint8_t* const next = ids + starts[i + 1 < count ? i + 1 : i] * sizeof(Id);
+    widen_row<Id>(ids + starts[i] * sizeof(Id), next, out + places[i] * length, length);
   }
 #ifdef __SSE2__
   _mm_sfence();
