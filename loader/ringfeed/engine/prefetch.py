@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 from ..order.cursors import UNIT, Cursor, SplitCursor, SplitOrder
@@ -23,6 +23,7 @@ from .timing import TASK_BYTES, SourceHistory
 
 _MOST_LATER_SPLITS = 256
 _LONG_CHUNKS = 2
+_BEGUN_BYTES = 48 << 20  # of a store's splits, for each worker. It decodes them in about 0.1 s
 _split_numbers = count()
 
 
@@ -101,8 +102,8 @@ class _SplitReads:
     def __init__(self, left: SplitCursor, order: SplitOrder) -> None:
         self.number, self.split = next(_split_numbers), order[left.ordinal]
         self.portion = left.portion
-        size, self.is_one_chunk = order.table.shape(self.split)
-        chunks = 1 if self.is_one_chunk else size / order.table.chunk_bytes
+        self.size, self.is_one_chunk = order.table.shape(self.split)
+        chunks = 1 if self.is_one_chunk else self.size / order.table.chunk_bytes
         self.expected, self.is_long = max(1, int(chunks + 0.5)), chunks >= _LONG_CHUNKS
         self.chunks: deque[Chunk | Failure] = deque()
         self.asked = left.chunk  # the number of the next chunk to ask for
@@ -110,6 +111,7 @@ class _SplitReads:
         self.worker: int | None = None  # that has the split open
         self.bookmark = left.bookmark  # of the next chunk to ask for, where it is known
         self.ended = self.is_one_chunk and left.chunk > 0
+        self.is_begun = False  # its worker has been told of it
 
     @property
     def has_ready(self) -> bool:
@@ -147,7 +149,7 @@ class _SplitReads:
         first, width = self.asked, self.portion.high - self.portion.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
         self.asked += self.asked == self.expected and not (self.is_one_chunk or may_wait)
-        self.pending += chunks
+        self.pending, self.is_begun = self.pending + chunks, True
         bookmark, self.bookmark = self.bookmark, ()
         return Request(self.number, self.split, first, self.asked, self.portion, bookmark)
 
@@ -195,8 +197,8 @@ class ReadAhead(ChunkStream):
         return self._decode(worker) or self._read(worker, quota)
 
     def close(self) -> None:
-        for split in self._open_splits():
-            if split.worker is not None:
+        for split in self._splits.values():
+            if split.worker is not None and not split.ended:
                 self._pool.close_split(split.worker, split.number)
         self._splits.clear()
         self._undecoded.clear()
@@ -264,12 +266,33 @@ class ReadAhead(ChunkStream):
             source=self._number,
             epoch=self._epoch,
             requests=requests,
+            upcoming=list(self._upcoming(worker)),
             share_above=self._share_above(),
             eager=self._eager,
             schema=self._history.inferred_schema,
         )
         self._pool.submit(worker, Assignment(task, partial(self._came, asked), self._reports))
         return True
+
+    def _upcoming(self, worker: int) -> Iterator[Request]:
+        """The splits of a store that a worker should begin to fetch, so that it waits for none."""
+        if not (self._is_remote and self._pool.size):
+            return
+        in_turn, room = self._splits_in_turn, _BEGUN_BYTES // len(self._pool.job.sources)
+        opened = [left for left, _ in in_turn.upcoming()]
+        for place, left in enumerate(chain(opened, islice(in_turn.later(), _MOST_LATER_SPLITS))):
+            if room <= 0:
+                return
+            if (split := self._reads_of(left)).ended or split.asked > left.chunk:
+                continue
+            if not self._claim(split, worker):
+                self._claim(split, self._long_splits.index(min(self._long_splits)))
+                continue
+            if not split.is_begun:
+                yield Request(split.number, split.split, left.chunk, 0, left.portion, left.bookmark)
+            split.is_begun = True
+            if place >= len(opened):
+                room -= max(split.size, _BEGUN_BYTES // REMOTE_READS)
 
     def _claim(self, split: _SplitReads, worker: int) -> bool:
         """A split stays with the worker that opens it, so the long ones are dealt out evenly."""

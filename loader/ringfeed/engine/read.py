@@ -6,7 +6,7 @@ task then stores each chunk in a ring, and shuffles it while it is in cache.
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -262,6 +262,13 @@ class Request(NamedTuple):
     bookmark: Bookmark  # of chunk `first`, where it is known
 
 
+class _Begun(NamedTuple):
+    """A split of a store, whose first chunk another thread is waiting for."""
+
+    reader: SplitReader
+    first: Future[RawChunk | None]
+
+
 class ReadResult(NamedTuple):
     chunks: list[Chunk | Failure]
     ended: bool
@@ -274,13 +281,18 @@ class ReadTask:
     source: int
     epoch: int
     requests: list[Request]
+    upcoming: list[Request]  # whose first chunks are fetched meanwhile, for later tasks
     share_above: int | None  # a split of more bytes leaves its decoding to other workers
     eager: bool
     schema: bytes | None  # that an earlier task has inferred
 
     def run(self, context: TaskContext) -> tuple[list[ReadResult], bytes | None]:
         fetched: Iterable[_Fetched]
-        if context.job.sources[self.source].traits.is_remote and len(self.requests) > 1:
+        for request in self.upcoming:
+            threads = context.once("threads", lambda: ThreadPoolExecutor(REMOTE_READS))
+            split = self._reader(context, request)
+            context.open_splits[request.number] = _Begun(split, threads.submit(split.read))
+        if len(self.requests) > 1 and self._may_wait(context):
             fetched = self._fetch_together(context)
         else:
             fetched = (self._fetch(context, request, watched=True) for request in self.requests)
@@ -292,6 +304,24 @@ class ReadTask:
                 if split := context.open_splits.get(request.number):
                     split.suspend()
         return results, self.schema
+
+    def _may_wait(self, context: TaskContext) -> bool:
+        """Whether a store may keep a request waiting. A few open splits are fetched far ahead."""
+        if not context.job.sources[self.source].traits.is_remote:
+            return False
+        are_open = all(request.number in context.open_splits for request in self.requests)
+        return not are_open or len(context.open_splits) > REMOTE_READS
+
+    def _reader(self, context: TaskContext, request: Request) -> SplitReader:
+        return SplitReader(
+            context.job,
+            ChunkOrigin(self.source, request.split, request.first),
+            request.portion,
+            epoch=self.epoch,
+            bookmark=request.bookmark,
+            eager=self.eager,
+            room=_room(context, self.source),
+        )
 
     def _fetch_together(self, context: TaskContext) -> Iterator[_Fetched]:
         def fetch(request: Request) -> _Fetched:
@@ -305,15 +335,12 @@ class ReadTask:
     def _fetch(self, context: TaskContext, request: Request, *, watched: bool) -> _Fetched:
         room = _room(context, self.source)
         try:
-            split = context.open_splits.get(request.number) or SplitReader(
-                context.job,
-                ChunkOrigin(self.source, request.split, request.first),
-                request.portion,
-                epoch=self.epoch,
-                bookmark=request.bookmark,
-                eager=self.eager,
-                room=room,
-            )
+            split = context.open_splits.pop(request.number, None) or self._reader(context, request)
+            if isinstance(split, _Begun):
+                split, first = split.reader, split.first
+                if watched:
+                    context.enter(READ, ChunkOrigin(self.source, request.split, request.first))
+                yield from filter(None, [first.result()])
             if not context.job.tables[self.source].shape(request.split).is_one_chunk:
                 context.open_splits[request.number] = split
             while not split.ended and split.next.chunk < request.stop:
