@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -14,8 +15,10 @@ os.environ.update(
 )
 # Idle threads of torch and NumPy would spin on the cores that workers and other tests need.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
+# Since Python 3.14 a Dataset's workers come from a server, and each would import torch.
+multiprocessing.set_forkserver_preload(["torch", "ringfeed.dataloader.fetching"])
 
-import numpy  # noqa: F401  (it must come before pyarrow: see `ringfeed.__getattr__`)
+import numpy  # noqa: E402, F401  (before pyarrow: see `ringfeed.__getattr__`)
 
 
 @pytest.fixture(scope="session")

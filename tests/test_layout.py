@@ -5,6 +5,8 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 import ringfeed
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +34,13 @@ def test_only_the_training_loops_side_imports_torch():
     assert len(modules) > 80
     script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("line", ["from ringfeed import read", "import ringfeed.workers.worker"])
+def test_numpy_is_loaded_before_pyarrow(line):
+    """Under conda, the first of them decides which libstdc++ torch gets."""
+    script = f"import sys; sys.modules['pyarrow'] = None\ntry: {line}\nexcept ImportError: pass"
+    subprocess.run([sys.executable, "-c", f"{script}\nsys.modules['numpy']"], check=True)
 
 
 def test_the_version_is_the_installed_one():

@@ -27,9 +27,7 @@ _CHUNKS_OF_LARGE_DATA = 64
 _PLACES_PER_WINDOW = 128  # the fewest chunks in a shuffle window
 _VIEW_BYTES = 32 << 20  # the largest chunk that is only a view of a mapped file
 _VIEWS_OF_SMALL_DATA = 16
-_LEAST_INDEXED_BYTES = (
-    64 << 10
-)  # where chunks are only ranges of positions, small ones gain nothing
+_LEAST_PERMUTED_BYTES = 64 << 10  # rows that are permuted gain nothing by smaller chunks
 
 _STEP_ROWS = 1024  # a chunk of small data still has this many, so that a call is worth making
 _STEP_CALLS = 32  # a chunk of small data makes this many, as its last call is short
@@ -288,8 +286,8 @@ def _chunk_bytes(source: SourceFacts, window_bytes: int, permutes_rows: bool) ->
     elif is_as_stored and all(split.viewable or split.mapped for split in source.splits):
         # Chunks that are left in their mapped files take no memory, so they can be large.
         size = max(size, min(_VIEW_BYTES, source.size // _VIEWS_OF_SMALL_DATA))
-    elif source.traits.is_indexed and not source.step_facts:
-        size = max(size, _LEAST_INDEXED_BYTES)
+    elif permutes_rows and not source.step_facts:
+        size = max(size, _LEAST_PERMUTED_BYTES)
     return max(size, MIN_CHUNK_BYTES)
 
 

@@ -84,7 +84,8 @@ struct Callbacks : Io {
   Held inflate(int codec, const Held& stored, size_t size) override {
     const Held room = allocated(size + 1);  // so that a page that is too long shows it
     nb::gil_scoped_acquire acquired;
-    const Held made = held(decompress(codec, viewed(stored.bytes), viewed(room.bytes, PyBUF_WRITE)));
+    const Held made =
+        held(decompress(codec, viewed(stored.bytes), viewed(room.bytes, PyBUF_WRITE)));
     return made.bytes.begin == room.bytes.begin ? Held{made.bytes, room.owner} : made;
   }
 

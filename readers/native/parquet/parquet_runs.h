@@ -21,9 +21,8 @@ constexpr size_t kPadding = 16;
 __attribute__((target("avx2"))) inline void unpack_avx2(const uint8_t* in, size_t groups, int bits,
                                                         uint32_t* out) {
   const int half = bits / 2, skip = 8 * half;  // the upper lanes are loaded from this byte on
-  const __m256i starts =
-      _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits - skip, 5 * bits - skip,
-                        6 * bits - skip, 7 * bits - skip);
+  const __m256i starts = _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits - skip,
+                                           5 * bits - skip, 6 * bits - skip, 7 * bits - skip);
   const __m256i picks = _mm256_add_epi32(
       _mm256_mullo_epi32(_mm256_srli_epi32(starts, 3), _mm256_set1_epi32(0x01010101)),
       _mm256_set1_epi32(0x03020100));

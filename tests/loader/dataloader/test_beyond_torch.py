@@ -182,7 +182,7 @@ def test_an_iterable_datasets_dead_worker_is_an_error():
             return (own.Dying(9, 5, deaths=1)[index] for index in range(9))
 
     with pytest.raises(WorkerError, match="can't be replaced"):
-        list(DataLoader(DyingStream(), 2, num_workers=1))
+        list(DataLoader(DyingStream(), 2, num_workers=1, multiprocessing_context="fork"))
 
 
 class Odd(Exception):
@@ -211,7 +211,7 @@ def test_an_exception_arrives_as_itself_with_its_index_and_the_epoch_goes_on(wor
 
 def test_a_dropped_iterator_ends_its_workers_and_frees_the_datasets_lock():
     class Locking(own.Counted):
-        lock = multiprocessing.Lock()
+        lock = multiprocessing.get_context("fork").Lock()
 
         def __getitem__(self, index):
             with self.lock:
@@ -220,7 +220,7 @@ def test_a_dropped_iterator_ends_its_workers_and_frees_the_datasets_lock():
 
     gc.disable()
     try:
-        batches = iter(DataLoader(Locking(400), 4, num_workers=2))
+        batches = iter(DataLoader(Locking(400), 4, num_workers=2, multiprocessing_context="fork"))
         workers = batches._workers
         next(batches)
         del batches

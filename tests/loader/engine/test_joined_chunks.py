@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import ringfeed
+from helpers.fake_pool import faked
 from ringfeed import source
+from ringfeed.engine.read import ReadTask
 from ringfeed.runtime import blocks
 
 ROWS = 60_000
@@ -62,6 +64,33 @@ def test_only_the_batches_across_two_chunks_are_copied(table, path, monkeypatch)
     monkeypatch.setattr(blocks, "write", lambda *a: copied.append(a[0].size) or write(*a))
     assert rows(ringfeed.Loader(ringfeed.read(path), 256, num_workers=0), table) == table
     assert 0 < sum(copied) < table.nbytes / 8
+
+
+def test_the_task_for_a_splits_last_chunk_finds_its_end(path, monkeypatch):
+    with faked(monkeypatch, 0) as rig:
+        loader = ringfeed.Loader(ringfeed.read(path), 256, num_workers=2)
+        assert sum(map(len, loader)) == ROWS
+    tasks = [task for task in rig.pool.finished if isinstance(task, ReadTask)]
+    asked = [request.split for task in tasks for request in task.requests]
+    assert len(asked) == len(set(asked)) > 10
+
+
+def test_a_row_group_of_short_columns_is_one_chunk(tmp_path, monkeypatch):
+    table, copied = pa.table({f"x{n}": np.arange(900) + n for n in range(100)}), []
+    pq.write_table(table, tmp_path / "a.parquet")
+    write = blocks.write
+    monkeypatch.setattr(blocks, "write", lambda *a: copied.append(a[0].size) or write(*a))
+    assert rows(ringfeed.Loader(ringfeed.read(tmp_path), 128, num_workers=0), table) == table
+    assert sum(copied) < table.nbytes / 8
+
+
+@pytest.mark.parametrize("codec", ["none", "snappy", "gzip", "zstd"])
+def test_a_worker_gives_the_rows_of_pages_that_it_maps(tmp_path, codec):
+    rng = np.random.default_rng(0)
+    table = pa.table({"id": range(90), "blob": [rng.bytes(50_000 + n) for n in range(90)]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=30, compression=codec)
+    with ringfeed.Loader(ringfeed.read(tmp_path), 7, num_workers=1) as loader:
+        assert rows(loader, table) == table
 
 
 def test_ranks_share_the_rows(path):

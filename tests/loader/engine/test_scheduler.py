@@ -5,11 +5,13 @@ from itertools import islice
 
 import pyarrow.compute as pc
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from helpers.fake_pool import faked
 from helpers.writers import WRITERS, batches_of, flat, ids_of, write_gzip, write_parquet
 from ringfeed import Loader, mix, read
 from ringfeed.engine.collate import CollateTask
+from ringfeed.engine.read import ReadTask
 
 
 def draw_loader(r, folder):
@@ -49,6 +51,30 @@ def test_timing_and_deaths_change_no_batch_and_no_state(tmp_path, monkeypatch, s
     for epoch in found:
         assert sorted(flat(ids for ids, _ in epoch)) == list(range(rows))
     assert found == expected
+
+
+class Store(LocalFileSystem):
+    """A folder that is read as a store is."""
+
+    protocol, cachable = "distant", False
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_stores_splits_are_begun_once_and_early_and_give_a_disks_rows(
+    tmp_path, monkeypatch, seed
+):
+    r = random.Random(seed)
+    paths = r.choice([write_gzip, write_parquet])(tmp_path, [r.randrange(400) for _ in range(40)])
+    options = {"batch_size": 64, "shuffle": "window" if seed % 2 else False, "seed": seed}
+    expected = train(Loader(read(paths), num_workers=0, **options), None, r)
+    with faked(monkeypatch, seed, deaths=0.2 * (seed % 3 == 0)) as rig:
+        loader = Loader(read(paths, filesystem=Store()), num_workers=r.randrange(1, 4), **options)
+        found = train(loader, rig, r)
+    assert [ids for ids, _ in found] == [ids for ids, _ in expected]
+    tasks = [task for task in rig.pool.finished if isinstance(task, ReadTask)]
+    begun = [(request.number, request.first) for task in tasks for request in task.upcoming]
+    assert len(set(begun)) == len(begun) > 10 and not any(first for _, first in begun)
+    loader.close()
 
 
 @pytest.mark.parametrize("seed", range(16))
