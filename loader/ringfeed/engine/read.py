@@ -290,8 +290,8 @@ class ReadTask:
         fetched: Iterable[_Fetched]
         for request in self.upcoming:
             threads = context.once("threads", lambda: ThreadPoolExecutor(REMOTE_READS))
-            split = self._reader(context, request)
-            context.open_splits[request.number] = _Begun(split, threads.submit(split.read))
+            reader = self._reader(context, request)
+            context.open_splits[request.number] = _Begun(reader, threads.submit(reader.read))
         if len(self.requests) > 1 and self._may_wait(context):
             fetched = self._fetch_together(context)
         else:
@@ -337,10 +337,10 @@ class ReadTask:
         try:
             split = context.open_splits.pop(request.number, None) or self._reader(context, request)
             if isinstance(split, _Begun):
-                split, first = split.reader, split.first
                 if watched:
                     context.enter(READ, ChunkOrigin(self.source, request.split, request.first))
-                yield from filter(None, [first.result()])
+                yield from filter(None, [split.first.result()])
+                split = split.reader
             if not context.job.tables[self.source].shape(request.split).is_one_chunk:
                 context.open_splits[request.number] = split
             while not split.ended and split.next.chunk < request.stop:
