@@ -5,17 +5,21 @@ python -m benchmarks.stored [--rows 4000000] [--files 100000]
 
 import argparse
 import multiprocessing
-import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 import ringfeed
+from ringfeed.records.cache_files import CacheFolder, CacheReader
+
+from .harness.measure import measure
 
 COLUMNS = [f"c{number}" for number in range(40)]
 ROUNDS = 5
@@ -28,26 +32,22 @@ def seconds_of(action: Callable[[], object]) -> float:
 
 
 def checksums(folder: Path, rows: int) -> None:
-    """Time a new loader's first epoch, with and without the marks that spare it the check."""
+    """Time the check apart from an epoch, whose time varies by more than the check takes."""
     values = np.random.default_rng(0).integers(0, 1000, rows, np.int32)
     cached = ringfeed.read(pa.table(dict.fromkeys(COLUMNS, values))).cache(folder)
     tensors = {"x": ringfeed.Stack(COLUMNS, dtype="float32")}
+    with ringfeed.Loader(cached, 4096, shuffle=True, tensors=tensors) as loader:
+        lap = measure(loader.__iter__, seconds=3, memory=False, whole_epochs=True)
+    epoch = lap.cpu_seconds_per_million_rows * rows / 1e6
 
-    def epoch() -> None:
-        with ringfeed.Loader(cached, 4096, shuffle=True, tensors=tensors) as loader:
-            for _ in loader:
-                pass
-
-    epoch()
-    checking, marked = [], []
+    key, checks = next(folder.glob("ringfeed-*")).name.removeprefix("ringfeed-"), []
     for _ in range(ROUNDS):
-        shutil.rmtree(next(folder.glob(".*.checked")))
-        checking.append(seconds_of(epoch))
-        marked.append(seconds_of(epoch))
-    first, later = statistics.median(checking), statistics.median(marked)
-    print(
-        f"An epoch that checks: {first:.2f} s. Any other: {later:.2f} s ({first / later - 1:+.1%})"
-    )
+        # Both copies map every page, as two workers would. Only the first has to check them.
+        first = CacheReader(CacheFolder(folder, key))
+        takes = [partial(one.take, np.arange(0, rows, 1000)) for one in (first, deepcopy(first))]
+        checks.append(seconds_of(takes[0]) - seconds_of(takes[1]))
+    check = statistics.median(checks)
+    print(f"The check: {check:.3f} s of CPU. An epoch: {epoch:.2f} s ({check / epoch:.1%})")
 
 
 def digest(folder: Path, files: int) -> None:
@@ -92,14 +92,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--files", type=int, default=100_000)
     options = parser.parse_args()
-    for measure, size in [
+    for section, size in [
         (checksums, options.rows),
         (digest, options.files),
         (sharing, 1),
         (sharing, 2),
     ]:
         with tempfile.TemporaryDirectory() as folder:
-            measure(Path(folder), size)
+            section(Path(folder), size)
 
 
 if __name__ == "__main__":
