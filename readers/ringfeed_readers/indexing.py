@@ -6,10 +6,11 @@ has an index of its own. So how a chunk is kept has no bearing on the rows or on
 """
 
 import io
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -32,7 +33,8 @@ _FEW_SPLITS = 64  # so few are all indexed, as a compressed one's size is only a
 _LONG_CHUNKS = 2
 
 _SPARED_SHARE = 0.2
-_REPORT_SECONDS = 0.1
+_REPORT_SECONDS, _PAUSE_SECONDS = 0.1, 0.005
+_STRIPE_BYTES, _AHEAD_BYTES = 16 << 20, 512 << 20
 _SAMPLE_BYTES = 1 << 20  # as stored, so that it holds a whole block of any codec
 _MOST_SAMPLED_BYTES = 32 << 20  # as unpacked
 
@@ -113,7 +115,11 @@ def _stored(file: File, offset: int, size: int) -> Bytes:
 
 
 class Indexer:
-    """Indexes the long ones of some splits, each on a thread. Kernels and codecs free the GIL."""
+    """Indexes the long ones of some splits, each on a thread. Kernels and codecs free the GIL.
+
+    A file's bounds are found in order, far faster than a disk gives its bytes. So the threads that
+    have no split of their own share the reading.
+    """
 
     def __init__(
         self,
@@ -152,6 +158,7 @@ class Indexer:
         with ThreadPoolExecutor(threads if self._reads_in_place else 1) as pool:
             try:
                 futures = {place: pool.submit(self._indexed, place) for place in self.long}
+                self._share_reading(pool, threads, futures)
                 waiting = set(futures.values())
                 while waiting:
                     ended, waiting = wait(waiting, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -164,6 +171,24 @@ class Indexer:
                 pool.shutdown(cancel_futures=True)
         splits = (futures[n].result() if n in futures else s for n, s in enumerate(self._splits))
         return [split for split in splits if split is not None]
+
+    def _share_reading(self, pool: Executor, threads: int, futures: dict[int, Future[Any]]) -> None:
+        if not isinstance(self._reader, FramedReader):
+            return
+        for place, split in self.long.items():
+            if split.file.is_seekable and not split.file.is_remote:
+                stripes = iter(range(0, split.size, _STRIPE_BYTES))
+                for _ in range(threads // len(self.long) - 1):
+                    pool.submit(self._read_ahead, place, stripes, futures[place])
+
+    def _read_ahead(self, place: int, stripes: Iterator[int], indexing: Future[Any]) -> None:
+        """Bring stripes of a file into the system's cache. Any failure is left for its reader."""
+        with open(self.long[place].file.path, "rb") as file, open(os.devnull, "wb") as nowhere:
+            for start in stripes:
+                while start > self._done[place] + _AHEAD_BYTES and not indexing.done():
+                    wait([indexing], _PAUSE_SECONDS)
+                if start > self._done[place] and not indexing.done():
+                    os.sendfile(nowhere.fileno(), file.fileno(), start, _STRIPE_BYTES)
 
     def _indexed(self, place: int) -> IndexedSplit | None:
         split = self.long[place]
