@@ -37,6 +37,7 @@ from .batch.specs import Provenance
 from .order.rules import RowSizes, SourceTraits, StepFacts, derive
 from .order.samplers import AllRows, First, Sampler, Sampling, Subset
 from .runtime.bad_rows import Reread, Trail
+from .runtime.blocks import known_width
 from .runtime.functions import UserFunction
 from .runtime.ranks import Scope
 
@@ -296,7 +297,7 @@ class Source:
             return self
         unread = set(schema.names).difference(needed)
         if is_weighed and not self.steps:
-            unread -= {field.name for field in schema if not _known_width(field.type)}
+            unread -= {field.name for field in schema if not known_width(field.type)}
         return replace(self, scan=self.scan.leaving_unread(unread)) if unread else self
 
     @cached_property
@@ -306,7 +307,7 @@ class Source:
         if self.steps or not unread:
             return 0
         fields = [field for field in self.scan.schema or () if field.name in unread]
-        return sum(_known_width(field.type) for field in fields)
+        return sum(known_width(field.type) for field in fields)
 
     def with_splitting(self, splitting: Splitting) -> "Source":
         return self.with_scan(self.scan.with_splitting(splitting))
@@ -429,9 +430,3 @@ def source_of(scan: Scan, **settings: Any) -> Source:
         return Source(scan=scan, splits=splits, **settings)
     sampler = AllRows(len(reader))
     return IndexedSource(scan=scan, splits=splits, reader=reader, sampler=sampler, **settings)
-
-
-def _known_width(type: pa.DataType) -> int:
-    """The bytes of each value, for a number or a time. Any other type gives 0."""
-    is_number = pa.types.is_integer(type) or pa.types.is_floating(type)
-    return type.byte_width if is_number or pa.types.is_temporal(type) else 0

@@ -21,9 +21,11 @@ constexpr int kWriteAhead = 2048;  // bytes: a ring's pages have long left the c
 template <size_t Width>
 void copy_single(const Bases& bases, const Rows& rows, uint8_t* out) {
   const uint8_t* const* base = bases.data();
-  for (const Run& run : rows.runs) {
-    std::memcpy(out, base[run.source] + run.start * Width, Width);
-    out += Width;
+  const Run* const end = rows.runs.data() + rows.runs.size();
+  for (const Run* run = rows.runs.data(); run < end; ++run, out += Width) {
+    const uint8_t* const from = base[run->source] + run->start * Width;
+    __builtin_prefetch(from + 64);  // a window's chunks are read in order, but too many at once
+    std::memcpy(out, from, Width);
   }
 }
 

@@ -36,6 +36,9 @@ class Cropper {
 
   // `pixels` are upright, and hold the crop's source.
   void from_pixels(Pixels pixels, const Crop& crop, Target target) {
+    if (keeps_size(crop) && pixels.channels == 3 && target.channels == 3) {
+      return copy(pixels, crop, target);
+    }
     const Region region = resizer_.plan(crop, pixels.size, {});
     const uint8_t* left = pixels.data + pixels.channels * region.x.start;
     auto row_at = [&](int64_t y) { return left + y * pixels.stride; };
@@ -47,6 +50,20 @@ class Cropper {
   }
 
  private:
+  static bool keeps_size(const Crop& crop) {
+    return crop.x.source.length() == crop.x.scaled && crop.y.source.length() == crop.y.scaled;
+  }
+
+  static void copy(Pixels pixels, const Crop& crop, Target target) {
+    const int64_t count = crop.x.kept.length(), pixel = 3 * target.item_size;
+    const uint8_t* left = pixels.data + 3 * (crop.x.source.start + crop.x.kept.start);
+    if (crop.flip) target.data += (count - 1) * pixel;
+    for (int64_t y = crop.y.kept.start; y < crop.y.kept.stop; ++y, target.data += count * pixel) {
+      target.write(left + (crop.y.source.start + y) * pixels.stride, count,
+                   crop.flip ? -pixel : pixel);
+    }
+  }
+
   RINGFEED_INLINE static void to_rgb(const uint8_t* __restrict row, int64_t count,
                                      uint8_t* __restrict line) {
     for (int64_t x = 0; x < count; ++x) {

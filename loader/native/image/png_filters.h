@@ -9,14 +9,12 @@ namespace ringfeed::image::png {
 
 using Pixel = int16_t __attribute__((vector_size(16)));  // with a lane for each channel
 
-inline Pixel distance(Pixel a, Pixel b) { return a - b > b - a ? a - b : b - a; }
-
-// Whichever of the three is nearest to `left + above - corner`. Ties go to the earlier one.
+// Whichever of the three is nearest to `left + above - corner`. That is the corner only where it
+// lies in the middle third of the span between the others.
 inline Pixel paeth(Pixel left, Pixel above, Pixel corner) {
-  const Pixel to_left = distance(above, corner), to_above = distance(left, corner);
-  const Pixel to_corner = distance(left, corner + corner - above);
-  const Pixel other = to_corner < to_above ? corner : above;
-  return (to_corner < to_above ? to_corner : to_above) < to_left ? other : left;
+  const Pixel low = left < above ? left : above, high = left > above ? left : above;
+  const Pixel place = (3 * corner - above) - left;
+  return place > low ? (place < high ? corner : low) : high;
 }
 
 template <int kChannels, class Predict>

@@ -480,7 +480,7 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     weight = gather.weight
     if settings.reorders and (prepared[0] is not batches[0] or is_cut):
         # Windows are cut by weight, and their order must not depend on the tensors asked for.
-        weight = blocks.plan_copy(batches, wire).weight + source.unread_row_bytes * total
+        weight = blocks.weight_of(batches, wire) + source.unread_row_bytes * total
         weight = weight * len(ours) // total
     chunk.block, _ = blocks.write(gather, context.chunks)
     chunk.weight = max(weight, len(ours))

@@ -89,6 +89,24 @@ def plan_copy(batches: Sequence[pa.RecordBatch], wire: WireSchema) -> Gather:
     return Gather(wire.layout, sources, all_rows(sources))
 
 
+def weight_of(batches: Sequence[pa.RecordBatch], wire: WireSchema) -> int:
+    """The bytes of some batches' values. Numbers alone need no plan to tell that."""
+    row_bytes = _row_bytes(wire.key)
+    return row_bytes * sum(map(len, batches)) if row_bytes else plan_copy(batches, wire).weight
+
+
+@lru_cache(maxsize=32)
+def _row_bytes(key: bytes) -> int:
+    widths = list(map(known_width, schema_from_key(key).schema.types))
+    return sum(widths) if all(widths) else 0
+
+
+def known_width(type: pa.DataType) -> int:
+    """The bytes of each value, for a number or a time. Any other type gives 0."""
+    is_number = pa.types.is_integer(type) or pa.types.is_floating(type)
+    return type.byte_width if is_number or pa.types.is_temporal(type) else 0
+
+
 def copied(gather: Gather, schema: pa.Schema) -> pa.RecordBatch:
     """Carry a gather out into private memory."""
     _, data = write(gather, Heap())
