@@ -191,7 +191,8 @@ class ReadAhead(ChunkStream):
         return None
 
     def employ(self, worker: int) -> bool:
-        quota = self._history.reading.units
+        reading = self._history.reading  # two large chunks would take another worker's room
+        quota = 1 if 2 * reading.bytes > TASK_BYTES else reading.units
         if self._is_remote:  # a task's chunks wait for the store at once
             quota = max(quota, min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes))
         return self._decode(worker) or self._read(worker, quota)

@@ -9,7 +9,6 @@ BRIEF_TASK_BYTES = 2 << 20
 WAIT_SECONDS = 0.05  # the longest that the loop sleeps for a worker before it looks again
 _TASK_SECONDS = 0.04
 _MAX_UNITS = 1024
-_LEEWAY = 1.1  # as chunks are often a little larger than planned
 _STEP_SECONDS = 0.002  # the shortest absence that counts as a training step
 _LEAVING_SECONDS = 0.0003  # in which a loop that has its batch gets out of the loader's code
 _LONGEST_BURST = 64
@@ -27,7 +26,7 @@ class TaskSizer:
             keep = 0.5 if self._seconds else 0
             self._seconds = keep * self._seconds + (1 - keep) * max(seconds / units, 1e-7)
             self.bytes = keep * self.bytes + (1 - keep) * max(size / units, 1)
-            fit = min(_TASK_SECONDS / self._seconds, _LEEWAY * self._most_bytes / self.bytes)
+            fit = min(_TASK_SECONDS / self._seconds, self._most_bytes / self.bytes + 0.5)
             self.units = max(1, min(int(fit), 4 * self.units, _MAX_UNITS))
 
 
