@@ -117,8 +117,8 @@ def _stored(file: File, offset: int, size: int) -> Bytes:
 class Indexer:
     """Indexes the long ones of some splits, each on a thread. Kernels and codecs free the GIL.
 
-    A file's bounds are found in order, far faster than a disk gives its bytes. So the threads that
-    have no split of their own share the reading.
+    A file's bounds are found in order, and faster than most disks give its bytes. So the threads
+    that have no split of their own share the reading.
     """
 
     def __init__(

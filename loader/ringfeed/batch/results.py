@@ -89,7 +89,8 @@ def _plain_tensors(values: Collection[Any]) -> list[Output]:
             arrays.append(value)
         elif is_tensor(value) and type(value) is sys.modules["torch"].Tensor:
             with suppress(TypeError, RuntimeError):  # a gradient, a GPU, or a type that NumPy lacks
-                arrays += [array] if (array := value.numpy()).flags.c_contiguous else []
+                if value.is_contiguous():
+                    arrays.append(value.numpy())
     return arrays if len(arrays) == len(values) == len(set(map(id, values))) else []
 
 

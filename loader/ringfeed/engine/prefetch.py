@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import NamedTuple
 
 from ..order.cursors import UNIT, Cursor, SplitCursor, SplitOrder
@@ -141,15 +141,17 @@ class _SplitReads:
         if self.chunks and isinstance(last := self.chunks[-1], Chunk):
             self.bookmark = last.bookmark if last.origin.chunk + 1 == self.asked else ()
 
-    def request(self, chunks: int, *, may_wait: bool) -> Request:
+    def request(self, chunks: int, *, is_pipe: bool) -> Request:
         """Ask for about that many of this rank's chunks, which lie among the other ranks'.
 
         A request for the last one looks a chunk further, or it would take a task to find the end.
         """
         first, width = self.asked, self.portion.high - self.portion.low
         self.asked += 1 if self.is_one_chunk else chunks * UNIT // width
-        self.asked += self.asked == self.expected and not (self.is_one_chunk or may_wait)
-        self.pending, self.is_begun = self.pending + chunks, True
+        if self.asked == self.expected and not (self.is_one_chunk or is_pipe):
+            self.asked += 1
+        self.pending += chunks
+        self.is_begun = True
         bookmark, self.bookmark = self.bookmark, ()
         return Request(self.number, self.split, first, self.asked, self.portion, bookmark)
 
@@ -255,7 +257,7 @@ class ReadAhead(ChunkStream):
                 continue
             chunks = min(room, quota)
             asked.append((split, chunks))
-            requests.append(split.request(chunks, may_wait=not self._source.traits.is_replayable))
+            requests.append(split.request(chunks, is_pipe=not self._source.traits.is_replayable))
             self._outstanding += chunks
             quota -= chunks
             if not quota:
@@ -279,10 +281,14 @@ class ReadAhead(ChunkStream):
         """The splits of a store that a worker should begin to fetch, so that it waits for none."""
         if not (self._is_remote and self._pool.size):
             return
-        in_turn, room = self._splits_in_turn, _BEGUN_BYTES // len(self._pool.job.sources)
-        opened = [left for left, _ in in_turn.upcoming()]
-        for place, left in enumerate(chain(opened, islice(in_turn.later(), _MOST_LATER_SPLITS))):
-            if room <= 0:
+        opened = [left for left, _ in self._splits_in_turn.upcoming()]
+        later = list(islice(self._splits_in_turn.later(), _MOST_LATER_SPLITS))
+        # A worker takes no more than its share of the last few, as their steps may be slow.
+        room = _BEGUN_BYTES // len(self._pool.job.sources)
+        most = min(REMOTE_READS // 2, len(later) // self._pool.size)
+        for place, left in enumerate([*opened, *later]):
+            is_later = place >= len(opened)
+            if is_later and min(room, most) <= 0:
                 return
             if (split := self._reads_of(left)).ended or split.asked > left.chunk:
                 continue
@@ -290,10 +296,10 @@ class ReadAhead(ChunkStream):
                 self._claim(split, self._long_splits.index(min(self._long_splits)))
                 continue
             if not split.is_begun:
+                split.is_begun = True
                 yield Request(split.number, split.split, left.chunk, 0, left.portion, left.bookmark)
-            split.is_begun = True
-            if place >= len(opened):
-                room -= max(split.size, _BEGUN_BYTES // REMOTE_READS)
+            if is_later:
+                room, most = room - split.size, most - 1
 
     def _claim(self, split: _SplitReads, worker: int) -> bool:
         """A split stays with the worker that opens it, so the long ones are dealt out evenly."""
@@ -329,8 +335,8 @@ class ReadAhead(ChunkStream):
         size = max(self._order.table.chunk_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
         room = min(max(self.room, least), self._most_bytes)
-        workers = self._pool.size  # each needs a task in hand, unless chunks are very large
-        return max(workers + 1, 2 * workers * (size < 2 * TASK_BYTES), int(room / size))
+        in_hand = self._pool.size if size < 2 * TASK_BYTES else 1  # so that no worker is left idle
+        return max(self._pool.size + max(in_hand, 1), int(room / size))
 
     def _wanted(self, ahead: int) -> Iterator[tuple[_SplitReads, int]]:
         """The splits to read from, the soonest needed first, and how many chunks each may add."""
