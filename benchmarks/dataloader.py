@@ -164,7 +164,9 @@ def loader_seconds(name: str, scale: float, repeats: int) -> dict[str, float]:
         side: statistics.median(whole for who, (_, whole, _) in runs if who == side)
         for side in ABBA
     }
-    return figures | {"first": max(first for who, (first, _, _) in runs if who == RINGFEED)}
+    _, with_workers, _ = epoch(kinds[TORCH], dataset, batch_size=64, num_workers=2)
+    first = max(first for who, (first, _, _) in runs if who == RINGFEED)
+    return figures | {"first": first, "with workers": with_workers}
 
 
 def _length(case: Case, scale: float) -> int:
@@ -207,7 +209,8 @@ def main(arguments: list[str] | None = None) -> None:
         times = _in_new_process(f"loader_seconds({name!r}, {scale}, {repeats})")
         print(
             f"\nOn {name}, `Loader` gives its first batch within {times['first']:.2f} s. An epoch "
-            f"takes it {times[RINGFEED]:.2f} s, and a plain DataLoader {times[TORCH]:.2f} s."
+            f"takes it {times[RINGFEED]:.2f} s, and torch's DataLoader {times[TORCH]:.2f} s with no "
+            f"workers or {times['with workers']:.2f} s with two."
         )
 
 
