@@ -209,8 +209,8 @@ def main(arguments: list[str] | None = None) -> None:
         times = _in_new_process(f"loader_seconds({name!r}, {scale}, {repeats})")
         print(
             f"\nOn {name}, `Loader` gives its first batch within {times['first']:.2f} s. An epoch "
-            f"takes it {times[RINGFEED]:.2f} s, and torch's DataLoader {times[TORCH]:.2f} s with no "
-            f"workers or {times['with workers']:.2f} s with two."
+            f"takes it {times[RINGFEED]:.2f} s, and torch's DataLoader {times[TORCH]:.2f} s with "
+            f"no workers or {times['with workers']:.2f} s with two."
         )
 
 
