@@ -40,7 +40,12 @@ nb::object viewed(ringfeed::Span bytes, int access = PyBUF_READ) {
   return view;
 }
 
+// A very large page comes from Arrow's pool, as malloc would fault its memory in each time.
 Held allocated(size_t size) {
+  if (size > ringfeed::Spares::kMost) {
+    nb::gil_scoped_acquire acquired;
+    return held(nb::module_::import_("pyarrow").attr("allocate_buffer")(size));
+  }
   const auto buffer = std::make_shared<ringfeed::Buffer>();
   uint8_t* const data = buffer->room(size);
   return {{data, data + size}, buffer};
