@@ -76,7 +76,8 @@ def test_a_list_of_more_than_the_rings_hold_is_intact(records):
     before = ring_bytes()
     with Loader(records, 6, transform=widen, num_workers=2) as loader:
         kept = list(loader)
-        lent, in_flight = 128 << 20, 6 * TASK_BYTES  # either worker may have made all of those
+        # Six groups are queued and one is being delivered. Either worker may have made all seven.
+        lent, in_flight = 128 << 20, 7 * (TASK_BYTES + (1 << 20))
         assert ring_bytes() - before < lent + 2 * in_flight  # of 500 MiB: the rest came as copies
     assert all((batch["x"] == 6 * number).all() for number, batch in enumerate(kept))
     assert len(kept) == 500
