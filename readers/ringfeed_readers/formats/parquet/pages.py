@@ -11,14 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...memory import Indices
-from .decoding import (
-    OpenRowGroup,
-    RowGroupDecoder,
-    decompress,
-    kernel_columns,
-    kernel_for,
-    open_row_groups,
-)
+from .decoding import RowGroupDecoder, decompress, kernel_columns, kernel_for
+from .fetching import OpenRowGroup, open_row_groups
 from .metadata import LeafColumn, ParquetFooter, RowGroup
 
 _OFFSET, _LEVELS, _ROWS, _USES_DICTIONARY = range(4)  # the members of parquet_leaf.h's `PageStart`

@@ -29,15 +29,8 @@ from ..common import (
     reading,
     sampled_schema,
 )
-from .decoding import (
-    DECODE_BYTES,
-    decode,
-    decode_together,
-    held_bytes,
-    may_hold_long_rows,
-    without_first,
-    without_long_rows,
-)
+from .decoding import DECODE_BYTES, decode, decode_together, held_bytes, without_first
+from .long_rows import may_hold_long_rows, without_long_rows
 from .metadata import ParquetFooter, RowGroup, load_footer
 from .pages import PageIndex, page_index
 

@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from helpers.columnar_files import mixed_table
 from ringfeed_readers.errors import Unavailable, skipping
-from ringfeed_readers.formats.parquet import decoding
+from ringfeed_readers.formats.parquet import decoding, fetching
 from ringfeed_readers.io import stores
 from ringfeed_readers.reader import Splitting
 from ringfeed_readers.scan import open_scan
@@ -46,9 +46,9 @@ def store(monkeypatch):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(decoding, "_AHEAD_BYTES", 40_000)
-    monkeypatch.setattr(decoding, "_SMALLEST_PIECE_BYTES", 3000)
-    monkeypatch.setattr(decoding, "_BUFFER_BYTES", 2000)
+    monkeypatch.setattr(fetching, "_AHEAD_BYTES", 40_000)
+    monkeypatch.setattr(fetching, "_SMALLEST_PIECE_BYTES", 3000)
+    monkeypatch.setattr(fetching, "_BUFFER_BYTES", 2000)
 
 
 def from_store(path, store, **options):
@@ -128,7 +128,7 @@ def test_a_shortage_in_the_kernels_calls_is_never_skipped(tmp_path, monkeypatch,
 
 
 def test_open_row_groups_share_one_read_ahead(tmp_path, store, monkeypatch):
-    monkeypatch.setattr(decoding, "_AHEAD_BYTES", 4 << 20)
+    monkeypatch.setattr(fetching, "_AHEAD_BYTES", 4 << 20)
     values, path = np.random.default_rng(0).random(1 << 20), tmp_path / "a.parquet"
     options = {"data_page_size": 100_000, "use_dictionary": False, "compression": None}
     pq.write_table(pa.table({"x": values, "y": -values}), path, **options)
@@ -141,7 +141,7 @@ def test_open_row_groups_share_one_read_ahead(tmp_path, store, monkeypatch):
     finally:
         tracemalloc.stop()
     assert rows == len(values) and peak < path.stat().st_size
-    assert not decoding._open_groups
+    assert not fetching._open_groups
 
 
 @pytest.mark.parametrize("page_bytes", [1 << 18, 1 << 24])
