@@ -76,6 +76,14 @@ class Job:
         """Whether any rank can read, and so count, any other's share."""
         return self.is_replayable and all(scope == "world" for scope in self.scopes)
 
+    @cached_property
+    def may_slice_chunks(self) -> bool:
+        """Whether a batch that lies within one stored chunk may be only a slice of it."""
+        if self.rules.settings.reorders or self.pins_batches or len(self.sources) > 1:
+            return False
+        # A pipe's chunks may come again as padding, and the loop may have written to a tensor.
+        return self.is_replayable or self.builder.delivers_rows
+
     @property
     def counts_vary(self) -> bool:
         """Whether the number of rows that a chunk gives may differ by seed and epoch."""

@@ -7,17 +7,18 @@ batch in a worker, and `finish` runs in the training process. The engine knows n
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
+from ringfeed_readers.memory import Bytes
 
 from ..order.batching import Cuts
 from ..order.rules import derive
 from ..runtime import blocks
-from ..runtime.allocator import BlockWriter, Fields, arrays_in
+from ..runtime.allocator import BlockWriter, Fields, arrays_in, fields_within
 from ..runtime.blocks import WireSchema
 from ..runtime.functions import UserFunction, call_seeded
 from ..runtime.ring import Allocator, Block
@@ -32,6 +33,8 @@ from .samples import (
     seed_generators,
 )
 from .specs import Provenance
+
+Content: TypeAlias = bytes | Fields  # the key of an Arrow schema, or where each array lies
 
 
 class PreparedRows(Protocol):
@@ -74,7 +77,7 @@ class Built(NamedTuple):
     """A batch in its block, and what the training process needs to read it there."""
 
     block: Block
-    content: bytes | Fields  # the key of an Arrow schema, or where each array lies
+    content: Content
     skeleton: bytes | None = None  # of a batch that is more than a dict of tensors
     skipped: Sequence[tuple[int, ReadError]] = ()  # each row that the batch lacks, and why
 
@@ -83,7 +86,7 @@ class BatchBlock(NamedTuple):
     """A block that holds one batch or several, on its way to the training loop."""
 
     block: Any  # a `Block` in a worker, and its `Lease` in the training process
-    content: bytes | Fields
+    content: Content
     skeleton: bytes | None
     skipped: Sequence[tuple[int, ReadError]]
     cuts: Cuts  # its batches, by their rows among those of their group
@@ -101,7 +104,7 @@ class BatchBuilder(ABC):
     calls_user = False  # whether `build` runs a user's code
     user_stage = "transform"  # what stats call the time in that code
     function: Any = None  # the user's, which workers are sent again when it has changed
-    delivers_rows = False  # whether a batch is only a slice of prepared rows
+    delivers_rows = False  # whether a batch is a record batch of rows as they were read
     drops_others = False  # whether only the values that were named are delivered
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
@@ -118,6 +121,10 @@ class BatchBuilder(ABC):
     def builds_together(self, schema: pa.Schema) -> bool:
         """Whether building several batches as one, and slicing that, gives the same batches."""
         return False
+
+    def content_of(self, data: Bytes, prepared: WireSchema, schema: pa.Schema) -> Content | None:
+        """How to read a block of prepared rows, if its slices are batches with no `build`."""
+        return None
 
     @abstractmethod
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
@@ -145,6 +152,9 @@ class ArrowBuilder(BatchBuilder):
     def builds_together(self, schema: pa.Schema) -> bool:
         return True
 
+    def content_of(self, data: Bytes, prepared: WireSchema, schema: pa.Schema) -> Content:
+        return prepared.key
+
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         return Built(rows.write(writer.allocator), rows.prepared_schema.key)
 
@@ -164,6 +174,12 @@ class TensorsBuilder(BatchBuilder):
 
     def builds_together(self, schema: pa.Schema) -> bool:
         return self._tensors.is_rowwise(schema)
+
+    def content_of(self, data: Bytes, prepared: WireSchema, schema: pa.Schema) -> Content | None:
+        if not self._tensors.are_views(schema):
+            return None
+        rows = blocks.as_batch(blocks.source_in(data), prepared.schema)
+        return fields_within(self._tensors.build(rows, schema, self._tensors.context()), data)
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         tensors = self._tensors

@@ -48,6 +48,8 @@ class Hash(Spec):
 class _BoundHash(BoundSpec):
     """Hashes a whole chunk, so that the shuffle moves one column of numbers and no text."""
 
+    is_view = True
+
     def __init__(self, key: str, columns: list[SchemaColumn], buckets: int) -> None:
         self._owner, self._columns, self._buckets = f"Hash {key!r}", columns, buckets
         self._dense = Dense(NUMBERS["int64"], (len(columns),))

@@ -61,7 +61,7 @@ def _index_of(level: int) -> int:
 
 
 class _BoundMask(BoundSpec):
-    itemsize = 1
+    is_view, itemsize = True, 1
 
     def __init__(self, column: SchemaColumn) -> None:
         self._column = column
@@ -99,6 +99,7 @@ class _BoundId(BoundSpec):
         else:
             self._levels_above = column.depth if self._gives_strings else levels
         self.is_rowwise = not (self._gives_offsets or self._levels_above)
+        self.is_view = self.is_rowwise and not self._gives_strings
         self.shares = _BoundId, column.path
         if not levels:
             self.itemsize = self._number.dtype.itemsize

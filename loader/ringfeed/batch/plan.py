@@ -68,6 +68,10 @@ class TensorPlan:
         """Whether slicing the outputs gives what building a slice of the rows would."""
         return self._binding(schema).is_rowwise and not self.decodes
 
+    def are_views(self, schema: pa.Schema) -> bool:
+        """Whether the outputs are the prepared rows as they lie."""
+        return all(bound.is_view for _, bound, _ in self._binding(schema).outputs)
+
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance = _NOWHERE) -> pa.RecordBatch:
         """Return the chunk's rows as the specs store them. Every bad value is found here."""
         preparers = self._binding(chunk.schema).preparers

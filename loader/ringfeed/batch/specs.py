@@ -48,6 +48,8 @@ class BoundSpec(ABC):
 
     # Whether the output has one entry for each row, whose shape doesn't depend on the other rows.
     is_rowwise = True
+    # Whether the output is the prepared values as they lie, so that `build` costs nothing.
+    is_view = False
     # Of the prepared values. The widest are stored first, which is the order that a GPU needs.
     itemsize = 8
     # Specs that set this to equal values share one prepared array, which the first prepares.

@@ -46,6 +46,8 @@ class Stack(Spec):
 class _BoundStack(BoundSpec):
     """Stacks a whole chunk, so that the shuffle moves one wide column and not many narrow ones."""
 
+    is_view = True
+
     def __init__(self, stack: Stack, key: str, columns: SchemaColumns) -> None:
         self._owner = f"Stack {key!r}"
         self._columns = found = [columns.find_values(wanted, key) for wanted in stack.columns]

@@ -8,7 +8,7 @@ other's insides, and `Pass` alone calls one after another.
 from collections import deque
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from ringfeed_readers.errors import ReadError
 
@@ -17,7 +17,7 @@ from ..order.batching import Cuts
 from ..order.shares import Shares
 from ..order.state import Progress
 from ..workers.pool import Assignment, Pool, Reports
-from ..workers.tasks import Failure, prepared_schema
+from ..workers.tasks import Failure
 from .collate import CollateTask
 from .cutters import BucketMixCutter, Cutter, Group, PipeCutter, ShareCutter, SpreadCutter
 from .equal_steps import Agreement, Spread
@@ -175,7 +175,7 @@ class Pass:
         return burst > 1 and sum(queue.batches for queue in self._queues) < burst
 
     def _group_size(self) -> int:
-        if not self._queue.slices_chunks:
+        if not self._streams[0].has_slices:
             return self._history.collating.units
         # Slices cost no time, but keep their chunks in memory.
         (stream,), (need,) = self._streams, self._cutter.needs()
@@ -208,19 +208,11 @@ class _BatchQueue:
     def batches(self) -> int:
         return self._added - self._taken
 
-    @cached_property
-    def slices_chunks(self) -> bool:
-        """Whether a batch that lies within one stored chunk is only a slice of it."""
-        job = self._job
-        if job.rules.settings.reorders or not job.builder.delivers_rows or len(job.sources) > 1:
-            return False
-        return job.needs_read_task(0) and not job.source.traits.is_zero_copy
-
     def add(self, group: Group, worker: int) -> bool:
         """Have a group made, and say whether that takes the worker."""
         cuts = group.origins.cuts
         self._history.schema = self._history.schema or group.parts[0].window.schema
-        if self.slices_chunks:
+        if self._job.may_slice_chunks:
             group.blocks = self._slices(group)
         self._making.append(group)
         self._added += len(cuts.starts)
@@ -261,18 +253,13 @@ class _BatchQueue:
         self._making.clear()
         self._ready.clear()
 
-    @cached_property
-    def _prepared_schema(self) -> bytes:
-        assert self._history.schema is not None
-        return prepared_schema(self._job, self._history.schema).key
-
     def _slices(self, group: Group) -> list[BatchBlock]:
         slices, at, rows, size = [], 0, 0, 0
         for window, start, stop in group.parts:
             cuts = group.origins.cuts.within(at, at + stop - start)
-            if cuts.starts and window.leases:
-                lease, schema = window.leases[0], self._prepared_schema
-                slices.append(BatchBlock(lease, schema, None, (), cuts, at - start))
+            if cuts.starts and window.content is not None:
+                lease = window.leases[0]
+                slices.append(BatchBlock(lease, window.content, None, (), cuts, at - start))
                 rows += cuts.rows - cuts.starts[0]
                 size += window.weight * (cuts.rows - cuts.starts[0]) // window.spec.lengths[0]
             at += stop - start

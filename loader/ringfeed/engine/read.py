@@ -21,6 +21,7 @@ from ringfeed_readers.reader import Bookmark, Frame
 from ringfeed_readers.scan import Scan
 
 from .._gather import Gather
+from ..batch.builders import Content
 from ..errors import add_note
 from ..job import Job
 from ..order.batching import Sizes
@@ -245,6 +246,7 @@ class Chunk:
     weight: int = 0  # about the rows' bytes
     block: Block | None = None
     schema: bytes | None = None
+    content: Content | None = None  # set if slices of the block are batches
     first_row: int = 0  # the chunk's rows before this one are another rank's
     sizes: Sizes | None = None  # of each row, for buckets
     undecoded: _Undecoded | None = None  # set if the block still has to go through a `DecodeTask`
@@ -418,9 +420,7 @@ def _room(context: TaskContext, number: int) -> ChunkRoom | None:
 
     def make() -> ChunkRoom | None:
         job, source = context.job, context.job.sources[number]
-        if not (source.traits.uses_room and job.builder.delivers_rows):
-            return None
-        if job.rules.settings.reorders:
+        if not (source.traits.uses_room and job.builder.delivers_rows and job.may_slice_chunks):
             return None
         return ChunkRoom(context.chunks, wire_schema(source.scan.schema).layout)
 
@@ -463,11 +463,11 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
 
     prepared = [context.prepare(batch, origin) for batch in batches]
     sources = [blocks.export(batch) for batch in prepared]
-    layout, room = context.prepared_schema(wire.key).layout, _room(context, origin.source)
+    stored, room = context.prepared_schema(wire.key), _room(context, origin.source)
     if room and is_as_read and len(sources) == 1:
-        chunk.block = room.keep(layout, sources[0])
+        chunk.block = room.keep(stored.layout, sources[0])
         if chunk.block is not None:
-            chunk.weight = max(chunk.block.size, total)
+            chunk.weight, chunk.content = max(chunk.block.size, total), stored.key
             return chunk
     rows = blocks.all_rows(sources)
     if (sizes := job.batcher.sizes(batches, table.path(origin.split))) is not None:
@@ -476,12 +476,14 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
         rows.shuffle(job.rules.row_order_seed(origin.source, epoch, origin.split, origin.chunk), 0)
     if is_cut:
         rows.keep(ours.start, ours.stop)
-    gather = Gather(layout, sources, rows)
+    gather = Gather(stored.layout, sources, rows)
     weight = gather.weight
     if settings.reorders and (prepared[0] is not batches[0] or is_cut):
         # Windows are cut by weight, and their order must not depend on the tensors asked for.
         weight = blocks.weight_of(batches, wire) + source.unread_row_bytes * total
         weight = weight * len(ours) // total
-    chunk.block, _ = blocks.write(gather, context.chunks)
+    chunk.block, data = blocks.write(gather, context.chunks)
     chunk.weight = max(weight, len(ours))
+    if job.may_slice_chunks:
+        chunk.content = job.builder.content_of(data, stored, wire.schema)
     return chunk

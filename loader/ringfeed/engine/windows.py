@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..batch.builders import Content
 from ..order.batching import Arrangement, Cuts
 from ..order.cursors import Cursor, OpenWindow, Position
 from ..order.rules import correlation
@@ -39,6 +40,7 @@ class Window:
     mark: WindowMark
     arrangement: Arrangement | None  # in buckets
     places: WindowPlaces | None
+    content: Content | None  # set if it is one chunk, and slices of its block are batches
 
     def batch_ends(self, start: int) -> range:
         """The indices in the arrangement's `ends` of the batches from row `start` on."""
@@ -147,6 +149,11 @@ class WindowStream:
     def employ_own(self) -> None:
         if self._chunks is not None:
             self._chunks.employ_own()
+
+    @property
+    def has_slices(self) -> bool:
+        """Whether the next batches are only slices of their chunk."""
+        return bool(self._windows) and self._windows[0].content is not None
 
     def rows_in(self, size: int) -> int:
         """About how many of the next rows take that many bytes."""
@@ -352,7 +359,8 @@ class WindowStream:
             places = WindowPlaces(firsts, spec.lengths, arrangement.rows if arrangement else None)
         leases, schema = [chunk.lease for chunk in chunks if chunk.lease], chunks[-1].schema
         assert schema is not None
-        return Window(spec, leases, schema, self._filling_weight, mark, arrangement, places)
+        weight, content = self._filling_weight, chunks[0].content
+        return Window(spec, leases, schema, weight, mark, arrangement, places, content)
 
     def _changed(self) -> RuntimeError:
         others = " …" if self._source.traits.files > 1 else ""

@@ -52,7 +52,8 @@ class BlockWriter:
         if source is None:
             kept = self._slots.write(arrays) if self._slots else None
             return kept or self._write_new(arrays)
-        if fields := self._fields_within(arrays, self.allocator.view(source)):
+        data = self.allocator.view(source)
+        if fields := fields_within(arrays, data, widest_first=self._widest_first):
             return source, fields
         try:
             return self._write_new(arrays)
@@ -69,26 +70,29 @@ class BlockWriter:
             raise
         return block, fields
 
-    def _fields_within(self, arrays: Mapping[str, Output], data: Bytes) -> Fields | None:
-        """Return where the arrays lie in a block, unless one is outside it or overlaps another."""
-        fields: Fields = {}
-        spans, address = [], data.ctypes.data
-        for name, array in arrays.items():
-            if isinstance(array, list):
-                fields[name] = array
-                continue
-            if isinstance(array, Unwritten) or not array.flags.c_contiguous:
-                return None
-            place = array.ctypes.data - address
-            if not 0 <= place <= len(data) - array.nbytes:
-                return None
-            fields[name] = ArrayField(_dtype_name(array), array.shape, place)
-            if array.size:
-                spans.append((place, place + array.nbytes, array.itemsize))
-        for (_, stop, width), (next_start, _, next_width) in pairwise(sorted(spans)):
-            if next_start < stop or (self._widest_first and next_width > width):
-                return None
-        return fields
+
+def fields_within(
+    arrays: Mapping[str, Output], data: Bytes, *, widest_first: bool = False
+) -> Fields | None:
+    """Return where the arrays lie in a block, unless one is outside it or overlaps another."""
+    fields: Fields = {}
+    spans, address = [], data.ctypes.data
+    for name, array in arrays.items():
+        if isinstance(array, list):
+            fields[name] = array
+            continue
+        if isinstance(array, Unwritten) or not array.flags.c_contiguous:
+            return None
+        place = array.ctypes.data - address
+        if not 0 <= place <= len(data) - array.nbytes:
+            return None
+        fields[name] = ArrayField(_dtype_name(array), array.shape, place)
+        if array.size:
+            spans.append((place, place + array.nbytes, array.itemsize))
+    for (_, stop, width), (next_start, _, next_width) in pairwise(sorted(spans)):
+        if next_start < stop or (widest_first and next_width > width):
+            return None
+    return fields
 
 
 def array_in(data: Bytes, field: ArrayField) -> Array:

@@ -139,13 +139,13 @@ class TaskContext:
         return self.job.builder.prepare(batch, self.job.sources[origin.source].provenance(path))
 
     def prepared_schema(self, key: bytes) -> WireSchema:
-        return self.cached(key, lambda: prepared_schema(self.job, key))
+        """The schema that rows have after `prepare`, from the key of the one before."""
 
+        def make() -> WireSchema:
+            job, empty = self.job, joined([], schema_from_key(key).schema)
+            return wire_schema(job.builder.prepare(empty, job.sources[0].provenance("")).schema)
 
-def prepared_schema(job: Job, key: bytes) -> WireSchema:
-    """The schema that rows have after the builder's `prepare`, from the key of the one before."""
-    empty = joined([], schema_from_key(key).schema)
-    return wire_schema(job.builder.prepare(empty, job.sources[0].provenance("")).schema)
+        return self.cached(key, make)
 
 
 class WorkerTraceback(Exception):

@@ -10,6 +10,7 @@ import pytest
 import ringfeed
 from helpers.fake_pool import faked
 from ringfeed import source
+from ringfeed.batch.builders import TensorsBuilder
 from ringfeed.engine.read import ReadTask
 from ringfeed.runtime import blocks
 
@@ -64,6 +65,30 @@ def test_only_the_batches_across_two_chunks_are_copied(table, path, monkeypatch)
     monkeypatch.setattr(blocks, "write", lambda *a: copied.append(a[0].size) or write(*a))
     assert rows(ringfeed.Loader(ringfeed.read(path), 256, num_workers=0), table) == table
     assert 0 < sum(copied) < table.nbytes / 8
+
+
+TENSORS = {"id": "id", "wide": "wide", "known": "flag:2", "x": ringfeed.Stack(["id", "id"])}
+
+
+def test_tensors_within_a_chunk_are_slices_of_it(path, monkeypatch):
+    built, build = [], TensorsBuilder.build
+    monkeypatch.setattr(TensorsBuilder, "build", lambda *a: built.append(1) or build(*a))
+    loader = ringfeed.Loader(ringfeed.read(path), 100, tensors=TENSORS, num_workers=0)
+    assert sum(1 for _ in loader) == ROWS // 100 and not built  # as its row groups have 700 rows
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("more", [{}, {"twin": "id"}, {"cut": ringfeed.Pad("wide", fill=0)}])
+def test_a_tensor_that_the_loop_edits_changes_no_other(table, path, workers, more):
+    records, wide = ringfeed.read(path), table["wide"].combine_chunks().flatten().to_numpy()
+    with ringfeed.Loader(records, 256, tensors=TENSORS | more, num_workers=workers) as loader:
+        for _ in range(2):
+            edited = [{key: one.add_(one) for key, one in batch.items()} for batch in loader]
+            whole = {key: np.concatenate([batch[key] for batch in edited]) for key in edited[0]}
+            assert (whole["id"] == 2 * np.arange(ROWS)).all()
+            assert (whole["x"] == whole["id"][:, None]).all()
+            assert (whole["wide"].ravel() == 2 * wide).all()
+            assert whole["known"].tolist() == table["flag"].is_valid().to_pylist()
 
 
 def test_the_task_for_a_splits_last_chunk_finds_its_end(path, monkeypatch):

@@ -50,15 +50,18 @@ SCENARIOS = """
     found["spread"] = train(size=32, num_workers=int(rank == 1))
     found["peers"] = train(size=32, rank=rank // 2, world_size=2)
 
-    def piped(rows, **options):
+    def pipe_of(rows):
         os.mkfifo(path := f"pipe{rank}-{len(found)}")
         def produce():
             with open(path, "w") as pipe:
                 pipe.writelines(f"{1000 * rank + i} x\\n" for i in range(rows[rank]))
         threading.Thread(target=produce).start()
-        return train(ringfeed.read(path, "lines"), **options)
-    found["pipe"] = piped([10, 30, 50, 70], uneven="pad")
-    found["pipe spread"] = piped([50, 140, 299, 300], num_workers=int(rank == 2))
+        return ringfeed.read(path, "lines")
+    found["pipe"] = train(pipe_of([10, 30, 50, 70]), uneven="pad")
+    found["pipe spread"] = train(pipe_of([50, 140, 299, 300]), num_workers=int(rank == 2))
+    numbers = pipe_of([10, 30, 50, 70]).map_batches(lambda batch: {"n": ids_of(batch)})
+    edited = ringfeed.Loader(numbers, 2, tensors=["n"], uneven="pad", num_workers=0)
+    found["pipe edited"] = [batch["n"].add_(500).tolist() for batch in edited]
 
     vars(ringfeed.feeder).update(count_chunks=count_chunks, count_here=count_here)
     found["lopsided"] = train()
@@ -158,6 +161,11 @@ def test_ranks_with_a_pipe_each_pad_from_memory(found):
     for rank, batches in enumerate(found["pipe"]):
         assert len(flat(batches)) == 70
         assert set(flat(batches)) == set(range(1000 * rank, 1020 * rank + 10))
+
+
+def test_a_pipes_padding_has_none_of_the_loops_edits(found):
+    for plain, edited in zip(found["pipe"], found["pipe edited"], strict=True):
+        assert [number - 500 for number in flat(edited)] == flat(plain)
 
 
 @pytest.mark.parametrize("name", ["seed", "epoch", "files"])
