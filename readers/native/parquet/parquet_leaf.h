@@ -75,7 +75,10 @@ class Leaf {
     if (out.row_levels.size) fill_present(out.row_levels, rows);
     last_values_ = out.values.size;
     last_text_ = out.text.size;
-    if (has_ended()) page_ = {};
+    if (has_ended()) {  // the next leaf can then use the same memory, which is in the cache
+      page_ = {};
+      values_ = {spec_.content, 0};
+    }
     return true;
   }
 

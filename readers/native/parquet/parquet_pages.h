@@ -133,7 +133,10 @@ class Pages {
       if (codec_ == kSnappy && snappy_size(page.body.bytes.begin, page.body.bytes.size()) != size) {
         return false;
       }
-      page.body = io.inflate(codec_, page.body, size);
+      const size_t stored_size = page.body.bytes.size();
+      page.body = codec_ == kSnappy && is_one_literal(page.body.bytes, size)
+                      ? page.body.part(stored_size - size, stored_size)
+                      : io.inflate(codec_, page.body, size);
     }
     return page.body.bytes.size() == static_cast<size_t>(size);
   }
@@ -190,6 +193,14 @@ class Pages {
       if (data[i] < 128) return size;
     }
     return -1;
+  }
+
+  // Snappy stores a small page that it can't shorten as it is, after its size and a literal's tag.
+  static bool is_one_literal(Span stored, size_t size) {
+    if (size <= 256 || size > 65536) return false;
+    const size_t lead = (size < 16384 ? 2 : 3) + 3;
+    if (stored.size() != lead + size || stored.begin[lead - 4] >= 128) return false;
+    return stored.begin[lead - 3] == 61 << 2 && load<uint16_t>(stored.begin + lead - 2) == size - 1;
   }
 
   int64_t start_, at_, stop_;
