@@ -27,12 +27,20 @@ class Content(Enum):
     BOOLEANS = 1
     BYTES = 2
     TEXT = 3
+    DECIMALS = 4
+    BIG_ENDIAN_DECIMALS = 5
+    INT96 = 6
+
+MOST_LISTS: int
+
+def can_convert(content: Content, stored: int, width: int, /) -> bool:
+    """Whether values of `stored` bytes can become Arrow's of `width`."""
 
 class Columns:
     def __init__(
         self,
         nodes: Sequence[tuple[Kind, int, int]],
-        leaves: Sequence[tuple[int, Content, int, int]],
+        leaves: Sequence[tuple[int, int, Content, int, tuple[int, ...]]],
         stored: npt.NDArray[np.int64],
         rows: Sequence[int],
     ) -> None:

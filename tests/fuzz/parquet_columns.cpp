@@ -1,4 +1,4 @@
-// Input: flags, a number of rows, a number of levels, a step, then the pages of a column chunk.
+// Input: flags, a number of rows, a number of levels, a step, a type, then a column chunk's pages.
 #include "parquet/parquet_columns.h"
 
 #include "check.h"
@@ -7,6 +7,17 @@ using namespace ringfeed::parquet;
 using ringfeed::ArrowArray;
 
 namespace {
+
+// A value's width in Arrow and in the file. The seeds begin with the same types.
+constexpr std::tuple<size_t, size_t, Content> kTypes[] = {
+    {4, 4, Content::kNumbers},   {8, 8, Content::kNumbers},
+    {1, 4, Content::kNumbers},   {2, 2, Content::kNumbers},
+    {1, 0, Content::kBooleans},  {4, 0, Content::kText},
+    {8, 0, Content::kBytes},     {16, 4, Content::kDecimals},
+    {16, 8, Content::kDecimals}, {16, 9, Content::kBigEndianDecimals},
+    {8, 12, Content::kInt96},    {2, 4, Content::kNumbers},
+    {16, 16, Content::kNumbers}, {8, 0, Content::kText},
+    {4, 0, Content::kBytes}};
 
 // Every checksum matches, and inflating repeats the stored bytes. No byte past either is readable.
 struct Memory : Io {
@@ -65,10 +76,19 @@ void add_value(const ArrowArray& leaf, size_t index, const LeafSpec& spec, std::
   out.append(text, text + stop - start);
 }
 
+void add_item(const ArrowArray& array, size_t index, const LeafSpec& spec, std::string& out) {
+  if (!array.n_children) return add_value(array, index, spec, out);
+  out += is_valid(array, index) ? '[' : '_';
+  CHECK(offset_at(array, index, 4) <= offset_at(array, index + 1, 4));
+  for (size_t item = offset_at(array, index, 4); item < offset_at(array, index + 1, 4); ++item) {
+    add_item(*array.children[0], item, spec, out);
+  }
+}
+
 Columns columns_of(const LeafSpec& spec, const std::vector<ColumnChunk>& chunks) {
   std::vector<Node> nodes{{Kind::kStruct, 0, 1}};
-  if (spec.in_list) nodes.push_back({Kind::kList, 1, 0});
-  nodes.push_back({Kind::kLeaf, spec.present > spec.in_list ? spec.present : uint8_t{0}, 0});
+  for (const uint8_t item : spec.lists) nodes.push_back({Kind::kList, uint8_t(item - 1), 0});
+  nodes.push_back({Kind::kLeaf, spec.present % 2 ? spec.present : uint8_t{0}, 0});
   return Columns(nodes, {Leaf(spec, chunks)}, chunks[0].rows * chunks.size());
 }
 
@@ -89,15 +109,7 @@ std::string decode(Memory& io, const LeafSpec& spec, const std::vector<ColumnChu
     int64_t nulls = 0;
     for (size_t row = 0; row < size_t(column.length); ++row) {
       nulls += !is_valid(column, row);
-      if (!spec.in_list) {
-        add_value(column, row, spec, found);
-        continue;
-      }
-      found += is_valid(column, row) ? '[' : '_';
-      CHECK(offset_at(column, row, 4) <= offset_at(column, row + 1, 4));
-      for (size_t item = offset_at(column, row, 4); item < offset_at(column, row + 1, 4); ++item) {
-        add_value(*column.children[0], item, spec, found);
-      }
+      add_item(column, row, spec, found);
     }
     CHECK(nulls == column.null_count);
   }
@@ -107,25 +119,22 @@ std::string decode(Memory& io, const LeafSpec& spec, const std::vector<ColumnChu
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* input, size_t size) {
-  if (size < 6) return 0;
+  if (size < 7) return 0;
   const size_t rows = 1 + ringfeed::load<uint16_t>(input + 1) % 2048, step = 1 + input[5];
-  size -= 6;
-  const auto pages = fuzz::exact_copy(input + 6, size);
+  size -= 7;
+  const auto pages = fuzz::exact_copy(input + 7, size);
   Memory io;
   io.data = pages.get();
   io.length = size;
   const int flags = input[0];
   const int64_t levels = ringfeed::load<uint16_t>(input + 3) % 4096;
   const ColumnChunk chunk{0, static_cast<int64_t>(size), levels, flags >> 2 & 3, rows};
-  LeafSpec spec{flags & 1 ? 8u : 4u, Content::kNumbers, 0, 0};
-  if (flags & 16) {
-    spec.content = flags & 32 ? Content::kText : Content::kBytes;
-  } else if (flags & 128) {
-    spec.content = flags & 32 ? Content::kBooleans : Content::kNumbers;
-    spec.width = flags & 32 ? 1 : spec.width / 4;
+  const auto [width, stored, content] = kTypes[input[6] % std::size(kTypes)];
+  LeafSpec spec{width, stored, content, uint8_t(flags & 1), {}};
+  for (int depth = 1; depth <= (flags >> 4 & 3); ++depth) {
+    spec.lists.push_back(2 * depth);
+    spec.present += 2;
   }
-  spec.in_list = flags & 64 ? 2 : 0;
-  spec.present = spec.in_list + (flags >> 1 & 1);
   const std::string whole = decode(io, spec, {chunk}, rows);
   CHECK(whole == decode(io, spec, {chunk}, step));
   CHECK(whole + whole == decode(io, spec, {chunk, chunk}, step, 64 * (step % 16)));

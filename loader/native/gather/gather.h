@@ -5,7 +5,6 @@
 #pragma once
 
 #include <limits>
-#include <map>
 #include <string_view>
 #include <unordered_map>
 
@@ -374,28 +373,41 @@ class Gather : public BlockWriter {
       entries.add(0, 0, words[0].array->length);
       return plan(type, words, checked(std::move(entries), words));
     }
-    auto key = [&](uint32_t s, int64_t row) {
-      return std::make_pair(s, in[s].integer(1, layout.width, row, layout.is_signed));
-    };
-    std::map<std::pair<uint32_t, int64_t>, int64_t> renumbered;
+    // The sources' entries are numbered as one, with a bit for each that is used.
+    std::vector<int64_t> firsts{0}, indices;
+    for (const Column& own : words) firsts.push_back(firsts.back() + own.array->length);
+    std::vector<uint64_t> used(firsts.back() / 64 + 1);
     rows.each_row([&](uint32_t s, int64_t row) {
-      if (in[s].valid(row)) renumbered.try_emplace(key(s, row));
+      if (!in[s].valid(row)) return indices.push_back(-1);
+      const int64_t own = in[s].integer(1, layout.width, row, layout.is_signed);
+      if (own < 0 || own >= words[s].array->length) corrupt();
+      const int64_t number = indices.emplace_back(firsts[s] + own);
+      used[number / 64] |= uint64_t{1} << number % 64;
     });
+    std::vector<int64_t> used_before, renumbered;
     std::unordered_map<std::string_view, int64_t> seen;
-    for (auto& [old, index] : renumbered) {
-      const auto [s, row] = old;
-      if (row < 0 || row >= words[s].array->length) corrupt();
-      index = entries.count;
-      if (flat && words[s].valid(row)) {
-        index = seen.emplace(entry(type, words[s], row), index).first->second;
+    for (size_t word = 0, s = 0; word < used.size(); ++word) {
+      used_before.push_back(renumbered.size());
+      for (uint64_t bits = used[word]; bits; bits &= bits - 1) {
+        const int64_t number = 64 * word + __builtin_ctzll(bits);
+        while (number >= firsts[s + 1]) ++s;
+        const int64_t row = number - firsts[s];
+        int64_t& index = renumbered.emplace_back(entries.count);
+        if (flat && words[s].valid(row)) {
+          index = seen.try_emplace(entry(type, words[s], row), index).first->second;
+        }
+        if (index == entries.count) entries.add(s, row, 1);
       }
-      if (index == entries.count) entries.add(s, row, 1);
     }
     check_fits(entries.count - 1, layout.width, layout.is_signed);
-    std::vector<int64_t> indices;
-    rows.each_row([&](uint32_t s, int64_t row) {
-      indices.push_back(in[s].valid(row) ? renumbered[key(s, row)] : 0);
-    });
+    for (int64_t& index : indices) {
+      if (index < 0) {
+        index = 0;
+        continue;
+      }
+      const uint64_t lower = used[index / 64] & ((uint64_t{1} << index % 64) - 1);
+      index = renumbered[used_before[index / 64] + __builtin_popcountll(lower)];
+    }
     integers(std::move(indices), layout.width);
     plan(type, words, checked(std::move(entries), words));
   }

@@ -6,7 +6,16 @@
 
 namespace ringfeed::parquet {
 
-enum Encoding { kPlain = 0, kPlainDictionary = 2, kRle = 3, kRleDictionary = 8 };
+enum Encoding {
+  kPlain = 0,
+  kPlainDictionary = 2,
+  kRle = 3,
+  kDeltas = 5,
+  kDeltaLengths = 6,
+  kDeltaPrefixes = 7,
+  kRleDictionary = 8,
+  kByteStreams = 9
+};
 
 // What is reported of each column chunk. A fact that the footer doesn't hold stays as it was.
 enum Fact {

@@ -1,4 +1,4 @@
-// Row groups' columns as Arrow arrays: flat values, in structs and in one level of lists.
+// Row groups' columns as Arrow arrays: flat values, in structs and in up to three levels of lists.
 // Whatever else it meets, damage included, it declines, and the caller turns to pyarrow.
 #pragma once
 
@@ -24,30 +24,32 @@ struct Node {
 class Arrays : ArrayOwner {
  public:
   // False if the leaves don't agree on the structs and lists that they share.
-  static bool build(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows,
-                    Room& room, ArrowArray& out) {
-    auto* const self = new Arrays(nodes, std::move(leaves), rows, room);
+  static bool build(const std::vector<Node>& nodes, std::vector<Taken> leaves, Room& room,
+                    ArrowArray& out) {
+    auto* const self = new Arrays(nodes, std::move(leaves), room);
     const bool agree = self->agree_;
     out = self->arrays_.front();
     return agree;
   }
 
  private:
-  Arrays(const std::vector<Node>& nodes, std::vector<Taken> leaves, size_t rows, Room& room)
-      : leaves_(std::move(leaves)), rows_(rows), room_(room), next_node_(nodes.data()) {
-    add(false);
+  Arrays(const std::vector<Node>& nodes, std::vector<Taken> leaves, Room& room)
+      : leaves_(std::move(leaves)), room_(room), next_node_(nodes.data()) {
+    add(0);
   }
 
-  // The next node and those below it. Its first leaf tells its nulls and its offsets.
-  ArrowArray* add(bool in_list) {
+  // The next node and those below it, which lie in `depth` lists. Its first leaf tells its nulls
+  // and its offsets.
+  ArrowArray* add(size_t depth) {
     const Node node = *next_node_++;
     const size_t first = next_leaf_;
     Taken& leaf = leaves_[first];
-    const size_t length = in_list ? leaf.slots : rows_;
+    const bool holds_lists = depth < kMostLists && leaf.lists[depth].starts.size;
+    const size_t length = holds_lists ? leaf.lists[depth].starts.size / 4 - 1 : leaf.slots;
     ArrowArray& array = arrays_.emplace_back();
     auto& buffers = buffers_.emplace_back();
     auto& children = children_.emplace_back();
-    const Buffer& levels = in_list || !leaf.row_starts.size ? leaf.slot_levels : leaf.row_levels;
+    const Buffer& levels = holds_lists ? leaf.lists[depth].levels : leaf.slot_levels;
     const size_t nulls = node.defined ? add_validity(levels, node.defined, buffers[0]) : 0;
     size_t n_buffers = 1;
     if (node.kind == Kind::kLeaf) {
@@ -56,28 +58,29 @@ class Arrays : ArrayOwner {
       buffers[n_buffers++] = room_.place(leaf.are_booleans ? made_.back() : leaf.values);
       if (leaf.text.data) buffers[n_buffers++] = room_.place(leaf.text);
     } else if (node.kind == Kind::kStruct) {
-      for (size_t i = 0; i < node.count; ++i) children.push_back(add(in_list));
+      for (size_t i = 0; i < node.count; ++i) children.push_back(add(depth));
     } else {
-      children.push_back(add(true));
+      children.push_back(add(depth + 1));
+      const Buffer& starts = leaf.lists[depth].starts;
       for (size_t other = first + 1; other < next_leaf_; ++other) {
-        const Buffer& starts = leaves_[other].row_starts;
-        agree_ &= !std::memcmp(starts.data, leaf.row_starts.data, starts.size);
+        const Buffer& theirs = leaves_[other].lists[depth].starts;
+        agree_ &= theirs.size == starts.size && !std::memcmp(theirs.data, starts.data, starts.size);
       }
-      if (const void* offsets = offsets_of(node, leaf)) buffers[n_buffers++] = offsets;
+      if (const void* offsets = offsets_of(node, starts)) buffers[n_buffers++] = offsets;
     }
     array = make(length, nulls, n_buffers, buffers.data(), children.size(), children.data());
     return &array;
   }
 
-  const void* offsets_of(const Node& list, const Taken& leaf) {
-    const auto* const starts = reinterpret_cast<const int32_t*>(leaf.row_starts.data);
-    if (list.kind == Kind::kList) return room_.place(leaf.row_starts);
+  const void* offsets_of(const Node& list, const Buffer& offsets) {
+    const auto* const starts = reinterpret_cast<const int32_t*>(offsets.data);
+    const size_t count = offsets.size / 4;
+    if (list.kind == Kind::kList) return room_.place(offsets);
     if (list.kind == Kind::kLargeList) {
-      int64_t* const wide = made_.emplace_back().extend<int64_t>(rows_ + 1);
-      std::copy_n(starts, rows_ + 1, wide);
+      std::copy_n(starts, count, made_.emplace_back().extend<int64_t>(count));
       return room_.place(made_.back());
     }
-    for (size_t row = 0; row <= rows_; ++row) agree_ &= size_t(starts[row]) == row * list.count;
+    for (size_t i = 0; i < count; ++i) agree_ &= size_t(starts[i]) == i * list.count;
     return nullptr;
   }
 
@@ -110,7 +113,6 @@ class Arrays : ArrayOwner {
   }
 
   std::vector<Taken> leaves_;
-  size_t rows_;
   Room& room_;  // for as long as the constructor runs
   const Node* next_node_;
   size_t next_leaf_ = 0;
@@ -127,7 +129,7 @@ class Columns {
   Columns(std::vector<Node> nodes, std::vector<Leaf> leaves, size_t rows)
       : nodes_(std::move(nodes)), leaves_(std::move(leaves)), rows_(rows) {
     size_t node = 0, leaf = 0;
-    if (!fits(node, leaf, false) || node != nodes_.size() || leaf != leaves_.size()) {
+    if (!fits(node, leaf, 0) || node != nodes_.size() || leaf != leaves_.size()) {
       throw std::invalid_argument("the nodes don't describe these leaves");
     }
   }
@@ -142,7 +144,7 @@ class Columns {
       if (!leaves_[i].take(io, rows, taken[i], room)) return false;
       if (!rows_ && !leaves_[i].has_ended()) return false;
     }
-    declined_ = !Arrays::build(nodes_, std::move(taken), rows, room, out);
+    declined_ = !Arrays::build(nodes_, std::move(taken), room, out);
     return !declined_;
   }
 
@@ -167,19 +169,19 @@ class Columns {
   }
 
  private:
-  bool fits(size_t& next, size_t& leaf, bool in_list) const {
+  bool fits(size_t& next, size_t& leaf, size_t depth) const {
     if (next == nodes_.size() || leaf == leaves_.size()) return false;
     const Node& node = nodes_[next++];
     const LeafSpec& spec = leaves_[leaf].spec();
     if (node.defined > spec.present || spec.present >= 128) return false;
     if (node.kind == Kind::kLeaf) {
       ++leaf;
-      return spec.has_known_width() && in_list == (spec.in_list > 0) &&
-             spec.in_list <= spec.present;
+      return can_convert(spec.content, spec.stored, spec.width) && depth == spec.lists.size() &&
+             (!depth || (spec.lists[0] && spec.lists.back() <= spec.present));
     }
-    if (node.kind != Kind::kStruct) return !in_list && fits(next, leaf, true);
+    if (node.kind != Kind::kStruct) return depth < kMostLists && fits(next, leaf, depth + 1);
     for (size_t i = 0; i < node.count; ++i) {
-      if (!fits(next, leaf, in_list)) return false;
+      if (!fits(next, leaf, depth)) return false;
     }
     return node.count > 0;
   }

@@ -1,4 +1,4 @@
-// One stored column, which lies in at most one list. Its levels say where the rows and nulls are.
+// One stored column, which lies in up to three lists. Its levels say where the rows and nulls are.
 // A *slot* is a place in its Arrow array: a value or a null, but no list that is empty or absent.
 #pragma once
 
@@ -8,17 +8,18 @@
 
 namespace ringfeed::parquet {
 
+constexpr size_t kMostLists = 3;
+
 struct LeafSpec {
-  size_t width;  // of a number as Arrow has it, or of an offset into the text. A boolean's is 1
+  size_t width;   // of a number as Arrow has it, or of an offset into the text. A boolean's is 1
+  size_t stored;  // the width of a number in the file, or 0
   Content content;
   uint8_t present;  // the definition level of a value that isn't null
-  uint8_t in_list;  // and the least of an item of its list, or 0 if it lies in none
+  // And the least of an item of each list that it lies in, outermost first.
+  std::vector<uint8_t> lists;
 
+  bool in_list() const { return !lists.empty(); }
   bool has_bytes() const { return content == Content::kBytes || content == Content::kText; }
-  bool has_known_width() const {
-    if (content == Content::kBooleans) return width == 1;
-    return width == 4 || width == 8 || (content == Content::kNumbers && (width == 1 || width == 2));
-  }
 };
 
 // Where one row group keeps a leaf.
@@ -29,13 +30,19 @@ struct ColumnChunk {
   size_t rows;
 };
 
+// The lists at one depth: each one's first item as int32, then their end, and each one's level.
+struct Lists {
+  Buffer starts, levels;
+};
+
 // Some rows of a leaf. An array of levels is left empty for as long as all would be `present`.
 struct Taken {
   size_t slots = 0;
   bool are_booleans = false;  // a byte for each
   Buffer values, text;
   Buffer slot_levels;
-  Buffer row_starts, row_levels;  // in a list: each row's first slot as int32, and its first level
+  Lists lists[kMostLists];
+  size_t depth = 0;  // of the list that the last level began an item of
 };
 
 // A data page whose first level starts a row, with the levels and the rows that come before it.
@@ -59,20 +66,20 @@ class Leaf {
     out.are_booleans = spec_.content == Content::kBooleans;
     // The last rows tell how large the buffers will get, which spares copying them as they grow.
     const size_t known = (rows + 1) * spec_.width;
-    const size_t values = spec_.in_list ? last_values_ + last_values_ / 8 : known;
+    const size_t values = spec_.in_list() ? last_values_ + last_values_ / 8 : known;
     if (spec_.has_bytes()) {
-      if (spec_.in_list || !room.lend(out.values, known)) out.values.room(values);
+      if (spec_.in_list() || !room.lend(out.values, known)) out.values.room(values);
       if (!room.lend(out.text)) out.text.room(last_text_ + last_text_ / 8);
       std::memset(out.values.extend<uint8_t>(spec_.width), 0, spec_.width);
     } else if (out.are_booleans || !room.lend(out.values)) {
       out.values.room(values);
     }
-    if (!(spec_.in_list ? take_lists(io, rows, out) : take_flat(io, rows, out))) return false;
+    if (!(spec_.in_list() ? take_lists(io, rows, out) : take_flat(io, rows, out))) return false;
     room.keep(spec_.has_bytes() ? out.text : out.values);
     taken_ += rows;
     if (taken_ > opened_rows_ || (taken_ == opened_rows_ && (unread_ || left_))) return false;
     if (out.slot_levels.size) fill_present(out.slot_levels, out.slots);
-    if (out.row_levels.size) fill_present(out.row_levels, rows);
+    if (out.lists[0].levels.size) fill_present(out.lists[0].levels, rows);
     last_values_ = out.values.size;
     last_text_ = out.text.size;
     if (has_ended()) {  // the next leaf can then use the same memory, which is in the cache
@@ -89,7 +96,8 @@ class Leaf {
     while (unread_) {
       const int64_t levels = chunks_[0].levels - unread_, before = found;
       bool starts_row = true;
-      if (!(spec_.in_list ? pass_lists(io, found, starts_row) : pass_flat(io, found))) return false;
+      if (!(spec_.in_list() ? pass_lists(io, found, starts_row) : pass_flat(io, found)))
+        return false;
       const int64_t encoding = page_.header.encoding;
       const bool uses_dictionary = encoding == kPlainDictionary || encoding == kRleDictionary;
       if (starts_row) out.push_back({page_.offset, levels, before, uses_dictionary});
@@ -122,7 +130,7 @@ class Leaf {
   void open_next() {
     const ColumnChunk& chunk = chunks_.at(opened_++);
     pages_ = {chunk.start, chunk.stop, chunk.codec};
-    values_ = {spec_.content, std::max<size_t>(spec_.width, 4)};
+    values_ = {spec_.content, spec_.stored};
     unread_ = chunk.levels;
     opened_rows_ += chunk.rows;
     is_first_ = true;
@@ -133,7 +141,7 @@ class Leaf {
     if (unread_ || left_) return has_page(io);
     if (opened_ == chunks_.size() || taken_ + rows_begun != opened_rows_) return false;
     open_next();
-    return has_page(io) && (!spec_.in_list || (has_repetitions() && !repeated_[0]));
+    return has_page(io) && (!spec_.in_list() || (has_repetitions() && !repeated_[0]));
   }
 
   bool pass_flat(Io& io, int64_t& rows) {
@@ -177,22 +185,32 @@ class Leaf {
 
   // A row has ended once the next one is seen to start, or the column has ended.
   bool take_lists(Io& io, size_t rows, Taken& out) {
-    int32_t* const starts = out.row_starts.extend<int32_t>(rows + 1);
-    size_t row = 0;
+    int32_t* const starts = out.lists[0].starts.extend<int32_t>(rows + 1);
+    size_t row = 0, levels = 0;
     while (!has_ended() && (row < rows || unread_ || left_)) {
       if (!has_levels(io, row) || !has_repetitions()) return false;
       const size_t before = row, count = find_rows(starts, row, rows);
       if (!row || (!before && starts[0])) return false;
       if (!count) break;
       left_ -= count;
-      const bool ok = definitions_.skip_repeats(spec_.present, count)
+      const bool ok = spec_.lists.size() > 1 ? add_nested_lists(count, out)
+                      : definitions_.skip_repeats(spec_.present, count)
                           ? add_full_lists(starts, before, row, count, out)
                           : add_any_lists(starts, before, row, count, out);
       next_repetition_ += count;
-      if (!ok || out.slots > INT32_MAX / 2) return false;
+      if (!ok || (levels += count) > INT32_MAX / 2) return false;
     }
-    starts[rows] = static_cast<int32_t>(out.slots);
+    starts[rows] = items_in(out, 0);
+    for (size_t depth = 1; depth < spec_.lists.size(); ++depth) {
+      out.lists[depth].starts.push(items_in(out, depth));
+    }
     return row == rows;
+  }
+
+  // The items of all the lists at a depth.
+  int32_t items_in(const Taken& out, size_t depth) const {
+    const bool are_lists = depth + 1 < spec_.lists.size();
+    return static_cast<int32_t>(are_lists ? out.lists[depth + 1].levels.size : out.slots);
   }
 
   bool has_repetitions() {
@@ -208,8 +226,8 @@ class Leaf {
     const uint8_t* const repeated = repeated_ + next_repetition_;
     const size_t count = known_repetitions_ - next_repetition_;
     for (size_t at = 0; at < count; at += 8) {
-      for (uint64_t zeros = load<uint64_t>(repeated + at) ^ 0x0101010101010101u; zeros;
-           zeros &= zeros - 1) {
+      const uint64_t word = load<uint64_t>(repeated + at);  // of levels that have two bits
+      for (uint64_t zeros = ~(word | word >> 1) & 0x0101010101010101u; zeros; zeros &= zeros - 1) {
         const size_t start = at + __builtin_ctzll(zeros) / 8;
         if (row == rows) return start;
         starts[row++] = static_cast<int32_t>(start);
@@ -228,23 +246,53 @@ class Leaf {
     uint16_t slots_before[kStride];
     if (!definitions_.take(levels, count)) return false;
     const uint8_t* const repeated = repeated_ + next_repetition_;
+    const uint8_t item = spec_.lists[0];
     size_t slots = 0;
     bool is_wrong = false;
     for (size_t i = 0; i < count; ++i) {
-      const bool is_slot = levels[i] >= spec_.in_list;
+      const bool is_slot = levels[i] >= item;
       is_wrong |= repeated[i] & !is_slot;
       slots_before[i] = static_cast<uint16_t>(slots);
       kept[slots] = levels[i];
       slots += is_slot;
     }
-    fill_present(out.row_levels, row);
-    for (uint8_t* level = out.row_levels.extend<uint8_t>(stop - row); row < stop; ++row) {
+    fill_present(out.lists[0].levels, row);
+    for (uint8_t* level = out.lists[0].levels.extend<uint8_t>(stop - row); row < stop; ++row) {
       *level++ = levels[starts[row]];
       starts[row] = static_cast<int32_t>(out.slots + slots_before[starts[row]]);
     }
     fill_present(out.slot_levels, out.slots);
     out.slot_levels.append(kept, slots);
     return !is_wrong && add_slots(kept, slots, out);
+  }
+
+  // A level adds an item at the depth of its repetition, and one at each further depth that it is
+  // defined for. The innermost items are the slots.
+  bool add_nested_lists(size_t count, Taken& out) {
+    uint8_t levels[kStride], kept[kStride];
+    if (!definitions_.take(levels, count)) return false;
+    const uint8_t* const repeated = repeated_ + next_repetition_;
+    const size_t innermost = spec_.lists.size();
+    size_t slots = 0, reached = out.depth;
+    for (size_t i = 0; i < count; ++i) {
+      const uint8_t level = levels[i];
+      size_t depth = repeated[i];
+      if (depth > reached || (depth && level < spec_.lists[depth - 1])) return false;
+      for (; depth < innermost; ++depth) {
+        Lists& lists = out.lists[depth];
+        const int32_t start = items_in(out, depth) + (depth + 1 == innermost ? slots : 0);
+        if (depth) lists.starts.push(start);
+        if (!depth) reinterpret_cast<int32_t*>(lists.starts.data)[lists.levels.size] = start;
+        lists.levels.push(level);
+        if (level < spec_.lists[depth]) break;
+      }
+      kept[slots] = level;
+      slots += depth == innermost;
+      reached = depth;
+    }
+    out.depth = reached;
+    out.slot_levels.append(kept, slots);
+    return add_slots(kept, slots, out);
   }
 
   void fill_present(Buffer& levels, size_t size) const {
@@ -260,6 +308,7 @@ class Leaf {
   template <class Fill>
   bool add_values(size_t count, Taken& out, Fill&& fill) {
     out.slots += count;
+    if (spec_.width == 16) return fill(out.values.extend<__uint128_t>(count));
     if (spec_.width == 8) return fill(out.values.extend<uint64_t>(count));
     if (spec_.width == 4) return fill(out.values.extend<uint32_t>(count));
     uint32_t wide[kStride];
@@ -328,14 +377,14 @@ class Leaf {
       const Span levels = page_.levels.bytes;
       repetitions = {levels.begin, levels.begin + header.repetition_bytes};
       definitions = {repetitions.end, levels.end};
-    } else if ((spec_.in_list && !take_levels(header.repetition_encoding, rest, repetitions)) ||
+    } else if ((spec_.in_list() && !take_levels(header.repetition_encoding, rest, repetitions)) ||
                (spec_.present && !take_levels(header.level_encoding, rest, definitions))) {
       return false;
     }
     const size_t bits = spec_.present ? 32 - __builtin_clz(spec_.present) : 0;
-    repetitions_ = {repetitions.begin, repetitions.size(), 1};
+    repetitions_ = {repetitions.begin, repetitions.size(), spec_.lists.size() > 1 ? 2u : 1u};
     definitions_ = {definitions.begin, definitions.size(), bits};
-    return values_.start(header.encoding, rest);
+    return values_.start(header.encoding, rest, header.values);
   }
 
   static bool take_levels(int64_t encoding, Span& rest, Span& levels) {
@@ -352,7 +401,7 @@ class Leaf {
   bool is_first_ = true;
   int64_t unread_ = 0;  // levels, in this row group's pages to come
   size_t left_ = 0;     // and in this page
-  Runs<uint8_t, 1> repetitions_;
+  Runs<uint8_t, 2> repetitions_;
   Runs<uint8_t, 8> definitions_;
   uint8_t repeated_[kStride + 8];  // repetition levels, decoded ahead
   size_t next_repetition_ = 0, known_repetitions_ = 0;

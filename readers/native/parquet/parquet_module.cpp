@@ -146,7 +146,7 @@ void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::ob
 }
 
 using NodeSpec = std::tuple<Kind, uint8_t, size_t>;
-using Shape = std::tuple<size_t, Content, uint8_t, uint8_t>;
+using Shape = std::tuple<size_t, size_t, Content, uint8_t, std::vector<uint8_t>>;
 using Stored = nb::ndarray<const int64_t, nb::shape<-1, -1, 4>, nb::c_contig, nb::device::cpu>;
 
 void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::vector<Shape>& specs,
@@ -158,13 +158,13 @@ void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::v
   for (const auto& [kind, defined, count] : tree) nodes.push_back({kind, defined, count});
   std::vector<Leaf> leaves;
   leaves.reserve(specs.size());
-  for (const auto& [width, content, present, in_list] : specs) {
+  for (const auto& [width, stored_width, content, present, lists] : specs) {
     std::vector<ColumnChunk> chunks;
     for (size_t group = 0; group < rows.size(); ++group) {
       const int64_t* const own = &stored(group, leaves.size(), 0);
       chunks.push_back({own[0], own[1], own[2], static_cast<int>(own[3]), rows[group]});
     }
-    leaves.emplace_back(LeafSpec{width, content, present, in_list}, std::move(chunks));
+    leaves.emplace_back(LeafSpec{width, stored_width, content, present, lists}, std::move(chunks));
   }
   const size_t total = std::accumulate(rows.begin(), rows.end(), size_t{0});
   new (self) Columns(std::move(nodes), std::move(leaves), total);
@@ -192,7 +192,12 @@ NB_MODULE(_parquet, m) {
       .value("NUMBERS", Content::kNumbers)
       .value("BOOLEANS", Content::kBooleans)
       .value("BYTES", Content::kBytes)
-      .value("TEXT", Content::kText);
+      .value("TEXT", Content::kText)
+      .value("DECIMALS", Content::kDecimals)
+      .value("BIG_ENDIAN_DECIMALS", Content::kBigEndianDecimals)
+      .value("INT96", Content::kInt96);
+  m.attr("MOST_LISTS") = kMostLists;
+  m.def("can_convert", can_convert);
   nb::class_<Columns>(m, "Columns")
       .def("__init__", make_columns)
       .def("take", take, nb::arg(), nb::arg(), nb::arg(), nb::arg(),

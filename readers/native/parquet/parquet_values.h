@@ -1,8 +1,10 @@
-// The values of a column's pages: booleans, numbers and strings, plain or in a dictionary.
+// The values of a column's pages: booleans, numbers and strings, in each of their encodings.
 #pragma once
 
 #include "common/buffer.h"
 #include "common/utf8.h"
+#include "parquet/parquet_encodings.h"
+#include "parquet/parquet_numbers.h"
 #include "parquet/parquet_pages.h"
 
 namespace ringfeed::parquet {
@@ -19,13 +21,12 @@ inline bool take_sized(Span& rest, Span& taken) {
   return true;
 }
 
-enum class Content { kNumbers, kBooleans, kBytes, kText };
-
 class Values {
  public:
-  // `width` is that of a stored number.
+  // `width` is that of a stored number, and 0 for strings and booleans.
   Values(Content content, size_t width)
-      : width_(content == Content::kNumbers ? width : 0),
+      : content_(content),
+        width_(width),
         is_text_(content == Content::kText),
         are_booleans_(content == Content::kBooleans) {}
 
@@ -35,8 +36,9 @@ class Values {
     if (are_booleans_) return false;
     dictionary_ = std::move(page.body);
     entries_ = header.values;
+    is_converted_ = false;
     const Span bytes = dictionary_.bytes;
-    if (entries_ > bytes.size() / std::max<size_t>(width_, 4)) return false;
+    if (entries_ > bytes.size() / (width_ ? width_ : 4)) return false;
     if (width_) return true;
     strings_.resize(entries_);
     Span rest = bytes;
@@ -56,20 +58,21 @@ class Values {
     });
   }
 
-  // The values of a data page, whose bytes must stay until the next one.
-  bool start(int64_t encoding, Span bytes) {
-    plain_ = encoding == kPlain;
+  // A data page's `most` or fewer values, whose bytes must stay until the next one.
+  bool start(int64_t encoding, Span bytes, size_t most) {
+    has_indices_ = encoding == kPlainDictionary || encoding == kRleDictionary;
+    has_sizes_ = encoding == kDeltaLengths || encoding == kDeltaPrefixes;
     rest_ = bytes;
     indices_ = {};
     if (are_booleans_) return start_booleans(encoding, bytes);
-    if (plain_) {  // a writer gives up its dictionary for good, and a later index is declined
-      dictionary_ = {};
-      strings_ = std::vector<Entry>();
-      entries_ = 0;
+    if (has_indices_) {
+      if (!bytes.empty()) indices_ = {bytes.begin + 1, bytes.size() - 1, *bytes.begin};
       return true;
     }
-    if (!bytes.empty()) indices_ = {bytes.begin + 1, bytes.size() - 1, *bytes.begin};
-    return encoding == kPlainDictionary || encoding == kRleDictionary;
+    dictionary_ = {};  // a writer gives it up for good, and a later index is declined
+    strings_ = std::vector<Entry>();
+    entries_ = 0;
+    return encoding == kPlain || undo(encoding, most);
   }
 
   // Up to `kStride` of them.
@@ -78,14 +81,13 @@ class Values {
     if constexpr (sizeof(T) == 4) {
       if (are_booleans_) return indices_.take(out, count);
     }
-    if (plain_) {
-      if (count * sizeof(T) > rest_.size()) return false;
-      if (count) std::memcpy(out, rest_.begin, count * sizeof(T));
-      rest_.begin += count * sizeof(T);
-      return true;
+    if (!has_indices_) {
+      if (count * width_ > rest_.size()) return false;
+      rest_.begin += count * width_;
+      return convert(content_, width_, rest_.begin - count * width_, count, out);
     }
     uint32_t indices[kStride];
-    if (!take_indices(indices, count)) return false;
+    if (!take_indices(indices, count) || !has_converted_dictionary<T>()) return false;
     const uint8_t* const dictionary = dictionary_.bytes.begin;
 #pragma GCC unroll 8
     for (size_t i = 0; i < count; ++i) out[i] = load<T>(dictionary + indices[i] * sizeof(T));
@@ -95,7 +97,8 @@ class Values {
   // Appends up to `kStride` of them to `text`, and gives where each ends there.
   template <class Offset>
   bool take_strings(Offset* __restrict ends, size_t count, Buffer& text) {
-    return plain_ ? take_plain(ends, count, text) : take_entries(ends, count, text);
+    if (has_indices_) return take_entries(ends, count, text);
+    return has_sizes_ ? take_joined(ends, count, text) : take_plain(ends, count, text);
   }
 
  private:
@@ -116,9 +119,44 @@ class Values {
 
   bool start_booleans(int64_t encoding, Span bytes) {
     Span runs;
-    if (plain_) indices_ = decltype(indices_)::of_bits(bytes);
+    if (encoding == kPlain) indices_ = decltype(indices_)::of_bits(bytes);
     if (encoding == kRle && take_sized(bytes, runs)) indices_ = {runs.begin, runs.size(), 1};
-    return plain_ || encoding == kRle;
+    return encoding == kPlain || encoding == kRle;
+  }
+
+  // Leaves plain numbers in `rest_`, or strings end to end whose sizes are in `sizes_`.
+  bool undo(int64_t encoding, size_t most) {
+    const auto undone = std::make_shared<Buffer>(), sizes = std::make_shared<Buffer>();
+    bool ok = false;
+    if (has_sizes_) {
+      ok = !width_ && (encoding == kDeltaLengths ? undo_deltas<uint32_t>(rest_, most, *sizes)
+                                                 : undo_prefixes(rest_, most, *sizes, *undone));
+    } else if (encoding == kByteStreams) {
+      ok = undo_streams(rest_, width_, *undone);
+    } else if (encoding == kDeltas && content_ != Content::kBigEndianDecimals) {
+      if (width_ == 4) ok = undo_deltas<uint32_t>(rest_, most, *undone);
+      if (width_ == 8) ok = undo_deltas<uint64_t>(rest_, most, *undone);
+    }
+    sizes_ = held(sizes);
+    undone_ = held(undone);
+    if (encoding != kDeltaLengths) rest_ = undone_.bytes;
+    return ok;
+  }
+
+  static Held held(const std::shared_ptr<Buffer>& buffer) {
+    return {{buffer->data, buffer->data + buffer->size}, buffer};
+  }
+
+  template <class T>
+  bool has_converted_dictionary() {
+    const bool is_as_stored = content_ == Content::kNumbers && width_ == sizeof(T);
+    if (is_as_stored || std::exchange(is_converted_, true)) return true;
+    const auto entries = std::make_shared<Buffer>();
+    const Held stored = std::exchange(dictionary_, {});
+    const bool ok =
+        convert(content_, width_, stored.bytes.begin, entries_, entries->extend<T>(entries_));
+    dictionary_ = held(entries);
+    return ok;
   }
 
   bool take_indices(uint32_t* indices, size_t count) {
@@ -154,6 +192,25 @@ class Values {
   }
 
   template <class Offset>
+  bool take_joined(Offset* __restrict ends, size_t count, Buffer& text) {
+    if (count * 4 > sizes_.bytes.size()) return false;
+    size_t size = 0;
+    bool starts_inside = false;
+    for (size_t i = 0; i < count; ++i, sizes_.bytes.begin += 4) {
+      const size_t own = load<uint32_t>(sizes_.bytes.begin);
+      if (own > rest_.size() - size) return false;
+      starts_inside |= own && (rest_.begin[size] & 0xC0) == 0x80;
+      size += own;
+      ends[i] = static_cast<Offset>(text.size + size);
+    }
+    if (!size) return true;
+    if (text.size + size > kMostText) return false;
+    text.append(rest_.begin, size);
+    rest_.begin += size;
+    return !is_text_ || (!starts_inside && utf8::is_valid(rest_.begin - size, size));
+  }
+
+  template <class Offset>
   bool take_entries(Offset* __restrict ends, size_t count, Buffer& text) {
     uint32_t indices[kStride];
     if (!take_indices(indices, count)) return false;
@@ -173,9 +230,12 @@ class Values {
     return true;
   }
 
+  Content content_;
   size_t width_;
-  bool is_text_, are_booleans_, plain_ = true;
+  bool is_text_, are_booleans_;
+  bool has_indices_ = false, has_sizes_ = false, is_converted_ = false;
   Span rest_;
+  Held undone_, sizes_;
   Runs<uint32_t, 32> indices_;
   Held dictionary_;
   size_t entries_ = 0;

@@ -34,6 +34,17 @@ class Thrift {
     at_ = end_;
   }
 
+  uint64_t varint() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const uint8_t next = byte();
+      value |= static_cast<uint64_t>(next & 127) << shift;
+      if (next < 128) return value;
+    }
+    fail();
+    return 0;
+  }
+
   int64_t integer() {
     const uint64_t zigzag = varint();
     return static_cast<int64_t>((zigzag >> 1) ^ (0 - (zigzag & 1)));
@@ -77,17 +88,6 @@ class Thrift {
   void advance(uint64_t count) {
     if (count > static_cast<uint64_t>(end_ - at_)) return fail();
     at_ += count;
-  }
-
-  uint64_t varint() {
-    uint64_t value = 0;
-    for (int shift = 0; shift < 64; shift += 7) {
-      const uint8_t next = byte();
-      value |= static_cast<uint64_t>(next & 127) << shift;
-      if (next < 128) return value;
-    }
-    fail();
-    return 0;
   }
 
   void skip(int type, int depth);

@@ -259,6 +259,26 @@ def from_snappy(data: memoryview, room: memoryview) -> memoryview:
         return room[:0]
 
 
+def from_brotli(data: memoryview, room: memoryview) -> memoryview:
+    """Decompress a block, or give nothing if it is damaged or wouldn't fit."""
+    import cramjam
+
+    try:
+        return room[: cramjam.brotli.decompress_into(data, room)]
+    except cramjam.DecompressionError:
+        return room[:0]
+
+
+def from_lz4(data: memoryview, room: memoryview) -> bytes:
+    """Decompress a block that has no frame, or give nothing if it is damaged or wouldn't fit."""
+    import lz4.block
+
+    try:
+        return bytes(lz4.block.decompress(data, len(room)))
+    except lz4.block.LZ4BlockError:
+        return b""
+
+
 def from_gzip(data: memoryview, room: memoryview) -> bytearray:
     """Decompress a block's first member, or give nothing if it is damaged or wouldn't fit."""
     import deflate

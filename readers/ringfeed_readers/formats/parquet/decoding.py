@@ -26,11 +26,17 @@ _USUAL_PAGE_BYTES = 1 << 20
 _SMALL_COLUMN_BYTES = 512 << 10  # Such a column is taken to be held whole.
 _MOST_LOOKS = 64  # the columns whose page headers are read, as each may take two requests
 
-# Codecs, by their numbers in parquet.thrift. Others don't tell when a page inflates to too little.
+# Codecs, by their numbers in parquet.thrift.
 _UNCOMPRESSED = 0
-_CODECS = {1: compression.from_snappy, 2: compression.from_gzip, 6: compression.from_zstd}
-# PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED (listed for levels that aren't stored), RLE_DICTIONARY
-_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 8))
+_CODECS = {
+    1: compression.from_snappy,
+    2: compression.from_gzip,
+    4: compression.from_brotli,
+    6: compression.from_zstd,
+    7: compression.from_lz4,
+}
+# Those of parquet.h's `Encoding`, and BIT_PACKED, which is listed for levels that aren't stored.
+_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 5, 6, 7, 8, 9))
 
 _ROOM_FACTOR, _ROOM_PER_LEAF = 1.25, 512  # beyond the footer's estimate, and for alignment
 

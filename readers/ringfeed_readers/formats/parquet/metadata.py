@@ -26,14 +26,21 @@ from ...memory import TEXT_TYPES, Indices
 from ..common import ReadAt, reading
 
 _NUMBERS = {  # the types whose values are the low bytes of the stored ones
-    "INT32": (lambda kind: types.is_integer(kind) and kind.bit_width <= 32, types.is_date32),
-    "INT64": (types.is_int64, types.is_uint64, types.is_timestamp, types.is_duration),
+    "INT32": (types.is_integer, types.is_date32, types.is_time32),
+    "INT64": (types.is_integer, types.is_timestamp, types.is_duration, types.is_time64),
     "FLOAT": (types.is_float32,),
     "DOUBLE": (types.is_float64,),
+    "FIXED_LEN_BYTE_ARRAY": (types.is_float16, types.is_fixed_size_binary),
+}
+_DECIMALS = {
+    "INT32": Content.DECIMALS,
+    "INT64": Content.DECIMALS,
+    "FIXED_LEN_BYTE_ARRAY": Content.BIG_ENDIAN_DECIMALS,
 }
 _OFFSET_BYTES = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
 _LISTS = {
     pa.ListType: Kind.LIST,
+    pa.MapType: Kind.LIST,
     pa.LargeListType: Kind.LARGE_LIST,
     pa.FixedSizeListType: Kind.FIXED_LIST,
 }
@@ -97,9 +104,10 @@ class LeafShape(NamedTuple):
     """parquet_leaf.h's `LeafSpec`."""
 
     width: int
+    stored: int
     content: Content
     present: int
-    in_list: int
+    lists: tuple[int, ...]
 
 
 @dataclass
@@ -206,13 +214,13 @@ def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, Colum
     shapes = {}
     for column in (column for column in schema if column.name in entries):
         shape, stored = ColumnShape(column), entries[column.name]
-        if _add_node(shape, column, iter(stored), 0, 0) and len(shape.leaves) == len(stored):
+        if _add_node(shape, column, iter(stored), 0, ()) and len(shape.leaves) == len(stored):
             shapes[column.name] = shape
     return shapes
 
 
 def _add_node(
-    shape: ColumnShape, node: pa.Field, stored: Iterator[Any], level: int, in_list: int
+    shape: ColumnShape, node: pa.Field, stored: Iterator[Any], level: int, lists: tuple[int, ...]
 ) -> bool:
     """Each nullable field, and each list, adds one to the definition level."""
     kind = getattr(node.type, "storage_type", node.type)
@@ -220,27 +228,40 @@ def _add_node(
     defined = level if node.nullable else 0
     if types.is_struct(kind):
         shape.nodes.append((Kind.STRUCT, defined, kind.num_fields))
-        members = (_add_node(shape, member, stored, level, in_list) for member in kind)
+        members = (_add_node(shape, member, stored, level, lists) for member in kind)
         return kind.num_fields > 0 and all(members)
     if type(kind) in _LISTS:
         shape.nodes.append((_LISTS[type(kind)], defined, getattr(kind, "list_size", 0)))
-        return not in_list and _add_node(shape, kind.value_field, stored, level + 1, level + 1)
+        return _add_node(shape, kind.field(0), stored, level + 1, (*lists, level + 1))
     leaf = next(stored, None)
-    if leaf is None or level > _MOST_LEVELS:
+    if leaf is None or level > _MOST_LEVELS or len(lists) > _parquet.MOST_LISTS:
         return False
-    if (leaf.max_definition_level, leaf.max_repetition_level) != (level, 1 if in_list else 0):
+    if (leaf.max_definition_level, leaf.max_repetition_level) != (level, len(lists)):
+        return False
+    if (values := _values_of(leaf, kind)) is None:
         return False
     shape.nodes.append((Kind.LEAF, defined, 0))
-    if leaf.physical_type == "BYTE_ARRAY" and kind in _OFFSET_BYTES:
-        content = Content.TEXT if kind in TEXT_TYPES else Content.BYTES
-        shape.leaves.append(LeafShape(_OFFSET_BYTES[kind], content, level, in_list))
-    elif leaf.physical_type == "BOOLEAN" and types.is_boolean(kind):
-        shape.leaves.append(LeafShape(1, Content.BOOLEANS, level, in_list))
-    elif any(is_kind(kind) for is_kind in _NUMBERS.get(leaf.physical_type, ())):
-        shape.leaves.append(LeafShape(kind.byte_width, Content.NUMBERS, level, in_list))
-    else:
-        return False
+    shape.leaves.append(LeafShape(*values, level, lists))
     return True
+
+
+def _values_of(leaf: Any, kind: pa.DataType) -> tuple[int, int, Content] | None:
+    """A value's width in Arrow and in the file, and its content, if the kernel knows them."""
+    physical = leaf.physical_type
+    if physical == "BYTE_ARRAY" and kind in _OFFSET_BYTES:
+        return _OFFSET_BYTES[kind], 0, Content.TEXT if kind in TEXT_TYPES else Content.BYTES
+    if physical == "BOOLEAN" and types.is_boolean(kind):
+        return 1, 0, Content.BOOLEANS
+    if physical == "INT96" and types.is_timestamp(kind) and kind.unit == "ns":
+        return 8, 12, Content.INT96
+    if any(is_kind(kind) for is_kind in _NUMBERS.get(physical, ())):
+        content = Content.NUMBERS
+    elif types.is_decimal128(kind) and physical in _DECIMALS:
+        content = _DECIMALS[physical]
+    else:
+        return None
+    width, stored = kind.byte_width, _WIDTHS.get(physical, leaf.length)
+    return (width, stored, content) if _parquet.can_convert(content, stored, width) else None
 
 
 def _read_tail(file: File) -> bytes:

@@ -12,8 +12,13 @@ from ringfeed_readers.errors import ReadError
 from ringfeed_readers.formats.parquet import decoding, reader
 from ringfeed_readers.scan import open_scan
 
-TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64", "int8", "uint16"]
+TYPES = ["int32", "uint32", "int64", "uint64", "float32", "float64", "int8", "uint16", "float16"]
 TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary()]
+CODECS = ["none", "snappy", "zstd", "gzip", "lz4", "brotli"]
+ENCODINGS = {
+    name: ["BYTE_STREAM_SPLIT" if "float" in name else "DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT"]
+    for name in TYPES
+} | {"text": ["DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY"]}
 
 
 @pytest.fixture
@@ -50,6 +55,20 @@ def booleans(rng, rows):
     return pa.array(rng.random(rows) < rng.choice([0.001, 0.5]), mask=nulls(rng, rows))
 
 
+def decimals(rng, rows):
+    digits = int(rng.choice([2, 9, 10, 18, 19, 38]))
+    pool = [
+        int(rng.choice([-1, 1])) * (int.from_bytes(rng.bytes(16), "big") % 10**digits)
+        for _ in range(99)
+    ]
+    picks = pa.array(rng.integers(len(pool), size=rows), mask=nulls(rng, rows))
+    return pa.array(pool, pa.decimal128(digits)).take(picks)
+
+
+def times(rng, rows, type):
+    return pa.array(rng.integers(-(9 * 10**15), 9 * 10**15, rows), type, mask=nulls(rng, rows))
+
+
 def nulls(rng, rows):
     return rng.random(rows) < rng.choice([0, 0, 0.001, 0.3, 1])
 
@@ -58,25 +77,29 @@ def field_for(rng, name, array):
     return pa.field(name, array.type, bool(array.null_count or rng.integers(2)))
 
 
-def nested(rng, rows, depth=0, in_list=False):
-    """Structs and one level of lists, each nullable or not, over numbers and strings."""
-    kind = rng.integers(2 if depth == 3 else 6)
+def nested(rng, rows, depth=0, lists=0):
+    """Structs, maps and up to three levels of lists, each nullable or not."""
+    kind = rng.integers(2 if depth == 4 else 7)
     if kind == 0 and rng.random() < 0.3:
         return booleans(rng, rows)
     if kind == 0:
-        return numbers(rng, rows, "int64").cast(rng.choice([pa.int64(), pa.timestamp("us", "UTC")]))
+        others = decimals(rng, rows), times(rng, rows, pa.timestamp("us", "UTC"))
+        return (numbers(rng, rows, "int64"), *others)[rng.integers(3)]
     if kind == 1:
         return strings(rng, rows, rng.choice(TEXTS))
     mask = pa.array(nulls(rng, rows))
-    if kind == 2 or in_list:
-        members = [nested(rng, rows, depth + 1, in_list) for _ in range(rng.integers(1, 3))]
+    if kind == 2 or lists == 3:
+        members = [nested(rng, rows, depth + 1, lists) for _ in range(rng.integers(1, 3))]
         fields = [field_for(rng, f"m{n}", member) for n, member in enumerate(members)]
         return pa.StructArray.from_arrays(members, fields=fields, mask=mask)
     if kind == 3 and not depth:
-        return pa.FixedSizeListArray.from_arrays(nested(rng, 3 * rows, depth + 1, True), 3)
+        return pa.FixedSizeListArray.from_arrays(nested(rng, 3 * rows, depth + 1, lists + 1), 3)
     sizes = rng.integers(rng.integers(2), rng.choice([3, 20_000 // (rows + 1) + 3]), rows)
     sizes[np.array(mask)] = 0
-    items = nested(rng, int(sizes.sum()), depth + 1, True)
+    items = nested(rng, int(sizes.sum()), depth + 1, lists + 1)
+    if kind == 6:
+        offsets = pa.array(np.append(0, sizes.cumsum()), pa.int32())
+        return pa.MapArray.from_arrays(offsets, np.arange(len(items)), items, mask=mask)
     array, type = (pa.ListArray, pa.list_) if kind == 4 else (pa.LargeListArray, pa.large_list)
     item = field_for(rng, "element", items)
     return array.from_arrays(np.append(0, sizes.cumsum()), items, type(item), mask=mask)
@@ -84,7 +107,7 @@ def nested(rng, rows, depth=0, in_list=False):
 
 def bits(table):
     """Floats as integers, so that every NaN equals itself and no other."""
-    same_width = {pa.float32(): pa.uint32(), pa.float64(): pa.uint64()}
+    same_width = {pa.float16(): pa.uint16(), pa.float32(): pa.uint32(), pa.float64(): pa.uint64()}
     columns = [column.combine_chunks() for column in table.columns]
     return table.schema, [
         c.view(same_width[c.type]) if c.type in same_width else c for c in columns
@@ -108,7 +131,7 @@ def chunks_in_rooms(scan, size):
         rooms.append(np.full(size, 0xA5, np.uint8))
         return rooms[-1]
 
-    scan = scan.with_splitting(replace(scan.source.splitting, joined_bytes=1 << 24))
+    scan = scan.with_splitting(replace(scan.source.splitting, joined_bytes=1 << 28))
     (split,) = scan.splits()
     chunks = list(scan.read(replace(split, chunk_bytes=2 << 20, room=room)))
     return [pa.ipc.read_record_batch(chunk.serialize(), chunk.schema) for chunk in chunks]
@@ -122,15 +145,25 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     columns = {type: numbers(rng, rows, type) for type in TYPES}
     columns |= {f"nested{n}": nested(rng, rows) for n in range(4)}
     columns["flag"] = booleans(rng, rows)
-    others = {"id": pa.repeat(pa.scalar(b"ab", pa.binary(2)), rows), "none": pa.nulls(rows)}
+    columns |= {"price": decimals(rng, rows), "time": times(rng, rows, pa.timestamp("ns"))}
+    columns["key"] = decimals(rng, rows).view(pa.binary(16))
+    columns["text"] = strings(rng, rows, rng.choice(TEXTS))
+    others = {"id": pa.repeat(pa.scalar(b"abc", pa.binary(3)), rows), "none": pa.nulls(rows)}
     others = dict(list(others.items())[: seed % 3])
     columns |= others
     fields = [field_for(rng, name, columns[name]) for name in rng.permutation(list(columns))]
+    codec, encodings = CODECS[seed % len(CODECS)], None
+    if seed % 5 < 2:
+        encodings = {name: str(rng.choice(choices)) for name, choices in ENCODINGS.items()}
     pq.write_table(
         pa.table(columns, pa.schema(fields)),
         path,
-        compression=rng.choice(["none", "snappy", "zstd", "gzip"]),
-        use_dictionary=bool(rng.integers(4)),
+        compression=codec,
+        compression_level=1 if codec == "brotli" else None,
+        use_dictionary=not encodings,
+        column_encoding=encodings,
+        store_decimal_as_integer=bool(rng.integers(2)),
+        use_deprecated_int96_timestamps=not rng.integers(3),
         dictionary_pagesize_limit=rng.choice([512, 1 << 20]),  # past it, pages turn plain
         data_page_version=rng.choice(["1.0", "2.0"]),
         data_page_size=rng.choice([100, 5000, 1 << 20]),
@@ -149,7 +182,7 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     assert left_to_pyarrow == set(others)
 
 
-@pytest.mark.parametrize("writer", ["duckdb", "polars"])
+@pytest.mark.parametrize("writer", ["duckdb", "duckdb v2", "polars"])
 def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to_pyarrow):
     rng, path = np.random.default_rng(1), str(tmp_path / "a.parquet")
     table = pa.table({f"x{n}": numbers(rng, 30_000, TYPES[n % 8]) for n in range(24)})
@@ -160,28 +193,38 @@ def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to
         [strings(rng, 60_000, pa.string()), numbers(rng, 60_000, "int32")], ["a", "b"]
     )
     table = table.append_column("lists", pa.ListArray.from_arrays(offsets, items))
-    library = pytest.importorskip(writer)
-    if writer == "duckdb":
-        library.from_arrow(table).write_parquet(path)
+    table = table.append_column("price", decimals(rng, 30_000))
+    table = table.append_column("key", pa.array(rng.integers(1 << 40, size=30_000).astype(str)))
+    library = pytest.importorskip(writer.split()[0])
+    if writer != "polars":
+        version = "v2" if "v2" in writer else "v1"
+        library.from_arrow(table).query("t", f"copy t to '{path}' (parquet_version {version})")
     else:
         library.from_arrow(table).write_parquet(path, compression="zstd")
     entered = pa.Table.from_batches(chunks_alone(open_scan(path), 1 << 20))
-    assert bits(read_table(path)) == bits(entered) == bits(pq.read_table(path))
+    if "v2" in writer:  # pyarrow refuses the widths of its deltas
+        expected = library.read_parquet(path).to_arrow_table().cast(entered.schema)
+    else:
+        expected = pq.read_table(path)
+    assert bits(read_table(path)) == bits(entered) == bits(expected)
     assert not left_to_pyarrow
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"compression": {"b": "brotli"}},
-        {"use_dictionary": False, "column_encoding": {"b": "BYTE_STREAM_SPLIT"}},
-        {"use_dictionary": False, "column_encoding": {"b": "DELTA_BINARY_PACKED"}},
-    ],
-)
-def test_a_column_stored_in_another_way_is_left_to_pyarrow(tmp_path, options, left_to_pyarrow):
-    table = pa.table({name: np.arange(100) * ord(name) for name in "abc"})
-    pq.write_table(table, tmp_path / "a.parquet", **options)
-    assert read_table(tmp_path / "a.parquet") == table and left_to_pyarrow == {"b"}
+def test_a_page_that_snappy_cannot_shorten_needs_no_call(tmp_path, monkeypatch, left_to_pyarrow):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(decoding, "decompress", lambda *_: b"")
+    for rows in (33, 2047, 2048, 8192):
+        table = pa.table([rng.integers(1 << 63, size=rows)], pa.schema([("x", pa.int64(), False)]))
+        pq.write_table(table, tmp_path / f"{rows}.parquet", use_dictionary=False)
+        assert read_table(tmp_path / f"{rows}.parquet") == table and not left_to_pyarrow
+
+
+def test_deltas_of_every_width_are_undone(tmp_path, left_to_pyarrow):
+    rng, path = np.random.default_rng(0), tmp_path / "a.parquet"
+    columns = {f"x{n}": rng.integers(1 << n, size=700, dtype="u8").cumsum() for n in range(65)}
+    table = pa.table(columns | {f"{name} low": x.astype("u4") for name, x in columns.items()})
+    pq.write_table(table, path, use_dictionary=False, column_encoding="DELTA_BINARY_PACKED")
+    assert read_table(path) == table and not left_to_pyarrow
 
 
 def test_pyarrow_goes_on_from_where_the_kernel_declines(tmp_path, monkeypatch, left_to_pyarrow):

@@ -145,11 +145,14 @@ def test_open_row_groups_share_one_read_ahead(tmp_path, store, monkeypatch):
 
 
 @pytest.mark.parametrize("page_bytes", [1 << 18, 1 << 24])
-def test_open_bytes_follows_the_pages_and_not_where_the_file_is(tmp_path, store, page_bytes):
+def test_open_bytes_follows_the_pages_and_not_where_the_file_is(
+    tmp_path, store, monkeypatch, page_bytes
+):
     path, rng = tmp_path / "a.parquet", np.random.default_rng(0)
     table = pa.table({"v": [rng.bytes(1000) for _ in range(24_000)]})
     options = {"data_page_size": page_bytes, "use_dictionary": False, "write_batch_size": 64}
-    pq.write_table(table, path, compression="lz4", **options)  # by pyarrow, which holds the most
+    pq.write_table(table, path, compression="lz4", **options)
+    monkeypatch.setattr(decoding, "_CODECS", {})  # so pyarrow decodes it, which holds the most
     scan = open_scan(path).with_splitting(NEW)
     (split,) = scan.reader.splits()
     before = pa.total_allocated_bytes()
