@@ -30,6 +30,7 @@ class Content(Enum):
     DECIMALS = 4
     BIG_ENDIAN_DECIMALS = 5
     INT96 = 6
+    WORDS = 7
 
 MOST_LISTS: int
 

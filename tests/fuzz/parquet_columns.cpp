@@ -15,9 +15,9 @@ constexpr std::tuple<size_t, size_t, Content> kTypes[] = {
     {1, 0, Content::kBooleans},  {4, 0, Content::kText},
     {8, 0, Content::kBytes},     {16, 4, Content::kDecimals},
     {16, 8, Content::kDecimals}, {16, 9, Content::kBigEndianDecimals},
-    {8, 12, Content::kInt96},    {2, 4, Content::kNumbers},
-    {16, 16, Content::kNumbers}, {8, 0, Content::kText},
-    {4, 0, Content::kBytes}};
+    {8, 12, Content::kInt96},    {1, 0, Content::kWords},
+    {2, 4, Content::kNumbers},   {16, 16, Content::kNumbers},
+    {8, 0, Content::kText},      {4, 0, Content::kBytes}};
 
 // Every checksum matches, and inflating repeats the stored bytes. No byte past either is readable.
 struct Memory : Io {
@@ -64,6 +64,12 @@ void add_value(const ArrowArray& leaf, size_t index, const LeafSpec& spec, std::
     out += '0' + (static_cast<const uint8_t*>(leaf.buffers[1])[index / 8] >> index % 8 & 1);
     return;
   }
+  if (spec.content == Content::kWords) {
+    const size_t word = static_cast<const uint8_t*>(leaf.buffers[1])[index];
+    const LeafSpec text{4, 0, Content::kText, 0, {}};
+    if (is_valid(leaf, index)) add_value(*leaf.dictionary, word, text, out);
+    return;
+  }
   if (!spec.has_bytes()) {
     out.append(static_cast<const char*>(leaf.buffers[1]) + index * spec.width, spec.width);
     return;
@@ -88,7 +94,7 @@ void add_item(const ArrowArray& array, size_t index, const LeafSpec& spec, std::
 Columns columns_of(const LeafSpec& spec, const std::vector<ColumnChunk>& chunks) {
   std::vector<Node> nodes{{Kind::kStruct, 0, 1}};
   for (const uint8_t item : spec.lists) nodes.push_back({Kind::kList, uint8_t(item - 1), 0});
-  nodes.push_back({Kind::kLeaf, spec.present % 2 ? spec.present : uint8_t{0}, 0});
+  nodes.push_back({Kind::kLeaf, spec.present % 2 ? spec.present : uint8_t{0}, 128});
   return Columns(nodes, {Leaf(spec, chunks)}, chunks[0].rows * chunks.size());
 }
 

@@ -20,6 +20,7 @@ TYPES = [
     (pa.decimal128(15), INTEGERS),
     (pa.decimal128(20), []),
     (pa.timestamp("ns"), []),
+    (pa.string(), []),
 ]
 
 

@@ -87,13 +87,15 @@ class BlockAround {
     const int64_t rows = array.length;
     const Kind kind = layout.kind;
     const bool has_offsets = kind == Kind::Binary || kind == Kind::List;
-    const bool has_values = kind == Kind::Fixed || kind == Kind::Bool;
+    const bool encoded = kind == Kind::Dictionary;
+    const bool has_values = kind == Kind::Fixed || kind == Kind::Bool || encoded;
     if (!has_offsets && !has_values && kind != Kind::Struct && kind != Kind::FixedList)
       return false;
     if (array.offset || array.null_count < 0) return false;
     if (array.n_buffers != 1 + has_offsets + has_values + (kind == Kind::Binary)) return false;
-    if (array.n_children != int64_t(layout.children.size())) return false;
-    header_.insert(header_.end(), {rows, array.null_count, array.n_buffers, array.n_children, 0});
+    if (array.n_children + encoded != int64_t(layout.children.size())) return false;
+    header_.insert(header_.end(),
+                   {rows, array.null_count, array.n_buffers, array.n_children, encoded});
     if (!array.null_count) header_.push_back(-1);
     if (array.null_count && !add(array.buffers[0], (rows + 7) / 8)) return false;
     const int64_t size = kind == Kind::Bool ? (rows + 7) / 8 : (rows + has_offsets) * layout.width;
@@ -107,7 +109,7 @@ class BlockAround {
     for (int64_t i = 0; i < array.n_children; ++i) {
       if (!add(layout.children[i], *array.children[i])) return false;
     }
-    return true;
+    return !encoded || (array.dictionary && add(layout.children[0], *array.dictionary));
   }
 
   bool add(const void* buffer, int64_t size) {

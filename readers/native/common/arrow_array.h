@@ -57,6 +57,7 @@ class ArrayOwner {
     for (int64_t i = 0; i < array->n_children; ++i) {
       if (ArrowArray* child = array->children[i]; child->release) child->release(child);
     }
+    if (ArrowArray* words = array->dictionary; words && words->release) words->release(words);
     array->release = nullptr;
     auto* self = static_cast<ArrayOwner*>(array->private_data);
     if (--self->live_ == 0) delete self;

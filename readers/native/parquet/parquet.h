@@ -29,9 +29,26 @@ enum Fact {
   kGreatestLength,
   kDecodedBytes,  // of strings and bytes, without their offsets
   kCodec,
-  kEncodings,  // a bit for each that is used
+  kEncodings,      // a bit for each that is used
+  kDataEncodings,  // and for each that its data pages have
   kFacts
 };
+
+inline int64_t bit_of(int64_t encoding) {
+  return int64_t{1} << (encoding >= 0 && encoding < 62 ? encoding : 62);
+}
+
+// From one PageEncodingStats. It is 0 for a dictionary page.
+inline int64_t read_data_encoding(Thrift& in) {
+  constexpr int64_t kDictionaryPage = 2;
+  int64_t members[4] = {};
+  in.fields([&](int id, int type) {
+    if (type != Thrift::kI32 || id > 3) return false;
+    members[id] = in.integer();
+    return true;
+  });
+  return members[1] == kDictionaryPage ? 0 : bit_of(members[2]);
+}
 
 inline void read_column_metadata(Thrift& in, int64_t* facts) {
   in.fields([&](int id, int type) {
@@ -44,10 +61,10 @@ inline void read_column_metadata(Thrift& in, int64_t* facts) {
       if (id == 11) facts[kDictionaryOffset] = value;
     } else if (id == 2 && type == Thrift::kList) {
       facts[kEncodings] = 0;
-      in.list([&](uint64_t, int) {
-        const int64_t encoding = in.integer();
-        facts[kEncodings] |= int64_t{1} << (encoding >= 0 && encoding < 62 ? encoding : 62);
-      });
+      in.list([&](uint64_t, int) { facts[kEncodings] |= bit_of(in.integer()); });
+    } else if (id == 13 && type == Thrift::kList) {
+      facts[kDataEncodings] = 0;
+      in.list([&](uint64_t, int) { facts[kDataEncodings] |= read_data_encoding(in); });
     } else if (id == 4 && type == Thrift::kI32) {
       facts[kCodec] = in.integer();
     } else if (id == 12 && type == Thrift::kStruct) {  // Statistics

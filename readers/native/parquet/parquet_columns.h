@@ -17,13 +17,14 @@ enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList };
 struct Node {
   Kind kind;
   uint8_t defined;  // the least definition level at which it isn't null, or 0 if it never is
-  size_t count;     // a struct's members, or a fixed list's items
+  size_t count;     // a struct's members, a fixed list's items, or a dictionary's most words
 };
 
 // The arrays of some rows, with their memory.
 class Arrays : ArrayOwner {
  public:
-  // False if the leaves don't agree on the structs and lists that they share.
+  // False if the leaves don't agree on the structs and lists that they share, or a dictionary is
+  // too long for its indices.
   static bool build(const std::vector<Node>& nodes, std::vector<Taken> leaves, Room& room,
                     ArrowArray& out) {
     auto* const self = new Arrays(nodes, std::move(leaves), room);
@@ -69,6 +70,12 @@ class Arrays : ArrayOwner {
       if (const void* offsets = offsets_of(node, starts)) buffers[n_buffers++] = offsets;
     }
     array = make(length, nulls, n_buffers, buffers.data(), children.size(), children.data());
+    if (node.kind == Kind::kLeaf && leaf.words) {
+      agree_ &= leaf.words->count() <= node.count;
+      auto& own = buffers_.emplace_back();
+      own = {nullptr, room_.place(leaf.words->ends), room_.place(leaf.words->text)};
+      array.dictionary = &arrays_.emplace_back(make(leaf.words->count(), 0, 3, own.data()));
+    }
     return &array;
   }
 

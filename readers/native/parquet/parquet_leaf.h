@@ -2,9 +2,12 @@
 // A *slot* is a place in its Arrow array: a value or a null, but no list that is empty or absent.
 #pragma once
 
+#include <optional>
+
 #include "common/room.h"
 #include "parquet/parquet_nulls.h"
 #include "parquet/parquet_values.h"
+#include "parquet/parquet_words.h"
 
 namespace ringfeed::parquet {
 
@@ -41,6 +44,8 @@ struct Taken {
   bool are_booleans = false;  // a byte for each
   Buffer values, text;
   Buffer slot_levels;
+  std::optional<Words> words;
+  size_t groups_with_words = 0;  // the row groups that were open when words were last added
   Lists lists[kMostLists];
   size_t depth = 0;  // of the list that the last level began an item of
 };
@@ -64,6 +69,7 @@ class Leaf {
 
   bool take(Io& io, size_t rows, Taken& out, Room& room) {
     out.are_booleans = spec_.content == Content::kBooleans;
+    if (spec_.content == Content::kWords) out.words.emplace();
     // The last rows tell how large the buffers will get, which spares copying them as they grow.
     const size_t known = (rows + 1) * spec_.width;
     const size_t values = spec_.in_list() ? last_values_ + last_values_ / 8 : known;
@@ -320,8 +326,19 @@ class Leaf {
 
   template <class T>
   bool take_values(T* to, size_t count, Taken& out) {
+    if constexpr (sizeof(T) == 4) {
+      if (out.words) return take_words(to, count, out);
+    }
     return spec_.has_bytes() ? values_.take_strings(to, count, out.text)
                              : values_.take_numbers(to, count);
+  }
+
+  bool take_words(uint32_t* to, size_t count, Taken& out) {
+    const bool is_new = std::exchange(out.groups_with_words, opened_) != opened_;
+    if (is_new && !out.words->add(values_.words())) return false;
+    if (!values_.take_indices(to, count)) return false;
+    out.words->renumber(to, count);
+    return true;
   }
 
   // It gives more than `count` for a level that is too high. Apart from its caller, it vectorises.

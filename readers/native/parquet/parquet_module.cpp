@@ -195,7 +195,8 @@ NB_MODULE(_parquet, m) {
       .value("TEXT", Content::kText)
       .value("DECIMALS", Content::kDecimals)
       .value("BIG_ENDIAN_DECIMALS", Content::kBigEndianDecimals)
-      .value("INT96", Content::kInt96);
+      .value("INT96", Content::kInt96)
+      .value("WORDS", Content::kWords);
   m.attr("MOST_LISTS") = kMostLists;
   m.def("can_convert", can_convert);
   nb::class_<Columns>(m, "Columns")

@@ -9,7 +9,17 @@ namespace ringfeed::parquet {
 
 // Numbers have Arrow's bytes. A decimal is stored as an integer of 4 or 8 bytes, or in any number
 // of bytes with the highest first. An INT96 is a time of day in nanoseconds, and a Julian day.
-enum class Content { kNumbers, kBooleans, kBytes, kText, kDecimals, kBigEndianDecimals, kInt96 };
+// Words are text that stays in its dictionary, of which Arrow gets the indices.
+enum class Content {
+  kNumbers,
+  kBooleans,
+  kBytes,
+  kText,
+  kDecimals,
+  kBigEndianDecimals,
+  kInt96,
+  kWords
+};
 
 // Whether values of `stored` bytes can become Arrow's of `width`, or strings have such offsets.
 inline bool can_convert(Content content, size_t stored, size_t width) {
@@ -25,6 +35,8 @@ inline bool can_convert(Content content, size_t stored, size_t width) {
       return width == 16 && stored && stored <= 16;
     case Content::kInt96:
       return width == 8 && stored == 12;
+    case Content::kWords:
+      return !stored && (width == 1 || width == 2 || width == 4);
     default:
       return !stored && (width == 4 || width == 8);
   }

@@ -27,7 +27,7 @@ class Values {
   Values(Content content, size_t width)
       : content_(content),
         width_(width),
-        is_text_(content == Content::kText),
+        is_text_(content == Content::kText || content == Content::kWords),
         are_booleans_(content == Content::kBooleans) {}
 
   bool set_dictionary(Page page) {
@@ -101,6 +101,23 @@ class Values {
     return has_sizes_ ? take_joined(ends, count, text) : take_plain(ends, count, text);
   }
 
+  bool take_indices(uint32_t* indices, size_t count) {
+    if (!indices_.take(indices, count)) return false;
+    const uint32_t entries = static_cast<uint32_t>(entries_);
+    uint32_t outside = 0;  // gathered with no branch, so that the check vectorises
+    for (size_t i = 0; i < count; ++i) outside |= indices[i] >= entries;
+    return !outside;
+  }
+
+  // The dictionary's strings, which stay until the next one.
+  std::vector<std::string_view> words() const {
+    std::vector<std::string_view> words;
+    for (const Entry entry : strings_) {
+      words.push_back(dictionary_.bytes.text().substr(entry.start, entry.size));
+    }
+    return words;
+  }
+
  private:
   static constexpr size_t kShort = 32;  // a string up to this long is copied with what follows it
   static constexpr size_t kMostText = INT32_MAX;
@@ -157,14 +174,6 @@ class Values {
         convert(content_, width_, stored.bytes.begin, entries_, entries->extend<T>(entries_));
     dictionary_ = held(entries);
     return ok;
-  }
-
-  bool take_indices(uint32_t* indices, size_t count) {
-    if (!indices_.take(indices, count)) return false;
-    const uint32_t entries = static_cast<uint32_t>(entries_);
-    uint32_t outside = 0;  // gathered with no branch, so that the check vectorises
-    for (size_t i = 0; i < count; ++i) outside |= indices[i] >= entries;
-    return !outside;
   }
 
   template <class Offset>

@@ -6,6 +6,8 @@ import threading
 import zlib
 from typing import Any
 
+import pyarrow as pa
+
 from ..errors import ReadError, is_shortage, read_error
 from .streams import Leftover, Stream, read_fully
 
@@ -260,12 +262,11 @@ def from_snappy(data: memoryview, room: memoryview) -> memoryview:
 
 
 def from_brotli(data: memoryview, room: memoryview) -> memoryview:
-    """Decompress a block, or give nothing if it is damaged or wouldn't fit."""
-    import cramjam
-
+    """Decompress as much of a block as fits, or give nothing for damage."""
     try:
-        return room[: cramjam.brotli.decompress_into(data, room)]
-    except cramjam.DecompressionError:
+        with pa.CompressedInputStream(pa.BufferReader(data), "brotli") as stream:
+            return room[: stream.readinto(room)]
+    except OSError:
         return room[:0]
 
 

@@ -75,7 +75,8 @@ def decode_together(
     if len(groups) > 1 and footer.file.is_remote and not are_fetched_whole(groups):
         return
     kernel, rows = kernel_for(footer, groups, plan), sum(group.rows for group in groups)
-    size = sum(group.size for group in groups) * _ROOM_FACTOR
+    values = footer.contents[np.ix_(numbers, plan.indices)][..., 0].sum(0)
+    size = sum(group.size for group in groups) * _ROOM_FACTOR + int(values @ plan.growth)
     with open_row_groups(footer, groups) as opened:
         for count in counts:
             lent = room and room(int(size * count / rows) + _ROOM_PER_LEAF * len(plan.leaves))

@@ -48,8 +48,8 @@ _MOST_LEVELS = 100
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # This holds most footers whole.
-_FACTS = 11  # the members of parquet.h's `Fact`
-_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
+_FACTS = 12  # the members of parquet.h's `Fact`
+_DICTIONARY_ENCODINGS, _UNKNOWN_ENCODING = 1 << 2 | 1 << 8, 1 << 62
 _LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay inside int64.
 _ASSUMED_VALUE_BYTES = 16
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
@@ -126,6 +126,7 @@ class KernelPlan(NamedTuple):
     nodes: list[tuple[Kind, int, int]]
     leaves: list[LeafShape]
     indices: Indices  # of the stored columns
+    growth: Indices  # the bytes that each one's values have beyond the footer's estimate
 
 
 @dataclass(frozen=True)
@@ -166,11 +167,13 @@ class ParquetFooter:
 
     def plan(self, names: Collection[str]) -> KernelPlan:
         shapes = [shape for name, shape in self.shapes.items() if name in names]
+        leaves = [leaf for shape in shapes for leaf in shape.leaves]
         return KernelPlan(
             pa.schema(shape.column for shape in shapes),
             [(Kind.STRUCT, 0, len(shapes)), *(node for shape in shapes for node in shape.nodes)],
-            [leaf for shape in shapes for leaf in shape.leaves],
+            leaves,
             np.array([leaf.index for leaf in self.leaves if leaf.column in names], np.int64),
+            np.array([max(0, leaf.width - (leaf.stored or 4)) for leaf in leaves], np.int64),
         )
 
 
@@ -199,12 +202,25 @@ def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
         stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
         starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
         ranges = np.stack([starts, starts + stored], axis=2)
-        groups, storage = _measure(facts, leaves), facts[:, :, 9:].copy()
         contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
         shapes = _shapes(schema, entries)
+        groups, storage = _measure(facts, leaves), _storage(facts, leaves, shapes)
         return ParquetFooter(
             file, metadata, schema, leaves, shapes, groups, ranges, storage, contents
         )
+
+
+def _storage(facts: Indices, leaves: list[LeafColumn], shapes: dict[str, ColumnShape]) -> Indices:
+    """The kernel builds no dictionary, so it can't use words that are stored outside of one."""
+    storage, known = facts[:, :, 9:11].copy(), (one for one in leaves if one.column in shapes)
+    for leaf, shape in zip(known, (x for one in shapes.values() for x in one.leaves), strict=True):
+        if shape.content == Content.WORDS:
+            used, in_data = facts[:, leaf.index, 10:].T
+            is_outside = (used & _DICTIONARY_ENCODINGS == 0) | (
+                in_data & ~_DICTIONARY_ENCODINGS > 0
+            )
+            storage[is_outside, leaf.index, 1] = _UNKNOWN_ENCODING
+    return storage
 
 
 def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, ColumnShape]:
@@ -240,7 +256,8 @@ def _add_node(
         return False
     if (values := _values_of(leaf, kind)) is None:
         return False
-    shape.nodes.append((Kind.LEAF, defined, 0))
+    most_words = np.iinfo(str(kind.index_type)).max + 1 if types.is_dictionary(kind) else 0
+    shape.nodes.append((Kind.LEAF, defined, most_words))
     shape.leaves.append(LeafShape(*values, level, lists))
     return True
 
@@ -254,6 +271,9 @@ def _values_of(leaf: Any, kind: pa.DataType) -> tuple[int, int, Content] | None:
         return 1, 0, Content.BOOLEANS
     if physical == "INT96" and types.is_timestamp(kind) and kind.unit == "ns":
         return 8, 12, Content.INT96
+    if physical == "BYTE_ARRAY" and types.is_dictionary(kind):
+        is_known = kind.value_type == pa.string() and kind.bit_width <= 32
+        return (kind.index_type.byte_width, 0, Content.WORDS) if is_known else None
     if any(is_kind(kind) for is_kind in _NUMBERS.get(physical, ())):
         content = Content.NUMBERS
     elif types.is_decimal128(kind) and physical in _DECIMALS:

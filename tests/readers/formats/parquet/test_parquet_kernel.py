@@ -134,7 +134,7 @@ def chunks_in_rooms(scan, size):
     scan = scan.with_splitting(replace(scan.source.splitting, joined_bytes=1 << 28))
     (split,) = scan.splits()
     chunks = list(scan.read(replace(split, chunk_bytes=2 << 20, room=room)))
-    return [pa.ipc.read_record_batch(chunk.serialize(), chunk.schema) for chunk in chunks]
+    return [chunk.copy_to(pa.default_cpu_memory_manager()) for chunk in chunks]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -208,6 +208,43 @@ def test_other_writers_files_are_decoded_by_the_kernel(tmp_path, writer, left_to
         expected = pq.read_table(path)
     assert bits(read_table(path)) == bits(entered) == bits(expected)
     assert not left_to_pyarrow
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_categories_keep_pyarrows_dictionaries(tmp_path, monkeypatch, seed, left_to_pyarrow):
+    """Each row group has its own. A shuffle weighs them, so saved states depend on them."""
+    rng, path = np.random.default_rng(seed), tmp_path / "a.parquet"
+    index_type = ["int8", "uint8", "int16", "uint32"][seed % 4]
+
+    def group():
+        words = pa.array(rng.choice(120, rng.integers(1, 90), replace=False).astype(str))
+        picks = pa.array(rng.integers(len(words), size=900), index_type, mask=nulls(rng, 900))
+        flat = pa.DictionaryArray.from_arrays(picks, words, ordered=bool(seed % 2))
+        return pa.table({"flat": flat, "lists": pa.ListArray.from_arrays(np.arange(901), flat)})
+
+    with pq.ParquetWriter(path, group().schema, data_page_size=100, write_batch_size=99) as writer:
+        for _ in range(4):
+            writer.write_table(group())
+
+    def chunks():
+        return batches_of(open_scan(path), chunk_bytes=3000), chunks_in_rooms(
+            open_scan(path), 1 << 20
+        )
+
+    ours = chunks()
+    assert not left_to_pyarrow
+    monkeypatch.setattr(decoding, "_CODECS", {})
+    assert ours == chunks() and left_to_pyarrow
+
+
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_categories_in_plain_pages_are_left_to_pyarrow(tmp_path, use_dictionary, left_to_pyarrow):
+    """Its writer turns to plain pages when the dictionary changes within a row group."""
+    halves = [pa.array(list(letters) * 50).dictionary_encode() for letters in ("ab", "cd")]
+    table = pa.table({"n": np.arange(200), "word": pa.chunked_array(halves)})
+    pq.write_table(table, tmp_path / "a.parquet", use_dictionary=use_dictionary)
+    assert read_table(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
+    assert left_to_pyarrow == {"word"}
 
 
 def test_a_page_that_snappy_cannot_shorten_needs_no_call(tmp_path, monkeypatch, left_to_pyarrow):
