@@ -79,6 +79,33 @@ def _narrow(rng: Generator) -> pa.Table:
     return pa.table(columns)
 
 
+def _halves(rng: Generator) -> pa.Table:
+    values = rng.random(40_000 * 768, "f4").astype(np.float16)
+    return pa.table({"vector": pa.FixedSizeListArray.from_arrays(values, 768)})
+
+
+def _categories(rng: Generator) -> pa.Table:
+    rows, words = 1_000_000, pa.array([f"category {n}" for n in range(300)])
+    picks = {f"kind{n}": rng.integers(len(words), size=rows, dtype="i4") for n in range(6)}
+    columns = {name: pa.DictionaryArray.from_arrays(own, words) for name, own in picks.items()}
+    return pa.table(columns | {f"x{n}": rng.random(rows) for n in range(4)})
+
+
+def _decimals(rng: Generator) -> pa.Table:
+    rows = 600_000
+    amounts = (pa.array(rng.integers(10**7, size=rows), pa.int32()) for _ in range(4))
+    columns = {f"price{n}": own.cast(pa.decimal128(15, 2)) for n, own in enumerate(amounts)}
+    return pa.table(columns | {"key": np.arange(rows), "note": texts(rng, rows, typical_words=4)})
+
+
+def _boxes(rng: Generator) -> pa.Table:
+    offsets = np.append(0, rng.integers(1, 30, 120_000).cumsum())
+    count = offsets[-1]
+    corners = pa.ListArray.from_arrays(np.arange(count + 1) * 4, rng.random(count * 4, "f4"))
+    items = {"boxes": corners, "labels": rng.integers(80, size=count)}
+    return pa.table({name: pa.ListArray.from_arrays(offsets, own) for name, own in items.items()})
+
+
 def _mixed(rng: Generator) -> pa.Table:
     return mixed_table(rng, 400_000)
 
@@ -90,9 +117,15 @@ SHAPES = {
     "mixed_polars": Shape(_mixed, 4096, 262_144, "zstd", "polars"),
     "mixed_duckdb": Shape(_mixed, 4096, 122_880, "zstd", "duckdb"),
     "mixed_gzip": Shape(_mixed, 4096, 1 << 20, "gzip"),
+    "mixed_lz4": Shape(_mixed, 4096, 1 << 20, "lz4"),
+    "categories": Shape(_categories, 4096, 1 << 20),
+    "categories_polars": Shape(_categories, 4096, 125_000, "zstd", "polars"),
+    "decimals": Shape(_decimals, 4096, 1 << 20),
+    "boxes": Shape(_boxes, 256, 1000),
     "narrow": Shape(_narrow, 4096, 1 << 20),
     "vectors": Shape(_vectors, 256, 5000),
     "vectors_polars": Shape(_vectors, 256, 5000, "zstd", "polars"),
+    "vectors_half": Shape(_halves, 256, 5000),
     "800_stacked": Shape(_floats(800), 1024, 10_000, is_stacked=True),
     "5000_columns": Shape(_floats(5000), 1024, 3200),
     "long_text": Shape(_documents, 256, 1000),
