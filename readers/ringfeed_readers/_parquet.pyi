@@ -21,6 +21,7 @@ class Kind(Enum):
     LIST = 2
     LARGE_LIST = 3
     FIXED_LIST = 4
+    NULLS = 5
 
 class Content(Enum):
     NUMBERS = 0

@@ -86,6 +86,10 @@ class BlockAround {
   bool add(const Layout& layout, const ArrowArray& array) {
     const int64_t rows = array.length;
     const Kind kind = layout.kind;
+    if (kind == Kind::Null) {
+      header_.insert(header_.end(), {rows, rows, 0, 0, 0});
+      return true;
+    }
     const bool has_offsets = kind == Kind::Binary || kind == Kind::List;
     const bool encoded = kind == Kind::Dictionary;
     const bool has_values = kind == Kind::Fixed || kind == Kind::Bool || encoded;

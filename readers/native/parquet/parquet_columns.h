@@ -11,7 +11,7 @@
 
 namespace ringfeed::parquet {
 
-enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList };
+enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList, kNulls };  // the last is a leaf too
 
 // One Arrow array. Nodes are listed with each parent before its children, and leaves in that order.
 struct Node {
@@ -53,7 +53,11 @@ class Arrays : ArrayOwner {
     const Buffer& levels = holds_lists ? leaf.lists[depth].levels : leaf.slot_levels;
     const size_t nulls = node.defined ? add_validity(levels, node.defined, buffers[0]) : 0;
     size_t n_buffers = 1;
-    if (node.kind == Kind::kLeaf) {
+    if (node.kind == Kind::kNulls) {
+      ++next_leaf_;
+      agree_ &= nulls == length;
+      n_buffers = 0;
+    } else if (node.kind == Kind::kLeaf) {
       ++next_leaf_;
       if (leaf.are_booleans) pack(leaf.values, 1, made_.emplace_back());
       buffers[n_buffers++] = room_.place(leaf.are_booleans ? made_.back() : leaf.values);
@@ -181,7 +185,7 @@ class Columns {
     const Node& node = nodes_[next++];
     const LeafSpec& spec = leaves_[leaf].spec();
     if (node.defined > spec.present || spec.present >= 128) return false;
-    if (node.kind == Kind::kLeaf) {
+    if (node.kind == Kind::kLeaf || node.kind == Kind::kNulls) {
       ++leaf;
       return can_convert(spec.content, spec.stored, spec.width) && depth == spec.lists.size() &&
              (!depth || (spec.lists[0] && spec.lists.back() <= spec.present));

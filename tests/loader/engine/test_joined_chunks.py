@@ -28,6 +28,8 @@ def table():
             "id": np.arange(ROWS),
             "flag": pa.array(rng.random(ROWS) < 0.5, mask=rng.random(ROWS) < 0.1),
             "turns": pa.ListArray.from_arrays(offsets, turns),
+            "none": pa.nulls(ROWS),
+            "kind": words.take(rng.integers(9, size=ROWS)).dictionary_encode(),
             "wide": pa.FixedSizeListArray.from_arrays(rng.random(ROWS * 64), 64),
         }
     )

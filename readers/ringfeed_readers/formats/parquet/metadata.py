@@ -257,7 +257,7 @@ def _add_node(
     if (values := _values_of(leaf, kind)) is None:
         return False
     most_words = np.iinfo(str(kind.index_type)).max + 1 if types.is_dictionary(kind) else 0
-    shape.nodes.append((Kind.LEAF, defined, most_words))
+    shape.nodes.append((Kind.NULLS if types.is_null(kind) else Kind.LEAF, defined, most_words))
     shape.leaves.append(LeafShape(*values, level, lists))
     return True
 
@@ -269,6 +269,8 @@ def _values_of(leaf: Any, kind: pa.DataType) -> tuple[int, int, Content] | None:
         return _OFFSET_BYTES[kind], 0, Content.TEXT if kind in TEXT_TYPES else Content.BYTES
     if physical == "BOOLEAN" and types.is_boolean(kind):
         return 1, 0, Content.BOOLEANS
+    if physical == "INT32" and types.is_null(kind):
+        return 1, 4, Content.NUMBERS
     if physical == "INT96" and types.is_timestamp(kind) and kind.unit == "ns":
         return 8, 12, Content.INT96
     if physical == "BYTE_ARRAY" and types.is_dictionary(kind):

@@ -144,11 +144,12 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     rows = int(rng.choice([1, 7, 1025, 4_001, 12_000]))
     columns = {type: numbers(rng, rows, type) for type in TYPES}
     columns |= {f"nested{n}": nested(rng, rows) for n in range(4)}
-    columns["flag"] = booleans(rng, rows)
+    columns |= {"flag": booleans(rng, rows), "none": pa.nulls(rows)}
+    columns["nones"] = pa.array([[None] * (row % 3) for row in range(rows)], pa.list_(pa.null()))
     columns |= {"price": decimals(rng, rows), "time": times(rng, rows, pa.timestamp("ns"))}
     columns["key"] = decimals(rng, rows).view(pa.binary(16))
     columns["text"] = strings(rng, rows, rng.choice(TEXTS))
-    others = {"id": pa.repeat(pa.scalar(b"abc", pa.binary(3)), rows), "none": pa.nulls(rows)}
+    others = {"id": pa.repeat(pa.scalar(b"abc", pa.binary(3)), rows), "huge": decimals(rng, rows).cast(pa.decimal256(50))}
     others = dict(list(others.items())[: seed % 3])
     columns |= others
     fields = [field_for(rng, name, columns[name]) for name in rng.permutation(list(columns))]
