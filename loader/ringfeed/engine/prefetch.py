@@ -171,6 +171,9 @@ class ReadAhead(ChunkStream):
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes
         self._long_splits = [0] * self._pool.size  # that each worker has open
         self._outstanding = 0  # chunks that were asked for, and not yet popped
+        table = self._order.table
+        self._are_small = self._source.traits.is_replayable and table.largest < table.chunk_bytes
+        self._chunk_bytes = table.largest if self._are_small else table.chunk_bytes
 
     def pop(self) -> Chunk | None:
         in_turn = self._splits_in_turn
@@ -193,11 +196,7 @@ class ReadAhead(ChunkStream):
         return None
 
     def employ(self, worker: int) -> bool:
-        reading = self._history.reading  # two large chunks would take another worker's room
-        quota = 1 if 2 * reading.bytes > TASK_BYTES else reading.units
-        if self._is_remote:  # a task's chunks wait for the store at once
-            quota = max(quota, min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes))
-        return self._decode(worker) or self._read(worker, quota)
+        return self._decode(worker) or self._read(worker, self._quota())
 
     def close(self) -> None:
         for split in self._splits.values():
@@ -205,6 +204,18 @@ class ReadAhead(ChunkStream):
                 self._pool.close_split(split.worker, split.number)
         self._splits.clear()
         self._undecoded.clear()
+
+    def _quota(self) -> int:
+        """The chunks for one task. However quick they are, it leaves the other workers theirs."""
+        reading = self._history.reading
+        quota = min(reading.units, TASK_BYTES // self._chunk_bytes)
+        if 2 * reading.bytes > TASK_BYTES:
+            quota = 1
+        if self._are_small:
+            quota = min(quota, _MOST_LATER_SPLITS // (2 * self._pool.size or 1))
+        if self._is_remote:  # a task's chunks wait for the store at once
+            quota = max(quota, min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes))
+        return max(quota, 1)
 
     def _reads_of(self, left: SplitCursor) -> _SplitReads:
         key = left.ordinal, left.low
@@ -332,7 +343,7 @@ class ReadAhead(ChunkStream):
         """How many chunks may be outstanding."""
         # A map, or a poor estimate, can make chunks far larger than planned.
         history = self._history
-        size = max(self._order.table.chunk_bytes, history.reading.bytes, history.decoding.bytes)
+        size = max(self._chunk_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
         room = min(max(self.room, least), self._most_bytes)
         in_hand = self._pool.size if size < 2 * TASK_BYTES else 1  # so that no worker is left idle

@@ -8,10 +8,19 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from helpers.fake_pool import faked
-from helpers.writers import WRITERS, batches_of, flat, ids_of, write_gzip, write_parquet
+from helpers.writers import (
+    WRITERS,
+    batches_of,
+    flat,
+    ids_of,
+    write_gzip,
+    write_lines,
+    write_parquet,
+)
 from ringfeed import Loader, mix, read
 from ringfeed.engine.collate import CollateTask
 from ringfeed.engine.read import ReadTask
+from ringfeed.engine.timing import TaskSizer
 
 
 def draw_loader(r, folder):
@@ -147,6 +156,17 @@ def test_as_many_batches_are_prepared_as_the_loop_takes_at_once(tmp_path, monkey
         waits = rig.pool.waits
         assert len(list(islice(batches, 16))) == 16
     assert rig.pool.waits == waits
+
+
+@pytest.mark.parametrize("last", [3, 30_000])
+def test_quick_small_files_keep_every_worker_reading(tmp_path, monkeypatch, last):
+    monkeypatch.setattr("ringfeed.order.rules.MIN_CHUNK_BYTES", 4 << 20)  # as for large data
+    monkeypatch.setattr(TaskSizer, "record", lambda sizer, *_: setattr(sizer, "units", 1024))
+    records = read(write_lines(tmp_path, [3] * 600 + [last], width=200))
+    with faked(monkeypatch, 0) as rig:
+        batches = iter(Loader(records, 500, num_workers=4))
+        next(batches)
+        assert sum(bool(worker.assigned) for worker in rig.pool.workers) == 4
 
 
 def test_an_idle_loop_has_only_a_few_batches_prepared(tmp_path, monkeypatch):

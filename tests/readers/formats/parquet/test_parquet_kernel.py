@@ -149,7 +149,10 @@ def test_any_way_of_writing_gives_pyarrows_values(tmp_path, monkeypatch, seed, l
     columns |= {"price": decimals(rng, rows), "time": times(rng, rows, pa.timestamp("ns"))}
     columns["key"] = decimals(rng, rows).view(pa.binary(16))
     columns["text"] = strings(rng, rows, rng.choice(TEXTS))
-    others = {"id": pa.repeat(pa.scalar(b"abc", pa.binary(3)), rows), "huge": decimals(rng, rows).cast(pa.decimal256(50))}
+    others = {
+        "id": pa.repeat(pa.scalar(b"abc", pa.binary(3)), rows),
+        "huge": decimals(rng, rows).cast(pa.decimal256(50)),
+    }
     others = dict(list(others.items())[: seed % 3])
     columns |= others
     fields = [field_for(rng, name, columns[name]) for name in rng.permutation(list(columns))]
