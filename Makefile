@@ -36,7 +36,7 @@ quick: compiled
 	$(BIN)/pytest --quiet --numprocesses=2 $(QUICK_TESTS)
 
 # Where Python may not write bytecode, each of the tests' many workers would compile the source.
-compiled: $(VENV)/.test
+compiled: $(VENV)/.bytecode
 	$(BIN)/python -m compileall -q loader readers benchmarks tests/helpers
 
 lint: $(VENV)/.test
@@ -87,5 +87,10 @@ $(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
 	touch $@
 
 $(VENV)/.test: $(VENV)/.torch $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[test]"
 	touch $@ $(VENV)/.ringfeed
+
+# pip would compile on one core, and the packages' own tests too. A few files are only templates.
+$(VENV)/.bytecode: $(VENV)/.test
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
+	touch $@
