@@ -11,7 +11,14 @@
 
 namespace ringfeed::parquet {
 
-enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList, kNulls };  // the last is a leaf too
+enum class Kind {
+  kLeaf,
+  kStruct,
+  kList,
+  kLargeList,
+  kFixedList,
+  kNulls
+};  // the last is a leaf too
 
 // One Arrow array. Nodes are listed with each parent before its children, and leaves in that order.
 struct Node {

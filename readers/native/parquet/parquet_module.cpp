@@ -187,7 +187,8 @@ NB_MODULE(_parquet, m) {
       .value("STRUCT", Kind::kStruct)
       .value("LIST", Kind::kList)
       .value("LARGE_LIST", Kind::kLargeList)
-      .value("FIXED_LIST", Kind::kFixedList).value("NULLS", Kind::kNulls);
+      .value("FIXED_LIST", Kind::kFixedList)
+      .value("NULLS", Kind::kNulls);
   nb::enum_<Content>(m, "Content")
       .value("NUMBERS", Content::kNumbers)
       .value("BOOLEANS", Content::kBooleans)
