@@ -16,10 +16,11 @@ from ... import _parquet
 from ...io import compression
 from ...memory import Mask, Room
 from ..common import no_columns
+from .columns import KernelPlan, LeafColumn
 from .fetching import OpenRowGroup, are_fetched_whole, least_fetched, open_row_groups
 from .int96 import exact_int96
 from .long_rows import LARGE_BYTES, PageCheck, check_footer
-from .metadata import KernelPlan, LeafColumn, ParquetFooter, RowGroup, first_pages, pages_in
+from .metadata import ParquetFooter, RowGroup, first_pages, pages_in
 
 DECODE_BYTES = 2 << 20  # about what is decoded in one call
 _USUAL_PAGE_BYTES = 1 << 20
@@ -145,7 +146,7 @@ class RowGroupDecoder:
     ) -> Iterator[pa.RecordBatch | None]:
         """Decode the columns in `own` with the kernel, and yield None once the kernel declines."""
         footer, rows = self._footer, self._group.rows
-        plan = footer.plan(own)
+        plan = footer.columns.plan(own)
         kernel, imported = kernel_for(footer, [self._group], plan), _importer(plan.schema)
         if starts:
             kernel.enter(first, starts, self._opened.source, decompress)
@@ -216,7 +217,7 @@ def kernel_columns(footer: ParquetFooter, group: RowGroup) -> set[str]:
     """The selected columns whose types, codecs and encodings the kernel knows."""
     is_known = _is_known(footer.storage[group.index]).tolist()
     unknown = {leaf.column for leaf in footer.leaves if not is_known[leaf.index]}
-    return ({leaf.column for leaf in footer.leaves} & footer.shapes.keys()) - unknown
+    return ({leaf.column for leaf in footer.leaves} & footer.columns.shapes.keys()) - unknown
 
 
 def _is_known(storage: npt.NDArray[np.int64]) -> Mask:

@@ -17,11 +17,8 @@ import pyarrow as pa
 from ...io.file import File
 from ...io.streams import in_each_fork, owner
 from ..common import ReadAt
-from .metadata import (
-    LeafColumn,
-    ParquetFooter,
-    RowGroup,
-)
+from .columns import LeafColumn
+from .metadata import ParquetFooter, RowGroup
 
 _AHEAD_BYTES = 128 << 20  # shared by the row groups that a process has open
 _SMALLEST_PIECE_BYTES = 256 << 10

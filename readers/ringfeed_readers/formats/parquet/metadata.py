@@ -14,37 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-from pyarrow import types
 
 # pyarrow.parquet exports these same classes, but loads every cloud filesystem into each worker.
 from pyarrow._parquet import FileMetaData, ParquetReader
 
 from ... import _parquet
-from ..._parquet import Content, Kind
 from ...io.file import File
-from ...memory import TEXT_TYPES, Indices
+from ...memory import Indices
 from ..common import ReadAt, reading
-
-_NUMBERS = {  # the types whose values are the low bytes of the stored ones
-    "INT32": (types.is_integer, types.is_date32, types.is_time32),
-    "INT64": (types.is_integer, types.is_timestamp, types.is_duration, types.is_time64),
-    "FLOAT": (types.is_float32,),
-    "DOUBLE": (types.is_float64,),
-    "FIXED_LEN_BYTE_ARRAY": (types.is_float16, types.is_fixed_size_binary),
-}
-_DECIMALS = {
-    "INT32": Content.DECIMALS,
-    "INT64": Content.DECIMALS,
-    "FIXED_LEN_BYTE_ARRAY": Content.BIG_ENDIAN_DECIMALS,
-}
-_OFFSET_BYTES = {pa.string(): 4, pa.binary(): 4, pa.large_string(): 8, pa.large_binary(): 8}
-_LISTS = {
-    pa.ListType: Kind.LIST,
-    pa.MapType: Kind.LIST,
-    pa.LargeListType: Kind.LARGE_LIST,
-    pa.FixedSizeListType: Kind.FIXED_LIST,
-}
-_MOST_LEVELS = 100
+from .columns import Columns, KernelPlan, LeafColumn
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # This holds most footers whole.
@@ -52,9 +30,7 @@ _FACTS = 12  # the members of parquet.h's `Fact`
 _DICTIONARY_ENCODINGS, _UNKNOWN_ENCODING = 1 << 2 | 1 << 8, 1 << 62
 _LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay inside int64.
 _ASSUMED_VALUE_BYTES = 16
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8}
 _WIDEST_NUMBER_BYTES = 32
-_LEAST_WIDTHS = {"BOOLEAN": 0, "INT32": 1, "INT64": 4, "INT96": 4}
 
 _HEADER_BYTES = 16 << 10  # enough for a header with the longest statistics that writers store
 # These numbers are from parquet.thrift.
@@ -62,18 +38,6 @@ _SIZE, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8  # the fields of a 
 _VALUES = 1  # the field of a data or dictionary page's own header
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12  # Thrift's compact types
 _MOST_DEPTH = 4
-
-
-@dataclass(frozen=True, slots=True)
-class LeafColumn:
-    """A selected column as Parquet stores it. A nested column has several."""
-
-    index: int
-    column: str
-    width: int | None  # None for strings and bytes
-    repeated: bool
-    is_int96: bool
-    least_width: int  # the bytes of a value, whichever Arrow type it is given
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,35 +64,6 @@ class PageHeader(NamedTuple):
     is_dictionary: bool
 
 
-class LeafShape(NamedTuple):
-    """parquet_leaf.h's `LeafSpec`."""
-
-    width: int
-    stored: int
-    content: Content
-    present: int
-    lists: tuple[int, ...]
-
-
-@dataclass
-class ColumnShape:
-    """A column's type, as the tree that the kernel takes."""
-
-    column: pa.Field
-    nodes: list[tuple[Kind, int, int]] = field(default_factory=list)
-    leaves: list[LeafShape] = field(default_factory=list)
-
-
-class KernelPlan(NamedTuple):
-    """All that the kernel needs to know of some columns, whichever row group they are in."""
-
-    schema: pa.Schema
-    nodes: list[tuple[Kind, int, int]]
-    leaves: list[LeafShape]
-    indices: Indices  # of the stored columns
-    growth: Indices  # the bytes that each one's values have beyond the footer's estimate
-
-
 @dataclass(frozen=True)
 class ParquetFooter:
     """All that is needed to split a file and to decode any of its row groups."""
@@ -136,8 +71,8 @@ class ParquetFooter:
     file: File
     metadata: FileMetaData
     schema: pa.Schema
-    leaves: list[LeafColumn]
-    shapes: dict[str, ColumnShape]  # of the columns whose types the kernel decodes
+    columns: Columns
+    leaves: list[LeafColumn]  # those of them that are read
     groups: list[RowGroup]
     # These are indexed by row group, and then by stored column.
     ranges: npt.NDArray[np.int64]  # the first byte and the end
@@ -149,7 +84,7 @@ class ParquetFooter:
     def whole_plan(self) -> KernelPlan | None:
         """The plan for all the selected columns, if the kernel knows all their types."""
         names = {leaf.column for leaf in self.leaves}
-        return self.plan(names) if names and names <= self.shapes.keys() else None
+        return self.columns.plan(names) if names and names <= self.columns.shapes.keys() else None
 
     @cached_property
     def longest_row(self) -> float:
@@ -165,36 +100,15 @@ class ParquetFooter:
             self._narrowed[unread] = replace(self, leaves=leaves)
         return self._narrowed.get(unread, self)
 
-    def plan(self, names: Collection[str]) -> KernelPlan:
-        shapes = [shape for name, shape in self.shapes.items() if name in names]
-        leaves = [leaf for shape in shapes for leaf in shape.leaves]
-        return KernelPlan(
-            pa.schema(shape.column for shape in shapes),
-            [(Kind.STRUCT, 0, len(shapes)), *(node for shape in shapes for node in shape.nodes)],
-            leaves,
-            np.array([leaf.index for leaf in self.leaves if leaf.column in names], np.int64),
-            np.array([max(0, leaf.width - (leaf.stored or 4)) for leaf in leaves], np.int64),
-        )
 
-
-def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
+def load_footer(file: File, names: Collection[str] | None) -> ParquetFooter:
     """Read a file's footer, in one request if it is small and two if not."""
     with reading(file, "its Parquet footer"):
         data = _read_tail(file)
         reader = ParquetReader()
         reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
         metadata, schema = reader.metadata, reader.schema_arrow
-        selected, leaves = None if columns is None else set(columns), []
-        entries: dict[str, list[Any]] = {}
-        for index, (name, *_) in enumerate(reader.column_paths):
-            if selected is None or name in selected:
-                leaf = metadata.schema.column(index)
-                kind, repeated = leaf.physical_type, leaf.max_repetition_level > 0
-                width = leaf.length if kind == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(kind)
-                least = _LEAST_WIDTHS.get(kind, width or 0)
-                is_int96 = kind == "INT96"
-                leaves.append(LeafColumn(index, name, width, repeated, is_int96, least))
-                entries.setdefault(name, []).append(leaf)
+        columns = Columns.of(reader, schema, names)
         shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
         facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
         if facts is None or not _parquet.read_footer(data, facts):
@@ -203,87 +117,18 @@ def load_footer(file: File, columns: Collection[str] | None) -> ParquetFooter:
         starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
         ranges = np.stack([starts, starts + stored], axis=2)
         contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
-        shapes = _shapes(schema, entries)
-        groups, storage = _measure(facts, leaves), _storage(facts, leaves, shapes)
+        groups, storage = _measure(facts, columns.leaves), _storage(facts, columns.words)
         return ParquetFooter(
-            file, metadata, schema, leaves, shapes, groups, ranges, storage, contents
+            file, metadata, schema, columns, columns.leaves, groups, ranges, storage, contents
         )
 
 
-def _storage(facts: Indices, leaves: list[LeafColumn], shapes: dict[str, ColumnShape]) -> Indices:
+def _storage(facts: Indices, words: Indices) -> Indices:
     """The kernel builds no dictionary, so it can't use words that are stored outside of one."""
-    storage, known = facts[:, :, 9:11].copy(), (one for one in leaves if one.column in shapes)
-    for leaf, shape in zip(known, (x for one in shapes.values() for x in one.leaves), strict=True):
-        if shape.content == Content.WORDS:
-            used, in_data = facts[:, leaf.index, 10:].T
-            is_outside = (used & _DICTIONARY_ENCODINGS == 0) | (
-                in_data & ~_DICTIONARY_ENCODINGS > 0
-            )
-            storage[is_outside, leaf.index, 1] = _UNKNOWN_ENCODING
+    storage, used, in_data = facts[:, :, 9:11].copy(), facts[:, words, 10], facts[:, words, 11]
+    is_outside = (used & _DICTIONARY_ENCODINGS == 0) | (in_data & ~_DICTIONARY_ENCODINGS > 0)
+    storage[:, words, 1] = np.where(is_outside, _UNKNOWN_ENCODING, used)
     return storage
-
-
-def _shapes(schema: pa.Schema, entries: dict[str, list[Any]]) -> dict[str, ColumnShape]:
-    """The shapes of the columns that the kernel can decode. `entries` describes their leaves."""
-    if len(set(schema.names)) < len(schema):  # A name doesn't tell which column a leaf belongs to.
-        return {}
-    shapes = {}
-    for column in (column for column in schema if column.name in entries):
-        shape, stored = ColumnShape(column), entries[column.name]
-        if _add_node(shape, column, iter(stored), 0, ()) and len(shape.leaves) == len(stored):
-            shapes[column.name] = shape
-    return shapes
-
-
-def _add_node(
-    shape: ColumnShape, node: pa.Field, stored: Iterator[Any], level: int, lists: tuple[int, ...]
-) -> bool:
-    """Each nullable field, and each list, adds one to the definition level."""
-    kind = getattr(node.type, "storage_type", node.type)
-    level += node.nullable
-    defined = level if node.nullable else 0
-    if types.is_struct(kind):
-        shape.nodes.append((Kind.STRUCT, defined, kind.num_fields))
-        members = (_add_node(shape, member, stored, level, lists) for member in kind)
-        return kind.num_fields > 0 and all(members)
-    if type(kind) in _LISTS:
-        shape.nodes.append((_LISTS[type(kind)], defined, getattr(kind, "list_size", 0)))
-        return _add_node(shape, kind.field(0), stored, level + 1, (*lists, level + 1))
-    leaf = next(stored, None)
-    if leaf is None or level > _MOST_LEVELS or len(lists) > _parquet.MOST_LISTS:
-        return False
-    if (leaf.max_definition_level, leaf.max_repetition_level) != (level, len(lists)):
-        return False
-    if (values := _values_of(leaf, kind)) is None:
-        return False
-    most_words = np.iinfo(str(kind.index_type)).max + 1 if types.is_dictionary(kind) else 0
-    shape.nodes.append((Kind.NULLS if types.is_null(kind) else Kind.LEAF, defined, most_words))
-    shape.leaves.append(LeafShape(*values, level, lists))
-    return True
-
-
-def _values_of(leaf: Any, kind: pa.DataType) -> tuple[int, int, Content] | None:
-    """A value's width in Arrow and in the file, and its content, if the kernel knows them."""
-    physical = leaf.physical_type
-    if physical == "BYTE_ARRAY" and kind in _OFFSET_BYTES:
-        return _OFFSET_BYTES[kind], 0, Content.TEXT if kind in TEXT_TYPES else Content.BYTES
-    if physical == "BOOLEAN" and types.is_boolean(kind):
-        return 1, 0, Content.BOOLEANS
-    if physical == "INT32" and types.is_null(kind):
-        return 1, 4, Content.NUMBERS
-    if physical == "INT96" and types.is_timestamp(kind) and kind.unit == "ns":
-        return 8, 12, Content.INT96
-    if physical == "BYTE_ARRAY" and types.is_dictionary(kind):
-        is_known = kind.value_type == pa.string() and kind.bit_width <= 32
-        return (kind.index_type.byte_width, 0, Content.WORDS) if is_known else None
-    if any(is_kind(kind) for is_kind in _NUMBERS.get(physical, ())):
-        content = Content.NUMBERS
-    elif types.is_decimal128(kind) and physical in _DECIMALS:
-        content = _DECIMALS[physical]
-    else:
-        return None
-    width, stored = kind.byte_width, _WIDTHS.get(physical, leaf.length)
-    return (width, stored, content) if _parquet.can_convert(content, stored, width) else None
 
 
 def _read_tail(file: File) -> bytes:

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from ...memory import Indices
+from .columns import LeafColumn
 from .decoding import RowGroupDecoder, decompress, kernel_columns, kernel_for
 from .fetching import OpenRowGroup, open_row_groups
-from .metadata import LeafColumn, ParquetFooter, RowGroup
+from .metadata import ParquetFooter, RowGroup
 
 _OFFSET, _LEVELS, _ROWS, _USES_DICTIONARY = range(4)  # the members of parquet_leaf.h's `PageStart`
 _LARGEST_PAGE_BYTES = 32 << 20
@@ -57,7 +58,7 @@ def page_index(footer: ParquetFooter, group: RowGroup, most_waste: int) -> PageI
     if not leaves or waste > most_waste:
         return None
     with open_row_groups(footer, [group]) as opened:
-        kernel = kernel_for(footer, [group], footer.plan(own))
+        kernel = kernel_for(footer, [group], footer.columns.plan(own))
         found = kernel.find_starts(_LARGEST_PAGE_BYTES, opened.source, decompress)
     if not found:
         return None

@@ -1,6 +1,7 @@
 """The kernel for Parquet's usual columns, held equal to pyarrow."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -249,6 +250,22 @@ def test_categories_in_plain_pages_are_left_to_pyarrow(tmp_path, use_dictionary,
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=use_dictionary)
     assert read_table(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
     assert left_to_pyarrow == {"word"}
+
+
+def test_files_that_differ_only_in_how_a_column_is_stored_are_each_read_right(tmp_path):
+    table = pa.table(
+        {
+            "x": pa.array([1, -2, None], pa.decimal128(9)),
+            "t": pa.array([1, 2, 3], pa.timestamp("ns")),
+        }
+    )
+    for number, (as_integer, as_int96) in enumerate(product([False, True], repeat=2)):
+        options = {
+            "store_decimal_as_integer": as_integer,
+            "use_deprecated_int96_timestamps": as_int96,
+        }
+        pq.write_table(table, tmp_path / f"{number}.parquet", **options)
+    assert read_table(tmp_path) == pa.concat_tables([table] * 4)
 
 
 def test_a_page_that_snappy_cannot_shorten_needs_no_call(tmp_path, monkeypatch, left_to_pyarrow):
