@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _MIN_BATCHES = 10
 _MIN_SECONDS = 0.5
 _WORTH_MENDING = 0.05  # the loop is fed if it waits for tasks for less of its time than this
-_DEAR_DELIVERY = 0.2  # a higher bar for the rest of next(), where losing the core counts as well
+_DEAR_DELIVERY = 0.2  # a higher bar for the rest of next(), which is never nothing
 _FULL = 0.7  # workers or cores that are this busy have no real room left
 _STARVED = 1 / 3  # workers are starved if they wait for a core for this much of their busy time
 _HEADROOM = 1.2  # advise this many times the workers that would just keep up
@@ -309,7 +309,8 @@ def judge(period: Period, setup: Setup) -> Verdict:
     if period.batches + 1 < _MIN_BATCHES or period.seconds < _MIN_SECONDS:
         needed = f"It takes {_MIN_BATCHES} batches, and {_MIN_SECONDS:g} s after the first."
         return Verdict(None, "too short a run to tell", needed)
-    own = period.waited - period.for_work
+    # While workers queue for a core, they also take the loop's from it in the middle of next().
+    own = period.waited - period.for_work - period.queued
     fed = period.for_work < _WORTH_MENDING * period.seconds
     full = period.workers > 0 and period.busy_share >= _FULL
     if own >= _DEAR_DELIVERY * period.seconds and (fed or (own > period.for_work and not full)):

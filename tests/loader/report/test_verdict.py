@@ -74,6 +74,12 @@ CASES = {
     "tiny batches": (period(collate=9, blocked=1), ROOMY, "delivery", "39,000 µs"),
     "tiny batches in-process": (period(workers=0, read=3), ROOMY, "delivery", "batch_size"),
     "busy workers before dear delivery": (period(read=390, blocked=15), ROOMY, "read", "Try"),
+    "a loop that loses its core": (
+        period(transform=60, on_core=30, queued=30, blocked=10),
+        ROOMY,
+        "transform",
+        "waiting for a core",
+    ),
     "a slow rank": (period(read=20, for_ranks=35), ROOMY, "ranks", "other ranks"),
 }
 
