@@ -420,7 +420,9 @@ def _room(context: TaskContext, number: int) -> ChunkRoom | None:
 
     def make() -> ChunkRoom | None:
         job, source = context.job, context.job.sources[number]
-        if not (source.traits.uses_room and job.builder.delivers_rows and job.may_slice_chunks):
+        if not (source.traits.uses_room and job.builder.delivers_rows):
+            return None
+        if job.rules.settings.reorders:
             return None
         return ChunkRoom(context.chunks, wire_schema(source.scan.schema).layout)
 
@@ -467,7 +469,8 @@ def _store(context: TaskContext, epoch: int, raw: RawChunk, schema: bytes | None
     if room and is_as_read and len(sources) == 1:
         chunk.block = room.keep(stored.layout, sources[0])
         if chunk.block is not None:
-            chunk.weight, chunk.content = max(chunk.block.size, total), stored.key
+            chunk.weight = max(chunk.block.size, total)
+            chunk.content = stored.key if job.may_slice_chunks else None
             return chunk
     rows = blocks.all_rows(sources)
     if (sizes := job.batcher.sizes(batches, table.path(origin.split))) is not None:
