@@ -171,9 +171,9 @@ class ReadAhead(ChunkStream):
         self._idle: set[int] = set()  # workers for which there was nothing, until something changes
         self._long_splits = [0] * self._pool.size  # that each worker has open
         self._outstanding = 0  # chunks that were asked for, and not yet popped
-        table = self._order.table
-        self._are_small = self._source.traits.is_replayable and table.largest < table.chunk_bytes
-        self._chunk_bytes = table.largest if self._are_small else table.chunk_bytes
+        self._chunk_bytes = self._order.table.chunk_bytes
+        if self._source.traits.is_replayable:  # a pipe's size is unknown
+            self._chunk_bytes = min(self._chunk_bytes, self._order.table.largest_split_bytes)
 
     def pop(self) -> Chunk | None:
         in_turn = self._splits_in_turn
@@ -206,15 +206,15 @@ class ReadAhead(ChunkStream):
         self._undecoded.clear()
 
     def _quota(self) -> int:
-        """The chunks for one task. However quick they are, it leaves the other workers theirs."""
-        reading = self._history.reading
+        """Return how many chunks one task may read, so that the other workers have some too."""
+        reading, planned = self._history.reading, self._order.table.chunk_bytes
         quota = min(reading.units, TASK_BYTES // self._chunk_bytes)
-        if 2 * reading.bytes > TASK_BYTES:
+        if 2 * reading.bytes > TASK_BYTES:  # two large chunks would take another worker's room
             quota = 1
-        if self._are_small:
+        if self._chunk_bytes < planned:  # each split is one chunk, and only so many are in view
             quota = min(quota, _MOST_LATER_SPLITS // (2 * self._pool.size or 1))
         if self._is_remote:  # a task's chunks wait for the store at once
-            quota = max(quota, min(REMOTE_READS, TASK_BYTES // self._order.table.chunk_bytes))
+            quota = max(quota, min(REMOTE_READS, TASK_BYTES // planned))
         return max(quota, 1)
 
     def _reads_of(self, left: SplitCursor) -> _SplitReads:

@@ -163,7 +163,7 @@ class SplitTable:
         cuts = [_chunks_in(split, chunk_bytes) for split in self._whole]
         self._first: list[int] = [0, *np.cumsum(cuts, dtype=np.int64).tolist()]
         self._sizes = [max(1, s.size // n) for s, n in zip(self._whole, cuts, strict=True)]
-        self.largest = max(self._sizes, default=1)  # the bytes of a split
+        self.largest_split_bytes = max(self._sizes, default=1)
 
     def __len__(self) -> int:
         return self._first[-1]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _MIN_BATCHES = 10
 _MIN_SECONDS = 0.5
 _WORTH_MENDING = 0.05  # the loop is fed if it waits for tasks for less of its time than this
-_DEAR_DELIVERY = 0.2  # a higher bar for the rest of next(), which is never nothing
+_DEAR_DELIVERY = 0.2  # the rest of next() is the limit only past this share of the loop's time
 _FULL = 0.7  # workers or cores that are this busy have no real room left
 _STARVED = 1 / 3  # workers are starved if they wait for a core for this much of their busy time
 _HEADROOM = 1.2  # advise this many times the workers that would just keep up

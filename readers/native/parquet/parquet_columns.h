@@ -11,14 +11,8 @@
 
 namespace ringfeed::parquet {
 
-enum class Kind {
-  kLeaf,
-  kStruct,
-  kList,
-  kLargeList,
-  kFixedList,
-  kNulls
-};  // the last is a leaf too
+// An array of nulls has a leaf too, but no buffers.
+enum class Kind { kLeaf, kStruct, kList, kLargeList, kFixedList, kNulls };
 
 // One Arrow array. Nodes are listed with each parent before its children, and leaves in that order.
 struct Node {

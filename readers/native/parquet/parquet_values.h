@@ -24,16 +24,12 @@ inline bool take_sized(Span& rest, Span& taken) {
 class Values {
  public:
   // `width` is that of a stored number, and 0 for strings and booleans.
-  Values(Content content, size_t width)
-      : content_(content),
-        width_(width),
-        is_text_(content == Content::kText || content == Content::kWords),
-        are_booleans_(content == Content::kBooleans) {}
+  Values(Content content, size_t width) : content_(content), width_(width) {}
 
   bool set_dictionary(Page page) {
     const PageHeader& header = page.header;
     if (header.encoding != kPlain && header.encoding != kPlainDictionary) return false;
-    if (are_booleans_) return false;
+    if (are_booleans()) return false;
     dictionary_ = std::move(page.body);
     entries_ = header.values;
     is_converted_ = false;
@@ -50,7 +46,7 @@ class Values {
                static_cast<uint32_t>(string.size())};
       sizes |= entry.size;
     }
-    if (!is_text_) return true;
+    if (!is_text()) return true;
     // Lengths under 128 are ASCII themselves, so short strings are checked all at once.
     if (sizes < 128) return utf8::is_valid(bytes.begin, rest.begin - bytes.begin);
     return std::all_of(strings_.begin(), strings_.end(), [&](Entry entry) {
@@ -64,7 +60,7 @@ class Values {
     has_sizes_ = encoding == kDeltaLengths || encoding == kDeltaPrefixes;
     rest_ = bytes;
     indices_ = {};
-    if (are_booleans_) return start_booleans(encoding, bytes);
+    if (are_booleans()) return start_booleans(encoding, bytes);
     if (has_indices_) {
       if (!bytes.empty()) indices_ = {bytes.begin + 1, bytes.size() - 1, *bytes.begin};
       return true;
@@ -79,7 +75,7 @@ class Values {
   template <class T>
   bool take_numbers(T* __restrict out, size_t count) {
     if constexpr (sizeof(T) == 4) {
-      if (are_booleans_) return indices_.take(out, count);
+      if (are_booleans()) return indices_.take(out, count);
     }
     if (!has_indices_) {
       if (count * width_ > rest_.size()) return false;
@@ -125,6 +121,9 @@ class Values {
   struct Entry {
     uint32_t start, size;
   };
+
+  bool is_text() const { return content_ == Content::kText || content_ == Content::kWords; }
+  bool are_booleans() const { return content_ == Content::kBooleans; }
 
   static void copy(uint8_t* to, const uint8_t* from, size_t size, const uint8_t* end) {
     if (size <= kShort && static_cast<size_t>(end - from) >= kShort) {
@@ -196,7 +195,7 @@ class Values {
     rest_ = rest;
     text.size = size;
     if (size > kMostText) return false;
-    if (!is_text_ || size == first) return true;
+    if (!is_text() || size == first) return true;
     return !starts_inside && utf8::is_valid(text.data + first, size - first);
   }
 
@@ -216,7 +215,7 @@ class Values {
     if (text.size + size > kMostText) return false;
     text.append(rest_.begin, size);
     rest_.begin += size;
-    return !is_text_ || (!starts_inside && utf8::is_valid(rest_.begin - size, size));
+    return !is_text() || (!starts_inside && utf8::is_valid(rest_.begin - size, size));
   }
 
   template <class Offset>
@@ -241,7 +240,6 @@ class Values {
 
   Content content_;
   size_t width_;
-  bool is_text_, are_booleans_;
   bool has_indices_ = false, has_sizes_ = false, is_converted_ = false;
   Span rest_;
   Held undone_, sizes_;

@@ -231,22 +231,30 @@ class _FetchedRange(NamedTuple):
     pieces: list[Future[int]]
 
 
-class RandomAccess:
-    """A seekable file for pyarrow. It fetches the `wanted` ranges at once, and others on demand."""
+class Seekable:
+    """The position in a file that pyarrow reads through Python."""
 
     closed = False
 
-    def __init__(self, fetcher: Fetcher, wanted: Iterable[tuple[int, int]], gap: int) -> None:
-        self._fetcher, self._size, self._position = fetcher, fetcher.size, 0
-        self._held = [self._start(*span) for span in _coalesce(wanted, fetcher.size, gap)]
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
-    def seek(self, offset: int, whence: int = 0) -> int:
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
         self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
         return self._position
+
+
+class RandomAccess(Seekable):
+    """A seekable file for pyarrow. It fetches the `wanted` ranges at once, and others on demand."""
+
+    def __init__(self, fetcher: Fetcher, wanted: Iterable[tuple[int, int]], gap: int) -> None:
+        super().__init__(fetcher.size)
+        self._fetcher = fetcher
+        self._held = [self._start(*span) for span in _coalesce(wanted, fetcher.size, gap)]
 
     def read(self, count: int) -> memoryview:
         start = min(self._position, self._size)

@@ -84,7 +84,7 @@ class KernelPlan(NamedTuple):
 
 
 class Columns:
-    """This takes time for each column, so files that have the same ones share it."""
+    """The selected columns of a schema. Working them out is slow, so like files share one."""
 
     def __init__(self, reader: ParquetReader, schema: pa.Schema, selected: set[str] | None) -> None:
         self._stored, self._schema, self._selected = reader.metadata.schema, schema, selected

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ...io.fetch import Seekable
 from ...io.file import File
 from ...io.streams import in_each_fork, owner
 from ..common import ReadAt
@@ -148,23 +149,14 @@ class _FetchedColumn:
             at = end
 
 
-class _FetchedFile:
+class _FetchedFile(Seekable):
     """A file as pyarrow wants it. `rest` answers any read that isn't within one of `columns`."""
 
-    closed = False
-
     def __init__(self, file: File, columns: Sequence[_FetchedColumn], rest: pa.NativeFile) -> None:
-        self._size, self._position, self._rest = file.size or 0, 0, rest
+        super().__init__(file.size or 0)
+        self._rest = rest
         self._columns = sorted(columns, key=lambda column: column.start)
         self._starts = [column.start for column in self._columns]
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
 
     def read(self, count: int) -> bytes:
         start, stop = self._position, self._position + count

@@ -124,7 +124,10 @@ def load_footer(file: File, names: Collection[str] | None) -> ParquetFooter:
 
 
 def _storage(facts: Indices, words: Indices) -> Indices:
-    """The kernel builds no dictionary, so it can't use words that are stored outside of one."""
+    """Return each column's codec and encodings.
+
+    The kernel builds no dictionary, so words that are stored outside of one count as unknown.
+    """
     storage, used, in_data = facts[:, :, 9:11].copy(), facts[:, words, 10], facts[:, words, 11]
     is_outside = (used & _DICTIONARY_ENCODINGS == 0) | (in_data & ~_DICTIONARY_ENCODINGS > 0)
     storage[:, words, 1] = np.where(is_outside, _UNKNOWN_ENCODING, used)

@@ -139,12 +139,10 @@ class ParquetFormat(Reader):
     def bytes_in_order(self, batch_rows: int, most: int) -> int:
         """A chunk costs time for each column, and a batch across two chunks costs a copy."""
         with ignoring_damage():
-            if files := self.source.sample_files():
-                footer = self._footer(max(files, key=lambda file: file.size or 0))
+            for footer in map(self._footer, self.source.sample_files()[:1]):
                 rows, size = sum(group.rows for group in footer.groups), _size(footer.groups)
                 for_batches = _BATCHES_IN_A_CHUNK * batch_rows * size // (rows or 1)
                 wanted = min(max(for_batches, _LEAST_IN_ORDER_BYTES), _MOST_IN_ORDER_BYTES, most)
-                wanted = min(wanted, 2 * size)  # as it also tells how many chunks are read ahead
                 # Short columns are held whole, so cutting their row group would save no memory.
                 largest = max((group.size for group in footer.groups), default=0)
                 is_wide = largest <= min(_SHORT_COLUMN_BYTES * len(footer.leaves), _WIDE_BYTES)
