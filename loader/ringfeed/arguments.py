@@ -15,6 +15,7 @@ from .batch.builders import (
     ArrowBuilder,
     BatchBuilder,
     CollateBuilder,
+    DatasetBuilder,
     TensorsBuilder,
     TransformBuilder,
 )
@@ -247,7 +248,9 @@ def builder_for(
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r}.")
     own = None if collate_fn is default_collate else collate_fn
-    return CollateBuilder(own, dataset, plan.hidden, keeps_numpy=device is None)
+    if dataset is None:
+        return CollateBuilder(own, plan.hidden, keeps_numpy=device is None)
+    return DatasetBuilder(own, dataset, keeps_numpy=device is None)
 
 
 def _tensor_plan(

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
@@ -62,6 +61,9 @@ class PreparedRows(Protocol):
 
     def view(self) -> pa.RecordBatch:
         """The rows, in memory that is no part of the batch's block."""
+
+    def numbers(self) -> list[int]:
+        """The values of rows that are one column of int64. It is far quicker than `view`."""
 
     def write(self, allocator: Allocator) -> Block:
         """Copy the rows into a new block, which the training process can read as Arrow."""
@@ -247,54 +249,67 @@ class TransformBuilder(BatchBuilder):
 
 
 class CollateBuilder(BatchBuilder):
-    """A batch is what `collate_fn=` makes of a Dataset's samples, or of rows as dicts.
-
-    With a `dataset`, the rows are one column of its indices. No `collate_fn` means torch's default.
-    """
+    """A batch is what `collate_fn=` makes of the rows as dicts. None means torch's default."""
 
     calls_user = True
 
     def __init__(
         self,
         collate_fn: Callable[[Any], Any] | None,
-        dataset: Any,
         hidden: frozenset[str],
         *,
         keeps_numpy: bool,
         in_place: bool = True,
     ) -> None:
         self.function = collate_fn
-        self.user_stage = "transform" if dataset is None else "dataset"
         self._collate = DefaultCollate(in_place=in_place) if collate_fn is None else collate_fn
-        self._dataset, self._hidden, self._keeps_numpy = dataset, hidden, keeps_numpy
-        self._generators: list[Any] | None = None
-
-    def start_worker(self, worker: WorkerId) -> None:
-        if self._dataset is not None:
-            seed = derive(worker.seed, worker.number, worker.restarts) >> 1
-            become_dataset_worker(self._dataset, worker.number, worker.workers, seed)
-            self._generators = held_generators(self._dataset)
+        self._hidden, self._keeps_numpy = hidden, keeps_numpy
 
     def prepare(self, chunk: pa.RecordBatch, provenance: Provenance) -> pa.RecordBatch:
         return _without(chunk, self._hidden)
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
-        batch, seed = rows.view(), rows.seed
+        batch = rows.view()
         with rows.calling_user():
-            result = call_seeded(seed, lambda: self._collate_rows(batch, seed))
+            result = call_seeded(rows.seed, lambda: self._collate(batch.to_pylist()))
             arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
         return Built(*writer.write(arrays), skeleton)
 
-    def _collate_rows(self, rows: pa.RecordBatch, seed: int) -> Any:
-        if self._dataset is None:
-            return self._collate(rows.to_pylist())
+
+class DatasetBuilder(CollateBuilder):
+    """The rows are a Dataset's indices, and a batch is what `collate_fn=` makes of its samples."""
+
+    user_stage = "dataset"
+
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any] | None,
+        dataset: Any,
+        *,
+        keeps_numpy: bool,
+        in_place: bool = True,
+    ) -> None:
+        super().__init__(collate_fn, frozenset(), keeps_numpy=keeps_numpy, in_place=in_place)
+        self._dataset = dataset
+        self._generators: list[Any] | None = None
+
+    def start_worker(self, worker: WorkerId) -> None:
+        seed = derive(worker.seed, worker.number, worker.restarts) >> 1
+        become_dataset_worker(self._dataset, worker.number, worker.workers, seed)
+        self._generators = held_generators(self._dataset)
+
+    def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
+        indices, seed = rows.numbers(), rows.seed
+        with rows.calling_user():
+            result = call_seeded(seed, lambda: self._fetch_seeded(indices, seed))
+            arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
+        return Built(*writer.write(arrays), skeleton)
+
+    def _fetch_seeded(self, indices: list[int], seed: int) -> Any:
         generators = self._generators  # in the training process, the Dataset may change at any time
         seed_generators(held_generators(self._dataset) if generators is None else generators, seed)
-        # pyarrow's own conversion would import pandas, in every worker of every epoch.
-        column = rows.column(0)
-        indices = np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)
         try:
-            return self._collate_indices(indices.tolist())
+            return self._collate_indices(indices)
         except StopIteration as error:  # a loop would take it for the epoch's end
             name = type(self._dataset).__name__
             raise RuntimeError(f"{name} raised StopIteration, which would lose samples.") from error

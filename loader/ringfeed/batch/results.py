@@ -34,7 +34,7 @@ from .plan import TensorPlan
 
 _SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # NumPy reads these as numbers
 _NUMBERS = (numbers.Number, np.generic, type(None))
-_LIST = b"list"  # the skeleton of a list of tensors, which is no pickle
+_LIST, _TENSOR = b"list", b"tensor"  # the skeletons of the usual batches, which are no pickles
 
 
 class Packed(NamedTuple):
@@ -50,6 +50,8 @@ def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
         return Packed(result)
     if type(result) is list and (arrays := _plain_tensors(result)):
         return Packed({str(number): array for number, array in enumerate(arrays)}, _LIST)
+    if arrays := _plain_tensors([result]):
+        return Packed({"0": arrays[0]}, _TENSOR)
     has_names = type(result) is dict and set(map(type, result)) == {str}
     if has_names and (arrays := _plain_tensors(result.values())):
         return Packed(dict(zip(result, arrays, strict=True)))
@@ -68,6 +70,8 @@ def unpack(skeleton: bytes | None, tensors: Mapping[str, Any]) -> Any:
         return tensors
     if skeleton == _LIST:
         return list(tensors.values())
+    if skeleton == _TENSOR:
+        return tensors["0"]
     unpacker = _Unpacker(io.BytesIO(skeleton))
     unpacker.tensors = tensors
     return unpacker.load()

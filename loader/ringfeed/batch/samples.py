@@ -16,7 +16,7 @@ from ..errors import add_note
 from ..order.rules import derive
 from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense, is_tensor
 
-_IN_PLACE_BYTES = 64 << 10  # a smaller stack of samples is quicker to copy than to plan for
+_IN_PLACE_BYTES = 512 << 10  # a smaller stack of samples is quicker to copy than to plan for
 _IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
 _SEARCHED_DEPTH = 8  # of attributes and items, in which a Dataset's generators are looked for
 _SEARCHED_ITEMS = 256  # a larger container holds the data, and is not searched

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterDataPipe, default_collate, graph_settings
 from torch.utils.data._utils.worker import _generate_state
 
-from ..batch.builders import Built, CollateBuilder, WorkerId
+from ..batch.builders import Built, DatasetBuilder, WorkerId
 from ..batch.results import pack
 from ..batch.samples import become_dataset_worker, note_index
 from ..order.rules import derive
@@ -26,7 +26,7 @@ class Exhausted(Exception):
     """A copy of an IterableDataset has no more batches in this epoch."""
 
 
-class Fetcher(CollateBuilder):
+class Fetcher(DatasetBuilder):
     """Makes a DataLoader's batch of one item of its sampler, in a worker or in this process."""
 
     def __init__(self, loader: Any, dataset: Any, init: Any, *, keeps_numpy: bool) -> None:
@@ -34,13 +34,8 @@ class Fetcher(CollateBuilder):
         self.is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
         is_default = loader.collate_fn is default_collate and self.is_batched
         collate_fn = None if is_default else loader.collate_fn
-        super().__init__(
-            collate_fn,
-            dataset,
-            frozenset(),
-            keeps_numpy=keeps_numpy,
-            in_place=loader.num_workers > 0,
-        )
+        in_place = loader.num_workers > 0
+        super().__init__(collate_fn, dataset, keeps_numpy=keeps_numpy, in_place=in_place)
         self._init, self._drop_last = init, loader.drop_last
         self._samples: Any = None  # the iterator of an IterableDataset
         self.has_begun = self._has_ended = False
@@ -156,14 +151,11 @@ class FetchTask(NamedTuple):
         if (failure := fetcher.failure) is not None:
             fetcher.failure = None
             return Fetched(failure)
-        writer = context.once(
-            "writer", lambda: BlockWriter(context.batches, widest_first=context.job.pins_batches)
-        )
         try:
             context.enter(DATASET, origin)
             batch = fetcher.fetch(self.item)
             context.enter(COLLATE, origin)
-            built = fetcher.build_batch(batch, writer)
+            built = fetcher.build_batch(batch, context.writer)
         except Exhausted:
             return Fetched(None)
         except Exception as error:

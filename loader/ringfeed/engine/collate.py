@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -22,7 +22,6 @@ from ..errors import add_note
 from ..order.batching import Cuts
 from ..order.rules import derive
 from ..runtime import blocks
-from ..runtime.allocator import BlockWriter
 from ..runtime.ring import Allocator, Block, Heap, RingBlock
 from ..source import IndexedSource
 from ..workers.tasks import COLLATE, READ, STAGES, ChunkOrigin, Failure, TaskContext
@@ -140,6 +139,13 @@ class _GroupRows:
             self.is_opening = False
         return _within(self._runs, self._starts, start, stop)
 
+    @cached_property
+    def numbers(self) -> list[int]:
+        # pyarrow's own conversion would import pandas, in every worker of every epoch.
+        column = _BatchRows(self, self.cuts).view().column(0)
+        values = np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)
+        return list(values.tolist())
+
     def positions(self, part: _Run) -> Indices:
         """The positions in an indexed source's epoch of some rows that had no read task."""
         window, rules = part.window, self.job.rules
@@ -156,12 +162,9 @@ class _GroupRows:
 
     def _built(self, cuts: Cuts, first_row: int | None) -> BatchBlock:
         context, rows = self.context, _BatchRows(self, cuts)
-        writer = context.once(
-            "writer", lambda: BlockWriter(context.batches, widest_first=self.job.pins_batches)
-        )
         context.enter(COLLATE, rows.window.origin)
         try:
-            return BatchBlock(*self.job.builder.build(rows, writer), cuts, first_row)
+            return BatchBlock(*self.job.builder.build(rows, context.writer), cuts, first_row)
         except Exception as error:
             if not self.is_opening:
                 add_note(error, f"It was raised on a batch {rows.describe()}.")
@@ -336,11 +339,18 @@ class _BatchRows:
         positions = np.concatenate(list(map(self._group.positions, parts)))
         return sampling.rows_at(source.sampler, positions)
 
-    @contextmanager
-    def calling_user(self) -> Iterator[None]:
+    def calling_user(self) -> AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
         self._group.context.enter(STAGES.index(self._job.builder.user_stage), self.window.origin)
-        yield
+
+    def __exit__(self, *_: object) -> None:
         self._group.context.enter(COLLATE, self.window.origin)
+
+    def numbers(self) -> list[int]:
+        first = self._group.cuts.starts[0]
+        return self._group.numbers[self._start - first : self._cuts.rows - first]
 
     def view(self) -> pa.RecordBatch:
         first, *others = self._group.runs(self._start, self._cuts.rows)

@@ -37,6 +37,9 @@ class BlockWriter:
 
     def __init__(self, allocator: Allocator, *, widest_first: bool = False) -> None:
         self.allocator, self._widest_first = allocator, widest_first
+        # Most batches have the layout of the one before, and a message then holds it only once.
+        self._forms: list[Any] = []
+        self._layout = _lay_out({})
         self._slots = _NumpySlots(allocator) if isinstance(allocator, Ring) else None
 
     def offered(self) -> AbstractContextManager[None]:
@@ -61,7 +64,10 @@ class BlockWriter:
             self.allocator.free(source)
 
     def _write_new(self, arrays: Mapping[str, Output]) -> tuple[Block, Fields]:
-        fields, size = _lay_out(arrays)
+        forms = [_form_of(name, array) for name, array in arrays.items()]
+        if forms != self._forms:
+            self._forms, self._layout = forms, _lay_out(arrays)
+        fields, size = self._layout
         block, data = self.allocator.take(size)
         try:
             _fill(data, fields, arrays)
@@ -119,6 +125,11 @@ def _lay_out(
         fields[name] = ArrayField(_dtype_name(array), array.shape, place)
         size = place + aligned(array.nbytes)
     return fields, size
+
+
+def _form_of(name: str, array: Output) -> Any:
+    """All that decides an array's field. A list is its own field, and so is like no other."""
+    return object() if isinstance(array, list) else (name, type(array), array.dtype, array.shape)
 
 
 def _fill(data: Bytes, fields: Fields, arrays: Mapping[str, Output]) -> None:

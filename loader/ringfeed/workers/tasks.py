@@ -21,6 +21,7 @@ from ..batch.builders import WorkerId
 from ..errors import WorkerError
 from ..job import Job
 from ..runtime import pickling
+from ..runtime.allocator import BlockWriter
 from ..runtime.blocks import WireSchema, joined, schema_from_key, wire_schema
 from ..runtime.pickling import Shared
 from ..runtime.ring import Allocator, Heap, RingBlock
@@ -92,6 +93,7 @@ class TaskContext:
         self.job = job
         # Chunks and batches have rings apart, as they live for different times.
         self.chunks, self.batches = chunks or Heap(), batches or Heap()
+        self.writer = BlockWriter(self.batches, widest_first=job.pins_batches)
         self.open_splits: dict[int, Any] = {}  # by the scheduler's number for each
         self._kept: dict[Hashable, Any] = {}  # what tasks build once
         self._activity = bytearray(ACTIVITY.size) if activity is None else activity.data

@@ -29,15 +29,15 @@ def test_large_samples_are_delivered_where_they_were_stacked(monkeypatch):
     addresses = []
     for library in (np, torch):
         monkeypatch.setattr(library, "stack", noting(library.stack))
-    pair = Pair(np.ones(50_000, np.uint8), torch.ones(9000, dtype=torch.complex64))
-    sample = {"pair": pair, "rest": (OrderedDict(half=torch.ones(20_000).bfloat16()), 7)}
+    pair = Pair(np.ones(500_000, np.uint8), torch.ones(90_000, dtype=torch.complex64))
+    sample = {"pair": pair, "rest": (OrderedDict(half=torch.ones(200_000).bfloat16()), 7)}
     (batch,) = Loader([sample] * 2, 2, num_workers=0)
     assert addresses == [t.data_ptr() for t in (*batch["pair"], batch["rest"][0]["half"])]
 
 
 @pytest.mark.parametrize("make", [Pair, Clamped, lambda image, label: UserDict(a=[image, label])])
 def test_any_container_of_large_samples_is_collated_as_torch_does(make):
-    samples = [make(torch.full((20_000,), float(number)), number) for number in range(3)]
+    samples = [make(torch.full((200_000,), float(number)), number) for number in range(3)]
     (batch,) = Loader(samples, 3, num_workers=0)
     assert plain(batch) == plain(default_collate(samples))
 
@@ -48,8 +48,8 @@ def test_an_added_handler_is_given_real_tensors_by_torchs_collate(monkeypatch):
 
     collate = torch.utils.data._utils.collate
     monkeypatch.setitem(collate.default_collate_fn_map, Pair, summed)
-    (batch,) = Loader([[Pair(torch.ones(20_000), 0)]] * 2, 2, num_workers=0)
-    assert batch == [40_000]
+    (batch,) = Loader([[Pair(torch.ones(200_000), 0)]] * 2, 2, num_workers=0)
+    assert batch == [400_000]
 
 
 def test_lists_of_different_lengths_fail_as_under_dataloader():

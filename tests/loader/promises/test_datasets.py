@@ -39,13 +39,13 @@ SETTING = "as imported"
 def everything(index):
     rng = np.random.default_rng(index)
     return {
-        "large": rng.random((3, 50, 50), np.float32),
-        "strided": torch.from_numpy(rng.integers(0, 255, (90, 80, 3), np.uint8)).permute(2, 0, 1),
-        "wide": torch.full((3000,), index, dtype=torch.int64),
-        "half": torch.full((9000,), index, dtype=torch.bfloat16),
+        "large": rng.random((3, 100, 100), np.float32),
+        "strided": torch.from_numpy(rng.integers(0, 255, (250, 240, 3), np.uint8)).permute(2, 0, 1),
+        "wide": torch.full((9000,), index, dtype=torch.int64),
+        "half": torch.full((40_000,), index, dtype=torch.bfloat16),
         "small": Pair(rng.random(3), torch.tensor([index > 4])),
         "scalars": (index, index / 3, np.int16(index), True, f"sample {index}", b"\0"),
-        "mixed": np.zeros(20_000, np.float32 if index % 2 else np.float64),
+        "mixed": np.zeros(200_000, np.float32 if index % 2 else np.float64),
         "nested": [{"empty": torch.zeros(0, 4)}],
     }
 
@@ -97,7 +97,7 @@ def test_a_handler_added_to_default_collate_reaches_the_workers(monkeypatch):
 
 def test_samples_of_different_shapes_fail_as_under_dataloader():
     for make in (np.zeros, torch.zeros):
-        dataset = Samples(4, lambda index, make=make: make(20_000 + index))
+        dataset = Samples(4, lambda index, make=make: make(200_000 + index))
         with pytest.raises(RuntimeError, match="equal size"):
             list(Loader(dataset, 4, num_workers=0))
 
@@ -387,3 +387,12 @@ def test_a_fork_imports_no_library_that_the_program_has_not():
             assert not {"pandas", "numpy"} & set(next(iter(loader))), kind
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_that_are_almost_alike_keep_their_own_form(workers):
+    bits = torch.arange(6, dtype=torch.int16)
+    forms = [bits, bits, bits.view(2, 3), bits.view(torch.uint16), bits.view(torch.bfloat16)]
+    forms += [[bits], (bits,), {"0": bits}, {"1": bits}, {"1": ["a"]}, {"1": ["b"]}, bits[0]]
+    loader = Loader(range(len(forms)), 1, num_workers=workers, collate_fn=lambda i: forms[i[0]])
+    assert list(map(repr, loader)) == list(map(repr, forms))
