@@ -126,7 +126,7 @@ NB_MODULE(_gather, m) {
     nb::gil_scoped_release no_gil;
     for (int64_t *at = indices.data(), *end = at + indices.size(); at < end; ++at) {
       if (*at < 0 || *at >= size) throw std::out_of_range("index past the permutation");
-      *at = permuted(seed, size, *at);
     }
+    permute(seed, size, indices.data(), indices.size());
   });
 }

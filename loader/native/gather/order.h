@@ -33,21 +33,34 @@ struct Random {
   }
 };
 
-// Element `index` of a seeded permutation of 0..size, without building it: a Feistel network over
-// the next even power of two, applied until the result is in range.
-inline uint64_t permuted(uint64_t seed, uint64_t size, uint64_t index) {
+// Replaces each index by that element of a seeded permutation of 0..size, without building it: a
+// Feistel network over the next even power of two, applied until the result is in range.
+// One index's rounds must wait for each other, so many indices take each round together.
+inline void permute(uint64_t seed, uint64_t size, int64_t* indices, size_t count) {
+  constexpr size_t kTogether = 256;
   int half = 3;
   while (half < 32 && (uint64_t{1} << 2 * half) < size) ++half;
   const uint64_t mask = (uint64_t{1} << half) - 1;
-  do {
-    uint64_t left = index >> half, right = index & mask;
-    for (uint64_t round = 0; round < 8; ++round) {
-      left = (left + scramble(seed + (right << 3 | round) * 0x9E3779B97F4A7C15u)) & mask;
-      std::swap(left, right);
+  for (size_t first = 0; first < count; first += kTogether) {
+    int64_t* unsettled[kTogether];
+    size_t remaining = std::min(kTogether, count - first);
+    for (size_t i = 0; i < remaining; ++i) unsettled[i] = indices + first + i;
+    while (remaining) {
+      for (uint64_t round = 0; round < 8; ++round) {
+        for (size_t i = 0; i < remaining; ++i) {
+          const uint64_t index = *unsettled[i], left = index >> half, right = index & mask;
+          const uint64_t drawn = scramble(seed + (right << 3 | round) * 0x9E3779B97F4A7C15u);
+          *unsettled[i] = right << half | ((left + drawn) & mask);
+        }
+      }
+      size_t outside = 0;
+      for (size_t i = 0; i < remaining; ++i) {
+        unsettled[outside] = unsettled[i];
+        outside += static_cast<uint64_t>(*unsettled[i]) >= size;
+      }
+      remaining = outside;
     }
-    index = left << half | right;
-  } while (index >= size);
-  return index;
+  }
 }
 
 struct Run {

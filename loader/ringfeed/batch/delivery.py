@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -17,7 +18,7 @@ import torch
 from .._gather import unpack
 from ..runtime.allocator import Fields, arrays_in
 from ..runtime.blocks import Lease, Ledger, as_batch, joined, schema_from_key
-from ..runtime.dtypes import BFLOAT16, BFloat16
+from ..runtime.dtypes import BFLOAT16, Array, BFloat16
 from ..runtime.ring import RingBlock, Segment
 from .builders import BatchBlock, BatchBuilder
 
@@ -64,18 +65,27 @@ def _record_batches(block: BatchBlock, key: bytes, copy: bool) -> Iterator[Any]:
 
 
 def _tensors(block: BatchBlock, fields: Fields, copy: bool) -> Iterator[Any]:
-    arrays, first = arrays_in(np.asarray(block.block), fields).items(), block.first_row
-    for start, stop in block.cuts.bounds():
-        rows = ... if first is None else slice(start - first, stop - first)
-        tensors: dict[str, Any] = {}
-        for name, array in arrays:
-            if isinstance(array, list):
-                tensors[name] = array if rows is ... else array[rows]
-                continue
-            # Each gets a storage of its own, so saving or sending one takes no other along.
-            tensor = torch.from_numpy(array[rows].copy() if copy else array[rows])
-            tensors[name] = tensor.view(torch.bfloat16) if type(array) is BFloat16 else tensor
-        yield tensors
+    arrays, first = arrays_in(np.asarray(block.block), fields), block.first_row
+    if first is None:
+        return iter([{name: _whole(array, copy) for name, array in arrays.items()}])
+    # Each batch of a block is made by iterators alone, with no Python to run.
+    rows = [slice(start - first, stop - first) for start, stop in block.cuts.bounds()]
+    columns = [_sliced(array, rows, copy) for array in arrays.values()]
+    return map(dict, map(zip, repeat(list(arrays)), zip(*columns, strict=True)))
+
+
+def _whole(array: Array | list[Any], copy: bool) -> Any:
+    """A tensor gets a storage of its own, so saving or sending it takes no other along."""
+    if isinstance(array, list):
+        return array
+    tensor = torch.from_numpy(array.copy() if copy else array)
+    return tensor.view(torch.bfloat16) if type(array) is BFloat16 else tensor
+
+
+def _sliced(array: Array | list[Any], rows: list[slice], copy: bool) -> Iterator[Any]:
+    is_plain = type(array) is np.ndarray and not copy
+    convert = torch.from_numpy if is_plain else partial(_whole, copy=copy)
+    return map(convert, map(array.__getitem__, rows))
 
 
 class Event(Protocol):
