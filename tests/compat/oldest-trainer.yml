@@ -13,7 +13,7 @@ dependencies:
       - urllib3
       - wcwidth
       - backports.zstd==1.0.0
-      - cramjam==2.8.0
+      - cramjam==2.11.0
       - deflate==0.8.0
       - isal==1.7.0
       - zstandard==0.23.0

@@ -9,7 +9,7 @@ dependencies:
       - accelerate==1.1.0
       - av==17.1.0
       - backports.zstd==1.0.0
-      - cramjam==2.8.0
+      - cramjam==2.11.0
       - deflate==0.8.0
       - isal==1.7.0
       - zstandard==0.23.0

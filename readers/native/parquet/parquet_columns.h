@@ -109,8 +109,18 @@ class Arrays : ArrayOwner {
   static size_t pack(const Buffer& levels, uint8_t defined, Buffer& out) {
     constexpr uint64_t kOnes = 0x0101010101010101u, kGather = 0x0102040810204080u;
     uint8_t* const bits = out.extend<uint8_t>(levels.size / 8 + 1);
-    size_t valid = 0;
-    for (size_t at = 0; at < levels.size; at += 8) {
+    size_t valid = 0, at = 0;
+#ifdef __SSE2__
+    __m128i counts = _mm_setzero_si128();
+    for (const __m128i under = _mm_set1_epi8(defined - 1); at + 16 <= levels.size; at += 16) {
+      const __m128i reach = _mm_cmpgt_epi8(load<__m128i>(levels.data + at), under);
+      const uint16_t flags = static_cast<uint16_t>(_mm_movemask_epi8(reach));
+      std::memcpy(bits + at / 8, &flags, 2);
+      counts = _mm_add_epi64(counts, _mm_sad_epu8(reach, _mm_setzero_si128()));
+    }
+    valid = (counts[0] + counts[1]) / 255;
+#endif
+    for (; at < levels.size; at += 8) {
       uint64_t word = 0;
       if (levels.size - at >= 8) {
         word = load<uint64_t>(levels.data + at);

@@ -307,6 +307,10 @@ class Leaf {
   }
 
   bool add_present(size_t count, Taken& out) {
+    if (out.are_booleans) {
+      out.slots += count;
+      return values_.take_booleans(out.values.extend<uint8_t>(count), count);
+    }
     return add_values(count, out, [&](auto* to) { return take_values(to, count, out); });
   }
 
@@ -328,9 +332,17 @@ class Leaf {
   bool take_values(T* to, size_t count, Taken& out) {
     if constexpr (sizeof(T) == 4) {
       if (out.words) return take_words(to, count, out);
+      if (out.are_booleans) return take_wide_booleans(to, count);
     }
     return spec_.has_bytes() ? values_.take_strings(to, count, out.text)
                              : values_.take_numbers(to, count);
+  }
+
+  bool take_wide_booleans(uint32_t* to, size_t count) {
+    uint8_t booleans[kStride];
+    if (!values_.take_booleans(booleans, count)) return false;
+    std::copy_n(booleans, count, to);
+    return true;
   }
 
   bool take_words(uint32_t* to, size_t count, Taken& out) {

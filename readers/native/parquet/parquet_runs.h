@@ -37,6 +37,24 @@ __attribute__((target("avx2"))) inline void unpack_avx2(const uint8_t* in, size_
 }
 #endif
 
+// Gives each of 64 bits a byte.
+inline void spread_bits(const uint8_t* in, uint8_t* out) {
+#if defined(__x86_64__)
+  const __m128i places = _mm_set1_epi64x(0x8040201008040201), ones = _mm_set1_epi8(1);
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(in));
+  const __m128i twos = _mm_unpacklo_epi8(bytes, bytes);
+  for (const __m128i fours : {_mm_unpacklo_epi16(twos, twos), _mm_unpackhi_epi16(twos, twos)}) {
+    for (const __m128i all : {_mm_unpacklo_epi32(fours, fours), _mm_unpackhi_epi32(fours, fours)}) {
+      const __m128i spread = _mm_min_epu8(_mm_and_si128(all, places), ones);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out), spread);
+      out += 16;
+    }
+  }
+#else
+  for (size_t i = 0; i < 64; ++i) out[i] = in[i / 8] >> i % 8 & 1;
+#endif
+}
+
 template <class T, size_t kBits>
 void unpack(const uint8_t* __restrict in, size_t groups, T* __restrict out) {
 #if defined(__x86_64__)
@@ -44,6 +62,9 @@ void unpack(const uint8_t* __restrict in, size_t groups, T* __restrict out) {
     if (utf8::has_avx2) return unpack_avx2(in, groups, kBits, out);
   }
 #endif
+  if constexpr (kBits == 1 && sizeof(T) == 1) {
+    for (; groups >= 8; groups -= 8, in += 8, out += 64) spread_bits(in, out);
+  }
   for (; groups; --groups, in += kBits, out += 8) {
     if constexpr (kBits == 1 && sizeof(T) == 1) {  // spreads a byte's bits over eight bytes
       const uint64_t picked = (*in * 0x0101010101010101u) & 0x8040201008040201u;
@@ -85,6 +106,9 @@ class Runs {
   bool take(T* out, size_t count) {
     static constexpr auto kUnpack = unpackers(std::make_index_sequence<kMostBits + 1>());
     while (count) {
+      if constexpr (sizeof(T) == 1) {
+        if (bits_ == 1 && !(spare_ | repeats_ | groups_)) take_short_runs(out, count);
+      }
       size_t made = 0;
       if (spare_) {
         made = std::min(count, spare_);
@@ -124,6 +148,32 @@ class Runs {
   template <size_t... kBits>
   static constexpr auto unpackers(std::index_sequence<kBits...>) {
     return std::array{&unpack<T, kBits>...};
+  }
+
+  // Scattered nulls make many short runs of one bit, whose kinds and lengths can't be foreseen.
+  // Each is written at a fixed length, and the next one overwrites what was too much.
+  void take_short_runs(uint8_t*& out, size_t& count) {
+    constexpr size_t kMostRepeats = 64, kMostGroups = 63, kTogether = 8;
+    const uint8_t* at = at_;
+    uint8_t *to = out, *const end = out + count;
+    while (static_cast<size_t>(end_ - at) > kMostGroups + kTogether) {
+      const size_t head = at[0], length = head >> 1;
+      if (head < 2 || head > 127) break;
+      if (head & 1) {
+        if (static_cast<size_t>(end - to) < 8 * (length + kTogether)) break;
+        for (size_t i = 0; i < length; i += kTogether) spread_bits(at + 1 + i, to + 8 * i);
+        at += 1 + length;
+        to += 8 * length;
+      } else {
+        if (static_cast<size_t>(end - to) <= kMostRepeats || at[1] > 1) break;
+        std::memset(to, at[1], kMostRepeats);
+        at += 2;
+        to += length;
+      }
+    }
+    at_ = at;
+    out = to;
+    count = end - to;
   }
 
   // After a failure, there is no next one.

@@ -74,9 +74,6 @@ class Values {
   // Up to `kStride` of them.
   template <class T>
   bool take_numbers(T* __restrict out, size_t count) {
-    if constexpr (sizeof(T) == 4) {
-      if (are_booleans()) return indices_.take(out, count);
-    }
     if (!has_indices_) {
       if (count * width_ > rest_.size()) return false;
       rest_.begin += count * width_;
@@ -89,6 +86,8 @@ class Values {
     for (size_t i = 0; i < count; ++i) out[i] = load<T>(dictionary + indices[i] * sizeof(T));
     return true;
   }
+
+  bool take_booleans(uint8_t* out, size_t count) { return booleans_.take(out, count); }
 
   // Appends up to `kStride` of them to `text`, and gives where each ends there.
   template <class Offset>
@@ -135,8 +134,9 @@ class Values {
 
   bool start_booleans(int64_t encoding, Span bytes) {
     Span runs;
-    if (encoding == kPlain) indices_ = decltype(indices_)::of_bits(bytes);
-    if (encoding == kRle && take_sized(bytes, runs)) indices_ = {runs.begin, runs.size(), 1};
+    booleans_ = {};
+    if (encoding == kPlain) booleans_ = decltype(booleans_)::of_bits(bytes);
+    if (encoding == kRle && take_sized(bytes, runs)) booleans_ = {runs.begin, runs.size(), 1};
     return encoding == kPlain || encoding == kRle;
   }
 
@@ -244,6 +244,7 @@ class Values {
   Span rest_;
   Held undone_, sizes_;
   Runs<uint32_t, 32> indices_;
+  Runs<uint8_t, 1> booleans_;
   Held dictionary_;
   size_t entries_ = 0;
   std::vector<Entry> strings_;

@@ -270,14 +270,14 @@ def from_brotli(data: memoryview, room: memoryview) -> memoryview:
         return room[:0]
 
 
-def from_lz4(data: memoryview, room: memoryview) -> bytes:
+def from_lz4(data: memoryview, room: memoryview) -> memoryview:
     """Decompress a block that has no frame, or give nothing if it is damaged or wouldn't fit."""
-    import lz4.block
+    import cramjam
 
     try:
-        return bytes(lz4.block.decompress(data, len(room)))
-    except lz4.block.LZ4BlockError:
-        return b""
+        return room[: cramjam.lz4.decompress_block_into(data, room, output_len=len(room))]
+    except cramjam.DecompressionError:
+        return room[:0]
 
 
 def from_gzip(data: memoryview, room: memoryview) -> bytearray:

@@ -190,6 +190,16 @@ def test_split_orders_are_permutations_and_all_are_equally_likely():
     assert len(seen) == 24 and min(seen.values()) > 140 and max(seen.values()) < 260
 
 
+@pytest.mark.parametrize("size", [700, 4097, 2**40 + 1, 2**63 - 1])
+def test_an_index_is_permuted_alike_alone_and_among_others(size):
+    together = np.random.default_rng(0).integers(size, size=600)
+    alone = together.copy()
+    permute(7, size, together)
+    for at in range(len(alone)):
+        permute(7, size, alone[at : at + 1])
+    assert together.tolist() == alone.tolist() and together.max() < size
+
+
 @pytest.mark.parametrize(("start", "length"), [(2**63 - 1, 3), (0, 2**62)])
 def test_a_run_that_only_damage_could_claim_is_refused(start, length):
     with pytest.raises(ValueError, match="out of bounds"):
