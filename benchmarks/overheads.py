@@ -23,7 +23,8 @@ from .workloads import WORKLOADS
 from .workloads.common import WORKERS
 from .workloads.costly_rows import SLEEP_PER_ROW, SleepyDataset, sleep_for_rows
 
-MOST_WORKERS = 14
+WORKER_COUNTS = (1, 2, 4, 8, 14)
+SCALED = ("lines", "docs_jsonl", "clicks_csv", "clicks_parquet", "tensors_arrow", "photos_tar")
 SLEEPING_WORKERS = 32
 WINDOW_BYTES = 256 << 20  # the default shuffle buffer
 SETTLING_SECONDS = 1.0
@@ -46,7 +47,10 @@ class Bench:
     def time(self, loader: Any) -> Measurement:
         """The round with the median rate."""
         with loader:
-            laps = [measure(lambda: loader, self.seconds, memory=False) for _ in range(self.rounds)]
+            laps = [
+                measure(loader.__iter__, self.seconds, memory=False, whole_epochs=True)
+                for _ in range(self.rounds)
+            ]
         return sorted(laps, key=lambda lap: lap.rows_per_second)[len(laps) // 2]
 
 
@@ -150,14 +154,16 @@ def _own_cost(lap: Measurement) -> list[str]:
 
 
 def scaling(bench: Bench) -> str:
-    """Rows/s, and its ratio to one worker's, for as many workers as there are cores."""
-    names = ("lines", "clicks_csv", "clicks_parquet", "images_tar")
-    counts = range(1, min(MOST_WORKERS, len(os.sched_getaffinity(0))) + 1)
-    columns = []
-    for name in names:
-        rates = [bench.time(bench.loader(name, num_workers=n)).rows_per_second for n in counts]
-        columns.append([f"{report.compact(rate)} ({rate / rates[0]:.1f}x)" for rate in rates])
-    return table(["Workers", *names], zip(map(str, counts), *columns, strict=True))
+    """Rows/s by the number of workers, and how busy the most of them keep the training process."""
+    counts = [count for count in WORKER_COUNTS if count <= len(os.sched_getaffinity(0))]
+    rows = []
+    for name in SCALED:
+        laps = [bench.time(bench.loader(name, num_workers=count)) for count in counts]
+        rates, cost = [lap.rows_per_second for lap in laps], laps[-1].own_cpu_microseconds_per_batch
+        busy = cost / 1e6 * rates[-1] / WORKLOADS[name].batch_size
+        cells = [f"{report.compact(rate)} ({rate / rates[0]:.1f}x)" for rate in rates]
+        rows.append([f"`{name}`", *cells, f"{cost:.0f}", f"{busy:.0%}"])
+    return table(["Workers", *map(str, counts), "Own µs per batch", "Of its core"], rows)
 
 
 def many_workers(bench: Bench) -> str:
