@@ -18,6 +18,7 @@ from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense
 
 _IN_PLACE_BYTES = 512 << 10  # a smaller stack of samples is quicker to copy than to plan for
 _IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
+_NUMBER_TYPES = {int: np.int64, float: np.float64}
 _SEARCHED_DEPTH = 8  # of attributes and items, in which a Dataset's generators are looked for
 _SEARCHED_ITEMS = 256  # a larger container holds the data, and is not searched
 
@@ -155,7 +156,9 @@ class DefaultCollate:
         import torch
 
         is_users = self.added and isinstance(samples[0], tuple(self.added))
-        collated = None if is_users else self._collate_plain(samples)
+        # A default device overrides torch's functions, but not NumPy's.
+        is_overridden = torch.overrides.has_torch_function_unary(samples[0])
+        collated = None if is_users or is_overridden else self._collate_plain(samples)
         if collated is not None and (self.in_place or type(collated) is not Unwritten):
             return collated
         torchs = torch.utils.data._utils.collate
@@ -165,7 +168,7 @@ class DefaultCollate:
         )
 
     def _collate_plain(self, samples: Any) -> Any:
-        """Collate plain containers, arrays and tensors, and return None for anything else."""
+        """Collate plain containers, numbers, arrays and tensors, and return None for the rest."""
         first, kind = samples[0], type(samples[0])
         if kind in (dict, OrderedDict):
             return kind((key, self([sample[key] for sample in samples])) for key in first)
@@ -173,9 +176,22 @@ class DefaultCollate:
         if (is_named_tuple or kind in (list, tuple)) and len(set(map(len, samples))) == 1:
             members = map(self, zip(*samples, strict=True))
             return kind(*members) if is_named_tuple else list(members)
+        if kind in _NUMBER_TYPES:
+            return _stack_numbers(samples)
         if isinstance(first, np.ndarray):
             return _stack_arrays(samples)
         return _stack_tensors(samples) if is_tensor(first) else None
+
+
+def _stack_numbers(samples: Any) -> Any:
+    """Return None unless the samples are Python's numbers, of one type, that a tensor can hold."""
+    import torch
+
+    kind, *others = set(map(type, samples))
+    try:
+        return None if others else torch.from_numpy(np.array(samples, _NUMBER_TYPES[kind]))
+    except OverflowError:
+        return None
 
 
 def _stack_tensors(samples: Any) -> Any:

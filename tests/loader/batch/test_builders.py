@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from helpers.datasets import plain
-from ringfeed import Loader
+from ringfeed import DataLoader, Loader
 
 Pair = namedtuple("Pair", "image label")
 
@@ -50,6 +50,26 @@ def test_an_added_handler_is_given_real_tensors_by_torchs_collate(monkeypatch):
     monkeypatch.setitem(collate.default_collate_fn_map, Pair, summed)
     (batch,) = Loader([[Pair(torch.ones(200_000), 0)]] * 2, 2, num_workers=0)
     assert batch == [400_000]
+
+
+@pytest.mark.parametrize(
+    "samples", [[1, -2], [0.1, 1e300], [1, 2.5], [2.5, 1], [1, True], [True, 2], [2**63 - 1, 0]]
+)
+def test_numbers_are_collated_as_torch_does(samples):
+    (batch,) = Loader(samples, 2, num_workers=0)
+    assert plain(batch) == plain(default_collate(samples))
+
+
+def test_a_number_that_no_tensor_holds_fails_as_under_dataloader():
+    with pytest.raises((RuntimeError, ValueError), match="Overflow"):
+        list(Loader([1, 2**63], 2, num_workers=0))
+
+
+def test_numbers_and_arrays_go_to_torchs_default_device():
+    batches = iter(DataLoader([(1, 0.5, np.ones(3))] * 2, 2))
+    with torch.device("meta"):
+        batch = next(batches)
+    assert [tensor.device.type for tensor in batch] == ["meta"] * 3
 
 
 def test_lists_of_different_lengths_fail_as_under_dataloader():
