@@ -22,7 +22,7 @@ from .columns import SchemaColumns
 from .encoded import BadMedia, EncodedColumn, EncodedRows, checked_root
 from .signatures import OF_IMAGES, OF_LIBSNDFILE, format_of
 from .specs import BoundSpec, BuildContext, Spec, require_choice
-from .tracks import Track, library, open_track, view_seed
+from .tracks import Track, library, open_track, refuse_joined, view_seed
 
 _MAX_SAMPLES = 1 << 28  # that one row may decode, or deliver: 1 GiB
 _MAX_UPSAMPLING = 48  # a false rate would stretch a short row, and pad its whole batch to match
@@ -167,6 +167,7 @@ def open_sound(file: BinaryIO, purpose: str) -> AbstractContextManager[Sound]:
     """Within the context, what is wrong with the file is raised as `BadMedia`."""
     format = format_of(file)
     if format in (*OF_LIBSNDFILE, *OF_IMAGES, None):
+        refuse_joined(file, format)
         return _with_soundfile(file, library("soundfile", purpose))
     return _with_pyav(file, f"{purpose} of {format}")
 

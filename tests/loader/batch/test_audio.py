@@ -217,3 +217,43 @@ def test_a_missing_library_is_named_and_never_skipped(monkeypatch):
 def test_wrong_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Audio(**{"column": "a", "rate": RATE, **options})
+
+
+def _mp3(seconds):
+    return sound(signal(seconds, RATE), RATE, "MP3")
+
+
+def _tagged_mp3(seconds):
+    return sound_by_ffmpeg(signal(seconds, RATE), RATE, "mp3", "libmp3lame")
+
+
+def _ogg(seconds, codec):
+    return sound(signal(seconds, RATE), RATE, "OGG", codec)
+
+
+LAST_TAG = b"TAG" + bytes(125)
+JOINED = {
+    "MP3": lambda: _mp3(2) + _mp3(0.1),
+    "MP3 with tags": lambda: _tagged_mp3(2) + LAST_TAG + _tagged_mp3(3),
+    "MP3 that goes on with no header": lambda: _mp3(2) + _mp3(3)[288:],
+    "FLAC": lambda: sound(signal(2, RATE), RATE, "FLAC") * 2,
+    "Vorbis": lambda: _ogg(2, "VORBIS") + _ogg(3, "VORBIS"),
+    "Opus": lambda: _ogg(3, "OPUS") + _ogg(1, "OPUS"),
+    "FLAC in Ogg": lambda: b"".join(
+        sound_by_ffmpeg(signal(seconds, RATE), RATE, "ogg", "flac") for seconds in (2, 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_joined_recordings_are_refused_and_never_skipped(tmp_path, name):
+    (tmp_path / "a.mp3").write_bytes(JOINED[name]())
+    records = read(tmp_path, on_error="skip")
+    with pytest.raises(ReadError, match=r"(?s)a\.mp3.*several recordings.*Encode them again"):
+        list(Loader(records, 1, num_workers=0, tensors={"x": Audio("bytes", RATE)}))
+
+
+@pytest.mark.parametrize("after", [LAST_TAG, b"ID3\4\0\0\0\0\0\1\0", bytes(9000)])
+@pytest.mark.parametrize("make", [_mp3, _tagged_mp3])
+def test_a_tag_or_padding_at_the_end_is_no_second_recording(make, after):
+    assert read_wave(Audio("x", RATE), io.BytesIO(make(2) + after)).shape == (1, 2 * RATE)
