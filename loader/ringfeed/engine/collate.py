@@ -345,8 +345,9 @@ class _BatchRows:
     def __enter__(self) -> None:
         self._group.context.enter(STAGES.index(self._job.builder.user_stage), self.window.origin)
 
-    def __exit__(self, *_: object) -> None:
-        self._group.context.enter(COLLATE, self.window.origin)
+    def __exit__(self, raised: object, *_: object) -> None:
+        if raised is None:  # a worker that exits is reported in the stage that it was in
+            self._group.context.enter(COLLATE, self.window.origin)
 
     def numbers(self) -> list[int]:
         first = self._group.cuts.starts[0]
