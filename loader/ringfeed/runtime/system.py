@@ -26,6 +26,7 @@ _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_SETSIG, _F_ADD_SEALS, _F_SEAL_SHRINK = 10, 1033, 2
 _SYS_PIDFD_OPEN = 434
+_SCHED_BATCH = 3
 _MALLOC_THRESHOLDS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 64 << 20),
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
@@ -117,6 +118,16 @@ def keep_freed_pages() -> None:
         for name, (option, size) in _MALLOC_THRESHOLDS.items():
             if name not in os.environ:
                 mallopt(option, size)
+
+
+def wake_without_preempting() -> None:
+    """Keep this process's share of the cores, but let whoever wakes it go on running.
+
+    The kernel would give a worker the core of the training loop that has just sent it a task.
+    """
+    with suppress(OSError):  # a sandbox may refuse
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, _SCHED_BATCH, os.sched_param(0))
 
 
 def process_seconds(pid: int) -> tuple[float, float]:

@@ -30,6 +30,7 @@ def serve(connection: int, job: Job | None = None, files: list[int] | None = Non
     """Run tasks. A process that was started with its job also has its own numbers for the rings."""
     gc.freeze()  # a search for cycles would copy every page that a fork has inherited
     system.keep_freed_pages()
+    system.wake_without_preempting()
     pa.set_cpu_count(1)
     read_for(os.getppid())
     os.set_inheritable(connection, False)

@@ -263,3 +263,12 @@ def test_segments_for_batches_stay_small_whatever_the_shuffle_buffer(records):
         batch = next(iter(loader))
         lent = loader._feeder._workers.scheduler.pool.ledger._lent
         assert len(batch) == 100 and {block.segment_size for block in lent} == {32 << 20}
+
+
+def test_a_waking_worker_does_not_take_the_loops_core(records):
+    def policy(batch):
+        return {"policy": [os.sched_getscheduler(0), os.nice(0)]}
+
+    with Loader(records, 10, transform=policy, num_workers=1) as loader:
+        assert next(iter(loader))["policy"].tolist() == [3, os.nice(0)]  # SCHED_BATCH
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
