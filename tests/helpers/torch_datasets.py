@@ -43,6 +43,11 @@ class Noisy:
         return index, *draws, info.id if info else -1
 
 
+class OnGpu(Noisy):
+    def __getitem__(self, index):
+        return torch.tensor(index, device="cuda")
+
+
 class Together(Noisy):
     def __getitems__(self, indices):
         return [self[index] for index in reversed(indices)]

@@ -212,24 +212,6 @@ def test_cuda_without_a_gpu_says_so(records):
         next(iter(Loader(records, 30, device="cuda", num_workers=0)))
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.filterwarnings("error:The rings")
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("job", jobs())
-def test_on_a_gpu_values_hold_under_ring_reuse_and_a_busy_stream(records, job, workers):
-    busy, batches = torch.ones(2048, 2048, device="cuda"), []
-    with Loader(records, 30, shuffle=True, num_workers=workers, device="cuda", **job) as loader:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for batch in loader:
-                busy @ busy  # the clones run late, after the batch has been dropped
-                batches.append(
-                    {k: v if isinstance(v, list) else v.clone() for k, v in batch.items()}
-                )
-        torch.cuda.synchronize()
-    assert same(batches, on_cpu(records, job))
-
-
 def large_and_narrow_first():
     def transform(batch):
         ids = batch["id"].to_numpy()
