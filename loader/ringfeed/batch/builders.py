@@ -63,7 +63,7 @@ class PreparedRows(Protocol):
         """The rows, in memory that is no part of the batch's block."""
 
     def numbers(self) -> list[int]:
-        """The values of rows that are one column of int64. It is far quicker than `view`."""
+        """Return the values of rows that are one column of int64, more quickly than `view`."""
 
     def write(self, allocator: Allocator) -> Block:
         """Copy the rows into a new block, which the training process can read as Arrow."""
@@ -270,9 +270,13 @@ class CollateBuilder(BatchBuilder):
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         batch = rows.view()
+        return self._written(rows, writer, rows.seed, lambda: self._collate(batch.to_pylist()))
+
+    def _written(
+        self, rows: PreparedRows, writer: BlockWriter, seed: int, collate: Callable[[], Any]
+    ) -> Built:
         with rows.calling_user():
-            result = call_seeded(rows.seed, lambda: self._collate(batch.to_pylist()))
-            arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
+            arrays, skeleton = pack(call_seeded(seed, collate), keeps_numpy=self._keeps_numpy)
         return Built(*writer.write(arrays), skeleton)
 
 
@@ -300,10 +304,7 @@ class DatasetBuilder(CollateBuilder):
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         indices, seed = rows.numbers(), rows.seed
-        with rows.calling_user():
-            result = call_seeded(seed, lambda: self._fetch_seeded(indices, seed))
-            arrays, skeleton = pack(result, keeps_numpy=self._keeps_numpy)
-        return Built(*writer.write(arrays), skeleton)
+        return self._written(rows, writer, seed, lambda: self._fetch_seeded(indices, seed))
 
     def _fetch_seeded(self, indices: list[int], seed: int) -> Any:
         generators = self._generators  # in the training process, the Dataset may change at any time

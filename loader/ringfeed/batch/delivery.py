@@ -68,10 +68,9 @@ def _tensors(block: BatchBlock, fields: Fields, copy: bool) -> Iterator[Any]:
     arrays, first = arrays_in(np.asarray(block.block), fields), block.first_row
     if first is None:
         return iter([{name: _whole(array, copy) for name, array in arrays.items()}])
-    # Each batch of a block is made by iterators alone, with no Python to run.
     rows = [slice(start - first, stop - first) for start, stop in block.cuts.bounds()]
     columns = [_sliced(array, rows, copy) for array in arrays.values()]
-    return map(dict, map(zip, repeat(list(arrays)), zip(*columns, strict=True)))
+    return (dict(zip(arrays, batch, strict=True)) for batch in zip(*columns, strict=True))
 
 
 def _whole(array: Array | list[Any], copy: bool) -> Any:

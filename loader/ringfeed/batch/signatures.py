@@ -51,7 +51,7 @@ def format_of(file: BinaryIO) -> str | None:
 
 
 def is_joined(file: BinaryIO, format: str | None) -> bool:
-    """Whether it is several recordings, one after another. It rewinds."""
+    """Return whether the file holds several recordings, one after another, and rewind it."""
     if format == "MP3":
         return _goes_past_its_length(file)
     if format == "FLAC":  # nothing says where it ends, and a crop shouldn't read all of a long one
@@ -91,6 +91,7 @@ def _after_tag(file: BinaryIO, at: int) -> tuple[int, bytes]:
     start = _read_at(file, at, START_BYTES)
     if not start.startswith(b"ID3"):
         return at, start
+    # A tag's size has seven bits in a byte.
     at += 10 + sum(byte << 7 * place for place, byte in enumerate(start[9:5:-1]))
     return at, _read_at(file, at, START_BYTES)
 

@@ -47,7 +47,7 @@ def view_seed(context: BuildContext, kind: str, column: str, *, begins_view: boo
 
 
 def refuse_joined(file: BinaryIO, format: str | None) -> None:
-    """Its libraries would give only the first of the recordings."""
+    """Raise for joined recordings, as the libraries would give only the first of them."""
     if is_joined(file, format):
         remedy = "Encode them again as one, or give each a file of its own."
         raise BadMedia("is several recordings, joined end to end", remedy)

@@ -16,6 +16,7 @@ from ringfeed_readers.errors import ReadError
 from ringfeed_readers.memory import Indices, int64_array
 
 from .._gather import CArray, Gather, Rows
+from ..batch import columns
 from ..batch.builders import BatchBlock
 from ..batch.specs import Provenance
 from ..errors import add_note
@@ -143,8 +144,8 @@ class _GroupRows:
     def numbers(self) -> list[int]:
         # pyarrow's own conversion would import pandas, in every worker of every epoch.
         column = _BatchRows(self, self.cuts).view().column(0)
-        values = np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)
-        return list(values.tolist())
+        numbers: list[int] = columns.view(column, np.int64).tolist()
+        return numbers
 
     def positions(self, part: _Run) -> Indices:
         """The positions in an indexed source's epoch of some rows that had no read task."""

@@ -128,7 +128,7 @@ def _lay_out(
 
 
 def _form_of(name: str, array: Output) -> Any:
-    """All that decides an array's field. A list is its own field, and so is like no other."""
+    """Return all that decides an array's field. A list is its own field, so none is like it."""
     return object() if isinstance(array, list) else (name, type(array), array.dtype, array.shape)
 
 
