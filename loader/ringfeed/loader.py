@@ -69,6 +69,7 @@ class Loader(IterableDataset[Any]):
         shuffle_buffer_bytes: The size of a window, within which rows are shuffled uniformly.
         drop_last: Leave out a short last batch.
         num_workers: None fits the cores that this rank may use, and 0 works in-process.
+            None is 0 for a few samples that are already in memory, such as a short list's.
         transform: Runs in a worker on each batch, and returns a RecordBatch, or anything picklable.
             If it has a parameter `rng`, it gets a NumPy generator.
         tensors: True for every column, a list of tensor ids, or a dict of name to tensor id,
@@ -189,6 +190,8 @@ class Loader(IterableDataset[Any]):
         )
         self._plan, self._job_for = plan, partial(_job_for, builder, order, shuffle, device)
         job = self._job_for(plan)
+        if num_workers is None and multiprocessing_context is None and job.builder.is_light():
+            settings = replace(settings, num_workers=0)
         self._specs = dict(tensors) if isinstance(tensors, Mapping) else {}
         self._dataset = None if isinstance(records, Records) else records
         self._epochs = Epochs() if steps_per_epoch is None else EndlessEpochs(steps_per_epoch)

@@ -7,6 +7,7 @@ batch in a worker, and `finish` runs in the training process. The engine knows n
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import pyarrow as pa
@@ -27,13 +28,19 @@ from .samples import (
     DefaultCollate,
     become_dataset_worker,
     fetch_samples,
+    has_plain_tensors,
     held_generators,
     index_tensors,
+    is_stored,
     seed_generators,
 )
+from .shelves import Shelf, Shelves, sample_bytes
 from .specs import Provenance
 
 Content: TypeAlias = bytes | Fields  # the key of an Arrow schema, or where each array lies
+
+_LIGHT_BYTES = 256 << 20  # of samples, which one core stacks in about a tenth of a second
+_LEAST_SAMPLE_BYTES = 2 << 10  # a smaller sample takes no less time
 
 
 class PreparedRows(Protocol):
@@ -83,6 +90,12 @@ class Built(NamedTuple):
     skeleton: bytes | None = None  # of a batch that is more than a dict of tensors
     skipped: Sequence[tuple[int, ReadError]] = ()  # each row that the batch lacks, and why
 
+    def holding(self, cuts: Cuts, first_row: int | None) -> "BatchBlock":
+        return BatchBlock(*self, cuts, first_row)
+
+
+Build: TypeAlias = Callable[[PreparedRows, BlockWriter], Built | Shelf]
+
 
 class BatchBlock(NamedTuple):
     """A block that holds one batch or several, on its way to the training loop."""
@@ -131,6 +144,14 @@ class BatchBuilder(ABC):
     @abstractmethod
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         """Put the batch of some prepared rows into one block."""
+
+    def build_in_turn(self, rows: int, writer: BlockWriter) -> Build:
+        """A `build` for consecutive batches of that many rows in all, which may share blocks."""
+        return self.build
+
+    def is_light(self) -> bool:
+        """Whether making all of an epoch's batches takes less time than starting workers does."""
+        return False
 
     def start_worker(self, worker: WorkerId) -> None:  # noqa: B027
         """Called in each worker process before its first task."""
@@ -297,6 +318,17 @@ class DatasetBuilder(CollateBuilder):
         self._dataset = dataset
         self._generators: list[Any] | None = None
 
+    @property
+    def _collates_plainly(self) -> bool:
+        return isinstance(self._collate, DefaultCollate) and self._collate.is_plain
+
+    def is_light(self) -> bool:
+        dataset = self._dataset
+        if not (self._collates_plainly and is_stored(dataset) and len(dataset)):
+            return False
+        size = sample_bytes(dataset[0])
+        return size is not None and len(dataset) * max(size, _LEAST_SAMPLE_BYTES) <= _LIGHT_BYTES
+
     def start_worker(self, worker: WorkerId) -> None:
         seed = derive(worker.seed, worker.number, worker.restarts) >> 1
         become_dataset_worker(self._dataset, worker.number, worker.workers, seed)
@@ -304,13 +336,40 @@ class DatasetBuilder(CollateBuilder):
 
     def build(self, rows: PreparedRows, writer: BlockWriter) -> Built:
         indices, seed = rows.numbers(), rows.seed
-        return self._written(rows, writer, seed, lambda: self._fetch_seeded(indices, seed))
+        fetch = partial(self._collate_indices, indices)
+        return self._written(rows, writer, seed, partial(self._seeded, fetch, seed))
 
-    def _fetch_seeded(self, indices: list[int], seed: int) -> Any:
+    def builds_together(self, schema: pa.Schema) -> bool:
+        return self._collates_plainly and has_plain_tensors(self._dataset)
+
+    def build_in_turn(self, rows: int, writer: BlockWriter) -> Build:
+        if not self._collates_plainly:
+            return self.build
+        shelve = self._shelve_stored if is_stored(self._dataset) else self._shelve
+        return partial(shelve, Shelves(writer, rows))
+
+    def _shelve(self, shelves: Shelves, rows: PreparedRows, writer: BlockWriter) -> Built | Shelf:
+        def fetch() -> Shelf | Packed:
+            samples = fetch_samples(self._dataset, indices)
+            shelf = shelves.add(samples)
+            return shelf or pack(self._collate(samples), keeps_numpy=self._keeps_numpy)
+
+        indices, seed = rows.numbers(), rows.seed
+        with rows.calling_user():
+            made = call_seeded(seed, partial(self._seeded, fetch, seed))
+        return made if isinstance(made, Shelf) else Built(*writer.write(made.arrays), made.skeleton)
+
+    def _shelve_stored(
+        self, shelves: Shelves, rows: PreparedRows, writer: BlockWriter
+    ) -> Built | Shelf:
+        """Nothing is seeded, unless the samples turn out to be more than plain values."""
+        return shelves.add(fetch_samples(self._dataset, rows.numbers())) or self.build(rows, writer)
+
+    def _seeded(self, fetch: Callable[[], Any], seed: int) -> Any:
         generators = self._generators  # in the training process, the Dataset may change at any time
         seed_generators(held_generators(self._dataset) if generators is None else generators, seed)
         try:
-            return self._collate_indices(indices)
+            return fetch()
         except StopIteration as error:  # a loop would take it for the epoch's end
             name = type(self._dataset).__name__
             raise RuntimeError(f"{name} raised StopIteration, which would lose samples.") from error

@@ -34,7 +34,7 @@ from .plan import TensorPlan
 
 _SEQUENCES = (range, memoryview, bytearray, ArrayType, deque)  # NumPy reads these as numbers
 _NUMBERS = (numbers.Number, np.generic, type(None))
-_LIST, _TENSOR = b"list", b"tensor"  # the skeletons of the usual batches, which are no pickles
+LIST, TENSOR = b"list", b"tensor"  # the skeletons of the usual batches, which are no pickles
 
 
 class Packed(NamedTuple):
@@ -49,9 +49,9 @@ def pack(result: Any, *, keeps_numpy: bool = False) -> Packed:
     if type(result) is dict and not keeps_numpy and all(map(_is_flat, result.items())):
         return Packed(result)
     if type(result) is list and (arrays := _plain_tensors(result)):
-        return Packed({str(number): array for number, array in enumerate(arrays)}, _LIST)
+        return Packed({str(number): array for number, array in enumerate(arrays)}, LIST)
     if arrays := _plain_tensors([result]):
-        return Packed({"0": arrays[0]}, _TENSOR)
+        return Packed({"0": arrays[0]}, TENSOR)
     has_names = type(result) is dict and set(map(type, result)) == {str}
     if has_names and (arrays := _plain_tensors(result.values())):
         return Packed(dict(zip(result, arrays, strict=True)))
@@ -68,9 +68,9 @@ def unpack(skeleton: bytes | None, tensors: Mapping[str, Any]) -> Any:
     """Rebuild a result around the tensors that its arrays have become."""
     if skeleton is None:
         return tensors
-    if skeleton == _LIST:
+    if skeleton == LIST:
         return list(tensors.values())
-    if skeleton == _TENSOR:
+    if skeleton == TENSOR:
         return tensors["0"]
     unpacker = _Unpacker(io.BytesIO(skeleton))
     unpacker.tensors = tensors

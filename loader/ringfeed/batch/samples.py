@@ -16,9 +16,9 @@ from ..errors import add_note
 from ..order.rules import derive
 from ..runtime.dtypes import BFLOAT16, TENSOR_DTYPES, Array, Unwritten, is_dense, is_tensor
 
-_IN_PLACE_BYTES = 512 << 10  # a smaller stack of samples is quicker to copy than to plan for
+IN_PLACE_BYTES = 512 << 10  # a smaller stack of samples is quicker to copy than to plan for
 _IN_PLACE_TORCH_TYPES = {f"torch.{name}" for name in (*map(str, TENSOR_DTYPES), BFLOAT16.name)}
-_NUMBER_TYPES = {int: np.int64, float: np.float64}
+NUMBER_TYPES = {int: np.int64, float: np.float64}
 _SEARCHED_DEPTH = 8  # of attributes and items, in which a Dataset's generators are looked for
 _SEARCHED_ITEMS = 256  # a larger container holds the data, and is not searched
 
@@ -45,6 +45,27 @@ def innermost(dataset: Any) -> Any:
     while type(dataset) is torch.utils.data.Subset:
         dataset = dataset.dataset
     return dataset
+
+
+def has_plain_tensors(dataset: Any) -> bool:
+    """Whether it is a `TensorDataset`, or a `Subset` of one, whose tensors a block can hold."""
+    import torch
+
+    def is_plain(tensor: Any) -> bool:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad:
+            return False
+        return tensor.is_cpu and is_dense(tensor) and str(tensor.dtype) in _IN_PLACE_TORCH_TYPES
+
+    inner = innermost(dataset)
+    return type(inner) is torch.utils.data.TensorDataset and all(map(is_plain, inner.tensors))
+
+
+def is_stored(dataset: Any) -> bool:
+    """Whether the samples are already in memory, and fetching one runs none of the user's code."""
+    import torch
+
+    is_sequence = type(innermost(dataset)) in (list, tuple, np.ndarray, torch.Tensor)
+    return is_sequence or has_plain_tensors(dataset)
 
 
 def fetch_samples(dataset: Any, indices: Any) -> Any:
@@ -74,18 +95,16 @@ def index_tensors(dataset: Any, indices: Any, *, in_place: bool) -> list[Any] | 
     """
     import torch
 
+    if not has_plain_tensors(dataset) or type(indices) is not list:
+        return None
     inner = innermost(dataset)
-    if type(inner) is not torch.utils.data.TensorDataset or type(indices) is not list:
-        return None
     tensors = inner.tensors
-    if not all(type(t) is torch.Tensor and t.is_cpu and is_dense(t) for t in tensors):
-        return None
     try:
         while dataset is not inner:
             indices, dataset = [dataset.indices[index] for index in indices], dataset.dataset
     except Exception:
         return None
-    if set(map(type, indices)) != {int} or any(tensor.requires_grad for tensor in tensors):
+    if set(map(type, indices)) != {int}:
         return None
     if min(indices) < 0 or max(indices) >= min(map(len, tensors), default=0):
         return None
@@ -152,6 +171,13 @@ class DefaultCollate:
             if getattr(handler, "__module__", None) != collate.__name__
         }
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the user has added no handler, and no mode such as a default device."""
+        import torch
+
+        return not (self.added or torch.overrides.has_torch_function_unary(0))
+
     def __call__(self, samples: Any) -> Any:
         import torch
 
@@ -176,7 +202,7 @@ class DefaultCollate:
         if (is_named_tuple or kind in (list, tuple)) and len(set(map(len, samples))) == 1:
             members = map(self, zip(*samples, strict=True))
             return kind(*members) if is_named_tuple else list(members)
-        if kind in _NUMBER_TYPES:
+        if kind in NUMBER_TYPES:
             return _stack_numbers(samples)
         if isinstance(first, np.ndarray):
             return _stack_arrays(samples)
@@ -189,7 +215,7 @@ def _stack_numbers(samples: Any) -> Any:
 
     kind, *others = set(map(type, samples))
     try:
-        return None if others else torch.from_numpy(np.array(samples, _NUMBER_TYPES[kind]))
+        return None if others else torch.from_numpy(np.array(samples, NUMBER_TYPES[kind]))
     except OverflowError:
         return None
 
@@ -201,7 +227,7 @@ def _stack_tensors(samples: Any) -> Any:
     first = samples[0]
     if set(map(type, samples)) != {torch.Tensor} or not (is_dense(first) and first.is_cpu):
         return None
-    if len(samples) * first.nbytes < _IN_PLACE_BYTES:
+    if len(samples) * first.nbytes < IN_PLACE_BYTES:
         stacked = torch.stack(samples)
         return stacked if stacked.dtype is first.dtype else None
     if len(set(map(attrgetter("dtype"), samples))) > 1:  # `stack` itself refuses other shapes
@@ -217,7 +243,7 @@ def _unwritten(like: Any, shape: tuple[int, ...], make: Callable[..., Any]) -> U
         with torch.no_grad():
             make(out=torch.from_numpy(out).view(like.dtype))
 
-    is_large = math.prod(shape) * like.itemsize >= _IN_PLACE_BYTES
+    is_large = math.prod(shape) * like.itemsize >= IN_PLACE_BYTES
     if not is_large or str(like.dtype) not in _IN_PLACE_TORCH_TYPES:
         return None
     return Unwritten(str(like.dtype).removeprefix("torch."), shape, write)
@@ -234,6 +260,6 @@ def _stack_arrays(samples: Any) -> Any:
     dtype, shape = samples[0].dtype, samples[0].shape
     if dtype not in TENSOR_DTYPES or not all(map(is_like_first, samples)):
         return None
-    if len(samples) * samples[0].nbytes < _IN_PLACE_BYTES:
+    if len(samples) * samples[0].nbytes < IN_PLACE_BYTES:
         return torch.from_numpy(np.array(samples))
     return Unwritten(dtype.str, (len(samples), *shape), lambda out: np.stack(samples, out=out))

@@ -17,7 +17,8 @@ from ringfeed_readers.memory import Indices, int64_array
 
 from .._gather import CArray, Gather, Rows
 from ..batch import columns
-from ..batch.builders import BatchBlock
+from ..batch.builders import BatchBlock, Build, Built
+from ..batch.shelves import Shelf
 from ..batch.specs import Provenance
 from ..errors import add_note
 from ..order.batching import Cuts
@@ -62,21 +63,21 @@ class CollateTask:
         made: list[BatchBlock | Failure] = []
         try:
             for cuts in self.wanted:
-                made.extend(self._build(context, cuts))
+                self._build(context, cuts, made)
         except Exception as error:
             made.append(Failure(error))
         return made
 
-    def _build(self, context: TaskContext, cuts: Cuts) -> Iterator[BatchBlock]:
+    def _build(self, context: TaskContext, cuts: Cuts, made: list[Any]) -> None:
         rows = _GroupRows(self, context, cuts)
         try:
-            yield from rows.build()
+            rows.build(made)
         except Exception:
-            if not rows.is_opening or len(cuts.starts) == 1:
+            if not rows.fails_together or len(cuts.starts) == 1:
                 raise
             # Timing decides a group's size, so it must not decide which batch a bad row fails.
             for start, stop in cuts.bounds():
-                yield from _GroupRows(self, context, Cuts([start], stop)).build()
+                _GroupRows(self, context, Cuts([start], stop)).build(made)
 
     def seed_at(self, purpose: str, row: int) -> int:
         """A seed for the batch that starts at a row of the group."""
@@ -118,18 +119,39 @@ class _GroupRows:
         self.prepared_schema = context.prepared_schema(task.schema)
         self.arrays: list[CArray] = []
         self.sliceable: dict[int, pa.RecordBatch] = {}  # the arrays whose runs need no gather
-        self.is_opening = False
+        self.is_opening = self._is_together = False
         self._runs: list[_Run] = []
         self._starts: list[int] = []
 
-    def build(self) -> Iterator[BatchBlock]:
+    @property
+    def fails_together(self) -> bool:
+        """Whether what has just failed was done for all the batches at once."""
+        return self.is_opening or self._is_together
+
+    def build(self, made: list[BatchBlock]) -> None:
+        """Add the batches to `made`, which keeps those before one that fails."""
         job, cuts = self.job, self.cuts
         # A dictionary's entries depend on the rows that are gathered with it.
         may_share = not (job.pins_batches or self.prepared_schema.layout.has_dictionary)
-        if may_share and job.builder.builds_together(self.schema):
-            yield self._built(cuts, cuts.starts[0])
-        else:
-            yield from (self._built(Cuts([start], stop), None) for start, stop in cuts.bounds())
+        build: Build = job.builder.build
+        self._is_together = may_share and job.builder.builds_together(self.schema)
+        if self._is_together:
+            made.append(self._built(build, cuts).holding(cuts, cuts.starts[0]))
+            return
+        if may_share:
+            build = job.builder.build_in_turn(cuts.rows - cuts.starts[0], self.context.writer)
+        first, shelf = 0, None
+        for number, (start, stop) in enumerate(cuts.bounds()):
+            built = self._built(build, one := Cuts([start], stop))
+            if built is shelf:
+                made.pop()
+            elif isinstance(built, Shelf):
+                first, shelf = number, built
+            else:
+                made.append(built.holding(one, None))
+                continue
+            starts = cuts.starts[first : number + 1]
+            made.append(Built(*built).holding(Cuts(starts, stop), starts[0]))
 
     def runs(self, start: int, stop: int) -> Iterator[_Run]:
         if not self._runs:
@@ -161,11 +183,11 @@ class _GroupRows:
             start:stop
         ]
 
-    def _built(self, cuts: Cuts, first_row: int | None) -> BatchBlock:
+    def _built(self, build: Build, cuts: Cuts) -> Any:
         context, rows = self.context, _BatchRows(self, cuts)
         context.enter(COLLATE, rows.window.origin)
         try:
-            return BatchBlock(*self.job.builder.build(rows, context.writer), cuts, first_row)
+            return build(rows, context.writer)
         except Exception as error:
             if not self.is_opening:
                 add_note(error, f"It was raised on a batch {rows.describe()}.")

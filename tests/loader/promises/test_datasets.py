@@ -396,3 +396,101 @@ def test_batches_that_are_almost_alike_keep_their_own_form(workers):
     forms += [[bits], (bits,), {"0": bits}, {"1": bits}, {"1": ["a"]}, {"1": ["b"]}, bits[0]]
     loader = Loader(range(len(forms)), 1, num_workers=workers, collate_fn=lambda i: forms[i[0]])
     assert list(map(repr, loader)) == list(map(repr, forms))
+
+
+class Fetched:
+    """The samples of a list, fetched by the user's own code."""
+
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.samples[index]
+
+
+MEMBERS = [
+    lambda i: i,
+    lambda i: i / 2,
+    lambda i: i > 3,
+    lambda i: f"sample {i}",
+    lambda i: np.int16(i),
+    lambda i: np.float64(i),
+    lambda i: np.full(3, i, np.float32),
+    lambda i: np.full((2, 3), i, np.uint8).T,
+    lambda i: np.full(3, i, np.float64),
+    lambda i: np.zeros(0),
+    lambda i: torch.tensor(i),
+    lambda i: torch.full((3,), i / 3),
+    lambda i: torch.full((3,), i / 3, dtype=torch.float64),
+    lambda i: torch.full((3,), i, dtype=torch.bfloat16),
+    lambda i: torch.full((1,), i / 3),
+    lambda i: torch.full((2, 3), i / 3).T,
+]
+HOLDERS = [
+    lambda one, other: one,
+    lambda one, other: (one,),
+    lambda one, other: (one, other),
+    lambda one, other: [one, other],
+    lambda one, other: {"0": one, "1": other},
+    lambda one, other: {"1": other, "0": one},
+    lambda one, other: {0: one},
+    Pair,
+]
+
+
+@pytest.mark.parametrize("wrap", [list, Fetched])
+def test_small_samples_whose_form_changes_between_batches_collate_as_under_dataloader(wrap):
+    rng, samples = random.Random(0), []
+    form = [rng.choice(kinds) for kinds in (HOLDERS, MEMBERS, MEMBERS)]
+    for _ in range(600):
+        changed = rng.randrange(3)
+        form[changed] = rng.choice(MEMBERS if changed else HOLDERS)
+        for index in range(2 * rng.randint(1, 4)):
+            samples.append(form[0](form[1](index), form[2](index + 1)))
+    expected = list(map(repr, DataLoader(samples, 2)))
+    # A task gives up sharing a block at its first change, so short Datasets try the most changes.
+    for start in range(0, len(expected), 12):
+        part = wrap(samples[2 * start : 2 * start + 24])
+        assert list(map(repr, Loader(part, 2, num_workers=0))) == expected[start : start + 12]
+    assert list(map(repr, Loader(wrap(samples), 2, num_workers=2))) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_that_share_a_block_stay_whole_and_apart(workers):
+    samples = [(torch.full((4000,), float(i)), i) for i in range(3001)]
+    batches = list(Loader(Fetched(samples), 8, num_workers=workers))
+    batches[100][0].zero_()
+    for number, (values, labels) in enumerate(batches):
+        assert labels.tolist() == list(range(8 * number, min(8 * number + 8, 3001)))
+        assert torch.equal(values, labels[:, None].float().expand(-1, 4000) * (number != 100))
+        assert values.untyped_storage().nbytes() == values.nbytes
+
+
+def test_a_bad_index_of_a_subset_fails_its_own_batch():
+    indices = [*range(700), 5000, *range(99)]
+    batches = iter(Loader(Subset(TensorDataset(torch.arange(1000)), indices), 10))
+    assert ids(islice(batches, 70)) == indices[:700]
+    with pytest.raises(IndexError):
+        next(batches)
+
+
+@pytest.mark.parametrize(
+    "dataset, options, has_workers",
+    [
+        ([(torch.zeros(3), 1)] * 10, {}, False),
+        (Subset(TensorDataset(torch.zeros(20, 3)), range(10)), {}, False),
+        ([(torch.zeros(3), 1)] * 10, {"num_workers": 1}, True),
+        ([(torch.zeros(3), 1)] * 10, {"collate_fn": len}, True),
+        (Fetched([(torch.zeros(3), 1)] * 10), {}, True),
+        ([torch.zeros(100_000)] * 1000, {}, True),
+        ([1] * 1_000_000, {}, True),
+    ],
+)
+def test_only_a_few_stored_samples_do_without_workers(monkeypatch, dataset, options, has_workers):
+    monkeypatch.setattr("ringfeed.workers.processes.default_workers", lambda: 1)
+    with Loader(dataset, 2, **options) as loader:
+        next(iter(loader))
+        assert loader.stats().num_workers == has_workers
