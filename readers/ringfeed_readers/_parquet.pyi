@@ -12,8 +12,13 @@ _Source = tuple[int, int] | Callable[[int, int], Any]
 # the page's bytes, which needn't be in that room, and must keep neither view.
 _Decompress = Callable[[int, memoryview, memoryview], Any]
 
-def read_footer(footer: bytes, facts: npt.NDArray[np.int64]) -> bool:
-    """Fill `facts[group, column]` in the order of parquet.h's `Fact`. False if it is malformed."""
+def read_footer(
+    footer: bytes, selected: npt.NDArray[np.int64], chunks: npt.NDArray[np.int64]
+) -> list[tuple[int, int, int, int, int, bool]] | None:
+    """Fill `chunks[group, column]`, and return each row group's sizes. None if it is malformed.
+
+    The members are those of parquet_sizes.h's `SelectedLeaf`, `StoredChunk` and `GroupSizes`.
+    """
 
 class Kind(Enum):
     LEAF = 0
@@ -48,7 +53,7 @@ class Columns:
     ) -> None:
         """Read row groups of these `rows` as one.
 
-        `stored[group, leaf]` is a column's start, stop, levels and codec.
+        `stored[group, leaf]` is a column's entry in the `chunks` that `read_footer` filled.
         """
 
     def take(

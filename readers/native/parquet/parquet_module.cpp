@@ -10,13 +10,15 @@
 #include <numeric>
 
 #include "parquet/parquet_columns.h"
+#include "parquet/parquet_sizes.h"
 
 namespace nb = nanobind;
 using namespace ringfeed::parquet;
 
 namespace {
 
-using Facts = nb::ndarray<int64_t, nb::shape<-1, -1, kFacts>, nb::c_contig, nb::device::cpu>;
+using Chunks = nb::ndarray<int64_t, nb::shape<-1, -1, 6>, nb::c_contig, nb::device::cpu>;
+using Selected = nb::ndarray<const int64_t, nb::shape<-1, 5>, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // A Python object's bytes. The last to hold them may be a kernel that has released the GIL.
@@ -147,10 +149,9 @@ void enter(Columns& columns, size_t row, const std::vector<Start>& given, nb::ob
 
 using NodeSpec = std::tuple<Kind, uint8_t, size_t>;
 using Shape = std::tuple<size_t, size_t, Content, uint8_t, std::vector<uint8_t>>;
-using Stored = nb::ndarray<const int64_t, nb::shape<-1, -1, 4>, nb::c_contig, nb::device::cpu>;
 
 void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::vector<Shape>& specs,
-                  Stored stored, const std::vector<size_t>& rows) {
+                  Chunks stored, const std::vector<size_t>& rows) {
   if (rows.empty() || stored.shape(0) != rows.size() || stored.shape(1) != specs.size()) {
     throw std::invalid_argument("each row group must have each leaf");
   }
@@ -161,8 +162,8 @@ void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::v
   for (const auto& [width, stored_width, content, present, lists] : specs) {
     std::vector<ColumnChunk> chunks;
     for (size_t group = 0; group < rows.size(); ++group) {
-      const int64_t* const own = &stored(group, leaves.size(), 0);
-      chunks.push_back({own[0], own[1], own[2], static_cast<int>(own[3]), rows[group]});
+      const auto& own = reinterpret_cast<const StoredChunk&>(stored(group, leaves.size(), 0));
+      chunks.push_back({own.start, own.stop, own.values, static_cast<int>(own.codec), rows[group]});
     }
     leaves.emplace_back(LeafSpec{width, stored_width, content, present, lists}, std::move(chunks));
   }
@@ -170,18 +171,34 @@ void make_columns(Columns* self, const std::vector<NodeSpec>& tree, const std::v
   new (self) Columns(std::move(nodes), std::move(leaves), total);
 }
 
+using Sizes = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, bool>;
+
+std::optional<std::vector<Sizes>> read_sizes(nb::bytes footer, Selected selected, Chunks chunks) {
+  const size_t groups = chunks.shape(0), columns = chunks.shape(1);
+  const auto* first = reinterpret_cast<const SelectedLeaf*>(selected.data());
+  const std::vector<SelectedLeaf> leaves(first, first + selected.shape(0));
+  for (const SelectedLeaf& leaf : leaves) {
+    if (size_t(leaf.index) >= columns) throw std::out_of_range("no such column");
+  }
+  std::vector<int64_t> facts(groups * columns * kFacts, -1);
+  const auto* data = reinterpret_cast<const uint8_t*>(footer.c_str());
+  const size_t size = footer.size();
+  nb::gil_scoped_release released;
+  if (!read_footer(data, size, facts.data(), groups, columns)) return std::nullopt;
+  std::vector<Sizes> sizes;
+  for (size_t at = 0; at < groups * columns; at += columns) {
+    auto* own = reinterpret_cast<StoredChunk*>(chunks.data()) + at;
+    const GroupSizes group = measure(&facts[at * kFacts], columns, leaves, own);
+    sizes.emplace_back(group.rows, group.offset, group.size, group.stored, group.least_size,
+                       group.consistent);
+  }
+  return sizes;
+}
+
 }  // namespace
 
 NB_MODULE(_parquet, m) {
-  m.def(
-      "read_footer",
-      [](nb::bytes footer, Facts facts) {
-        const auto* data = reinterpret_cast<const uint8_t*>(footer.c_str());
-        const size_t size = footer.size();
-        nb::gil_scoped_release released;
-        return read_footer(data, size, facts.data(), facts.shape(0), facts.shape(1));
-      },
-      nb::arg("footer"), nb::arg("facts").noconvert());
+  m.def("read_footer", read_sizes, nb::arg(), nb::arg(), nb::arg("chunks").noconvert());
   nb::enum_<Kind>(m, "Kind")
       .value("LEAF", Kind::kLeaf)
       .value("STRUCT", Kind::kStruct)

@@ -53,6 +53,11 @@ class LeafColumn:
     is_int96: bool
     least_width: int  # the bytes of a value, whichever Arrow type it is given
 
+    def for_kernel(self, *, is_words: bool) -> tuple[int, ...]:
+        """parquet_sizes.h's `SelectedLeaf`."""
+        width = -1 if self.width is None else self.width
+        return self.index, width, self.least_width, self.repeated, is_words
+
 
 class LeafShape(NamedTuple):
     """parquet_leaf.h's `LeafSpec`."""
@@ -101,8 +106,9 @@ class Columns:
         self.shapes = _shapes(schema, entries)  # of the columns whose types the kernel decodes
         self._plans: dict[frozenset[str], KernelPlan] = {}
         plan = self.plan(self.shapes)
-        # The stored columns that stay in their dictionaries.
-        self.words = plan.indices[[leaf.content == Content.WORDS for leaf in plan.leaves]]
+        words = set(plan.indices[[leaf.content == Content.WORDS for leaf in plan.leaves]].tolist())
+        table = [leaf.for_kernel(is_words=leaf.index in words) for leaf in self.leaves]
+        self.selected_leaves = np.array(table, np.int64).reshape(-1, 5)
 
     @classmethod
     def of(

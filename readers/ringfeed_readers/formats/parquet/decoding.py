@@ -7,20 +7,18 @@ chunk ends.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader
 
 from ... import _parquet
 from ...io import compression
-from ...memory import Mask, Room
+from ...memory import Indices, Room
 from ..common import no_columns
 from .columns import KernelPlan, LeafColumn
 from .fetching import OpenRowGroup, are_fetched_whole, least_fetched, open_row_groups
 from .int96 import exact_int96
 from .long_rows import LARGE_BYTES, PageCheck, check_footer
-from .metadata import ParquetFooter, RowGroup, first_pages, pages_in
+from .metadata import CODEC, VALUES, ParquetFooter, RowGroup, first_pages, pages_in
 
 DECODE_BYTES = 2 << 20  # about what is decoded in one call
 _USUAL_PAGE_BYTES = 1 << 20
@@ -36,8 +34,6 @@ _CODECS = {
     6: compression.from_zstd,
     7: compression.from_lz4,
 }
-# Those of parquet.h's `Encoding`, and BIT_PACKED, which is listed for levels that aren't stored.
-_ENCODINGS = sum(1 << number for number in (0, 2, 3, 4, 5, 6, 7, 8, 9))
 
 _ROOM_FACTOR, _ROOM_PER_LEAF = 1.25, 512  # beyond the footer's estimate, and for alignment
 
@@ -70,14 +66,16 @@ def decode_together(
 
     It stops at the first batch that is unusual in any way, and leaves the rest to `decode`.
     """
-    plan, numbers = footer.whole_plan, np.array([group.index for group in groups])
-    if plan is None or not _is_known(footer.storage[np.ix_(numbers, plan.indices)]).all():
+    if (plan := footer.whole_plan) is None:
+        return
+    stored, lengths = _stored(footer, groups, plan), [group.rows for group in groups]
+    if not all(map(_is_known, set(stored[..., CODEC].ravel().tolist()))):
         return
     if len(groups) > 1 and footer.file.is_remote and not are_fetched_whole(groups):
         return
-    kernel, rows = kernel_for(footer, groups, plan), sum(group.rows for group in groups)
-    values = footer.contents[np.ix_(numbers, plan.indices)][..., 0].sum(0)
-    size = sum(group.size for group in groups) * _ROOM_FACTOR + int(values @ plan.growth)
+    kernel, rows = _parquet.Columns(plan.nodes, plan.leaves, stored, lengths), sum(lengths)
+    growth = sum((stored[..., VALUES] @ plan.growth).tolist())
+    size = sum(group.size for group in groups) * _ROOM_FACTOR + growth
     with open_row_groups(footer, groups) as opened:
         for count in counts:
             lent = room and room(int(size * count / rows) + _ROOM_PER_LEAF * len(plan.leaves))
@@ -147,7 +145,7 @@ class RowGroupDecoder:
         """Decode the columns in `own` with the kernel, and yield None once the kernel declines."""
         footer, rows = self._footer, self._group.rows
         plan = footer.columns.plan(own)
-        kernel, imported = kernel_for(footer, [self._group], plan), _importer(plan.schema)
+        kernel, imported = kernel_for(footer, self._group, plan), _importer(plan.schema)
         if starts:
             kernel.enter(first, starts, self._opened.source, decompress)
 
@@ -215,24 +213,21 @@ class RowGroupDecoder:
 
 def kernel_columns(footer: ParquetFooter, group: RowGroup) -> set[str]:
     """The selected columns whose types, codecs and encodings the kernel knows."""
-    is_known = _is_known(footer.storage[group.index]).tolist()
-    unknown = {leaf.column for leaf in footer.leaves if not is_known[leaf.index]}
+    codecs = footer.chunks[group.index, :, CODEC].tolist()
+    unknown = {leaf.column for leaf in footer.leaves if not _is_known(codecs[leaf.index])}
     return ({leaf.column for leaf in footer.leaves} & footer.columns.shapes.keys()) - unknown
 
 
-def _is_known(storage: npt.NDArray[np.int64]) -> Mask:
-    has_known_codec = (storage[..., :1] == (_UNCOMPRESSED, *_CODECS)).any(axis=-1)
-    is_known: Mask = has_known_codec & (storage[..., 1] & ~_ENCODINGS == 0)
-    return is_known
+def _is_known(codec: int) -> bool:
+    return codec == _UNCOMPRESSED or codec in _CODECS
 
 
-def kernel_for(
-    footer: ParquetFooter, groups: Sequence[RowGroup], plan: KernelPlan
-) -> _parquet.Columns:
-    own = np.ix_(np.array([group.index for group in groups]), plan.indices)
-    facts = footer.ranges[own], footer.contents[own][..., :1], footer.storage[own][..., :1]
-    stored = np.concatenate(facts, axis=2)
-    return _parquet.Columns(plan.nodes, plan.leaves, stored, [group.rows for group in groups])
+def kernel_for(footer: ParquetFooter, group: RowGroup, plan: KernelPlan) -> _parquet.Columns:
+    return _parquet.Columns(plan.nodes, plan.leaves, _stored(footer, [group], plan), [group.rows])
+
+
+def _stored(footer: ParquetFooter, groups: Sequence[RowGroup], plan: KernelPlan) -> Indices:
+    return footer.chunks.take([group.index for group in groups], 0).take(plan.indices, 1)
 
 
 def _importer(schema: pa.Schema) -> Callable[[int], pa.RecordBatch]:

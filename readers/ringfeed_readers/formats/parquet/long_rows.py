@@ -23,8 +23,8 @@ _OFFSET_BYTES = 4
 
 def may_hold_long_rows(footer: ParquetFooter, group: RowGroup, limit: int) -> bool:
     """Whether `decode` looks for a row of over `limit` bytes before it decodes the row group."""
-    largest = footer.contents[group.index, :, 1].max(initial=0)
-    return bool(max(group.least_size, largest) > max(limit, LARGE_BYTES))
+    sizes: list[int] = footer.contents[group.index, :, 1].tolist()
+    return max([group.least_size, *sizes]) > max(limit, LARGE_BYTES)
 
 
 def check_footer(footer: ParquetFooter, group: RowGroup, limit: int) -> None:

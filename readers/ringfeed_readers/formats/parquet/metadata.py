@@ -12,7 +12,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 # pyarrow.parquet exports these same classes, but loads every cloud filesystem into each worker.
@@ -26,16 +25,13 @@ from .columns import Columns, KernelPlan, LeafColumn
 
 _TAIL = struct.Struct("<I4s")
 _FIRST_READ_BYTES = 64 << 10  # This holds most footers whole.
-_FACTS = 12  # the members of parquet.h's `Fact`
-_DICTIONARY_ENCODINGS, _UNKNOWN_ENCODING = 1 << 2 | 1 << 8, 1 << 62
-_LARGEST = 1 << 40  # No true count is larger, and sums of such counts stay inside int64.
-_ASSUMED_VALUE_BYTES = 16
+VALUES, CODEC = 2, 5  # among the members of parquet_sizes.h's `StoredChunk`
 _WIDEST_NUMBER_BYTES = 32
 
 _HEADER_BYTES = 16 << 10  # enough for a header with the longest statistics that writers store
 # These numbers are from parquet.thrift.
 _SIZE, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8  # the fields of a PageHeader
-_VALUES = 1  # the field of a data or dictionary page's own header
+_COUNT = 1  # the field of a data or dictionary page's own header
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12  # Thrift's compact types
 _MOST_DEPTH = 4
 
@@ -74,11 +70,18 @@ class ParquetFooter:
     columns: Columns
     leaves: list[LeafColumn]  # those of them that are read
     groups: list[RowGroup]
-    # These are indexed by row group, and then by stored column.
-    ranges: npt.NDArray[np.int64]  # the first byte and the end
-    storage: npt.NDArray[np.int64]  # the codec, and a bit for each encoding
-    contents: npt.NDArray[np.int64]  # the values, the decompressed bytes, and the first data page
+    chunks: Indices  # a `StoredChunk` for each row group and stored column
     _narrowed: dict[frozenset[str], "ParquetFooter"] = field(default_factory=dict, init=False)
+
+    @property
+    def ranges(self) -> Indices:
+        """The first byte and the end, by row group and stored column."""
+        return self.chunks[..., :VALUES]
+
+    @property
+    def contents(self) -> Indices:
+        """The values, the decompressed bytes and the first data page, indexed as `ranges` is."""
+        return self.chunks[..., VALUES:CODEC]
 
     @cached_property
     def whole_plan(self) -> KernelPlan | None:
@@ -109,29 +112,14 @@ def load_footer(file: File, names: Collection[str] | None) -> ParquetFooter:
         reader.open(pa.BufferReader(data), pre_buffer=False, arrow_extensions_enabled=True)
         metadata, schema = reader.metadata, reader.schema_arrow
         columns = Columns.of(reader, schema, names)
-        shape = (metadata.num_row_groups, metadata.num_columns, _FACTS)
-        facts = np.full(shape, -1, np.int64) if shape[0] * shape[1] <= len(data) else None
-        if facts is None or not _parquet.read_footer(data, facts):
+        shape, sizes = (metadata.num_row_groups, metadata.num_columns), None
+        if math.prod(shape) <= len(data):
+            chunks = np.empty((*shape, CODEC + 1), np.int64)
+            sizes = _parquet.read_footer(data, columns.selected_leaves, chunks)
+        if sizes is None:
             raise pa.ArrowInvalid("its row groups don't match its schema")
-        stored, data_at, dictionary_at = facts[:, :, 3:6].clip(0, _LARGEST).transpose(2, 0, 1)
-        starts = np.where((dictionary_at > 0) & (dictionary_at < data_at), dictionary_at, data_at)
-        ranges = np.stack([starts, starts + stored], axis=2)
-        contents = facts[:, :, [1, 2, 4]].clip(0, _LARGEST)
-        groups, storage = _measure(facts, columns.leaves), _storage(facts, columns.words)
-        return ParquetFooter(
-            file, metadata, schema, columns, columns.leaves, groups, ranges, storage, contents
-        )
-
-
-def _storage(facts: Indices, words: Indices) -> Indices:
-    """Return each column's codec and encodings.
-
-    The kernel builds no dictionary, so words that are stored outside of one count as unknown.
-    """
-    storage, used, in_data = facts[:, :, 9:11].copy(), facts[:, words, 10], facts[:, words, 11]
-    is_outside = (used & _DICTIONARY_ENCODINGS == 0) | (in_data & ~_DICTIONARY_ENCODINGS > 0)
-    storage[:, words, 1] = np.where(is_outside, _UNKNOWN_ENCODING, used)
-    return storage
+        groups = [RowGroup(index, *own) for index, own in enumerate(sizes)]
+        return ParquetFooter(file, metadata, schema, columns, columns.leaves, groups, chunks)
 
 
 def _read_tail(file: File) -> bytes:
@@ -150,42 +138,6 @@ def _read_tail(file: File) -> bytes:
     return data[-length:]
 
 
-def _measure(facts: npt.NDArray[np.int64], leaves: list[LeafColumn]) -> list[RowGroup]:
-    """Estimate each row group's size. Chunks are cut by it, so saved states depend on it."""
-    if not facts.size:
-        return []
-    rows = facts[:, :1, 0]
-    own = facts[:, [leaf.index for leaf in leaves]].transpose(2, 0, 1)
-    sizes, encodings = own[1:9].clip(-1, _LARGEST), own[10].clip(0)
-    values, encoded, stored, data_at, dictionary_at, least, greatest, exact = sizes
-    repeated = np.array([leaf.repeated for leaf in leaves], bool)
-    width = np.array([-1 if leaf.width is None else leaf.width for leaf in leaves], np.int64)
-    # Where the writer gave no exact size, a dictionary hides all but two values' lengths.
-    typical = np.where(least >= 0, (least + greatest) // 2, _ASSUMED_VALUE_BYTES)
-    has_dictionary = (encodings & _DICTIONARY_ENCODINGS) > 0
-    guess = np.maximum(encoded, values * (4 + np.where(has_dictionary, typical, 0)))
-    variable = np.where(exact >= 0, exact + 4 * values, guess)
-    size = np.where(width >= 0, values * width, variable) + np.where(repeated, 4 * rows, 0)
-    # The footer counts a list that is null or empty as a value.
-    items = np.where(repeated, values - rows, values).clip(0)
-    least_width = np.array([leaf.least_width for leaf in leaves], np.int64)
-    least_size = np.where(width >= 0, items * least_width, exact).clip(0, _LARGEST)
-    agree = np.where(repeated, values >= rows, values == rows).all(1)
-    consistent = agree & (rows[:, 0] >= 0) & (rows[:, 0] < _LARGEST)
-    true_rows = np.where(consistent, rows[:, 0], 0)
-    starts = np.where(dictionary_at > 0, dictionary_at, data_at)
-    table = (
-        true_rows,
-        np.min(starts, axis=1, initial=_LARGEST),
-        np.maximum(np.where(consistent, size.sum(1), 0), true_rows.clip(1)),
-        stored.sum(1),
-        least_size.sum(1),
-        consistent,
-    )
-    entries = zip(*(column.tolist() for column in table), strict=True)
-    return [RowGroup(index, *entry) for index, entry in enumerate(entries)]
-
-
 def pages_in(peek: ReadAt, start: int, stop: int) -> Iterator[PageHeader]:
     """Yield a column's pages, up to any unusual header, which is left for the decoder to judge."""
     while start < stop:
@@ -193,7 +145,7 @@ def pages_in(peek: ReadAt, start: int, stop: int) -> Iterator[PageHeader]:
         try:
             fields = header.struct()
             details = fields.get(_DATA) or fields.get(_DATA_V2) or fields[_DICTIONARY]
-            size, stored, values = int(fields[_SIZE]), int(fields[_STORED]), int(details[_VALUES])
+            size, stored, values = int(fields[_SIZE]), int(fields[_STORED]), int(details[_COUNT])
         except (LookupError, TypeError, ValueError):
             return
         if min(size, stored, values) < 0:

@@ -58,7 +58,7 @@ def page_index(footer: ParquetFooter, group: RowGroup, most_waste: int) -> PageI
     if not leaves or waste > most_waste:
         return None
     with open_row_groups(footer, [group]) as opened:
-        kernel = kernel_for(footer, [group], footer.columns.plan(own))
+        kernel = kernel_for(footer, group, footer.columns.plan(own))
         found = kernel.find_starts(_LARGEST_PAGE_BYTES, opened.source, decompress)
     if not found:
         return None
