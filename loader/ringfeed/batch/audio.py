@@ -20,9 +20,10 @@ from ..order.rules import derive
 from ..runtime.dtypes import Array, Output, Unwritten
 from .columns import SchemaColumns
 from .encoded import BadMedia, EncodedColumn, EncodedRows, checked_root
+from .ends import check_end
 from .signatures import OF_IMAGES, OF_LIBSNDFILE, format_of
 from .specs import BoundSpec, BuildContext, Spec, require_choice
-from .tracks import Track, library, open_track, refuse_joined, view_seed
+from .tracks import Track, library, open_track, view_seed
 
 _MAX_SAMPLES = 1 << 28  # that one row may decode, or deliver: 1 GiB
 _MAX_UPSAMPLING = 48  # a false rate would stretch a short row, and pad its whole batch to match
@@ -33,9 +34,7 @@ _VORBIS_PAGE = 1 << 18  # the most samples in one
 _HEADER_BYTES = 128
 _SYSTEM_ERROR = 2  # libsndfile's code
 # What libsndfile's log says of a cut file. A writer to a pipe states a size of 2 GB or more.
-_CUT = re.compile(
-    r"(?:data|SSND|Data Size) *: (1?\d{1,9}) \(should be (\d+)\)|end-of-stream bit.\n.*Junk after"
-)
+_CUT = re.compile(r"(?:data|SSND|Data Size) *: (1?\d{1,9}) \(should be (\d+)\)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,7 +166,7 @@ def open_sound(file: BinaryIO, purpose: str) -> AbstractContextManager[Sound]:
     """Within the context, what is wrong with the file is raised as `BadMedia`."""
     format = format_of(file)
     if format in (*OF_LIBSNDFILE, *OF_IMAGES, None):
-        refuse_joined(file, format)
+        check_end(file, format)
         return _with_soundfile(file, library("soundfile", purpose))
     return _with_pyav(file, f"{purpose} of {format}")
 
@@ -195,7 +194,7 @@ def _with_soundfile(file: BinaryIO, soundfile: Any) -> Iterator[Sound]:
                 raise BadMedia(f"claims {opened.frames:,} samples in only {size:,} bytes")
             # Some writers count a header of theirs in the size of the samples.
             cut = _CUT.search(opened.extra_info)
-            if cut and (not cut[1] or int(cut[1]) - int(cut[2]) > _HEADER_BYTES):
+            if cut and int(cut[1]) - int(cut[2]) > _HEADER_BYTES:
                 raise BadMedia("is cut")
             yield Sound(opened.samplerate, opened.channels, opened.frames, partial(_read, opened))
     except soundfile.LibsndfileError as error:

@@ -12,7 +12,8 @@ from ringfeed_readers.errors import is_shortage, printable, read_error
 
 from ..order.rules import derive
 from .encoded import BadMedia
-from .signatures import format_of, is_joined
+from .ends import check_end
+from .signatures import format_of
 from .specs import BuildContext
 
 _MAX_PIXELS = 1 << 26  # of a frame, which is about twice those of 8K
@@ -44,13 +45,6 @@ def view_seed(context: BuildContext, kind: str, column: str, *, begins_view: boo
     number: int = context.shared.get(key := (view_seed, kind, column), 0)
     context.shared[key] = number + begins_view
     return derive(context.seed, "recording", number if begins_view else 0)
-
-
-def refuse_joined(file: BinaryIO, format: str | None) -> None:
-    """Raise for joined recordings, as the libraries would give only the first of them."""
-    if is_joined(file, format):
-        remedy = "Encode them again as one, or give each a file of its own."
-        raise BadMedia("is several recordings, joined end to end", remedy)
 
 
 class NoTrack(BadMedia):
@@ -138,7 +132,7 @@ def _is_by(packet: Any, moment: float) -> bool:
 def open_track(file: BinaryIO, kind: Literal["audio", "video"], purpose: str) -> Iterator[Track]:
     """Within the context, what FFmpeg finds wrong with the file is raised as `BadMedia`."""
     av = library("av", purpose)
-    refuse_joined(file, format_of(file))
+    check_end(file, format_of(file))
     track = Track(av, file, kind)
     try:
         track.rewind()

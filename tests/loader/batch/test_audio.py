@@ -3,6 +3,7 @@
 import io
 import struct
 import sys
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ import torch
 from helpers.recordings import movie, signal, sound, sound_by_ffmpeg
 from ringfeed import Audio, Loader, ReadError, Video, read
 from ringfeed.batch.audio import read_wave
+from ringfeed.batch.encoded import BadMedia
+from ringfeed.batch.ends import check_end
+from ringfeed.batch.signatures import format_of
 
 av, soundfile, soxr = map(pytest.importorskip, ("av", "soundfile", "soxr"))
 
@@ -231,6 +235,15 @@ def _ogg(seconds, codec):
     return sound(signal(seconds, RATE), RATE, "OGG", codec)
 
 
+@cache
+def _long(format):
+    """Several megabytes of noise."""
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2_000_000, 1)).astype(np.float32)
+    if format == "FLAC":
+        return sound(noise, RATE, "FLAC")
+    return sound_by_ffmpeg(noise, RATE, "ogg", "flac")
+
+
 LAST_TAG = b"TAG" + bytes(125)
 JOINED = {
     "MP3": lambda: _mp3(2) + _mp3(0.1),
@@ -238,6 +251,12 @@ JOINED = {
     "MP3 that goes on with no header": lambda: _mp3(2) + _mp3(3)[288:],
     "FLAC": lambda: sound(signal(2, RATE), RATE, "FLAC") * 2,
     "Vorbis": lambda: _ogg(2, "VORBIS") + _ogg(3, "VORBIS"),
+    "Vorbis with one serial number": lambda: _ogg(2, "VORBIS") * 2,
+    "long FLAC": lambda: _long("FLAC") * 2,
+    "long FLAC, then short": lambda: _long("FLAC") + sound(signal(0.1, RATE), RATE, "FLAC"),
+    "short FLAC, then long": lambda: sound(signal(1, RATE), RATE, "FLAC") + _long("FLAC"),
+    "long Ogg with one serial number": lambda: _long("OGG") * 3,
+    "long Ogg, then short": lambda: _long("OGG") + _ogg(1, "OPUS"),
     "Opus": lambda: _ogg(3, "OPUS") + _ogg(1, "OPUS"),
     "FLAC in Ogg": lambda: b"".join(
         sound_by_ffmpeg(signal(seconds, RATE), RATE, "ogg", "flac") for seconds in (2, 3)
@@ -253,7 +272,32 @@ def test_joined_recordings_are_refused_and_never_skipped(tmp_path, name):
         list(Loader(records, 1, num_workers=0, tensors={"x": Audio("bytes", RATE)}))
 
 
+@pytest.mark.parametrize("codec", ["VORBIS", "OPUS"])
+def test_an_ogg_file_that_is_cut_anywhere_in_a_page_is_refused(codec):
+    data = _ogg(9, codec)
+    last = data.rfind(b"OggS")
+    for stop in (last - 1, last - 500, last + 4, last + 27, last + 30, len(data) - 1):
+        with pytest.raises(BadMedia, match="is cut"):
+            read_wave(Audio("x", RATE), io.BytesIO(data[:stop]))
+
+
+@pytest.mark.parametrize("format", ["FLAC", "OGG"])
+def test_a_long_recording_is_not_searched_whole_for_a_join(format):
+    class Counting(io.BytesIO):
+        count = 0
+
+        def read(self, size):
+            self.count += size
+            return super().read(size)
+
+    file = Counting(_long(format))
+    check_end(file, format_of(file))
+    assert file.count < 0.65 * len(_long(format))
+
+
 @pytest.mark.parametrize("after", [LAST_TAG, b"ID3\4\0\0\0\0\0\1\0", bytes(9000)])
-@pytest.mark.parametrize("make", [_mp3, _tagged_mp3])
+@pytest.mark.parametrize(
+    "make", [_mp3, _tagged_mp3, *(partial(_ogg, codec=c) for c in ("VORBIS", "OPUS"))]
+)
 def test_a_tag_or_padding_at_the_end_is_no_second_recording(make, after):
     assert read_wave(Audio("x", RATE), io.BytesIO(make(2) + after)).shape == (1, 2 * RATE)
