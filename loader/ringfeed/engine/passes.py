@@ -13,7 +13,6 @@ from functools import partial
 from ringfeed_readers.errors import ReadError
 
 from ..batch.builders import BatchBlock
-from ..order.batching import Cuts
 from ..order.shares import Shares
 from ..order.state import Progress
 from ..workers.pool import Assignment, Pool, Reports
@@ -23,6 +22,7 @@ from .cutters import BucketMixCutter, Cutter, Group, PipeCutter, ShareCutter, Sp
 from .equal_steps import Agreement, Spread
 from .prefetch import SourcePass
 from .read import SkipBudget
+from .slices import blocks_at_hand, bytes_in, gaps
 from .timing import TASK_BYTES, WAIT_SECONDS, LoaderHistory
 from .windows import Before, PipeWindowStream, WindowStream
 
@@ -213,10 +213,12 @@ class _BatchQueue:
         cuts = group.origins.cuts
         self._history.schema = self._history.schema or group.parts[0].window.schema
         if self._job.may_slice_chunks:
-            group.blocks = self._slices(group)
+            group.blocks = blocks_at_hand(group, self._pool.ledger)
+            rows = sum(block.cuts.rows - block.cuts.starts[0] for block in group.blocks)
+            self._reports.count(made_rows=rows, bytes=bytes_in(group, rows))
         self._making.append(group)
         self._added += len(cuts.starts)
-        if not (wanted := _gaps(cuts, group.blocks)):
+        if not (wanted := gaps(cuts, group.blocks)):
             group.parts = []
             return False
         task = CollateTask(
@@ -253,19 +255,6 @@ class _BatchQueue:
         self._making.clear()
         self._ready.clear()
 
-    def _slices(self, group: Group) -> list[BatchBlock]:
-        slices, at, rows, size = [], 0, 0, 0
-        for window, start, stop in group.parts:
-            cuts = group.origins.cuts.within(at, at + stop - start)
-            if cuts.starts and window.content is not None:
-                lease = window.leases[0]
-                slices.append(BatchBlock(lease, window.content, None, (), cuts, at - start))
-                rows += cuts.rows - cuts.starts[0]
-                size += window.weight * (cuts.rows - cuts.starts[0]) // window.spec.lengths[0]
-            at += stop - start
-        self._reports.count(made_rows=rows, bytes=size)
-        return slices
-
     def _collated(self, group: Group, made: list[BatchBlock | Failure], seconds: float) -> None:
         lease = self._pool.ledger.lease
         blocks = [
@@ -278,7 +267,7 @@ class _BatchQueue:
         group.blocks = sorted(group.blocks + blocks, key=lambda block: block.cuts.rows)
         if isinstance(made[-1], Failure):
             group.failure = made[-1]
-            first_missing = _gaps(group.origins.cuts, group.blocks)[0].starts[0]
+            first_missing = gaps(group.origins.cuts, group.blocks)[0].starts[0]
             group.blocks = [block for block in group.blocks if block.cuts.rows <= first_missing]
         for number, block in enumerate(group.blocks):
             try:
@@ -298,15 +287,3 @@ class _BatchQueue:
                 self._reports.warn(warning)
             self._skipped.add(str(error))
         self._reports.count(skipped=1, rows=-1)
-
-
-def _gaps(cuts: Cuts, blocks: list[BatchBlock]) -> list[Cuts]:
-    """The runs of batches that are in none of the blocks, which must be in order."""
-    gaps, at = [], 0
-    for block in blocks:
-        if at < block.cuts.starts[0]:
-            gaps.append(cuts.within(at, block.cuts.starts[0]))
-        at = block.cuts.rows
-    if at < cuts.rows:
-        gaps.append(cuts.within(at, cuts.rows))
-    return gaps

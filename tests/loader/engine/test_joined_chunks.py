@@ -11,6 +11,8 @@ import ringfeed
 from helpers.fake_pool import faked
 from ringfeed import source
 from ringfeed.batch.builders import TensorsBuilder
+from ringfeed.engine import passes
+from ringfeed.engine.collate import CollateTask
 from ringfeed.engine.read import ReadTask
 from ringfeed.runtime import blocks
 
@@ -100,6 +102,16 @@ def test_the_task_for_a_splits_last_chunk_finds_its_end(path, monkeypatch):
     tasks = [task for task in rig.pool.finished if isinstance(task, ReadTask)]
     asked = [request.split for task in tasks for request in task.requests]
     assert len(asked) == len(set(asked)) > 10
+
+
+@pytest.mark.parametrize("batch_size, has_tasks", [(256, False), (6000, True)])
+def test_only_a_large_batch_across_chunks_takes_a_task(
+    table, path, monkeypatch, batch_size, has_tasks
+):
+    monkeypatch.setattr(passes, "TASK_BYTES", 1 << 20)
+    with faked(monkeypatch, 0) as rig:
+        assert rows(ringfeed.Loader(ringfeed.read(path), batch_size, num_workers=2), table) == table
+    assert any(isinstance(task, CollateTask) for task in rig.pool.finished) == has_tasks
 
 
 def test_a_row_group_of_short_columns_is_one_chunk(tmp_path, monkeypatch):

@@ -23,11 +23,11 @@ def test_without_workers_it_passes_batches_through_uncopied(records, tensors):
     def address(batch):
         return batch["id"].data_ptr() if tensors else batch["id"].buffers()[1].address
 
-    with Loader(records, 64, tensors=tensors, num_workers=1) as loader:
+    with Loader(records, 64, shuffle=True, tensors=tensors, num_workers=1) as loader:
         batches = list(DataLoader(loader, batch_size=None))
         with open("/proc/self/maps") as maps:
             spans = [line.split()[0].split("-") for line in maps if "memfd:ringfeed" in line]
-    assert flat(batches_of(batches)) == list(range(801))
+    assert sorted(flat(batches_of(batches))) == list(range(801))
     assert all(any(int(a, 16) <= address(x) < int(b, 16) for a, b in spans) for x in batches)
 
 
