@@ -85,7 +85,11 @@ CASES = {
 }
 
 
-IN_MEMORY = {"a `TensorDataset`": tensors, "a Dataset of one's own": lambda n: Rows(n, (784,))}
+IN_MEMORY = {
+    "a `TensorDataset`": tensors,
+    "a Dataset of one's own": lambda n: Rows(n, (784,)),
+    "a list of samples": lambda n: [(torch.rand(32), index % 10) for index in range(n)],
+}
 
 
 def epoch(kind: Any, dataset: Any, **options: Any) -> tuple[float, float, int]:

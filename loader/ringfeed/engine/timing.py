@@ -5,7 +5,7 @@ from time import perf_counter
 
 TASK_BYTES = 16 << 20
 # Workers that last one epoch fill new rings, and a fresh page costs ten times what a used one does.
-BRIEF_TASK_BYTES = 2 << 20
+BRIEF_TASK_BYTES = 4 << 20
 WAIT_SECONDS = 0.05  # the longest that the loop sleeps for a worker before it looks again
 _TASK_SECONDS = 0.04
 _MAX_UNITS = 1024
