@@ -26,6 +26,7 @@ def test_a_loader_with_other_batches_is_refused(dataloader, monkeypatch):
 def test_the_table_has_a_row_for_a_case(dataloader, monkeypatch, capsys):
     monkeypatch.setattr(dataloader, "_in_new_process", lambda call: eval(call, vars(dataloader)))
     dataloader.main(["ten_batches", "loader", "--scale", "0.01", "--repeats", "1"])
-    *_, row, _, _, _, sentence = capsys.readouterr().out.splitlines()
-    assert row.startswith("| Ten batches |") and "first batch" in sentence
+    lines = capsys.readouterr().out.splitlines()
+    (row,) = (line for line in lines if line.startswith("| Ten batches |"))
+    assert sum("first batch" in line for line in lines) == len(dataloader.IN_MEMORY)
     assert all(int(cell.replace(",", "")) > 50 for cell in row.split("|")[-3:-1])
