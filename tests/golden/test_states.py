@@ -46,6 +46,12 @@ def test_every_case_of_a_released_format_is_pinned():
     assert pinned == {f"{name}, {when}" for name in released for when in CASES[name].moments}
 
 
+def test_every_format_has_a_state_that_was_saved_while_padding():
+    states = [state for pin in PINS for state in pin.values[1]["saved"]]
+    padding = [one for one in states if any(source["padding"] for source in one["sources"])]
+    assert {state["version"] for state in padding} == {state["version"] for state in states}
+
+
 @pytest.mark.parametrize("name", sorted(format3.CASES.keys() - {p.values[0] for p in PINS}))
 def test_a_case_with_no_fixture_can_be_pinned(golden_inputs, name):
     """The writer itself compares a resumed run with an unbroken one."""

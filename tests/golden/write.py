@@ -63,8 +63,6 @@ def pin(case, records, moment):
     if len(set(case.ranks)) > 1:
         rest = [batch for rank in following for batch in rank[0]]
         check_each_row_once(case, records, delivered + rest, resumed)
-    if moment == cases.PADDING:
-        assert any(source["padding"] for state in saved for source in state["sources"])
     return {"saved": saved, "batches": batches}
 
 
