@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TORCH := torch==2.13.0
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard loader/native/*.* loader/native/*/* readers/native/*/*)
 
 # The order of rows, the scheduler, and what earlier releases stored.
@@ -22,22 +23,21 @@ CONDA ?= micromamba
 WHEEL := build/wheel/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 DIST ?= dist
 
-.PHONY: demo test quick compiled lint wheel compat $(COMPAT:%=compat-%)
+.PHONY: demo test quick lint wheel compat $(COMPAT:%=compat-%)
 
 demo: $(VENV)/.ringfeed
 	$(BIN)/ringfeed demo
 
 # A file's tests stay together, as they share launched jobs. xdist would run the files with the
 # fewest tests last, and those are the slowest, so one core would idle at the end.
-test: compiled
+test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
-quick: compiled
+quick: $(VENV)/.test
 	$(BIN)/pytest --quiet --numprocesses=2 $(QUICK_TESTS)
 
-# Where Python may not write bytecode, each of the tests' many workers would compile the source.
-compiled: $(VENV)/.bytecode
-	$(BIN)/python -m compileall -q loader readers benchmarks tests/helpers
+# Without bytecode, each of the tests' many processes would compile all that it imports.
+test quick lint: export PYTHONDONTWRITEBYTECODE =
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -77,20 +77,13 @@ build/compat/%/.made: tests/compat/%.yml
 	$(CONDA) env create --quiet --yes --prefix=$(CURDIR)/$(@D) --file=$<
 	touch $@
 
-$(VENV)/.torch:
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+
+$(VENV)/.ringfeed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
-$(VENV)/.ringfeed: $(VENV)/.torch $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --editable .
-	touch $@
-
-$(VENV)/.test: $(VENV)/.torch $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --no-compile --editable ".[test]"
+$(VENV)/.test: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[test]"
 	touch $@ $(VENV)/.ringfeed
-
-# pip would compile on one core, and the packages' own tests too. A few files are only templates.
-$(VENV)/.bytecode: $(VENV)/.test
-	$(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
-	touch $@

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -29,6 +30,12 @@ def corpus():
     if not folder.is_dir():
         pytest.skip("no corpus: set RINGFEED_CORPUS")
     return folder
+
+
+def pytest_collection_finish():
+    """Spare every later search for cycles the millions of objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,14 +9,14 @@ import pytest
 import ringfeed
 from golden import caches, indexed
 from golden.caches import cached, files_in, held_out, loader_of, table
-from golden.digests import digests, through_json
+from golden.digests import digests
 from golden.inputs import HERE
 
 
-def fixtures(kind, *others):
+def fixtures(kind):
     paths = sorted(HERE.glob(f"{kind}_v*.json"))
     loaded = [pytest.param(json.loads(path.read_text()), id=path.stem) for path in paths]
-    return pytest.mark.parametrize("then", [*loaded, *others])
+    return pytest.mark.parametrize("then", loaded)
 
 
 def check_stored(then, records_in, folder):
@@ -30,10 +30,9 @@ def check_stored(then, records_in, folder):
     assert not list(folder.glob(".*.lock")), "It was built again."
 
 
-@fixtures("cache", pytest.param(None, id="as the writer would pin it"))
+@fixtures("cache")
 def test_a_stored_cache_opens_whole_and_a_state_on_it_resumes(then, tmp_path, monkeypatch):
     monkeypatch.setattr("ringfeed.records.cache_build.all_workers", lambda: 0)
-    then = then or through_json(caches.describe_cache())
     check_stored(then, cached, tmp_path)
     expected = [row for row in table().select(["id", "text"]).to_pylist() if row["id"] != 7]
     assert pa.table(cached(tmp_path)).to_pylist() == expected

@@ -12,8 +12,8 @@ FIXTURES = [json.loads(path.read_text()) for path in sorted(HERE.glob("dataloade
 
 @pytest.mark.parametrize("name", dataloaders.CASES)
 def test_a_state_resumes_to_the_same_batches(name):
-    """A case that no release has pinned is held to what the writer would pin."""
     pins = [fixture["pins"][name] for fixture in FIXTURES if name in fixture["pins"]]
-    for pin in pins or [dataloaders.pin(name)]:
+    assert pins
+    for pin in pins:
         assert pin["batches"]
         assert dataloaders.resumed(name, pin["state"]) == pin["batches"]

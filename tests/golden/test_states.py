@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from golden import cases, format3, indexed, write
+from golden import cases, format3, indexed
 from golden.digests import digests, through_json
 from golden.inputs import HERE
 
@@ -18,12 +18,13 @@ PINS = [
     for name, pin in fixture["states"].items()
 ]
 SLOW = {"lines-2060 shuffled"}  # each new loader opens all the files of its one large window
-# `states_v2` has the cases of `states_v1` again, whose states need more work to be saved again.
+# Later formats have the cases of `states_v1` again, whose states need more work to be saved again.
 SAVED_AGAIN = [
     pin
     for pin in PINS
     if pin.values[0] not in SLOW
     and (not pin.id.startswith("states_v2:") or len(set(CASES[pin.values[0]].ranks)) > 1)
+    and (not pin.id.startswith("states_v3:") or pin.values[0] in format3.CASES)
 ]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
@@ -42,21 +43,13 @@ def test_the_inputs_are_the_bytes_that_the_states_were_taken_on(golden_inputs, s
 def test_every_case_of_a_released_format_is_pinned():
     assert len(CASES) == len(cases.CASES) + len(indexed.CASES) + len(format3.CASES)
     pinned = {name for fixture in FIXTURES.values() for name in fixture["states"]}
-    released = CASES if "states_v3" in FIXTURES else cases.CASES | indexed.CASES
-    assert pinned == {f"{name}, {when}" for name in released for when in CASES[name].moments}
+    assert pinned == {f"{name}, {when}" for name in CASES for when in CASES[name].moments}
 
 
 def test_every_format_has_a_state_that_was_saved_while_padding():
     states = [state for pin in PINS for state in pin.values[1]["saved"]]
-    padding = [one for one in states if any(source["padding"] for source in one["sources"])]
+    padding = [one for one in states if any(source["padding"] for source in one["sources"] or ())]
     assert {state["version"] for state in padding} == {state["version"] for state in states}
-
-
-@pytest.mark.parametrize("name", sorted(format3.CASES.keys() - {p.values[0] for p in PINS}))
-def test_a_case_with_no_fixture_can_be_pinned(golden_inputs, name):
-    """The writer itself compares a resumed run with an unbroken one."""
-    pin = write.pin(CASES[name], records_of(name, golden_inputs.root), cases.MIDDLE)
-    assert all(rest for rest, _ in pin["batches"])
 
 
 @pytest.mark.parametrize(("name", "pin"), PINS)
