@@ -23,6 +23,7 @@ from .timing import TASK_BYTES, SourceHistory
 
 _MOST_LATER_SPLITS = 256
 _LONG_CHUNKS = 2
+_VIEW_BYTES = 2 << 20  # planned for a chunk that takes no memory, so that a task has a few
 _BEGUN_BYTES = 48 << 20  # of a store's splits, for each worker. It decodes them in about 0.1 s
 _split_numbers = count()
 
@@ -205,10 +206,16 @@ class ReadAhead(ChunkStream):
         self._splits.clear()
         self._undecoded.clear()
 
+    @property
+    def _held_bytes(self) -> int:
+        """The room to plan for a chunk. One that is left in its mapped file takes none."""
+        are_views = self._source.traits.is_zero_copy and 0 < self._history.reading.bytes <= 1
+        return min(self._chunk_bytes, _VIEW_BYTES) if are_views else self._chunk_bytes
+
     def _quota(self) -> int:
         """Return how many chunks one task may read, so that the other workers have some too."""
         reading, planned = self._history.reading, self._order.table.chunk_bytes
-        quota = min(reading.units, TASK_BYTES // self._chunk_bytes)
+        quota = min(reading.units, TASK_BYTES // self._held_bytes)
         if 2 * reading.bytes > TASK_BYTES:  # two large chunks would take another worker's room
             quota = 1
         if self._chunk_bytes < planned:  # each split is one chunk, and only so many are in view
@@ -343,7 +350,7 @@ class ReadAhead(ChunkStream):
         """How many chunks may be outstanding."""
         # A map, or a poor estimate, can make chunks far larger than planned.
         history = self._history
-        size = max(self._chunk_bytes, history.reading.bytes, history.decoding.bytes)
+        size = max(self._held_bytes, history.reading.bytes, history.decoding.bytes)
         least = self._most_bytes if self._is_remote else self._most_bytes // 8
         room = min(max(self.room, least), self._most_bytes)
         in_hand = self._pool.size if size < 2 * TASK_BYTES else 1  # so that no worker is left idle

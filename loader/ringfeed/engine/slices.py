@@ -10,8 +10,8 @@ from ..runtime.blocks import Ledger, schema_from_key, write
 from ..runtime.ring import Heap
 from .cutters import Group
 
-# Copying this much of a group takes this process less time than a task would.
-_COPIED_BYTES, _COPIED_BATCHES = 1 << 20, 4
+# Copying this much of a group takes this process about as long as a task would, and no worker.
+_COPIED_BYTES, _COPIED_BATCHES = 3 << 20, 6
 
 
 def blocks_at_hand(group: Group, ledger: Ledger) -> list[BatchBlock]:

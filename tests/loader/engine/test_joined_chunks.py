@@ -104,7 +104,7 @@ def test_the_task_for_a_splits_last_chunk_finds_its_end(path, monkeypatch):
     assert len(asked) == len(set(asked)) > 10
 
 
-@pytest.mark.parametrize("batch_size, has_tasks", [(256, False), (6000, True)])
+@pytest.mark.parametrize("batch_size, has_tasks", [(256, False), (9000, True)])
 def test_only_a_large_batch_across_chunks_takes_a_task(
     table, path, monkeypatch, batch_size, has_tasks
 ):
