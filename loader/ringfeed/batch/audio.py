@@ -20,7 +20,7 @@ from ..order.rules import derive
 from ..runtime.dtypes import Array, Output, Unwritten
 from .columns import SchemaColumns
 from .encoded import BadMedia, EncodedColumn, EncodedRows, checked_root
-from .ends import check_end
+from .ends import sole_recording
 from .signatures import OF_IMAGES, OF_LIBSNDFILE, format_of
 from .specs import BoundSpec, BuildContext, Spec, require_choice
 from .tracks import Track, library, open_track, view_seed
@@ -166,8 +166,7 @@ def open_sound(file: BinaryIO, purpose: str) -> AbstractContextManager[Sound]:
     """Within the context, what is wrong with the file is raised as `BadMedia`."""
     format = format_of(file)
     if format in (*OF_LIBSNDFILE, *OF_IMAGES, None):
-        check_end(file, format)
-        return _with_soundfile(file, library("soundfile", purpose))
+        return _with_soundfile(sole_recording(file, format), library("soundfile", purpose))
     return _with_pyav(file, f"{purpose} of {format}")
 
 

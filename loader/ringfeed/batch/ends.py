@@ -5,6 +5,7 @@ crop shouldn't read all of a long file. But frames are numbered, and a join star
 again, so the rest is searched only if they fail to rise from one probe to the next.
 """
 
+import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -29,25 +30,30 @@ _PROBE_BYTES = 1 << 16  # which hold the start of any page, and of any usual fra
 _Probe = Callable[[bytes], tuple[bytes, bytes] | None]
 
 
-def check_end(file: BinaryIO, format: str | None) -> None:
-    """Raise if the file holds several recordings or a cut Ogg page, and else leave it rewound."""
+def sole_recording(file: BinaryIO, format: str | None) -> BinaryIO:
+    """Return the file to decode, rewound. Raises if it holds several recordings, or a cut page."""
     is_joined = _CHECKS.get(format or "")
     if is_joined is not None and is_joined(file):
         remedy = "Encode them again as one, or give each a file of its own."
         raise BadMedia("is several recordings, joined end to end", remedy)
-    if is_joined is _is_joined_ogg and _ends_within_a_page(file):
+    if is_joined is not _is_joined_ogg:
+        return file
+    size = file.seek(0, os.SEEK_END)
+    extra = _bytes_after_pages(read_at(file, max(0, size - _PROBE_BYTES), _PROBE_BYTES))
+    if extra < 0:
         raise BadMedia("is cut")
+    # With a tag after the last page, an older libsndfile finds no length.
+    return io.BytesIO(read_at(file, 0, size - extra)) if extra and format == "Ogg" else file
 
 
-def _ends_within_a_page(file: BinaryIO) -> bool:
-    """A tag may follow the last page, and not every writer marks that page as the last."""
-    end = read_at(file, max(0, file.seek(0, os.SEEK_END) - _PROBE_BYTES), _PROBE_BYTES)
+def _bytes_after_pages(end: bytes) -> int:
+    """It is negative if the last page is cut. Not every writer marks that page as the last."""
     _, mark, page = end.rpartition(b"OggS")
     if not mark or len(page) < _OGG_HEADER_BYTES:
-        return bool(mark)
+        return -len(mark)
     body = _OGG_HEADER_BYTES + page[_OGG_HEADER_BYTES - 1]
     is_page = page[0] == 0 and page[1] < 8  # by its version and its flags
-    return is_page and len(page) < body + sum(page[_OGG_HEADER_BYTES:body])
+    return len(page) - body - sum(page[_OGG_HEADER_BYTES:body]) if is_page else 0
 
 
 def _is_joined_mp3(file: BinaryIO) -> bool:

@@ -12,7 +12,7 @@ from ringfeed_readers.errors import is_shortage, printable, read_error
 
 from ..order.rules import derive
 from .encoded import BadMedia
-from .ends import check_end
+from .ends import sole_recording
 from .signatures import format_of
 from .specs import BuildContext
 
@@ -132,8 +132,7 @@ def _is_by(packet: Any, moment: float) -> bool:
 def open_track(file: BinaryIO, kind: Literal["audio", "video"], purpose: str) -> Iterator[Track]:
     """Within the context, what FFmpeg finds wrong with the file is raised as `BadMedia`."""
     av = library("av", purpose)
-    check_end(file, format_of(file))
-    track = Track(av, file, kind)
+    track = Track(av, sole_recording(file, format_of(file)), kind)
     try:
         track.rewind()
         yield track

@@ -14,7 +14,7 @@ from helpers.recordings import movie, signal, sound, sound_by_ffmpeg
 from ringfeed import Audio, Loader, ReadError, Video, read
 from ringfeed.batch.audio import read_wave
 from ringfeed.batch.encoded import BadMedia
-from ringfeed.batch.ends import check_end
+from ringfeed.batch.ends import sole_recording
 from ringfeed.batch.signatures import format_of
 
 av, soundfile, soxr = map(pytest.importorskip, ("av", "soundfile", "soxr"))
@@ -291,7 +291,7 @@ def test_a_long_recording_is_not_searched_whole_for_a_join(format):
             return super().read(size)
 
     file = Counting(_long(format))
-    check_end(file, format_of(file))
+    sole_recording(file, format_of(file))
     assert file.count < 0.65 * len(_long(format))
 
 
