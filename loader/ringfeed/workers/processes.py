@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+import pyarrow as pa
+
 from ringfeed_readers.errors import printable
 from ringfeed_readers.memory import Bytes
 
@@ -79,6 +81,8 @@ def open_pool(
     counters.workers = default_workers() if workers is None else workers
     if not counters.workers:
         return InlinePool(job, counters)
+    # This process reads no more, so Arrow would keep the pages of its look at the first rows.
+    pa.default_memory_pool().release_unused()
     return ProcessPool(job, counters, counters.workers, supervision or Supervision())
 
 

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import tarfile
 import threading
 import time
 
@@ -119,6 +120,32 @@ def test_a_file_too_large_to_map_under_a_limit_on_data_is_read(scripts, tmp_path
                 print(*next(iter(loader))[0].to_pylist())
     """
     assert scripts.output_of(tmp_path, source, path).split() == ["4", "5", "6", "0"] * 2
+
+
+def test_the_training_process_keeps_no_pages_of_its_look_at_large_rows(scripts, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for row in range(8):
+            member = tarfile.TarInfo(f"{row}.bin")
+            member.size = 8 << 20
+            archive.addfile(member, io.BytesIO(bytes(member.size)))
+    source = """
+        import sys
+        from pathlib import Path
+        import pyarrow
+        import ringfeed
+
+        def private_kib():
+            return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+
+        records = ringfeed.read(sys.argv[1])
+        records.head(2)
+        with ringfeed.Loader(records, 1, num_workers=1) as loader:
+            next(iter(loader))
+            before = private_kib()
+            pyarrow.default_memory_pool().release_unused()
+            print(before - private_kib())
+    """
+    assert int(scripts.output_of(tmp_path, source, tmp_path / "a.tar")) < 8 << 10
 
 
 class Sparse(io.RawIOBase):
