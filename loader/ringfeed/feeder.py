@@ -4,11 +4,11 @@ import os
 import warnings
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
 from ringfeed_readers.errors import ReadError, Unavailable
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.memory import ceil_div
 
 from .arguments import Settings

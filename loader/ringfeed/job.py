@@ -1,10 +1,11 @@
 """`Job`: the sources, the rules and the batch builder of one loader. Each worker gets a copy."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+
+from ringfeed_readers.forks import cached_property
 
 from .batch.builders import ArrowBuilder, BatchBuilder
 from .order.batching import Batcher, batcher_of

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, printable
 from ringfeed_readers.find.folders import Folder
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.indexing import IndexedSplit
 from ringfeed_readers.io.file import File
 from ringfeed_readers.memory import Indices

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from .errors import ReadError, Unavailable, damaged, skipping
+from .forks import cached_property
 from .framing import read_exactly
 from .io.compression import Decompressed
 from .io.file import File, ZipMember

@@ -3,7 +3,6 @@
 import mmap
 import os
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -12,6 +11,8 @@ from weakref import WeakSet
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+
+from .forks import OwnLocks
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 Indices: TypeAlias = npt.NDArray[np.int64]
@@ -105,13 +106,13 @@ class BoundedCache(Generic[_V]):
         self._max_values, self._max_weight = max_values, max_weight
         self._entries: dict[Hashable, tuple[_V, int]] = {}  # the least recently used come first
         self._weight = 0
-        self._lock = threading.Lock()
+        self._locks = OwnLocks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._max_values, self._max_weight)
 
     def get(self, key: Hashable) -> _V | None:
-        with self._lock:
+        with self._locks.lock():
             if key not in self._entries:
                 return None
             value, _ = self._entries[key] = self._entries.pop(key)
@@ -119,7 +120,7 @@ class BoundedCache(Generic[_V]):
 
     def put(self, key: Hashable, value: _V, weight: int = 0) -> None:
         entries = self._entries
-        with self._lock:
+        with self._locks.lock():
             _, replaced = entries.pop(key, (None, 0))
             self._weight += weight - replaced
             while entries and (self._weight > self._max_weight or len(entries) >= self._max_values):
@@ -128,7 +129,7 @@ class BoundedCache(Generic[_V]):
             entries[key] = value, weight
 
     def pop(self, key: Hashable) -> _V | None:
-        with self._lock:
+        with self._locks.lock():
             if key not in self._entries:
                 return None
             value, weight = self._entries.pop(key)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from .errors import Doubt, ReadError, ignoring_damage, skipping
 from .find.paths import find_files
+from .forks import cached_property
 from .framing import line_at, takes_bookmarks
 from .indexing import IndexedSplit, Indexer
 from .io.compression import HEAD_BYTES, recognize, remedy_for

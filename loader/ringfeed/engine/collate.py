@@ -5,7 +5,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.memory import Indices, int64_array
 
 from .._gather import CArray, Gather, Rows

@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from ringfeed_readers.io.streams import in_each_fork
+from ringfeed_readers.forks import in_each_fork
 
 from ..workers.pool import Pool, Reports
 from .equal_steps import Agreement

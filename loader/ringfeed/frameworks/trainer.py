@@ -6,13 +6,15 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from ringfeed_readers.forks import cached_property
 
 from ..records.pack import IGNORED
 from ..runtime.ranks import Members

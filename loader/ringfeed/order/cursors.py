@@ -12,11 +12,11 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.memory import Indices, ceil_div
 from ringfeed_readers.reader import Bookmark, Split
 

@@ -6,10 +6,11 @@ goes below the cache: each part is a cache of its own, of the rows that it has w
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.scan import scan_of
 
 from ..source import Source

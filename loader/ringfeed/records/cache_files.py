@@ -17,7 +17,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -25,6 +24,7 @@ import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import ReadError
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.io.file import File
 from ringfeed_readers.io.versions import LocalVersion
 from ringfeed_readers.memory import Indices, view_file

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ringfeed_readers.errors import Doubt, ReadError
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.json_value import JSON_VALUE
 
 from ..order.rules import StepFacts, digest

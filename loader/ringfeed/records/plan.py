@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from ringfeed_readers.errors import ReadError, Unavailable
 from ringfeed_readers.find.folders import common_folder
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.reader import Frame
 from ringfeed_readers.scan import Scan
 

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ import pyarrow as pa
 from isal.isal_zlib import crc32
 
 from ringfeed_readers.errors import ReadError, damaged, skipping
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.io.file import File
 from ringfeed_readers.memory import BoundedCache, Indices, Mask, int64_array, map_file
 from ringfeed_readers.places import Choice, Places, both

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+
+from ringfeed_readers.forks import cached_property
 
 from ..batch.arrays import stream_of, to_arrow
 from ..order.rules import StepFacts, derive

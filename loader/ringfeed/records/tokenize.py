@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from ringfeed_readers.forks import cached_property
 from ringfeed_readers.memory import TEXT_TYPES
 
 from ..order.rules import StepFacts

@@ -15,7 +15,7 @@ import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache  # noqa: TID251 (users' classes have it)
 from importlib.util import resolve_name
 from itertools import islice
 from types import CodeType, FunctionType, MappingProxyType, ModuleType

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ringfeed_readers.io.streams import in_each_fork
+from ringfeed_readers.forks import in_each_fork
 
 _TRIALS = 8  # the most calls that a process adds, to learn whether a function's draws matter
 _OTHER_SEED = 0x9E3779B97F4A7C15  # it changes both halves of a seed, as NumPy gets only one

@@ -14,7 +14,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ringfeed_readers.io.streams import in_each_fork
+from ringfeed_readers.forks import in_each_fork
 
 AVAILABLE = sys.platform == "linux"
 

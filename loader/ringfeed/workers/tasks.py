@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 import pyarrow as pa
 
-from ringfeed_readers.io.streams import in_each_fork
+from ringfeed_readers.forks import in_each_fork
 from ringfeed_readers.memory import BoundedCache
 
 from ..batch.builders import WorkerId

@@ -8,13 +8,14 @@ import re
 from collections import Counter
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from pyarrow import fs
 
 from ..errors import ReadError
+from ..forks import cached_property
 from ..io.disk_cache import DiskCache
 from ..io.filesystems import (
     MakeFilesystem,

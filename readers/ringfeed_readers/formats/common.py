@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from ..errors import ReadError, Unavailable, damaged, read_error
+from ..forks import OwnLocks
 from ..io.fetch import GAP_BYTES
 from ..io.file import File
 from ..memory import BINARY_TYPES, TEXT_TYPES, BoundedCache, Bytes, can_map, ceil_div, map_file
@@ -43,7 +43,7 @@ class FileCache(Generic[_T]):
     def __init__(self, max_files: int = SAMPLE_FILES, max_weight: int = sys.maxsize) -> None:
         self._limits = max_files, max_weight
         self._entries: BoundedCache[tuple[object, _T]] = BoundedCache(max_files, max_weight)
-        self._locks = [threading.Lock() for _ in range(_LOCKS)]
+        self._locks = OwnLocks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._limits
@@ -51,7 +51,7 @@ class FileCache(Generic[_T]):
     def get(
         self, file: File, load: Callable[[File], _T], weigh: Callable[[_T], int] = lambda _: 0
     ) -> _T:
-        with self._locks[hash(file.path) % _LOCKS]:  # Threads that want one file load it once.
+        with self._locks.lock(hash(file.path) % _LOCKS):  # Threads that want a file load it once.
             entry, version = self._entries.get(file.path), _version(file)
             if entry is not None and entry[0] == version:
                 return entry[1]

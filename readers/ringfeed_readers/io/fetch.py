@@ -18,8 +18,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ..errors import Unavailable
+from ..forks import in_each_fork
 from ..memory import Bytes, ceil_div
-from .streams import in_each_fork
 
 GAP_BYTES = 256 << 10  # reading through a gap this small is cheaper than another request
 

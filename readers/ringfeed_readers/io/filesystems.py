@@ -6,7 +6,7 @@ import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -15,9 +15,9 @@ import cloudpickle
 import pyarrow as pa
 from pyarrow import fs
 
+from ..forks import cached_property, in_each_fork
 from ..memory import BoundedCache
 from .stores import Client, ListedObject, ObjectInfo, status_of
-from .streams import in_each_fork
 from .versions import ObjectVersion
 
 MakeFilesystem = Callable[[], Any]

@@ -3,7 +3,6 @@
 import errno
 import os
 import tempfile
-import threading
 import time
 import uuid
 import weakref
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import Unavailable
+from ..forks import OwnLocks
 from ..memory import Bytes
 from .file import POLL_SECONDS
 
@@ -37,7 +37,7 @@ class Spool:
         self._token, self._address = token or uuid.uuid4().bytes, address
         self._descriptor: int | None = None
         self._end = _TOKEN_BYTES
-        self._opening, self._growing = threading.Lock(), threading.Lock()
+        self._opening, self._growing = OwnLocks(), OwnLocks()
         _spools[self._token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,13 +45,13 @@ class Spool:
 
     def reserve(self, size: int) -> int:
         """Set a region aside, and return its start. Only the listing process may call this."""
-        with self._growing:
+        with self._growing.lock():
             region, self._end = self._end, self._end + 1 + size
         return region
 
     def append(self, pieces: Iterable[bytes]) -> tuple[int, int]:
         """Store a download of an unknown size in a new region, and return its start and size."""
-        with self._growing:
+        with self._growing.lock():
             region = self._end
             self._end += 1
             for piece in pieces:  # the room that a broken download has soiled is never used again
@@ -101,7 +101,7 @@ class Spool:
 
     def open(self) -> int:
         """The file's descriptor. Copies that are pickled after the first call share the file."""
-        with self._opening:
+        with self._opening.lock():
             if self._descriptor is None:
                 shared = self._open_shared()
                 self._descriptor = self._create() if shared is None else shared

@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -24,6 +24,7 @@ import cloudpickle
 import numpy as np
 
 from ..errors import ReadError, Unavailable
+from ..forks import OwnLocks, cached_property
 from ..memory import Bytes
 from .disk_cache import CachedObject, DiskCache, cached_object
 from .fetch import Fetcher
@@ -142,7 +143,7 @@ class ObjectStore:
     ) -> None:
         self.address, self.cache = address, cache
         self._client, self._pid = client, os.getpid()
-        self._lock = threading.Lock()
+        self._locks = OwnLocks()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (self._pickled, self.address, self.cache)
@@ -157,7 +158,7 @@ class ObjectStore:
 
     @property
     def client(self) -> Client:
-        with self._lock:
+        with self._locks.lock():
             if isinstance(self._client, bytes) or self._pid != os.getpid():
                 self._client = cloudpickle.loads(self._pickled)  # a fork shares no connection
                 self._pid = os.getpid()

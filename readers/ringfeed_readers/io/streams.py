@@ -1,7 +1,6 @@
 """`Stream`, which every way of opening a file gives, and what streams share."""
 
 import os
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from ..errors import Unavailable
@@ -68,9 +67,3 @@ def read_for(pid: int) -> None:
 def owner() -> int:
     """The process on whose behalf this one reads. A pipe's rows can have only one owner."""
     return os.getpid() if _owner is None else _owner
-
-
-def in_each_fork(call: Callable[[], None]) -> None:
-    """Run `call` in each forked child, so that it can let go of what is its parent's."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=call)

@@ -1,4 +1,4 @@
-"""Loaders that run in one process, on several threads, leave each other's generators alone."""
+"""Loaders on several threads of one process disturb neither each other nor a fork."""
 
 import random
 import threading
@@ -60,3 +60,44 @@ def test_a_transform_can_run_a_loader_of_its_own(tmp_path):
         return [b["noise"].tolist() for b in Loader(records, 5, num_workers=0, transform=transform)]
 
     assert epoch(nested) == epoch(noise)
+
+
+@pytest.mark.parametrize("kind", ["table", "parquet"])
+def test_a_fork_waits_for_nothing_that_another_thread_is_loading(scripts, tmp_path, kind):
+    source = """
+        import os, pickle, signal, sys, threading
+        import pyarrow, pyarrow.parquet
+        import ringfeed
+        from ringfeed.records import sources
+        from ringfeed_readers.formats.parquet import reader
+
+        table = pyarrow.table({"id": range(6)})
+        if sys.argv[1] == "table":
+            records, module, name = ringfeed.read(table), sources, "map_file"
+        else:
+            pyarrow.parquet.write_table(table, sys.argv[2])
+            records = pickle.loads(pickle.dumps(ringfeed.read(sys.argv[2])))  # it has no footer yet
+            module, name = reader, "load_footer"
+        load = getattr(module, name)
+        is_loading, has_forked = threading.Event(), threading.Event()
+
+        def load_slowly(*arguments):
+            if threading.current_thread() is not threading.main_thread():
+                is_loading.set()
+                has_forked.wait()
+            return load(*arguments)
+
+        def rows():
+            return sum(map(len, ringfeed.Loader(records, 2, num_workers=0)))
+
+        setattr(module, name, load_slowly)
+        (thread := threading.Thread(target=rows)).start()
+        assert is_loading.wait(30)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit(rows())
+        has_forked.set()
+        thread.join()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert scripts.output_of(tmp_path, source, kind, tmp_path / "a.parquet") == "6"

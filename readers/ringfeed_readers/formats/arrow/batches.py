@@ -6,7 +6,6 @@ cost of each check follows the rows that were asked for, and not their record ba
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +13,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from ...errors import ReadError, damaged
+from ...forks import cached_property
 from ...io.file import File
 from ...io.streams import read_fully
 from ...memory import LIST_CLASSES, Indices, allocate

@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +17,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from ...errors import ReadError, Unavailable, read_error
+from ...forks import cached_property
 from ...io.file import File
 from ..common import COPY_AGAIN, PYARROW_ERRORS, ByteRange, fetch, reading
 

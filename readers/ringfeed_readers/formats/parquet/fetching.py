@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ...forks import in_each_fork
 from ...io.fetch import Seekable
 from ...io.file import File
-from ...io.streams import in_each_fork, owner
+from ...io.streams import owner
 from ..common import ReadAt
 from .columns import LeafColumn
 from .metadata import ParquetFooter, RowGroup

@@ -7,7 +7,6 @@ import math
 import struct
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ import pyarrow as pa
 from pyarrow._parquet import FileMetaData, ParquetReader
 
 from ... import _parquet
+from ...forks import cached_property
 from ...io.file import File
 from ...memory import Indices
 from ..common import ReadAt, reading
