@@ -55,7 +55,8 @@ class LoopWatch:
     def __init__(self) -> None:
         self._seen = perf_counter()
         self._has_stepped = False
-        self._batches = self._batches_before = 0  # since the last step, and just before it
+        self._batches = 0  # since the last step
+        self._last_burst = 1
 
     @property
     def is_stepping(self) -> bool:
@@ -67,8 +68,13 @@ class LoopWatch:
     @property
     def burst(self) -> int:
         """How many batches the loop takes at once, as it does for gradient accumulation."""
-        bursts = self._batches, self._batches_before
-        return max((burst for burst in bursts if burst <= _LONGEST_BURST), default=1)
+        return max(self._last_burst, self._burst_before(perf_counter() - self._seen))
+
+    def _burst_before(self, step_seconds: float) -> int:
+        """A mere pause is too short to be a step for each batch, and mustn't fill the memory."""
+        if self._batches > _LONGEST_BURST:
+            return 1
+        return max(1, min(self._batches, int(step_seconds / _STEP_SECONDS)))
 
     def arrived(self) -> bool:
         """Note that the loop has called the loader, and say whether it has come from a step."""
@@ -76,7 +82,7 @@ class LoopWatch:
         self._seen = now
         self._has_stepped = now - seen > _STEP_SECONDS
         if self._has_stepped and self._batches:
-            self._batches, self._batches_before = 0, self._batches
+            self._batches, self._last_burst = 0, self._burst_before(now - seen)
         return self._has_stepped
 
     def waited(self) -> None:

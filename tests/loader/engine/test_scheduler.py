@@ -145,17 +145,20 @@ def test_a_loop_with_long_steps_waits_only_for_its_first_batch(
     assert rig.pool.waits == waits[0]
 
 
-def test_as_many_batches_are_prepared_as_the_loop_takes_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("ringfeed.engine.timing._STEP_SECONDS", 1e9)
+@pytest.mark.parametrize("away, is_step", [(0.1, True), (0.005, False), (0, False)])
+def test_as_many_batches_are_prepared_as_a_step_takes_at_once(tmp_path, monkeypatch, away, is_step):
+    now = 0
+    monkeypatch.setattr("ringfeed.engine.timing.perf_counter", lambda: now)
     monkeypatch.setattr("ringfeed.engine.timing._MAX_UNITS", 1)  # as when batches are slow
     records = read(write_parquet(tmp_path, [2000]))
     with faked(monkeypatch, 0) as rig:
         batches = iter(Loader(records, 10, shuffle=True, num_workers=1))
-        assert len(list(islice(batches, 16))) == 16
-        rig.step()
-        waits = rig.pool.waits
-        assert len(list(islice(batches, 16))) == 16
-    assert rig.pool.waits == waits
+        for turn in range(1, 4):
+            assert len(list(islice(batches, 16))) == 16
+            now += away
+            rig.step()
+            ahead = sum(isinstance(task, CollateTask) for task in rig.pool.finished) - 16 * turn
+            assert ahead == (16 if is_step else 4)
 
 
 @pytest.mark.parametrize("last", [3, 30_000])
