@@ -4,10 +4,11 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
+_Lock: TypeAlias = AbstractContextManager[Any]
 
 
 def in_each_fork(call: Callable[[], None]) -> None:
@@ -19,11 +20,12 @@ def in_each_fork(call: Callable[[], None]) -> None:
 class OwnLocks:
     """Numbered locks for the threads of one process. A fork has its own, which are all free."""
 
-    def __init__(self) -> None:
-        self._locks: dict[tuple[int, int], threading.Lock] = {}
+    def __init__(self, make: Callable[[], _Lock] = threading.Lock) -> None:
+        self._make = make
+        self._locks: dict[tuple[int, int], _Lock] = {}
 
-    def lock(self, number: int = 0) -> threading.Lock:
-        return self._locks.setdefault((os.getpid(), number), threading.Lock())
+    def lock(self, number: int = 0) -> _Lock:
+        return self._locks.setdefault((os.getpid(), number), self._make())
 
 
 class cached_property(functools.cached_property[_T]):  # noqa: TID251

@@ -13,23 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from ringfeed_readers.forks import in_each_fork
+from ringfeed_readers.forks import OwnLocks
 
 _TRIALS = 8  # the most calls that a process adds, to learn whether a function's draws matter
 _OTHER_SEED = 0x9E3779B97F4A7C15  # it changes both halves of a seed, as NumPy gets only one
 
 _keeps_generators = ContextVar("keeps_generators", default=False)
 _checks_draws = ContextVar("checks_draws", default=False)
-_generators_in_use = threading.RLock()  # a user's function may itself run a loader
-
-
-def _renew_lock() -> None:
-    """Replace the lock in a fork, which lacks the thread that may be holding it."""
-    global _generators_in_use
-    _generators_in_use = threading.RLock()
-
-
-in_each_fork(_renew_lock)
+_generators_in_use = OwnLocks(threading.RLock)  # a user's function may itself run a loader
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:
@@ -123,7 +114,7 @@ def call_seeded(seed: int, call: Callable[[], Any]) -> Any:
     """Seed the global generators, and call a user's code, which may draw from them."""
     if not _keeps_generators.get():
         return _seeded(seed, call)
-    with _generators_in_use, _generators_restored():
+    with _generators_in_use.lock(), _generators_restored():
         return _seeded(seed, call)
 
 

@@ -15,7 +15,7 @@ import cloudpickle
 import pyarrow as pa
 from pyarrow import fs
 
-from ..forks import cached_property, in_each_fork
+from ..forks import OwnLocks, cached_property
 from ..memory import BoundedCache
 from .stores import Client, ListedObject, ObjectInfo, status_of
 from .versions import ObjectVersion
@@ -32,8 +32,7 @@ _LISTS_DEEP = {"abfs", "az", "gcs", "gs", "hf", "s3", "s3a"}
 _THREAD_SAFE = _LISTS_DEEP | {"file", "http", "https", "memory"}
 _CONNECTED = {"ftp", "sftp", "smb"}
 
-_locks = {os.getpid(): threading.RLock()}
-in_each_fork(lambda: _locks.update({os.getpid(): threading.RLock()}))
+_locks = OwnLocks(threading.RLock)
 
 
 def client_for(filesystem: Any, make: MakeFilesystem | None) -> Client:
@@ -414,7 +413,7 @@ def _turn(is_thread_safe: bool) -> AbstractContextManager[Any]:
 
     All filesystems that aren't thread-safe share one lock, as two may wrap the same connection.
     """
-    return nullcontext() if is_thread_safe else _locks[os.getpid()]
+    return nullcontext() if is_thread_safe else _locks.lock()
 
 
 def _below(folder: str, name: str) -> str:
