@@ -71,7 +71,7 @@ class LoopWatch:
         return max(self._last_burst, self._burst_before(perf_counter() - self._seen))
 
     def _burst_before(self, step_seconds: float) -> int:
-        """A mere pause is too short to be a step for each batch, and mustn't fill the memory."""
+        """Count the batches just taken that a step this long can have used. A pause uses few."""
         if self._batches > _LONGEST_BURST:
             return 1
         return max(1, min(self._batches, int(step_seconds / _STEP_SECONDS)))

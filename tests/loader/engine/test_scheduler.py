@@ -153,12 +153,15 @@ def test_as_many_batches_are_prepared_as_a_step_takes_at_once(tmp_path, monkeypa
     records = read(write_parquet(tmp_path, [2000]))
     with faked(monkeypatch, 0) as rig:
         batches = iter(Loader(records, 10, shuffle=True, num_workers=1))
+        waits = set()
         for turn in range(1, 4):
             assert len(list(islice(batches, 16))) == 16
+            waits.add(rig.pool.waits)
             now += away
             rig.step()
             ahead = sum(isinstance(task, CollateTask) for task in rig.pool.finished) - 16 * turn
             assert ahead == (16 if is_step else 4)
+    assert (len(waits) == 1) == is_step  # only the first step waits
 
 
 @pytest.mark.parametrize("last", [3, 30_000])
